@@ -1,0 +1,157 @@
+"""Run AOTAutograd with our partitioner, under Inductor or with no code generation."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import boxed_nop
+from torch._functorch import config as aot_config
+from torch._guards import TracingContext
+from torch._inductor import config as inductor_config
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.cpp_builder import get_cpp_compiler
+from torch._inductor.custom_graph_pass import CustomPartitionerFn
+from torch._inductor.exc import InvalidCxxCompiler
+from torch._inductor.virtualized import V
+
+from compile_budget.aot.fences import FENCE, FENCED_SETTINGS, Fences, fenced_choices
+from compile_budget.aot.joint import Modules
+from compile_budget.aot.partition import Partitioner
+from compile_budget.aot.readback import Phase, compiled_memory, phases_of
+from compile_budget.aot.sizes import layout_of
+from compile_budget.errors import UsageError
+from compile_budget.options import Options
+
+Compiled = Callable[..., Any]
+# Part of Inductor's cache key. Raise it whenever fences come to mean something else.
+_FENCES_VERSION = "compile_budget fences 1"
+
+
+def inductor_option_names() -> frozenset[str]:
+    return frozenset(inductor_config._config)
+
+
+def torch_budget() -> float:
+    return float(aot_config.activation_memory_budget)
+
+
+def compile_graph(
+    module: fx.GraphModule, inputs: Sequence[Any], partitioner: Partitioner
+) -> Compiled:
+    # A hit in AOTAutograd's cache would skip the partitioner. Inductor's own cache still works.
+    with aot_config.patch(enable_autograd_cache=False):
+        if partitioner.options.compiler == "inductor":
+            return _InductorRun(partitioner).compile(module, inputs)
+        backend = aot_autograd(
+            fw_compiler=boxed_nop, partition_fn=partitioner, keep_inference_input_mutations=True
+        )
+        return backend(module, inputs)  # type: ignore[no-any-return]
+
+
+def _settings(options: Options) -> dict[str, Any]:
+    """The user's Inductor options, checked the way plain `torch.compile` checks them."""
+    try:
+        settings = torch._TorchCompileInductorWrapper(
+            options.mode, dict(options.inductor), None
+        ).config
+    except RuntimeError as error:
+        raise UsageError(f"Inductor refuses these options: {error}") from error
+    if settings.get("custom_partitioner_fn") or inductor_config.custom_partitioner_fn:
+        raise UsageError("This backend is itself a partitioner. Unset custom_partitioner_fn.")
+    for key, value in FENCED_SETTINGS.items():
+        if settings.get(key, value) != value and options.activation_memory_budget != 1:
+            raise UsageError(f"{key}={settings[key]} would undo the memory plan. Remove it.")
+    return dict(settings)
+
+
+def require_cpp_compiler() -> None:
+    try:
+        get_cpp_compiler()
+    except InvalidCxxCompiler as error:
+        raise UsageError(
+            "Inductor needs a C++ compiler on a CPU and found none. Install g++ or set CXX, "
+            'or skip code generation with the option compiler="eager" (--compiler eager).'
+        ) from error
+
+
+class _Hook(CustomPartitionerFn):
+    def __init__(self, partitioner: Partitioner | None = None) -> None:
+        self._partitioner = partitioner
+
+    def __call__(self, gm: fx.GraphModule, joint_inputs: Any, **kwargs: Any) -> Modules:
+        assert self._partitioner is not None
+        return self._partitioner(gm, joint_inputs, **kwargs)
+
+    def uuid(self) -> str:
+        return _FENCES_VERSION
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Inductor copies and pickles its settings. The graphs it keys on hold the whole plan."""
+        return _Hook, ()
+
+
+class _InductorRun:
+    def __init__(self, partitioner: Partitioner) -> None:
+        self._partitioner = partitioner
+        self._reads_back = partitioner.options.peak_memory is not None
+        self._phases: dict[bool, list[Phase] | None] = {}
+
+    def compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
+        hook = _Hook(self._partitioner)
+        settings = _settings(self._partitioner.options) | {"custom_partitioner_fn": hook}
+        if all(value.device.type == "cpu" for value in inputs if isinstance(value, torch.Tensor)):
+            with inductor_config.patch(settings):
+                require_cpp_compiler()
+        is_early = self._reads_back or aot_config.force_non_lazy_backward_lowering
+        with aot_config.patch(force_non_lazy_backward_lowering=is_early):
+            compiled: Any = compile_fx(module, inputs, self._compile_half, settings)
+
+        forward, backward = self._phases.get(False), self._phases.get(True)
+        if forward and backward:
+            choice = self._partitioner.choices[-1]
+            counted = compiled_memory(choice.translation, choice.plan, forward, backward)
+            choice.memory = counted.clip(min=choice.plan.memory)
+            choice.checked_against_code = True
+        # The backward may be compiled much later, and must not keep the whole trace alive.
+        self._reads_back, hook._partitioner = False, None
+        del self._partitioner
+        return compiled  # type: ignore[no-any-return]
+
+    def _compile_half(self, module: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
+        is_backward = bool(kwargs.get("is_backward"))
+        if not is_backward and not kwargs.get("is_inference"):
+            _save_inputs_as_they_are(module.graph)
+        if not module.graph.find_nodes(op="call_function", target=FENCE):
+            return compile_fx_inner(module, inputs, **kwargs)
+
+        context = TracingContext.try_get()
+        if context and context.fw_metadata:
+            # A backward that overwrites saved tensors could not serve `retain_graph=True`.
+            context.fw_metadata.bw_donated_idxs = []
+        fences = Fences()
+        with inductor_config.patch(FENCED_SETTINGS), V.set_choices_handler(fenced_choices(fences)):
+            compiled: Any = compile_fx_inner(module, inputs, **kwargs)
+        if fences.graph is not None or self._reads_back:
+            self._phases[is_backward] = phases_of(fences, _code_key(compiled, inputs))
+        return compiled
+
+
+def _code_key(compiled: Any, inputs: Sequence[Any]) -> str:
+    """Dynamic code is the same for every size, so the sizes are part of the key."""
+    shapes = [layout_of(value).shape for value in inputs if isinstance(value, torch.Tensor)]
+    code = getattr(compiled, "_fx_graph_cache_key", None)
+    return hashlib.sha256(f"{code} {shapes}".encode()).hexdigest()
+
+
+def _save_inputs_as_they_are(graph: fx.Graph) -> None:
+    """Otherwise Inductor saves a channels-last copy of every convolution's weight."""
+    output = graph.output_node()
+    results: Any = output.args[0]
+    inputs = [i for i, node in enumerate(results) if getattr(node, "op", None) == "placeholder"]
+    visible = output.meta.get("user_visible_output_idxs", [])
+    output.meta["user_visible_output_idxs"] = sorted({*visible, *inputs})

@@ -1,0 +1,119 @@
+"""What Dynamo knows about a compile but does not pass to a backend."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo.symbolic_convert import tls
+
+from compile_budget.aot.provenance import ModuleNames
+from compile_budget.errors import UsageError
+from compile_budget.options import Options
+
+Resolver = Callable[[Mapping[str, Any]], Options]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is being compiled."""
+
+    name: str
+    names: ModuleNames
+    modules: list[str] | None  # every module of the model, if there is a model
+
+
+def _callers(code: CodeType) -> Iterator[Any]:
+    """The `self` of each running call of a method, innermost first."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code is code:
+            yield frame.f_locals["self"]
+        frame = frame.f_back
+
+
+def _compiled_model() -> nn.Module | None:
+    for module in _callers(nn.Module._wrapped_call_impl.__code__):
+        if isinstance(module, OptimizedModule):
+            return module._orig_mod  # type: ignore[no-any-return]
+        if module._compiled_call_impl is not None:
+            return module  # type: ignore[no-any-return]
+    return None
+
+
+def subject_of(module: fx.GraphModule) -> Subject:
+    tracer = getattr(tls, "current_tx", None)
+    variables = tracer.f_locals if tracer else {}
+    # Dynamo wraps torch.nn's own modules in a function that calls them `fn`.
+    root = next((v for v in ("self", "fn") if isinstance(variables.get(v), nn.Module)), "self")
+    traced = variables.get(root) if isinstance(variables.get(root), nn.Module) else None
+    model = _compiled_model()
+    model = traced if model is None else model
+    paths = {} if model is None else dict(model.named_modules(remove_duplicate=False))
+    root_path = next((path for path, child in paths.items() if child is traced), "")
+    sources = [
+        getattr(n, "_dynamo_source", None) for n in module.graph.find_nodes(op="placeholder")
+    ]
+    names = ModuleNames(root, root_path, [source.name if source else "" for source in sources])
+    if model is not None:
+        return Subject(type(model).__name__, names, list(paths))
+    return Subject(tracer.f_code.co_name if tracer else "graph", names, None)
+
+
+class _Settled(dict[str, Any]):
+    """A compile's keyword arguments, compared by the options that they stood for."""
+
+    def __init__(self, arguments: Mapping[str, Any], resolve: Resolver) -> None:
+        super().__init__(arguments)
+        self.resolve, self.options = resolve, resolve(arguments)
+
+    def __eq__(self, other: Any) -> bool:
+        if isinstance(other, _Settled):
+            return self.options == other.options
+        try:
+            return self.options == self.resolve(other)
+        except UsageError:
+            return False  # Dynamo then calls the backend, which reports it.
+
+
+def settled_options(arguments: Mapping[str, Any], resolve: Resolver) -> Options:
+    """Fix a compiled model's options when it first compiles.
+
+    Dynamo reuses code when two `torch.compile` calls have equal arguments. A dict that was
+    edited in between, or a changed global budget, would then be ignored without a word.
+    """
+    wrapper = next(_callers(torch._TorchCompileWrapper.__call__.__code__), None)
+    if wrapper is None or dict(wrapper.kwargs) != arguments:
+        return resolve(arguments)
+    if not isinstance(wrapper.kwargs, _Settled):
+        wrapper.kwargs = _Settled(arguments, resolve)
+    return wrapper.kwargs.options  # type: ignore[no-any-return]
+
+
+@contextmanager
+def many_variants() -> Iterator[None]:
+    """Let a sweep compile one model many ways. By default the ninth runs uncompiled."""
+    torch._dynamo.reset()
+    with torch._dynamo.config.patch(
+        recompile_limit=4096,
+        accumulated_recompile_limit=4096,
+        fail_on_recompile_limit_hit=True,
+        suppress_errors=False,
+        # Otherwise bookkeeping in a block's forward breaks the checkpointed baseline's graph.
+        skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+    ):
+        yield
+
+
+@contextmanager
+def torch_own_budget(budget: float) -> Iterator[None]:
+    """PyTorch's own setting, for baselines."""
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        yield

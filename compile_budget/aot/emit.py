@@ -1,0 +1,121 @@
+"""From a plan to a forward and a backward that run its schedule, op for op."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from torch import fx
+from torch.fx._lazy_graph_module import _make_graph_module
+
+from compile_budget.aot.fences import FENCE
+from compile_budget.aot.joint import Modules
+from compile_budget.aot.safety import ORIGIN_KEY
+from compile_budget.aot.translate import Translation
+from compile_budget.planning.simulator import Plan
+
+
+def emit(translation: Translation, plan: Plan) -> Modules:
+    joint, turn = translation.joint, plan.turn_slot
+    forward_slots, backward_slots = range(turn), range(turn + 1, len(plan.memory) - 1)
+    needed = _backward_inputs(translation, plan, backward_slots)
+
+    # PyTorch gives the signatures. It leaves out what a single recomputation would not read,
+    # so a stand-in reader keeps every input that our schedule needs.
+    with joint.module.graph.inserting_before(joint.module.graph.output_node()):
+        reader = joint.module.graph.call_function(FENCE, (needed, 0, False))
+    reader.meta["partitioner_tag"] = "must_be_in_backward"
+    try:
+        forward, backward = joint.extract(needed)
+    finally:
+        joint.module.graph.erase_node(reader)
+
+    nodes = {node.name: node for node in joint.module.graph.nodes}
+    forward = _Writer(translation, plan, nodes).write(forward.graph, forward_slots)
+    backward = _Writer(translation, plan, nodes).write(backward.graph, backward_slots)
+    for node in backward.graph.nodes:
+        if node.op in ("call_function", "get_attr"):
+            node.meta["autograd_backward"] = True
+    return joint.finish(forward, backward, reorder=False)
+
+
+def _backward_inputs(translation: Translation, plan: Plan, slots: range) -> list[fx.Node]:
+    joint, first_step = translation.joint, plan.schedule.slot_first_step
+    steps = plan.schedule.steps[first_step[slots.start] : first_step[slots.stop]]
+    readers = [node for index in steps if (node := translation.op_nodes[index])]
+    results: Any = joint.module.graph.output_node().args[0]
+    stack = [source for node in readers for source in node.all_input_nodes]
+    stack += [node for node in results[joint.forward_output_count :] if isinstance(node, fx.Node)]
+    reached = set()
+    while stack:
+        node = stack.pop()
+        if node not in reached and node not in translation.value_of:
+            reached.add(node)
+            stack += [] if node in translation.op_of else node.all_input_nodes
+    saved = sorted(plan.saved - translation.rng_states)
+    inputs = [node for node in joint.info.inputs if node in reached]
+    return [*inputs, *(translation.value_nodes[value] for value in saved)]
+
+
+class _Writer:
+    """Copies joint nodes into one new graph, pointing each reader at the right copy."""
+
+    def __init__(self, translation: Translation, plan: Plan, nodes: dict[str, fx.Node]) -> None:
+        self.translation, self.plan, self.nodes = translation, plan, nodes
+        self.graph = fx.Graph()
+        self.latest: dict[fx.Node, fx.Node] = {}
+        self.views: dict[tuple[fx.Node, ...], fx.Node] = {}
+        self.runs: Counter[str] = Counter()
+
+    def write(self, signature: fx.Graph, slots: range) -> fx.GraphModule:
+        for node in signature.find_nodes(op="placeholder"):
+            placeholder = self.graph.placeholder(node.name)
+            placeholder.meta = node.meta
+            self.latest[self.nodes[node.name]] = placeholder
+        for slot in slots:
+            self._write_slot(slot)
+        output = signature.output_node()
+        results = fx.map_arg(output.args[0], lambda node: self._read(self.nodes[node.name]))
+        self.graph.output(results).meta = output.meta
+        return _make_graph_module(self.translation.joint.module, self.graph)
+
+    def _write_slot(self, slot: int) -> None:
+        translation, graph, schedule = self.translation, self.plan.graph, self.plan.schedule
+        steps = schedule.steps[schedule.slot_first_step[slot] : schedule.slot_first_step[slot + 1]]
+        is_kernel = graph.is_kernel[steps[0]]
+        copy, leaving = schedule.slot_first_copy[slot], []
+        for index in steps:
+            node, writes = translation.op_nodes[index], graph.ops[index].writes
+            if node is None:
+                copy += len(writes)
+                continue
+            self.latest[node] = self._copy(node)
+            for value in writes:
+                is_read_later = schedule.last_slot[copy] > slot
+                result = translation.value_nodes[value]
+                if result is not node and copy not in schedule.spare_copies:
+                    self.latest[result] = self._copy(result)
+                if is_read_later and graph.sizes[value]:
+                    leaving.append(self.latest[result])
+                copy += 1
+        if translation.fuses:
+            self.graph.call_function(FENCE, (leaving, slot, is_kernel))
+
+    def _read(self, node: fx.Node) -> fx.Node:
+        if node in self.latest:
+            return self.latest[node]
+        if node in self.translation.op_of or node in self.translation.value_of:
+            raise LookupError(f"The schedule reads {node.name} before it is made.")
+        key = (node, *map(self._read, node.all_input_nodes))
+        if key not in self.views:
+            self.views[key] = self._copy(node)
+        return self.views[key]
+
+    def _copy(self, node: fx.Node) -> fx.Node:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self._read)
+        run = self.runs[node.name]
+        self.runs[node.name] += 1
+        name = f"{node.name}_run{run}" if run else node.name
+        copy = self.graph.create_node(node.op, node.target, args, kwargs, name, node.type)
+        copy.meta = {**node.meta, ORIGIN_KEY: node.name}
+        return copy

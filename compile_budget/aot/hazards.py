@@ -1,0 +1,78 @@
+"""Which ops give another result, or do something more, when they run a second time."""
+
+from __future__ import annotations
+
+import operator
+from enum import Enum
+
+import torch
+from torch import fx
+from torch._ops import HigherOrderOperator, OpOverload
+
+aten = torch.ops.aten
+_BUILTIN = ("aten", "prims")
+_COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "symm_mem")
+# Arguments that switch an op's randomness off.
+_NOT_RANDOM_WHEN = {"dropout_p": 0, "train": False}
+_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Hazard(Enum):
+    """The value completes the sentence "it is never recomputed, because it ..."."""
+
+    RANDOM = "draws random numbers"
+    COLLECTIVE = "communicates with other ranks"
+    EFFECT = "has a side effect"
+    DATA_DEPENDENT = "has a size or value that only its first run can bind"
+    OPAQUE = "is a custom or higher-order op that may be random or have side effects"
+    SNAPSHOT = "is a copy of an input that the forward overwrites"
+
+
+SNAPSHOT_KEY = "compile_budget_snapshot"
+
+
+def is_view(node: fx.Node) -> bool:
+    target = node.target
+    return isinstance(target, OpOverload) and (
+        target.is_view or target is aten._unsafe_view.default
+    )
+
+
+def is_symbolic(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), _SYMBOLS)
+
+
+def is_tagged_random(node: fx.Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def hazard_of(node: fx.Node) -> Hazard | None:
+    target = node.target
+    if node.op != "call_function" or target is operator.getitem:
+        return None
+    if SNAPSHOT_KEY in node.meta:
+        return Hazard.SNAPSHOT
+    if isinstance(target, HigherOrderOperator):
+        has_effect = target.name() == "with_effects" or "auto_functionalized" in target.name()
+        return Hazard.EFFECT if has_effect or node.is_impure() else Hazard.OPAQUE
+    if not isinstance(target, OpOverload):
+        return None if is_symbolic(node) else Hazard.OPAQUE
+    if target.namespace in _COLLECTIVES:
+        return Hazard.COLLECTIVE
+    if target._schema.is_mutable or not target._schema.returns:
+        return Hazard.EFFECT
+    if is_tagged_random(node) and not _randomness_is_off(node, target):
+        return Hazard.RANDOM
+    if node.meta.get("unbacked_bindings") and not is_view(node):
+        return Hazard.DATA_DEPENDENT
+    return None if target.namespace in _BUILTIN else Hazard.OPAQUE
+
+
+def _randomness_is_off(node: fx.Node, target: OpOverload) -> bool:
+    """Attention kernels are tagged random even when their dropout is 0."""
+    for position, argument in enumerate(target._schema.arguments):
+        if target.namespace in _BUILTIN and argument.name in _NOT_RANDOM_WHEN:
+            given = node.kwargs.get(argument.name, argument.default_value)
+            value = node.args[position] if position < len(node.args) else given
+            return isinstance(value, (int, float)) and value == _NOT_RANDOM_WHEN[argument.name]
+    return False

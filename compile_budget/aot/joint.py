@@ -1,0 +1,132 @@
+"""PyTorch's min-cut partitioner, taken apart so that we make the choice in its middle."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import networkx
+from torch import fx
+from torch._functorch import config, partitioners
+
+from compile_budget.aot.guards import must_recompute
+from compile_budget.aot.hazards import hazard_of, is_symbolic, is_tagged_random
+from compile_budget.planning.maxflow import SINK, SOURCE, sink_side
+
+Modules = tuple[fx.GraphModule, fx.GraphModule]
+_networkx_minimum_cut = networkx.minimum_cut
+
+
+@dataclass
+class Joint:
+    """The joint graph as PyTorch has it when it is about to choose what to save."""
+
+    module: fx.GraphModule
+    info: Any
+    forward_output_count: int
+    region_budget: float | None
+
+    def cut(self, bans: int, may_recompute: Collection[fx.Node] = ()) -> tuple[list[fx.Node], Any]:
+        """PyTorch's minimum cut: the nodes to save, and those it would not recompute.
+
+        `bans` is 2 for plain compile's rules, 1 without its fusion heuristics, and 0 to
+        protect only matmuls, convolutions, attention and reductions.
+        """
+        bans = 0 if config.aggressive_recomputation else bans
+        options = partitioners.MinCutOptions(
+            ban_if_used_far_apart=bans > 1 and config.ban_recompute_used_far_apart,
+            ban_if_long_fusible_chains=bans > 1 and config.ban_recompute_long_fusible_chains,
+            ban_if_materialized_backward=bans > 1 and config.ban_recompute_materialized_backward,
+            ban_if_not_in_allowlist=bans > 0 and config.ban_recompute_not_in_allowlist,
+            ban_if_reduction=config.ban_recompute_reductions,
+        )
+        thread = threading.current_thread()
+
+        def minimum_cut(*args: Any, **kwargs: Any) -> Any:
+            is_ours = threading.current_thread() is thread
+            return (_scipy_minimum_cut if is_ours else _networkx_minimum_cut)(*args, **kwargs)
+
+        allowed: Any = set(may_recompute)
+        with mock.patch.object(networkx, "minimum_cut", minimum_cut):
+            return partitioners.solve_min_cut(self.module.graph, self.info, options, allowed)
+
+    def extract(self, saved: Sequence[fx.Node]) -> Modules:
+        """Forward and backward in the joint graph's order, with AOTAutograd's signatures."""
+        extract = partitioners._extract_fwd_bwd_modules
+        groups: dict[str, Any] = {"saved_sym_nodes": [n for n in saved if is_symbolic(n)]}
+        # From torch 2.12 on, opaque objects travel in a list of their own.
+        if "saved_opaque_nodes" in inspect.signature(extract).parameters:
+            groups["saved_opaque_nodes"] = list(filter(partitioners.is_opaque_node, saved))
+        apart = {node for group in groups.values() for node in group}
+        return extract(
+            self.module,
+            [node for node in saved if node not in apart],
+            num_fwd_outputs=self.forward_output_count,
+            static_lifetime_input_nodes=self.info.static_lifetime_input_nodes,
+            **groups,
+        )
+
+    def finish(self, forward: fx.GraphModule, backward: fx.GraphModule, reorder: bool) -> Modules:
+        replayed = False
+        for node in self.module.graph.nodes:
+            if is_tagged_random(node) and must_recompute(node):
+                if hazard_of(node):
+                    replayed = True
+                else:
+                    del node.meta["recompute"]  # It draws nothing, so it needs no saved state.
+        if replayed:
+            outputs = forward.graph.output_node().args[0][self.forward_output_count :]
+            symbols = sum(map(is_symbolic, outputs))
+            forward, backward = partitioners.functionalize_rng_ops(
+                self.module, forward, backward, symbols
+            )
+        if reorder:
+            backward = partitioners.reordering_to_mimic_autograd_engine(backward)
+            forward, backward = map(partitioners.raise_getitems, (forward, backward))
+        return (
+            partitioners.thread_graphsafe_rng_from_hops(forward, is_backward=False),
+            partitioners.thread_graphsafe_rng_from_hops(backward, is_backward=True),
+        )
+
+
+class _ReadyToChoose(Exception):
+    pass
+
+
+def prepare(module: fx.GraphModule, inputs: Any, **kwargs: Any) -> Joint | Modules:
+    """Modules come back only when the backward is empty, which leaves nothing to choose.
+
+    The steps before the choice differ between versions of torch and have no entry point of
+    their own, so we let the partitioner run and stop it there.
+    """
+
+    def stop(_: fx.Graph, info: Any, memory_budget: float) -> None:
+        raise _ReadyToChoose(info, memory_budget)
+
+    unset = -1.0
+    try:
+        with (
+            mock.patch.object(partitioners, "choose_saved_values_set", stop),
+            config.patch(activation_memory_budget=unset),
+        ):
+            return partitioners.min_cut_rematerialization_partition(module, inputs, **kwargs)
+    except _ReadyToChoose as ready:
+        info, budget = ready.args
+    return Joint(module, info, kwargs["num_fwd_outputs"], None if budget == unset else budget)
+
+
+def _scipy_minimum_cut(network: Any, source: str, sink: str) -> Any:
+    """The same cut as NetworkX finds, in a fraction of its time."""
+    ids = {source: SOURCE, sink: SINK}
+    for name in network:
+        ids.setdefault(name, len(ids))
+    edges = [(ids[a], ids[b], capacity) for a, b, capacity in network.edges(data="capacity")]
+    side = sink_side(len(ids), edges)
+    if side is None:
+        raise networkx.NetworkXUnbounded("Every cut is infinite.")
+    cut_off = {name for name, index in ids.items() if side[index]}
+    return None, (ids.keys() - cut_off, cut_off)

@@ -1,0 +1,181 @@
+"""How an op runs under the compiler and what it costs."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch._inductor import lowering
+from torch._ops import OpOverload
+from torch.utils.flop_counter import flop_registry
+
+from compile_budget.aot.hazards import is_symbolic
+from compile_budget.aot.sizes import Layout, Layouts, tensors_in
+from compile_budget.planning.costs import UNKNOWN_FLOPS_PER_ELEMENT, Rates
+from compile_budget.planning.graph import Kind
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_REDUCTIONS = _names(
+    "sum mean prod amax amin max min argmax argmin any all var var_mean std logsumexp "
+    "linalg_vector_norm prepare_softmax_online xor_sum"
+)
+_BUFFERS = _names(
+    "cat cumsum cumprod logcumsumexp cummax cummin index_put _unsafe_index_put scatter "
+    "scatter_add scatter_reduce _unsafe_masked_index_put_accumulate as_strided_scatter "
+    "inductor_seeds _low_memory_max_pool_with_offsets bucketize searchsorted"
+)
+_GATHERS = _names(
+    "embedding gather index _unsafe_index _unsafe_masked_index index_select constant_pad_nd "
+    "_low_memory_max_pool_offsets_to_indices"
+)
+# Inductor's CPU backend stores these when they have several readers.
+_STORED_WHEN_SHARED = _names("exp log log10 log1p log2 sigmoid tanh")
+_TRANSCENDENTAL = _STORED_WHEN_SHARED | _names("erf erfc erfinv exp2 expm1 sin cos tan atan atan2")
+_RANDOM = _names("inductor_random inductor_randint rand randn rand_like randn_like bernoulli")
+# Ops that are not tagged pointwise but also take a few passes over memory and no more.
+_MEMORY_BOUND = (
+    _REDUCTIONS
+    | _GATHERS
+    | _RANDOM
+    | _BUFFERS
+    | _names(
+        "_to_copy copy copy_ clone stack repeat flip roll tril triu full zeros ones empty arange "
+        "iota scalar_tensor fill lift_fresh_copy slice_scatter select_scatter slice_backward "
+        "select_backward embedding_dense_backward convert_element_type inductor_lookup_seed "
+        "one_hot glu index_add fma _local_scalar_dense"
+    )
+)
+_MEMORY_BOUND_WORDS = (
+    *("_norm", "softmax", "pool", "upsample", "_like", "new_", "dropout", "nll_loss", "mse_loss"),
+    *("_pad", "empty", "assert", "constrain"),
+)
+# These kernels do the same arithmetic as one that PyTorch has a formula for.
+_SAME_FLOPS = {
+    "_scaled_dot_product_flash_attention_for_cpu": "_scaled_dot_product_flash_attention",
+    "_scaled_dot_product_flash_attention_for_cpu_backward": (
+        "_scaled_dot_product_flash_attention_backward"
+    ),
+}
+_LIBRARY_CALLS = _names("bernoulli rand randn _local_scalar_dense")
+
+
+@dataclass(frozen=True)
+class Cost:
+    kind: Kind
+    seconds: float
+    flops: int = 0
+    known: bool = True
+    heavy: bool = False
+
+
+def op_name(node: fx.Node) -> str:
+    return node.target._opname if isinstance(node.target, OpOverload) else ""
+
+
+def is_memory_bound(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and _is_memory_bound(node.target)
+
+
+@functools.cache
+def _is_memory_bound(target: OpOverload) -> bool:
+    name = target._opname
+    if target.namespace not in ("aten", "prims") or _flop_formula(target):
+        return False
+    return (
+        torch.Tag.pointwise in target.tags
+        or name in _MEMORY_BOUND
+        or any(word in name for word in _MEMORY_BOUND_WORDS)
+    )
+
+
+def _flop_formula(target: Any) -> Any:
+    if not isinstance(target, OpOverload):
+        return None
+    twin = _SAME_FLOPS.get(target._opname)
+    return flop_registry.get(getattr(torch.ops.aten, twin) if twin else target.overloadpacket)
+
+
+def has_flop_formula(node: fx.Node) -> bool:
+    return _flop_formula(node.target) is not None
+
+
+@functools.cache
+def _inductor_kind(target: Any) -> Kind:
+    if not isinstance(target, OpOverload):
+        return Kind.KERNEL
+    name = target._opname
+    is_generated = target in lowering.lowerings and target not in lowering.fallbacks
+    # Inductor lowers a few ops by hand and falls back only for odd arguments.
+    is_generated = is_generated or name in _BUFFERS | _REDUCTIONS
+    if not is_generated or not _is_memory_bound(target) or name in _LIBRARY_CALLS:
+        return Kind.KERNEL
+    if name in _BUFFERS:
+        return Kind.BUFFER
+    if name in _REDUCTIONS and torch.Tag.pointwise not in target.tags:
+        return Kind.REDUCTION
+    return Kind.RANDOM if name in _RANDOM else Kind.POINTWISE
+
+
+def cost_of(node: fx.Node, layouts: Layouts, rates: Rates, fuses: bool) -> Cost:
+    name = op_name(node)
+    outputs = tensors_in(layouts[node])
+    if not outputs and name != "_local_scalar_dense" and (is_symbolic(node) or "assert" in name):
+        return Cost(Kind.POINTWISE, 0.0)
+    inputs = [layout for source in node.all_input_nodes for layout in tensors_in(layouts[source])]
+    sized_by = inputs if name in _REDUCTIONS else outputs
+    elements = max((layout.elements for layout in sized_by), default=0)
+    seconds = elements * _weight(name, rates) / rates.elements
+
+    kind = _inductor_kind(node.target) if fuses else Kind.KERNEL
+    if kind is not Kind.KERNEL:
+        on_cpu = bool(outputs) and outputs[0].device.type == "cpu"
+        return Cost(kind, seconds, heavy=on_cpu and name in _STORED_WHEN_SHARED)
+
+    formula = _flop_formula(node.target)
+    known = formula is not None or is_memory_bound(node)
+    flops = int(_count_flops(formula, node, layouts)) if formula else 0
+    largest = max((layout.elements for layout in (*inputs, *outputs)), default=0)
+    priced_flops = flops if known else largest * UNKNOWN_FLOPS_PER_ELEMENT
+    moved = sum(layout.touched_bytes for layout in (*inputs, *outputs))
+    is_half = bool(formula) and any(layout.dtype.itemsize <= 2 for layout in outputs[:1])
+    return Cost(kind, seconds + rates.kernel_seconds(priced_flops, moved, is_half), flops, known)
+
+
+def _weight(name: str, rates: Rates) -> float:
+    if name in _RANDOM:
+        return rates.random_weight
+    if name in _TRANSCENDENTAL or name in ("gelu", "silu") or "softmax" in name:
+        return rates.transcendental_weight
+    if name in _GATHERS or "pool" in name:
+        return rates.gather_weight
+    return 1.0
+
+
+def _count_flops(formula: Any, node: fx.Node, layouts: Layouts) -> int:
+    def shapes(described: Any) -> Any:
+        if isinstance(described, Layout):
+            return torch.empty(described.shape, dtype=described.dtype, device="meta")
+        return tuple(map(shapes, described)) if isinstance(described, tuple) else described
+
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: shapes(layouts[source]))
+    if "attention" in op_name(node):
+        args = _with_all_heads(args)
+    return int(formula(*args, **kwargs, out_val=shapes(layouts[node])))
+
+
+def _with_all_heads(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Not every version's formula accepts grouped-query attention, which costs the same."""
+    first = args[0]
+    return tuple(
+        arg.new_empty((*first.shape[:2], *arg.shape[2:]))
+        if isinstance(arg, torch.Tensor) and arg.ndim == first.ndim == 4
+        else arg
+        for arg in args
+    )

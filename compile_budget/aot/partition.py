@@ -1,0 +1,129 @@
+"""The partitioner that AOTAutograd calls: guard, plan, emit, check."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from torch import fx
+
+from compile_budget.aot import guards
+from compile_budget.aot.choose import Choice, Chooser
+from compile_budget.aot.emit import emit
+from compile_budget.aot.hazards import is_tagged_random
+from compile_budget.aot.joint import Joint, Modules, prepare
+from compile_budget.aot.modes import real_tensors
+from compile_budget.aot.provenance import ModuleNames
+from compile_budget.aot.safety import check_partition
+from compile_budget.errors import UnsafePartitionError
+from compile_budget.options import Options
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Partitioner:
+    """Serves one compile of one Dynamo graph, and keeps what it chose."""
+
+    options: Options
+    names: ModuleNames
+    aim: int | None = None
+    # Other solvers and budgets to plan the same graph for, without compiling them.
+    alternatives: Sequence[Options] = ()
+    periods: list[tuple[float, float]] = field(default_factory=list)  # when it was solving
+    choices: list[Choice] = field(default_factory=list)
+    alternative_choices: list[list[Choice | Exception]] = field(default_factory=list)
+
+    def __call__(self, module: fx.GraphModule, inputs: Any, **kwargs: Any) -> Modules:
+        with _without_garbage_collection():
+            return self._partition(module, inputs, **kwargs)
+
+    def _partition(self, module: fx.GraphModule, inputs: Any, **kwargs: Any) -> Modules:
+        options = self.options
+        overwritten = [node.name for node in guards.overwritten_inputs(module.graph)]
+        guards.snapshot_overwritten_inputs(module.graph)
+        if options.activation_memory_budget != 1:
+            guards.replay_dropout_from_masks(module.graph)
+        guards.apply_patterns(module.graph, self.names, options.save, options.recompute)
+        guards.keep_hazards(module.graph)
+        joint = prepare(module, inputs, **kwargs)
+        if not isinstance(joint, Joint):
+            return joint
+
+        start = time.perf_counter()
+        with real_tensors():
+            chooser = Chooser(joint, fuses=options.compiler == "inductor")
+            choice = chooser.choose(_with_region_budget(options, joint), self.aim)
+            self.alternative_choices.append([_attempt(chooser, o) for o in self.alternatives])
+        self.periods.append((start, time.perf_counter()))
+        self.choices.append(choice)
+
+        if choice.options.activation_memory_budget == 1:
+            modules = _as_plain_compile(chooser, overwritten)
+            if modules is not None:
+                return modules
+        choice.fenced = chooser.translation.fuses
+        forward, backward = emit(chooser.translation, choice.plan)
+        check_partition(forward.graph, backward.graph, overwritten)
+        return forward, backward
+
+
+def _with_region_budget(options: Options, joint: Joint) -> Options:
+    """A budget that the model's own code sets overrides a share, as it does in PyTorch."""
+    if joint.region_budget is None:
+        return options
+    if options.peak_memory is None:
+        return replace(options, activation_memory_budget=joint.region_budget)
+    logger.warning(
+        "peak_memory overrides the model's region_activation_memory_budget of %s.",
+        joint.region_budget,
+    )
+    return options
+
+
+def _attempt(chooser: Chooser, options: Options) -> Choice | Exception:
+    try:
+        choice = chooser.choose(_with_region_budget(options, chooser.translation.joint))
+    except Exception as error:  # It belongs to that setting, not to the one being compiled.
+        return error
+    choice.fenced = chooser.translation.fuses
+    return choice
+
+
+def _as_plain_compile(chooser: Chooser, overwritten: Sequence[str]) -> Modules | None:
+    """PyTorch's own forward and backward, if they are safe and save what the plan says."""
+    translation = chooser.translation
+    sizes = translation.graph.sizes
+    if any(
+        sizes[value] for value in chooser.plain.saved - translation.storages(chooser.plain_nodes)
+    ):
+        return None
+    forward, backward = translation.joint.extract(chooser.plain_nodes)
+    drawn = {node.name for node in forward.graph.nodes if is_tagged_random(node)}
+    for node in reversed(backward.graph.nodes):
+        if node.name in drawn and node.op == "call_function" and not node.users:
+            backward.graph.erase_node(node)
+    forward, backward = translation.joint.finish(forward, backward, reorder=True)
+    try:
+        check_partition(forward.graph, backward.graph, overwritten)
+    except UnsafePartitionError as error:
+        logger.warning("Not using PyTorch's own backward at budget 1: %s", error)
+        return None
+    return forward, backward
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Planning makes many small objects, and each full collection walks the whole trace."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,113 @@
+"""What Inductor's generated code allocates, read from its scheduler.
+
+The simulator models Inductor. This is the check on that model: a `peak_memory` plan is not
+said to fit until the code that will run has been counted.
+"""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from itertools import accumulate, groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch._inductor import ir
+from torch._inductor.codecache import write_atomic
+from torch._inductor.runtime.runtime_utils import cache_dir
+from torch._inductor.virtualized import V
+
+from compile_budget.aot.fences import Fences
+from compile_budget.aot.sizes import Layout, allocated_bytes, concrete
+from compile_budget.aot.translate import Translation
+from compile_budget.planning.simulator import Bytes, Plan, held_bytes
+
+
+class Phase(NamedTuple):
+    """One library call or one stretch of generated kernels, and Inductor's buffers then."""
+
+    slot: int
+    is_library_call: bool
+    bytes: int
+
+
+def phases_of(fences: Fences, key: str) -> list[Phase] | None:
+    """A cached graph is not lowered again, so its phases are stored beside Inductor's cache."""
+    path = Path(cache_dir(), "compile_budget", f"{key}.json")
+    if fences.graph is not None:
+        with V.set_graph_handler(fences.graph):
+            phases = _read_phases(fences)
+        write_atomic(str(path), json.dumps(phases), make_dirs=True)
+        return phases
+    return [Phase(*row) for row in json.loads(path.read_text())] if path.exists() else None
+
+
+def _read_phases(fences: Fences) -> list[Phase]:
+    graph, scheduler = fences.graph, fences.graph.scheduler
+
+    def owner(name: str) -> str:
+        while name in scheduler.name_to_buf:
+            buffer = scheduler.name_to_buf[name]
+            shared = [*buffer.get_mutations(), *buffer.get_aliases()]
+            if name in graph.wrapper_code.reuses:
+                shared = [graph.wrapper_code.reuses[name]]
+            if not shared:
+                break
+            name = shared[0]
+        return name
+
+    # On a CPU, neighbouring generated kernels are one call, which frees nothing until it ends.
+    runs = groupby(scheduler.nodes, lambda node: fences.slot_of(node) if node.is_extern() else None)
+    starts: list[tuple[int, bool]] = []
+    used_in: dict[str, list[int]] = defaultdict(list)
+    for phase, (library_slot, run) in enumerate(runs):
+        nodes = list(run)
+        starts.append((fences.slot_of(nodes[0]), library_slot is not None))
+        for node in nodes:
+            for name in (*node.used_buffer_names(), *node.get_buffer_names()):
+                if name not in graph.removed_buffers:
+                    used_in[owner(name)].append(phase)
+    starts.append((fences.slots[-1] + 1, False))
+    for name in graph.get_output_names():
+        used_in[owner(name)].append(len(starts) - 1)
+
+    change = [0] * (len(starts) + 1)
+    for name, phases in used_in.items():
+        if name in scheduler.name_to_buf:
+            size = _size(scheduler.name_to_buf[name].node)
+            change[min(phases)] += size
+            change[max(phases) + 1] -= size
+    return [Phase(*start, size) for start, size in zip(starts, accumulate(change), strict=False)]
+
+
+def _size(buffer: Any) -> int:
+    if not isinstance(buffer.get_output_spec(), ir.Layout):
+        return 0
+    elements = V.graph.get_allocation_storage_size(buffer)
+    if elements.free_symbols:
+        elements = V.graph.sizevars.shape_env.create_symintnode(elements, hint=None)
+    device: torch.device = buffer.get_device()
+    return allocated_bytes(Layout((concrete(elements),), (1,), buffer.get_dtype(), device))
+
+
+def compiled_memory(
+    translation: Translation, plan: Plan, forward: list[Phase], backward: list[Phase]
+) -> Bytes:
+    """Per slot: Inductor's buffers, plus what it was handed, plus the kernels' scratch."""
+    graph, schedule, turn = plan.graph, plan.schedule, plan.turn_slot
+    born = np.array(schedule.born_slot, int)
+    handed = held_bytes(graph, schedule, born <= turn)
+    # Inductor may pad what it saves.
+    padding = max(forward[-1].bytes - int(held_bytes(graph, schedule, born < turn)[turn]), 0)
+    memory = np.zeros_like(plan.memory)
+    memory[turn] = handed[turn] + padding
+    for slot, is_library_call, size in (*forward, *backward):
+        index = schedule.steps[schedule.slot_first_step[slot]]
+        if is_library_call or slot == len(memory) - 1:
+            size += graph.ops[index].workspace - translation.layout_copies.get(index, 0)
+        if slot > turn:
+            size += handed[slot] + padding
+        memory[slot] = max(memory[slot], size)
+    return memory

@@ -1,0 +1,238 @@
+"""From the joint FX graph to the planner's graph of storages."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+from torch._inductor.graph import GraphLowering
+
+from compile_budget.aot.guards import RULE_KEY, base_of, must_recompute, must_save
+from compile_budget.aot.hazards import Hazard, hazard_of, is_symbolic, is_view
+from compile_budget.aot.joint import Joint
+from compile_budget.aot.opcosts import cost_of, op_name
+from compile_budget.aot.sizes import Layout, Layouts, allocated_bytes, tensors_in
+from compile_budget.aot.workspace import channels_last, workspace_of
+from compile_budget.planning import costs
+from compile_budget.planning.graph import Kind, Op, Policy, Value
+from compile_budget.planning.ordering import arrange
+
+# Before torch 2.13, autograd holds the incoming gradients until the backward returns.
+_FREES_TANGENTS = hasattr(torch.autograd.Function, "boxed_grads_call")
+
+
+class Translation:
+    """The planner's graph, and what its numbers stand for."""
+
+    def __init__(self, joint: Joint, fuses: bool) -> None:
+        self.joint, self.fuses = joint, fuses
+        self.layouts = Layouts()
+        self.op_nodes: list[fx.Node | None] = []
+        self.value_nodes: list[fx.Node] = []
+        self.value_of: dict[fx.Node, int] = {}
+        self.op_of: dict[fx.Node, int] = {}
+        self.rules: dict[int, str] = {}  # why a value is not the solver's to decide
+        self.rng_states: set[int] = set()  # values with no node of their own
+        self.unknown_costs: set[int] = set()
+        self.layout_copies: dict[int, int] = {}  # the part of a workspace that Inductor allocates
+        self._ops: list[Op] = []
+        self._values: list[Value] = []
+        self._storages: dict[fx.Node, tuple[int, ...]] = {}
+
+        nodes = list(joint.module.graph.nodes)
+        self.device = _main_device(tensors_in([self.layouts[node] for node in nodes]))
+        self._rates = costs.CPU if self.device.type == "cpu" else costs.ACCELERATOR
+        self._channels_last = fuses and GraphLowering.decide_layout_opt(
+            joint.module, is_inference=False
+        )
+        tangents = [n for n in nodes if n.op == "placeholder" and n in joint.info.tangents_closure]
+        incoming = tuple(self._add_value(node, Policy.KEEP) for node in tangents)
+        forward, backward = self._add_ops(nodes)
+        self._apply_rules_of_views(nodes)
+
+        results: Any = nodes[-1].args[0]
+        outputs, gradients = (
+            results[: joint.forward_output_count],
+            results[joint.forward_output_count :],
+        )
+        turn = self._add_op(None, Op(Kind.KERNEL, self._read_by(outputs), incoming, pure=False))
+        returned = self._read_by([*gradients, *([] if _FREES_TANGENTS else tangents)])
+        restrided = self._largest_restrided(gradients)
+        end = self._add_op(None, Op(Kind.KERNEL, returned, (), workspace=restrided, pure=False))
+        self.graph = arrange(self._ops, self._values, forward, [turn, *backward, end], self._rates)
+
+    def storages(self, nodes: Iterable[fx.Node]) -> frozenset[int]:
+        return frozenset(self._read_by(nodes))
+
+    def _read_by(self, nodes: Iterable[Any]) -> tuple[int, ...]:
+        sources = (node for node in nodes if isinstance(node, fx.Node))
+        return tuple(dict.fromkeys(v for node in sources for v in self._storages.get(node, ())))
+
+    def _add_ops(self, nodes: list[fx.Node]) -> tuple[list[int], list[int]]:
+        info = self.joint.info
+        forward, backward = [], []
+        for node in nodes:
+            if node.op != "call_function" or node in self._storages:
+                continue
+            if is_view(node) or node.target is operator.getitem:
+                self._storages[node] = self._read_by(node.all_input_nodes)
+                continue
+            hazard = hazard_of(node)
+            in_forward = info.is_required_fw(node) and node not in info.tangents_closure
+            # What needs no incoming gradient and is harmless can wait until it is read.
+            in_backward = not in_forward and (node in info.tangents_closure or hazard is not None)
+            reads = self._read_by(node.all_input_nodes)
+            if in_forward and hazard is Hazard.RANDOM and must_recompute(node):
+                forward.append(self._add_rng_state(node))
+                reads += self._ops[-1].writes
+            writes = tuple(
+                self._add_value(result, Policy.KEEP if in_backward else self._policy(node, result))
+                for result in _results(node)
+            )
+            self._storages[node] = writes
+            self.op_of[node] = self._add_op(node, self._describe(node, reads, writes, hazard))
+            if in_forward or in_backward:
+                (forward if in_forward else backward).append(self.op_of[node])
+        return forward, backward
+
+    def _add_op(self, node: fx.Node | None, op: Op) -> int:
+        self.op_nodes.append(node)
+        self._ops.append(op)
+        return len(self._ops) - 1
+
+    def _add_value(self, node: fx.Node, policy: Policy) -> int:
+        layout = self.layouts[node]
+        is_in_place = getattr(getattr(node.target, "_schema", None), "is_mutable", False)
+        size = allocated_bytes(layout) if isinstance(layout, Layout) and not is_in_place else 0
+        self.value_of[node] = len(self._values)
+        self._storages[node] = (len(self._values),)
+        self.value_nodes.append(node)
+        self._values.append(Value(size, policy))
+        return len(self._values) - 1
+
+    def _add_rng_state(self, node: fx.Node) -> int:
+        state = len(self._values)
+        self.rng_states.add(state)
+        self.rules[state] = "it lets the checkpointed region draw the same random numbers again"
+        self.value_nodes.append(node)
+        size = torch.get_rng_state().numel() if self.device.type == "cpu" else 0
+        self._values.append(Value(size, Policy.KEEP))
+        return self._add_op(None, Op(Kind.KERNEL, (), (state,), pure=False))
+
+    def _policy(self, node: fx.Node, result: fx.Node) -> Policy:
+        value = len(self._values)
+        if is_symbolic(result):
+            # Autograd can hand integers to a backward, but not floats or booleans.
+            is_kept = isinstance(result.meta["val"], torch.SymInt) or hazard_of(node)
+            self.rules[value] = "it is a size or a scalar, not a tensor"
+            return Policy.KEEP if is_kept else Policy.RECOMPUTE
+        if must_save(node) or must_save(result):
+            tagged = node if must_save(node) else result
+            self.rules[value] = tagged.meta.get(RULE_KEY, "your checkpointing asks to save it")
+            return Policy.KEEP
+        if must_recompute(node):
+            self.rules[value] = node.meta.get(RULE_KEY, "it is inside your checkpointed region")
+            return Policy.RECOMPUTE_ONCE if hazard_of(node) else Policy.RECOMPUTE
+        return Policy.FREE
+
+    def _apply_rules_of_views(self, nodes: list[fx.Node]) -> None:
+        for node in nodes:
+            if node.op != "call_function":
+                continue
+            if self._channels_last and op_name(node).startswith("as_strided"):
+                reason = "it is read by explicit strides, which a recomputed copy may not have"
+                source = node.all_input_nodes[0]
+                self._keep(base_of(source), reason, is_wanted=len(self.layouts[source].shape) == 4)
+            elif must_save(node) and node not in self.value_of:
+                self._keep(base_of(node), "your checkpointing asks to save it", is_wanted=True)
+
+    def _keep(self, node: fx.Node, reason: str, is_wanted: bool) -> None:
+        value = self.value_of.get(node)
+        if is_wanted and value is not None and self._values[value].policy is not Policy.KEEP:
+            self._values[value] = replace(self._values[value], policy=Policy.KEEP)
+            self.rules[value] = reason
+
+    def _describe(
+        self, node: fx.Node, reads: tuple[int, ...], writes: tuple[int, ...], hazard: Hazard | None
+    ) -> Op:
+        cost = cost_of(node, self.layouts, self._rates, self.fuses)
+        if not cost.known:
+            self.unknown_costs.add(len(self._ops))
+        result = self.layouts[node]
+        aligned, slices, resident = [], [], []
+        for source in node.all_input_nodes:
+            layout, value = self.layouts[source], self.value_of.get(base_of(source))
+            if not isinstance(layout, Layout):
+                continue
+            if value is None:
+                resident.append(layout)
+            elif layout.touched_bytes < self.layouts[self.value_nodes[value]].bytes:
+                slices.append((value, layout.touched_bytes / self._values[value].bytes))
+            elif isinstance(result, Layout) and _is_aligned(node, layout, result, cost.kind):
+                aligned.append(value)
+
+        seconds, workspace = cost.seconds, 0
+        if cost.kind is Kind.KERNEL:
+            unread = sum(map(allocated_bytes, tensors_in(result)))
+            unread -= sum(self._values[value].bytes for value in writes)
+            workspace = workspace_of(node, self.layouts, self._channels_last)
+            workspace += 0 if hazard is Hazard.EFFECT else unread
+            if self._channels_last and "convolution" in op_name(node):
+                copies = sum(x.bytes for x in resident if x.order != channels_last(x).order)
+                self.layout_copies[len(self._ops)] = copies
+                workspace += copies
+        elif isinstance(result, Layout):
+            read_bytes = sum(min(layout.touched_bytes, 4 * result.bytes) for layout in resident)
+            seconds += read_bytes / self._rates.bytes
+        return Op(
+            cost.kind,
+            reads,
+            writes,
+            seconds,
+            cost.flops,
+            workspace,
+            pure=hazard is None,
+            heavy=cost.heavy,
+            resident_reads=len(resident),
+            aligned=tuple(aligned),
+            slices=tuple(slices),
+        )
+
+    def _largest_restrided(self, gradients: Iterable[Any]) -> int:
+        """Autograd copies a gradient that is not laid out like its parameter, or is shared."""
+        largest, seen = 0, set()
+        for source, gradient in zip(self.joint.info.inputs, gradients, strict=False):
+            if isinstance(gradient, fx.Node) and isinstance(self.layouts[source], Layout):
+                wanted, given = self.layouts[source], self.layouts[gradient]
+                if isinstance(given, Layout) and (wanted.order != given.order or gradient in seen):
+                    largest = max(largest, allocated_bytes(wanted))
+                seen.add(gradient)
+        return largest
+
+
+def _results(node: fx.Node) -> Iterator[fx.Node]:
+    """The nodes that hold an op's results: itself, or the `getitem`s of what it returns."""
+    if isinstance(node.meta.get("val"), (list, tuple, dict)):
+        for user in node.users:
+            if user.target is operator.getitem:
+                yield from _results(user)
+    elif node.users:
+        yield node
+
+
+def _is_aligned(node: fx.Node, source: Layout, result: Layout, kind: Kind) -> bool:
+    if kind is Kind.REDUCTION:
+        return True
+    steps_alike = torch.Tag.pointwise in getattr(node.target, "tags", ()) or op_name(node) in (
+        "convert_element_type",
+        "fma",
+    )
+    return steps_alike and source.order == result.order
+
+
+def _main_device(layouts: list[Layout]) -> torch.device:
+    return next((x.device for x in layouts if x.device.type != "cpu"), torch.device("cpu"))

@@ -1,0 +1,122 @@
+"""The scratch memory of library kernels, which no graph shows.
+
+It depends on the library, the machine and the shapes, so each distinct call is run once on
+zeros and watched. Only sizes are read from that run, never times.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
+
+from compile_budget.aot.allocator import peak_bytes
+from compile_budget.aot.hazards import Hazard, hazard_of
+from compile_budget.aot.modes import real_tensors
+from compile_budget.aot.opcosts import has_flop_formula, is_memory_bound, op_name
+from compile_budget.aot.sizes import Layout, Layouts, allocated_bytes, layout_of, tensors_in
+
+logger = logging.getLogger(__name__)
+_measured: dict[str, int] = {}
+# An index of zero is valid for these; elsewhere made-up integers could crash a kernel.
+_TAKES_ZERO_INDICES = ("embedding", "nll_loss", "max_pool", "attention", "_to_copy")
+
+
+def channels_last(layout: Layout) -> Layout:
+    if len(layout.shape) != 4:
+        return layout
+    strides = torch._prims_common.make_channels_last_strides_for(layout.shape)
+    return layout._replace(strides=tuple(strides))
+
+
+def workspace_of(node: fx.Node, layouts: Layouts, convs_are_channels_last: bool) -> int:
+    """Bytes above the op's inputs and outputs. Zero for ops that are not safe to try."""
+    outputs = tensors_in(layouts[node])
+    if not outputs or not _is_safe_to_try(node, layouts):
+        return 0
+    to_channels_last = convs_are_channels_last and "convolution" in op_name(node)
+
+    def describe(source: fx.Node) -> Any:
+        described = layouts[source]
+        is_converted = to_channels_last and isinstance(described, Layout)
+        return _Tensor(channels_last(described) if is_converted else described)
+
+    args, kwargs = fx.map_arg((node.args, node.kwargs), describe)
+    key = f"{node.target} {args} {kwargs} {torch.get_num_threads()}"
+    if key not in _measured:
+        try:
+            _measured[key] = _measure(node.target, args, kwargs, outputs[0].device)
+        except RuntimeError as error:
+            _measured[key] = 0
+            logger.warning(
+                "The predicted peak leaves out the scratch memory of %s, whose trial failed: %s",
+                node.target,
+                error,
+            )
+    return _measured[key]
+
+
+class _Tensor:
+    """Keeps `map_aggregate` from looking inside a layout, which is a tuple."""
+
+    def __init__(self, described: Any) -> None:
+        self.described = described
+
+    def __repr__(self) -> str:
+        return repr(self.described)
+
+
+def _is_safe_to_try(node: fx.Node, layouts: Layouts) -> bool:
+    if not isinstance(node.target, OpOverload) or node.target.namespace != "aten":
+        return False
+    if hazard_of(node) not in (None, Hazard.RANDOM):
+        return False
+    inputs = [layout for source in node.all_input_nodes for layout in tensors_in(layouts[source])]
+    if any(layout.device.type not in ("cpu", "cuda") for layout in tensors_in(layouts[node])):
+        return False
+    name = op_name(node)
+    if any(not x.dtype.is_floating_point and x.dtype != torch.bool for x in inputs):
+        return "bag" not in name and any(word in name for word in _TAKES_ZERO_INDICES)
+    return bool(inputs) and (has_flop_formula(node) or is_memory_bound(node))
+
+
+def _measure(target: Any, args: Any, kwargs: Any, device: torch.device) -> int:
+    def zeros(arg: Any) -> Any:
+        described = arg.described if isinstance(arg, _Tensor) else arg
+        if not isinstance(described, Layout):
+            return described
+        shape, strides, dtype, on = described
+        flat = torch.zeros(described.bytes // dtype.itemsize, dtype=dtype, device=on)
+        return flat.as_strided(shape, strides)
+
+    def trial() -> int:
+        with real_tensors(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+            real_args, real_kwargs = fx.node.map_aggregate((args, kwargs), zeros)
+            results: list[Any] = []
+
+            def call() -> None:
+                results[:] = [target(*real_args, **real_kwargs)]
+
+            used = _cuda_bytes(call, device) if device.type == "cuda" else peak_bytes(call, device)
+            tensors = [leaf for leaf in tree_leaves(results) if isinstance(leaf, torch.Tensor)]
+            return max(used - sum(allocated_bytes(layout_of(tensor)) for tensor in tensors), 0)
+
+    if device.type == "cuda":
+        return trial()
+    # A thread of its own keeps the trial clear of any profiler that the user has running.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(trial).result()
+
+
+def _cuda_bytes(call: Callable[[], None], device: torch.device) -> int:
+    """All that a call requests. Unlike its peak, this needs no reset of the user's statistics."""
+    call()  # The first call also pays for autotuning and for cuBLAS's lasting workspace.
+    before = torch.cuda.memory_stats(device)["requested_bytes.all.allocated"]
+    call()
+    return int(torch.cuda.memory_stats(device)["requested_bytes.all.allocated"] - before)

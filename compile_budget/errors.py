@@ -1,0 +1,13 @@
+"""The exceptions that users may see."""
+
+
+class UsageError(ValueError):
+    """Bad input. The message names the cause and the remedy."""
+
+
+class BudgetError(RuntimeError):
+    """The memory limit cannot be met and `on_miss` is "error"."""
+
+
+class UnsafePartitionError(RuntimeError):
+    """A backward would not reproduce its forward, so it is not handed out."""

@@ -1,0 +1,50 @@
+"""A checked knapsack instance."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from compile_budget.errors import UsageError
+
+Weights = NDArray[np.int64]
+Values = NDArray[np.float64]
+MOST_WEIGHT = 1 << 62
+
+
+@dataclass(frozen=True)
+class Items:
+    weights: Weights
+    values: Values
+    capacity: int
+
+
+def _whole(what: str, number: Any) -> int:
+    if isinstance(number, numbers.Integral) and int(number) >= 0:
+        return int(number)
+    raise UsageError(
+        f"{what} must be a whole number of 0 or more, got {number!r}. "
+        "Scale fractions to a unit such as bytes."
+    )
+
+
+def checked(weights: Iterable[int], values: Iterable[float], capacity: int) -> Items:
+    sizes = [_whole("Each weight", weight) for weight in weights]
+    worths = list(values)
+    if len(sizes) != len(worths):
+        raise UsageError(
+            f"Got {len(sizes)} weights and {len(worths)} values. Give one of each per item."
+        )
+    for worth in worths:
+        if not isinstance(worth, numbers.Real) or not 0 <= float(worth) < math.inf:
+            raise UsageError(f"Each value must be a finite number of 0 or more, got {worth!r}.")
+    if sum(sizes) > MOST_WEIGHT:
+        raise UsageError("The weights add up to more than 2**62. Use a larger unit.")
+    capacity = min(_whole("The capacity", capacity), sum(sizes))
+    return Items(np.array(sizes, np.int64), np.array(worths, np.float64), capacity)

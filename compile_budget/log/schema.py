@@ -1,0 +1,110 @@
+"""The log's tables. docs/log.md says what each column means."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pyarrow as pa
+
+VERSION = 1
+VERSION_KEY = b"compile_budget_schema_version"
+Row = dict[str, Any]
+# The values of `measurements.solver` that are not solvers of ours.
+EAGER, PLAIN, CHECKPOINT = BASELINES = ("eager", "torch.compile", "checkpoint")
+
+_TEXT, _INT, _FLOAT, _BOOL = pa.string(), pa.int64(), pa.float64(), pa.bool_()
+_TEXTS = pa.list_(_TEXT)
+_GRAPH = {"run_id": _TEXT, "graph_id": _TEXT}
+_SETUP = {
+    "created": pa.timestamp("us", tz="UTC"),
+    "model": _TEXT,
+    "solver": _TEXT,
+    "activation_memory_budget": _FLOAT,
+    "peak_memory": _INT,
+    "compiler": _TEXT,
+    "device": _TEXT,
+    "torch_version": _TEXT,
+    "fits": _BOOL,
+    "saved_bytes": _INT,
+    "predicted_peak_bytes": _INT,
+    "recomputed_flops": _FLOAT,
+    "plan_seconds": _FLOAT,
+}
+_COLUMNS = {
+    "graphs": _GRAPH
+    | _SETUP
+    | {
+        "rank": _INT,
+        "peak_limit_bytes": _INT,
+        "saved_limit_bytes": _INT,
+        "plain_saved_bytes": _INT,
+        "plain_peak_bytes": _INT,
+        "estimated_seconds": _FLOAT,
+        "recompute_seconds": _FLOAT,
+        "flops": _FLOAT,
+        "checked_against_code": _BOOL,
+        "knapsack_capacity": _INT,
+        "approximate": _BOOL,
+        "plan_hash": _TEXT,
+        "note": _TEXT,
+    },
+    "decisions": _GRAPH
+    | {
+        "position": _INT,
+        "node": _TEXT,
+        "op": _TEXT,
+        "module": _TEXT,
+        "source": _TEXT,
+        "shape": _TEXT,
+        "dtype": _TEXT,
+        "bytes": _INT,
+        "estimated_seconds": _FLOAT,
+        "cost_known": _BOOL,
+        "decision": _TEXT,
+        "reason": _TEXT,
+        "recomputations": _INT,
+        "reads": _TEXT,
+    },
+    "timelines": _GRAPH
+    | {
+        "step": _INT,
+        "phase": _TEXT,
+        "node": _TEXT,
+        "total_bytes": _INT,
+        "saved_bytes": _INT,
+        "recomputed_bytes": _INT,
+        "gradients_bytes": _INT,
+        "temporaries_bytes": _INT,
+    },
+    "peaks": _GRAPH | {"node": _TEXT, "module": _TEXT, "kind": _TEXT, "bytes": _INT},
+    "knapsacks": _GRAPH | {"node": _TEXT, "weight": _INT, "value": _FLOAT, "chosen": _BOOL},
+    "measurements": {"run_id": _TEXT}
+    | _SETUP
+    | {
+        "status": _TEXT,
+        "error": _TEXT,
+        "shapes": _TEXT,
+        "dtype": _TEXT,
+        "threads": _INT,
+        "peak_bytes": _INT,
+        "step_seconds": _FLOAT,
+        "step_seconds_q1": _FLOAT,
+        "step_seconds_q3": _FLOAT,
+        "time_ratio": _FLOAT,
+        "time_ratio_q1": _FLOAT,
+        "time_ratio_q3": _FLOAT,
+        "timed_against": _TEXT,
+        "rounds": _INT,
+        "compile_seconds": _FLOAT,
+        "compile_rss_bytes": _INT,
+        "solve_rss_bytes": _INT,
+        "gradient_check": _TEXT,
+        "gradient_error": _FLOAT,
+        "same_plan_as": _TEXT,
+        "graph_ids": _TEXTS,
+    },
+}
+SCHEMAS = {
+    table: pa.schema(columns, metadata={VERSION_KEY: str(VERSION)})
+    for table, columns in _COLUMNS.items()
+}

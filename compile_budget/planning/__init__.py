@@ -1,0 +1,1 @@
+"""Graphs, plans, the memory simulator and the peak solver. No torch."""

@@ -1,0 +1,239 @@
+"""Lower a plan's peak by dropping values that sit unread and remaking them later."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from bisect import bisect_left, insort
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from compile_budget.planning.graph import Policy
+from compile_budget.planning.schedule import Drops
+from compile_budget.planning.simulator import Plan
+
+# Keeps planning near-linear. About ten transformer blocks.
+_LONGEST_CHAIN = 600
+# A value this many times smaller than the one evicted is held rather than remade.
+_SMALL = 8
+# Values under this share of the peak are not worth a decision.
+_NEGLIGIBLE = 1 / 4096
+_EVICTABLE = (Policy.FREE, Policy.RECOMPUTE)
+
+
+class Gap(NamedTuple):
+    """A value held unread between two slots."""
+
+    value: int
+    first_slot: int
+    first_time: int
+    next_slot: int
+    next_time: int
+    from_birth: bool
+
+
+@dataclass
+class Move:
+    gap: Gap
+    freed: int
+    seconds: float = 0.0
+    transient: int = 0  # the most that one op of the chain needs at once
+    read: list[int] = field(default_factory=list)  # in memory anyway
+    held: list[int] = field(default_factory=list)  # kept for longer
+    hoisted: list[int] = field(default_factory=list)  # remade anyway, now sooner
+    remade: list[int] = field(default_factory=list)
+
+
+class Evictor:
+    """One batch of evictions. It tracks their effect roughly; the simulator has the last word."""
+
+    def __init__(self, plan: Plan, target: int) -> None:
+        self.graph, self.schedule = plan.graph, plan.schedule
+        self.target, self.peak = target, plan.peak
+        self.memory = plan.memory.copy()
+        self.moves = 0
+        # Per value, when each copy is made and when it is last read.
+        self.births: list[list[int]] = [[] for _ in self.graph.values]
+        self.deaths: list[list[int]] = [[] for _ in self.graph.values]
+        schedule = self.schedule
+        for value, born, last in zip(
+            schedule.copy_value, schedule.born_time, schedule.last_time, strict=True
+        ):
+            deaths = self.deaths[value]
+            if not deaths or born > deaths[-1]:
+                self.births[value].append(born)
+                deaths.append(last)
+        self.new_reads: dict[int, list[int]] = defaultdict(list)
+
+    def drops(self) -> Drops:
+        return dict(enumerate(self.deaths))
+
+    def gaps(self, smallest: float = 0) -> list[Gap]:
+        graph, schedule = self.graph, self.schedule
+        return [
+            Gap(value, slot, time, next_slot, next_time, slot == schedule.born_slot[copy])
+            for copy, slot, time, next_slot, next_time in schedule.gaps
+            if graph.sizes[value := schedule.copy_value[copy]] > smallest
+            and graph.policies[value] in _EVICTABLE
+            and value not in graph.outputs
+        ]
+
+    def take_free_moves(self, across_turn: bool) -> None:
+        """Drop whatever is cheaper to remake than to write and read back."""
+        graph = self.graph
+        for gap in self.gaps():
+            crosses = gap.first_time <= graph.turn < gap.next_time
+            if graph.is_kernel[graph.producers[gap.value]] or (crosses and not across_turn):
+                continue
+            most = 2 * graph.sizes[gap.value] / graph.rates.bytes
+            move = self.price(self._shortened(gap), most, may_hold=False)
+            if move and move.seconds <= 0 and not move.hoisted:
+                self._apply(move)
+
+    def reach_target(self, known: dict[tuple[int, int], float], most_seconds: float) -> None:
+        """Evict in order of time lost per excess byte removed. `known` carries prices over."""
+        over = np.concatenate([[0], np.cumsum(self.memory > self.target)]).tolist()
+        starts = self.schedule.time_first_slot
+        queue = []
+        for gap in self.gaps(self.peak * _NEGLIGIBLE):
+            span = over[starts[gap.next_time]] - over[gap.first_slot + 1]
+            if span > 0:
+                seconds = known.get((gap.value, gap.next_time), 0.0)
+                hope = seconds / (self.graph.sizes[gap.value] * span)
+                queue.append((hope, gap.first_slot - gap.next_slot, gap))
+        heapq.heapify(queue)
+
+        while queue and most_seconds > 0:
+            _, tie, gap = heapq.heappop(queue)
+            gap = self._shortened(gap)
+            excess = self.memory[gap.first_slot + 1 : starts[gap.next_time]] - self.target
+            excess = excess[excess > 0]
+            if not excess.size:
+                continue
+            move = self.price(gap, most_seconds)
+            if move is None or self._backfires(move):
+                continue
+            known[gap.value, gap.next_time] = move.seconds
+            score = move.seconds / int(np.minimum(excess, move.freed).sum())
+            if queue and score > max(queue[0][0], 0) * 1.02:
+                heapq.heappush(queue, (score, tie, gap))
+                continue
+            self._apply(move)
+            most_seconds -= move.seconds
+            if self.memory.max() <= self.target:
+                return
+
+    def price(self, gap: Gap, most_seconds: float = math.inf, may_hold: bool = True) -> Move | None:
+        """What it takes to remake the value at the gap's end from what is in memory then."""
+        graph = self.graph
+        ops, sizes, producers, is_kernel = graph.ops, graph.sizes, graph.producers, graph.is_kernel
+        time, size = gap.next_time, sizes[gap.value]
+        byte_seconds = 1 / graph.rates.bytes
+        start = self.schedule.time_first_slot[time]
+        move = Move(gap, size)
+        seen, chain = {gap.value}, set()
+        stack = [(gap.value, 1.0)]
+        while stack:
+            value, share = stack.pop()
+            index = producers[value]
+            if index in chain:
+                continue
+            chain.add(index)
+            op = ops[index]
+            if len(op.writes) > 1 and any(time in self.births[other] for other in op.writes):
+                continue
+            move.seconds += op.seconds * share
+            if move.seconds > most_seconds or len(chain) > _LONGEST_CHAIN:
+                return None
+            in_use = op.workspace + sum([sizes[written] for written in op.writes])
+            for source in op.reads:
+                if source in seen:
+                    continue
+                seen.add(source)
+                traffic = sizes[source] * byte_seconds * share
+                births, deaths = self.births[source], self.deaths[source]
+                place = bisect_left(deaths, time)
+                is_later = place < len(deaths)
+                policy = graph.policies[source]
+                if is_later and births[place] <= time:
+                    move.read.append(source)
+                    if not is_kernel[index] and source not in graph.group_inputs[time]:
+                        move.seconds += traffic
+                    continue
+                if may_hold and place and policy is Policy.FREE and source in graph.outputs:
+                    move.held.append(source)
+                    continue
+                in_use += sizes[source]
+                if is_later and time > graph.turn and self._fits(source, start, births[place]):
+                    move.hoisted.append(source)
+                    move.seconds += 0 if is_kernel[index] else traffic
+                elif place and (
+                    policy is Policy.KEEP
+                    or (may_hold and policy is Policy.FREE and sizes[source] * _SMALL <= size)
+                ):
+                    move.held.append(source)
+                    move.freed -= sizes[source]
+                    if move.freed <= 0 or not may_hold:
+                        return None
+                elif policy in _EVICTABLE:
+                    move.remade.append(source)
+                    # A kernel's own traffic is in its seconds; a fused neighbour's is not.
+                    move.seconds += traffic * (is_kernel[index] != is_kernel[producers[source]])
+                    # Evicting one slice of a result makes the other slices free to evict.
+                    part = dict(op.slices).get(source, 1.0) if op.slices else 1.0
+                    stack.append((source, share * part))
+                else:
+                    return None
+            if is_kernel[index]:
+                move.transient = max(move.transient, in_use)
+
+        if not is_kernel[producers[gap.value]]:
+            reader = self.schedule.steps[self.schedule.slot_first_step[gap.next_slot]]
+            writes_saved = gap.from_birth + (-1 if is_kernel[reader] else 1)
+            move.seconds -= writes_saved * size * byte_seconds
+        return move
+
+    def _fits(self, value: int, start: int, until: int) -> bool:
+        if self.graph.policies[value] is Policy.RECOMPUTE_ONCE:
+            return True
+        stretch = self.memory[start : self.schedule.time_first_slot[until] + 1]
+        return bool(stretch.max() + self.graph.sizes[value] <= self.target)
+
+    def _backfires(self, move: Move) -> bool:
+        """Whether remaking the value would itself set a new peak."""
+        before = self.memory[self.schedule.time_first_slot[move.gap.next_time] - 1]
+        return bool(before - move.freed + move.transient > self.peak + move.freed)
+
+    def _shortened(self, gap: Gap) -> Gap:
+        """An earlier move of this batch may have added a reader inside the gap."""
+        inside = [
+            t for t in self.new_reads.get(gap.value, ()) if gap.first_time < t < gap.next_time
+        ]
+        if not inside:
+            return gap
+        time = min(inside)
+        return gap._replace(next_time=time, next_slot=self.schedule.time_first_slot[time])
+
+    def _apply(self, move: Move) -> None:
+        gap, sizes, starts = move.gap, self.graph.sizes, self.schedule.time_first_slot
+        time = gap.next_time
+        self.moves += 1
+        insort(self.deaths[gap.value], gap.first_time)
+        insort(self.births[gap.value], time)
+        self.memory[gap.first_slot + 1 : starts[time]] -= sizes[gap.value]
+        for value in move.read:
+            self.new_reads[value].append(time)
+        for value in move.held:
+            place = bisect_left(self.deaths[value], time) - 1
+            self.memory[starts[self.deaths[value][place]] + 1 : starts[time]] += sizes[value]
+            self.deaths[value][place] = time
+        for value in move.hoisted:
+            place = bisect_left(self.deaths[value], time)
+            self.memory[starts[time] : starts[self.births[value][place]]] += sizes[value]
+            self.births[value][place] = time
+        for value in move.remade:
+            insort(self.births[value], time)
+            insort(self.deaths[value], time)

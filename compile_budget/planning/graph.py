@@ -1,0 +1,116 @@
+"""A training step as ops that read and write storages.
+
+Views are folded into the storage they look at. Parameters and inputs are left out: they
+are resident whatever the plan does.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+
+from compile_budget.planning.costs import Rates
+
+
+class Kind(Enum):
+    POINTWISE = "pointwise"  # inlined into its readers unless something forces it out
+    RANDOM = "random"  # pointwise, but always a loop of its own before fusion
+    REDUCTION = "reduction"
+    BUFFER = "buffer"  # generated code that always fills a buffer: cat, scatter, scan
+    KERNEL = "kernel"  # a call that nothing fuses with
+
+
+class Policy(Enum):
+    FREE = "free"
+    KEEP = "keep"  # computed once and held until its last reader
+    RECOMPUTE = "recompute"  # never saved for backward
+    RECOMPUTE_ONCE = "recompute once"  # never saved, and made again at most one time
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    bytes: int
+    policy: Policy = Policy.FREE
+
+
+@dataclass(frozen=True, slots=True)
+class Op:
+    """`seconds` leaves out a fused op's memory traffic, which depends on the plan."""
+
+    kind: Kind
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    seconds: float = 0.0
+    flops: int = 0
+    workspace: int = 0
+    pure: bool = True  # may be moved or repeated
+    heavy: bool = False  # the compiler stores its result when it has several readers
+    resident_reads: int = 0  # how many parameters and inputs it reads
+    aligned: tuple[int, ...] = ()  # values read element for element, in the output's order
+    slices: tuple[tuple[int, float], ...] = ()  # values of which only this share is read
+
+
+@dataclass(frozen=True)
+class Graph:
+    """`groups` is the step without recomputation, and a group's index is a *time*.
+
+    A group is one kernel or a run of ops that fuse. The op at time `turn` reads the
+    forward's outputs and writes the incoming gradients. The last op reads the gradients
+    that the step returns. Ops in no group run when a reader needs them.
+    """
+
+    ops: tuple[Op, ...]
+    values: tuple[Value, ...]
+    groups: tuple[tuple[int, ...], ...]
+    turn: int
+    rates: Rates
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        return [value.bytes for value in self.values]
+
+    @cached_property
+    def policies(self) -> list[Policy]:
+        return [value.policy for value in self.values]
+
+    @cached_property
+    def is_kernel(self) -> list[bool]:
+        return [op.kind is Kind.KERNEL for op in self.ops]
+
+    @cached_property
+    def producers(self) -> list[int]:
+        producers = [0] * len(self.values)
+        for index, op in enumerate(self.ops):
+            for value in op.writes:
+                producers[value] = index
+        return producers
+
+    @cached_property
+    def forward_ops(self) -> list[int]:
+        return [op for group in self.groups[: self.turn] for op in group]
+
+    @cached_property
+    def forward_values(self) -> list[int]:
+        return [value for op in self.forward_ops for value in self.ops[op].writes]
+
+    @cached_property
+    def outputs(self) -> frozenset[int]:
+        return frozenset(self.ops[self.groups[self.turn][0]].reads)
+
+    @cached_property
+    def ranks(self) -> list[int]:
+        """The order in which recomputed ops run: the forward's own, then the rest."""
+        ranks = [len(self.ops) + index for index in range(len(self.ops))]
+        for rank, op in enumerate(self.forward_ops):
+            ranks[op] = rank
+        return ranks
+
+    @cached_property
+    def group_inputs(self) -> list[tuple[int, ...]]:
+        inputs = []
+        for group in self.groups:
+            written = {value for op in group for value in self.ops[op].writes}
+            read = dict.fromkeys(value for op in group for value in self.ops[op].reads)
+            inputs.append(tuple(value for value in read if value not in written))
+        return inputs

@@ -1,0 +1,49 @@
+"""Spend the room under a limit on holding what is costliest to remake."""
+
+from __future__ import annotations
+
+from compile_budget.planning.graph import Policy
+from compile_budget.planning.schedule import Drops
+from compile_budget.planning.simulator import Plan
+
+
+def refilled(plan: Plan, limit: int) -> Drops | None:
+    """Drops that remake less and should still fit, or None if nothing more fits."""
+    graph, schedule = plan.graph, plan.schedule
+    previous: dict[int, int] = {}
+    # A repeated op and its time -> the earlier copies that would make the repeat needless.
+    repeats: dict[tuple[int, int], list[tuple[int, int]]] = {}
+    for copy, value in enumerate(schedule.copy_value):
+        earlier = previous.get(value)
+        if earlier is not None and schedule.last_time[earlier] >= schedule.born_time[copy]:
+            continue
+        previous[value] = copy
+        index = graph.producers[value]
+        is_read = schedule.last_slot[copy] > schedule.born_slot[copy]
+        if earlier is not None and (is_read or not graph.is_kernel[index]):
+            repeats.setdefault((index, schedule.born_time[copy]), []).append((earlier, copy))
+
+    candidates = []
+    for (index, time), pairs in repeats.items():
+        values = [schedule.copy_value[copy] for _, copy in pairs]
+        size = sum(graph.sizes[value] for value in values)
+        gain = graph.ops[index].seconds
+        if not graph.is_kernel[index]:
+            gain -= 2 * size / graph.rates.bytes
+        if gain > 0 and size and all(graph.policies[value] is Policy.FREE for value in values):
+            start = min(schedule.last_slot[earlier] for earlier, _ in pairs)
+            # Of two equal gains, the one that occupies memory for less time comes first.
+            candidates.append((-gain / size, schedule.born_slot[pairs[0][1]] - start, time, pairs))
+
+    memory, drops, changed = plan.memory.copy(), plan.drops(), False
+    for _, length, _, pairs in sorted(candidates):
+        end = schedule.born_slot[pairs[0][1]]
+        size = sum(graph.sizes[schedule.copy_value[copy]] for _, copy in pairs)
+        # From the last read on: a value that is held cannot be overwritten in place there.
+        stretch = memory[end - length : end + 1]
+        if stretch[:-1].max(initial=0) + size <= limit:
+            stretch[:-1] += size
+            changed = True
+            for earlier, _ in pairs:
+                drops[schedule.copy_value[earlier]].remove(schedule.last_time[earlier])
+    return drops if changed else None

@@ -1,0 +1,127 @@
+"""Play a schedule and add up its memory and time. Every solver's plan goes through here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from compile_budget.planning.fusion import FusedCost, fused_cost
+from compile_budget.planning.graph import Graph
+from compile_budget.planning.schedule import Drops, Schedule, build_schedule
+
+Bytes = NDArray[np.int64]
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    graph: Graph
+    schedule: Schedule
+    memory: Bytes  # for each slot, the most that is allocated while it runs
+    seconds: float
+
+    @cached_property
+    def peak(self) -> int:
+        return int(self.memory.max())
+
+    @cached_property
+    def turn_slot(self) -> int:
+        return self.schedule.time_first_slot[self.graph.turn]
+
+    @cached_property
+    def saved(self) -> frozenset[int]:
+        """The forward's values that the backward reads."""
+        schedule = self.schedule
+        first_backward_copy = schedule.slot_first_copy[self.turn_slot]
+        return frozenset(
+            schedule.copy_value[copy]
+            for inputs in schedule.slot_inputs[self.turn_slot + 1 :]
+            for copy in inputs
+            if copy < first_backward_copy
+        )
+
+    @property
+    def saved_bytes(self) -> int:
+        return sum(self.graph.sizes[value] for value in self.saved)
+
+    @cached_property
+    def repeats(self) -> list[int]:
+        """The ops that run again, once for each extra run."""
+        seen: set[int] = set()
+        repeats = []
+        for index in self.schedule.steps:
+            if index in seen:
+                repeats.append(index)
+            seen.add(index)
+        return repeats
+
+    @property
+    def recomputed_flops(self) -> int:
+        return sum(self.graph.ops[index].flops for index in self.repeats)
+
+    def drops(self) -> dict[int, list[int]]:
+        """Drops that give this very schedule: each copy goes after its last reader."""
+        drops: dict[int, list[int]] = {}
+        for value, time in zip(self.schedule.copy_value, self.schedule.last_time, strict=True):
+            times = drops.setdefault(value, [])
+            if not times or time > times[-1]:
+                times.append(time)
+        return drops
+
+
+def held_bytes(graph: Graph, schedule: Schedule, copies: NDArray[np.bool_] | None = None) -> Bytes:
+    """Per slot, the bytes of the chosen copies that exist outside a fused loop."""
+    born, last = np.array(schedule.born_slot, int), np.array(schedule.last_slot, int)
+    kernel_slots = np.array(
+        [graph.is_kernel[schedule.steps[s]] for s in schedule.slot_first_step[:-1]]
+    )
+    exists = (last > born) | kernel_slots[born]
+    sizes = np.array(graph.sizes, np.int64)[schedule.copy_value]
+    sizes *= exists if copies is None else exists & copies
+    change = np.zeros(len(kernel_slots) + 1, np.int64)
+    np.add.at(change, born, sizes)
+    np.subtract.at(change, last + 1, sizes)
+    return np.cumsum(change[:-1])
+
+
+class Simulator:
+    """Remembers fused runs, most of which are the same from one plan to the next."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._fused: dict[tuple[tuple[int, ...], ...], FusedCost] = {}
+
+    def run(self, drops: Drops) -> Plan:
+        graph = self.graph
+        schedule = build_schedule(graph, drops)
+        steps, first_step, first_copy = (
+            schedule.steps,
+            schedule.slot_first_step,
+            schedule.slot_first_copy,
+        )
+        value_of, last = schedule.copy_value, schedule.last_slot
+        turn_slot = schedule.time_first_slot[graph.turn]
+        extra, seconds = [], 0.0
+        for slot, inputs in enumerate(schedule.slot_inputs):
+            index = steps[first_step[slot]]
+            if graph.is_kernel[index]:
+                extra.append(graph.ops[index].workspace)
+                seconds += graph.ops[index].seconds
+                continue
+            # A backward may not write over what it was handed.
+            first_own = first_copy[turn_slot + 1] if slot > turn_slot else 0
+            written = range(first_copy[slot], first_copy[slot + 1])
+            key = (
+                tuple(steps[first_step[slot] : first_step[slot + 1]]),
+                tuple([value_of[copy] for copy in written if last[copy] > slot]),
+                tuple([value_of[c] for c in inputs if last[c] == slot and c >= first_own]),
+            )
+            cost = self._fused.get(key)
+            if cost is None:
+                cost = self._fused[key] = fused_cost(graph, *key)
+            extra.append(cost.extra_bytes)
+            seconds += cost.seconds
+        memory = held_bytes(graph, schedule) + np.array(extra, np.int64)
+        return Plan(graph, schedule, memory, seconds)

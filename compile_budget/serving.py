@@ -1,0 +1,48 @@
+"""Start Streamlit with settings that keep the dashboard private and quiet."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+from importlib.resources import files
+from pathlib import Path
+
+from compile_budget.errors import UsageError
+
+HOST = "127.0.0.1"
+
+
+def serve(log_dir: Path, port: int) -> None:
+    if log_dir.exists() and not log_dir.is_dir():
+        raise UsageError(
+            f"{log_dir} is a file. Give the log's folder, such as compile_budget_logs."
+        )
+    try:
+        socket.create_server((HOST, port)).close()
+    except OSError as error:
+        raise UsageError(
+            f"Cannot use port {port}: {error.strerror}. Pick another with --port."
+        ) from error
+    settings = [
+        f"--server.address={HOST}",
+        f"--server.port={port}",
+        f"--server.allowedHosts={HOST}",
+        "--server.allowedHosts=localhost",
+        "--server.showEmailPrompt=false",
+        "--server.fileWatcherType=none",
+        "--browser.gatherUsageStats=false",
+        "--client.toolbarMode=minimal",
+    ]
+    app = str(files("compile_budget.dashboard") / "app.py")
+    command = [
+        sys.executable,
+        "-m",
+        "streamlit",
+        "run",
+        *settings,
+        app,
+        "--",
+        str(log_dir.absolute()),
+    ]
+    os.execv(sys.executable, command)

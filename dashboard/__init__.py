@@ -1,0 +1,1 @@
+"""The Streamlit dashboard. It reads the log and never imports torch."""
