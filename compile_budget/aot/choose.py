@@ -10,27 +10,24 @@ from compile_budget.aot.joint import Joint
 from compile_budget.aot.knapsack_cut import Instance, KnapsackPlanner
 from compile_budget.aot.translate import Translation
 from compile_budget.options import Options
-from compile_budget.planning.frontier import Frontier, plan_saving
+from compile_budget.planning.frontier import Frontier
+from compile_budget.planning.saving import plan_saving
 from compile_budget.planning.simulator import Bytes, Plan, Simulator
 from compile_budget.solvers import PEAK
 
 
 @dataclass
 class Choice:
-    """A limit applies to the peak or to the saved bytes, never to both."""
-
     options: Options
     translation: Translation
     plan: Plan
     plain: Plan
     memory: Bytes  # the simulator's, raised wherever the generated code needs more
-    peak_limit: int | None
-    saved_limit: int | None
+    saved_limit: int | None  # what a knapsack solver's share comes to
     knapsack: Instance
     plan_seconds: float
     fenced: bool = False
     checked_against_code: bool = False
-    note: str = ""
 
     @property
     def peak(self) -> int:
@@ -38,8 +35,8 @@ class Choice:
 
     @property
     def fits(self) -> bool:
-        if self.peak_limit is not None:
-            return self.peak <= self.peak_limit
+        if self.options.peak_memory is not None:
+            return self.peak <= self.options.peak_memory
         return self.saved_limit is None or self.plan.saved_bytes <= self.saved_limit
 
     @property
@@ -52,9 +49,9 @@ class Chooser:
 
     def __init__(self, joint: Joint, fuses: bool) -> None:
         start = time.perf_counter()
-        self.translation = Translation(joint, fuses)
-        self.simulator = Simulator(self.translation.graph)
         self.plain_nodes, _ = joint.cut(bans=2)
+        self.translation = Translation(joint, fuses, also_forward=self.plain_nodes)
+        self.simulator = Simulator(self.translation.graph)
         self.plain = plan_saving(self.simulator, self.translation.storages(self.plain_nodes))
         self._knapsack = KnapsackPlanner(self.translation, self.simulator, self.plain)
         self._shared_seconds = time.perf_counter() - start
@@ -67,10 +64,10 @@ class Chooser:
         """`aim` is a peak to plan for that is lower than the user's `peak_memory`."""
         start = time.perf_counter()
         plain, budget = self.plain, options.activation_memory_budget
-        peak_limit, saved_limit, instance = options.peak_memory, None, None
+        saved_limit, instance = None, None
         if budget is None:
-            assert peak_limit is not None
-            aim = peak_limit if aim is None else aim
+            aim = options.peak_memory if aim is None else aim
+            assert aim is not None
             if options.solver == PEAK:
                 plan = self.frontier.fastest_within(aim)
             else:
@@ -79,14 +76,12 @@ class Chooser:
             saved_limit = int(budget * plain.saved_bytes)
             plan, instance = self._knapsack.within_bytes(options.solver, saved_limit)
         elif budget == 1:
-            plan, peak_limit = plain, plain.peak
+            plan = plain
         else:
             lowest = self.frontier.lowest().peak
-            peak_limit = lowest + int(budget * (plain.peak - lowest))
-            plan = self.frontier.fastest_within(peak_limit)
+            plan = self.frontier.fastest_within(lowest + int(budget * (plain.peak - lowest)))
         seconds = self._shared_seconds + time.perf_counter() - start
         instance = instance or self._knapsack.instance_of(plan)
-        limits = (peak_limit, saved_limit)
         return Choice(
-            options, self.translation, plan, plain, plan.memory, *limits, instance, seconds
+            options, self.translation, plan, plain, plan.memory, saved_limit, instance, seconds
         )

@@ -98,7 +98,6 @@ class _Hook(CustomPartitionerFn):
 class _InductorRun:
     def __init__(self, partitioner: Partitioner) -> None:
         self._partitioner = partitioner
-        self._reads_back = partitioner.options.peak_memory is not None
         self._phases: dict[bool, list[Phase] | None] = {}
 
     def compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
@@ -107,7 +106,9 @@ class _InductorRun:
         if all(value.device.type == "cpu" for value in inputs if isinstance(value, torch.Tensor)):
             with inductor_config.patch(settings):
                 require_cpp_compiler()
-        is_early = self._reads_back or aot_config.force_non_lazy_backward_lowering
+        # The backward is compiled now and not on first use, so that its memory can be counted.
+        is_plain = self._partitioner.options.activation_memory_budget == 1
+        is_early = aot_config.force_non_lazy_backward_lowering or not is_plain
         with aot_config.patch(force_non_lazy_backward_lowering=is_early):
             compiled: Any = compile_fx(module, inputs, self._compile_half, settings)
 
@@ -118,7 +119,7 @@ class _InductorRun:
             choice.memory = counted.clip(min=choice.plan.memory)
             choice.checked_against_code = True
         # The backward may be compiled much later, and must not keep the whole trace alive.
-        self._reads_back, hook._partitioner = False, None
+        hook._partitioner = None
         del self._partitioner
         return compiled  # type: ignore[no-any-return]
 
@@ -136,8 +137,7 @@ class _InductorRun:
         fences = Fences()
         with inductor_config.patch(FENCED_SETTINGS), V.set_choices_handler(fenced_choices(fences)):
             compiled: Any = compile_fx_inner(module, inputs, **kwargs)
-        if fences.graph is not None or self._reads_back:
-            self._phases[is_backward] = phases_of(fences, _code_key(compiled, inputs))
+        self._phases[is_backward] = phases_of(fences, _code_key(compiled, inputs))
         return compiled
 
 

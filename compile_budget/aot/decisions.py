@@ -26,11 +26,10 @@ class Decisions:
 
     def rows(self) -> list[Row]:
         translation, graph = self.translation, self.plan.graph
-        info = translation.joint.info
         nodes = [
             node
             for node in translation.joint.module.graph.nodes
-            if (info.is_required_fw(node) and node not in info.tangents_closure)
+            if node in translation.forward_nodes
             or translation.value_of.get(node) in self.plan.saved
         ]
         rows = list(map(self._row, nodes))

@@ -83,7 +83,11 @@ class _Writer:
         translation, graph, schedule = self.translation, self.plan.graph, self.plan.schedule
         steps = schedule.steps[schedule.slot_first_step[slot] : schedule.slot_first_step[slot + 1]]
         is_kernel = graph.is_kernel[steps[0]]
-        copy, leaving = schedule.slot_first_copy[slot], []
+        # The next kernel stores its own inputs, in the layout it likes, unless a fence reads them.
+        last_unfenced = slot + (not is_kernel)
+        read_here = {value for index in steps for value in graph.ops[index].reads}
+        copy = schedule.slot_first_copy[slot]
+        leaving: list[fx.Node] = []
         for index in steps:
             node, writes = translation.op_nodes[index], graph.ops[index].writes
             if node is None:
@@ -91,15 +95,21 @@ class _Writer:
                 continue
             self.latest[node] = self._copy(node)
             for value in writes:
-                is_read_later = schedule.last_slot[copy] > slot
                 result = translation.value_nodes[value]
                 if result is not node and copy not in schedule.spare_copies:
                     self.latest[result] = self._copy(result)
-                if is_read_later and graph.sizes[value]:
-                    leaving.append(self.latest[result])
+                if schedule.last_slot[copy] > last_unfenced and graph.sizes[value]:
+                    if value in read_here:
+                        # At once, or its readers in this slot would each compute it again.
+                        self._fence([self.latest[result]], slot, after_kernel=False)
+                    else:
+                        leaving.append(self.latest[result])
                 copy += 1
-        if translation.fuses:
-            self.graph.call_function(FENCE, (leaving, slot, is_kernel))
+        self._fence(leaving, slot, after_kernel=is_kernel)
+
+    def _fence(self, leaving: list[fx.Node], slot: int, after_kernel: bool) -> None:
+        if self.translation.fuses:
+            self.graph.call_function(FENCE, (leaving, slot, after_kernel))
 
     def _read(self, node: fx.Node) -> fx.Node:
         if node in self.latest:

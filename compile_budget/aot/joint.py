@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -53,6 +53,19 @@ class Joint:
         allowed: Any = set(may_recompute)
         with mock.patch.object(networkx, "minimum_cut", minimum_cut):
             return partitioners.solve_min_cut(self.module.graph, self.info, options, allowed)
+
+    def forward_nodes(self, extra: Iterable[fx.Node]) -> set[fx.Node]:
+        """What the forward's outputs and effects need, and all that leads to `extra`."""
+        nodes = {
+            node for node in self.info.required_fw_nodes if node not in self.info.tangents_closure
+        }
+        stack = list(extra)
+        while stack:
+            node = stack.pop()
+            if node not in nodes:
+                nodes.add(node)
+                stack += node.all_input_nodes
+        return nodes
 
     def extract(self, saved: Sequence[fx.Node]) -> Modules:
         """Forward and backward in the joint graph's order, with AOTAutograd's signatures."""

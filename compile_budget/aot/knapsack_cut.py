@@ -10,8 +10,8 @@ from torch import fx
 from compile_budget.aot.torch_knapsack import solve_with_torch
 from compile_budget.aot.translate import Translation
 from compile_budget.knapsack import solve
-from compile_budget.planning.frontier import plan_saving
 from compile_budget.planning.graph import Policy
+from compile_budget.planning.saving import plan_saving
 from compile_budget.planning.simulator import Plan, Simulator
 from compile_budget.solvers import TORCH_PREFIX
 

@@ -116,6 +116,8 @@ def _inductor_kind(target: Any) -> Kind:
     is_generated = is_generated or name in _BUFFERS | _REDUCTIONS
     if not is_generated or not _is_memory_bound(target) or name in _LIBRARY_CALLS:
         return Kind.KERNEL
+    if "pool" in name and name not in _GATHERS:
+        return Kind.WINDOW
     if name in _BUFFERS:
         return Kind.BUFFER
     if name in _REDUCTIONS and torch.Tag.pointwise not in target.tags:

@@ -22,6 +22,7 @@ from compile_budget.aot.provenance import ModuleNames
 from compile_budget.aot.safety import check_partition
 from compile_budget.errors import UnsafePartitionError
 from compile_budget.options import Options
+from compile_budget.planning.graph import Policy
 
 logger = logging.getLogger(__name__)
 
@@ -91,19 +92,19 @@ def _attempt(chooser: Chooser, options: Options) -> Choice | Exception:
         choice = chooser.choose(_with_region_budget(options, chooser.translation.joint))
     except Exception as error:  # It belongs to that setting, not to the one being compiled.
         return error
-    choice.fenced = chooser.translation.fuses
+    choice.fenced = chooser.translation.fuses and choice.options.activation_memory_budget != 1
     return choice
 
 
 def _as_plain_compile(chooser: Chooser, overwritten: Sequence[str]) -> Modules | None:
     """PyTorch's own forward and backward, if they are safe and save what the plan says."""
     translation = chooser.translation
-    sizes = translation.graph.sizes
-    if any(
-        sizes[value] for value in chooser.plain.saved - translation.storages(chooser.plain_nodes)
-    ):
+    graph = translation.graph
+    constants = {value for value, policy in enumerate(graph.policies) if policy is Policy.INLINE}
+    saved = [node for node in chooser.plain_nodes if not translation.storages([node]) & constants]
+    if any(graph.sizes[value] for value in chooser.plain.saved ^ translation.storages(saved)):
         return None
-    forward, backward = translation.joint.extract(chooser.plain_nodes)
+    forward, backward = translation.joint.extract(saved)
     drawn = {node.name for node in forward.graph.nodes if is_tagged_random(node)}
     for node in reversed(backward.graph.nodes):
         if node.name in drawn and node.op == "call_function" and not node.users:

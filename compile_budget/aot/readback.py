@@ -1,7 +1,7 @@
 """What Inductor's generated code allocates, read from its scheduler.
 
-The simulator models Inductor. This is the check on that model: a `peak_memory` plan is not
-said to fit until the code that will run has been counted.
+The simulator models Inductor. This is the check on that model: no peak is reported, and no
+plan is said to fit, until the code that will run has been counted.
 """
 
 from __future__ import annotations
@@ -110,4 +110,4 @@ def compiled_memory(
         if slot > turn:
             size += handed[slot] + padding
         memory[slot] = max(memory[slot], size)
-    return memory
+    return memory + graph.reserve

@@ -37,7 +37,7 @@ def record_of(choice: Choice, subject: Subject, run_id: str) -> Record:
 
 def _graph_row(choice: Choice, subject: Subject) -> Row:
     options, plan = choice.options, choice.plan
-    program = (plan.schedule.steps, plan.schedule.last_slot, choice.fenced, choice.peak)
+    program = (plan.schedule.steps, plan.schedule.last_slot, choice.fenced)
     return {
         "created": datetime.now(timezone.utc),
         "rank": dist.get_rank() if dist.is_available() and dist.is_initialized() else 0,
@@ -51,7 +51,6 @@ def _graph_row(choice: Choice, subject: Subject) -> Row:
         "fits": choice.fits,
         "saved_bytes": plan.saved_bytes,
         "predicted_peak_bytes": choice.peak,
-        "peak_limit_bytes": choice.peak_limit,
         "saved_limit_bytes": choice.saved_limit,
         "plain_saved_bytes": choice.plain.saved_bytes,
         "plain_peak_bytes": choice.plain.peak,
@@ -64,7 +63,6 @@ def _graph_row(choice: Choice, subject: Subject) -> Row:
         "knapsack_capacity": choice.knapsack.capacity,
         "approximate": choice.knapsack.approximate,
         "plan_hash": hashlib.sha256(repr(program).encode()).hexdigest()[:16],
-        "note": choice.note,
     }
 
 

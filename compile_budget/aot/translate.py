@@ -23,13 +23,17 @@ from compile_budget.planning.ordering import arrange
 
 # Before torch 2.13, autograd holds the incoming gradients until the backward returns.
 _FREES_TANGENTS = hasattr(torch.autograd.Function, "boxed_grads_call")
+# The caller holds the loss, perhaps a scaled loss, and the 1 that backward starts from.
+_CALLER_SCALARS = 3
 
 
 class Translation:
     """The planner's graph, and what its numbers stand for."""
 
-    def __init__(self, joint: Joint, fuses: bool) -> None:
+    def __init__(self, joint: Joint, fuses: bool, also_forward: Iterable[fx.Node]) -> None:
+        """`also_forward` is what plain compile saves, some of which only the backward reads."""
         self.joint, self.fuses = joint, fuses
+        self.forward_nodes = joint.forward_nodes(also_forward)
         self.layouts = Layouts()
         self.op_nodes: list[fx.Node | None] = []
         self.value_nodes: list[fx.Node] = []
@@ -63,7 +67,10 @@ class Translation:
         returned = self._read_by([*gradients, *([] if _FREES_TANGENTS else tangents)])
         restrided = self._largest_restrided(gradients)
         end = self._add_op(None, Op(Kind.KERNEL, returned, (), workspace=restrided, pure=False))
-        self.graph = arrange(self._ops, self._values, forward, [turn, *backward, end], self._rates)
+        self._unsize_inlined_constants()
+        graph = arrange(self._ops, self._values, forward, [turn, *backward, end], self._rates)
+        scalar = allocated_bytes(Layout((), (), torch.float64, self.device))
+        self.graph = replace(graph, reserve=_CALLER_SCALARS * scalar)
 
     def storages(self, nodes: Iterable[fx.Node]) -> frozenset[int]:
         return frozenset(self._read_by(nodes))
@@ -82,7 +89,7 @@ class Translation:
                 self._storages[node] = self._read_by(node.all_input_nodes)
                 continue
             hazard = hazard_of(node)
-            in_forward = info.is_required_fw(node) and node not in info.tangents_closure
+            in_forward = node in self.forward_nodes
             # What needs no incoming gradient and is harmless can wait until it is read.
             in_backward = not in_forward and (node in info.tangents_closure or hazard is not None)
             reads = self._read_by(node.all_input_nodes)
@@ -137,6 +144,9 @@ class Translation:
         if must_recompute(node):
             self.rules[value] = node.meta.get(RULE_KEY, "it is inside your checkpointed region")
             return Policy.RECOMPUTE_ONCE if hazard_of(node) else Policy.RECOMPUTE
+        if self.fuses and op_name(node) == "full" and not node.all_input_nodes:
+            self.rules[value] = "it is a constant, which costs nothing to make again"
+            return Policy.INLINE
         return Policy.FREE
 
     def _apply_rules_of_views(self, nodes: list[fx.Node]) -> None:
@@ -149,6 +159,13 @@ class Translation:
                 self._keep(base_of(source), reason, is_wanted=len(self.layouts[source].shape) == 4)
             elif must_save(node) and node not in self.value_of:
                 self._keep(base_of(node), "your checkpointing asks to save it", is_wanted=True)
+
+    def _unsize_inlined_constants(self) -> None:
+        """Inductor stores a constant only for a kernel or for the caller."""
+        stored = {value for op in self._ops if op.kind is Kind.KERNEL for value in op.reads}
+        for index, value in enumerate(self._values):
+            if value.policy is Policy.INLINE and index not in stored:
+                self._values[index] = replace(value, bytes=0)
 
     def _keep(self, node: fx.Node, reason: str, is_wanted: bool) -> None:
         value = self.value_of.get(node)
@@ -172,10 +189,12 @@ class Translation:
                 resident.append(layout)
             elif layout.touched_bytes < self.layouts[self.value_nodes[value]].bytes:
                 slices.append((value, layout.touched_bytes / self._values[value].bytes))
+            elif self._channels_last and self._reshaped_bytes(source):
+                continue
             elif isinstance(result, Layout) and _is_aligned(node, layout, result, cost.kind):
                 aligned.append(value)
 
-        seconds, workspace = cost.seconds, 0
+        seconds, workspace, staging = cost.seconds, 0, 0
         if cost.kind is Kind.KERNEL:
             unread = sum(map(allocated_bytes, tensors_in(result)))
             unread -= sum(self._values[value].bytes for value in writes)
@@ -185,6 +204,7 @@ class Translation:
                 copies = sum(x.bytes for x in resident if x.order != channels_last(x).order)
                 self.layout_copies[len(self._ops)] = copies
                 workspace += copies
+                staging = copies + sum(map(self._reshaped_bytes, node.all_input_nodes))
         elif isinstance(result, Layout):
             read_bytes = sum(min(layout.touched_bytes, 4 * result.bytes) for layout in resident)
             seconds += read_bytes / self._rates.bytes
@@ -195,12 +215,20 @@ class Translation:
             seconds,
             cost.flops,
             workspace,
+            staging,
             pure=hazard is None,
             heavy=cost.heavy,
             resident_reads=len(resident),
             aligned=tuple(aligned),
             slices=tuple(slices),
         )
+
+    def _reshaped_bytes(self, source: fx.Node) -> int:
+        """A result computed in another shape cannot be viewed as channels-last, so it is copied."""
+        given, base = self.layouts[source], self.layouts[base_of(source)]
+        if not (isinstance(given, Layout) and isinstance(base, Layout)):
+            return 0
+        return given.bytes if given.elements == base.elements and given.shape != base.shape else 0
 
     def _largest_restrided(self, gradients: Iterable[Any]) -> int:
         """Autograd copies a gradient that is not laid out like its parameter, or is shared."""

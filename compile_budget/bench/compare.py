@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -56,7 +57,7 @@ class Comparison:
     _reference: _Reference | None = None
     _timed_against: tuple[str, Forward] | None = None
     _planned: dict[int, list[Record | Exception]] = field(default_factory=dict)
-    _measured: dict[tuple[str, ...], Row] = field(default_factory=dict)
+    _measured: dict[tuple[str, ...], tuple[Row, list[Record]]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._check = GradientCheck(self.workload)
@@ -131,14 +132,18 @@ class Comparison:
                 raise record
             records.append(record)
         is_plain = options.activation_memory_budget == 1
-        twin = self._measured.get((PLAIN,) if is_plain else _fingerprint(records))
-        if twin and records:
-            for record in records:
-                publish(record, options)
-            not_compiled = dict.fromkeys(
-                ("compile_seconds", "compile_rss_bytes", "solve_rss_bytes")
-            )
-            return twin | not_compiled | _totals(records)
+        if records and (twin := self._measured.get(_fingerprint(records))):
+            row, compiled = twin
+            records = list(map(_with_memory_of, records, compiled))
+            limit = options.peak_memory or math.inf
+            # A plan whose code turned out too large is planned again, so it needs its own compile.
+            if all(
+                _graph(r)["predicted_peak_bytes"] <= limit or not _graph(r)["fits"] for r in records
+            ):
+                for record in records:
+                    publish(record, options)
+                compile_only = ("compile_seconds", "compile_rss_bytes", "solve_rss_bytes")
+                return row | dict.fromkeys(compile_only) | _totals(records)
 
         # The first compile also plans the set-ups after it, which shows the ones that agree.
         later = [i for i in range(index + 1, len(setups)) if i not in self._planned]
@@ -149,9 +154,10 @@ class Comparison:
         row = self._compile_and_measure(label, forward, backend) | _totals(backend.records)
         for place, other in enumerate(later):
             self._planned[other] = [graph[place] for graph in backend.alternative_records]
-        self._measured[(PLAIN,) if is_plain else _fingerprint(backend.records)] = row | {
-            "same_plan_as": label
-        }
+        self._measured[_fingerprint(backend.records)] = (
+            row | {"same_plan_as": label},
+            backend.records,
+        )
         return row
 
     def _compile_and_measure(
@@ -226,13 +232,27 @@ def logged(sweep: Sweep, model: str, row: Row) -> Row:
     return row
 
 
+def _graph(record: Record) -> Row:
+    return record["graphs"][0]
+
+
+def _with_memory_of(planned: Record, compiled: Record) -> Record:
+    """A plan that was only simulated takes over what was read from its twin's generated code."""
+    graph_id = {"graph_id": _graph(planned)["graph_id"]}
+    read = {key: _graph(compiled)[key] for key in ("predicted_peak_bytes", "checked_against_code")}
+    tables = {
+        table: [row | graph_id for row in compiled[table]] for table in ("timelines", "peaks")
+    }
+    return planned | tables | {"graphs": [_graph(planned) | read]}
+
+
 def _fingerprint(records: Sequence[Record]) -> tuple[str, ...]:
-    return tuple(record["graphs"][0]["plan_hash"] for record in records)
+    return tuple(_graph(record)["plan_hash"] for record in records)
 
 
 def _totals(records: Sequence[Record]) -> Row:
     """With several graphs, no one prediction describes the step."""
-    graphs = [record["graphs"][0] for record in records]
+    graphs = [_graph(record) for record in records]
     sums = ("saved_bytes", "recomputed_flops", "plan_seconds")
     return {column: sum(graph[column] for graph in graphs) for column in sums} | {
         "graph_ids": [graph["graph_id"] for graph in graphs],

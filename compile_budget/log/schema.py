@@ -35,7 +35,6 @@ _COLUMNS = {
     | _SETUP
     | {
         "rank": _INT,
-        "peak_limit_bytes": _INT,
         "saved_limit_bytes": _INT,
         "plain_saved_bytes": _INT,
         "plain_peak_bytes": _INT,
@@ -46,7 +45,6 @@ _COLUMNS = {
         "knapsack_capacity": _INT,
         "approximate": _BOOL,
         "plan_hash": _TEXT,
-        "note": _TEXT,
     },
     "decisions": _GRAPH
     | {

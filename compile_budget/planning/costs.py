@@ -33,8 +33,8 @@ CPU = Rates(
     bytes=20e9,
     elements=20e9,
     launch=2e-6,
-    transcendental_weight=16,
-    random_weight=160,
+    transcendental_weight=24,
+    random_weight=240,
     gather_weight=16,
 )
 ACCELERATOR = Rates(

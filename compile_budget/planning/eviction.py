@@ -153,11 +153,13 @@ class Evictor:
                 if source in seen:
                     continue
                 seen.add(source)
+                policy = graph.policies[source]
+                if policy is Policy.INLINE:
+                    continue
                 traffic = sizes[source] * byte_seconds * share
                 births, deaths = self.births[source], self.deaths[source]
                 place = bisect_left(deaths, time)
                 is_later = place < len(deaths)
-                policy = graph.policies[source]
                 if is_later and births[place] <= time:
                     move.read.append(source)
                     if not is_kernel[index] and source not in graph.group_inputs[time]:

@@ -6,12 +6,14 @@ why a lower limit cannot give a higher peak.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from functools import cached_property
 
 from compile_budget.planning.eviction import Evictor
 from compile_budget.planning.mincut import cheapest_saved_set
+from compile_budget.planning.neighbours import improved, is_small
 from compile_budget.planning.refill import refilled
-from compile_budget.planning.schedule import drops_at_turn
+from compile_budget.planning.saving import plan_saving, with_free_moves
 from compile_budget.planning.simulator import Plan, Simulator
 
 # Memory can always be traded for more time, down to quadratic. The search stops here.
@@ -20,20 +22,7 @@ _FIRST_STEP = 0.25
 _LAST_STEP = 0.015
 _RESOLUTION = 0.01
 _MOST_BATCHES = 6
-
-
-def plan_saving(simulator: Simulator, saved: Iterable[int]) -> Plan:
-    """The plan that saves these values, with cheap ones inlined as Inductor would."""
-    plan = simulator.run(drops_at_turn(simulator.graph, saved))
-    return _with_free_moves(simulator, plan, across_turn=False)
-
-
-def _with_free_moves(simulator: Simulator, plan: Plan, across_turn: bool) -> Plan:
-    evictor = Evictor(plan, target=0)
-    evictor.take_free_moves(across_turn)
-    if not evictor.moves:
-        return plan
-    return min(plan, simulator.run(evictor.drops()), key=lambda p: (p.seconds, p.peak))
+_SMALL_LIMITS = 8
 
 
 class Frontier:
@@ -42,7 +31,7 @@ class Frontier:
         graph = simulator.graph
         # A small price, so that of two sets that take equally long the smaller one wins.
         saved = cheapest_saved_set(graph, seconds_per_byte=0.25 / graph.rates.bytes)
-        self._fastest = _with_free_moves(simulator, plan_saving(simulator, saved), True)
+        self._fastest = with_free_moves(simulator, plan_saving(simulator, saved), True)
         self._most_seconds = MOST_SLOWDOWN * self._fastest.seconds
         self._rungs: list[Plan] = []
         self._descent = self._descend()
@@ -54,10 +43,24 @@ class Frontier:
         """The fastest plan found that peaks at or under the limit, or else the lowest one."""
         if self._plain.peak <= limit:
             return self._plain
+        if is_small(self._simulator.graph):
+            plans = self._all_of_small_graph
+            plan = next((plan for plan in reversed(plans) if plan.peak <= limit), plans[0])
+        else:
+            plan = self._search(limit)
+        return min(self._plain, plan, key=lambda plan: plan.peak)
+
+    @cached_property
+    def _all_of_small_graph(self) -> list[Plan]:
+        low, high = self._search(0).peak, self._plain.peak
+        limits = (low + (high - low) * step // _SMALL_LIMITS for step in range(_SMALL_LIMITS))
+        return improved(self._simulator, [self._plain, *map(self._search, limits)])
+
+    def _search(self, limit: int) -> Plan:
         while not self._rungs or self._rungs[-1].peak > limit:
             rung = next(self._descent, None)
             if rung is None:
-                return min(self._plain, self._rungs[-1], key=lambda plan: plan.peak)
+                return self._rungs[-1]
             self._rungs.append(rung)
         place = next(i for i, rung in enumerate(self._rungs) if rung.peak <= limit)
         if place == 0:
@@ -78,19 +81,18 @@ class Frontier:
                 yield plan
 
     def _bisect(self, fitting: Plan, above: Plan, limit: int) -> Plan:
+        """Only plans that peak between the two ends are taken, which keeps the answers in order."""
         low, high = fitting.peak, above.peak
         prices: dict[tuple[int, int], float] = {}
         while high - low > max(high * _RESOLUTION, 1):
             middle = (low + high) // 2
-            plan = self._lowered(above, middle, prices)
-            if plan.peak > middle:
-                plan = self._refilled(fitting, middle)
-            if limit < max(plan.peak, low):
+            found = (self._lowered(above, middle, prices), self._refilled(fitting, middle))
+            between = [plan for plan in found if fitting.peak <= plan.peak <= middle]
+            plan = min(fitting, *between, key=lambda plan: plan.seconds)
+            if plan.peak > limit:
                 high, above = plan.peak, plan
             else:
-                low = middle
-                if plan.seconds < fitting.seconds and plan.peak >= fitting.peak:
-                    fitting = plan
+                low, fitting = middle, plan
         return fitting
 
     def _lowered(self, plan: Plan, target: int, prices: dict[tuple[int, int], float]) -> Plan:

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from compile_budget.planning.graph import Graph, Kind, Op
 
 # Inductor stores a result that has several readers and reads more buffers than this.
 _MOST_READS_WHEN_SHARED = 4
+# These store their result, and their readers start a new loop.
+_BARRIERS = (Kind.REDUCTION, Kind.BUFFER, Kind.WINDOW)
 
 
 class FusedCost(NamedTuple):
@@ -28,6 +30,7 @@ class _Expression:
     level: int  # how many reductions must finish first
     heavy: bool
     resident_reads: int
+    ancestors: set[int] = field(default_factory=set)
 
 
 def fused_cost(
@@ -46,7 +49,7 @@ def fused_cost(
     for op, expression in loops:
         for value in op.writes:
             if value not in outputs:
-                if op.kind in (Kind.POINTWISE, Kind.RANDOM) and _one_loop(value, readers[value]):
+                if _stays_in_registers(op, value, readers[value]):
                     continue
                 extra += sizes[value]
                 free.add(value)
@@ -54,8 +57,8 @@ def fused_cost(
             moved += sizes[value]
             for source, aligned in expression.buffers.items():
                 is_last_reader = all(
-                    other is expression or other.level < expression.level
-                    for _, other in readers[source]
+                    other is op or not expression.ancestors.isdisjoint(other.writes)
+                    for other, _ in readers[source]
                 )
                 if aligned and is_last_reader and source in free and sizes[source] == sizes[value]:
                     free.remove(source)
@@ -71,7 +74,9 @@ def fused_cost(
 def _loops(ops: Sequence[Op], outputs: set[int]) -> list[tuple[Op, _Expression]]:
     """The ops that become loops, each with all the pointwise work inlined into it."""
     uses = Counter(value for op in ops for value in op.reads)
+    gathered = {value for op in ops if op.kind is Kind.WINDOW for value in op.reads}
     inlined: dict[int, _Expression] = {}
+    stored: dict[int, _Expression] = {}
     levels: dict[int, int] = {}
     loops = []
     for op in ops:
@@ -86,25 +91,31 @@ def _loops(ops: Sequence[Op], outputs: set[int]) -> list[tuple[Op, _Expression]]
             for buffer, aligned in inner.buffers.items():
                 aligned = aligned and value in op.aligned
                 expression.buffers[buffer] = aligned and expression.buffers.get(buffer, True)
+        for buffer in expression.buffers.keys() & stored.keys():
+            expression.ancestors |= {buffer, *stored[buffer].ancestors}
         reads = len(expression.buffers) + expression.resident_reads
         worth_storing = expression.heavy or reads > _MOST_READS_WHEN_SHARED
         is_loop = (
             op.kind is not Kind.POINTWISE
             or not op.writes
+            or not gathered.isdisjoint(op.writes)
             or any(v in outputs or (worth_storing and uses[v] > 1) for v in op.writes)
         )
         if is_loop:
             loops.append((op, expression))
         for value in op.writes:
-            levels[value] = expression.level + (op.kind in (Kind.REDUCTION, Kind.BUFFER))
-            if not is_loop:
-                inlined[value] = expression
+            levels[value] = expression.level + (op.kind in _BARRIERS)
+            (stored if is_loop else inlined)[value] = expression
     return loops
 
 
-def _one_loop(value: int, readers: Sequence[tuple[Op, _Expression]]) -> bool:
-    """Whether all readers fuse with the value's own loop, so that it stays in registers."""
-    if len({expression.level for _, expression in readers}) > 1:
+def _stays_in_registers(op: Op, value: int, readers: Sequence[tuple[Op, _Expression]]) -> bool:
+    """Whether all the readers fuse with the value's own loop."""
+    levels = {expression.level for _, expression in readers}
+    if op.kind in _BARRIERS or len(levels) > 1:
         return False
-    unaligned = sum(not expression.buffers[value] for _, expression in readers)
-    return len(readers) == 1 or unaligned <= 1
+    if op.kind is Kind.RANDOM and any(levels):
+        return False
+    if any(reader.kind is Kind.WINDOW for reader, _ in readers):
+        return False
+    return sum(not expression.buffers[value] for _, expression in readers) <= 1

@@ -18,12 +18,14 @@ class Kind(Enum):
     RANDOM = "random"  # pointwise, but always a loop of its own before fusion
     REDUCTION = "reduction"
     BUFFER = "buffer"  # generated code that always fills a buffer: cat, scatter, scan
+    WINDOW = "window"  # pooling, which stores its input too
     KERNEL = "kernel"  # a call that nothing fuses with
 
 
 class Policy(Enum):
     FREE = "free"
     KEEP = "keep"  # computed once and held until its last reader
+    INLINE = "inline"  # a constant, made anew for each reader
     RECOMPUTE = "recompute"  # never saved for backward
     RECOMPUTE_ONCE = "recompute once"  # never saved, and made again at most one time
 
@@ -44,6 +46,7 @@ class Op:
     seconds: float = 0.0
     flops: int = 0
     workspace: int = 0
+    staging: int = 0  # copies of a kernel's inputs in another layout, made by the run before it
     pure: bool = True  # may be moved or repeated
     heavy: bool = False  # the compiler stores its result when it has several readers
     resident_reads: int = 0  # how many parameters and inputs it reads
@@ -65,6 +68,7 @@ class Graph:
     groups: tuple[tuple[int, ...], ...]
     turn: int
     rates: Rates
+    reserve: int = 0  # bytes held outside the graph throughout
 
     @cached_property
     def sizes(self) -> list[int]:

@@ -51,10 +51,14 @@ def _lawful(graph: Graph, drops: Drops) -> list[Sequence[int]]:
             lawful.append(drops.get(value, ()))
         elif policy is Policy.KEEP:
             lawful.append(())
+        elif policy is Policy.INLINE:
+            lawful.append(range(len(graph.groups)))
         elif policy is Policy.RECOMPUTE_ONCE:
             lawful.append((graph.turn,))
         else:
             lawful.append(sorted({*drops.get(value, ()), graph.turn}))
+    for value in graph.outputs:
+        lawful[value] = [time for time in lawful[value] if time >= graph.turn]
     return lawful
 
 

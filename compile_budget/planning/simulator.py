@@ -103,10 +103,13 @@ class Simulator:
         )
         value_of, last = schedule.copy_value, schedule.last_slot
         turn_slot = schedule.time_first_slot[graph.turn]
-        extra, seconds = [], 0.0
+        extra: list[int] = []
+        seconds = 0.0
         for slot, inputs in enumerate(schedule.slot_inputs):
             index = steps[first_step[slot]]
             if graph.is_kernel[index]:
+                if slot and not graph.is_kernel[steps[first_step[slot - 1]]]:
+                    extra[-1] += graph.ops[index].staging
                 extra.append(graph.ops[index].workspace)
                 seconds += graph.ops[index].seconds
                 continue
@@ -123,5 +126,5 @@ class Simulator:
                 cost = self._fused[key] = fused_cost(graph, *key)
             extra.append(cost.extra_bytes)
             seconds += cost.seconds
-        memory = held_bytes(graph, schedule) + np.array(extra, np.int64)
+        memory = held_bytes(graph, schedule) + np.array(extra, np.int64) + graph.reserve
         return Plan(graph, schedule, memory, seconds)

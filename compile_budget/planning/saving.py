@@ -1,0 +1,34 @@
+"""Plans that are defined by what the forward saves."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from compile_budget.planning.eviction import Evictor
+from compile_budget.planning.schedule import drops_at_turn
+from compile_budget.planning.simulator import Plan, Simulator
+
+
+def plan_saving(simulator: Simulator, saved: Iterable[int]) -> Plan:
+    """The plan that saves these values, with cheap ones inlined as Inductor would."""
+    graph = simulator.graph
+    kept = list(saved)
+    seen = set(kept)
+    for value in kept:
+        # A value that only the backward makes stands for those that it is made from.
+        if graph.ranks[graph.producers[value]] >= len(graph.ops):
+            sources = [v for v in graph.ops[graph.producers[value]].reads if v not in seen]
+            seen.update(sources)
+            kept += sources
+    plan = simulator.run(drops_at_turn(graph, kept))
+    return with_free_moves(simulator, plan, across_turn=False)
+
+
+def with_free_moves(simulator: Simulator, plan: Plan, across_turn: bool) -> Plan:
+    if all(plan.graph.is_kernel):
+        return plan
+    evictor = Evictor(plan, target=0)
+    evictor.take_free_moves(across_turn)
+    if not evictor.moves:
+        return plan
+    return min(plan, simulator.run(evictor.drops()), key=lambda p: (p.seconds, p.peak))

@@ -1,0 +1,163 @@
+"""Small models, and ways to run and measure them that do not go through the product."""
+
+import copy
+import os
+import subprocess
+import sys
+from itertools import accumulate
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+
+ROOT = Path(__file__).parent.parent
+CLI = [sys.executable, "-c", "from compile_budget.cli import main; main()"]
+COMPILERS = ["eager", "inductor"]
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def budgeted(model, budget=None, compiler="eager", dynamic=None, **options):
+    if budget is not None:
+        options["activation_memory_budget"] = budget
+    options["compiler"] = compiler
+    return torch.compile(model, backend="budgeted", dynamic=dynamic, options=options)
+
+
+def table(name, log_dir="compile_budget_logs"):
+    return pd.read_parquet(Path(log_dir, name))
+
+
+def last_graph():
+    return table("graphs").sort_values("created").iloc[-1]
+
+
+def last_decisions():
+    decisions = table("decisions")
+    return decisions[decisions["graph_id"] == last_graph()["graph_id"]]
+
+
+def run(command, **environment):
+    environment = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"} | environment
+    return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=500)
+
+
+def run_python(source, **environment):
+    result = run([sys.executable, "-c", source], **environment)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def results(model, forward, *inputs):
+    """The loss, all gradients and all buffers after one seeded step."""
+    inputs = [x.detach().clone().requires_grad_(x.requires_grad) for x in inputs]
+    model.zero_grad()
+    torch.manual_seed(1)
+    loss = forward(*inputs)
+    loss.backward()
+    return {
+        "loss": loss.detach(),
+        **{name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None},
+        **{name: buffer.clone() for name, buffer in model.named_buffers()},
+        **{f"input {i}": x.grad if x.requires_grad else x for i, x in enumerate(inputs)},
+    }
+
+
+def assert_matches_eager(model, inputs, tolerance=1e-4, **options):
+    twin = copy.deepcopy(model)
+    wanted = results(twin, twin, *inputs)
+    given = results(model, budgeted(model, **options), *inputs)
+    torch.testing.assert_close(given, wanted, rtol=tolerance, atol=tolerance)
+
+
+def measured_peak(model, forward, *inputs):
+    forward(*inputs).backward()
+    model.zero_grad()
+    if inputs[0].is_cuda:
+        torch.cuda.reset_peak_memory_stats()
+        start = torch.cuda.memory_allocated()
+        forward(*inputs).backward()
+        peak = torch.cuda.max_memory_allocated() - start
+    else:
+        activities = [torch.profiler.ProfilerActivity.CPU]
+        with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
+            forward(*inputs).backward()
+        events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+        peak = max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+    model.zero_grad()
+    return peak
+
+
+def held_by_autograd(model, forward, *inputs):
+    forward(*inputs).backward()
+    storages = {}
+
+    def pack(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        loss = forward(*inputs)
+    for tensor in (*model.parameters(), *model.buffers(), *inputs):
+        storages.pop(tensor.untyped_storage().data_ptr(), None)
+    loss.backward()
+    return sum(storages.values())
+
+
+class Block(nn.Module):
+    def __init__(self, width, dropout):
+        super().__init__()
+        self.norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width), nn.Dropout(dropout)
+        )
+
+    def forward(self, x):
+        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+        attended = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.out(attended.transpose(1, 2).flatten(2))
+        return x + self.mlp(self.mlp_norm(x))
+
+
+class Transformer(nn.Module):
+    def __init__(self, layers=3, width=32, dropout=0.0):
+        super().__init__()
+        self.width = width
+        self.blocks = nn.Sequential(*(Block(width, dropout) for _ in range(layers)))
+
+    def forward(self, x):
+        return self.blocks(x).square().mean()
+
+    def batch(self, size=8, length=64):
+        return torch.randn(size, length, self.width)
+
+
+class SkipNet(nn.Module):
+    """Convolutions and batch norm, with a skip connection across all of them."""
+
+    def __init__(self, channels=16):
+        super().__init__()
+        self.stem = nn.Conv2d(3, channels, 3, padding=1)
+        self.body = nn.Sequential(
+            *(
+                nn.Sequential(
+                    nn.Conv2d(channels, channels, 3, padding=1), nn.BatchNorm2d(channels), nn.SiLU()
+                )
+                for _ in range(4)
+            )
+        )
+        self.head = nn.Conv2d(2 * channels, 2, 1)
+
+    def forward(self, x):
+        x = self.stem(x)
+        return self.head(torch.cat([x, self.body(x)], dim=1)).square().mean()
+
+    def batch(self, size=4, side=32):
+        return torch.randn(size, 3, side, side)
+
+
+def mlp_workload(batch_size=256):
+    layers = (nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32)) for _ in range(4))
+    return nn.Sequential(*layers), torch.randn(batch_size, 32)

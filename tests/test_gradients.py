@@ -1,0 +1,89 @@
+import pytest
+import torch
+from faults import FAULTS, WIDTH, UpdatesInput
+from support import Transformer, assert_matches_eager, budgeted, last_decisions
+from torch import nn
+
+from compile_budget.aot import guards
+from compile_budget.solvers import SOLVERS
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_every_solver_at_every_budget(solver, fault):
+    for budget in (0, 0.01, 0.3, 1):
+        torch.compiler.reset()
+        FAULTS[fault]("cpu", budget=budget, solver=solver)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_under_inductor(fault):
+    for solver, budget in [("peak", 0), ("dp", 0), ("torch:dp", 0.3), ("peak", 1)]:
+        torch.compiler.reset()
+        FAULTS[fault]("cpu", budget=budget, solver=solver, compiler="inductor")
+
+
+@pytest.mark.parametrize("solver", ["peak", "dp"])
+def test_dropout_draws_what_eager_draws(solver):
+    model = Transformer(dropout=0.3)
+    assert_matches_eager(model, [model.batch()], budget=0, solver=solver)
+
+
+@pytest.mark.parametrize("budget", [0, 1])
+def test_an_overwritten_input_that_needs_a_gradient(budget):
+    model = UpdatesInput()
+    x, leaf = torch.randn(8, WIDTH), torch.randn(8, WIDTH, requires_grad=True)
+
+    def overwrite(x, aux):
+        loss = model.linear(x * (aux + 1).sin()).square().mean()
+        aux.mul_(2)
+        return loss
+
+    given, wanted = (
+        torch.autograd.grad(forward(x, leaf * 1), [leaf, model.linear.weight])
+        for forward in (budgeted(overwrite, budget, solver="dp"), overwrite)
+    )
+    torch.testing.assert_close(given, wanted)
+
+
+calls = []
+
+
+@torch.library.custom_op("compile_budget_tests::noisy", mutates_args=())
+def noisy(x: torch.Tensor) -> torch.Tensor:
+    calls.append(1)
+    return x + torch.rand_like(x)
+
+
+noisy.register_fake(torch.empty_like)
+noisy.register_autograd(lambda _, gradient: gradient)
+
+
+class UsesCustomOp(nn.Sequential):
+    def forward(self, x):
+        return self[1](noisy(self[0](x)).tanh()).square().mean()
+
+
+@pytest.mark.parametrize("solver", ["peak", "greedy"])
+def test_a_custom_op_is_never_rerun_and_its_unknown_cost_is_flagged(solver):
+    calls.clear()
+    model = UsesCustomOp(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH))
+    assert_matches_eager(model, [torch.randn(64, WIDTH)], budget=0, solver=solver)
+    assert len(calls) == 2  # once for eager and once for us
+    decisions = last_decisions()
+    (row,) = decisions[~decisions["cost_known"]].itertuples()
+    assert "noisy" in row.op
+    assert row.estimated_seconds == decisions["estimated_seconds"].max()
+
+
+@pytest.mark.parametrize(
+    ("guard", "fault", "message"),
+    [
+        ("keep_hazards", "rand_like", "would run twice, and it draws random numbers"),
+        ("snapshot_overwritten_inputs", "updated_buffer", "after the forward overwrote it"),
+    ],
+)
+def test_the_safety_check_stands_behind_each_guard(guard, fault, message, monkeypatch):
+    monkeypatch.setattr(guards, guard, lambda graph: None)
+    with pytest.raises(Exception, match=message):
+        FAULTS[fault]("cpu", budget=0, solver="dp")
