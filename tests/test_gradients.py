@@ -46,6 +46,12 @@ def test_an_overwritten_input_that_needs_a_gradient(budget):
     torch.testing.assert_close(given, wanted)
 
 
+def test_two_equal_random_calls_stay_two_draws():
+    x = torch.zeros(64, requires_grad=True)
+    difference = budgeted(lambda x: x + torch.randn_like(x) - torch.randn_like(x))(x)
+    assert difference.abs().sum() > 0
+
+
 calls = []
 
 

@@ -110,10 +110,3 @@ def many_variants() -> Iterator[None]:
         skip_fwd_side_effects_in_bwd_under_checkpoint=True,
     ):
         yield
-
-
-@contextmanager
-def torch_own_budget(budget: float) -> Iterator[None]:
-    """PyTorch's own setting, for baselines."""
-    with torch._functorch.config.patch(activation_memory_budget=budget):
-        yield

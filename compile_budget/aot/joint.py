@@ -11,10 +11,10 @@ from unittest import mock
 
 import networkx
 from torch import fx
-from torch._functorch import config, partitioners
+from torch._functorch import compile_utils, config, partitioners
 
 from compile_budget.aot.guards import must_recompute
-from compile_budget.aot.hazards import hazard_of, is_symbolic, is_tagged_random
+from compile_budget.aot.hazards import Hazard, hazard_of, is_symbolic, is_tagged_random
 from compile_budget.planning.maxflow import SINK, SOURCE, sink_side
 
 Modules = tuple[fx.GraphModule, fx.GraphModule]
@@ -120,10 +120,15 @@ def prepare(module: fx.GraphModule, inputs: Any, **kwargs: Any) -> Joint | Modul
     def stop(_: fx.Graph, info: Any, memory_budget: float) -> None:
         raise _ReadyToChoose(info, memory_budget)
 
+    # Its search for repeated ops would merge two equal calls of a random op that it does not list.
+    random_ops = {
+        n.target.overloadpacket for n in module.graph.nodes if hazard_of(n) is Hazard.RANDOM
+    }
     unset = -1.0
     try:
         with (
             mock.patch.object(partitioners, "choose_saved_values_set", stop),
+            mock.patch.object(compile_utils, "rand_ops", [*compile_utils.rand_ops, *random_ops]),
             config.patch(activation_memory_budget=unset),
         ):
             return partitioners.min_cut_rematerialization_partition(module, inputs, **kwargs)

@@ -64,7 +64,10 @@ def _read_phases(fences: Fences) -> list[Phase]:
     used_in: dict[str, list[int]] = defaultdict(list)
     for phase, (library_slot, run) in enumerate(runs):
         nodes = list(run)
-        starts.append((fences.slot_of(nodes[0]), library_slot is not None))
+        # A kernel's result may be restrided in its own slot, but that runs with the next one.
+        slots = [fences.slot_of(node) for node in nodes]
+        later = [slot for slot in slots if not starts or slot > starts[-1][0]]
+        starts.append((min(later or slots), library_slot is not None))
         for node in nodes:
             for name in (*node.used_buffer_names(), *node.get_buffer_names()):
                 if name not in graph.removed_buffers:

@@ -26,6 +26,7 @@ _NEEDED = {
         "ilp_knapsack",
     ),
     "torch._functorch._aot_autograd.descriptors": ("InputMutationAOTOutput",),
+    "torch._functorch.compile_utils": ("rand_ops",),
     "torch._functorch.config": ("enable_autograd_cache", "force_non_lazy_backward_lowering"),
     "torch._dynamo.backends.common": ("aot_autograd",),
     "torch._dynamo.backends.debugging": ("boxed_nop",),

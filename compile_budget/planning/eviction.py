@@ -22,6 +22,8 @@ _SMALL = 8
 # Values under this share of the peak are not worth a decision.
 _NEGLIGIBLE = 1 / 4096
 _EVICTABLE = (Policy.FREE, Policy.RECOMPUTE)
+# A value and a time -> what remaking it then cost when it was last priced.
+Prices = dict[tuple[int, int], float]
 
 
 class Gap(NamedTuple):
@@ -93,7 +95,7 @@ class Evictor:
             if move and move.seconds <= 0 and not move.hoisted:
                 self._apply(move)
 
-    def reach_target(self, known: dict[tuple[int, int], float], most_seconds: float) -> None:
+    def reach_target(self, known: Prices, most_seconds: float) -> None:
         """Evict in order of time lost per excess byte removed. `known` carries prices over."""
         over = np.concatenate([[0], np.cumsum(self.memory > self.target)]).tolist()
         starts = self.schedule.time_first_slot

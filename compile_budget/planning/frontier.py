@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import cached_property
 
-from compile_budget.planning.eviction import Evictor
+from compile_budget.planning.eviction import Evictor, Prices
 from compile_budget.planning.mincut import cheapest_saved_set
 from compile_budget.planning.neighbours import improved, is_small
 from compile_budget.planning.refill import refilled
@@ -22,7 +22,12 @@ _FIRST_STEP = 0.25
 _LAST_STEP = 0.015
 _RESOLUTION = 0.01
 _MOST_BATCHES = 6
+_CUT_MARKUP = 1.2
 _SMALL_LIMITS = 8
+
+
+def _faster(plan: Plan, rival: Plan, limit: int) -> Plan:
+    return rival if rival.peak <= limit and rival.seconds < plan.seconds else plan
 
 
 class Frontier:
@@ -70,34 +75,58 @@ class Frontier:
     def _descend(self) -> Iterator[Plan]:
         plan, step = self._fastest, _FIRST_STEP
         yield plan
-        prices: dict[tuple[int, int], float] = {}
+        prices: Prices = {}
+        cuts_help = True
         while step > _LAST_STEP:
             target = int(plan.peak * (1 - step))
             lower = self._lowered(plan, target, prices)
             if lower.peak > target:
                 step /= 3
+                # Evictions made for a target that was missed cost time and gained nothing.
+                if lower.peak < plan.peak:
+                    lower = _faster(lower, self._lowered(plan, lower.peak, prices), lower.peak)
+            elif cuts_help:
+                rival = self._cut_at_price_between(plan, lower)
+                cuts_help = rival.peak < plan.peak
+                if cuts_help:
+                    lower = _faster(lower, self._lowered(rival, target, {}), target)
             if lower.peak < plan.peak:
                 plan = lower
                 yield plan
 
+    def _cut_at_price_between(self, higher: Plan, lower: Plan) -> Plan:
+        """Eviction drops values one at a time. A cut can also swap a group for a smaller one."""
+        price = (
+            _CUT_MARKUP * max(lower.seconds - higher.seconds, 0) / (higher.peak - lower.peak or 1)
+        )
+        return plan_saving(self._simulator, cheapest_saved_set(self._simulator.graph, price))
+
     def _bisect(self, fitting: Plan, above: Plan, limit: int) -> Plan:
         """Only plans that peak between the two ends are taken, which keeps the answers in order."""
         low, high = fitting.peak, above.peak
-        prices: dict[tuple[int, int], float] = {}
+        prices: Prices = {}
         while high - low > max(high * _RESOLUTION, 1):
             middle = (low + high) // 2
-            found = (self._lowered(above, middle, prices), self._refilled(fitting, middle))
-            between = [plan for plan in found if fitting.peak <= plan.peak <= middle]
-            plan = min(fitting, *between, key=lambda plan: plan.seconds)
+            plan = self._lowered(above, middle, prices)
+            if not fitting.peak < plan.peak <= middle:
+                plan = self._refilled(fitting, middle, prices)
+            if plan.peak < fitting.peak or plan.seconds >= fitting.seconds:
+                plan = fitting
             if plan.peak > limit:
                 high, above = plan.peak, plan
             else:
                 low, fitting = middle, plan
         return fitting
 
-    def _lowered(self, plan: Plan, target: int, prices: dict[tuple[int, int], float]) -> Plan:
+    def _lowered(self, plan: Plan, target: int, prices: Prices) -> Plan:
+        lower = self._evicted(plan, target, prices)
+        return self._refilled(lower, max(target, lower.peak), prices)
+
+    def _evicted(self, plan: Plan, target: int, prices: Prices) -> Plan:
         best = plan
         for _ in range(_MOST_BATCHES):
+            if plan.peak <= target:
+                break
             evictor = Evictor(plan, target)
             evictor.reach_target(prices, self._most_seconds - plan.seconds)
             if not evictor.moves:
@@ -105,13 +134,11 @@ class Frontier:
             plan = self._simulator.run(evictor.drops())
             if plan.peak < best.peak:
                 best = plan
-            if plan.peak <= target:
-                break
-        return self._refilled(best, max(target, best.peak))
+        return best
 
-    def _refilled(self, plan: Plan, limit: int) -> Plan:
+    def _refilled(self, plan: Plan, limit: int, prices: Prices) -> Plan:
         drops = refilled(plan, limit)
         if drops is None:
             return plan
-        fuller = self._simulator.run(drops)
-        return fuller if fuller.peak <= limit and fuller.seconds < plan.seconds else plan
+        # Holding one value moves others' recomputation too, which can overshoot.
+        return _faster(plan, self._evicted(self._simulator.run(drops), limit, prices), limit)

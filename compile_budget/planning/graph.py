@@ -79,6 +79,10 @@ class Graph:
         return [value.policy for value in self.values]
 
     @cached_property
+    def droppable(self) -> list[tuple[int, Policy]]:
+        return [pair for pair in enumerate(self.policies) if pair[1] is not Policy.KEEP]
+
+    @cached_property
     def is_kernel(self) -> list[bool]:
         return [op.kind is Kind.KERNEL for op in self.ops]
 

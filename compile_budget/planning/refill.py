@@ -14,13 +14,14 @@ def refilled(plan: Plan, limit: int) -> Drops | None:
     # A repeated op and its time -> the earlier copies that would make the repeat needless.
     repeats: dict[tuple[int, int], list[tuple[int, int]]] = {}
     for copy, value in enumerate(schedule.copy_value):
-        earlier = previous.get(value)
-        if earlier is not None and schedule.last_time[earlier] >= schedule.born_time[copy]:
+        if copy in schedule.spare_copies:
             continue
-        previous[value] = copy
+        earlier, previous[value] = previous.get(value), copy
+        if earlier is None:
+            continue
         index = graph.producers[value]
         is_read = schedule.last_slot[copy] > schedule.born_slot[copy]
-        if earlier is not None and (is_read or not graph.is_kernel[index]):
+        if is_read or not graph.is_kernel[index]:
             repeats.setdefault((index, schedule.born_time[copy]), []).append((earlier, copy))
 
     candidates = []
@@ -35,15 +36,18 @@ def refilled(plan: Plan, limit: int) -> Drops | None:
             # Of two equal gains, the one that occupies memory for less time comes first.
             candidates.append((-gain / size, schedule.born_slot[pairs[0][1]] - start, time, pairs))
 
-    memory, drops, changed = plan.memory.copy(), plan.drops(), False
+    memory, held = plan.memory.copy(), []
     for _, length, _, pairs in sorted(candidates):
         end = schedule.born_slot[pairs[0][1]]
         size = sum(graph.sizes[schedule.copy_value[copy]] for _, copy in pairs)
         # From the last read on: a value that is held cannot be overwritten in place there.
-        stretch = memory[end - length : end + 1]
-        if stretch[:-1].max(initial=0) + size <= limit:
-            stretch[:-1] += size
-            changed = True
-            for earlier, _ in pairs:
-                drops[schedule.copy_value[earlier]].remove(schedule.last_time[earlier])
-    return drops if changed else None
+        stretch = memory[end - length : end]
+        if stretch.max(initial=0) + size <= limit:
+            stretch += size
+            held += [earlier for earlier, _ in pairs]
+    if not held:
+        return None
+    drops = plan.drops()
+    for copy in held:
+        drops[schedule.copy_value[copy]].remove(schedule.last_time[copy])
+    return drops

@@ -45,18 +45,16 @@ def drops_at_turn(graph: Graph, saved: Iterable[int]) -> Drops:
 
 def _lawful(graph: Graph, drops: Drops) -> list[Sequence[int]]:
     """Policies are enforced here, so that no solver can break one."""
-    lawful: list[Sequence[int]] = []
-    for value, policy in enumerate(graph.policies):
+    lawful: list[Sequence[int]] = [()] * len(graph.values)
+    for value, policy in graph.droppable:
         if policy is Policy.FREE:
-            lawful.append(drops.get(value, ()))
-        elif policy is Policy.KEEP:
-            lawful.append(())
+            lawful[value] = drops.get(value, ())
         elif policy is Policy.INLINE:
-            lawful.append(range(len(graph.groups)))
+            lawful[value] = range(len(graph.groups))
         elif policy is Policy.RECOMPUTE_ONCE:
-            lawful.append((graph.turn,))
+            lawful[value] = (graph.turn,)
         else:
-            lawful.append(sorted({*drops.get(value, ()), graph.turn}))
+            lawful[value] = sorted({*drops.get(value, ()), graph.turn})
     for value in graph.outputs:
         lawful[value] = [time for time in lawful[value] if time >= graph.turn]
     return lawful

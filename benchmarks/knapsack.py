@@ -1,0 +1,90 @@
+"""Time and peak RAM of our knapsack solvers beside PyTorch's.
+
+    python benchmarks/knapsack.py
+
+RAM is measured in a fresh process, as its peak resident
+size above its size at the start (Linux only). Time is taken in interleaved rounds in one process.
+"""
+
+import multiprocessing
+import resource
+import statistics
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+from compile_budget import solve_knapsack
+from compile_budget.solvers import HIRSCHBERG, KNAPSACKS
+
+COLUMNS = 10_000
+ROUNDS = 5
+
+
+def instance(items: int, columns: int) -> tuple[list[int], list[int], int]:
+    """About half of the total weight fits."""
+    generator = np.random.default_rng(items)
+    weights = generator.integers(1, max(4 * columns // items, 3), items)
+    return weights.tolist(), generator.integers(1, 10**6, items).tolist(), columns
+
+
+def solve(solver: str, weights: list[int], values: list[int], capacity: int) -> list[int]:
+    if not solver.startswith("torch:"):
+        return solve_knapsack(weights, values, capacity, solver)
+    from torch._functorch._activation_checkpointing import knapsack
+
+    name = solver.removeprefix("torch:")
+    function = getattr(knapsack, name if name == HIRSCHBERG else f"{name}_knapsack")
+    # PyTorch's grid has 10,000 columns per unit of capacity.
+    return function([weight / COLUMNS for weight in weights], values, capacity / COLUMNS)[1]
+
+
+def ram_mib(solver: str, items: int, columns: int) -> float:
+    problem = instance(items, columns)
+    solve(solver, *instance(20, 100))
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the recorded peak.
+    start = psutil.Process().memory_info().rss
+    solve(solver, *problem)
+    return max(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - start, 0) / 2**20
+
+
+def report(items: int, columns: int, solvers: tuple[str, ...], rounds: int) -> None:
+    weights, values, capacity = problem = instance(items, columns)
+    seconds: dict[str, list[float]] = {solver: [] for solver in solvers}
+    chosen = {}
+    for _ in range(rounds):
+        for solver in solvers:
+            start = time.perf_counter()
+            chosen[solver] = solve(solver, *problem)
+            seconds[solver].append(time.perf_counter() - start)
+    best = sum(values[index] for index in chosen[HIRSCHBERG])
+    for solver in solvers:
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            ram = pool.apply(ram_mib, (solver, items, columns))
+        ratios = sorted(np.divide(seconds[solver], seconds[HIRSCHBERG]))
+        value = sum(values[index] for index in chosen[solver]) / best
+        excess = max(sum(weights[index] for index in chosen[solver]) / capacity - 1, 0)
+        print(
+            f"| {items:,} | {columns:,} | {solver.replace(HIRSCHBERG, 'hirschberg')} "
+            f"| {statistics.median(seconds[solver]) * 1e3:.1f} "
+            f"| {statistics.median(ratios):.2f} ({ratios[0]:.2f}-{ratios[-1]:.2f}) "
+            f"| {ram:.1f} | {value:.4f} | {excess:.1%} |",
+            flush=True,
+        )
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    print("| items | columns | solver | ms | vs our hirschberg (range) | RAM, MiB | value | over |")
+    print("| --- " * 8 + "|")
+    for solver in KNAPSACKS:
+        solve(solver, *instance(20, 100))
+    for items in (50, 2000, 20_000):
+        report(items, COLUMNS, KNAPSACKS, ROUNDS)
+    report(2000, 1_000_000, (HIRSCHBERG,), 1)
+
+
+if __name__ == "__main__":
+    main()
