@@ -169,16 +169,21 @@ def print_targets(models: list[dict[str, Setup]]) -> None:
         ratio(m[s.rival], s) for m in models for name, s in m.items() if name.startswith("torch")
     ]
     half = [ratio(m["peak, half"], m["plain"]) for m in models]
-    print(
-        f"\nmeasured at or under a limit said to fit: {sum(s.peak <= s.limit for s in limited)} of {len(limited)}"
-        f"\npredicted against measured peak: mean {mean(errors):.1%}, worst {max(errors):.1%}"
-        f"\nlowest peak / checkpointing's: geometric mean {geometric_mean(lowest):.2f}, worst {max(lowest):.2f}"
-        f"\ntime / checkpointing's at its peak: worst {max(level):.3f}; "
-        f"mean extra time {extra[0]:.1%} against its {extra[1]:.1%}"
-        f"\ntime / PyTorch's budget at its peak: geometric mean {np.exp(np.log(versus).mean()):.3f}, "
-        f"worst {max(versus):.3f}"
-        f"\ntime / plain compile's at half its peak: geometric mean {np.exp(np.log(half).mean()):.3f}"
-    )
+    held = sum(setup.peak <= setup.limit for setup in limited)
+    lines = {
+        "at or under a limit said to fit": f"{held} of {len(limited)}",
+        "predicted against measured": f"mean {mean(errors):.1%}, worst {max(errors):.1%}",
+        "lowest peak / checkpointing's": summary(lowest),
+        "time / checkpointing's, at its peak": summary(level),
+        "mean extra time there": f"{extra[0]:.1%} against its {extra[1]:.1%}",
+        "time / PyTorch's budget's, at its peak": summary(versus),
+        "time / plain compile's, at half its peak": summary(half),
+    }
+    print("", *(f"{what}: {figure}" for what, figure in lines.items()), sep="\n")
+
+
+def summary(ratios: list[float]) -> str:
+    return f"geometric mean {geometric_mean(ratios):.3f}, worst {max(ratios):.3f}"
 
 
 def main() -> None:
@@ -196,8 +201,10 @@ def main() -> None:
         futures = [pool.submit(work, names[job::jobs], *shared) for job in range(jobs)]
         models = {name: setups for future in futures for name, setups in future.result().items()}
     print(
-        "| model | set-up | limit, MiB | predicted, MiB | measured, MiB | peak / plain | time / plain "
-        "| FLOPs recomputed | gradient error | our time / its time |\n" + "| --- " * 10 + "|"
+        "| model | set-up | limit, MiB | predicted, MiB | measured, MiB | peak / plain "
+        "| time / plain | FLOPs recomputed | gradient error | our time / its time |\n"
+        + "| --- " * 10
+        + "|"
     )
     for name in names:
         print_model(name, models[name])

@@ -50,7 +50,7 @@ def _budget(key: str, value: Any) -> float:
 
 
 def _size(key: str, value: Any) -> int:
-    size = None
+    size: Any = None
     if isinstance(value, str):
         size = parse_bytes(value)
     elif isinstance(value, numbers.Real) and not isinstance(value, bool):
@@ -60,7 +60,7 @@ def _size(key: str, value: Any) -> int:
             f"{key} must be a number of bytes from 1 to 2**60, or text such as '6GiB', '6 GB' or "
             f"'512MiB', got {value!r}. For a share from 0 to 1 use activation_memory_budget."
         )
-    return size
+    return int(size)
 
 
 def _one_of(*choices: str) -> Callable[[str, Any], str]:

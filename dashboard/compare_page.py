@@ -7,8 +7,8 @@ from pathlib import Path
 import pandas as pd
 import streamlit as st
 
-from compile_budget.dashboard import chart_data, charts
-from compile_budget.dashboard.loading import as_text_cells, load, show_how_to_fill
+from . import chart_data, charts
+from .loading import as_text_cells, load, show_how_to_fill
 
 _COLUMNS = {
     "solver": st.column_config.TextColumn("Solver"),

@@ -7,9 +7,10 @@ from pathlib import Path
 import pandas as pd
 import streamlit as st
 
-from compile_budget.dashboard import chart_data
-from compile_budget.dashboard.loading import as_text_cells, load, show_how_to_fill
 from compile_budget.units import MIB, format_bytes
+
+from . import chart_data
+from .loading import as_text_cells, load, show_how_to_fill
 
 _DECISIONS = ["saved", "recomputed", "dropped", "input"]
 _COLUMNS = {

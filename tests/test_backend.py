@@ -186,6 +186,21 @@ def test_data_dependent_sizes(compiler):
     assert len(table("graphs")) == 1
 
 
+@pytest.mark.parametrize("compiler", COMPILERS)
+def test_a_nested_compile_region_trains_and_is_said_to_be_out_of_reach(compiler, caplog):
+    class Nested(Transformer):
+        def forward(self, x):
+            for block in self.blocks:
+                x = region(block, x)
+            return x.square().mean()
+
+    region = torch.compiler.nested_compile_region(lambda block, x: block(x))
+    model = Nested(2)
+    assert_matches_eager(model, [model.batch()], budget=0, compiler=compiler)
+    assert len(table("graphs")) == 1
+    assert "nested_compile_region" in caplog.text
+
+
 def test_retain_graph_after_an_ordinary_backward():
     model = Transformer(1)
     forward, x = budgeted(model, compiler="inductor", peak_memory="900KiB"), model.batch()

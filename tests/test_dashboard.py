@@ -68,7 +68,7 @@ def test_an_empty_log_shows_a_command_and_new_runs_appear(tmp_path, monkeypatch)
 
         page.get_by_role("link", name="Decisions").click()
         newest = table("graphs").sort_values("created").iloc[-1]["graph_id"]
-        rows = table("decisions").query("graph_id == @newest")
+        rows = table("decisions").query(f"graph_id == {newest!r}")
         shown = rows.query("bytes > 0 and decision in ('saved', 'recomputed')")
         expect(page.get_by_text(f"{len(shown)} of {len(rows)} nodes")).to_be_visible()
         page.get_by_label("Search", exact=True).fill("aten.TANH")

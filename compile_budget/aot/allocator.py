@@ -31,6 +31,6 @@ def peak_bytes(function: Callable[[], object], device: torch.device) -> int:
     finally:
         threads = torch.autograd._disable_profiler_legacy()
     events = [event for thread in threads for event in thread if event.kind() == "memory_alloc"]
-    if len(threads) > 1:
-        events.sort(key=lambda event: event.start_us())
+    if len(threads) > 1 and events:
+        events.sort(key=events[0].cpu_elapsed_us)
     return max(accumulate((event.cpu_memory_usage() for event in events), initial=0))

@@ -50,7 +50,7 @@ def compile_graph(
         backend = aot_autograd(
             fw_compiler=boxed_nop, partition_fn=partitioner, keep_inference_input_mutations=True
         )
-        return backend(module, inputs)  # type: ignore[no-any-return]
+        return backend(module, inputs)
 
 
 def _settings(options: Options) -> dict[str, Any]:
@@ -121,7 +121,7 @@ class _InductorRun:
         # The backward may be compiled much later, and must not keep the whole trace alive.
         hook._partitioner = None
         del self._partitioner
-        return compiled  # type: ignore[no-any-return]
+        return compiled
 
     def _compile_half(self, module: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
         is_backward = bool(kwargs.get("is_backward"))

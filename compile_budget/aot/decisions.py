@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import Counter
+from typing import Any
 
 from torch import fx
 
@@ -53,7 +54,7 @@ class Decisions:
         else:
             size = sum(layout.bytes for layout in layouts) if node.op != "call_function" else 0
         decision, reason = self._decide(node)
-        cost_known = index not in translation.unknown_costs
+        cost_known = node not in translation.describer.unknown_costs
         if not cost_known:
             reason += "; its cost is unknown, so it is taken to be high"
         return {
@@ -101,7 +102,8 @@ def _op_label(node: fx.Node) -> str:
         return node.op
     if node.target is operator.getitem:
         return f"{_op_label(node.all_input_nodes[0])}[{node.args[1]}]"
-    return str(node.target) if hasattr(node.target, "namespace") else node.target.__name__  # type: ignore[union-attr]
+    target: Any = node.target
+    return str(target) if hasattr(target, "namespace") else target.__name__
 
 
 def _shape_label(layout: Layout) -> str:

@@ -42,9 +42,9 @@ def _callers(code: CodeType) -> Iterator[Any]:
 def _compiled_model() -> nn.Module | None:
     for module in _callers(nn.Module._wrapped_call_impl.__code__):
         if isinstance(module, OptimizedModule):
-            return module._orig_mod  # type: ignore[no-any-return]
+            return module._orig_mod
         if module._compiled_call_impl is not None:
-            return module  # type: ignore[no-any-return]
+            return module
     return None
 
 
@@ -94,7 +94,7 @@ def settled_options(arguments: Mapping[str, Any], resolve: Resolver) -> Options:
         return resolve(arguments)
     if not isinstance(wrapper.kwargs, _Settled):
         wrapper.kwargs = _Settled(arguments, resolve)
-    return wrapper.kwargs.options  # type: ignore[no-any-return]
+    return wrapper.kwargs.options
 
 
 @contextmanager

@@ -72,7 +72,7 @@ def fenced_choices(fences: Fences) -> InductorChoices:
             return bool(inherited.can_fuse(scheduler, first, second, score))
 
     choices: Any = FencedChoices()
-    return choices  # type: ignore[no-any-return]
+    return choices
 
 
 def _lower_fence(leaving: list[Any], slot: int, after_kernel: bool) -> None:

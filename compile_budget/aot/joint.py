@@ -92,8 +92,8 @@ class Joint:
                 else:
                     del node.meta["recompute"]  # It draws nothing, so it needs no saved state.
         if replayed:
-            outputs = forward.graph.output_node().args[0][self.forward_output_count :]
-            symbols = sum(map(is_symbolic, outputs))
+            results: Any = forward.graph.output_node().args[0]
+            symbols = sum(map(is_symbolic, results[self.forward_output_count :]))
             forward, backward = partitioners.functionalize_rng_ops(
                 self.module, forward, backward, symbols
             )

@@ -12,6 +12,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 @contextmanager
 def real_tensors() -> Iterator[None]:
-    with _disable_current_modes(), no_python_dispatcher(), torch.no_grad():
-        with torch._C._DisableAutocast():
-            yield
+    with (
+        _disable_current_modes(),
+        no_python_dispatcher(),
+        torch.no_grad(),
+        torch._C._DisableAutocast(),
+    ):
+        yield

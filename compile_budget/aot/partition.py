@@ -41,6 +41,8 @@ class Partitioner:
     alternative_choices: list[list[Choice | Exception]] = field(default_factory=list)
 
     def __call__(self, module: fx.GraphModule, inputs: Any, **kwargs: Any) -> Modules:
+        if "desc" not in module.graph.output_node().meta:
+            return _partition_nested_region(module, inputs, **kwargs)
         with _without_garbage_collection():
             return self._partition(module, inputs, **kwargs)
 
@@ -74,6 +76,30 @@ class Partitioner:
         return forward, backward
 
 
+def _partition_nested_region(module: fx.GraphModule, inputs: Any, **kwargs: Any) -> Modules:
+    logger.warning(
+        "The budget does not reach inside a nested_compile_region: it saves what plain compile "
+        "saves, and its temporaries are not counted. Remove the decorator to have it planned."
+    )
+    guards.keep_hazards(module.graph)
+    joint = prepare(module, inputs, **kwargs)
+    if not isinstance(joint, Joint):
+        return joint
+    forward, backward = _as_pytorch_would(joint, joint.cut(bans=2)[0])
+    check_partition(forward.graph, backward.graph, overwritten=())
+    return forward, backward
+
+
+def _as_pytorch_would(joint: Joint, saved: Sequence[fx.Node]) -> Modules:
+    forward, backward = joint.extract(saved)
+    # PyTorch leaves an unread random op in the backward, where it would advance the generator.
+    drawn = {node.name for node in forward.graph.nodes if is_tagged_random(node)}
+    for node in reversed(backward.graph.nodes):
+        if node.name in drawn and node.op == "call_function" and not node.users:
+            backward.graph.erase_node(node)
+    return joint.finish(forward, backward, reorder=True)
+
+
 def _with_region_budget(options: Options, joint: Joint) -> Options:
     """A budget that the model's own code sets overrides a share, as it does in PyTorch."""
     if joint.region_budget is None:
@@ -104,12 +130,7 @@ def _as_plain_compile(chooser: Chooser, overwritten: Sequence[str]) -> Modules |
     saved = [node for node in chooser.plain_nodes if not translation.storages([node]) & constants]
     if any(graph.sizes[value] for value in chooser.plain.saved ^ translation.storages(saved)):
         return None
-    forward, backward = translation.joint.extract(saved)
-    drawn = {node.name for node in forward.graph.nodes if is_tagged_random(node)}
-    for node in reversed(backward.graph.nodes):
-        if node.name in drawn and node.op == "call_function" and not node.users:
-            backward.graph.erase_node(node)
-    forward, backward = translation.joint.finish(forward, backward, reorder=True)
+    forward, backward = _as_pytorch_would(translation.joint, saved)
     try:
         check_partition(forward.graph, backward.graph, overwritten)
     except UnsafePartitionError as error:

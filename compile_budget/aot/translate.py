@@ -9,22 +9,18 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._inductor.graph import GraphLowering
 
+from compile_budget.aot.describe import OpDescriber
 from compile_budget.aot.guards import RULE_KEY, base_of, must_recompute, must_save
 from compile_budget.aot.hazards import Hazard, hazard_of, is_symbolic, is_view
 from compile_budget.aot.joint import Joint
-from compile_budget.aot.opcosts import cost_of, op_name
+from compile_budget.aot.opcosts import op_name
 from compile_budget.aot.sizes import Layout, Layouts, allocated_bytes, tensors_in
-from compile_budget.aot.workspace import channels_last, workspace_of
-from compile_budget.planning import costs
 from compile_budget.planning.graph import Kind, Op, Policy, Value
 from compile_budget.planning.ordering import arrange
 
 # Before torch 2.13, autograd holds the incoming gradients until the backward returns.
 _FREES_TANGENTS = hasattr(torch.autograd.Function, "boxed_grads_call")
-# The caller holds the loss, perhaps a scaled loss, and the 1 that backward starts from.
-_CALLER_SCALARS = 3
 
 
 class Translation:
@@ -41,18 +37,13 @@ class Translation:
         self.op_of: dict[fx.Node, int] = {}
         self.rules: dict[int, str] = {}  # why a value is not the solver's to decide
         self.rng_states: set[int] = set()  # values with no node of their own
-        self.unknown_costs: set[int] = set()
-        self.layout_copies: dict[int, int] = {}  # the part of a workspace that Inductor allocates
         self._ops: list[Op] = []
         self._values: list[Value] = []
         self._storages: dict[fx.Node, tuple[int, ...]] = {}
 
         nodes = list(joint.module.graph.nodes)
         self.device = _main_device(tensors_in([self.layouts[node] for node in nodes]))
-        self._rates = costs.CPU if self.device.type == "cpu" else costs.ACCELERATOR
-        self._channels_last = fuses and GraphLowering.decide_layout_opt(
-            joint.module, is_inference=False
-        )
+        self.describer = OpDescriber(joint.module, self.layouts, self.value_of, self.device, fuses)
         tangents = [n for n in nodes if n.op == "placeholder" and n in joint.info.tangents_closure]
         incoming = tuple(self._add_value(node, Policy.KEEP) for node in tangents)
         forward, backward = self._add_ops(nodes)
@@ -68,9 +59,10 @@ class Translation:
         restrided = self._largest_restrided(gradients)
         end = self._add_op(None, Op(Kind.KERNEL, returned, (), workspace=restrided, pure=False))
         self._unsize_inlined_constants()
-        graph = arrange(self._ops, self._values, forward, [turn, *backward, end], self._rates)
-        scalar = allocated_bytes(Layout((), (), torch.float64, self.device))
-        self.graph = replace(graph, reserve=_CALLER_SCALARS * scalar)
+        graph = arrange(
+            self._ops, self._values, forward, [turn, *backward, end], self.describer.rates
+        )
+        self.graph = replace(graph, reserve=self._callers_scalars(tangents))
 
     def storages(self, nodes: Iterable[fx.Node]) -> frozenset[int]:
         return frozenset(self._read_by(nodes))
@@ -81,7 +73,8 @@ class Translation:
 
     def _add_ops(self, nodes: list[fx.Node]) -> tuple[list[int], list[int]]:
         info = self.joint.info
-        forward, backward = [], []
+        forward: list[int] = []
+        backward: list[int] = []
         for node in nodes:
             if node.op != "call_function" or node in self._storages:
                 continue
@@ -101,7 +94,10 @@ class Translation:
                 for result in _results(node)
             )
             self._storages[node] = writes
-            self.op_of[node] = self._add_op(node, self._describe(node, reads, writes, hazard))
+            written = sum(self._values[value].bytes for value in writes)
+            self.op_of[node] = self._add_op(
+                node, self.describer.describe(node, reads, writes, written)
+            )
             if in_forward or in_backward:
                 (forward if in_forward else backward).append(self.op_of[node])
         return forward, backward
@@ -153,7 +149,7 @@ class Translation:
         for node in nodes:
             if node.op != "call_function":
                 continue
-            if self._channels_last and op_name(node).startswith("as_strided"):
+            if self.describer.channels_last and op_name(node).startswith("as_strided"):
                 reason = "it is read by explicit strides, which a recomputed copy may not have"
                 source = node.all_input_nodes[0]
                 self._keep(base_of(source), reason, is_wanted=len(self.layouts[source].shape) == 4)
@@ -173,62 +169,12 @@ class Translation:
             self._values[value] = replace(self._values[value], policy=Policy.KEEP)
             self.rules[value] = reason
 
-    def _describe(
-        self, node: fx.Node, reads: tuple[int, ...], writes: tuple[int, ...], hazard: Hazard | None
-    ) -> Op:
-        cost = cost_of(node, self.layouts, self._rates, self.fuses)
-        if not cost.known:
-            self.unknown_costs.add(len(self._ops))
-        result = self.layouts[node]
-        aligned, slices, resident = [], [], []
-        for source in node.all_input_nodes:
-            layout, value = self.layouts[source], self.value_of.get(base_of(source))
-            if not isinstance(layout, Layout):
-                continue
-            if value is None:
-                resident.append(layout)
-            elif layout.touched_bytes < self.layouts[self.value_nodes[value]].bytes:
-                slices.append((value, layout.touched_bytes / self._values[value].bytes))
-            elif self._channels_last and self._reshaped_bytes(source):
-                continue
-            elif isinstance(result, Layout) and _is_aligned(node, layout, result, cost.kind):
-                aligned.append(value)
-
-        seconds, workspace, staging = cost.seconds, 0, 0
-        if cost.kind is Kind.KERNEL:
-            unread = sum(map(allocated_bytes, tensors_in(result)))
-            unread -= sum(self._values[value].bytes for value in writes)
-            workspace = workspace_of(node, self.layouts, self._channels_last)
-            workspace += 0 if hazard is Hazard.EFFECT else unread
-            if self._channels_last and "convolution" in op_name(node):
-                copies = sum(x.bytes for x in resident if x.order != channels_last(x).order)
-                self.layout_copies[len(self._ops)] = copies
-                workspace += copies
-                staging = copies + sum(map(self._reshaped_bytes, node.all_input_nodes))
-        elif isinstance(result, Layout):
-            read_bytes = sum(min(layout.touched_bytes, 4 * result.bytes) for layout in resident)
-            seconds += read_bytes / self._rates.bytes
-        return Op(
-            cost.kind,
-            reads,
-            writes,
-            seconds,
-            cost.flops,
-            workspace,
-            staging,
-            pure=hazard is None,
-            heavy=cost.heavy,
-            resident_reads=len(resident),
-            aligned=tuple(aligned),
-            slices=tuple(slices),
-        )
-
-    def _reshaped_bytes(self, source: fx.Node) -> int:
-        """A result computed in another shape cannot be viewed as channels-last, so it is copied."""
-        given, base = self.layouts[source], self.layouts[base_of(source)]
-        if not (isinstance(given, Layout) and isinstance(base, Layout)):
-            return 0
-        return given.bytes if given.elements == base.elements and given.shape != base.shape else 0
+    def _callers_scalars(self, tangents: list[fx.Node]) -> int:
+        """The caller holds the 1 that backward starts from, and the loss if it computes that."""
+        layouts = tensors_in([self.layouts[node] for node in tangents])
+        itemsize = max([4, *(layout.dtype.itemsize for layout in layouts)])
+        scalar = allocated_bytes(Layout((itemsize,), (1,), torch.uint8, self.device))
+        return scalar if any(not layout.shape for layout in layouts) else 2 * scalar
 
     def _largest_restrided(self, gradients: Iterable[Any]) -> int:
         """Autograd copies a gradient that is not laid out like its parameter, or is shared."""
@@ -250,16 +196,6 @@ def _results(node: fx.Node) -> Iterator[fx.Node]:
                 yield from _results(user)
     elif node.users:
         yield node
-
-
-def _is_aligned(node: fx.Node, source: Layout, result: Layout, kind: Kind) -> bool:
-    if kind is Kind.REDUCTION:
-        return True
-    steps_alike = torch.Tag.pointwise in getattr(node.target, "tags", ()) or op_name(node) in (
-        "convert_element_type",
-        "fma",
-    )
-    return steps_alike and source.order == result.order
 
 
 def _main_device(layouts: list[Layout]) -> torch.device:

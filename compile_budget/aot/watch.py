@@ -73,8 +73,8 @@ def watched(
 
 def _await_backward(outputs: Sequence[Any], options: Options) -> None:
     for output in outputs:
-        node: Any = getattr(output, "grad_fn", None)
-        if isinstance(node, torch.autograd.function.BackwardCFunction):
+        if isinstance(getattr(output, "grad_fn", None), torch.autograd.function.BackwardCFunction):
+            node = output.grad_fn
             waiting, reference = _waiting.nodes, weakref.ref(node)
             node.compile_budget_options = options
             waiting.add(node)

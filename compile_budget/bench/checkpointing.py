@@ -33,7 +33,7 @@ def _only_groups_blocks(module: nn.Module) -> bool:
 
 
 @functools.cache
-def _checkpointed_class(block_class: type[nn.Module]) -> type[nn.Module]:
+def _checkpointed_class(block_class: Any) -> Any:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return checkpoint(block_class.forward, self, *args, use_reentrant=False, **kwargs)
 
@@ -46,5 +46,6 @@ def checkpointed(model: nn.Module) -> nn.Module | None:
     twin = copy.deepcopy(model, shared)
     blocks = list(dict.fromkeys(find_blocks(twin)))
     for block in blocks:
-        block.__class__ = _checkpointed_class(type(block))
+        block_class: Any = type(block)
+        block.__class__ = _checkpointed_class(block_class)
     return twin if blocks else None

@@ -106,7 +106,7 @@ class Comparison:
 
     def _check_eager(self) -> Row:
         outcome = self._check.run(self.workload.model)
-        # Inductor draws other random numbers than eager does, so then plain compile is the reference.
+        # Inductor draws other random numbers than eager, so plain compile must be the reference.
         if outcome.drew_random_numbers and self.sweep.compiler == "inductor":
             return {"gradient_check": "not comparable"}
         return self._judge(EAGER, self.workload.model, outcome)

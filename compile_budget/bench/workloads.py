@@ -68,7 +68,7 @@ class Workload:
         """One forward and backward. The output stays alive, as in most training loops."""
         output = forward(*self.args, **self.kwargs)
         loss = self.loss_fn(output)
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         return loss.detach()
 
     def clear_gradients(self) -> None:
@@ -153,7 +153,8 @@ def _assemble(spec: str, parts: Any, sizing: Sizing) -> Workload:
             f"{spec} must return (model, inputs) or (model, inputs, loss_fn), "
             "where model is a torch.nn.Module."
         )
-    model, inputs, loss_fn = (*parts, default_loss)[:3]
+    model, inputs = parts[:2]
+    loss_fn = parts[2] if len(parts) == 3 else default_loss
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UsageError(f"{spec} has nothing to train. Leave at least one parameter unfrozen.")
     dtype = getattr(torch, sizing.dtype) if sizing.dtype else None

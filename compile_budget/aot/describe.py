@@ -1,0 +1,102 @@
+"""One FX node as an op of the planner: what it reads, how, and what it needs besides."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import fx
+from torch._inductor.graph import GraphLowering
+
+from compile_budget.aot.guards import base_of
+from compile_budget.aot.hazards import Hazard, hazard_of
+from compile_budget.aot.opcosts import cost_of, op_name
+from compile_budget.aot.sizes import Layout, Layouts, allocated_bytes, tensors_in
+from compile_budget.aot.workspace import channels_last, workspace_of
+from compile_budget.planning import costs
+from compile_budget.planning.graph import Kind, Op
+
+_UNTAGGED_POINTWISE = ("convert_element_type", "fma")
+
+
+class OpDescriber:
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        layouts: Layouts,
+        value_of: Mapping[fx.Node, int],
+        device: torch.device,
+        fuses: bool,
+    ) -> None:
+        self._layouts, self._value_of, self._fuses = layouts, value_of, fuses
+        self.rates = costs.CPU if device.type == "cpu" else costs.ACCELERATOR
+        self.channels_last = fuses and GraphLowering.decide_layout_opt(module, is_inference=False)
+        self.unknown_costs: set[fx.Node] = set()
+        # The part of a kernel's workspace that Inductor allocates, and so counts itself.
+        self.layout_copies: dict[fx.Node | None, int] = {}
+
+    def describe(
+        self, node: fx.Node, reads: tuple[int, ...], writes: tuple[int, ...], written_bytes: int
+    ) -> Op:
+        layouts, hazard = self._layouts, hazard_of(node)
+        cost, result = cost_of(node, layouts, self.rates, self._fuses), layouts[node]
+        if not cost.known:
+            self.unknown_costs.add(node)
+        aligned, slices, resident = [], [], []
+        for source in node.all_input_nodes:
+            layout, base = layouts[source], base_of(source)
+            if not isinstance(layout, Layout):
+                continue
+            if base not in self._value_of:
+                resident.append(layout)
+            elif layout.touched_bytes < layouts[base].bytes:
+                slices.append((self._value_of[base], layout.touched_bytes / layouts[base].bytes))
+            elif self._is_aligned(node, source, cost.kind):
+                aligned.append(self._value_of[base])
+
+        seconds, workspace, staging = cost.seconds, 0, 0
+        if cost.kind is Kind.KERNEL:
+            workspace = workspace_of(node, layouts, self.channels_last)
+            if hazard is not Hazard.EFFECT:
+                # Results that nothing reads are still allocated.
+                workspace += sum(map(allocated_bytes, tensors_in(result))) - written_bytes
+            if self.channels_last and "convolution" in op_name(node):
+                copies = sum(x.bytes for x in resident if x.order != channels_last(x).order)
+                self.layout_copies[node] = copies
+                workspace += copies
+                staging = copies + sum(map(self._reshaped_bytes, node.all_input_nodes))
+        elif isinstance(result, Layout):
+            # A gather reads little of a large table.
+            read_bytes = sum(min(layout.touched_bytes, 4 * result.bytes) for layout in resident)
+            seconds += read_bytes / self.rates.bytes
+        return Op(
+            cost.kind,
+            reads,
+            writes,
+            seconds,
+            cost.flops,
+            workspace,
+            staging,
+            pure=hazard is None,
+            heavy=cost.heavy,
+            resident_reads=len(resident),
+            aligned=tuple(aligned),
+            slices=tuple(slices),
+        )
+
+    def _is_aligned(self, node: fx.Node, source: fx.Node, kind: Kind) -> bool:
+        result = self._layouts[node]
+        if not isinstance(result, Layout) or (self.channels_last and self._reshaped_bytes(source)):
+            return False
+        is_tagged = torch.Tag.pointwise in getattr(node.target, "tags", ())
+        is_pointwise = is_tagged or op_name(node) in _UNTAGGED_POINTWISE
+        return kind is Kind.REDUCTION or (
+            is_pointwise and self._layouts[source].order == result.order
+        )
+
+    def _reshaped_bytes(self, source: fx.Node) -> int:
+        """A result computed in another shape cannot be viewed as channels-last, so it is copied."""
+        given, base = self._layouts[source], self._layouts[base_of(source)]
+        if not (isinstance(given, Layout) and isinstance(base, Layout)):
+            return 0
+        return given.bytes if given.elements == base.elements and given.shape != base.shape else 0
