@@ -190,13 +190,12 @@ def test_data_dependent_sizes(compiler):
 def test_a_nested_compile_region_trains_and_is_said_to_be_out_of_reach(compiler, caplog):
     class Nested(Transformer):
         def forward(self, x):
-            for block in self.blocks:
-                x = region(block, x)
-            return x.square().mean()
+            return region(region(x, weight := self.blocks[0].out.weight), weight).square().mean()
 
-    region = torch.compiler.nested_compile_region(lambda block, x: block(x))
-    model = Nested(2)
-    assert_matches_eager(model, [model.batch()], budget=0, compiler=compiler)
+    region = torch.compiler.nested_compile_region(lambda x, weight: (x @ weight).tanh())
+    model = Nested(1)
+    x = model.batch().requires_grad_()
+    assert_matches_eager(model, [x], budget=0, compiler=compiler)
     assert len(table("graphs")) == 1
     assert "nested_compile_region" in caplog.text
 
