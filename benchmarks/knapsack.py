@@ -20,7 +20,7 @@ from compile_budget import solve_knapsack
 from compile_budget.solvers import HIRSCHBERG, KNAPSACKS
 
 COLUMNS = 10_000
-ROUNDS = 5
+ROUNDS = 3
 
 
 def instance(items: int, columns: int) -> tuple[list[int], list[int], int]:

@@ -9,9 +9,9 @@ import copy
 import statistics
 import sys
 import time
-import tracemalloc
 from typing import Any
 
+import psutil
 import torch
 from torch._functorch import partitioners
 from torch._inductor.compile_fx import compile_fx
@@ -20,10 +20,12 @@ from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from compile_budget.aot import workspace
 from compile_budget.aot.partition import Partitioner
 from compile_budget.aot.provenance import ModuleNames
+from compile_budget.bench.measure import ResidentMemory
 from compile_budget.bench.models import llama
 from compile_budget.options import resolve
 
 BUDGET = 0.5
+MOST_LAYERS_COMPARED = 32  # Beyond this, one run of ours alone.
 
 
 class Finished(Exception):
@@ -62,24 +64,27 @@ class Timer(CustomPartitionerFn):
         return None
 
     def __call__(self, joint: Any, inputs: Any, **kwargs: Any) -> Any:
-        rounds = 5 if self.layers <= 32 else 1
-        runs = [
-            (*ours(joint, inputs, kwargs), pytorchs(joint, inputs, kwargs)) for _ in range(rounds)
-        ]
-        tracemalloc.start()
-        ours(joint, inputs, kwargs)
-        _, memory = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
+        start = psutil.Process().memory_info().rss
+        with ResidentMemory() as resident:
+            first = ours(joint, inputs, kwargs)
         cells = [
             self.layers,
             f"{len(joint.graph.nodes):,}",
-            spread([plan for _, plan, _ in runs]),
-            spread([whole for whole, _, _ in runs]),
-            spread([theirs for _, _, theirs in runs]),
-            spread([theirs / plan for _, plan, theirs in runs]),
-            spread([theirs / whole for whole, _, theirs in runs]),
-            f"{memory / 2**20:.0f}",
+            f"{(resident.peak() - start) / 2**20:.0f}",
         ]
+        if self.layers > MOST_LAYERS_COMPARED:
+            cells += [f"{first[1]:.2f}", f"{first[0]:.2f}", "", "", ""]
+        else:
+            runs = [
+                (*ours(joint, inputs, kwargs), pytorchs(joint, inputs, kwargs)) for _ in range(3)
+            ]
+            cells += [
+                spread([plan for _, plan, _ in runs]),
+                spread([whole for whole, _, _ in runs]),
+                spread([theirs for _, _, theirs in runs]),
+                spread([theirs / plan for _, plan, theirs in runs]),
+                spread([theirs / whole for whole, _, theirs in runs]),
+            ]
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)
         raise Finished
 
@@ -88,8 +93,8 @@ def main() -> None:
     torch.set_num_threads(1)
     torch._functorch.config.enable_autograd_cache = False
     print(
-        "| layers | nodes | our planning, s | our whole partitioner, s | PyTorch's partitioner, s "
-        "| theirs / planning | theirs / whole | our peak heap, MiB |\n" + "| --- " * 8 + "|"
+        "| layers | nodes | our RSS growth, MiB | our planning, s | our whole partitioner, s "
+        "| PyTorch's partitioner, s | theirs / planning | theirs / whole |\n" + "| --- " * 8 + "|"
     )
     for layers in map(int, sys.argv[1:] or ("16", "160")):
         model, batch = llama(4, 256, layers)

@@ -18,6 +18,7 @@ from compile_budget.aot.compilers import (
 )
 from compile_budget.aot.dynamo import Subject, settled_options, subject_of
 from compile_budget.aot.guards import matches
+from compile_budget.aot.overwrites import guarded
 from compile_budget.aot.partition import Partitioner
 from compile_budget.aot.records import Record, record_of
 from compile_budget.aot.watch import watched
@@ -58,16 +59,27 @@ class Backend:
     solving_periods: list[tuple[float, float]] = field(default_factory=list)
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
-        subject = subject_of(module)
+        subject = subject_of(module, inputs)
         compiled, partitioner = self._compile_until_it_fits(module, inputs, subject)
-        for choice in partitioner.choices:
-            record = record_of(choice, subject, self.run_id)
-            self.records.append(record)
-            _warn_of_unmatched_patterns(self.options, subject, record)
-            publish(record, self.options)
-        if partitioner.choices and self.options.peak_memory is not None:
-            return watched(compiled, module, self.options.name or subject.name, self.options)
-        return compiled
+        if not partitioner.choices:
+            return compiled
+        (choice,), name = partitioner.choices, self.options.name or subject.name
+        record = record_of(choice, subject, self.run_id)
+        self.records.append(record)
+        _warn_of_unmatched_patterns(self.options, subject, record)
+        publish(record, self.options)
+        if choice.saved_outputs:
+            compiled = guarded(compiled, choice.saved_outputs, name)
+        if self.options.peak_memory is None:
+            return compiled
+        if untried := sorted(choice.translation.describer.untried):
+            logger.warning(
+                "%s: peak_memory may be exceeded by scratch memory used inside %s, which cannot "
+                "be measured ahead. Check the real peak with `compile-budget compare`.",
+                name,
+                ", ".join(untried),
+            )
+        return watched(compiled, module, name, self.options)
 
     def _compile_until_it_fits(
         self, module: fx.GraphModule, inputs: Sequence[Any], subject: Subject
@@ -76,7 +88,9 @@ class Backend:
         aim, attempts = self.options.peak_memory, []
         for attempt in range(_MOST_COMPILES):
             alternatives = () if attempt else self.alternatives
-            partitioner = Partitioner(self.options, subject.names, aim, alternatives)
+            partitioner = Partitioner(
+                self.options, subject.names, aim, alternatives, subject.exposed_buffers
+            )
             attempts.append((compile_graph(module, inputs, partitioner), partitioner))
             self._keep_survey(partitioner, subject)
             choice = partitioner.choices[-1] if partitioner.choices else None

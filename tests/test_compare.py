@@ -183,6 +183,11 @@ def test_a_hugging_face_folder_loads_with_its_weights(tmp_path):
         find(f"hf:{tmp_path}", Sizing())()
 
 
+def test_flags_reach_nested_inputs():
+    spec = write_workload("def build(): return nn.Linear(4, 4), ({'x': [torch.ones(2, 4)]},)")
+    assert find(spec, Sizing(dtype="float64"))().args[0]["x"][0].dtype == torch.float64
+
+
 def test_a_model_without_blocks_skips_the_checkpointing_baseline():
     spec = write_workload("def build(): return nn.Linear(4, 4), {'input': torch.ones(2, 4)}")
     assert compare(spec, "--solvers=peak", "--budgets=0.5").exit_code == 0

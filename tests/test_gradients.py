@@ -52,6 +52,54 @@ def test_two_equal_random_calls_stay_two_draws():
     assert difference.abs().sum() > 0
 
 
+class OverwritesAfterABreak(nn.Module):
+    def __init__(self, noise):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(3))
+        self.register_buffer("shift", torch.randn(WIDTH))
+        self.noise = noise
+
+    def forward(self, x):
+        x = self.noise(self.layers[0](x - self.shift))
+        y = self.layers[2](self.layers[1](x.tanh()).relu())
+        torch._dynamo.graph_break()
+        x += y
+        self.shift.data.add_(1)
+        return x.sum()
+
+
+@pytest.mark.parametrize(
+    ("compiler", "shape", "noise"),
+    [
+        ("eager", (256, WIDTH), nn.Identity()),
+        ("eager", (4, 64, WIDTH), nn.Identity()),
+        ("eager", (4, 64, WIDTH), lambda x: noisy(x)),
+        ("inductor", (4, 64, WIDTH), nn.Identity()),
+    ],
+)
+def test_outputs_and_buffers_may_be_overwritten_after_a_graph_break(compiler, shape, noise):
+    for solver, budget in (("peak", 0.5), ("dp", 0)):
+        torch.compiler.reset()
+        model = OverwritesAfterABreak(noise)
+        assert_matches_eager(
+            model, [torch.randn(shape)], 1e-3, budget=budget, solver=solver, compiler=compiler
+        )
+
+
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+def test_overwriting_an_output_that_backward_needs_is_an_error(compiler):
+    linear = nn.Linear(WIDTH, WIDTH)
+
+    def forward(x):
+        hidden = linear(x)
+        return hidden, hidden.square().sum()
+
+    hidden, loss = budgeted(forward, 1, compiler)(torch.randn(4, 8, WIDTH))
+    hidden.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 calls = []
 
 
@@ -86,10 +134,10 @@ def test_a_custom_op_is_never_rerun_and_its_unknown_cost_is_flagged(solver):
     ("guard", "fault", "message"),
     [
         ("keep_hazards", "rand_like", "would run twice, and it draws random numbers"),
-        ("snapshot_overwritten_inputs", "updated_buffer", "after the forward overwrote it"),
+        ("snapshot_inputs", "updated_buffer", "after the forward overwrote it"),
     ],
 )
 def test_the_safety_check_stands_behind_each_guard(guard, fault, message, monkeypatch):
-    monkeypatch.setattr(guards, guard, lambda graph: None)
+    monkeypatch.setattr(guards, guard, lambda *_: None)
     with pytest.raises(Exception, match=message):
         FAULTS[fault]("cpu", budget=0, solver="dp")

@@ -91,6 +91,26 @@ def test_names_survive_a_graph_break():
     ]
 
 
+def forwarded(function):
+    def wrapper(*args, **kwargs):
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+class OddNames(nn.ModuleDict):
+    @forwarded
+    def forward(self, x):
+        return self["a-b"](self["a-b"](x).tanh())
+
+
+def test_names_are_those_of_named_modules_however_the_code_reaches_them():
+    budgeted(OddNames({"a-b": nn.Linear(4, 4)}))(torch.ones(2, 4))
+    decisions = last_decisions()
+    assert decisions.query("op == 'aten.addmm.default'")["module"].tolist() == ["a-b", "a-b"]
+    assert set(decisions["module"]) == {"", "a-b"}
+
+
 def test_an_unwritable_folder_warns_and_training_goes_on(tmp_path, caplog):
     (tmp_path / "file").touch()
     model = nn.Linear(4, 4)

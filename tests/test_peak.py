@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import (
     COMPILERS,
     SkipNet,
@@ -240,6 +241,31 @@ def test_dropout_does_not_block_recomputation(compiler):
     budgeted(nn.Sequential(*layers), 0, compiler, solver="dp")(torch.randn(512, 16))
     saved = last_decisions().query("decision == 'saved' and bytes > 0")
     assert set(saved["dtype"]) == {"bool" if compiler == "eager" else "int64"}
+
+
+SCRATCH = {
+    "integer mask": lambda h: (h[:, :, None] * torch.ones(64, dtype=torch.int64)).sum(),
+    "margin loss": lambda h: F.multi_margin_loss(h, torch.ones(64, dtype=torch.int64)),
+    "sort": lambda h: h.sort(0).values[0].sum(),
+    "replayed noise": lambda h: checkpoint(F.dropout, h.tanh(), use_reentrant=False).sum(),
+}
+
+
+@pytest.mark.parametrize("name", SCRATCH)
+def test_scratch_memory_is_counted(name, caplog):
+    model = nn.Linear(32, 32)
+    forward = budgeted(lambda x: SCRATCH[name](model(x)), peak_memory="1GiB")
+    assert (
+        measured_peak(model, forward, torch.randn(64, 32)) <= last_graph()["predicted_peak_bytes"]
+    )
+    assert not warnings_in(caplog)
+
+
+def test_a_kernel_whose_scratch_is_unknown_is_named(caplog):
+    model = nn.Linear(8, 8)
+    budgeted(lambda x: model(x).matrix_exp().sum(), peak_memory="1GiB")(torch.randn(8, 8))
+    (warning,) = warnings_in(caplog)
+    assert "matrix_exp" in warning
 
 
 def test_the_same_plan_in_any_process():

@@ -5,6 +5,9 @@ from __future__ import annotations
 import functools
 import time
 from dataclasses import dataclass
+from typing import Any
+
+from torch._functorch._aot_autograd.descriptors import PlainAOTOutput
 
 from compile_budget.aot.joint import Joint
 from compile_budget.aot.knapsack_cut import Instance, KnapsackPlanner
@@ -40,6 +43,17 @@ class Choice:
         return self.saved_limit is None or self.plan.saved_bytes <= self.saved_limit
 
     @property
+    def saved_outputs(self) -> list[int]:
+        """The positions of the Dynamo graph's outputs whose memory the backward reads."""
+        output: Any = self.translation.joint.module.graph.output_node()
+        return [
+            description.idx
+            for node, description in zip(output.args[0], output.meta["desc"], strict=True)
+            if isinstance(description, PlainAOTOutput)
+            and self.translation.storages([node]) & self.plan.saved
+        ]
+
+    @property
     def extra_seconds(self) -> float:
         return max(self.plan.seconds - self.plain.seconds, 0.0)
 
@@ -50,7 +64,7 @@ class Chooser:
     def __init__(self, joint: Joint, fuses: bool) -> None:
         start = time.perf_counter()
         self.plain_nodes, _ = joint.cut(bans=2)
-        self.translation = Translation(joint, fuses, also_forward=self.plain_nodes)
+        self.translation = Translation(joint, fuses, self.plain_nodes)
         self.simulator = Simulator(self.translation.graph)
         self.plain = plan_saving(self.simulator, self.translation.storages(self.plain_nodes))
         self._knapsack = KnapsackPlanner(self.translation, self.simulator, self.plain)

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 from torch._inductor.graph import GraphLowering
 
-from compile_budget.aot.guards import base_of
+from compile_budget.aot.guards import base_of, must_recompute
 from compile_budget.aot.hazards import Hazard, hazard_of
 from compile_budget.aot.opcosts import cost_of, op_name
 from compile_budget.aot.sizes import Layout, Layouts, allocated_bytes, tensors_in
@@ -32,6 +32,7 @@ class OpDescriber:
         self.rates = costs.CPU if device.type == "cpu" else costs.ACCELERATOR
         self.channels_last = fuses and GraphLowering.decide_layout_opt(module, is_inference=False)
         self.unknown_costs: set[fx.Node] = set()
+        self.untried: set[str] = set()  # kernels whose scratch memory is not known
         # The part of a kernel's workspace that Inductor allocates, and so counts itself.
         self.layout_copies: dict[fx.Node | None, int] = {}
 
@@ -56,7 +57,13 @@ class OpDescriber:
 
         seconds, workspace, staging = cost.seconds, 0, 0
         if cost.kind is Kind.KERNEL:
-            workspace = workspace_of(node, layouts, self.channels_last)
+            measured = workspace_of(node, layouts, self.channels_last)
+            if measured is None and hazard is not Hazard.SNAPSHOT:
+                self.untried.add(str(node.target))
+            workspace = measured or 0
+            if hazard is Hazard.RANDOM and must_recompute(node):
+                # A replay sets the generator's current state aside.
+                workspace += 2 * torch.get_rng_state().numel()
             if hazard is not Hazard.EFFECT:
                 # Results that nothing reads are still allocated.
                 workspace += sum(map(allocated_bytes, tensors_in(result))) - written_bytes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import CodeType
@@ -14,7 +14,7 @@ from torch import fx, nn
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.symbolic_convert import tls
 
-from compile_budget.aot.provenance import ModuleNames
+from compile_budget.aot.provenance import ModuleNames, dotted
 from compile_budget.errors import UsageError
 from compile_budget.options import Options
 
@@ -28,6 +28,8 @@ class Subject:
     name: str
     names: ModuleNames
     modules: list[str] | None  # every module of the model, if there is a model
+    # The inputs that are buffers, if more of the forward runs after this graph and may update them.
+    exposed_buffers: Sequence[int]
 
 
 def _callers(code: CodeType) -> Iterator[Any]:
@@ -48,23 +50,43 @@ def _compiled_model() -> nn.Module | None:
     return None
 
 
-def subject_of(module: fx.GraphModule) -> Subject:
+def subject_of(module: fx.GraphModule, inputs: Sequence[Any]) -> Subject:
     tracer = getattr(tls, "current_tx", None)
     variables = tracer.f_locals if tracer else {}
     # Dynamo wraps torch.nn's own modules in a function that calls them `fn`.
-    root = next((v for v in ("self", "fn") if isinstance(variables.get(v), nn.Module)), "self")
-    traced = variables.get(root) if isinstance(variables.get(root), nn.Module) else None
+    candidates = (variables.get("self"), variables.get("fn"))
+    traced = next((value for value in candidates if isinstance(value, nn.Module)), None)
     model = _compiled_model()
     model = traced if model is None else model
-    paths = {} if model is None else dict(model.named_modules(remove_duplicate=False))
-    root_path = next((path for path, child in paths.items() if child is traced), "")
-    sources = [
-        getattr(n, "_dynamo_source", None) for n in module.graph.find_nodes(op="placeholder")
+    modules = {} if model is None else dict(model.named_modules())
+    by_id = {str(id(child)): path for path, child in modules.items()}
+    owner_by_id = {
+        id(tensor): path
+        for path, child in reversed(modules.items())
+        for tensor in (*child.parameters(recurse=False), *child.buffers(recurse=False))
+    }
+    placeholders = module.graph.find_nodes(op="placeholder")
+    sources = [getattr(getattr(node, "_dynamo_source", None), "name", "") for node in placeholders]
+    owners = [
+        owner_by_id.get(id(value), _owner_in(source))
+        for value, source in zip(inputs, sources, strict=False)
     ]
-    names = ModuleNames(root, root_path, [source.name if source else "" for source in sources])
+    names = ModuleNames(by_id, by_id.get(str(id(traced)), ""), owners)
+
+    ends_in_break = getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False)
+    exposed = [
+        index
+        for index, source in enumerate(sources if ends_in_break or traced is not model else ())
+        if "._buffers[" in source
+    ]
     if model is not None:
-        return Subject(type(model).__name__, names, list(paths))
-    return Subject(tracer.f_code.co_name if tracer else "graph", names, None)
+        return Subject(type(model).__name__, names, list(modules), exposed)
+    return Subject(tracer.f_code.co_name if tracer else "graph", names, None, exposed)
+
+
+def _owner_in(source: str) -> str:
+    is_state = "._parameters[" in source or "._buffers[" in source
+    return dotted(source).rpartition(".")[0] if is_state else ""
 
 
 class _Settled(dict[str, Any]):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -14,11 +14,14 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from compile_budget.aot.hazards import SNAPSHOT_KEY, Hazard, hazard_of, is_view
 from compile_budget.aot.provenance import ModuleNames
+from compile_budget.aot.sizes import layout_of
 
 aten = torch.ops.aten
 RULE_KEY = "compile_budget_rule"
 _RECOMPUTE = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 _SAVE = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
+# Running statistics are small. Masks and caches are not, and a copy of them would cost too much.
+_LARGEST_EXPOSED_BUFFER = 1 << 20
 _INHERITED = ("nn_module_stack", "stack_trace", "custom", "partitioner_tag")
 
 
@@ -54,8 +57,8 @@ def base_of(node: fx.Node) -> fx.Node:
     return node
 
 
-def overwritten_inputs(graph: fx.Graph) -> list[fx.Node]:
-    """Inputs that change before backward runs, in the graph or in AOTAutograd's epilogue."""
+def overwritten_inputs(graph: fx.Graph, exposed_buffers: Collection[int]) -> list[fx.Node]:
+    """Inputs that the graph or AOTAutograd's epilogue changes, and buffers that later code may."""
     outputs = graph.output_node().meta.get("desc", ())
     epilogue = [desc.mutated_input for desc in outputs if isinstance(desc, InputMutationAOTOutput)]
     written = {
@@ -63,13 +66,17 @@ def overwritten_inputs(graph: fx.Graph) -> list[fx.Node]:
         for node in graph.nodes
         if not is_backward(node) and (target := destination(node))
     }
+
+    def is_exposed(node: fx.Node) -> bool:
+        is_buffer = getattr(node.meta.get("desc"), "idx", None) in exposed_buffers
+        return is_buffer and layout_of(node.meta["val"]).bytes <= _LARGEST_EXPOSED_BUFFER
+
     inputs = graph.find_nodes(op="placeholder")
-    return [node for node in inputs if node in written or node.meta.get("desc") in epilogue]
+    return [n for n in inputs if n in written or n.meta.get("desc") in epilogue or is_exposed(n)]
 
 
-def snapshot_overwritten_inputs(graph: fx.Graph) -> None:
-    """Whatever backward may need of such an input reads a copy that is made first."""
-    inputs = overwritten_inputs(graph)
+def snapshot_inputs(graph: fx.Graph, inputs: Sequence[fx.Node]) -> None:
+    """Whatever backward may need of these inputs reads a copy that is made first."""
     if not inputs:
         return
     feeds_backward: set[fx.Node] = set()

@@ -25,7 +25,7 @@ class Hazard(Enum):
     EFFECT = "has a side effect"
     DATA_DEPENDENT = "has a size or value that only its first run can bind"
     OPAQUE = "is a custom or higher-order op that may be random or have side effects"
-    SNAPSHOT = "is a copy of an input that the forward overwrites"
+    SNAPSHOT = "is a copy of an input that the forward may overwrite"
 
 
 SNAPSHOT_KEY = "compile_budget_snapshot"

@@ -36,6 +36,7 @@ class Partitioner:
     aim: int | None = None
     # Other solvers and budgets to plan the same graph for, without compiling them.
     alternatives: Sequence[Options] = ()
+    exposed_buffers: Sequence[int] = ()
     periods: list[tuple[float, float]] = field(default_factory=list)  # when it was solving
     choices: list[Choice] = field(default_factory=list)
     alternative_choices: list[list[Choice | Exception]] = field(default_factory=list)
@@ -48,8 +49,9 @@ class Partitioner:
 
     def _partition(self, module: fx.GraphModule, inputs: Any, **kwargs: Any) -> Modules:
         options = self.options
-        overwritten = [node.name for node in guards.overwritten_inputs(module.graph)]
-        guards.snapshot_overwritten_inputs(module.graph)
+        changing = guards.overwritten_inputs(module.graph, self.exposed_buffers)
+        overwritten = [node.name for node in changing]
+        guards.snapshot_inputs(module.graph, changing)
         if options.activation_memory_budget != 1:
             guards.replay_dropout_from_masks(module.graph)
         guards.apply_patterns(module.graph, self.names, options.save, options.recompute)

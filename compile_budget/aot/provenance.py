@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -19,35 +19,31 @@ _TORCH_FOLDER = str(Path(torch.__file__).parent) + "/"
 
 @dataclass(frozen=True)
 class ModuleNames:
-    """Spells Dynamo's source expressions the way `named_modules` does."""
+    """Names a node's module the way `named_modules` does."""
 
-    # The variable that holds the traced module, and that module's own name in the model.
-    root_variable: str = "self"
-    root_path: str = ""
-    inputs: Sequence[str] = ()  # the source expression of each of the Dynamo graph's inputs
+    by_id: Mapping[str, str] = field(default_factory=dict)  # Dynamo keys its stacks by `id`
+    root_path: str = ""  # of the module whose forward is being traced
+    owners: Sequence[str] = ()  # of each of the Dynamo graph's inputs
 
     def of(self, node: fx.Node) -> str:
         if node.op == "placeholder":
-            index = getattr(node.meta.get("desc"), "idx", len(self.inputs))
-            source = self.inputs[index] if index < len(self.inputs) else ""
-            is_state = "._parameters[" in source or "._buffers[" in source
-            return self._dotted(source).rpartition(".")[0] if is_state else ""
+            index = getattr(node.meta.get("desc"), "idx", len(self.owners))
+            return self.owners[index] if index < len(self.owners) else ""
         stack = node.meta.get("nn_module_stack")
-        return self._dotted(next(reversed(stack.values()))[0]) if stack else self.root_path
-
-    def _dotted(self, source: str) -> str:
-        words = _words(source)
-        if words[:1] == (self.root_variable,):
-            words = (self.root_path, *words[1:])
-        return ".".join(filter(None, words))
+        if not stack:
+            return self.root_path
+        key, (source, _) = next(reversed(stack.items()))
+        path = self.by_id.get(key.partition("@")[0])
+        return dotted(source) if path is None else path
 
 
 @functools.lru_cache(maxsize=4096)
-def _words(source: str) -> tuple[str, ...]:
+def dotted(source: str) -> str:
+    """For a module outside any model, the variable through which the code reached it."""
     if not source.startswith(("L[", "G[")):
         source = f".{source}"
     words = ("".join(groups) for groups in _WORD.findall(source))
-    return tuple(word for word in words if word not in _PLUMBING)
+    return ".".join(word for word in words if word not in _PLUMBING)
 
 
 def source_line(node: fx.Node) -> str:

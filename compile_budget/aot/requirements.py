@@ -25,7 +25,7 @@ _NEEDED = {
         "greedy_knapsack",
         "ilp_knapsack",
     ),
-    "torch._functorch._aot_autograd.descriptors": ("InputMutationAOTOutput",),
+    "torch._functorch._aot_autograd.descriptors": ("InputMutationAOTOutput", "PlainAOTOutput"),
     "torch._functorch.compile_utils": ("rand_ops",),
     "torch._functorch.config": ("enable_autograd_cache", "force_non_lazy_backward_lowering"),
     "torch._dynamo.backends.common": ("aot_autograd",),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,10 +26,9 @@ _FREES_TANGENTS = hasattr(torch.autograd.Function, "boxed_grads_call")
 class Translation:
     """The planner's graph, and what its numbers stand for."""
 
-    def __init__(self, joint: Joint, fuses: bool, also_forward: Iterable[fx.Node]) -> None:
-        """`also_forward` is what plain compile saves, some of which only the backward reads."""
+    def __init__(self, joint: Joint, fuses: bool, plain_saves: Sequence[fx.Node]) -> None:
         self.joint, self.fuses = joint, fuses
-        self.forward_nodes = joint.forward_nodes(also_forward)
+        self.forward_nodes = joint.forward_nodes(plain_saves)
         self.layouts = Layouts()
         self.op_nodes: list[fx.Node | None] = []
         self.value_nodes: list[fx.Node] = []
@@ -54,6 +53,8 @@ class Translation:
             results[: joint.forward_output_count],
             results[joint.forward_output_count :],
         )
+        unsaved = self.storages(outputs) - self.storages(plain_saves)
+        self._never_save({value for value in unsaved if self._values[value].bytes}, forward)
         turn = self._add_op(None, Op(Kind.KERNEL, self._read_by(outputs), incoming, pure=False))
         returned = self._read_by([*gradients, *([] if _FREES_TANGENTS else tangents)])
         restrided = self._largest_restrided(gradients)
@@ -155,6 +156,19 @@ class Translation:
                 self._keep(base_of(source), reason, is_wanted=len(self.layouts[source].shape) == 4)
             elif must_save(node) and node not in self.value_of:
                 self._keep(base_of(node), "your checkpointing asks to save it", is_wanted=True)
+
+    def _never_save(self, outputs: set[int], forward: Sequence[int]) -> None:
+        """The caller may overwrite an output before backward, so nothing is remade from one."""
+        for op in (self._ops[index] for index in forward):
+            is_blocked = any(
+                v in outputs and self._values[v].policy is Policy.KEEP for v in op.reads
+            )
+            for value in op.writes:
+                if is_blocked:
+                    self._keep(self.value_nodes[value], "it is made from an output", is_wanted=True)
+                elif value in outputs and self._values[value].policy is Policy.FREE:
+                    self._values[value] = replace(self._values[value], policy=Policy.RECOMPUTE)
+                    self.rules[value] = "the model returns it, and the caller may overwrite it"
 
     def _unsize_inlined_constants(self) -> None:
         """Inductor stores a constant only for a kernel or for the caller."""

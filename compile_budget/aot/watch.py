@@ -6,12 +6,13 @@ import functools
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx
 
+from compile_budget.aot.overwrites import backward_node
 from compile_budget.aot.sizes import concrete
 from compile_budget.errors import BudgetError
 from compile_budget.options import Options
@@ -56,27 +57,26 @@ def watched(
                     "compile with dynamic=False to plan each shape.",
                 )
         others = [node for node in _waiting.nodes if node.compile_budget_options == options]
-        if others:
+        # Only the second graph speaks, so that a step with many says it once.
+        if len(others) == 1:
             tell(
                 "graphs",
                 "peak_memory limits one graph, but this step keeps several alive (a graph break, "
-                "blocks compiled one by one, or two calls before backward), so together they "
-                "may exceed it. Compile the whole step with fullgraph=True, or use "
+                "DDP's buckets, blocks compiled one by one, or two calls before backward), so "
+                "together they may exceed it. Compile the step as one graph (fullgraph=True; "
+                "under DDP also torch._dynamo.config.optimize_ddp = False), or use "
                 "activation_memory_budget, which applies to each graph.",
             )
         outputs = compiled(*args)
-        _await_backward(outputs, options)
+        _await_backward(backward_node(outputs), options)
         return outputs
 
     return run
 
 
-def _await_backward(outputs: Sequence[Any], options: Options) -> None:
-    for output in outputs:
-        if isinstance(getattr(output, "grad_fn", None), torch.autograd.function.BackwardCFunction):
-            node = output.grad_fn
-            waiting, reference = _waiting.nodes, weakref.ref(node)
-            node.compile_budget_options = options
-            waiting.add(node)
-            node.register_prehook(lambda _, w=waiting, r=reference: w.discard(r()))
-            return
+def _await_backward(node: Any, options: Options) -> None:
+    if node is not None:
+        waiting, reference = _waiting.nodes, weakref.ref(node)
+        node.compile_budget_options = options
+        waiting.add(node)
+        node.register_prehook(lambda _: waiting.discard(reference()))

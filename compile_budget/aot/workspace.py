@@ -1,7 +1,7 @@
 """The scratch memory of library kernels, which no graph shows.
 
 It depends on the library, the machine and the shapes, so each distinct call is run once on
-zeros and watched. Only sizes are read from that run, never times.
+made-up inputs and watched. Only sizes are read from that run, never times.
 """
 
 from __future__ import annotations
@@ -9,23 +9,32 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves
 
 from compile_budget.aot.allocator import peak_bytes
 from compile_budget.aot.hazards import Hazard, hazard_of
 from compile_budget.aot.modes import real_tensors
 from compile_budget.aot.opcosts import has_flop_formula, is_memory_bound, op_name
-from compile_budget.aot.sizes import Layout, Layouts, allocated_bytes, layout_of, tensors_in
+from compile_budget.aot.sizes import Layout, Layouts, allocated_bytes, tensors_in
 
 logger = logging.getLogger(__name__)
-_measured: dict[str, int] = {}
-# An index of zero is valid for these; elsewhere made-up integers could crash a kernel.
-_TAKES_ZERO_INDICES = ("embedding", "nll_loss", "max_pool", "attention", "_to_copy")
+_measured: dict[str, int | None] = {}
+# Zeros are valid inputs for these too, and their scratch does not depend on the values.
+_ALSO_SAFE = (
+    "embedding_dense",
+    "_loss",
+    "binary_cross_entropy",
+    "sort",
+    "topk",
+    "_fft",
+    "index",
+    "rnn",
+)
 
 
 def channels_last(layout: Layout) -> Layout:
@@ -35,11 +44,13 @@ def channels_last(layout: Layout) -> Layout:
     return layout._replace(strides=tuple(strides))
 
 
-def workspace_of(node: fx.Node, layouts: Layouts, convs_are_channels_last: bool) -> int:
-    """Bytes above the op's inputs and outputs. Zero for ops that are not safe to try."""
+def workspace_of(node: fx.Node, layouts: Layouts, convs_are_channels_last: bool) -> int | None:
+    """Bytes above the op's inputs and outputs, or None if it cannot be tried."""
     outputs = tensors_in(layouts[node])
-    if not outputs or not _is_safe_to_try(node, layouts):
+    if not outputs or not node.all_input_nodes or op_name(node) == "copy_":
         return 0
+    if not _is_safe_to_try(node, layouts):
+        return None
     to_channels_last = convs_are_channels_last and "convolution" in op_name(node)
 
     def describe(source: fx.Node) -> Any:
@@ -51,14 +62,10 @@ def workspace_of(node: fx.Node, layouts: Layouts, convs_are_channels_last: bool)
     key = f"{node.target} {args} {kwargs} {torch.get_num_threads()}"
     if key not in _measured:
         try:
-            _measured[key] = _measure(node.target, args, kwargs, outputs[0].device)
-        except RuntimeError as error:
-            _measured[key] = 0
-            logger.warning(
-                "The predicted peak leaves out the scratch memory of %s, whose trial failed: %s",
-                node.target,
-                error,
-            )
+            _measured[key] = _measure(node.target, args, kwargs, outputs)
+        except (RuntimeError, IndexError, ValueError) as error:
+            _measured[key] = None
+            logger.info("Cannot measure the scratch memory of %s: %s", node.target, error)
     return _measured[key]
 
 
@@ -77,35 +84,31 @@ def _is_safe_to_try(node: fx.Node, layouts: Layouts) -> bool:
         return False
     if hazard_of(node) not in (None, Hazard.RANDOM):
         return False
-    inputs = [layout for source in node.all_input_nodes for layout in tensors_in(layouts[source])]
     if any(layout.device.type not in ("cpu", "cuda") for layout in tensors_in(layouts[node])):
         return False
     name = op_name(node)
-    if any(not x.dtype.is_floating_point and x.dtype != torch.bool for x in inputs):
-        return "bag" not in name and any(word in name for word in _TAKES_ZERO_INDICES)
-    return bool(inputs) and (has_flop_formula(node) or is_memory_bound(node))
+    return has_flop_formula(node) or is_memory_bound(node) or any(w in name for w in _ALSO_SAFE)
 
 
-def _measure(target: Any, args: Any, kwargs: Any, device: torch.device) -> int:
-    def zeros(arg: Any) -> Any:
+def _measure(target: Any, args: Any, kwargs: Any, outputs: list[Layout]) -> int:
+    device = outputs[0].device
+    # Pointwise ops may divide by an integer; all others may index with one.
+    fill = int(torch.Tag.pointwise in target.tags)
+
+    def made_up(arg: Any) -> Any:
         described = arg.described if isinstance(arg, _Tensor) else arg
         if not isinstance(described, Layout):
             return described
         shape, strides, dtype, on = described
-        flat = torch.zeros(described.bytes // dtype.itemsize, dtype=dtype, device=on)
+        flat = torch.full([described.bytes // dtype.itemsize], fill, dtype=dtype, device=on)
         return flat.as_strided(shape, strides)
 
     def trial() -> int:
         with real_tensors(), torch.random.fork_rng([device] if device.type == "cuda" else []):
-            real_args, real_kwargs = fx.node.map_aggregate((args, kwargs), zeros)
-            results: list[Any] = []
-
-            def call() -> None:
-                results[:] = [target(*real_args, **real_kwargs)]
-
+            real_args, real_kwargs = fx.node.map_aggregate((args, kwargs), made_up)
+            call = partial(target, *real_args, **real_kwargs)
             used = _cuda_bytes(call, device) if device.type == "cuda" else peak_bytes(call, device)
-            tensors = [leaf for leaf in tree_leaves(results) if isinstance(leaf, torch.Tensor)]
-            return max(used - sum(allocated_bytes(layout_of(tensor)) for tensor in tensors), 0)
+            return max(used - sum(map(allocated_bytes, outputs)), 0)
 
     if device.type == "cuda":
         return trial()
@@ -114,7 +117,7 @@ def _measure(target: Any, args: Any, kwargs: Any, device: torch.device) -> int:
         return pool.submit(trial).result()
 
 
-def _cuda_bytes(call: Callable[[], None], device: torch.device) -> int:
+def _cuda_bytes(call: Callable[[], object], device: torch.device) -> int:
     """All that a call requests. Unlike its peak, this needs no reset of the user's statistics."""
     call()  # The first call also pays for autotuning and for cuBLAS's lasting workspace.
     before = torch.cuda.memory_stats(device)["requested_bytes.all.allocated"]

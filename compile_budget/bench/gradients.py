@@ -105,7 +105,7 @@ def worst_difference(outcome: Outcome, reference: Outcome) -> tuple[float, str]:
         errors.append((_ratio(_norm(difference), max(norms.get(name, 0.0), floor)), name))
     for name, wanted in reference.others.items():
         given = outcome.others[name]
-        difference = torch.where(given == wanted, 0.0, given.double() - wanted.double())
+        difference = torch.where(given == wanted, 0.0, given * 1.0 - wanted * 1.0)
         errors.append(
             (_ratio(_norm(difference), max(_norm(wanted.nan_to_num(0, 0, 0)), _FLOOR)), name)
         )

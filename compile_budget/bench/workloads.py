@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map
 
 from compile_budget.bench import models
 from compile_budget.errors import UsageError
@@ -54,7 +55,7 @@ class Workload:
 
     @property
     def tensors(self) -> list[torch.Tensor]:
-        return [x for x in (*self.args, *self.kwargs.values()) if isinstance(x, torch.Tensor)]
+        return [x for x in tree_leaves((self.args, self.kwargs)) if isinstance(x, torch.Tensor)]
 
     @property
     def device(self) -> torch.device:
@@ -169,6 +170,6 @@ def _assemble(spec: str, parts: Any, sizing: Sizing) -> Workload:
     if spec.startswith("hf:"):
         model.train()
     if isinstance(inputs, Mapping):
-        return Workload(spec, model, (), {k: move(v) for k, v in inputs.items()}, loss_fn)
+        return Workload(spec, model, (), tree_map(move, dict(inputs)), loss_fn)
     args = inputs if isinstance(inputs, (tuple, list)) else (inputs,)
-    return Workload(spec, model, tuple(map(move, args)), {}, loss_fn)
+    return Workload(spec, model, tree_map(move, tuple(args)), {}, loss_fn)
