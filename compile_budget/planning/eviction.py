@@ -21,6 +21,7 @@ _LONGEST_CHAIN = 600
 _SMALL = 8
 # Values under this share of the peak are not worth a decision.
 _NEGLIGIBLE = 1 / 4096
+_EXACT_QUEUE = 1000
 _EVICTABLE = (Policy.FREE, Policy.RECOMPUTE)
 # A value and a time -> what remaking it then cost when it was last priced.
 Prices = dict[tuple[int, int], float]
@@ -107,6 +108,8 @@ class Evictor:
                 hope = seconds / (self.graph.sizes[gap.value] * span)
                 queue.append((hope, gap.first_slot - gap.next_slot, gap))
         heapq.heapify(queue)
+        # Each move makes every other score a little stale. Rescoring them all is quadratic.
+        staleness = 1.02 + max(len(queue) / _EXACT_QUEUE - 1, 0) * 0.4
 
         while queue and most_seconds > 0:
             _, tie, gap = heapq.heappop(queue)
@@ -115,12 +118,20 @@ class Evictor:
             excess = excess[excess > 0]
             if not excess.size:
                 continue
+            if len(queue) > _EXACT_QUEUE:
+                size = self.graph.sizes[gap.value]
+                hope = known.get((gap.value, gap.next_time), 0.0) / int(
+                    np.minimum(excess, size).sum()
+                )
+                if hope > max(queue[0][0], 0) * staleness:
+                    heapq.heappush(queue, (hope, tie, gap))
+                    continue
             move = self.price(gap, most_seconds)
             if move is None or self._backfires(move):
                 continue
             known[gap.value, gap.next_time] = move.seconds
             score = move.seconds / int(np.minimum(excess, move.freed).sum())
-            if queue and score > max(queue[0][0], 0) * 1.02:
+            if queue and score > max(queue[0][0], 0) * staleness:
                 heapq.heappush(queue, (score, tie, gap))
                 continue
             self._apply(move)

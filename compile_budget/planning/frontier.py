@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import cached_property
+from typing import NamedTuple
 
 from compile_budget.planning.eviction import Evictor, Prices
 from compile_budget.planning.mincut import cheapest_saved_set
@@ -18,12 +19,22 @@ from compile_budget.planning.simulator import Plan, Simulator
 
 # Memory can always be traded for more time, down to quadratic. The search stops here.
 MOST_SLOWDOWN = 2.0
-_FIRST_STEP = 0.25
-_LAST_STEP = 0.015
-_RESOLUTION = 0.01
 _MOST_BATCHES = 6
 _CUT_MARKUP = 1.2
 _SMALL_LIMITS = 8
+
+
+class _Pace(NamedTuple):
+    """Shares of the peak."""
+
+    first_step: float
+    last_step: float
+    resolution: float
+
+
+_FINE = _Pace(0.25, 0.015, 0.01)
+# Simulating a graph of this many ops, some fifty transformer blocks, is slow enough to ration.
+_LARGE_GRAPH, _COARSE = 6000, _Pace(0.45, 0.06, 0.04)
 
 
 def _faster(plan: Plan, rival: Plan, limit: int) -> Plan:
@@ -38,6 +49,7 @@ class Frontier:
         saved = cheapest_saved_set(graph, seconds_per_byte=0.25 / graph.rates.bytes)
         self._fastest = with_free_moves(simulator, plan_saving(simulator, saved), True)
         self._most_seconds = MOST_SLOWDOWN * self._fastest.seconds
+        self._pace = _COARSE if len(graph.ops) > _LARGE_GRAPH else _FINE
         self._rungs: list[Plan] = []
         self._descent = self._descend()
 
@@ -73,11 +85,11 @@ class Frontier:
         return self._bisect(self._rungs[place], self._rungs[place - 1], limit)
 
     def _descend(self) -> Iterator[Plan]:
-        plan, step = self._fastest, _FIRST_STEP
+        plan, step = self._fastest, self._pace.first_step
         yield plan
         prices: Prices = {}
-        cuts_help = True
-        while step > _LAST_STEP:
+        cuts_help = self._pace is _FINE
+        while step > self._pace.last_step:
             target = int(plan.peak * (1 - step))
             lower = self._lowered(plan, target, prices)
             if lower.peak > target:
@@ -105,7 +117,7 @@ class Frontier:
         """Only plans that peak between the two ends are taken, which keeps the answers in order."""
         low, high = fitting.peak, above.peak
         prices: Prices = {}
-        while high - low > max(high * _RESOLUTION, 1):
+        while high - low > max(high * self._pace.resolution, 1):
             middle = (low + high) // 2
             plan = self._lowered(above, middle, prices)
             if not fitting.peak < plan.peak <= middle:
