@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/train_llama.py
-	$(BIN)/compile-budget compare examples/train_llama.py:workload --budgets 0.4,0.1
+	$(BIN)/compile-budget compare examples/train_llama.py:workload --budgets 0.3 --rounds 15
 	$(BIN)/compile-budget dashboard --port $(PORT)
 
 test: lint

@@ -31,8 +31,9 @@ def peak_against_time(points: pd.DataFrame) -> Any:
     present = set(points["solver"])
     names = [name for name in _STYLES if name in present] + sorted(present - _STYLES.keys())
     colours, shapes, sizes = zip(*(_STYLES.get(name, _OTHER) for name in names), strict=True)
+    widest = 1.15 * points["peak"].max()  # leaves room for the last label
     base = alt.Chart(points).encode(
-        x=alt.X("peak:Q", title="Measured peak (MiB)", scale=alt.Scale(padding=40, domainMin=0)),
+        x=alt.X("peak:Q", title="Measured peak (MiB)", scale=alt.Scale(domain=[0, widest])),
         y=alt.Y("time:Q", title="Step time (ms)", scale=alt.Scale(zero=False, padding=24)),
     )
     colour = alt.Color("solver:N", scale=alt.Scale(domain=names, range=list(colours)), title=None)
@@ -42,7 +43,11 @@ def peak_against_time(points: pd.DataFrame) -> Any:
     marks = base.mark_point(strokeWidth=2, opacity=1).encode(
         color=colour,
         shape=alt.Shape("solver:N", scale=alt.Scale(domain=names, range=list(shapes)), title=None),
-        size=alt.Size("solver:N", scale=alt.Scale(domain=names, range=list(sizes)), legend=None),
+        size=alt.Size(
+            "solver:N",
+            scale=alt.Scale(type="ordinal", domain=names, range=list(sizes)),
+            legend=None,
+        ),
         tooltip=[
             "solver",
             "limit",

@@ -11,15 +11,15 @@ from . import chart_data, charts
 from .loading import as_text_cells, load, show_how_to_fill
 
 _COLUMNS = {
-    "solver": st.column_config.TextColumn("Solver"),
-    "limit": st.column_config.TextColumn("Budget"),
-    "peak": st.column_config.NumberColumn("Measured peak (MiB)", format="%.1f"),
-    "predicted": st.column_config.NumberColumn("Predicted peak (MiB)", format="%.1f"),
+    "solver": st.column_config.TextColumn("Solver", width=110),
+    "limit": st.column_config.TextColumn("Budget", width=90),
+    "peak": st.column_config.NumberColumn("Peak (MiB)", format="%.1f"),
+    "predicted": st.column_config.NumberColumn("Predicted (MiB)", format="%.1f"),
     "time": st.column_config.NumberColumn("Step (ms)", format="%.1f"),
     "ratio": st.column_config.NumberColumn("Time ratio", format="%.2f"),
-    "gradients": st.column_config.TextColumn("Gradients"),
-    "status": st.column_config.TextColumn("Status"),
-    "note": st.column_config.TextColumn("Note"),
+    "gradients": st.column_config.TextColumn("Gradients", width=110),
+    "status": st.column_config.TextColumn("Status", width=90),
+    "note": st.column_config.TextColumn("Note", width=220),
 }
 
 

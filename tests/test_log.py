@@ -111,6 +111,19 @@ def test_names_are_those_of_named_modules_however_the_code_reaches_them():
     assert set(decisions["module"]) == {"", "a-b"}
 
 
+class ReadsBuffer(nn.Linear):
+    @forwarded
+    def forward(self, x):
+        return super().forward((x + self.shift).tanh()).sum()
+
+
+def test_a_whole_model_needs_no_copy_of_its_buffers():
+    model = ReadsBuffer(4, 4)
+    model.register_buffer("shift", torch.ones(4))
+    budgeted(model, 0, solver="dp")(torch.ones(8, 4))
+    assert last_graph()["saved_bytes"] == 0
+
+
 def test_an_unwritable_folder_warns_and_training_goes_on(tmp_path, caplog):
     (tmp_path / "file").touch()
     model = nn.Linear(4, 4)

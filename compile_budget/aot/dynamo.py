@@ -53,8 +53,10 @@ def _compiled_model() -> nn.Module | None:
 def subject_of(module: fx.GraphModule, inputs: Sequence[Any]) -> Subject:
     tracer = getattr(tls, "current_tx", None)
     variables = tracer.f_locals if tracer else {}
-    # Dynamo wraps torch.nn's own modules in a function that calls them `fn`.
-    candidates = (variables.get("self"), variables.get("fn"))
+    # Dynamo's wrapper for torch.nn's own modules calls them `fn`, and a decorator gets `args`.
+    positional = variables.get("args")
+    first = positional[0] if isinstance(positional, tuple) and positional else None
+    candidates = (variables.get("self"), variables.get("fn"), first)
     traced = next((value for value in candidates if isinstance(value, nn.Module)), None)
     model = _compiled_model()
     model = traced if model is None else model
