@@ -61,7 +61,7 @@ def report(items: int, columns: int, solvers: tuple[str, ...], rounds: int) -> N
             seconds[solver].append(time.perf_counter() - start)
     best = sum(values[index] for index in chosen[HIRSCHBERG])
     for solver in solvers:
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
+        with multiprocessing.get_context("forkserver").Pool(1) as pool:
             ram = pool.apply(ram_mib, (solver, items, columns))
         ratios = sorted(np.divide(seconds[solver], seconds[HIRSCHBERG]))
         value = sum(values[index] for index in chosen[solver]) / best
@@ -77,6 +77,7 @@ def report(items: int, columns: int, solvers: tuple[str, ...], rounds: int) -> N
 
 def main() -> None:
     torch.set_num_threads(1)
+    multiprocessing.set_forkserver_preload(["torch._functorch._activation_checkpointing.knapsack"])
     print("| items | columns | solver | ms | vs our hirschberg (range) | RAM, MiB | value | over |")
     print("| --- " * 8 + "|")
     for solver in KNAPSACKS:

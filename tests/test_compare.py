@@ -1,6 +1,7 @@
 import signal
 import subprocess
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -94,7 +95,9 @@ def test_ctrl_c_keeps_what_was_measured(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=":")
     budgets = ",".join(str(step / 200) for step in range(200))
     command = [*CLI, "compare", *QUICK, "support:mlp_workload", f"--budgets={budgets}"]
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+    # A shell's background job ignores Ctrl-C, and so would its children.
+    hear_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, preexec_fn=hear_ctrl_c)
     deadline = time.monotonic() + 200
     while len(list(Path("compile_budget_logs/measurements").glob("[!.]*"))) < 3:
         assert time.monotonic() < deadline

@@ -12,6 +12,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.debugging import boxed_nop
 from torch._functorch import config as aot_config
 from torch._guards import TracingContext
+from torch._higher_order_ops.invoke_subgraph import invoke_subgraph
 from torch._inductor import config as inductor_config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.cpp_builder import get_cpp_compiler
@@ -124,6 +125,12 @@ class _InductorRun:
         return compiled
 
     def _compile_half(self, module: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
+        # Around a nested region, Inductor's in-place writes give wrong gradients, budget or not.
+        nested = module.graph.find_nodes(op="call_function", target=invoke_subgraph)
+        with inductor_config.patch({"inplace_buffers": False} if nested else {}):
+            return self._lower(module, inputs, **kwargs)
+
+    def _lower(self, module: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
         is_backward = bool(kwargs.get("is_backward"))
         if not is_backward and not kwargs.get("is_inference"):
             _save_inputs_as_they_are(module.graph)
