@@ -82,8 +82,10 @@ def main() -> None:
     print("| --- " * 8 + "|")
     for solver in KNAPSACKS:
         solve(solver, *instance(20, 100))
-    for items in (50, 2000, 20_000):
+    for items in (50, 2000):
         report(items, COLUMNS, KNAPSACKS, ROUNDS)
+    # Both integer programs are too slow for this many items.
+    report(20_000, COLUMNS, tuple(solver for solver in KNAPSACKS if "ilp" not in solver), 1)
     report(2000, 1_000_000, (HIRSCHBERG,), 1)
 
 
