@@ -30,6 +30,10 @@ _SETUP = {
     "recomputed_flops": _FLOAT,
     "plan_seconds": _FLOAT,
 }
+_OF_A_STEP = (
+    *("created", "model", "solver", "peak_memory", "compiler", "device", "torch_version"),
+    *("fits", "predicted_peak_bytes"),
+)
 _COLUMNS = {
     "graphs": _GRAPH
     | _SETUP
@@ -45,6 +49,22 @@ _COLUMNS = {
         "knapsack_capacity": _INT,
         "approximate": _BOOL,
         "plan_hash": _TEXT,
+        "shapes": _TEXT,
+        "planned_for": _TEXT,
+        "step_id": _TEXT,
+        "note": _TEXT,
+    },
+    "steps": {"run_id": _TEXT, "step_id": _TEXT}
+    | {column: _SETUP[column] for column in _OF_A_STEP}
+    | {
+        "rank": _INT,
+        "plain_peak_bytes": _INT,
+        "estimated_seconds": _FLOAT,
+        "recompute_seconds": _FLOAT,
+        "graphs": _INT,
+        "calls": _INT,
+        "graph_ids": _TEXTS,
+        "note": _TEXT,
     },
     "decisions": _GRAPH
     | {
@@ -99,6 +119,7 @@ _COLUMNS = {
         "gradient_check": _TEXT,
         "gradient_error": _FLOAT,
         "same_plan_as": _TEXT,
+        "step_id": _TEXT,
         "graph_ids": _TEXTS,
     },
 }
