@@ -33,12 +33,19 @@ def serve(log_dir: Path, port: int) -> None:
         "--server.fileWatcherType=none",
         "--browser.gatherUsageStats=false",
         "--client.toolbarMode=minimal",
+        "--client.showErrorLinks=false",
+        "--runner.magicEnabled=false",
+        "--theme.light.primaryColor=#0f6cb0",
+        "--theme.dark.primaryColor=#4aa3e8",
+        "--theme.baseFontSize=15",
+        "--theme.metricValueFontSize=1.6rem",
+        *(f"--theme.headingFontSizes={size}rem" for size in (1.8, 1.5, 1.2)),
     ]
     app = str(files("compile_budget.dashboard") / "app.py")
     command = [
         sys.executable,
         "-m",
-        "streamlit",
+        "compile_budget.dashboard.server",
         "run",
         *settings,
         app,

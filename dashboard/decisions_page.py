@@ -2,69 +2,186 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 import pandas as pd
 import streamlit as st
 
-from compile_budget.units import MIB, format_bytes
+from compile_budget.log.plans import is_planned, predicted_time_ratio
+from compile_budget.log.reader import Log
+from compile_budget.log.schema import SCHEMAS, Row
+from compile_budget.units import format_bytes
 
-from . import chart_data
-from .loading import as_text_cells, load, show_how_to_fill
+from . import plan_charts, plan_data, widgets
+from .tables import unit_for
+from .widgets import chart, number_column, text_column
 
-_DECISIONS = ["saved", "recomputed", "dropped", "input"]
-_COLUMNS = {
-    "node": st.column_config.TextColumn("Node", width=110),
-    "decision": st.column_config.TextColumn("Decision", width=95),
-    "mib": st.column_config.NumberColumn("Size (MiB)", format="%.3f"),
-    "module": st.column_config.TextColumn("Module", width=260),
-    "reason": st.column_config.TextColumn("Reason", width=480),
-    "op": st.column_config.TextColumn("Op"),
-    "ms": st.column_config.NumberColumn("Estimated time (ms)", format="%.3f"),
-    "shape": st.column_config.TextColumn("Shape"),
-    "dtype": st.column_config.TextColumn("Dtype"),
-    "source": st.column_config.TextColumn("Source", width="large"),
-}
+_DECISIONS = ("saved", "recomputed", "dropped", "input")
+_TALLEST_MAP = 560
+_MOST_STARTS_NAMED = 12
 
 
-def show(log_dir: Path) -> None:
-    st.header("Saved or recomputed")
-    graphs = load(log_dir, "graphs")
-    if graphs.empty:
-        show_how_to_fill(log_dir, "compiled graphs")
+def show(log: Log) -> None:
+    plans = widgets.logged_plans(log)
+    if not plans:
+        widgets.show_how_to_fill(log, "This log has no plans yet.")
         return
-    models = graphs.sort_values("created", ascending=False)["model"].unique()
-    left, right = st.columns([1, 2])
-    graphs = graphs[graphs["model"] == left.selectbox("Model", models)]
-    labels = chart_data.graph_labels(graphs)
-    graph_id = right.selectbox("Plan", list(labels), format_func=labels.__getitem__)
-    _show_totals(graphs[graphs["graph_id"] == graph_id].iloc[0])
-    _show_table(load(log_dir, "decisions", graph_id).sort_values("position"))
+    plan = widgets.pick_plan(plans)
+    if not is_planned(plan):
+        st.warning("The planner failed on this graph, so it has no decisions.")
+        st.text(plan["note"] or "")
+        return
+    _show_totals(plan)
+    left, right = st.columns([3, 2], gap="medium")
+    with left:
+        _show_timeline(plan, log.details("timelines", plan["graph_id"]))
+    with right:
+        _show_peak(log.details("peaks", plan["graph_id"]))
+    decisions = log.details("decisions", plan["graph_id"])
+    if decisions.empty:
+        st.warning("The log has no readable decisions for this plan.")
+        return
+    nodes = plan_data.nodes_frame(decisions)
+    _show_nodes(plan, nodes, _show_map(plan, nodes))
 
 
-def _show_totals(graph: pd.Series) -> None:
-    figures = {
-        "Saved for backward": format_bytes(int(graph["saved_bytes"])),
-        "Predicted peak": format_bytes(int(graph["predicted_peak_bytes"])),
-        "Estimated extra time": f"{graph['recompute_seconds'] * 1e3:.1f} ms",
-        "Fits the budget": "yes" if graph["fits"] else "no",
+def _show_totals(plan: Row) -> None:
+    peak, saved, time, fits = st.columns(4)
+    for place, title, size, plain in (
+        (peak, "Predicted peak", plan["predicted_peak_bytes"], plan["plain_peak_bytes"]),
+        (saved, "Saved for backward", plan["saved_bytes"], plan["plain_saved_bytes"]),
+    ):
+        share = f"{size / plain:.0%} of plain compile's" if plain else None
+        place.metric(title, format_bytes(size), share, "off", delta_arrow="off")
+    extra = f"{plan['recompute_seconds'] * 1e3:,.1f} ms above plain compile"
+    ratio = f"{predicted_time_ratio(plan):.2f}"
+    time.metric("Predicted time ratio", ratio, extra, "off", delta_arrow="off")
+    fits.metric("Budget", plan_data.verdict(plan))
+    if plan["note"]:
+        st.container(border=True).text(plan["note"])
+    if plan["step_id"]:
+        st.caption("This graph is one part of a step with a single limit. Figures are its own.")
+
+
+def _show_timeline(plan: Row, timeline: pd.DataFrame) -> None:
+    st.subheader("Memory through the step", anchor=False)
+    if timeline.empty:
+        st.warning("The log has no readable timeline for this plan.")
+        return
+    unit = unit_for([plan["predicted_peak_bytes"]])
+    steps = plan_data.timeline_steps(timeline, unit)
+    lines = plan_data.reference_lines(plan, unit)
+    top = plan_charts.highest(steps, lines)
+    chart(plan_charts.timeline(steps, lines, unit, top))
+    if (lines["size"] > top).any():
+        st.caption(f"The dashed line is off the chart, at {lines['size'].max():,.1f} {unit.name}.")
+
+
+def _show_peak(peaks: pd.DataFrame) -> None:
+    st.subheader("Live at the peak ▼", anchor=False)
+    unit = unit_for(peaks["bytes"].nlargest(1))
+    columns = {
+        "node": text_column("Tensor", 90),
+        "size": number_column(unit.name, "%.2f", 60),
+        "kind": text_column("Kind", 90),
+        "module": text_column("Module"),
     }
-    for column, (label, figure) in zip(st.columns(len(figures)), figures.items(), strict=True):
-        column.metric(label, figure)
+    peaks = peaks.sort_values("bytes", ascending=False, kind="stable")
+    widgets.table(peaks.assign(size=peaks["bytes"] / unit.bytes), columns, tallest=308)
+    st.caption(f"{len(peaks):,} tensors, {format_bytes(int(peaks['bytes'].sum()))} in all.")
 
 
-def _show_table(decisions: pd.DataFrame) -> None:
-    left, middle, right = st.columns(3)
-    kinds = left.multiselect("Decision", _DECISIONS, default=_DECISIONS[:2])
-    ops = middle.multiselect("Op", sorted(decisions["op"].unique()), placeholder="All ops")
-    text = right.text_input("Search", placeholder="Node, module, source line or reason")
-    rows = chart_data.filtered(decisions, kinds, ops, text)
-    if st.toggle("Hide views and other nodes that own no memory", value=True):
-        rows = rows[rows["bytes"] > 0]
-    st.caption(
-        f"{len(rows):,} of {len(decisions):,} nodes, {format_bytes(int(rows['bytes'].sum()))}"
+def _show_map(plan: Row, nodes: pd.DataFrame) -> tuple[str, str] | None:
+    """Returns the layer and op that were clicked."""
+    unit = unit_for(nodes["bytes"][nodes["decision"].isin(_DECISIONS[:2])].nlargest(1))
+    cells = plan_data.layer_map(nodes, unit)
+    if cells.empty:
+        return None
+    st.subheader("Saved or recomputed, by layer and op", anchor=False)
+    st.caption(f"Figures are {unit.name}. Click a cell to list its nodes, and beside it to let go.")
+    spec = plan_charts.layer_map(cells, unit)
+    scrolls = spec["height"] > _TALLEST_MAP
+    with st.container(height=_TALLEST_MAP if scrolls else "content", border=False):
+        event = chart(spec, on_select="rerun", key=f"map {plan['graph_id']}")
+    clicked = event.selection.get(plan_charts.CELL)
+    return (clicked[0]["layer"], clicked[0]["column"]) if clicked else None
+
+
+def _show_nodes(plan: Row, nodes: pd.DataFrame, cell: tuple[str, str] | None) -> None:
+    st.subheader("Nodes", anchor=False)
+    places = st.columns([7, 5, 7, 4], vertical_alignment="bottom")
+    filters = plan_data.Filters(
+        places[0].multiselect("Decision", _DECISIONS, _DECISIONS[:2], placeholder="All decisions"),
+        places[1].multiselect("Op", sorted(nodes["family"].unique()), placeholder="All ops"),
+        places[2].text_input("Search", placeholder="Node, op, module, source line or reason"),
+        places[3].toggle("Hide views", True, help="Views and other nodes that own no memory."),
+        cell,
     )
-    rows = rows.assign(mib=rows["bytes"] / MIB, ms=rows["estimated_seconds"] * 1e3)
-    st.dataframe(
-        as_text_cells(rows[list(_COLUMNS)]), column_config=_COLUMNS, hide_index=True, height=520
+    rows = plan_data.filtered(nodes, filters)
+    unit = unit_for(rows["bytes"].nlargest(1))
+    left, right = st.columns([11, 9], gap="medium")
+    with left:
+        columns = {
+            "node": text_column("Node", 110),
+            "family": text_column("Op", 100),
+            "decision": text_column("Decision", 95),
+            "size": number_column(unit.name, "%.2f", 60),
+            "module": text_column("Module"),
+        }
+        event = widgets.table(
+            rows.assign(size=rows["bytes"] / unit.bytes),
+            columns,
+            tallest=488,
+            on_select="rerun",
+            selection_mode="single-cell",
+            key=f"nodes {plan['graph_id']} {hash(repr(filters))}",
+        )
+        count, button = st.columns([5, 2], vertical_alignment="center")
+        where = f", in {cell[0]} and {cell[1]}" if cell else ""
+        size = format_bytes(int(rows["bytes"].sum()))
+        count.text(f"{len(rows):,} of {len(nodes):,} nodes, {size}{where}")
+        widgets.download(button, rows[SCHEMAS["decisions"].names], "decisions.csv")
+    with right.container(border=True, key="node"):
+        if rows.empty:
+            st.caption("No node matches these filters.")
+        else:
+            clicked = event.selection.cells
+            _show_node(nodes, rows.iloc[clicked[0][0] if clicked else 0])
+
+
+def _show_node(nodes: pd.DataFrame, node: pd.Series) -> None:
+    st.caption("Click any row to see its node here.")
+    cost = f"{node['estimated_seconds'] * 1e3:.3g} ms, estimated"
+    if node["recomputations"]:
+        cost += f"; runs {node['recomputations'] + 1} times in a step"
+    facts = {
+        "Node": f"{node['node']} = {node['op']}",
+        "Module": node["module"] or "unknown",
+        "Shape": f"{node['shape']} {node['dtype']}, {format_bytes(int(node['bytes']))}",
+        "Cost": cost if node["cost_known"] else "unknown, so taken to be high",
+        "Decision": f"{node['decision']}: {node['reason']}",
+        "Source": node["source"] or "unknown",
+    }
+    with st.container(gap="xxsmall"):
+        for title, fact in facts.items():
+            with st.container(horizontal=True, wrap=False):
+                st.markdown(f"**{title}**", width=70)
+                st.text(fact, width="stretch")
+    if node["decision"] != "input":
+        _show_chain(plan_data.recompute_chain(nodes, node["node"]))
+
+
+def _show_chain(chain: plan_data.Chain) -> None:
+    ops = chain.rerun[(chain.rerun["bytes"] > 0) | (chain.rerun["estimated_seconds"] > 0)]
+    starts = chain.starts_from["node"].tolist()
+    if len(starts) > _MOST_STARTS_NAMED:
+        starts[_MOST_STARTS_NAMED:] = [f"and {len(starts) - _MOST_STARTS_NAMED:,} more"]
+    st.text(
+        f"Recomputing it runs {len(ops):,} op{'' if len(ops) == 1 else 's'} in an estimated "
+        f"{ops['estimated_seconds'].sum() * 1e3:.3g} ms, from {', '.join(starts) or 'nothing'}."
     )
+    if len(ops) > 1:
+        columns = {
+            "node": text_column("Chain", 100),
+            "ms": number_column("ms", "%.3f", 60),
+            "module": text_column("Module"),
+        }
+        widgets.table(ops.assign(ms=ops["estimated_seconds"] * 1e3), columns, tallest=218)

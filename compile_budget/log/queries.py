@@ -1,16 +1,18 @@
-"""Read the log. The command line and the dashboard both come through here."""
+"""Whole tables, and the words for what a row asked for."""
 
 from __future__ import annotations
 
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from compile_budget.log.schema import SCHEMAS, VERSION, VERSION_KEY
+from compile_budget.log.reader import UnreadableFileError, files_of, read_file
+from compile_budget.log.schema import SCHEMAS
+from compile_budget.solvers import HIRSCHBERG
 from compile_budget.units import format_bytes
 
 
@@ -20,21 +22,13 @@ class Table:
     skipped: list[str]  # one sentence for each file that could not be read
 
 
-def read_table(log_dir: Path, table: str, graph_id: str | None = None) -> Table:
-    schema = SCHEMAS[table]
-    only = None if graph_id is None else [("graph_id", "==", graph_id)]
-    parts, skipped = [schema.empty_table()], []
-    for path in sorted((log_dir / table).glob("[!._]*.parquet")):
+def read_table(log_dir: Path, table: str) -> Table:
+    parts, skipped = [SCHEMAS[table].empty_table()], []
+    for entry in files_of(log_dir, table):
         try:
-            version = int((pq.read_schema(path).metadata or {}).get(VERSION_KEY, 0))
-            if version > VERSION:
-                skipped.append(f"{path} has format {version}. Upgrade compile_budget to read it.")
-            elif version < 1:
-                skipped.append(f"{path} was not written by compile_budget.")
-            else:
-                parts.append(pq.read_table(path, schema=schema, filters=only))
-        except (OSError, ValueError, pa.ArrowException) as error:
-            skipped.append(f"{path} is damaged: {error}")
+            parts.append(read_file(entry.path, table))
+        except UnreadableFileError as error:
+            skipped.append(str(error))
     return Table(pa.concat_tables(parts).to_pandas(), skipped)
 
 
@@ -43,3 +37,15 @@ def limit_label(budget: Any, peak_memory: Any) -> str:
     if pd.notna(peak_memory):
         return format_bytes(int(peak_memory))
     return f"{budget:g}" if pd.notna(budget) else ""
+
+
+def short_name(text: str) -> str:
+    return text.replace(HIRSCHBERG, "hirschberg")
+
+
+def setting_label(solver: str, budget: Any, peak_memory: Any) -> str:
+    return f"{short_name(solver)} {limit_label(budget, peak_memory)}".strip()
+
+
+def command_that_fills(log_dir: Path) -> str:
+    return f"compile-budget compare gpt2 --log-dir {shlex.quote(str(log_dir.absolute()))}"

@@ -1,0 +1,64 @@
+"""Logged plans, with the verdicts on their whole steps applied."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from compile_budget.log.schema import Row
+
+_STEP_MISSES = "The whole step does not fit its limit."
+
+
+def newest_first(rows: Iterable[Row]) -> list[Row]:
+    return sorted(rows, key=lambda row: row["created"], reverse=True)
+
+
+def graph_plans(graphs: Sequence[Row], steps: Sequence[Row]) -> list[Row]:
+    """`graphs` rows, newest first. None fits if a `steps` row says that its step does not."""
+    of_graph: dict[str, str] = {}
+    of_step: dict[str, str] = {}
+    for step in steps:
+        if step["fits"] is False:
+            note = step["note"] or _STEP_MISSES
+            of_graph |= dict.fromkeys(step["graph_ids"] or (), note)
+            if step["step_id"]:
+                of_step[step["step_id"]] = note
+    plans = []
+    for graph in newest_first(graphs):
+        note = of_graph.get(graph["graph_id"]) or of_step.get(graph["step_id"])
+        plans.append(_overruled(graph, note) if note else graph)
+    return plans
+
+
+def step_plans(steps: Sequence[Row], plans: Sequence[Row]) -> list[Row]:
+    """The `steps` rows that have figures. None fits if one of its graphs was overruled later."""
+    notes = defaultdict(list)
+    for plan in plans:
+        if plan["step_id"] and not plan["fits"] and plan["note"]:
+            notes[plan["step_id"]].append(plan["note"])
+    planned = newest_first(step for step in steps if step["predicted_peak_bytes"] is not None)
+    return [
+        _overruled(step, notes[step["step_id"]][0])
+        if step["fits"] and step["step_id"] in notes
+        else step
+        for step in planned
+    ]
+
+
+def _overruled(row: Row, note: str) -> Row:
+    notes = dict.fromkeys(filter(None, (row["note"], note)))
+    return row | {"fits": False, "note": " ".join(notes)}
+
+
+def is_planned(plan: Row) -> bool:
+    """After a planner failure a row has a note and no figures."""
+    return plan["predicted_peak_bytes"] is not None
+
+
+def predicted_time_ratio(plan: Row) -> float | None:
+    """The cost model's step time, as a multiple of plain compile's."""
+    if plan["estimated_seconds"] is None or plan["recompute_seconds"] is None:
+        return None
+    plain_seconds = plan["estimated_seconds"] - plan["recompute_seconds"]
+    return plan["estimated_seconds"] / plain_seconds if plain_seconds > 0 else 1.0

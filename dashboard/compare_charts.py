@@ -1,0 +1,138 @@
+"""The Compare page's charts."""
+
+from __future__ import annotations
+
+import pandas as pd
+
+from compile_budget.log.schema import CHECKPOINT, PLAIN
+
+from .compare_data import point_labels
+from .tables import Unit
+from .vega import ALERT, GREY, Spec, category, figure, layer, number, solver_colour, solver_marks
+
+_RING = {"type": "point", "shape": "circle", "filled": False, "opacity": 1, "strokeWidth": 1.5}
+_DASHED = {"type": "rule", "strokeDash": [5, 4], "color": GREY}
+_LABEL = {"type": "text", "align": "left", "color": GREY, "fontSize": 12}
+_ROW_HEIGHT = 64
+
+
+def _tooltip(unit: Unit) -> list[Spec]:
+    return [
+        category("setting", "Setting"),
+        category("basis", "Figures"),
+        number("peak", f"Peak ({unit.name})", format=",.2f"),
+        number("time", "Time ratio", format=".2f"),
+    ]
+
+
+def _peak_title(points: pd.DataFrame, unit: Unit) -> str:
+    kind = "Measured peak" if points["measured"].all() else "Peak"
+    return f"{kind if points['measured'].any() else 'Predicted peak'} ({unit.name})"
+
+
+def peak_against_time(
+    points: pd.DataFrame, unit: Unit, limit: float | None, time_reference: str
+) -> Spec:
+    widest = 1.14 * points["peak"].max()  # leaves room for the last label
+    x = number("peak", _peak_title(points, unit), scale={"domain": [0, widest], "nice": False})
+    y = number(
+        "time",
+        f"Step time, as a ratio to {time_reference}",
+        scale={"zero": False, "padding": 26, "nice": False},
+        axis={"format": ".2f"},
+    )
+    frontier = {"type": "line", "interpolate": "step-after", "color": GREY, "strokeWidth": 1}
+    layers = [
+        layer("points", frontier | {"opacity": 0.7}, "datum.on_frontier", x=x, y=y),
+        layer(
+            "points",
+            {"type": "rule", "opacity": 0.4, "strokeWidth": 1.5},
+            "datum.measured",
+            x=x,
+            y=y | {"field": "time_q1"},
+            y2={"field": "time_q3"},
+            color=solver_colour(points["solver"]),
+        ),
+        layer("points", _RING | {"size": 640, "color": GREY}, "datum.winner", x=x, y=y),
+        solver_marks("points", points["solver"], x=x, y=y, tooltip=_tooltip(unit)),
+        layer("labels", _LABEL | {"dx": 14, "dy": -9}, x=x, y=y, text=category("setting")),
+    ]
+    datasets = {"points": points, "labels": point_labels(points)}
+    if limit is not None and limit < widest:
+        datasets["limit"] = pd.DataFrame({"peak": [limit]})
+        caption = {"color": ALERT, "dx": 5, "baseline": "top", "text": "limit"}
+        layers += [
+            layer("limit", _DASHED | {"color": ALERT}, x=x),
+            layer("limit", _LABEL | caption, x=x, y={"value": 0}),
+        ]
+    return figure(layers, 430, **datasets)
+
+
+def peak_against_budget(points: pd.DataFrame, budget: str, unit: Unit) -> Spec:
+    """`budget` is the column for the x axis: `share` or `limit`."""
+    asked = points.dropna(subset=[budget])
+    title = "Budget (share)" if budget == "share" else f"Limit ({unit.name})"
+    x = number(budget, title, scale={"padding": 14, "zero": False, "nice": False})
+    y = number("peak", _peak_title(asked, unit))
+    colour = solver_colour(asked["solver"])
+    line = {"type": "line", "strokeWidth": 1.5, "opacity": 0.7}
+    layers = [
+        layer("asked", line, "datum.measured", x=x, y=y, color=colour),
+        layer("asked", line | {"strokeDash": [3, 3]}, "!datum.measured", x=x, y=y, color=colour),
+        layer("asked", _RING | {"size": 420, "color": ALERT}, "datum.backfires", x=x, y=y),
+        solver_marks("asked", asked["solver"], 0.7, x=x, y=y, tooltip=_tooltip(unit)),
+    ]
+    baselines = points[points["solver"].isin([PLAIN, CHECKPOINT])]
+    if len(baselines):
+        caption = {"align": "right", "baseline": "bottom", "dy": -3}
+        layers[:0] = [
+            layer("baselines", _DASHED, y=y),
+            layer(
+                "baselines", _LABEL | caption, x={"value": "width"}, y=y, text=category("setting")
+            ),
+        ]
+    return figure(layers, 330, asked=asked, baselines=baselines)
+
+
+def predicted_against_measured(errors: pd.DataFrame, unit: Unit) -> Spec:
+    top = 1.08 * errors[["measured_peak", "predicted_peak"]].max().max()
+    scale = {"domain": [0, top], "nice": False}
+    x = number("measured_peak", f"Measured peak ({unit.name})", scale=scale)
+    y = number("predicted_peak", f"Predicted peak ({unit.name})", scale=scale)
+    tooltip = [*_tooltip(unit), number("error", "Prediction's error", format="+.1%")]
+    layers = [
+        layer("diagonal", _DASHED | {"type": "line", "strokeWidth": 1}, x=x, y=y),
+        solver_marks("errors", errors["solver"], 0.7, x=x, y=y, tooltip=tooltip),
+    ]
+    diagonal = pd.DataFrame({"measured_peak": [0, top], "predicted_peak": [0, top]})
+    return figure(layers, 330, errors=errors, diagonal=diagonal)
+
+
+def across_models(best: pd.DataFrame, field: str, title: str) -> Spec:
+    models = list(best["model"].unique())
+    x = number(
+        field,
+        title,
+        scale={"zero": field == "peak_ratio", "padding": 18, "nice": False},
+        axis={"format": ".2f", "grid": True},
+    )
+    # The end of a long name, such as a path, is the part that tells models apart.
+    axis: Spec = {"labelExpr": "truncate(datum.label, 26, 'left')", "labelLimit": 220}
+    axis |= {"grid": True, "tickBand": "extent"}
+    y = category("model", sort=models, axis=axis, scale={"paddingInner": 0.25, "paddingOuter": 0.1})
+    offset = category("solver", sort=solver_colour(best["solver"])["scale"]["domain"])
+    tooltip = [
+        category("model", "Model"),
+        category("setting", "Setting"),
+        category("conditions", "Conditions"),
+        number("peak_ratio", "Peak ratio", format=".2f"),
+        number("time", "Time ratio", format=".2f"),
+    ]
+    place = {"x": x, "y": y, "yOffset": offset}
+    layers = [
+        layer("plain", _DASHED, x=x),
+        layer("best", _RING | {"size": 380, "color": GREY}, "datum.winner", **place),
+        solver_marks("best", best["solver"], 0.7, **place, tooltip=tooltip),
+    ]
+    height = 120 + _ROW_HEIGHT * len(models)
+    return figure(layers, height, best=best, plain=pd.DataFrame({field: [1.0]}))

@@ -1,0 +1,119 @@
+"""Two plans of one graph, side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import pandas as pd
+import streamlit as st
+
+from compile_budget.log.reader import Log
+from compile_budget.log.schema import Row
+from compile_budget.units import format_bytes
+
+from . import diff_data, plan_charts, plan_data, widgets
+from .tables import unit_for
+from .widgets import chart, number_column, text_column
+
+_FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
+    "predicted_peak": ("Predicted peak", lambda size: format_bytes(int(size))),
+    "saved": ("Saved for backward", lambda size: format_bytes(int(size))),
+    "predicted_seconds": ("Predicted time", lambda seconds: f"{seconds * 1e3:,.1f} ms"),
+    "measured_peak": ("Measured peak", lambda size: format_bytes(int(size))),
+    "measured_time": ("Measured time ratio", "{:.2f}".format),
+}
+
+
+def show(log: Log) -> None:
+    plans = diff_data.with_a_partner(widgets.logged_plans(log))
+    if not plans:
+        lack = "A diff needs two plans of one graph, on one device and at one size."
+        widgets.show_how_to_fill(log, lack, "--solvers peak --budgets 0.5,0.2")
+        return
+    left, middle, right = st.columns([3, 5, 5])
+    model = widgets.pick_model(left, [plan["model"] for plan in plans])
+    plans = [plan for plan in plans if plan["model"] == model]
+    a = widgets.pick(middle, "Plan A", plan_data.plan_labels(plans), "plan")
+    b = widgets.pick(right, "Plan B", plan_data.plan_labels(diff_data.partners(a, plans)), "other")
+    _show_figures(a, b, log.rows("measurements"))
+    _show_timelines(log, a, b)
+    decisions = [log.details("decisions", plan["graph_id"]) for plan in (a, b)]
+    if any(rows.empty for rows in decisions):
+        st.warning("The log has no readable decisions for one of these plans.")
+        return
+    _show_flips(diff_data.flips(*map(plan_data.nodes_frame, decisions)))
+
+
+def _show_figures(a: Row, b: Row, measurements: Sequence[Row]) -> None:
+    before, after = (diff_data.figures(plan, measurements) for plan in (a, b))
+    for place, (name, (title, write)) in zip(st.columns(5), _FIGURES.items(), strict=True):
+        old, new = before[name], after[name]
+        if old is None or new is None:
+            continue
+        is_changed = write(old) != write(new)
+        change = f"{new / old - 1:+.1%}" if old and is_changed else None
+        place.metric(
+            f"{title} of B",
+            write(new),
+            change or ("more" if is_changed else "same"),
+            "inverse" if is_changed else "off",
+            delta_arrow="auto" if is_changed else "off",
+            delta_description=f"A: {write(old)}",
+        )
+
+
+def _show_timelines(log: Log, a: Row, b: Row) -> None:
+    timelines = [log.details("timelines", plan["graph_id"]) for plan in (a, b)]
+    if any(timeline.empty for timeline in timelines):
+        st.warning("The log has no readable timeline for one of these plans.")
+        return
+    unit = unit_for(plan["predicted_peak_bytes"] for plan in (a, b))
+    steps = [plan_data.timeline_steps(timeline, unit) for timeline in timelines]
+    lines = [plan_data.reference_lines(plan, unit) for plan in (a, b)]
+    lines = [each[each["is_limit"]] for each in lines]
+    top = max(map(plan_charts.highest, steps, lines))
+    for index, place in enumerate(st.columns(2, gap="medium")):
+        plan = (a, b)[index]
+        with place:
+            st.text(f"{'AB'[index]}: {plan_data.label_of(plan)}, {plan_data.verdict(plan)}")
+            chart(plan_charts.timeline(steps[index], lines[index], unit, top))
+            if plan["note"]:
+                st.text(plan["note"])
+
+
+def _show_flips(flips: pd.DataFrame) -> None:
+    st.subheader("Nodes that flipped", anchor=False)
+    if flips.empty:
+        st.info("Both plans save and recompute the same nodes.")
+        return
+    change = flips["saved_bytes_change"]
+    summary, button = st.columns([6, 1], vertical_alignment="center")
+    summary.text(
+        f"{len(flips):,} nodes differ. B saves {(change > 0).sum():,} that A does not "
+        f"({format_bytes(int(change[change > 0].sum()))}), and A saves {(change < 0).sum():,} that "
+        f"B does not ({format_bytes(int(-change[change < 0].sum()))})."
+    )
+    widgets.download(button, flips, "flips.csv")
+    unit = unit_for(change.abs().nlargest(1))
+    left, right = st.columns([13, 7], gap="medium")
+    columns = {
+        "node": text_column("Node", 95),
+        "a": text_column("In A"),
+        "b": text_column("In B"),
+        "size": number_column(f"Saved ({unit.name})", "%+.2f", 90),
+        "ms": number_column("Time (ms)", "%+.3f", 80),
+        "module": text_column("Module"),
+    }
+    shown = flips.assign(
+        a=diff_data.with_reruns(flips["decision_a"], flips["recomputations_a"]),
+        b=diff_data.with_reruns(flips["decision_b"], flips["recomputations_b"]),
+        size=change.where(change != 0) / unit.bytes,
+        ms=flips["seconds_change"].where(flips["seconds_change"] != 0) * 1e3,
+    )
+    with left:
+        widgets.table(shown, columns, tallest=428)
+        st.caption("Changes are from A to B. Times are the cost model's, for each op on its own.")
+    totals = diff_data.saved_change_by_op(flips, unit)
+    if len(totals):
+        with right:
+            chart(plan_charts.flips_by_op(totals, unit))

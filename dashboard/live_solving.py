@@ -1,0 +1,123 @@
+"""Run each knapsack solver in a child process, where its RAM shows and it can be stopped."""
+
+from __future__ import annotations
+
+import multiprocessing
+import resource
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing import forkserver
+from multiprocessing.connection import Connection, wait
+
+import psutil
+
+from compile_budget.errors import UsageError
+from compile_budget.solvers import OWN_KNAPSACKS
+from compile_budget.units import MIB, format_bytes
+
+MOST_RAM = 512 * MIB
+_POLL_SECONDS = 0.02
+_MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
+_CONTEXT = multiprocessing.get_context("forkserver")
+
+
+@dataclass(frozen=True)
+class Instance:
+    weights: Sequence[int]
+    values: Sequence[float]
+    capacity: int
+
+
+@dataclass(frozen=True)
+class Outcome:
+    solver: str
+    value: float | None = None
+    weight: int | None = None
+    items: int | None = None
+    seconds: float | None = None
+    ram_bytes: int | None = None
+    approximate: bool = False
+    problem: str = ""
+
+
+def start_server() -> None:
+    """Children are forked from a process that has SciPy loaded, so they start at once."""
+    _CONTEXT.set_forkserver_preload([__name__, "compile_budget.knapsack"])
+    forkserver.ensure_running()
+
+
+def _highest_rss() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _MAXRSS_UNIT
+
+
+def _solve_and_send(solver: str, instance: Instance, pipe: Connection) -> None:
+    from compile_budget.knapsack import solve  # The server itself never needs SciPy.
+
+    solve([6, 5, 5], [7, 5, 5], 10, solver)  # Paging in the solver's code is not its RAM.
+    rss, start = _highest_rss(), time.process_time()
+    try:
+        solution = solve(instance.weights, instance.values, instance.capacity, solver)
+    except UsageError as error:
+        pipe.send(Outcome(solver, problem=str(error)))
+        return
+    seconds, ram = time.process_time() - start, _highest_rss() - rss
+    value = sum(instance.values[index] for index in solution.chosen)
+    weight = sum(instance.weights[index] for index in solution.chosen)
+    count = len(solution.chosen)
+    pipe.send(Outcome(solver, value, weight, count, seconds, ram, solution.approximate))
+
+
+class _Child:
+    def __init__(self, solver: str, instance: Instance) -> None:
+        self.solver = solver
+        self.pipe, sender = _CONTEXT.Pipe(duplex=False)
+        arguments = (solver, instance, sender)
+        self.process = _CONTEXT.Process(target=_solve_and_send, args=arguments, daemon=True)
+        self.process.start()
+        sender.close()
+        self.started = time.monotonic()
+
+    def outcome(self, most_seconds: float, most_ram: int) -> Outcome | None:
+        """None while it is still at work."""
+        if self.pipe.poll():
+            try:
+                return self.pipe.recv()
+            except EOFError:
+                self.process.join()
+                problem = f"Its process ended with status {self.process.exitcode}."
+                return Outcome(self.solver, problem=problem)
+        if time.monotonic() - self.started > most_seconds:
+            return Outcome(self.solver, problem=f"Stopped after {most_seconds:g} s.")
+        with suppress(psutil.NoSuchProcess):  # It has just ended, and the next poll says how.
+            if psutil.Process(self.process.pid).memory_info().rss > most_ram:
+                return Outcome(self.solver, problem=f"Stopped at {format_bytes(most_ram)} of RAM.")
+        return None
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.join()
+        self.pipe.close()
+
+
+def solve_with_each(
+    instance: Instance, most_seconds: float, most_ram: int = MOST_RAM
+) -> Iterator[list[Outcome]]:
+    """Yields the outcomes so far, many times a second. Closing it stops the solvers."""
+    running: list[_Child] = []
+    outcomes: list[Outcome] = []
+    try:
+        running.extend(_Child(solver, instance) for solver in OWN_KNAPSACKS)
+        while running:
+            wait([child.pipe for child in running], _POLL_SECONDS)
+            for child in list(running):
+                if outcome := child.outcome(most_seconds, most_ram):
+                    outcomes = [*outcomes, outcome]
+                    running.remove(child)
+                    child.stop()
+            yield outcomes
+    finally:
+        for child in running:
+            child.stop()

@@ -1,0 +1,148 @@
+"""Charts of one plan, and of the difference between two."""
+
+from __future__ import annotations
+
+import pandas as pd
+
+from .plan_data import OTHER_OPS
+from .tables import Unit
+from .vega import ALERT, GREY, KIND_COLOURS, LEGEND, Spec, category, colours, figure, layer, number
+
+CELL = "cell"  # the name of the map's selection
+_LABEL = {"type": "text", "fontSize": 12, "color": GREY}
+_MAP_ROW_HEIGHT = 24
+# Two lines of an op's name fit where one would be cut off.
+_TWO_LINES = "length(datum.label) > 10 ? split(replace(datum.label, '_', ' '), ' ') : datum.label"
+
+
+def highest(steps: pd.DataFrame, lines: pd.DataFrame) -> float:
+    """A limit far above the plan would flatten it, so the chart then stops short of the limit."""
+    peak = float(steps["total"].max())
+    return max([peak, *lines["size"][lines["size"] <= 8 * peak]])
+
+
+def timeline(steps: pd.DataFrame, lines: pd.DataFrame, unit: Unit, top: float) -> Spec:
+    first, last = int(steps["step"].min()), int(steps["step"].max())
+    x = number(
+        "step",
+        "Kernels, in the order that they run",
+        scale={"domain": [first, max(last, first + 1)], "nice": False},
+        axis={"tickMinStep": 1, "format": ",d"},
+    )
+    y = number(
+        "size", f"Predicted memory ({unit.name})", scale={"domain": [0, 1.16 * top], "nice": False}
+    )
+    kinds = list(KIND_COLOURS)
+    tooltip = [
+        category("node", "After"),
+        *(number(k, f"{k.title()} ({unit.name})", format=",.2f") for k in ("total", *kinds)),
+    ]
+    area = layer(
+        "steps",
+        {"type": "area", "interpolate": "step", "opacity": 1},
+        x=x,
+        y=y | {"stack": "zero"},
+        color=colours("kind", KIND_COLOURS),
+        order=number("place"),
+    )
+    area["transform"] = [
+        {"fold": kinds, "as": ["kind", "size"]},
+        {"calculate": f"indexof({kinds}, datum.kind)", "as": "place"},
+    ]
+    colour = {"condition": {"test": "datum.is_limit", "value": ALERT}, "value": GREY}
+    above = {"baseline": "bottom", "dy": -3}
+    at_top = {"x": x, "y": {"value": 0}}
+    total = y | {"field": "total"}
+    layers = [
+        area,
+        layer("turn", {"type": "rule", "color": GREY}, x=x),
+        layer("turn", _LABEL | _beside("forward", "right", -6), **at_top),
+        layer("turn", _LABEL | _beside("backward", "left", 6), **at_top),
+        layer(
+            "lines", {"type": "rule", "strokeDash": [5, 4], "strokeWidth": 1.5}, y=y, color=colour
+        ),
+        layer(
+            "lines",
+            _LABEL | above | {"align": "left", "dx": 4},
+            x={"value": 0},
+            y=y,
+            text=category("name"),
+            color=colour,
+        ),
+        layer("peak", _LABEL | above | {"text": "▼", "dy": 0, "fontSize": 10}, x=x, y=total),
+        layer("steps", {"type": "rule", "strokeWidth": 5, "opacity": 0}, x=x, tooltip=tooltip),
+    ]
+    backward = steps["step"][steps["phase"] == "backward"]
+    return figure(
+        layers,
+        340,
+        steps=steps,
+        lines=lines[lines["size"] <= top],
+        turn=pd.DataFrame({"step": backward.head(1) - 0.5}),
+        peak=steps.loc[[steps["total"].idxmax()]],
+    )
+
+
+def _beside(text: str, align: str, dx: int) -> Spec:
+    return {"text": text, "align": align, "dx": dx, "baseline": "top"}
+
+
+def layer_map(cells: pd.DataFrame, unit: Unit) -> Spec:
+    layers = list(cells["layer"].unique())
+    ops = sorted(cells["column"].unique(), key=lambda op: op == OTHER_OPS)
+    op_axis = {"orient": "top", "labelAngle": 0, "labelOverlap": False, "labelBaseline": "bottom"}
+    op_axis |= {"labelFontSize": 11, "labelExpr": _TWO_LINES, "labelPadding": 16, "labelLimit": 80}
+    layer_axis = {"labelExpr": "truncate(datum.label, 44, 'left')", "labelLimit": 320}
+    place = {
+        "x": category("column", sort=ops, axis=op_axis, scale={"paddingInner": 0.04}),
+        "y": category("layer", sort=layers, axis=layer_axis, scale={"paddingInner": 0.1}),
+    }
+    blend = [KIND_COLOURS["saved"], "#a98bb0", KIND_COLOURS["recomputed"]]
+    legend = LEGEND | {"values": [0, 1], "gradientLength": 200, "gradientThickness": 10}
+    legend["labelExpr"] = "datum.value ? 'all recomputed' : 'all saved'"
+    tiles = layer(
+        "cells",
+        {"type": "rect", "cornerRadius": 3, "cursor": "pointer"},
+        **place,
+        color=number("share", scale={"domain": [0, 0.5, 1], "range": blend}, legend=legend),
+        opacity={"condition": {"param": CELL, "value": 1}, "value": 0.35},
+        tooltip=[
+            category("layer", "Layer"),
+            category("column", "Op"),
+            number("saved", f"Saved ({unit.name})", format=",.3f"),
+            number("recomputed", f"Recomputed ({unit.name})", format=",.3f"),
+        ],
+    )
+    select = {"type": "point", "fields": ["layer", "column"], "toggle": False}
+    tiles["params"] = [{"name": CELL, "select": select}]
+    figures = layer(
+        "cells",
+        {"type": "text", "fontSize": 11, "cursor": "pointer"},
+        **place,
+        text=category("figure"),
+        color={"condition": {"test": "datum.share < 0.25", "value": "white"}, "value": "#1b1d24"},
+    )
+    figures["transform"] = [
+        {"calculate": "datum.size < 0.05 ? '<0.1' : format(datum.size, ',.1f')", "as": "figure"}
+    ]
+    return figure([tiles, figures], 110 + _MAP_ROW_HEIGHT * len(layers), cells=cells)
+
+
+def flips_by_op(totals: pd.DataFrame, unit: Unit) -> Spec:
+    palette = {
+        "saved only in A": KIND_COLOURS["recomputed"],
+        "saved only in B": KIND_COLOURS["saved"],
+    }
+    bars = layer(
+        "totals",
+        {"type": "bar", "height": {"band": 0.7}},
+        x=number("size", f"Change in saved size, from A to B ({unit.name})"),
+        y=category("family", sort=list(totals["family"].unique()), axis={"labelLimit": 200}),
+        color=colours("direction", palette),
+        tooltip=[
+            category("family", "Op"),
+            number("nodes", "Nodes"),
+            number("size", unit.name, format="+,.2f"),
+        ],
+    )
+    return figure([bars], 110 + 24 * totals["family"].nunique(), totals=totals)

@@ -1,0 +1,142 @@
+"""Re-solve a logged knapsack at any capacity, with each solver."""
+
+from __future__ import annotations
+
+import time
+from contextlib import closing
+from typing import Any
+
+import pandas as pd
+import streamlit as st
+
+from compile_budget.log.reader import Log
+from compile_budget.log.schema import Row
+from compile_budget.solvers import OWN_KNAPSACKS
+from compile_budget.units import format_bytes
+
+from . import solver_charts, solver_data, widgets
+from .live_solving import Instance, Outcome, solve_with_each
+from .tables import unit_for
+from .widgets import chart, number_column, text_column
+
+_TIME_LIMITS = (5, 30, 120)
+_SLIDER_STEPS = 200
+_REDRAW_SECONDS = 0.4
+_BARS = {
+    "gap_percent": ("Gap to the optimum (%)", ".3~f"),
+    "solve_ms": ("Solve time (ms of CPU)", ",.1f"),
+    "ram_mib": ("Solver RAM (MiB)", ",.1f"),
+}
+
+
+def show(log: Log) -> None:
+    with_items = set().union(*log.index("knapsacks").values())
+    plans = [plan for plan in widgets.logged_plans(log) if plan["graph_id"] in with_items]
+    if not plans:
+        widgets.show_how_to_fill(log, "This log has no knapsack instances yet.")
+        return
+    plan = widgets.pick_plan(plans)
+    items = log.details("knapsacks", plan["graph_id"])
+    if items.empty:
+        st.warning("The log has no readable items for this plan.")
+        return
+    left, right = st.columns([6, 1], gap="medium")
+    capacity = _ask_capacity(left, plan, int(items["weight"].sum()))
+    most_seconds = right.selectbox("Stop a solver after", _TIME_LIMITS, format_func="{} s".format)
+    instance = Instance(items["weight"].tolist(), items["value"].tolist(), capacity)
+    chosen = items[items["chosen"]]
+    st.text(
+        f"{len(items):,} items, {format_bytes(int(items['weight'].sum()))} in all. Solving for "
+        f"{format_bytes(capacity)}. The logged plan kept {len(chosen):,} of them: "
+        f"{format_bytes(int(chosen['weight'].sum()))}, worth {chosen['value'].sum() * 1e3:,.3f} ms."
+    )
+    table_place, bars_place = st.empty(), st.empty()
+    left, right = st.columns(2, gap="medium")
+    with left:
+        _show_curve(instance)
+    with right:
+        st.subheader("Which to choose", anchor=False)
+        guide_place = st.empty()
+        st.caption(
+            "A knapsack limits the bytes that are saved, not the peak. To fit a memory limit, "
+            "use the `peak` solver, and see Compare. The `torch:` solvers are not here: they need "
+            "torch, which the dashboard never loads. `compile-budget compare` runs them."
+        )
+
+    outcomes = _solved(instance, most_seconds, table_place)
+    rows = solver_data.results(instance, outcomes)
+    _, is_proven = solver_data.optimum(instance, outcomes)
+    _show_table(table_place, instance, outcomes)
+    _show_bars(bars_place, rows, is_proven)
+    guide_place.markdown("\n".join(f"- {line}" for line in solver_data.guide(rows, is_proven)))
+
+
+def _ask_capacity(place: Any, plan: Row, total: int) -> int:
+    unit = unit_for([total])
+    logged = min(plan["knapsack_capacity"] or 0, total)
+    top = max(total, 1) / unit.bytes
+    size = place.slider(
+        f"Capacity ({unit.name})",
+        0.0,
+        top,
+        logged / unit.bytes,
+        top / _SLIDER_STEPS,
+        format="%.2f",
+        key=f"capacity {plan['graph_id']}",
+    )
+    return round(size * unit.bytes)
+
+
+def _solved(instance: Instance, most_seconds: int, table_place: Any) -> list[Outcome]:
+    """The last answer is kept, so that a new run in the log does not start the solvers again."""
+    question, outcomes = st.session_state.get("solved", (None, []))
+    if question != (instance, most_seconds):
+        drawn = time.monotonic()
+        with closing(solve_with_each(instance, most_seconds)) as progress:
+            for outcomes in progress:
+                # Drawing is also where Streamlit breaks off if the slider has moved again.
+                is_late = time.monotonic() - drawn > _REDRAW_SECONDS
+                if is_late and len(outcomes) < len(OWN_KNAPSACKS):
+                    _show_table(table_place, instance, outcomes)
+                    drawn = time.monotonic()
+        st.session_state["solved"] = (instance, most_seconds), outcomes
+    return outcomes
+
+
+def _show_table(place: Any, instance: Instance, outcomes: list[Outcome]) -> None:
+    rows = solver_data.results(instance, outcomes)
+    _, is_proven = solver_data.optimum(instance, outcomes)
+    unit = unit_for([sum(instance.weights)])
+    columns = {
+        "solver": text_column("Solver", 90),
+        "value_ms": number_column("Value (ms)", "%.3f", 90),
+        "gap_percent": number_column("Gap (%)" if is_proven else "Gap at most (%)", "%.3f", 110),
+        "size": number_column(f"Weight ({unit.name})", "%.2f", 100),
+        "items": number_column("Items", "%d", 60),
+        "solve_ms": number_column("Solve time (ms)", "%.1f", 110),
+        "ram_mib": number_column("RAM (MiB)", "%.1f", 90),
+        "note": text_column("Note", 420),
+    }
+    with place:
+        widgets.table(rows.assign(size=rows["weight"] / unit.bytes), columns)
+
+
+def _show_bars(place: Any, rows: pd.DataFrame, is_proven: bool) -> None:
+    with place.container():
+        for column, (field, (title, number_format)) in zip(
+            st.columns(3), _BARS.items(), strict=True
+        ):
+            with column:
+                shown = title if is_proven else title.replace("the optimum", "an upper bound")
+                chart(solver_charts.bars(rows, field, shown, number_format))
+        refusals = rows[rows["value"].isna()]
+        if len(refusals):
+            st.text("\n".join(refusals["solver"] + ": " + refusals["note"]))
+
+
+def _show_curve(instance: Instance) -> None:
+    st.subheader("What more capacity buys", anchor=False)
+    curve = solver_data.bound_curve(instance)
+    unit = unit_for([sum(instance.weights)])
+    chart(solver_charts.value_against_capacity(curve, instance.capacity, unit))
+    st.caption("The curve is an upper bound: the value if items could be split.")

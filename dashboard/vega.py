@@ -1,0 +1,103 @@
+"""Vega-Lite building blocks. A solver, or a kind of memory, has one colour everywhere.
+
+Charts are plain dictionaries, which cost far less to build than validated Altair objects.
+Every colour reads on both the light and the dark theme.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pandas as pd
+
+from compile_budget.log.schema import CHECKPOINT, EAGER, PLAIN
+
+Spec = dict[str, Any]
+GREY = "#868b94"
+ALERT = "#e5484d"
+KIND_COLOURS = {
+    "saved": "#5b6ee1",
+    "recomputed": "#f2994a",
+    "gradients": "#45b5aa",
+    "temporaries": "#b4b9c2",
+}
+# Solvers often share a plan, so their marks differ in size and the small ones are drawn on top.
+_SOLVER_STYLES = {
+    "peak": ("#1484d0", "circle", 130),
+    "greedy": ("#e69f00", "circle", 50),
+    "dp": ("#009e73", "square", 110),
+    "hirschberg": ("#cc79a7", "diamond", 230),
+    "ilp": ("#d55e00", "triangle-down", 330),
+    "torch:greedy": ("#b8a13a", "triangle-left", 150),
+    "torch:dp": ("#56b4e9", "triangle-right", 150),
+    "torch:hirschberg": ("#9467bd", "triangle-up", 260),
+    "torch:ilp": ("#a0674b", "cross", 260),
+    PLAIN: (GREY, "square", 120),
+    EAGER: (GREY, "triangle-up", 140),
+    CHECKPOINT: (GREY, "cross", 140),
+}
+_UNKNOWN_STYLE = (GREY, "circle", 100)
+LEGEND = {"title": None, "orient": "top", "labelLimit": 240, "offset": 6}
+
+
+def number(field: str, title: str | None = None, **more: Any) -> Spec:
+    return {"field": field, "type": "quantitative", "title": title, **more}
+
+
+def category(field: str, title: str | None = None, **more: Any) -> Spec:
+    return {"field": field, "type": "nominal", "title": title, **more}
+
+
+def layer(data: str, mark: Spec, where: str | None = None, **encoding: Any) -> Spec:
+    """`where` is a Vega expression. It never holds text from the log."""
+    transform = {"transform": [{"filter": where}]} if where else {}
+    return {"data": {"name": data}, "mark": mark, "encoding": encoding, **transform}
+
+
+def figure(layers: list[Spec], height: int, **datasets: pd.DataFrame) -> Spec:
+    axis = {"tickCount": 6, "labelFontSize": 12, "titleFontSize": 13, "titlePadding": 8}
+    return {
+        "layer": layers,
+        "datasets": datasets,
+        "height": height,
+        "padding": {"left": 4, "top": 4, "right": 10, "bottom": 4},
+        "config": {"axis": axis, "axisX": axis, "axisY": axis, "legend": {"labelFontSize": 13}},
+    }
+
+
+def colours(field: str, palette: Mapping[str, str], legend: Spec | None = LEGEND) -> Spec:
+    scale = {"domain": list(palette), "range": list(palette.values())}
+    return category(field, scale=scale, legend=legend)
+
+
+def _styles(solvers: Iterable[str]) -> dict[str, tuple[str, str, int]]:
+    present = set(solvers)
+    known = {name: style for name, style in _SOLVER_STYLES.items() if name in present}
+    return known | dict.fromkeys(sorted(present - known.keys()), _UNKNOWN_STYLE)
+
+
+def solver_colour(solvers: Iterable[str]) -> Spec:
+    return colours("solver", {name: style[0] for name, style in _styles(solvers).items()})
+
+
+def solver_marks(data: str, solvers: Iterable[str], scale: float = 1, **encoding: Any) -> Spec:
+    """Filled where the row's `measured` is true, and hollow where it is a prediction."""
+    styles = _styles(solvers)
+    names = list(styles)
+    shapes = {"domain": names, "range": [style[1] for style in styles.values()]}
+    marks = layer(
+        data,
+        {"type": "point", "filled": True, "opacity": 1},
+        color=solver_colour(names),
+        stroke=solver_colour(names) | {"legend": None},
+        strokeWidth={"condition": {"test": "datum.measured", "value": 0}, "value": 1.6},
+        fillOpacity={"condition": {"test": "datum.measured", "value": 1}, "value": 0},
+        shape=category("solver", scale=shapes, legend=LEGEND),
+        size=number("mark_size", scale=None, legend=None),
+        order=number("mark_size", sort="descending"),
+        **encoding,
+    )
+    lookup = [{"solver": name, "mark_size": scale * style[2]} for name, style in styles.items()]
+    source = {"data": {"values": lookup}, "key": "solver", "fields": ["mark_size"]}
+    return marks | {"transform": [{"lookup": "solver", "from": source}]}
