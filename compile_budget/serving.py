@@ -37,6 +37,7 @@ def serve(log_dir: Path, port: int) -> None:
         "--runner.magicEnabled=false",
         "--theme.light.primaryColor=#0f6cb0",
         "--theme.dark.primaryColor=#4aa3e8",
+        "--theme.codeFontSize=0.85rem",
         "--theme.baseFontSize=15",
         "--theme.metricValueFontSize=1.6rem",
         *(f"--theme.headingFontSizes={size}rem" for size in (1.8, 1.5, 1.2)),

@@ -13,6 +13,8 @@ from .vega import ALERT, GREY, Spec, category, figure, layer, number, solver_col
 _RING = {"type": "point", "shape": "circle", "filled": False, "opacity": 1, "strokeWidth": 1.5}
 _DASHED = {"type": "rule", "strokeDash": [5, 4], "color": GREY}
 _LABEL = {"type": "text", "align": "left", "color": GREY, "fontSize": 12}
+_NARROW_LEGEND = {"columns": 5}
+_DASHES = {"domain": ["measured", "predicted"], "range": [[1, 0], [3, 3]]}
 _ROW_HEIGHT = 64
 
 
@@ -65,7 +67,7 @@ def peak_against_time(
             layer("limit", _DASHED | {"color": ALERT}, x=x),
             layer("limit", _LABEL | caption, x=x, y={"value": 0}),
         ]
-    return figure(layers, 430, **datasets)
+    return figure(layers, 430, None, **datasets)
 
 
 def peak_against_budget(points: pd.DataFrame, budget: str, unit: Unit) -> Spec:
@@ -76,9 +78,9 @@ def peak_against_budget(points: pd.DataFrame, budget: str, unit: Unit) -> Spec:
     y = number("peak", _peak_title(asked, unit))
     colour = solver_colour(asked["solver"])
     line = {"type": "line", "strokeWidth": 1.5, "opacity": 0.7}
+    dash = category("basis", scale=_DASHES, legend=None)
     layers = [
-        layer("asked", line, "datum.measured", x=x, y=y, color=colour),
-        layer("asked", line | {"strokeDash": [3, 3]}, "!datum.measured", x=x, y=y, color=colour),
+        layer("asked", line, x=x, y=y, color=colour, strokeDash=dash),
         layer("asked", _RING | {"size": 420, "color": ALERT}, "datum.backfires", x=x, y=y),
         solver_marks("asked", asked["solver"], 0.7, x=x, y=y, tooltip=_tooltip(unit)),
     ]
@@ -91,7 +93,7 @@ def peak_against_budget(points: pd.DataFrame, budget: str, unit: Unit) -> Spec:
                 "baselines", _LABEL | caption, x={"value": "width"}, y=y, text=category("setting")
             ),
         ]
-    return figure(layers, 330, asked=asked, baselines=baselines)
+    return figure(layers, 330, _NARROW_LEGEND, asked=asked, baselines=baselines)
 
 
 def predicted_against_measured(errors: pd.DataFrame, unit: Unit) -> Spec:
@@ -105,10 +107,11 @@ def predicted_against_measured(errors: pd.DataFrame, unit: Unit) -> Spec:
         solver_marks("errors", errors["solver"], 0.7, x=x, y=y, tooltip=tooltip),
     ]
     diagonal = pd.DataFrame({"measured_peak": [0, top], "predicted_peak": [0, top]})
-    return figure(layers, 330, errors=errors, diagonal=diagonal)
+    return figure(layers, 330, _NARROW_LEGEND, errors=errors, diagonal=diagonal)
 
 
-def across_models(best: pd.DataFrame, field: str, title: str) -> Spec:
+def across_models(best: pd.DataFrame, field: str, title: str, is_left: bool) -> Spec:
+    """Two stand side by side. The left one names the models, and the right one the solvers."""
     models = list(best["model"].unique())
     x = number(
         field,
@@ -118,9 +121,10 @@ def across_models(best: pd.DataFrame, field: str, title: str) -> Spec:
     )
     # The end of a long name, such as a path, is the part that tells models apart.
     axis: Spec = {"labelExpr": "truncate(datum.label, 26, 'left')", "labelLimit": 220}
-    axis |= {"grid": True, "tickBand": "extent"}
-    y = category("model", sort=models, axis=axis, scale={"paddingInner": 0.25, "paddingOuter": 0.1})
-    offset = category("solver", sort=solver_colour(best["solver"])["scale"]["domain"])
+    axis |= {"grid": True, "tickBand": "extent", "labels": is_left}
+    y = category("model", sort=models, axis=axis, scale={"paddingInner": 0, "paddingOuter": 0})
+    solvers = solver_colour(best["solver"])["scale"]["domain"]
+    offset = category("solver", scale={"domain": solvers, "paddingOuter": 1.2})
     tooltip = [
         category("model", "Model"),
         category("setting", "Setting"),
@@ -134,5 +138,6 @@ def across_models(best: pd.DataFrame, field: str, title: str) -> Spec:
         layer("best", _RING | {"size": 380, "color": GREY}, "datum.winner", **place),
         solver_marks("best", best["solver"], 0.7, **place, tooltip=tooltip),
     ]
-    height = 120 + _ROW_HEIGHT * len(models)
-    return figure(layers, height, best=best, plain=pd.DataFrame({field: [1.0]}))
+    height = max(70 + _ROW_HEIGHT * len(models), 60 + 22 * len(solvers))
+    legend = {"disable": is_left, "orient": "right", "columns": 1, "offset": 16}
+    return figure(layers, height, legend, best=best, plain=pd.DataFrame({field: [1.0]}))

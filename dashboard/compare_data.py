@@ -95,7 +95,8 @@ def newest_of_each_model(found: Sequence[Comparison]) -> list[Comparison]:
 
 
 def _relative(comparison: Comparison, setting: Setting | None) -> Row:
-    where = {"model": comparison.model, "conditions": comparison.conditions}
+    named = ("model", "conditions", "device", "shapes", "dtype", "compiler")
+    where = {name: getattr(comparison, name) or "" for name in named}
     if setting is None:
         return where | {"setting": "none", "basis": "", "peak_ratio": None, "time": None}
     is_relative_to_plain = comparison.timed_against == PLAIN

@@ -15,8 +15,8 @@ from compile_budget.log.snippets import code_for
 from compile_budget.units import format_bytes, parse_bytes
 
 from . import compare_charts, compare_data, widgets
-from .tables import Unit, labelled, unit_for
-from .widgets import chart, number_column, text_column
+from .tables import Column, Unit, labelled, unit_for
+from .widgets import chart
 
 _MOST_MODELS_DRAWN = 12
 _MARKS = "Filled marks are measured, and hollow ones are predicted."
@@ -54,7 +54,7 @@ def _parsed(text: str) -> int | None:
 
 
 def _show_one_model(found: Sequence[Comparison]) -> None:
-    left, middle, right = st.columns([5, 12, 3])
+    left, middle, right = st.columns([10, 25, 5])
     model = widgets.pick_model(left, [comparison.model for comparison in found])
     options = labelled((each.conditions, each) for each in found if each.model == model)
     comparison = widgets.pick(middle, "Conditions", options, "conditions")
@@ -64,7 +64,7 @@ def _show_one_model(found: Sequence[Comparison]) -> None:
     settings = compare_data.settings_frame(comparison, choice, unit)
     points = settings[settings["sound"]]
 
-    left, right = st.columns([13, 7], gap="medium")
+    left, right = st.columns([8, 5], gap="medium")
     with right.container(border=True):
         _show_choice(comparison, choice)
     if len(points):
@@ -91,8 +91,10 @@ def _show_choice(comparison: Comparison, choice: ranking.Choice) -> None:
         st.subheader("No winner", anchor=False)
         st.text(choice.reason)
         return
-    st.subheader("Winner" if winner.measured else "Predicted winner", anchor=False)
-    st.text(f"{winner.label}. {choice.reason}")
+    with st.container(gap="xxsmall"):
+        st.markdown("Winner" if winner.measured else "Predicted winner")
+        st.container(key="winner").text(winner.label)
+        st.text(choice.reason)
     left, right = st.columns(2)
     basis = "Measured" if winner.measured else "Predicted"
     left.metric(f"{basis} peak", format_bytes(winner.peak_bytes))
@@ -137,16 +139,16 @@ def _show_predictions(points: pd.DataFrame, unit: Unit) -> None:
 def _show_settings(settings: pd.DataFrame, unit: Unit) -> None:
     st.subheader("All settings", anchor=False)
     columns = {
-        "setting": text_column("Setting"),
-        "basis": text_column("Figures"),
-        "measured_peak": number_column(f"Measured ({unit.name})", "%.2f"),
-        "predicted_peak": number_column(f"Predicted ({unit.name})", "%.2f"),
-        "peak_ratio": number_column("Peak ratio", "%.2f"),
-        "time": number_column("Time ratio", "%.2f"),
-        "ms": number_column("Step (ms)", "%.1f"),
-        "gradients": text_column("Gradients"),
-        "result": text_column("Result"),
-        "note": text_column("Note"),
+        "setting": Column("Setting"),
+        "measured_peak": Column(f"Measured ({unit.name})", "%.2f"),
+        "predicted_peak": Column(f"Predicted ({unit.name})", "%.2f"),
+        "peak_ratio": Column("Peak ratio", "%.2f"),
+        "time": Column("Time ratio", "%.2f"),
+        "basis": Column("Ratios are"),
+        "ms": Column("Step (ms)", "%.1f"),
+        "gradients": Column("Gradients"),
+        "result": Column("Result"),
+        "note": Column("Note"),
     }
     widgets.table(settings, columns, tallest=800)
     unsound = settings[~settings["sound"] & (settings["note"] != "")]
@@ -169,9 +171,9 @@ def _show_across_models(found: Sequence[Comparison]) -> None:
     if len(best):
         left, right = st.columns(2, gap="medium")
         with left:
-            chart(compare_charts.across_models(best, "peak_ratio", "Peak memory ratio"))
+            chart(compare_charts.across_models(best, "peak_ratio", "Peak memory ratio", True))
         with right:
-            chart(compare_charts.across_models(best, "time", "Step time ratio"))
+            chart(compare_charts.across_models(best, "time", "Step time ratio", False))
     if best.empty or best["model"].nunique() < len(found):
         st.caption(
             f"The charts hold up to {_MOST_MODELS_DRAWN} models, each under the newest conditions "
@@ -179,10 +181,14 @@ def _show_across_models(found: Sequence[Comparison]) -> None:
         )
     st.subheader("Winners", anchor=False)
     columns = {
-        "model": text_column("Model"),
-        "setting": text_column("Winner"),
-        "peak_ratio": number_column("Peak ratio", "%.2f"),
-        "time": number_column("Time ratio", "%.2f"),
-        "conditions": text_column("Conditions"),
+        "model": Column("Model"),
+        "setting": Column("Winner"),
+        "peak_ratio": Column("Peak ratio", "%.2f"),
+        "time": Column("Time ratio", "%.2f"),
+        "basis": Column("Figures"),
+        "device": Column("Device"),
+        "shapes": Column("Inputs"),
+        "dtype": Column("Dtype"),
+        "compiler": Column("Compiler"),
     }
     widgets.table(compare_data.winners(found, limit), columns, tallest=600)

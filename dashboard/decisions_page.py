@@ -11,11 +11,11 @@ from compile_budget.log.schema import SCHEMAS, Row
 from compile_budget.units import format_bytes
 
 from . import plan_charts, plan_data, widgets
-from .tables import unit_for
-from .widgets import chart, number_column, text_column
+from .tables import Column, unit_for
+from .widgets import chart
 
 _DECISIONS = ("saved", "recomputed", "dropped", "input")
-_TALLEST_MAP = 560
+_TALLEST_MAP = 660
 _MOST_STARTS_NAMED = 12
 
 
@@ -30,7 +30,7 @@ def show(log: Log) -> None:
         st.text(plan["note"] or "")
         return
     _show_totals(plan)
-    left, right = st.columns([3, 2], gap="medium")
+    left, right = st.columns([11, 9], gap="medium")
     with left:
         _show_timeline(plan, log.details("timelines", plan["graph_id"]))
     with right:
@@ -79,10 +79,10 @@ def _show_peak(peaks: pd.DataFrame) -> None:
     st.subheader("Live at the peak ▼", anchor=False)
     unit = unit_for(peaks["bytes"].nlargest(1))
     columns = {
-        "node": text_column("Tensor", 90),
-        "size": number_column(unit.name, "%.2f", 60),
-        "kind": text_column("Kind", 90),
-        "module": text_column("Module"),
+        "node": Column("Tensor"),
+        "size": Column(unit.name, "%.3f"),
+        "kind": Column("Kind"),
+        "module": Column("Module"),
     }
     peaks = peaks.sort_values("bytes", ascending=False, kind="stable")
     widgets.table(peaks.assign(size=peaks["bytes"] / unit.bytes), columns, tallest=308)
@@ -96,7 +96,9 @@ def _show_map(plan: Row, nodes: pd.DataFrame) -> tuple[str, str] | None:
     if cells.empty:
         return None
     st.subheader("Saved or recomputed, by layer and op", anchor=False)
-    st.caption(f"Figures are {unit.name}. Click a cell to list its nodes, and beside it to let go.")
+    st.caption(
+        f"Figures are {unit.name}. Click a cell to list its nodes, and double-click to clear."
+    )
     spec = plan_charts.layer_map(cells, unit)
     scrolls = spec["height"] > _TALLEST_MAP
     with st.container(height=_TALLEST_MAP if scrolls else "content", border=False):
@@ -115,16 +117,16 @@ def _show_nodes(plan: Row, nodes: pd.DataFrame, cell: tuple[str, str] | None) ->
         places[3].toggle("Hide views", True, help="Views and other nodes that own no memory."),
         cell,
     )
-    rows = plan_data.filtered(nodes, filters)
+    rows = plan_data.filtered(nodes, filters).sort_values("bytes", ascending=False, kind="stable")
     unit = unit_for(rows["bytes"].nlargest(1))
-    left, right = st.columns([11, 9], gap="medium")
+    left, right = st.columns([4, 3], gap="medium")
     with left:
         columns = {
-            "node": text_column("Node", 110),
-            "family": text_column("Op", 100),
-            "decision": text_column("Decision", 95),
-            "size": number_column(unit.name, "%.2f", 60),
-            "module": text_column("Module"),
+            "node": Column("Node"),
+            "family": Column("Op"),
+            "decision": Column("Decision"),
+            "size": Column(unit.name, "%.3f"),
+            "module": Column("Module"),
         }
         event = widgets.table(
             rows.assign(size=rows["bytes"] / unit.bytes),
@@ -180,8 +182,8 @@ def _show_chain(chain: plan_data.Chain) -> None:
     )
     if len(ops) > 1:
         columns = {
-            "node": text_column("Chain", 100),
-            "ms": number_column("ms", "%.3f", 60),
-            "module": text_column("Module"),
+            "node": Column("Chain"),
+            "ms": Column("ms", "%.3f"),
+            "module": Column("Module"),
         }
         widgets.table(ops.assign(ms=ops["estimated_seconds"] * 1e3), columns, tallest=218)

@@ -34,7 +34,8 @@ def with_a_partner(plans: Sequence[Row]) -> list[Row]:
 def partners(plan: Row, plans: Sequence[Row]) -> list[Row]:
     """Other plans of the same graph. Those that differ from it come first."""
     others = [other for other in plans if other is not plan and _graph_of(other) == _graph_of(plan)]
-    return sorted(others, key=lambda other: other["plan_hash"] == plan["plan_hash"])
+    telling = ("plan_hash", "predicted_peak_bytes")
+    return sorted(others, key=lambda other: [other[column] == plan[column] for column in telling])
 
 
 def figures(plan: Row, measurements: Sequence[Row]) -> dict[str, float | None]:

@@ -12,8 +12,8 @@ from compile_budget.log.schema import Row
 from compile_budget.units import format_bytes
 
 from . import diff_data, plan_charts, plan_data, widgets
-from .tables import unit_for
-from .widgets import chart, number_column, text_column
+from .tables import Column, unit_for
+from .widgets import chart
 
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "predicted_peak": ("Predicted peak", lambda size: format_bytes(int(size))),
@@ -30,10 +30,10 @@ def show(log: Log) -> None:
         lack = "A diff needs two plans of one graph, on one device and at one size."
         widgets.show_how_to_fill(log, lack, "--solvers peak --budgets 0.5,0.2")
         return
-    left, middle, right = st.columns([3, 5, 5])
-    model = widgets.pick_model(left, [plan["model"] for plan in plans])
+    model = widgets.pick_model(st.columns([1, 2])[0], [plan["model"] for plan in plans])
     plans = [plan for plan in plans if plan["model"] == model]
-    a = widgets.pick(middle, "Plan A", plan_data.plan_labels(plans), "plan")
+    left, right = st.columns(2, gap="medium")
+    a = widgets.pick(left, "Plan A", plan_data.plan_labels(plans), "plan")
     b = widgets.pick(right, "Plan B", plan_data.plan_labels(diff_data.partners(a, plans)), "other")
     _show_figures(a, b, log.rows("measurements"))
     _show_timelines(log, a, b)
@@ -97,12 +97,12 @@ def _show_flips(flips: pd.DataFrame) -> None:
     unit = unit_for(change.abs().nlargest(1))
     left, right = st.columns([13, 7], gap="medium")
     columns = {
-        "node": text_column("Node", 95),
-        "a": text_column("In A"),
-        "b": text_column("In B"),
-        "size": number_column(f"Saved ({unit.name})", "%+.2f", 90),
-        "ms": number_column("Time (ms)", "%+.3f", 80),
-        "module": text_column("Module"),
+        "node": Column("Node"),
+        "a": Column("In A"),
+        "b": Column("In B"),
+        "size": Column(f"Saved ({unit.name})", "%+.2f"),
+        "ms": Column("Time (ms)", "%+.3f"),
+        "module": Column("Module"),
     }
     shown = flips.assign(
         a=diff_data.with_reruns(flips["decision_a"], flips["recomputations_a"]),

@@ -21,6 +21,7 @@ _WATCH_SECONDS = 5
 _STYLE = """<style>
 [data-testid="stMainBlockContainer"] {padding: 3.9rem 2.5rem 3rem; max-width: 100rem}
 [data-testid="stText"] {overflow-wrap: anywhere}
+.st-key-winner [data-testid="stText"] span {font-size: 1.6rem; font-weight: 600}
 </style>"""
 
 

@@ -6,11 +6,11 @@ import pandas as pd
 
 from .plan_data import OTHER_OPS
 from .tables import Unit
-from .vega import ALERT, GREY, KIND_COLOURS, LEGEND, Spec, category, colours, figure, layer, number
+from .vega import ALERT, GREY, KIND_COLOURS, Spec, category, colours, figure, layer, number
 
 CELL = "cell"  # the name of the map's selection
 _LABEL = {"type": "text", "fontSize": 12, "color": GREY}
-_MAP_ROW_HEIGHT = 24
+_MAP_ROW_HEIGHT = 22
 # Two lines of an op's name fit where one would be cut off.
 _TWO_LINES = "length(datum.label) > 10 ? split(replace(datum.label, '_', ' '), ' ') : datum.label"
 
@@ -69,7 +69,7 @@ def timeline(steps: pd.DataFrame, lines: pd.DataFrame, unit: Unit, top: float) -
             text=category("name"),
             color=colour,
         ),
-        layer("peak", _LABEL | above | {"text": "▼", "dy": 0, "fontSize": 10}, x=x, y=total),
+        layer("peak", _LABEL | above | {"text": "▼", "dy": 0, "fontSize": 14}, x=x, y=total),
         layer("steps", {"type": "rule", "strokeWidth": 5, "opacity": 0}, x=x, tooltip=tooltip),
     ]
     backward = steps["step"][steps["phase"] == "backward"]
@@ -92,19 +92,19 @@ def layer_map(cells: pd.DataFrame, unit: Unit) -> Spec:
     ops = sorted(cells["column"].unique(), key=lambda op: op == OTHER_OPS)
     op_axis = {"orient": "top", "labelAngle": 0, "labelOverlap": False, "labelBaseline": "bottom"}
     op_axis |= {"labelFontSize": 11, "labelExpr": _TWO_LINES, "labelPadding": 16, "labelLimit": 80}
-    layer_axis = {"labelExpr": "truncate(datum.label, 44, 'left')", "labelLimit": 320}
+    layer_axis = {"labelExpr": "truncate(datum.label, 36, 'left')", "labelLimit": 320}
     place = {
         "x": category("column", sort=ops, axis=op_axis, scale={"paddingInner": 0.04}),
         "y": category("layer", sort=layers, axis=layer_axis, scale={"paddingInner": 0.1}),
     }
-    blend = [KIND_COLOURS["saved"], "#a98bb0", KIND_COLOURS["recomputed"]]
-    legend = LEGEND | {"values": [0, 1], "gradientLength": 200, "gradientThickness": 10}
+    blend = {"domain": [0, 1], "range": [KIND_COLOURS["saved"], KIND_COLOURS["recomputed"]]}
+    legend: Spec = {"values": [0, 1], "gradientLength": 200, "gradientThickness": 10}
     legend["labelExpr"] = "datum.value ? 'all recomputed' : 'all saved'"
     tiles = layer(
         "cells",
         {"type": "rect", "cornerRadius": 3, "cursor": "pointer"},
         **place,
-        color=number("share", scale={"domain": [0, 0.5, 1], "range": blend}, legend=legend),
+        color=number("share", scale=blend | {"interpolate": "rgb"}, legend=legend),
         opacity={"condition": {"param": CELL, "value": 1}, "value": 0.35},
         tooltip=[
             category("layer", "Layer"),
@@ -120,7 +120,7 @@ def layer_map(cells: pd.DataFrame, unit: Unit) -> Spec:
         {"type": "text", "fontSize": 11, "cursor": "pointer"},
         **place,
         text=category("figure"),
-        color={"condition": {"test": "datum.share < 0.25", "value": "white"}, "value": "#1b1d24"},
+        color={"condition": {"test": "datum.share < 0.4", "value": "white"}, "value": "#1b1d24"},
     )
     figures["transform"] = [
         {"calculate": "datum.size < 0.05 ? '<0.1' : format(datum.size, ',.1f')", "as": "figure"}

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from compile_budget.log.plans import is_planned
 from compile_budget.log.queries import setting_label
 from compile_budget.log.schema import Row
+from compile_budget.units import format_bytes
 
 from .tables import Unit, labelled
 from .vega import KIND_COLOURS
@@ -31,7 +33,9 @@ def plan_labels(plans: Sequence[Row]) -> dict[str, Row]:
         parts = (
             label_of(plan),
             plan["step_id"] and "part of a step",
-            plan["predicted_peak_bytes"] is None and "not planned",
+            f"needs {format_bytes(plan['predicted_peak_bytes'])}"
+            if is_planned(plan)
+            else "not planned",
             plan["device"],
             plan["shapes"] and f"inputs {plan['shapes']}",
             plan["rank"] and f"rank {plan['rank']}",

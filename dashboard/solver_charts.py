@@ -26,7 +26,7 @@ def bars(rows: pd.DataFrame, field: str, title: str, number_format: str) -> Spec
     solvers = list(rows["solver"])
     top = 1.25 * (rows[field].fillna(0).max() or 1)  # leaves room for the figures
     place = {
-        "x": number(field, title, scale={"domain": [0, top]}, axis={"tickCount": 4}),
+        "x": number(field, title, scale={"domain": [0, top]}, axis={"tickCount": 4, "grid": False}),
         "y": category("solver", scale={"domain": solvers}),
     }
     colour = solver_colour(solvers) | {"legend": None}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,7 +14,6 @@ from compile_budget.units import MIB
 from .live_solving import Instance, Outcome
 
 _SAME_VALUE = 1e-6  # ilp's tolerance
-_NEGLIGIBLE_GAP = 0.001
 
 
 def bound_curve(instance: Instance) -> pd.DataFrame:
@@ -48,14 +46,17 @@ def results(instance: Instance, outcomes: Sequence[Outcome]) -> pd.DataFrame:
     ).astype(dict.fromkeys(("value", "weight", "items", "seconds", "ram_bytes"), float))
     best, _ = optimum(instance, outcomes)
     gap = (1 - rows["value"] / best).clip(lower=0) if best else rows["value"] * 0
-    rounded = rows["approximate"].map({True: "Rounded its weights, or cut its search short."})
+    caveats = [
+        "Its search was cut short." if solver == "ilp" else "Weights were rounded up to a grid."
+        for solver in rows["solver"]
+    ]
     return rows.assign(
         solver=rows["solver"].map(short_name),
         value_ms=rows["value"] * 1e3,
         gap_percent=100 * gap.mask(gap <= _SAME_VALUE, 0),
         solve_ms=rows["seconds"] * 1e3,
         ram_mib=rows["ram_bytes"] / MIB,
-        note=rounded.fillna(rows["problem"]),
+        note=rows["problem"].mask(rows["approximate"], caveats),
     )
 
 
@@ -68,21 +69,21 @@ def guide(rows: pd.DataFrame, is_proven: bool) -> list[str]:
         quickest = best["solve_ms"].idxmin()
         reach = "reach the optimum" if is_proven else "give the best value found"
         advice.append(
-            f"**`{quickest}`** is the quickest to {reach}, in {done['solve_ms'][quickest]:,.1f} ms."
+            f"**{quickest}** is the quickest to {reach}, in {done['solve_ms'][quickest]:,.1f} ms."
         )
-    if "greedy" in done.index and (gap := done["gap_percent"]["greedy"]) > 0:
-        short = f"{'' if is_proven else 'at most '}{gap:.2g}% short of the optimum"
-        verdict = (
-            "too little to notice" if gap < 100 * _NEGLIGIBLE_GAP else "so an exact solver pays"
-        )
-        advice.append(f"`greedy` falls {short}, {verdict if is_proven else 'by the bound'}.")
+        if "greedy" in done.index and "greedy" not in best.index:
+            loss = done["value_ms"].max() - done["value_ms"]["greedy"]
+            advice.append(
+                f"**greedy** answers in {done['solve_ms']['greedy']:,.1f} ms, but its choice adds "
+                f"an estimated {loss:.2g} ms to every training step."
+            )
     if {"dp", "hirschberg"} <= set(done.index):
-        ram, seconds = done["ram_mib"], done["seconds"]
-        ratio = seconds["hirschberg"] / seconds["dp"] if seconds["dp"] else math.nan
+        ram, ms = done["ram_mib"], done["solve_ms"]
         advice.append(
-            f"`hirschberg` needs {ram['hirschberg']:,.1f} MiB where `dp` needs {ram['dp']:,.1f}, "
-            f"and takes {ratio:.1f} times as long. Prefer it when `dp`'s table is too large."
+            f"**hirschberg** finds the same optimum as **dp** without the table: "
+            f"{ram['hirschberg']:,.1f} MiB and {ms['hirschberg']:,.1f} ms, against "
+            f"{ram['dp']:,.1f} MiB and {ms['dp']:,.1f} ms."
         )
-    if unfinished := [f"`{name}`" for name in rows["solver"] if name not in done.index]:
+    if unfinished := [f"**{name}**" for name in rows["solver"] if name not in done.index]:
         advice.append(f"Avoid {' and '.join(unfinished)} at this size: no answer came.")
     return advice

@@ -16,8 +16,8 @@ from compile_budget.units import format_bytes
 
 from . import solver_charts, solver_data, widgets
 from .live_solving import Instance, Outcome, solve_with_each
-from .tables import unit_for
-from .widgets import chart, number_column, text_column
+from .tables import Column, unit_for
+from .widgets import chart
 
 _TIME_LIMITS = (5, 30, 120)
 _SLIDER_STEPS = 200
@@ -57,10 +57,13 @@ def show(log: Log) -> None:
     with right:
         st.subheader("Which to choose", anchor=False)
         guide_place = st.empty()
-        st.caption(
+        st.markdown(
             "A knapsack limits the bytes that are saved, not the peak. To fit a memory limit, "
-            "use the `peak` solver, and see Compare. The `torch:` solvers are not here: they need "
-            "torch, which the dashboard never loads. `compile-budget compare` runs them."
+            "use the **peak** solver, and see Compare."
+        )
+        st.caption(
+            "The torch: solvers cannot be re-solved here. They need torch, which the dashboard "
+            "never loads. To measure them, name them in compile-budget compare."
         )
 
     outcomes = _solved(instance, most_seconds, table_place)
@@ -108,14 +111,14 @@ def _show_table(place: Any, instance: Instance, outcomes: list[Outcome]) -> None
     _, is_proven = solver_data.optimum(instance, outcomes)
     unit = unit_for([sum(instance.weights)])
     columns = {
-        "solver": text_column("Solver", 90),
-        "value_ms": number_column("Value (ms)", "%.3f", 90),
-        "gap_percent": number_column("Gap (%)" if is_proven else "Gap at most (%)", "%.3f", 110),
-        "size": number_column(f"Weight ({unit.name})", "%.2f", 100),
-        "items": number_column("Items", "%d", 60),
-        "solve_ms": number_column("Solve time (ms)", "%.1f", 110),
-        "ram_mib": number_column("RAM (MiB)", "%.1f", 90),
-        "note": text_column("Note", 420),
+        "solver": Column("Solver"),
+        "value_ms": Column("Value (ms)", "%.3f"),
+        "gap_percent": Column("Gap (%)" if is_proven else "Gap at most (%)", "%.3f"),
+        "size": Column(f"Weight ({unit.name})", "%.2f"),
+        "items": Column("Items", "%d"),
+        "solve_ms": Column("Solve time (ms)", "%.1f"),
+        "ram_mib": Column("RAM (MiB)", "%.1f"),
+        "note": Column("Note"),
     }
     with place:
         widgets.table(rows.assign(size=rows["weight"] / unit.bytes), columns)

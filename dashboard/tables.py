@@ -9,12 +9,33 @@ from typing import TypeVar
 import pandas as pd
 
 T = TypeVar("T")
+_FEW_ROWS = 60
+_WIDEST_COLUMN = 480
 
 
 @dataclass(frozen=True)
 class Unit:
     name: str
     bytes: int
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    number_format: str | None = None
+
+
+def column_width(cells: pd.Series, column: Column) -> int:
+    """Pixels for all but the rare long cell. Left alone, Streamlit sizes by the first few rows."""
+    cells = cells.dropna()
+    if cells.empty:
+        longest = 0
+    elif column.number_format:
+        longest = len(column.number_format % cells.abs().max())
+    else:
+        share = 1 if len(cells) <= _FEW_ROWS else 0.9
+        longest = int(cells.str.len().quantile(share, interpolation="higher"))
+    return min(22 + round(6.3 * max(longest, len(column.title))), _WIDEST_COLUMN)
 
 
 def unit_for(sizes: Iterable[float | None]) -> Unit:

@@ -38,7 +38,7 @@ _SOLVER_STYLES = {
     CHECKPOINT: (GREY, "cross", 140),
 }
 _UNKNOWN_STYLE = (GREY, "circle", 100)
-LEGEND = {"title": None, "orient": "top", "labelLimit": 240, "offset": 6}
+_LEGEND = {"orient": "top", "offset": 6, "symbolOpacity": 1, "labelFontSize": 13, "columns": 7}
 
 
 def number(field: str, title: str | None = None, **more: Any) -> Spec:
@@ -55,20 +55,22 @@ def layer(data: str, mark: Spec, where: str | None = None, **encoding: Any) -> S
     return {"data": {"name": data}, "mark": mark, "encoding": encoding, **transform}
 
 
-def figure(layers: list[Spec], height: int, **datasets: pd.DataFrame) -> Spec:
+def figure(
+    layers: list[Spec], height: int, legend: Spec | None = None, **datasets: pd.DataFrame
+) -> Spec:
     axis = {"tickCount": 6, "labelFontSize": 12, "titleFontSize": 13, "titlePadding": 8}
     return {
         "layer": layers,
         "datasets": datasets,
         "height": height,
         "padding": {"left": 4, "top": 4, "right": 10, "bottom": 4},
-        "config": {"axis": axis, "axisX": axis, "axisY": axis, "legend": {"labelFontSize": 13}},
+        "config": {"axis": axis, "axisX": axis, "axisY": axis, "legend": _LEGEND | (legend or {})},
     }
 
 
-def colours(field: str, palette: Mapping[str, str], legend: Spec | None = LEGEND) -> Spec:
+def colours(field: str, palette: Mapping[str, str]) -> Spec:
     scale = {"domain": list(palette), "range": list(palette.values())}
-    return category(field, scale=scale, legend=legend)
+    return category(field, scale=scale)
 
 
 def _styles(solvers: Iterable[str]) -> dict[str, tuple[str, str, int]]:
@@ -90,10 +92,10 @@ def solver_marks(data: str, solvers: Iterable[str], scale: float = 1, **encoding
         data,
         {"type": "point", "filled": True, "opacity": 1},
         color=solver_colour(names),
-        stroke=solver_colour(names) | {"legend": None},
+        stroke=solver_colour(names),
         strokeWidth={"condition": {"test": "datum.measured", "value": 0}, "value": 1.6},
         fillOpacity={"condition": {"test": "datum.measured", "value": 1}, "value": 0},
-        shape=category("solver", scale=shapes, legend=LEGEND),
+        shape=category("solver", scale=shapes),
         size=number("mark_size", scale=None, legend=None),
         order=number("mark_size", sort="descending"),
         **encoding,

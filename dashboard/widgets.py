@@ -18,10 +18,11 @@ from compile_budget.log.reader import Log
 from compile_budget.log.schema import Row
 
 from .plan_data import plan_labels
-from .tables import as_csv, as_text_cells
+from .tables import Column, as_csv, as_text_cells, column_width
 from .vega import Spec
 
 T = TypeVar("T")
+_ROW_HEIGHT = 30
 
 
 def show_how_to_fill(log: Log, lack: str, flags: str = "") -> None:
@@ -52,25 +53,24 @@ def chart(spec: Spec, **options: Any) -> Any:
     return st.vega_lite_chart(spec=spec, width="stretch", **options)
 
 
-def text_column(title: str, width: int | None = None) -> Any:
-    return st.column_config.TextColumn(title, width=width)
-
-
-def number_column(title: str, number_format: str, width: int | None = None) -> Any:
-    return st.column_config.NumberColumn(title, format=number_format, width=width)
-
-
 def table(
-    rows: pd.DataFrame, columns: Mapping[str, Any], tallest: int = 420, **options: Any
+    rows: pd.DataFrame, columns: Mapping[str, Column], tallest: int = 420, **options: Any
 ) -> Any:
-    row_height = 30
+    def config(name: str, column: Column) -> Any:
+        width = column_width(rows[name], column)
+        if column.number_format:
+            return st.column_config.NumberColumn(
+                column.title, format=column.number_format, width=width
+            )
+        return st.column_config.TextColumn(column.title, width=width)
+
     return st.dataframe(
         as_text_cells(rows[list(columns)]),
-        column_config=columns,
+        column_config={name: config(name, column) for name, column in columns.items()},
         hide_index=True,
         placeholder="",
-        row_height=row_height,
-        height="content" if row_height * len(rows) < tallest - row_height else tallest,
+        row_height=_ROW_HEIGHT,
+        height="content" if _ROW_HEIGHT * (len(rows) + 1) < tallest else tallest,
         **options,
     )
 
@@ -83,4 +83,5 @@ def download(place: Any, rows: pd.DataFrame, file_name: str) -> None:
         "text/csv",
         on_click="ignore",
         icon=":material/download:",
+        width="stretch",
     )

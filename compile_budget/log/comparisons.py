@@ -67,7 +67,7 @@ class Comparison:
             self.device,
             self.shapes and f"inputs {self.shapes}",
             self.dtype,
-            self.compiler,
+            self.compiler and f"{self.compiler} compiler",
             plain_peak and f"plain peak {format_bytes(plain_peak)}",
             self.torch_version and f"torch {self.torch_version}",
             self.threads and f"{self.threads} thread{'s' if self.threads > 1 else ''}",

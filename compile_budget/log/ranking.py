@@ -13,6 +13,7 @@ from compile_budget.units import format_bytes
 
 # A peak must rise by more than this share to count as a backfire.
 _BACKFIRE_MARGIN = 0.02
+_NOISE = 0.02
 
 
 @dataclass(frozen=True)
@@ -43,14 +44,22 @@ def _lowest(settings: Iterable[Setting]) -> Setting:
     return min(settings, key=lambda setting: (_peak(setting), _time(setting)))
 
 
+def _ties(faster: Setting, slower: Setting) -> bool:
+    """Within noise: the medians are very close, or one lies between the other's quartiles."""
+    if faster.measured and _time(slower) <= (1 + _NOISE) * _time(faster):
+        return True
+    noise_ends = faster.time_ratio_q3 or _time(faster)
+    noise_starts = slower.time_ratio_q1 or _time(slower)
+    return _time(slower) <= noise_ends or noise_starts <= _time(faster)
+
+
 def fastest_within(settings: Sequence[Setting], limit: int | None) -> Setting | None:
-    """Times whose quartiles overlap the fastest's are a tie, which the lower peak wins."""
+    """Among those that tie with the fastest, the lowest peak wins."""
     fitting = [setting for setting in settings if limit is None or _peak(setting) <= limit]
     if not fitting:
         return None
     fastest = min(fitting, key=_time)
-    noise_ends = fastest.time_ratio_q3 or _time(fastest)
-    return _lowest(s for s in fitting if (s.time_ratio_q1 or _time(s)) <= noise_ends)
+    return _lowest(setting for setting in fitting if _ties(fastest, setting))
 
 
 def choose(comparison: Comparison, limit: int | None) -> Choice:

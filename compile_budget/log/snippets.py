@@ -13,7 +13,9 @@ from functools import partial
 from torch.utils.checkpoint import checkpoint
 
 for block in blocks:  # the model's repeated layers
-    block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    block.forward = partial(
+        checkpoint, block.forward, use_reentrant=False
+    )
 """
 
 
@@ -43,14 +45,14 @@ def code_for(setting: Setting, compiler: str | None) -> str:
     entries = "".join(f'    "{key}": {json.dumps(value)},\n' for key, value in options.items())
     lines = [
         f"options = {{\n{entries}}}",
-        'model = torch.compile(model, backend="budgeted", options=options)',
+        'model = torch.compile(\n    model, backend="budgeted", options=options\n)',
     ]
     if setting.whole_step and setting.peak_memory is not None:
         limit = json.dumps(_exact_size(setting.peak_memory))
         lines = [
             "import compile_budget\n",
             *lines,
-            "# step() takes no arguments, and runs forward and backward.",
+            "# step() runs forward and backward.",
             f"compile_budget.plan_step(step, peak_memory={limit})",
         ]
     return "\n".join(lines)
