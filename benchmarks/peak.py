@@ -23,12 +23,13 @@ from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from compile_budget.aot.dynamo import many_variants
 from compile_budget.aot.opcosts import cost_of
 from compile_budget.aot.sizes import Layouts
-from compile_budget.backend import Backend, resolve_options
+from compile_budget.backend import Backend
 from compile_budget.bench.checkpointing import checkpointed
 from compile_budget.bench.gradients import GradientCheck, worst_difference
 from compile_budget.bench.measure import interleaved_seconds, step_peak
 from compile_budget.bench.models import BUILTINS
 from compile_budget.bench.workloads import Sizing, Workload, find
+from compile_budget.options import resolve
 from compile_budget.planning.costs import CPU
 from compile_budget.units import MIB
 
@@ -81,7 +82,7 @@ def compile_model(workload: Workload) -> dict[str, Setup]:
 
     def add_ours(name: str, limit: int | None) -> str:
         asked = {"peak_memory": limit} if limit else {"activation_memory_budget": 0}
-        backend = Backend(resolve_options(asked | {"log_dir": None}))
+        backend = Backend(resolve(asked | {"log_dir": None}))
         setup = add(name, workload.model, backend)
         (record,) = backend.records
         setup.limit, setup.graph = limit, record["graphs"][0]

@@ -1,5 +1,5 @@
 """A `torch.compile` backend that holds a training step under a memory limit."""
 
-from compile_budget.api import solve_knapsack
+from compile_budget.api import disable, enable, plan_step, solve_knapsack, tune
 
-__all__ = ["solve_knapsack"]
+__all__ = ["disable", "enable", "plan_step", "solve_knapsack", "tune"]

@@ -2,9 +2,80 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
 
+from compile_budget.errors import UsageError
+from compile_budget.options import resolve
 from compile_budget.solvers import KNAPSACKS, TORCH_PREFIX, canonical_solver
+
+if TYPE_CHECKING:
+    from compile_budget.bench.tuning import Tuning
+    from compile_budget.steps import StepPlan
+
+
+def enable(**options: Any) -> AbstractContextManager[None]:
+    """Put the budget behind the "inductor" backend, in every thread, from now on.
+
+    It takes the options of the "budgeted" backend. `disable()` undoes it, and so does leaving
+    the block if it is used in a `with` statement.
+    """
+    from compile_budget.enabling import Enabled
+
+    return Enabled(options)
+
+
+def disable() -> None:
+    """Undo `enable`."""
+    from compile_budget import enabling
+
+    enabling.disable()
+
+
+def plan_step(step: Callable[[], Any], peak_memory: int | str | None = None) -> StepPlan:
+    """Run `step` once, and spread one limit over all the compiled graphs that it calls.
+
+    `step` runs forward and backward, and counts as a real step. Later steps follow the plan.
+    Without `peak_memory`, the limit is the one that the graphs were compiled with.
+    """
+    from compile_budget import steps
+
+    return steps.plan_step(step, peak_memory)
+
+
+def tune(
+    workload: Any,
+    peak_memory: int | str,
+    *,
+    max_batch: bool = False,
+    solvers: Sequence[str] = (),
+    per_block: bool = False,
+    batch_size: int | None = None,
+    length: int | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    rounds: int = 11,
+    **options: Any,
+) -> Tuning:
+    """Find the fastest setting that fits, print why, and write it to `compile_budget.toml`.
+
+    `workload` is a name as on the command line, `(model, inputs)`, `(model, inputs, loss_fn)`,
+    or a function that returns one of these. `options` are the backend's.
+    """
+    given = options | {"peak_memory": "" if peak_memory is None else peak_memory}
+    resolve(given)
+    if type(rounds) is not int or rounds < 1:
+        raise UsageError(f"rounds must be a whole number of at least 1, got {rounds!r}.")
+    names = [
+        canonical_solver(name) for name in ([solvers] if isinstance(solvers, str) else solvers)
+    ]
+
+    from compile_budget.bench import tuning
+    from compile_budget.bench.workloads import Sizing
+
+    sizing = Sizing(batch_size, length, device, dtype)
+    return tuning.tune(workload, given, sizing, tuning.Wishes(names, max_batch, per_block, rounds))
 
 
 def solve_knapsack(

@@ -3,47 +3,59 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import fx
 
 from compile_budget import messages
-from compile_budget.aot.compilers import (
-    Compiled,
-    compile_graph,
-    inductor_option_names,
-    torch_budget,
-)
-from compile_budget.aot.dynamo import Subject, settled_options, subject_of
+from compile_budget.aot import ranks
+from compile_budget.aot.attempts import compile_until_it_fits
+from compile_budget.aot.choose import Choice, Goal
+from compile_budget.aot.compilers import Compiled, inductor_option_names, torch_budget
+from compile_budget.aot.dynamo import settled
 from compile_budget.aot.guards import matches
 from compile_budget.aot.overwrites import guarded
 from compile_budget.aot.partition import Partitioner
-from compile_budget.aot.records import Record, record_of
-from compile_budget.aot.watch import watched
+from compile_budget.aot.records import Record, failure_record, record_of
+from compile_budget.aot.signature import batch_shapes, fingerprint_of
+from compile_budget.aot.sizes import has_guessed_sizes, planned_sizes
+from compile_budget.aot.subject import Subject, running_models, subject_of
+from compile_budget.aot.survey import Survey, Surveyed, current_survey
+from compile_budget.aot.watch import Watch, dynamic_sizes, watched
 from compile_budget.errors import BudgetError
-from compile_budget.log.writer import append, new_id
-from compile_budget.options import Options, resolve
+from compile_budget.log.writer import append
+from compile_budget.options import LARGEST_LIMIT, Options
+from compile_budget.planning.parts import StepLimit
+from compile_budget.promises import Promise, complain, complain_once
+from compile_budget.settings import Identity, Settings
+from compile_budget.steps import has_planned_steps, planned_limit
+from compile_budget.tasks import Task, task_for
 
 logger = logging.getLogger(__name__)
-messages.show_by_default()
-_PROCESS_RUN_ID = new_id()
-_MOST_COMPILES = 4
 
 
 def budgeted(module: fx.GraphModule, inputs: Sequence[Any], **arguments: Any) -> Compiled:
     """The entry point that `torch.compile(backend="budgeted")` resolves."""
-    return Backend(settled_options(arguments, _resolve_arguments))(module, inputs)
+    return compile_with(settled(arguments, _resolve_arguments), module, inputs)
 
 
-def _resolve_arguments(arguments: Mapping[str, Any]) -> Options:
+def _resolve_arguments(arguments: Mapping[str, Any]) -> Settings:
     given = {key: value for key, value in arguments.items() if key != "options"}
-    return resolve_options(given | dict(arguments.get("options") or {}))
+    return resolve_settings(given | dict(arguments.get("options") or {}))
 
 
-def resolve_options(given: Mapping[str, Any]) -> Options:
-    return resolve(given, inductor_option_names(), torch_budget())
+def resolve_settings(given: Mapping[str, Any]) -> Settings:
+    return Settings.gather(given, inductor_option_names(), torch_budget())
+
+
+def compile_with(settings: Settings, module: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
+    models = running_models() if settings.entries else []
+    options, tuned = settings.for_model(
+        [Identity(type(m).__name__, fingerprint_of(m)) for m in models]
+    )
+    return Backend(options, tuned=tuned)(module, inputs)
 
 
 @dataclass(eq=False)
@@ -51,73 +63,128 @@ class Backend:
     """Compiles each graph that Dynamo hands it, and remembers what it logged."""
 
     options: Options
-    run_id: str = _PROCESS_RUN_ID
     # Other solvers and limits to plan each graph for. They are neither compiled nor logged.
     alternatives: Sequence[Options] = ()
+    tuned: StepLimit | None = None
     records: list[Record] = field(default_factory=list)
     alternative_records: list[list[Record | Exception]] = field(default_factory=list)
     solving_periods: list[tuple[float, float]] = field(default_factory=list)
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
         subject = subject_of(module, inputs)
-        compiled, partitioner = self._compile_until_it_fits(module, inputs, subject)
+        if survey := current_survey():
+            with survey.compiling():
+                return self._compile_for(survey, module, inputs, subject)
+        planned = planned_limit(subject.owners, self.options)
+        task = task_for(module, subject, self.options, planned, self.tuned)
+        with planned_sizes(task.sizes):
+            return self._compile(module, inputs, subject, task)
+
+    def _compile_for(
+        self, survey: Survey, module: fx.GraphModule, inputs: Sequence[Any], subject: Subject
+    ) -> Compiled:
+        options, name = self.options, self.options.name or subject.name
+        unlimited = replace(options, activation_memory_budget=None, peak_memory=LARGEST_LIMIT)
+        goal = Goal(is_lean=True, menus=survey.solvers or [options.solver])
+        partitioner = Partitioner(unlimited, subject.names, goal, (), subject.exposed_buffers)
+        compiled, partitioner = compile_until_it_fits(module, inputs, partitioner)
         if not partitioner.choices:
+            return compiled  # If the planner failed, its memory counts as the step's own.
+        (choice,) = partitioner.choices
+        if any(size.node.hint < most for size, most in subject.declared_sizes):
+            logger.warning("%s: %s", name, messages.BELOW_DECLARED)
+        graph = Surveyed(
+            name=options.name or subject.step_name,
+            options=options,
+            signature=subject.signature,
+            owners=subject.owners,
+            device=choice.translation.device,
+            plan=choice.plan,
+            menus=choice.menus,
+            saved_outputs=choice.outputs_saved_by(choice.plain),
+        )
+        return survey.observed(_guarded(compiled, choice, name), graph)
+
+    def _compile(
+        self, module: fx.GraphModule, inputs: Sequence[Any], subject: Subject, task: Task
+    ) -> Compiled:
+        options, name = task.options, task.options.name or subject.name
+        first = Partitioner(
+            options, subject.names, task.goal, self.alternatives, subject.exposed_buffers
+        )
+        compiled, partitioner = compile_until_it_fits(module, inputs, first)
+        if not (partitioner.choices or partitioner.failure):
             return compiled
-        (choice,), name = partitioner.choices, self.options.name or subject.name
-        record = record_of(choice, subject, self.run_id)
+        context = {"shapes": batch_shapes(module), "planned_for": task.planned_for}
+        context |= {"run_id": ranks.run_id(), "step_id": task.step_id, "note": task.doubt}
+        self._keep_alternatives(first, subject, context)
+        if partitioner.failure:
+            note = messages.planner_failed(partitioner.failure)
+            self.records.append(failure_record(options, subject, inputs, context | {"note": note}))
+            append(options.log_dir, self.records[-1])
+            complain(options, name, note)
+            return compiled
+
+        (choice,) = partitioner.choices
+        record = record_of(choice, subject, context)
         self.records.append(record)
-        _warn_of_unmatched_patterns(self.options, subject, record)
-        publish(record, self.options)
-        if choice.saved_outputs:
-            compiled = guarded(compiled, choice.saved_outputs, name)
-        if self.options.peak_memory is None:
+        _warn_of_unmatched_patterns(options, subject, record)
+        publish(record, options, is_missed=not choice.fits and task.step_fits)
+        if task.doubt and task.step_fits:
+            complain_once(subject.owners, options, name, task.doubt)
+        compiled = _guarded(compiled, choice, name)
+        if options.peak_memory is None and not has_planned_steps():
             return compiled
-        if untried := sorted(choice.translation.describer.untried):
-            logger.warning(
-                "%s: peak_memory may be exceeded by scratch memory used inside %s, which cannot "
-                "be measured ahead. Check the real peak with `compile-budget compare`.",
-                name,
-                ", ".join(untried),
-            )
-        return watched(compiled, module, name, self.options)
+        for warning in _blind_spots(choice, task) if options.peak_memory else ():
+            logger.warning("%s: %s", name, warning)
+        promise, part = Promise(name, options, choice.translation.device), task.goal.part
+        watch = Watch(
+            graph_id=record["graphs"][0]["graph_id"],
+            is_limited=options.peak_memory is not None,
+            step_id=task.step_id,
+            part=part,
+            most_live=part.most_live if part else 1,
+            sizes=dynamic_sizes(module) if options.peak_memory else (),
+            on_growth=promise.outgrown,
+            on_crowding=promise.crowded,
+            told={"graphs"} if task.doubt else set(),
+        )
+        return watched(compiled, watch)
 
-    def _compile_until_it_fits(
-        self, module: fx.GraphModule, inputs: Sequence[Any], subject: Subject
-    ) -> tuple[Compiled, Partitioner]:
-        """If the generated code needs more than the simulator said, aim lower and try again."""
-        aim, attempts = self.options.peak_memory, []
-        for attempt in range(_MOST_COMPILES):
-            alternatives = () if attempt else self.alternatives
-            partitioner = Partitioner(
-                self.options, subject.names, aim, alternatives, subject.exposed_buffers
-            )
-            attempts.append((compile_graph(module, inputs, partitioner), partitioner))
-            self._keep_survey(partitioner, subject)
-            choice = partitioner.choices[-1] if partitioner.choices else None
-            if aim is None or choice is None or choice.fits or choice.plan.peak > aim:
-                break
-            excess = choice.peak - (self.options.peak_memory or 0)
-            is_last_chance = attempt == _MOST_COMPILES - 2
-            aim = 0 if is_last_chance else choice.plan.peak - (excess << attempt)
-            logger.debug("The generated code is %d bytes over the limit. Planning again.", excess)
-        return min(attempts, key=lambda pair: max((c.peak for c in pair[1].choices), default=0))
-
-    def _keep_survey(self, partitioner: Partitioner, subject: Subject) -> None:
+    def _keep_alternatives(
+        self, partitioner: Partitioner, subject: Subject, context: Mapping[str, Any]
+    ) -> None:
         self.solving_periods += partitioner.periods
         for choices in partitioner.alternative_choices if partitioner.alternatives else ():
             self.alternative_records.append(
                 [
-                    c if isinstance(c, Exception) else record_of(c, subject, self.run_id)
-                    for c in choices
+                    choice if isinstance(choice, Exception) else record_of(choice, subject, context)
+                    for choice in choices
                 ]
             )
 
 
-def publish(record: Record, options: Options) -> None:
+def _guarded(compiled: Compiled, choice: Choice, name: str) -> Compiled:
+    saved = choice.outputs_saved_by(choice.plan)
+    return guarded(compiled, saved, name) if saved else compiled
+
+
+def _blind_spots(choice: Choice, task: Task) -> Iterator[str]:
+    if task.news:
+        yield task.news
+    if has_guessed_sizes(choice.translation.joint.module.graph):
+        yield messages.GUESSED_SIZE
+    # Under a limit on the whole step, these two were measured.
+    if task.step_id is None and (untried := choice.translation.describer.untried):
+        yield messages.unknown_scratch(sorted(untried))
+    if task.step_id is None and not (task.doubt or choice.leaves_room_for_a_loss):
+        yield messages.no_room_for_a_loss(choice.loss_bytes)
+
+
+def publish(record: Record, options: Options, is_missed: bool) -> None:
     append(options.log_dir, record)
-    (graph,) = record["graphs"]
-    logger.info("%s", messages.summary(graph))
-    if not graph["fits"]:
+    logger.info("%s", messages.summary(record["graphs"][0]))
+    if is_missed:
         if options.on_miss == "error":
             raise BudgetError(messages.miss(record))
         logger.warning("%s", messages.miss(record))

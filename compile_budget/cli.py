@@ -9,8 +9,9 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from compile_budget.errors import UsageError
-from compile_budget.options import DEFAULT_LOG_DIR, Options, resolve
+from compile_budget.environment import from_environment
+from compile_budget.errors import BudgetError, UsageError
+from compile_budget.options import LIMITS, Options, checked, number_or_text, resolve
 from compile_budget.solvers import OWN_KNAPSACKS, PEAK
 
 DEFAULT_BUDGETS = ("0.5", "0.2")
@@ -22,27 +23,54 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+_WORKLOAD_HELP = (
+    "llama, gpt2, bert, vit, resnet, t5, unet, hf:<id or folder>, "
+    "file.py:function or module:function."
+)
+_LOG_HELP = "The log's folder. [default: compile_budget_logs]"
+Workload = Annotated[str, Argument(metavar="WORKLOAD", help=_WORKLOAD_HELP)]
+BatchSize = Annotated[int | None, Option(min=1)]
+Length = Annotated[int | None, Option(min=1, help="Tokens per sequence, or an image's side.")]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N.")]
+Dtype = Annotated[str | None, Option(help="float32, bfloat16, float16 or float64.")]
+Compiler = Annotated[
+    str | None, Option(help="inductor, or eager for no code generation. [default: inductor]")
+]
+Rounds = Annotated[int, Option(min=1, help="Timed steps for each set-up.")]
+PerBlock = Annotated[bool, Option("--per-block", help="Compile the model's blocks one by one.")]
+LogOption = Annotated[Path | None, Option(help=_LOG_HELP)]
+LogArgument = Annotated[Path | None, Argument(help=_LOG_HELP)]
+
 
 def _split(given: list[str] | None) -> list[str]:
     return [part.strip() for text in given or () for part in text.split(",")]
 
 
-def _number(text: str) -> float | str:
-    try:
-        return float(text)
-    except ValueError:
-        return text  # The option's own check names what is valid.
+def _given(**flags: Any) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def _log_to_read(log_dir: Path | None) -> Path:
+    found = log_dir or resolve(from_environment()).log_dir
+    if found is None:
+        raise UsageError("COMPILE_BUDGET_LOG_DIR is none. Name the log's folder in the command.")
+    return found
 
 
 def _setups(
-    solvers: list[str], budgets: list[str], peaks: list[str], shared: dict[str, Any]
+    solvers: list[str], budgets: list[str], peaks: list[str], flags: dict[str, Any]
 ) -> list[Options]:
-    shares = budgets or ([] if peaks else DEFAULT_BUDGETS)
-    limits: list[dict[str, Any]] = [{"activation_memory_budget": _number(text)} for text in shares]
+    variables = from_environment()
+    limits: list[dict[str, Any]] = [{LIMITS[0]: number_or_text(text)} for text in budgets]
     limits += [{"peak_memory": text} for text in peaks]
+    limits = limits or [{name: variables[name]} for name in LIMITS if name in variables]
+    limits = limits or [{LIMITS[0]: float(text)} for text in DEFAULT_BUDGETS]
+    shared = {name: value for name, value in variables.items() if name not in LIMITS} | flags
     setups: list[Options] = []
     for limit in limits:
-        for solver in solvers or (PEAK, *OWN_KNAPSACKS):
+        for solver in solvers or (
+            [shared["solver"]] if "solver" in shared else (PEAK, *OWN_KNAPSACKS)
+        ):
             options = resolve(shared | limit | {"solver": solver})
             if options not in setups:
                 setups.append(options)
@@ -51,14 +79,7 @@ def _setups(
 
 @app.command()
 def compare(
-    workloads: Annotated[
-        list[str],
-        Argument(
-            metavar="WORKLOAD...",
-            help="llama, gpt2, bert, vit, resnet, t5, unet, hf:<id or folder>, "
-            "file.py:function or module:function.",
-        ),
-    ],
+    workloads: Annotated[list[str], Argument(metavar="WORKLOAD...", help=_WORKLOAD_HELP)],
     solvers: Annotated[
         list[str] | None,
         Option(
@@ -74,21 +95,17 @@ def compare(
     peak_memory: Annotated[
         list[str] | None, Option(help="Comma-separated limits, such as 100MiB,6GB.")
     ] = None,
-    batch_size: Annotated[int | None, Option(min=1)] = None,
-    length: Annotated[
-        int | None, Option(min=1, help="Tokens per sequence, or an image's side in pixels.")
-    ] = None,
-    device: Annotated[str | None, Option(help="cpu, cuda or cuda:N.")] = None,
-    dtype: Annotated[str | None, Option(help="float32, bfloat16, float16 or float64.")] = None,
-    compiler: Annotated[
-        str, Option(help="inductor, or eager for no code generation.")
-    ] = "inductor",
-    rounds: Annotated[int, Option(min=1, help="Timed steps for each set-up.")] = 11,
-    log_dir: Annotated[Path, Option(help="Where results are written.")] = Path(DEFAULT_LOG_DIR),
+    batch_size: BatchSize = None,
+    length: Length = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    compiler: Compiler = None,
+    rounds: Rounds = 11,
+    log_dir: LogOption = None,
 ) -> None:
     """Measure peak memory and step time for solvers by budgets, beside the baselines."""
-    shared = {"compiler": compiler, "log_dir": log_dir}
-    setups = _setups(_split(solvers), _split(budgets), _split(peak_memory), shared)
+    flags = _given(compiler=compiler, log_dir=log_dir)
+    setups = _setups(_split(solvers), _split(budgets), _split(peak_memory), flags)
 
     from compile_budget.bench.sweep import run_sweep
     from compile_budget.bench.workloads import Sizing
@@ -99,19 +116,110 @@ def compare(
 
 
 @app.command()
+def tune(
+    workload: Workload,
+    peak_memory: Annotated[str, Option(help="The limit on one step, such as 6GiB.")],
+    max_batch: Annotated[
+        bool, Option("--max-batch", help="Find the largest batch that fits, and tune for it.")
+    ] = False,
+    solvers: Annotated[
+        list[str] | None, Option("--solvers", "--solver", help="Comma-separated. [default: all]")
+    ] = None,
+    per_block: PerBlock = False,
+    batch_size: BatchSize = None,
+    length: Length = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    compiler: Compiler = None,
+    rounds: Rounds = 11,
+    log_dir: LogOption = None,
+) -> None:
+    """Find the fastest setting that fits, and write it to compile_budget.toml."""
+    from compile_budget import api
+
+    api.tune(
+        workload,
+        peak_memory,
+        max_batch=max_batch,
+        solvers=_split(solvers),
+        per_block=per_block,
+        batch_size=batch_size,
+        length=length,
+        device=device,
+        dtype=dtype,
+        rounds=rounds,
+        **_given(compiler=compiler, log_dir=log_dir),
+    )
+
+
+@app.command()
+def check(
+    workload: Workload,
+    peak_memory: Annotated[str | None, Option(help="A limit, such as 6GiB.")] = None,
+    budget: Annotated[float | None, Option(help="A share from 0 to 1.")] = None,
+    solver: str | None = None,
+    whole_step: Annotated[
+        bool, Option("--whole-step", help="Spread the limit over the step, as plan_step does.")
+    ] = False,
+    per_block: PerBlock = False,
+    stock: Annotated[
+        bool, Option("--stock", help="Check PyTorch's own budget in place of this backend.")
+    ] = False,
+    batch_size: BatchSize = None,
+    length: Length = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    compiler: Compiler = None,
+    log_dir: LogOption = None,
+) -> None:
+    """Verify a model's gradients against an unbudgeted run, and its peak against the limit.
+
+    Settings come from these flags, then COMPILE_BUDGET_* variables, then compile_budget.toml.
+    """
+    given = _given(peak_memory=peak_memory, activation_memory_budget=budget, solver=solver)
+    given |= _given(compiler=compiler, log_dir=log_dir)
+    resolve(given)
+
+    from compile_budget.bench import check as checking
+    from compile_budget.bench.workloads import Sizing, find
+
+    loaded = find(workload, Sizing(batch_size, length, device, dtype))()
+    passed = True
+    for finding in checking.check(loaded, given, checking.Manner(per_block, whole_step, stock)):
+        print(f"{'ok' if finding.passed else 'FAILED'}: {finding.text}")
+        passed &= finding.passed
+    raise typer.Exit(0 if passed else 1)
+
+
+@app.command()
+def report(
+    log_dir: LogArgument = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    peak_memory: Annotated[
+        str | None, Option(help="Name the fastest measured setting within this limit.")
+    ] = None,
+) -> None:
+    """Print the dashboard's summary of a log."""
+    limit = checked("peak_memory", peak_memory)
+
+    from compile_budget.report import print_report
+
+    print_report(_log_to_read(log_dir), as_json, limit)
+
+
+@app.command()
 def dashboard(
-    log_dir: Annotated[Path, Argument(help="The log's folder.")] = Path(DEFAULT_LOG_DIR),
-    port: Annotated[int, Option(min=1, max=65535)] = 8501,
+    log_dir: LogArgument = None, port: Annotated[int, Option(min=1, max=65535)] = 8501
 ) -> None:
     """Serve the dashboard on this machine's loopback address."""
     from compile_budget.serving import serve
 
-    serve(log_dir, port)
+    serve(_log_to_read(log_dir), port)
 
 
 def main() -> None:
     try:
         app()
-    except UsageError as error:
+    except (UsageError, BudgetError) as error:
         print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -4,12 +4,32 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from compile_budget.log.schema import Row
 from compile_budget.units import format_bytes
 
 _MOST_NAMED = 5
+_PLAN_STEP = "compile_budget.plan_step(step, peak_memory=...)"
+SEVERAL = (
+    "peak_memory is given to each graph alone, but this step keeps several alive or runs code "
+    "outside them (a graph break, DDP's buckets, blocks compiled one by one, or two calls before "
+    f"backward), so the step may exceed it. Call {_PLAN_STEP} to spread one limit over the step."
+)
+OTHER_STEP = (
+    "This step keeps other graphs alive, or more calls of one, than the step that was planned, so "
+    f"the limit may not hold. Call {_PLAN_STEP} on this step."
+)
+STEP_OVER = "The whole step does not fit peak_memory."
+BELOW_DECLARED = (
+    "plan_step measures the batch that it is given, which is smaller than the maximum declared "
+    "with mark_dynamic. Give it the largest batch."
+)
+GUESSED_SIZE = (
+    "A size depends on data and has no upper bound, so peak_memory rests on a guess. "
+    "Bound it with torch._check(size <= most)."
+)
 
 
 class _UnlessHandled(logging.Handler):
@@ -29,7 +49,21 @@ def show_by_default() -> None:
     package.addHandler(_UnlessHandled())
 
 
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Warnings only, for commands whose tables say what each graph's line would."""
+    package = logging.getLogger("compile_budget")
+    level = package.level
+    package.setLevel(max(level, logging.WARNING))
+    try:
+        yield
+    finally:
+        package.setLevel(level)
+
+
 def _asked(graph: Row) -> str:
+    if graph["step_id"] is not None:
+        return f"the step's peak_memory {format_bytes(graph['peak_memory'])}"
     if graph["peak_memory"] is not None:
         return f"peak_memory {format_bytes(graph['peak_memory'])}"
     return f"activation_memory_budget {graph['activation_memory_budget']:g}"
@@ -47,6 +81,69 @@ def summary(graph: Row) -> str:
     )
 
 
+def step_summary(step: Row) -> str:
+    extra = step["recompute_seconds"]
+    return (
+        f"{step['model']}: whole step of {step['calls']} call(s) to {step['graphs']} graph(s), "
+        f"peak_memory {format_bytes(step['peak_memory'])}: "
+        f"predicted peak {format_bytes(step['predicted_peak_bytes'])} "
+        f"(unbudgeted {format_bytes(step['plain_peak_bytes'])}), "
+        f"estimated extra time {extra / ((step['estimated_seconds'] - extra) or 1):.0%}"
+    )
+
+
+def step_miss(step: Row) -> str:
+    lowest = step["predicted_peak_bytes"]
+    return (
+        f"{step['model']}: peak_memory {format_bytes(step['peak_memory'])} cannot be met by the "
+        f"whole step. The lowest reachable peak is {format_bytes(lowest, round_up=True)} "
+        f"({lowest} bytes). Raise peak_memory, compile more of the step, or use a smaller batch."
+    )
+
+
+def step_changed(is_larger: bool, is_tuned: bool) -> str:
+    when = "tuned" if is_tuned else "planned"
+    again = "Run `compile-budget tune` again." if is_tuned else f"Call {_PLAN_STEP} again."
+    if is_larger:
+        return f"This batch is larger than the one that was {when}. {again}"
+    return f"The model's graph has changed since it was {when} (its code, mode or inputs). {again}"
+
+
+def outgrown(planned: int, size: int, is_whole_step: bool) -> str:
+    remedy = (
+        "Plan or tune the step on the largest batch."
+        if is_whole_step
+        else "Declare the largest size with torch._dynamo.mark_dynamic(tensor, dim, max=...), "
+        "or compile with dynamic=False to plan each shape."
+    )
+    return (
+        f"peak_memory was planned for a dynamic size of {planned} and this batch has {size}, "
+        f"so the limit may not hold. {remedy}"
+    )
+
+
+def planner_failed(cause: str) -> str:
+    return (
+        f"The planner failed on this graph ({cause}). It saves what plain torch.compile saves: the "
+        "gradients are right, but the budget is not applied. Try another solver, and report this "
+        "with the traceback that the compile_budget logger shows at level DEBUG."
+    )
+
+
+def unknown_scratch(ops: Sequence[str]) -> str:
+    return (
+        f"peak_memory may be exceeded by scratch memory used inside {', '.join(ops)}, which cannot "
+        "be measured ahead. Check the real peak with `compile-budget check`."
+    )
+
+
+def no_room_for_a_loss(needed: int) -> str:
+    return (
+        f"The loss is computed outside this graph and may take {format_bytes(needed)}, for which "
+        f"peak_memory leaves no room. Compile the loss with the model, or call {_PLAN_STEP}."
+    )
+
+
 def miss(record: Mapping[str, Sequence[Row]]) -> str:
     (graph,) = record["graphs"]
     opening = f"{graph['model']}: {_asked(graph)} cannot be met."
@@ -56,6 +153,10 @@ def miss(record: Mapping[str, Sequence[Row]]) -> str:
             f"{opening} It allows {format_bytes(graph['saved_limit_bytes'])} to be saved, but "
             f"{format_bytes(graph['saved_bytes'])} must be kept: {_largest(kept, 'reason')}. "
             "Raise the budget."
+        )
+    if graph["step_id"] is not None:
+        return (
+            f"{opening} This graph needs more than its part of it. Plan the step for a lower limit."
         )
     gradients = sum(row["bytes"] for row in record["peaks"] if row["kind"] == "gradients")
     others = [row for row in record["peaks"] if row["kind"] != "gradients"]

@@ -1,4 +1,4 @@
-"""Settings: where they come from, which source wins, and what is valid."""
+"""The options, their defaults and what is valid."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ DEFAULT_LOG_DIR = "compile_budget_logs"
 COMPILERS = ("inductor", "eager")
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 LARGEST_LIMIT = 1 << 60
-_LIMITS = ("activation_memory_budget", "peak_memory")
+LIMITS = ("activation_memory_budget", "peak_memory")
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,20 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "name": _name,
     "log_dir": _folder,
 }
+NAMES = tuple(_CHECKS)
 _NEVER_NONE = ("solver", "compiler", "on_miss")
+
+
+def checked(name: str, value: Any) -> Any:
+    """The value as `Options` holds it."""
+    return None if value is None and name not in _NEVER_NONE else _CHECKS[name](name, value)
+
+
+def number_or_text(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text  # The option's own check names what is valid.
 
 
 def resolve(
@@ -127,9 +140,9 @@ def resolve(
         else:
             raise UsageError(_unknown_key(str(key), inductor_keys))
 
-    if all(key in settings for key in _LIMITS):
+    if all(key in settings for key in LIMITS):
         raise UsageError("activation_memory_budget and peak_memory exclude each other. Give one.")
-    if not any(key in settings for key in _LIMITS):
+    if not any(key in settings for key in LIMITS):
         budget = DEFAULT_BUDGET if torch_budget == 1 else torch_budget
         settings["activation_memory_budget"] = _budget("PyTorch's activation_memory_budget", budget)
     if "log_dir" not in given:
@@ -143,11 +156,15 @@ def resolve(
     return options
 
 
-def _unknown_key(key: str, inductor_keys: Collection[str]) -> str:
+def nearest_hint(key: str, names: Collection[str], others: Collection[str] = ()) -> str:
     nearest = (
-        difflib.get_close_matches(key, _CHECKS, n=1)
-        or [name for name in _CHECKS if key in name]
-        or difflib.get_close_matches(key, inductor_keys, n=1)
+        difflib.get_close_matches(key.lower(), names, n=1)
+        or [name for name in names if key in name]
+        or difflib.get_close_matches(key, others, n=1)
     )
-    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    return f"Unknown option {key!r}.{hint} Valid options: {', '.join(_CHECKS)}, and Inductor's own."
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def _unknown_key(key: str, inductor_keys: Collection[str]) -> str:
+    hint = nearest_hint(key, NAMES, inductor_keys)
+    return f"Unknown option {key!r}.{hint} Valid options: {', '.join(NAMES)}, and Inductor's own."

@@ -1,3 +1,6 @@
+import logging
+import os
+
 import pytest
 import torch
 from hypothesis import settings
@@ -6,11 +9,17 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # Test processes run side by side, and one thread keeps kernels' scratch memory the same in each.
 torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
+# pytest listens to each logger that does not propagate, and torch would print every graph for it.
+logging.getLogger("torch.__trace").propagate = True
+logging.getLogger("torch.__trace").disabled = True
 
 
 @pytest.fixture(autouse=True)
 def fresh_start(tmp_path, monkeypatch):
     """Each test gets its own working folder, and so its own log."""
     monkeypatch.chdir(tmp_path)
+    for variable in [name for name in os.environ if name.startswith("COMPILE_BUDGET_")]:
+        monkeypatch.delenv(variable)
     torch.compiler.reset()
     torch.manual_seed(0)

@@ -1,19 +1,29 @@
 """Small models, and ways to run and measure them that do not go through the product."""
 
 import copy
+import io
+import logging
 import os
 import subprocess
 import sys
+from contextlib import redirect_stderr, redirect_stdout
 from itertools import accumulate
 from pathlib import Path
+from unittest import mock
 
 import pandas as pd
 import pytest
 import torch
 from torch import nn
 
+from compile_budget import cli
+
 ROOT = Path(__file__).parent.parent
 CLI = [sys.executable, "-c", "from compile_budget.cli import main; main()"]
+TORCHRUN = [
+    *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
+    *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+]
 COMPILERS = ["eager", "inductor"]
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -38,9 +48,27 @@ def last_decisions():
     return decisions[decisions["graph_id"] == last_graph()["graph_id"]]
 
 
+def warnings_in(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+
+
 def run(command, **environment):
     environment = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"} | environment
+    environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=500)
+
+
+def command(*arguments):
+    """The command line, run in this process to spare an import of torch: its status and output."""
+    output = io.StringIO()
+    with (
+        mock.patch.object(sys, "argv", ["compile-budget", *arguments]),
+        redirect_stdout(output),
+        redirect_stderr(output),
+        pytest.raises(SystemExit) as exit_,
+    ):
+        cli.main()
+    return exit_.value.code, output.getvalue()
 
 
 def run_python(source, **environment):

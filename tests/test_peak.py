@@ -17,6 +17,7 @@ from support import (
     measured_peak,
     run_python,
     table,
+    warnings_in,
 )
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -84,10 +85,6 @@ MODELS = {
     "encoder-decoder": EncoderDecoder,
     "autocast": WideUnderAutocast,
 }
-
-
-def warnings_in(caplog):
-    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
 
 
 @pytest.mark.parametrize(
@@ -278,25 +275,3 @@ def test_the_same_plan_in_any_process():
     graphs = table("graphs")
     assert len(graphs) == 4
     assert graphs.groupby("solver")["plan_hash"].nunique().tolist() == [1, 1]
-
-
-def test_says_once_when_a_step_has_several_limited_graphs(caplog):
-    model = Transformer(1)
-    forward, x = budgeted(model, peak_memory="1GiB"), model.batch()
-    for _ in range(2):
-        loss = forward(x)
-        loss.backward()
-    assert not warnings_in(caplog)
-    for _ in range(2):
-        (forward(x) + forward(x)).backward()
-    (warning,) = warnings_in(caplog)
-    assert "keeps several alive" in warning
-
-
-def test_says_once_when_a_batch_outgrows_the_plan(caplog):
-    model = Transformer(1)
-    forward = budgeted(model, peak_memory="1GiB", dynamic=True)
-    for length, count in ((24, 0), (20, 0), (48, 1), (56, 1)):
-        forward(model.batch(3, length)).backward()
-        assert len(warnings_in(caplog)) == count
-    assert "size of 24 and this batch has 48" in caplog.text

@@ -4,24 +4,52 @@ from __future__ import annotations
 
 import functools
 import time
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from torch._functorch._aot_autograd.descriptors import PlainAOTOutput
 
 from compile_budget.aot.joint import Joint
 from compile_budget.aot.knapsack_cut import Instance, KnapsackPlanner
 from compile_budget.aot.translate import Translation
 from compile_budget.options import Options
+from compile_budget.planning.footprint import (
+    Footprint,
+    ShiftedFrontier,
+    at_turn,
+    footprint_of,
+    incoming_bytes,
+)
 from compile_budget.planning.frontier import Frontier
+from compile_budget.planning.menu import FixedMenu, Menu, PeakMenu
+from compile_budget.planning.parts import Part
 from compile_budget.planning.saving import plan_saving
 from compile_budget.planning.simulator import Bytes, Plan, Simulator
 from compile_budget.solvers import PEAK
+
+# Beside the output and its gradient, cross-entropy holds two tensors of that size, and
+# `square().mean()` three.
+_COPIES_IN_A_LOSS = 3
+
+
+@dataclass(frozen=True)
+class Goal:
+    """What to plan for, where the options alone do not say."""
+
+    part: Part | None = None  # of a limit on the whole step
+    is_lean: bool = False  # keep as little as possible
+    menus: Sequence[str] = ()  # solvers whose plans are wanted too
+    # Lower than what was asked, after the generated code turned out too large.
+    peak: int | None = None
+    room: Footprint | None = None
 
 
 @dataclass
 class Choice:
     options: Options
+    goal: Goal
     translation: Translation
     plan: Plan
     plain: Plan
@@ -29,6 +57,8 @@ class Choice:
     saved_limit: int | None  # what a knapsack solver's share comes to
     knapsack: Instance
     plan_seconds: float
+    menus: Mapping[str, Menu]
+    loss_bytes: int  # what a loss that is computed outside the graph may take
     fenced: bool = False
     checked_against_code: bool = False
 
@@ -37,25 +67,53 @@ class Choice:
         return int(self.memory.max())
 
     @property
+    def excess(self) -> int:
+        """Bytes over the graph's part of the step's limit, or over `peak_memory`."""
+        if part := self.goal.part:
+            return int(self._over(part).sum())
+        return max(self.peak - (self.options.peak_memory or self.peak), 0)
+
+    @property
     def fits(self) -> bool:
         if self.options.peak_memory is not None:
-            return self.peak <= self.options.peak_memory
+            return self.excess == 0
         return self.saved_limit is None or self.plan.saved_bytes <= self.saved_limit
 
     @property
-    def saved_outputs(self) -> list[int]:
+    def leaves_room_for_a_loss(self) -> bool:
+        needed = int(self.memory[self.plan.turn_slot]) + self.loss_bytes
+        return not self.fits or needed <= (self.options.peak_memory or needed)
+
+    @property
+    def extra_seconds(self) -> float:
+        return max(self.plan.seconds - self.plain.seconds, 0.0)
+
+    def tighter_goal(self, factor: int, is_last_chance: bool) -> Goal | None:
+        """None if it fits, or if the simulator already knew that it would not."""
+        goal, part = self.goal, self.goal.part
+        if self.excess == 0 or goal.is_lean:
+            return None
+        if part is None:
+            asked = self.options.peak_memory if goal.peak is None else goal.peak
+            lower = 0 if is_last_chance else self.plan.peak - self.excess * factor
+            return replace(goal, peak=lower) if self.plan.peak <= (asked or 0) else None
+        room, over = goal.room or part.room, self._over(part)
+        simulated = footprint_of(self.plan, part.given)
+        tighter = np.where(over > 0, simulated - over * factor, room).clip(min=0)
+        return replace(goal, room=Footprint(*tighter.tolist())) if simulated.within(room) else None
+
+    def outputs_saved_by(self, plan: Plan) -> list[int]:
         """The positions of the Dynamo graph's outputs whose memory the backward reads."""
         output: Any = self.translation.joint.module.graph.output_node()
         return [
             description.idx
             for node, description in zip(output.args[0], output.meta["desc"], strict=True)
             if isinstance(description, PlainAOTOutput)
-            and self.translation.storages([node]) & self.plan.saved
+            and self.translation.storages([node]) & plan.saved
         ]
 
-    @property
-    def extra_seconds(self) -> float:
-        return max(self.plan.seconds - self.plain.seconds, 0.0)
+    def _over(self, part: Part) -> Bytes:
+        return np.subtract(footprint_of(self.plan, part.given, self.memory), part.room).clip(min=0)
 
 
 class Chooser:
@@ -68,24 +126,38 @@ class Chooser:
         self.simulator = Simulator(self.translation.graph)
         self.plain = plan_saving(self.simulator, self.translation.storages(self.plain_nodes))
         self._knapsack = KnapsackPlanner(self.translation, self.simulator, self.plain)
+        self._loss_bytes = 0
+        if not self.translation.returns_a_loss:
+            self._loss_bytes = _COPIES_IN_A_LOSS * incoming_bytes(self.plain)
         self._shared_seconds = time.perf_counter() - start
 
     @functools.cached_property
     def frontier(self) -> Frontier:
         return Frontier(self.simulator, self.plain)
 
-    def choose(self, options: Options, aim: int | None = None) -> Choice:
-        """`aim` is a peak to plan for that is lower than the user's `peak_memory`."""
+    @functools.cached_property
+    def _frontier_beside_a_loss(self) -> ShiftedFrontier:
+        return ShiftedFrontier(self.simulator, self.plain, at_turn(self._loss_bytes))
+
+    @functools.cached_property
+    def _peak_menu(self) -> PeakMenu:
+        return PeakMenu(self.simulator, self.plain, self.frontier)
+
+    def choose(self, options: Options, goal: Goal) -> Choice:
         start = time.perf_counter()
         plain, budget = self.plain, options.activation_memory_budget
         saved_limit, instance = None, None
-        if budget is None:
-            aim = options.peak_memory if aim is None else aim
-            assert aim is not None
+        if goal.is_lean:
+            plan = self._peak_menu.leanest
+        elif goal.part is not None:
+            plan = self._menu(options.solver).within(goal.room or goal.part.room, goal.part.given)
+        elif budget is None:
+            limit = options.peak_memory if goal.peak is None else goal.peak
+            assert limit is not None
             if options.solver == PEAK:
-                plan = self.frontier.fastest_within(aim)
+                plan = self._fastest_within(limit)
             else:
-                plan, instance = self._knapsack.within_peak(options.solver, aim)
+                plan, instance = self._knapsack.within_peak(options.solver, limit, self._loss_bytes)
         elif options.solver != PEAK:
             saved_limit = int(budget * plain.saved_bytes)
             plan, instance = self._knapsack.within_bytes(options.solver, saved_limit)
@@ -95,7 +167,29 @@ class Chooser:
             lowest = self.frontier.lowest().peak
             plan = self.frontier.fastest_within(lowest + int(budget * (plain.peak - lowest)))
         seconds = self._shared_seconds + time.perf_counter() - start
-        instance = instance or self._knapsack.instance_of(plan)
         return Choice(
-            options, self.translation, plan, plain, plan.memory, saved_limit, instance, seconds
+            options=options,
+            goal=goal,
+            translation=self.translation,
+            plan=plan,
+            plain=plain,
+            memory=plan.memory,
+            saved_limit=saved_limit,
+            knapsack=instance or self._knapsack.instance_of(plan),
+            plan_seconds=seconds,
+            menus={solver: self._menu(solver) for solver in goal.menus},
+            loss_bytes=self._loss_bytes,
         )
+
+    def _fastest_within(self, limit: int) -> Plan:
+        """With room for a loss outside the graph, if there is a plan that leaves it."""
+        if self._loss_bytes:
+            plan = self._frontier_beside_a_loss.fastest_within(limit)
+            if max(plan.peak, plan.memory[plan.turn_slot] + self._loss_bytes) <= limit:
+                return plan
+        return self.frontier.fastest_within(limit)
+
+    def _menu(self, solver: str) -> Menu:
+        if solver == PEAK:
+            return self._peak_menu
+        return FixedMenu(self.plain, self._knapsack.over_all_budgets(solver))

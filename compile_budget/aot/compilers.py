@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.backends.debugging import boxed_nop
+from torch._dynamo.backends.debugging import aot_eager, boxed_nop
 from torch._functorch import config as aot_config
 from torch._guards import TracingContext
 from torch._higher_order_ops.invoke_subgraph import invoke_subgraph
@@ -52,6 +52,16 @@ def compile_graph(
             fw_compiler=boxed_nop, partition_fn=partitioner, keep_inference_input_mutations=True
         )
         return backend(module, inputs)
+
+
+def stock_backend(budget: float, compiler: str) -> Callable[..., Compiled]:
+    """Unmodified PyTorch under its own `activation_memory_budget`."""
+
+    def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        with aot_config.patch(activation_memory_budget=budget):
+            return (compile_fx if compiler == "inductor" else aot_eager)(module, inputs)
+
+    return backend
 
 
 def _settings(options: Options) -> dict[str, Any]:

@@ -1,130 +1,90 @@
-"""What Dynamo knows about a compile but does not pass to a backend."""
+"""Dynamo's state and caches, where its interface for backends falls short."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from types import CodeType
-from typing import Any
+from types import FrameType
+from typing import Any, Generic, TypeVar
 
 import torch
-from torch import fx, nn
-from torch._dynamo.eval_frame import OptimizedModule
-from torch._dynamo.symbolic_convert import tls
+from torch._guards import TracingContext
 
-from compile_budget.aot.provenance import ModuleNames, dotted
 from compile_budget.errors import UsageError
-from compile_budget.options import Options
 
-Resolver = Callable[[Mapping[str, Any]], Options]
-
-
-@dataclass(frozen=True)
-class Subject:
-    """What is being compiled."""
-
-    name: str
-    names: ModuleNames
-    modules: list[str] | None  # every module of the model, if there is a model
-    # The inputs that are buffers, if more of the forward runs after this graph and may update them.
-    exposed_buffers: Sequence[int]
+Resolved = TypeVar("Resolved")
+_WRAPPERS = (torch._TorchCompileWrapper, torch._TorchCompileInductorWrapper)
 
 
-def _callers(code: CodeType) -> Iterator[Any]:
-    """The `self` of each running call of a method, innermost first."""
+def frames() -> Iterator[FrameType]:
+    """The running calls, innermost first."""
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code is code:
-            yield frame.f_locals["self"]
+        yield frame
         frame = frame.f_back
 
 
-def _compiled_model() -> nn.Module | None:
-    for module in _callers(nn.Module._wrapped_call_impl.__code__):
-        if isinstance(module, OptimizedModule):
-            return module._orig_mod
-        if module._compiled_call_impl is not None:
-            return module
-    return None
+def compile_call() -> Any:
+    """The object that stands for the `torch.compile` call being served, or None."""
+    callers = (
+        frame.f_locals.get("self") for frame in frames() if frame.f_code.co_name == "__call__"
+    )
+    return next((caller for caller in callers if isinstance(caller, _WRAPPERS)), None)
 
 
-def subject_of(module: fx.GraphModule, inputs: Sequence[Any]) -> Subject:
-    tracer = getattr(tls, "current_tx", None)
-    variables = tracer.f_locals if tracer else {}
-    # Dynamo's wrapper for torch.nn's own modules calls them `fn`, and a decorator gets `args`.
-    positional = variables.get("args")
-    first = positional[0] if isinstance(positional, tuple) and positional else None
-    candidates = (variables.get("self"), variables.get("fn"), first)
-    traced = next((value for value in candidates if isinstance(value, nn.Module)), None)
-    model = _compiled_model()
-    model = traced if model is None else model
-    modules = {} if model is None else dict(model.named_modules())
-    by_id = {str(id(child)): path for path, child in modules.items()}
-    owner_by_id = {
-        id(tensor): path
-        for path, child in reversed(modules.items())
-        for tensor in (*child.parameters(recurse=False), *child.buffers(recurse=False))
-    }
-    placeholders = module.graph.find_nodes(op="placeholder")
-    sources = [getattr(getattr(node, "_dynamo_source", None), "name", "") for node in placeholders]
-    owners = [
-        owner_by_id.get(id(value), _owner_in(source))
-        for value, source in zip(inputs, sources, strict=False)
-    ]
-    names = ModuleNames(by_id, by_id.get(str(id(traced)), ""), owners)
-
-    ends_in_break = getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False)
-    exposed = [
-        index
-        for index, source in enumerate(sources if ends_in_break or traced is not model else ())
-        if "._buffers[" in source
-    ]
-    if model is not None:
-        return Subject(type(model).__name__, names, list(modules), exposed)
-    return Subject(tracer.f_code.co_name if tracer else "graph", names, None, exposed)
+def is_compiling() -> bool:
+    """DDP runs each bucket's graph on fake tensors while it compiles the next."""
+    return TracingContext.try_get() is not None
 
 
-def _owner_in(source: str) -> str:
-    is_state = "._parameters[" in source or "._buffers[" in source
-    return dotted(source).rpartition(".")[0] if is_state else ""
+def forget_compiled_code() -> None:
+    torch._dynamo.reset()
 
 
-class _Settled(dict[str, Any]):
-    """A compile's keyword arguments, compared by the options that they stood for."""
+def is_dynamos_signal(error: Exception) -> bool:
+    """Dynamo steers itself with exceptions, which must reach it untouched."""
+    return isinstance(error, (torch._dynamo.exc.RestartAnalysis, torch._dynamo.exc.SkipFrame))
 
-    def __init__(self, arguments: Mapping[str, Any], resolve: Resolver) -> None:
+
+class _Settled(dict[str, Any], Generic[Resolved]):
+    """A compile's keyword arguments, compared by the settings that they stood for."""
+
+    def __init__(
+        self, arguments: Mapping[str, Any], resolve: Callable[[Mapping[str, Any]], Resolved]
+    ) -> None:
         super().__init__(arguments)
-        self.resolve, self.options = resolve, resolve(arguments)
+        self.resolve, self.settings = resolve, resolve(arguments)
 
     def __eq__(self, other: Any) -> bool:
         if isinstance(other, _Settled):
-            return self.options == other.options
+            return bool(self.settings == other.settings)
         try:
-            return self.options == self.resolve(other)
+            return self.settings == self.resolve(other)
         except UsageError:
             return False  # Dynamo then calls the backend, which reports it.
 
 
-def settled_options(arguments: Mapping[str, Any], resolve: Resolver) -> Options:
-    """Fix a compiled model's options when it first compiles.
+def settled(
+    arguments: Mapping[str, Any], resolve: Callable[[Mapping[str, Any]], Resolved]
+) -> Resolved:
+    """Fix a compiled model's settings when it first compiles.
 
-    Dynamo reuses code when two `torch.compile` calls have equal arguments. A dict that was
-    edited in between, or a changed global budget, would then be ignored without a word.
+    Dynamo reuses code when two `torch.compile` calls have equal arguments. A dict, variable or
+    file that was edited in between, or a changed global budget, would then be ignored.
     """
-    wrapper = next(_callers(torch._TorchCompileWrapper.__call__.__code__), None)
-    if wrapper is None or dict(wrapper.kwargs) != arguments:
+    wrapper = compile_call()
+    if not isinstance(wrapper, torch._TorchCompileWrapper) or dict(wrapper.kwargs) != arguments:
         return resolve(arguments)
     if not isinstance(wrapper.kwargs, _Settled):
         wrapper.kwargs = _Settled(arguments, resolve)
-    return wrapper.kwargs.options
+    return wrapper.kwargs.settings
 
 
 @contextmanager
 def many_variants() -> Iterator[None]:
     """Let a sweep compile one model many ways. By default the ninth runs uncompiled."""
-    torch._dynamo.reset()
+    forget_compiled_code()
     with torch._dynamo.config.patch(
         recompile_limit=4096,
         accumulated_recompile_limit=4096,

@@ -74,15 +74,27 @@ class KnapsackPlanner:
         capacity = max((plan.saved_bytes if allowed is None else allowed) - kept_bytes, 0)
         return replace(items, capacity=capacity, chosen=chosen)
 
-    def within_peak(self, solver: str, limit: int) -> tuple[Plan, Instance]:
-        """The fastest plan over all budgets that fits the limit, or else the lowest."""
+    def over_all_budgets(self, solver: str) -> list[Plan]:
+        total, steps = self._plain.saved_bytes, range(_GRID_STEPS + 1)
+        plans = (self.within_bytes(solver, total * step // _GRID_STEPS)[0] for step in steps)
+        return list(dict.fromkeys(plans))
+
+    def within_peak(self, solver: str, limit: int, loss_bytes: int) -> tuple[Plan, Instance]:
+        """The fastest plan over all budgets that fits the limit, or else the lowest.
+
+        If it can, it leaves `loss_bytes` free between forward and backward.
+        """
         total = self._plain.saved_bytes
-        if self._plain.peak <= limit:
+
+        def crowds_the_loss(plan: Plan) -> bool:
+            return bool(plan.memory[plan.turn_slot] + loss_bytes > limit)
+
+        if self._plain.peak <= limit and not crowds_the_loss(self._plain):
             return self.within_bytes(solver, total)
 
-        def rank(budget: float) -> tuple[int, float]:
+        def rank(budget: float) -> tuple[int, bool, float]:
             plan, _ = tried[budget]
-            return max(plan.peak, limit), plan.seconds
+            return max(plan.peak, limit), crowds_the_loss(plan), plan.seconds
 
         step = 1 / _GRID_STEPS
         budgets = [index * step for index in range(_GRID_STEPS + 1)]

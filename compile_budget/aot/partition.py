@@ -13,7 +13,7 @@ from typing import Any
 from torch import fx
 
 from compile_budget.aot import guards
-from compile_budget.aot.choose import Choice, Chooser
+from compile_budget.aot.choose import Choice, Chooser, Goal
 from compile_budget.aot.emit import emit
 from compile_budget.aot.hazards import is_tagged_random
 from compile_budget.aot.joint import Joint, Modules, prepare
@@ -33,13 +33,15 @@ class Partitioner:
 
     options: Options
     names: ModuleNames
-    aim: int | None = None
+    goal: Goal = field(default_factory=Goal)
     # Other solvers and budgets to plan the same graph for, without compiling them.
     alternatives: Sequence[Options] = ()
     exposed_buffers: Sequence[int] = ()
-    periods: list[tuple[float, float]] = field(default_factory=list)  # when it was solving
-    choices: list[Choice] = field(default_factory=list)
-    alternative_choices: list[list[Choice | Exception]] = field(default_factory=list)
+    failure: str | None = None  # why an earlier attempt failed; this one then plans nothing
+    has_run: bool = field(default=False, init=False)
+    periods: list[tuple[float, float]] = field(default_factory=list, init=False)  # of solving
+    choices: list[Choice] = field(default_factory=list, init=False)
+    alternative_choices: list[list[Choice | Exception]] = field(default_factory=list, init=False)
 
     def __call__(self, module: fx.GraphModule, inputs: Any, **kwargs: Any) -> Modules:
         if "desc" not in module.graph.output_node().meta:
@@ -48,10 +50,12 @@ class Partitioner:
             return self._partition(module, inputs, **kwargs)
 
     def _partition(self, module: fx.GraphModule, inputs: Any, **kwargs: Any) -> Modules:
-        options = self.options
+        options, self.has_run = self.options, True
         changing = guards.overwritten_inputs(module.graph, self.exposed_buffers)
         overwritten = [node.name for node in changing]
         guards.snapshot_inputs(module.graph, changing)
+        if self.failure:
+            return _without_a_plan(module, inputs, overwritten, **kwargs)
         if options.activation_memory_budget != 1:
             guards.replay_dropout_from_masks(module.graph)
         guards.apply_patterns(module.graph, self.names, options.save, options.recompute)
@@ -63,7 +67,7 @@ class Partitioner:
         start = time.perf_counter()
         with real_tensors():
             chooser = Chooser(joint, fuses=options.compiler == "inductor")
-            choice = chooser.choose(_with_region_budget(options, joint), self.aim)
+            choice = chooser.choose(_with_region_budget(options, joint), self.goal)
             self.alternative_choices.append([_attempt(chooser, o) for o in self.alternatives])
         self.periods.append((start, time.perf_counter()))
         self.choices.append(choice)
@@ -83,12 +87,19 @@ def _partition_nested_region(module: fx.GraphModule, inputs: Any, **kwargs: Any)
         "The budget does not reach inside a nested_compile_region: it saves what plain compile "
         "saves, and its temporaries are not counted. Remove the decorator to have it planned."
     )
+    return _without_a_plan(module, inputs, (), **kwargs)
+
+
+def _without_a_plan(
+    module: fx.GraphModule, inputs: Any, overwritten: Sequence[str], **kwargs: Any
+) -> Modules:
+    """What plain compile saves, made safe."""
     guards.keep_hazards(module.graph)
     joint = prepare(module, inputs, **kwargs)
     if not isinstance(joint, Joint):
         return joint
     forward, backward = _as_pytorch_would(joint, joint.cut(bans=2)[0])
-    check_partition(forward.graph, backward.graph, overwritten=())
+    check_partition(forward.graph, backward.graph, overwritten)
     return forward, backward
 
 
@@ -117,7 +128,7 @@ def _with_region_budget(options: Options, joint: Joint) -> Options:
 
 def _attempt(chooser: Chooser, options: Options) -> Choice | Exception:
     try:
-        choice = chooser.choose(_with_region_budget(options, chooser.translation.joint))
+        choice = chooser.choose(_with_region_budget(options, chooser.translation.joint), Goal())
     except Exception as error:  # It belongs to that setting, not to the one being compiled.
         return error
     choice.fenced = chooser.translation.fuses and choice.options.activation_memory_budget != 1

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import hashlib
+from collections.abc import Mapping, Sequence
 from datetime import datetime, timezone
+from typing import Any
 
 import torch
-import torch.distributed as dist
 
+from compile_budget.aot import ranks
 from compile_budget.aot.choose import Choice
 from compile_budget.aot.decisions import Decisions
-from compile_budget.aot.dynamo import Subject
+from compile_budget.aot.subject import Subject
 from compile_budget.log.schema import Row
 from compile_budget.log.writer import new_id
+from compile_budget.options import Options
 from compile_budget.planning.explain import live_in, timeline
 
 Record = dict[str, list[Row]]
@@ -22,33 +24,54 @@ def device_label(device: torch.device) -> str:
     return f"cuda: {torch.cuda.get_device_name(device)}" if device.type == "cuda" else device.type
 
 
-def record_of(choice: Choice, subject: Subject, run_id: str) -> Record:
+def record_of(choice: Choice, subject: Subject, context: Mapping[str, Any]) -> Record:
+    """`context` holds the graph's columns that do not come from its plan."""
+    graph = _graph_row(choice, subject) | dict(context)
+    if graph["peak_memory"] is None:
+        graph["note"] = None
+    graph["fits"] = choice.fits and not graph["note"]
     tables = {
         "decisions": Decisions(choice.translation, choice.plan, subject.names).rows(),
         "timelines": _timeline_rows(choice),
         "peaks": _peak_rows(choice, subject),
         "knapsacks": _knapsack_rows(choice),
         # Last, so that a graph that is listed has all its details.
-        "graphs": [_graph_row(choice, subject)],
+        "graphs": [graph],
     }
-    ids = {"run_id": run_id, "graph_id": new_id()}
+    ids = {"run_id": context["run_id"], "graph_id": new_id()}
     return {table: [ids | row for row in rows] for table, rows in tables.items()}
 
 
-def _graph_row(choice: Choice, subject: Subject) -> Row:
-    options, plan = choice.options, choice.plan
-    program = (plan.schedule.steps, plan.schedule.last_slot, choice.fenced)
+def failure_record(
+    options: Options, subject: Subject, inputs: Sequence[Any], context: Mapping[str, Any]
+) -> Record:
+    devices = (value.device for value in inputs if isinstance(value, torch.Tensor))
+    device = max(devices, key=lambda device: device.type != "cpu")
+    row = _setup(options.name or subject.name, options, device)
+    return {"graphs": [row | dict(context) | {"graph_id": new_id(), "fits": False}]}
+
+
+def step_row(name: str, options: Options, device: torch.device, step_id: str) -> Row:
+    return _setup(name, options, device) | {"run_id": ranks.run_id(), "step_id": step_id}
+
+
+def _setup(name: str, options: Options, device: torch.device) -> Row:
     return {
         "created": datetime.now(timezone.utc),
-        "rank": dist.get_rank() if dist.is_available() and dist.is_initialized() else 0,
-        "model": options.name or subject.name,
+        "rank": ranks.rank(),
+        "model": name,
         "solver": options.solver,
         "activation_memory_budget": options.activation_memory_budget,
         "peak_memory": options.peak_memory,
         "compiler": options.compiler,
-        "device": device_label(choice.translation.device),
+        "device": device_label(device),
         "torch_version": str(torch.__version__),
-        "fits": choice.fits,
+    }
+
+
+def _graph_row(choice: Choice, subject: Subject) -> Row:
+    options, plan = choice.options, choice.plan
+    return _setup(options.name or subject.name, options, choice.translation.device) | {
         "saved_bytes": plan.saved_bytes,
         "predicted_peak_bytes": choice.peak,
         "saved_limit_bytes": choice.saved_limit,
@@ -62,7 +85,7 @@ def _graph_row(choice: Choice, subject: Subject) -> Row:
         "checked_against_code": choice.checked_against_code,
         "knapsack_capacity": choice.knapsack.capacity,
         "approximate": choice.knapsack.approximate,
-        "plan_hash": hashlib.sha256(repr(program).encode()).hexdigest()[:16],
+        "plan_hash": plan.digest + ("-fenced" if choice.fenced else ""),
     }
 
 

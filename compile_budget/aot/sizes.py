@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 # For a size that depends on data and has no known upper bound.
-_UNBOUNDED_SIZE = 4096
+GUESSED_SIZE = 4096
+_LARGEST_BOUND = 1 << 40
 
 
 class Layout(NamedTuple):
@@ -39,19 +45,76 @@ class Layout(NamedTuple):
         return tuple(pair for pair in zip(self.shape, self.strides, strict=True) if pair[0] != 1)
 
 
+class _Planned:
+    def __init__(self, sizes: Sequence[tuple[torch.SymInt, int]]) -> None:
+        self.sizes = sizes
+        self.known: dict[Any, int] = {}
+
+    @cached_property
+    def symbols(self) -> dict[Any, int]:
+        """Worked out late, because tracing may still turn a size into `8 * other`."""
+        values: dict[Any, int] = {}
+        for size, wanted in self.sizes:
+            expression = size.node.expr
+            if len(expression.free_symbols) == 1:
+                (symbol,) = expression.free_symbols
+                key = partial(expression.subs, symbol)
+                largest = bisect_right(range(1, wanted + 1), wanted, key=key)
+                values[symbol] = min(largest, values.get(symbol, largest))
+        return values
+
+
+_planned: ContextVar[_Planned | None] = ContextVar("compile_budget_sizes", default=None)
+
+
+@contextmanager
+def planned_sizes(sizes: Sequence[tuple[torch.SymInt, int]]) -> Iterator[None]:
+    """Inside, these dynamic sizes stand for the given numbers and not for this batch's."""
+    token = _planned.set(_Planned(sizes) if sizes else None)
+    try:
+        yield
+    finally:
+        _planned.reset(token)
+
+
 def concrete(number: Any) -> int:
-    """The size in the batch being compiled; for a data-dependent size, its upper bound."""
+    """The size that is planned for; for a data-dependent size, its upper bound."""
     if not isinstance(number, torch.SymInt):
         return int(number)
-    if number.node.hint is not None:
-        return int(number.node.hint)
-    shape_env, expression = number.node.shape_env, number.node.expr
-    hints = getattr(shape_env, "backed_var_to_val", None) or shape_env.var_to_val
+    planned, node = _planned.get(), number.node
+    if planned is None:
+        return _evaluated(node, {}) if node.hint is None else int(node.hint)
+    if node.expr not in planned.known:
+        planned.known[node.expr] = _evaluated(node, planned.symbols)
+    return planned.known[node.expr]
+
+
+def _evaluated(node: Any, planned: dict[Any, int]) -> int:
+    hints = getattr(node.shape_env, "backed_var_to_val", None) or node.shape_env.var_to_val
     known = {}
-    for symbol in expression.free_symbols:
-        upper = shape_env.bound_sympy(symbol).upper
-        known[symbol] = hints.get(symbol, upper if upper < 1 << 40 else _UNBOUNDED_SIZE)
-    return max(int(expression.subs(known)), 0)
+    for symbol in node.expr.free_symbols:
+        bound = _upper_bound(node.shape_env, symbol) or GUESSED_SIZE
+        known[symbol] = planned.get(symbol, hints.get(symbol, bound))
+    value = int(node.expr.subs(known))
+    return value if node.hint is not None else max(value, 0)
+
+
+def _upper_bound(shape_env: Any, symbol: Any) -> int | None:
+    upper = shape_env.bound_sympy(symbol).upper
+    return int(upper) if upper < _LARGEST_BOUND else None
+
+
+def has_guessed_sizes(graph: fx.Graph) -> bool:
+    """Whether a tensor's size depends on data and has no upper bound."""
+    values = (node.meta.get("val") for node in graph.nodes)
+    sizes = (size for value in values if isinstance(value, torch.Tensor) for size in value.shape)
+    return any(
+        size.node.shape_env.is_unbacked_symint(symbol)
+        and _upper_bound(size.node.shape_env, symbol) is None
+        for size in sizes
+        if isinstance(size, torch.SymInt) and size.node.hint is None
+        for symbol in size.node.expr.free_symbols
+    )
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:

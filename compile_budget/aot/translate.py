@@ -45,6 +45,8 @@ class Translation:
         self.describer = OpDescriber(joint.module, self.layouts, self.value_of, self.device, fuses)
         tangents = [n for n in nodes if n.op == "placeholder" and n in joint.info.tangents_closure]
         incoming = tuple(self._add_value(node, Policy.KEEP) for node in tangents)
+        incoming_layouts = tensors_in([self.layouts[node] for node in tangents])
+        self.returns_a_loss = any(layout.elements == 1 for layout in incoming_layouts)
         forward, backward = self._add_ops(nodes)
         self._apply_rules_of_views(nodes)
 

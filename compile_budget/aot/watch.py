@@ -3,80 +3,88 @@
 from __future__ import annotations
 
 import functools
-import logging
 import threading
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
+from compile_budget.aot.dynamo import is_compiling
 from compile_budget.aot.overwrites import backward_node
+from compile_budget.aot.signature import batch_inputs
 from compile_budget.aot.sizes import concrete
-from compile_budget.errors import BudgetError
-from compile_budget.options import Options
 
-logger = logging.getLogger(__name__)
+
+class DynamicSize(NamedTuple):
+    position: int
+    dimension: int
+    planned: int
+
+
+def dynamic_sizes(module: fx.GraphModule) -> list[DynamicSize]:
+    return [
+        DynamicSize(position, dimension, concrete(size))
+        for position, tensor in batch_inputs(module).items()
+        for dimension, size in enumerate(tensor.shape)
+        if isinstance(size, torch.SymInt)
+    ]
+
+
+@dataclass(eq=False)
+class Watch:
+    """What one graph expects of its step."""
+
+    graph_id: str
+    is_limited: bool
+    step_id: str | None  # graphs of one planned step may be alive together
+    part: object  # the static and dynamic forms of a graph share one
+    most_live: int
+    sizes: Sequence[DynamicSize]
+    on_growth: Callable[[Watch, int, int], None]
+    on_crowding: Callable[[Sequence[Watch]], None]
+    told: set[str] = field(default_factory=set)
+
+    def check(self, args: Sequence[Any], live: Sequence[Watch]) -> None:
+        for position, dimension, planned in self.sizes:
+            if (size := args[position].shape[dimension]) > planned:
+                self.on_growth(self, planned, size)
+        strangers = any(other.step_id is None or other.step_id != self.step_id for other in live)
+        if strangers or sum(other.part == self.part for other in live) >= self.most_live:
+            limited = [watch for watch in dict.fromkeys([self, *live]) if watch.is_limited]
+            if limited:
+                limited[0].on_crowding(limited)
 
 
 class _Waiting(threading.local):
-    """The autograd nodes of this thread's limited graphs whose backward has not yet run."""
+    """The autograd nodes of this thread's watched graphs whose backward has not yet run."""
 
     def __init__(self) -> None:
-        self.nodes: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.nodes: weakref.WeakKeyDictionary[Any, Watch] = weakref.WeakKeyDictionary()
 
 
 _waiting = _Waiting()
 
 
-def watched(
-    compiled: Callable[..., Any], module: fx.GraphModule, name: str, options: Options
-) -> Callable[..., Any]:
-    examples = [
-        node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")
-    ]
-    planned = {i: concrete(x) for i, x in enumerate(examples) if isinstance(x, torch.SymInt)}
-    told: set[str] = set()
-
-    def tell(kind: str, message: str) -> None:
-        if options.on_miss == "error":
-            raise BudgetError(f"{name}: {message}")
-        if kind not in told:
-            told.add(kind)
-            logger.warning("%s: %s", name, message)
-
+def watched(compiled: Callable[..., Any], watch: Watch) -> Callable[..., Any]:
     @functools.wraps(compiled)
     def run(*args: Any) -> Any:
-        for index, size in planned.items():
-            if args[index] > size:
-                tell(
-                    "size",
-                    f"peak_memory was planned for a dynamic size of {size} and this batch has "
-                    f"{args[index]}, so the limit may not hold. Run the largest batch first, or "
-                    "compile with dynamic=False to plan each shape.",
-                )
-        others = [node for node in _waiting.nodes if node.compile_budget_options == options]
-        # Only the second graph speaks, so that a step with many says it once.
-        if len(others) == 1:
-            tell(
-                "graphs",
-                "peak_memory limits one graph, but this step keeps several alive (a graph break, "
-                "DDP's buckets, blocks compiled one by one, or two calls before backward), so "
-                "together they may exceed it. Compile the step as one graph (fullgraph=True; "
-                "under DDP also torch._dynamo.config.optimize_ddp = False), or use "
-                "activation_memory_budget, which applies to each graph.",
-            )
+        if is_compiling():
+            return compiled(*args)
+        waiting = _waiting.nodes
+        # Inside a backward, this is a checkpoint's replay of a call that was already counted.
+        if torch._C._current_graph_task_id() == -1:
+            watch.check(args, list(waiting.values()))
         outputs = compiled(*args)
-        _await_backward(backward_node(outputs), options)
+        if (node := backward_node(outputs)) is not None:
+            waiting[node], reference = watch, weakref.ref(node)
+
+            def stop_waiting(_: Any) -> None:
+                waiting.pop(reference(), None)
+
+            node.register_prehook(stop_waiting)
         return outputs
 
     return run
-
-
-def _await_backward(node: Any, options: Options) -> None:
-    if node is not None:
-        waiting, reference = _waiting.nodes, weakref.ref(node)
-        node.compile_budget_options = options
-        waiting.add(node)
-        node.register_prehook(lambda _: waiting.discard(reference()))

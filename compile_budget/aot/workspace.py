@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+import psutil
 import torch
 from torch import fx
 from torch._ops import OpOverload
@@ -23,6 +24,7 @@ from compile_budget.aot.opcosts import has_flop_formula, is_memory_bound, op_nam
 from compile_budget.aot.sizes import Layout, Layouts, allocated_bytes, tensors_in
 
 logger = logging.getLogger(__name__)
+_MOST_TRIAL_BYTES = psutil.virtual_memory().total // 3
 _measured: dict[str, int | None] = {}
 # Zeros are valid inputs for these too, and their scratch does not depend on the values.
 _ALSO_SAFE = (
@@ -50,6 +52,10 @@ def workspace_of(node: fx.Node, layouts: Layouts, convs_are_channels_last: bool)
     if not outputs or not node.all_input_nodes or op_name(node) == "copy_":
         return 0
     if not _is_safe_to_try(node, layouts):
+        return None
+    inputs = tensors_in([layouts[source] for source in node.all_input_nodes])
+    # A declared maximum size can be more than the machine has.
+    if sum(x.bytes for x in (*inputs, *outputs) if x.device.type == "cpu") > _MOST_TRIAL_BYTES:
         return None
     to_channels_last = convs_are_channels_last and "convolution" in op_name(node)
 

@@ -40,10 +40,14 @@ def _checkpointed_class(block_class: Any) -> Any:
     return type(block_class.__name__, (block_class,), {"forward": forward})
 
 
+def twin_of(model: nn.Module) -> nn.Module:
+    """A copy that shares the model's tensors."""
+    return copy.deepcopy(model, {id(x): x for x in (*model.parameters(), *model.buffers())})
+
+
 def checkpointed(model: nn.Module) -> nn.Module | None:
-    """A twin that shares the model's tensors, or None if the model has no blocks."""
-    shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
-    twin = copy.deepcopy(model, shared)
+    """None if the model has no blocks."""
+    twin = twin_of(model)
     blocks = list(dict.fromkeys(find_blocks(twin)))
     for block in blocks:
         block_class: Any = type(block)

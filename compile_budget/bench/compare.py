@@ -7,19 +7,17 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime, timezone
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
 
 from compile_budget.aot.compilers import require_cpp_compiler
 from compile_budget.aot.dynamo import many_variants
-from compile_budget.aot.records import Record, device_label
+from compile_budget.aot.records import Record
 from compile_budget.backend import Backend, publish
 from compile_budget.bench.checkpointing import checkpointed
-from compile_budget.bench.gradients import GradientCheck, Outcome, worst_difference
+from compile_budget.bench.compiling import compiled, plain_backend
 from compile_budget.bench.measure import (
     Forward,
     ResidentMemory,
@@ -27,47 +25,37 @@ from compile_budget.bench.measure import (
     quartiles,
     step_peak,
 )
+from compile_budget.bench.referee import Referee
+from compile_budget.bench.rows import failure_row, label_of, logged, totals, workload_columns
 from compile_budget.bench.workloads import Workload
-from compile_budget.log.queries import limit_label
-from compile_budget.log.schema import BASELINES, CHECKPOINT, EAGER, PLAIN, Row
-from compile_budget.log.writer import append
+from compile_budget.log.schema import CHECKPOINT, EAGER, PLAIN, Row
 from compile_budget.options import Options
 
 
 @dataclass(frozen=True)
 class Sweep:
-    run_id: str
-    compiler: str
+    options: Options  # for the compiler and the log, which all set-ups share
     rounds: int
-    log_dir: Path
     announce: Callable[[str], None]
-
-
-@dataclass
-class _Reference:
-    name: str
-    outcome: Outcome
-    tolerance: float
 
 
 @dataclass
 class Comparison:
     sweep: Sweep
     workload: Workload
-    _reference: _Reference | None = None
     _timed_against: tuple[str, Forward] | None = None
     _planned: dict[int, list[Record | Exception]] = field(default_factory=dict)
     _measured: dict[tuple[str, ...], tuple[Row, list[Record]]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._check = GradientCheck(self.workload)
+        self._referee = Referee(self.workload, self.sweep.options.compiler)
 
     def run(self, setups: Sequence[Options]) -> Iterator[Row]:
-        if self.sweep.compiler == "inductor" and self.workload.device.type == "cpu":
+        if self.sweep.options.compiler == "inductor" and self.workload.device.type == "cpu":
             require_cpp_compiler()
         with many_variants():
             # Eager comes first as the reference for gradients, and plain compile as that for time.
-            eager = self._attempt({"solver": EAGER}, self._check_eager)
+            eager = self._attempt({"solver": EAGER}, self._referee.judge_eager)
             yield self._logged(self._attempt({"solver": PLAIN}, self._measure_plain))
             if eager["status"] == "ok":
                 eager = self._attempt(
@@ -94,26 +82,10 @@ class Comparison:
         return asked | failure
 
     def _logged(self, row: Row) -> Row:
-        workload = self.workload
-        dtype = next(workload.model.parameters()).dtype
-        return logged(
-            self.sweep,
-            workload.name,
-            row
-            | {"device": device_label(workload.device), "shapes": workload.shapes}
-            | {"dtype": str(dtype).removeprefix("torch.")},
-        )
-
-    def _check_eager(self) -> Row:
-        outcome = self._check.run(self.workload.model)
-        # Inductor draws other random numbers than eager, so plain compile must be the reference.
-        if outcome.drew_random_numbers and self.sweep.compiler == "inductor":
-            return {"gradient_check": "not comparable"}
-        return self._judge(EAGER, self.workload.model, outcome)
+        return logged(self.sweep.options, self.workload.name, row | workload_columns(self.workload))
 
     def _compiled_plainly(self, model: torch.nn.Module) -> Forward:
-        backend = "inductor" if self.sweep.compiler == "inductor" else "aot_eager"
-        return torch.compile(model, backend=backend, dynamic=False)
+        return compiled(model, plain_backend(self.sweep.options.compiler))
 
     def _measure_plain(self) -> Row:
         return self._compile_and_measure(PLAIN, self._compiled_plainly(self.workload.model))
@@ -133,27 +105,34 @@ class Comparison:
             records.append(record)
         is_plain = options.activation_memory_budget == 1
         if records and (twin := self._measured.get(_fingerprint(records))):
-            row, compiled = twin
-            records = list(map(_with_memory_of, records, compiled))
+            row, originals = twin
+            records = list(map(_with_memory_of, records, originals))
             limit = options.peak_memory or math.inf
             # A plan whose code turned out too large is planned again, so it needs its own compile.
             if all(
                 _graph(r)["predicted_peak_bytes"] <= limit or not _graph(r)["fits"] for r in records
             ):
                 for record in records:
-                    publish(record, options)
+                    publish(
+                        record,
+                        options,
+                        is_missed=not (_graph(record)["fits"] or _graph(record)["note"]),
+                    )
                 compile_only = ("compile_seconds", "compile_rss_bytes", "solve_rss_bytes")
-                return row | dict.fromkeys(compile_only) | _totals(records)
+                return row | dict.fromkeys(compile_only) | totals(records)
 
         # The first compile also plans the set-ups after it, which shows the ones that agree.
         later = [i for i in range(index + 1, len(setups)) if i not in self._planned]
         later = [i for i in later if is_plain == (setups[i].activation_memory_budget == 1)]
-        backend = Backend(options, self.sweep.run_id, [setups[i] for i in later])
-        forward = torch.compile(self.workload.model, backend=backend, dynamic=False)
+        backend = Backend(options, [setups[i] for i in later])
+        forward = compiled(self.workload.model, backend)
         label = label_of(vars(options))
-        row = self._compile_and_measure(label, forward, backend) | _totals(backend.records)
-        for place, other in enumerate(later):
+        row = self._compile_and_measure(label, forward, backend) | totals(backend.records)
+        is_whole = len(backend.alternative_records) == len(backend.records)
+        for place, other in enumerate(later if is_whole else ()):
             self._planned[other] = [graph[place] for graph in backend.alternative_records]
+        if row["fits"] and options.peak_memory is not None:
+            row["fits"] = row["peak_bytes"] <= options.peak_memory
         self._measured[_fingerprint(backend.records)] = (
             row | {"same_plan_as": label},
             backend.records,
@@ -165,28 +144,16 @@ class Comparison:
     ) -> Row:
         start = time.perf_counter()
         with ResidentMemory() as resident:
-            outcome = self._check.run(forward)
+            outcome = self._referee.check.run(forward)
         seconds = time.perf_counter() - start
         periods = backend.solving_periods if backend else []
         return {
             "compile_seconds": seconds,
             "compile_rss_bytes": resident.peak(),
             "solve_rss_bytes": max((resident.peak_during(*p) for p in periods), default=None),
-            **self._judge(name, forward, outcome),
+            **self._referee.judge(name, forward, outcome),
             **self._time_and_peak(name, forward),
         }
-
-    def _judge(self, name: str, forward: Forward, outcome: Outcome) -> Row:
-        if self._reference is None:
-            if name not in BASELINES:
-                return {"gradient_check": "no reference"}
-            self._reference = _Reference(name, outcome, self._check.tolerance(forward, outcome))
-            return {"gradient_check": "reference"}
-        error, tensor = worst_difference(outcome, self._reference.outcome)
-        if error <= self._reference.tolerance:
-            return {"gradient_check": "ok", "gradient_error": error}
-        message = f"{tensor} differs from {self._reference.name}'s by {error:.2g} of its norm."
-        return {"gradient_check": "mismatch", "gradient_error": error, "error": message}
 
     def _time_and_peak(self, name: str, forward: Forward) -> Row:
         self.workload.step(forward)  # One-off allocations and autotuning are not part of a step.
@@ -204,58 +171,19 @@ class Comparison:
         }
 
 
-def label_of(row: Row) -> str:
-    limit = limit_label(row.get("activation_memory_budget"), row.get("peak_memory"))
-    return f"{row['solver']} {limit}".strip()
-
-
-def failure_row(error: Exception) -> Row:
-    is_memory = isinstance(error, (MemoryError, torch.OutOfMemoryError))
-    is_memory = is_memory or "can't allocate memory" in str(error)
-    cause = getattr(error, "inner_exception", error)
-    return {
-        "status": "out_of_memory" if is_memory else "failed",
-        "error": f"{type(cause).__name__}: {cause}",
-    }
-
-
-def logged(sweep: Sweep, model: str, row: Row) -> Row:
-    row = row | {
-        "run_id": sweep.run_id,
-        "created": datetime.now(timezone.utc),
-        "model": model,
-        "compiler": sweep.compiler,
-        "torch_version": str(torch.__version__),
-        "threads": torch.get_num_threads(),
-    }
-    append(sweep.log_dir, {"measurements": [row]})
-    return row
-
-
 def _graph(record: Record) -> Row:
     return record["graphs"][0]
 
 
-def _with_memory_of(planned: Record, compiled: Record) -> Record:
+def _with_memory_of(planned: Record, original: Record) -> Record:
     """A plan that was only simulated takes over what was read from its twin's generated code."""
     graph_id = {"graph_id": _graph(planned)["graph_id"]}
-    read = {key: _graph(compiled)[key] for key in ("predicted_peak_bytes", "checked_against_code")}
+    read = {key: _graph(original)[key] for key in ("predicted_peak_bytes", "checked_against_code")}
     tables = {
-        table: [row | graph_id for row in compiled[table]] for table in ("timelines", "peaks")
+        table: [row | graph_id for row in original[table]] for table in ("timelines", "peaks")
     }
     return planned | tables | {"graphs": [_graph(planned) | read]}
 
 
 def _fingerprint(records: Sequence[Record]) -> tuple[str, ...]:
-    return tuple(_graph(record)["plan_hash"] for record in records)
-
-
-def _totals(records: Sequence[Record]) -> Row:
-    """With several graphs, no one prediction describes the step."""
-    graphs = [_graph(record) for record in records]
-    sums = ("saved_bytes", "recomputed_flops", "plan_seconds")
-    return {column: sum(graph[column] for graph in graphs) for column in sums} | {
-        "graph_ids": [graph["graph_id"] for graph in graphs],
-        "predicted_peak_bytes": graphs[0]["predicted_peak_bytes"] if len(graphs) == 1 else None,
-        "fits": all(graph["fits"] for graph in graphs),
-    }
+    return tuple(_graph(record).get("plan_hash", _graph(record)["graph_id"]) for record in records)

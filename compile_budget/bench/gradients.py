@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 
 from compile_budget.bench.measure import Forward
-from compile_budget.bench.workloads import Workload
+from compile_budget.bench.workloads import Workload, restored
 
 # A tensor this far below the largest of its kind is judged against that floor, not itself.
 _FLOOR = 1e-3
@@ -24,17 +22,6 @@ class Outcome:
     gradients: dict[str, torch.Tensor]
     others: dict[str, torch.Tensor]  # the loss and the buffers
     drew_random_numbers: bool
-
-
-@contextmanager
-def _restored(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
-    before = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
-    try:
-        yield
-    finally:
-        with torch.no_grad():
-            for tensor, original in zip(tensors, before, strict=True):
-                tensor.copy_(original)
 
 
 class GradientCheck:
@@ -78,7 +65,7 @@ class GradientCheck:
         """
         parameters = [p for p in self._workload.model.parameters() if p.is_floating_point()]
         generator = torch.Generator().manual_seed(0)
-        with _restored(parameters):
+        with restored(parameters):
             with torch.no_grad():
                 for parameter in parameters:
                     signs = torch.randint(2, parameter.shape, generator=generator) * 2 - 1

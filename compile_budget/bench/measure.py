@@ -20,6 +20,13 @@ Forward = Callable[..., Any]
 _SAMPLE_SECONDS = 0.02
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    cause = getattr(error, "inner_exception", error)
+    return isinstance(
+        cause, (MemoryError, torch.OutOfMemoryError)
+    ) or "can't allocate memory" in str(cause)
+
+
 def step_peak(workload: Workload, forward: Forward) -> int:
     """The allocator's peak above the step's start, so gradients count and parameters do not."""
     workload.clear_gradients()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,40 +10,33 @@ from dataclasses import replace
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from compile_budget.bench.compare import Comparison, Sweep, failure_row, label_of, logged
-from compile_budget.bench.tables import measurement_table
+from compile_budget.bench.compare import Comparison, Sweep
+from compile_budget.bench.rows import failure_row, logged
+from compile_budget.bench.tables import console, print_measurements
 from compile_budget.bench.workloads import Sizing, Workload, find
 from compile_budget.errors import UsageError
 from compile_budget.log.schema import BASELINES, Row
-from compile_budget.log.writer import new_id
+from compile_budget.messages import quiet
 from compile_budget.options import Options
-
-_PIPED_WIDTH = 120
 
 
 def run_sweep(specs: Sequence[str], sizing: Sizing, setups: Sequence[Options], rounds: int) -> bool:
     """False if a set-up failed or gave wrong gradients. Running out of memory is a result."""
     loaders = {spec: find(spec, sizing) for spec in specs}
-    log_dir, compiler = setups[0].log_dir, setups[0].compiler
-    assert log_dir is not None
-    # The table repeats what the backend's line for each graph would say.
-    logging.getLogger("compile_budget").setLevel(logging.WARNING)
-    out = Console(markup=False, highlight=False, emoji=False)
-    if not out.is_terminal:
-        out.width = _PIPED_WIDTH
-    run_id = new_id()
+    out = console()
     is_sound = True
     for spec, load in loaders.items():
         rows: list[Row] = []
         try:
-            with _progress(f"{spec}: loading", len(BASELINES) + len(setups)) as announce:
-                sweep = Sweep(run_id, compiler, rounds, log_dir, announce)
+            with quiet(), _progress(f"{spec}: loading", len(BASELINES) + len(setups)) as announce:
+                sweep = Sweep(setups[0], rounds, announce)
                 for row in _rows(sweep, spec, load, setups, is_alone=len(loaders) == 1):
                     rows.append(row)
         finally:
-            _report(out, spec, rows)
+            print_measurements(out, spec, rows)
         is_sound &= not any(map(_is_fault, rows))
-    out.out(f"To explore the log: compile-budget dashboard {shlex.quote(str(log_dir))}")
+    if log_dir := setups[0].log_dir:
+        out.out(f"To explore the log: compile-budget dashboard {shlex.quote(str(log_dir))}")
     return is_sound
 
 
@@ -81,7 +73,7 @@ def _rows(
     except Exception as error:
         if is_alone and isinstance(error, UsageError):
             raise
-        yield logged(sweep, spec, {"solver": "loading"} | failure_row(error))
+        yield logged(sweep.options, spec, {"solver": "loading"} | failure_row(error))
         return
     yield from Comparison(sweep, workload).run([replace(options, name=spec) for options in setups])
 
@@ -89,11 +81,3 @@ def _rows(
 def _is_fault(row: Row) -> bool:
     is_ours = row["solver"] not in BASELINES
     return row["status"] == "failed" or (is_ours and row.get("gradient_check") == "mismatch")
-
-
-def _report(out: Console, model: str, rows: Sequence[Row]) -> None:
-    if rows:
-        out.print(measurement_table(model, rows))
-    for row in rows:
-        if row.get("error"):
-            out.out(f"{label_of(row)}: {row['error']}")

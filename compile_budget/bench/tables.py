@@ -5,15 +5,40 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rich import box
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from compile_budget.bench.rows import label_of
+from compile_budget.bench.tune import Search
+from compile_budget.bench.workloads import Workload
 from compile_budget.log.queries import limit_label
 from compile_budget.log.schema import PLAIN, Row
 from compile_budget.solvers import HIRSCHBERG
-from compile_budget.units import MIB
+from compile_budget.units import MIB, format_bytes
 
 _HEADINGS = ("peak\nMiB", "vs\nplain", "predicted\nMiB", "step\nms", "time vs plain\n(quartiles)")
+
+
+_PIPED_WIDTH = 120
+
+
+def console() -> Console:
+    out = Console(markup=False, highlight=False, emoji=False)
+    if not out.is_terminal:
+        out.width = _PIPED_WIDTH
+    return out
+
+
+def _table(title: str, *headings: str) -> Table:
+    # Text, so that brackets in a user's names are not read as markup.
+    table = Table(
+        title=Text(title), title_justify="left", box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0)
+    )
+    table.add_column(headings[0], overflow="fold")
+    for heading in headings[1:]:
+        table.add_column(heading, justify="right", no_wrap=True)
+    return table
 
 
 def _mib(size: int | None) -> str:
@@ -24,14 +49,50 @@ def _short(label: str) -> str:
     return label.replace(HIRSCHBERG, "hirschberg")
 
 
-def measurement_table(model: str, rows: Sequence[Row]) -> Table:
-    # Text, so that brackets in a user's names are not read as markup.
-    table = Table(
-        title=Text(model), title_justify="left", box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0)
-    )
-    table.add_column("set-up", overflow="fold")
-    for heading in _HEADINGS:
-        table.add_column(heading, justify="right", no_wrap=True)
+def print_measurements(out: Console, model: str, rows: Sequence[Row]) -> None:
+    if rows:
+        out.print(_measurement_table(model, rows))
+    for row in rows:
+        if row.get("error"):
+            out.out(f"{label_of(row)}: {row['error']}")
+
+
+def print_search(out: Console, workload: Workload, found: Search) -> None:
+    table = _table("Simulated", "solver", "predicted\npeak, MiB", "estimated\nextra time", "fits")
+    for row in (spread.row for spread in found.simulated):
+        extra = row["recompute_seconds"] / (
+            row["estimated_seconds"] - row["recompute_seconds"] or 1
+        )
+        fits = "yes" if row["fits"] else "no"
+        table.add_row(
+            _short(row["solver"]), _mib(row["predicted_peak_bytes"]), f"{extra:.1%}", fits
+        )
+    out.print(table)
+    print_measurements(out, f"Measured: {workload.name}", [trial.row for trial in found.trials])
+    out.print(_device_table(workload, found.winner.row["peak_bytes"] if found.winner else None))
+
+
+def _device_table(workload: Workload, peak: int | None) -> Table:
+    """What the limit leaves out, so that a card's size can be turned into a limit."""
+    model = workload.model
+    trainable = sum(p.nbytes for p in model.parameters() if p.requires_grad)
+    sizes = {
+        "parameters and buffers": sum(x.nbytes for x in (*model.parameters(), *model.buffers())),
+        "inputs": sum(x.nbytes for x in workload.tensors),
+        "optimizer state for Adam (half for SGD with momentum)": 2 * trainable,
+    }
+    table = _table("The limit can be your device's memory less these", "", "size")
+    for label, size in (sizes | {"together": sum(sizes.values())}).items():
+        table.add_row(label, format_bytes(size))
+    if peak is not None:
+        table.add_section()
+        table.add_row("the step's measured peak, gradients included", format_bytes(peak))
+        table.add_row("all that the device must hold", format_bytes(sum(sizes.values()) + peak))
+    return table
+
+
+def _measurement_table(model: str, rows: Sequence[Row]) -> Table:
+    table = _table(model, "set-up", *_HEADINGS)
     table.add_column("gradients", overflow="fold")
     table.add_column("note", overflow="fold")
     plain_peak = next((row.get("peak_bytes") for row in rows if row["solver"] == PLAIN), None)

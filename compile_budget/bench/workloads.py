@@ -6,7 +6,8 @@ import importlib
 import inspect
 import runpy
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
 
+from compile_budget.aot.subject import is_compiled
 from compile_budget.bench import models
 from compile_budget.errors import UsageError
 
@@ -35,6 +37,9 @@ class Sizing:
     dtype: str | None = None
 
     def __post_init__(self) -> None:
+        for name, size in (("batch_size", self.batch_size), ("length", self.length)):
+            if size is not None and (type(size) is not int or size < 1):
+                raise UsageError(f"{name} must be a whole number of at least 1, got {size!r}.")
         if self.dtype is not None and self.dtype not in DTYPES:
             raise UsageError(f"Unknown --dtype {self.dtype!r}. Choose from: {', '.join(DTYPES)}.")
         cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
@@ -77,6 +82,29 @@ class Workload:
             tensor.grad = None
 
 
+@contextmanager
+def restored(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    before = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+    try:
+        yield
+    finally:
+        with torch.no_grad():
+            for tensor, original in zip(tensors, before, strict=True):
+                tensor.copy_(original)
+
+
+@contextmanager
+def left_as_found(workload: Workload) -> Iterator[None]:
+    """Steps run inside do not show in the model's buffers or gradients."""
+    gradients = [(parameter, parameter.grad) for parameter in workload.model.parameters()]
+    try:
+        with restored(list(workload.model.buffers())):
+            yield
+    finally:
+        for parameter, gradient in gradients:
+            parameter.grad = gradient
+
+
 def default_loss(output: Any) -> torch.Tensor:
     """The output's `.loss`, or else the mean of the output or of its first entry."""
     loss = getattr(output, "loss", None)
@@ -94,13 +122,28 @@ def default_loss(output: Any) -> torch.Tensor:
     return output.mean() if output.ndim else output
 
 
-def find(spec: str, sizing: Sizing) -> Callable[[], Workload]:
-    """Check the name now, and return a function that builds the workload when its turn comes."""
-    build = _builder(spec, sizing)
+def find(source: Any, sizing: Sizing) -> Callable[[], Workload]:
+    """Check the source now, and return a function that builds the workload when its turn comes.
+
+    It is a name as on the command line, a workload's function, or what such a function returns.
+    """
+    if isinstance(source, str):
+        name, build = source, _builder(source, sizing)
+    elif callable(source) and not isinstance(source, nn.Module):
+        name = getattr(source, "__name__", "workload")
+        build = _sized(name, source, sizing)
+    elif sizing.batch_size or sizing.length:
+        raise UsageError(
+            "batch_size, length and max_batch need a function that builds the workload and takes "
+            "them as keywords. Pass that function, not a model and its inputs."
+        )
+    else:
+        is_tuple = isinstance(source, tuple) and source
+        name, build = type(source[0]).__name__ if is_tuple else "The workload", lambda: source
 
     def load() -> Workload:
         torch.manual_seed(0)
-        return _assemble(spec, build(), sizing)
+        return _assemble(name, build(), sizing)
 
     return load
 
@@ -121,13 +164,17 @@ def _builder(spec: str, sizing: Sizing) -> Callable[[], Any]:
         raise UsageError(
             f"{source} has no function named {name!r}. Check the name after the colon."
         )
+    return _sized(spec, function, sizing)
+
+
+def _sized(spec: str, function: Callable[..., Any], sizing: Sizing) -> Callable[[], Any]:
     asked = {"batch_size": sizing.batch_size, "length": sizing.length}
     given = {key: value for key, value in asked.items() if value is not None}
     try:
         inspect.signature(function).bind(**given)
     except TypeError as error:
         raise UsageError(
-            f"Cannot call {spec}: {error}. --batch-size and --length are passed as the keyword "
+            f"Cannot call {spec}: {error}. --batch-size, --max-batch and --length pass the keyword "
             "arguments batch_size and length; every other parameter needs a default."
         ) from error
     return lambda: function(**given)
@@ -151,10 +198,15 @@ def _namespace(source: str) -> dict[str, Any]:
 def _assemble(spec: str, parts: Any, sizing: Sizing) -> Workload:
     if not (isinstance(parts, tuple) and len(parts) in (2, 3) and isinstance(parts[0], nn.Module)):
         raise UsageError(
-            f"{spec} must return (model, inputs) or (model, inputs, loss_fn), "
+            f"{spec} must give (model, inputs) or (model, inputs, loss_fn), "
             "where model is a torch.nn.Module."
         )
     model, inputs = parts[:2]
+    if any(map(is_compiled, model.modules())):
+        raise UsageError(
+            f"{spec} gives a model that is already compiled. Give the plain model; "
+            "--per-block compiles its blocks one by one."
+        )
     loss_fn = parts[2] if len(parts) == 3 else default_loss
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UsageError(f"{spec} has nothing to train. Leave at least one parameter unfrozen.")

@@ -11,8 +11,6 @@ from compile_budget.planning.eviction import Evictor
 from compile_budget.planning.simulator import Bytes, Plan, held_bytes
 from compile_budget.units import MIB, format_bytes
 
-KINDS = ("saved", "recomputed", "gradients", "temporaries")
-
 
 def copy_kinds(plan: Plan) -> list[str]:
     """Gradients are those that the step returns; the ones in between are temporaries."""

@@ -67,6 +67,24 @@ class Frontier:
             plan = self._search(limit)
         return min(self._plain, plan, key=lambda plan: plan.peak)
 
+    def ladder(self) -> list[Plan]:
+        """Plans from the fastest down to the lowest."""
+        lowest = self.lowest()
+        return [*self._rungs, lowest]
+
+    def lowered_from(self, plan: Plan) -> list[Plan]:
+        """The plan and ever lower ones, none of which holds what it drops."""
+        plans, step = [plan], self._pace.first_step
+        prices: Prices = {}
+        while step > self._pace.last_step:
+            target = int(plans[-1].peak * (1 - step))
+            lower = self._evicted(plans[-1], target, prices)
+            if lower.peak > target or lower is plans[-1]:
+                step /= 3
+            if lower is not plans[-1]:
+                plans.append(lower)
+        return plans
+
     @cached_property
     def _all_of_small_graph(self) -> list[Plan]:
         low, high = self._search(0).peak, self._plain.peak

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -60,6 +61,12 @@ class Plan:
     @property
     def recomputed_flops(self) -> int:
         return sum(self.graph.ops[index].flops for index in self.repeats)
+
+    @property
+    def digest(self) -> str:
+        """Equal for equal plans of one graph."""
+        program = repr((self.schedule.steps, self.schedule.last_slot))
+        return hashlib.sha256(program.encode()).hexdigest()[:16]
 
     def drops(self) -> dict[int, list[int]]:
         """Drops that give this very schedule: each copy goes after its last reader."""

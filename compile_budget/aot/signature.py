@@ -1,0 +1,81 @@
+"""Digests that recognise a graph or a model in a later compile or another process."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch._dynamo.eval_frame import OptimizedModule
+
+from compile_budget.aot.sizes import concrete
+from compile_budget.planning.parts import Signature
+
+
+def _digest(facts: Any) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def source_of(placeholder: fx.Node) -> str:
+    return getattr(getattr(placeholder, "_dynamo_source", None), "name", "")
+
+
+def is_state(source: str) -> bool:
+    return "._parameters[" in source or "._buffers[" in source
+
+
+def _example(node: fx.Node) -> torch.Tensor | None:
+    """Dynamo passes dynamic floats as scalar tensors, which a static graph does not have."""
+    value = node.meta.get("example_value")
+    return (
+        value if isinstance(value, torch.Tensor) and (value.ndim or value.requires_grad) else None
+    )
+
+
+def batch_inputs(module: fx.GraphModule) -> dict[int, torch.Tensor]:
+    """By position, the traced inputs that are not parameters or buffers."""
+    return {
+        position: tensor
+        for position, node in enumerate(module.graph.find_nodes(op="placeholder"))
+        if (tensor := _example(node)) is not None
+        and not (isinstance(tensor, nn.Parameter) or is_state(source_of(node)))
+    }
+
+
+def batch_shapes(module: fx.GraphModule) -> str:
+    return ", ".join(
+        "x".join(str(concrete(n)) for n in x.shape) for x in batch_inputs(module).values()
+    )
+
+
+def signature_of(module: fx.GraphModule, owners: Sequence[str]) -> Signature:
+    batch = batch_inputs(module)
+    inputs = [
+        (x.dtype, x.requires_grad, x.ndim if i in batch else (owners[i], [*map(concrete, x.shape)]))
+        for i, node in enumerate(module.graph.find_nodes(op="placeholder"))
+        if (x := _example(node)) is not None
+    ]
+    shapes = tuple(tuple(map(concrete, tensor.shape)) for tensor in batch.values())
+    return Signature(_digest((inputs, list(_ops(module)))), shapes)
+
+
+def _ops(module: fx.GraphModule) -> Iterator[tuple[Any, ...]]:
+    """Integer arguments are left out, as they may be sizes."""
+    for part in module.modules():
+        for node in part.graph.nodes if isinstance(part, fx.GraphModule) else ():
+            if node.op.startswith("call") and (tensor := _example(node)) is not None:
+                arguments = (*node.args, *node.kwargs.values())
+                constants = [value for value in arguments if isinstance(value, (float, bool))]
+                yield getattr(node.target, "__name__", node.target), tensor.dtype, constants
+
+
+def fingerprint_of(model: nn.Module) -> str:
+    """Changes with the model's layers and parameters, but not with its weights or its device."""
+    layers = [type(m).__name__ for m in model.modules() if not isinstance(m, OptimizedModule)]
+    parameters = [
+        (name.replace("_orig_mod.", ""), tuple(p.shape), p.dtype, p.requires_grad)
+        for name, p in model.named_parameters()
+    ]
+    return _digest((layers, parameters))

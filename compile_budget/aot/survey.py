@@ -1,0 +1,163 @@
+"""Watch one real step: which graphs run, in what order, and what else takes memory."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from compile_budget.aot.allocator import Meter
+from compile_budget.aot.dynamo import forget_compiled_code, is_compiling
+from compile_budget.aot.overwrites import backward_node
+from compile_budget.errors import UsageError
+from compile_budget.options import Options
+from compile_budget.planning.menu import Menu
+from compile_budget.planning.parts import Signature
+from compile_budget.planning.simulator import Plan
+from compile_budget.planning.stretches import Event, Mark
+
+_current: ContextVar[Survey | None] = ContextVar("compile_budget_survey", default=None)
+
+
+@dataclass(eq=False)
+class Surveyed:
+    """One graph of the step."""
+
+    name: str
+    options: Options
+    signature: Signature
+    owners: Sequence[object]  # the models that it ran inside
+    device: torch.device
+    plan: Plan  # the one that runs during the survey
+    menus: Mapping[str, Menu]
+    saved_outputs: Sequence[int]  # which any plan may save
+    calls: int = 0
+    # For each backward, the bytes of incoming gradients that the caller made.
+    given: list[int] = field(default_factory=list)
+
+
+def current_survey() -> Survey | None:
+    return _current.get()
+
+
+class Survey:
+    def __init__(self, solvers: Sequence[str] = ()) -> None:
+        """Without `solvers`, each graph offers the plans of the one that it was compiled with."""
+        self.solvers = solvers
+        self.graphs: list[Surveyed] = []
+        self.marks: list[Mark] = []
+        self.meter = Meter()
+        self._is_running = False
+
+    def run(self, step: Callable[[], Any]) -> Any:
+        if current_survey() is not None:
+            raise UsageError("plan_step is already running. Call it once, around the whole step.")
+        forget_compiled_code()
+        gc.collect()  # Garbage that is freed during the step would hide what the step allocates.
+        hooks = [
+            register(torch.compiler.disable(lambda *_, event=event: self.mark(event)))
+            for register, event in (
+                (register_optimizer_step_pre_hook, Event.OPTIMIZER),
+                (register_optimizer_step_post_hook, Event.OPTIMIZED),
+            )
+        ]
+        token = _current.set(self)
+        try:
+            with self.meter.running():
+                self._is_running = True
+                result = step()
+                self.mark(Event.END)
+        finally:
+            self._is_running = False
+            _current.reset(token)
+            for hook in hooks:
+                hook.remove()
+            forget_compiled_code()
+        return result
+
+    def mark(self, event: Event, graph: int = -1, call: int = -1) -> None:
+        if self._is_running:
+            self.marks.append(Mark(event, graph, call))
+            self.meter.mark()
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        self.mark(Event.COMPILE)
+        try:
+            yield
+        finally:
+            self.mark(Event.COMPILED)
+
+    def observed(self, compiled: Callable[..., Any], graph: Surveyed) -> Callable[..., Any]:
+        index = len(self.graphs)
+        self.graphs.append(graph)
+
+        @functools.wraps(compiled)
+        def run(*args: Any) -> Any:
+            if is_compiling():
+                return compiled(*args)
+            mark = functools.partial(self.mark, graph=index, call=len(self.marks))
+            graph.calls += 1
+            mark(Event.FORWARD)
+            node = None
+            try:
+                outputs = compiled(*args)
+                node = backward_node(outputs)
+            finally:
+                mark(Event.RETURNED if node is None else Event.KEPT)
+            if node is not None:
+                _follow(node, graph, args, outputs, mark)
+            return outputs
+
+        return run
+
+
+def _follow(
+    node: Any,
+    graph: Surveyed,
+    args: Sequence[Any],
+    outputs: Sequence[Any],
+    mark: Callable[..., None],
+) -> None:
+    # Another plan may save any of these, so they count as the step's own until the backward ends.
+    candidates = (*args, *(outputs[position] for position in graph.saved_outputs))
+    held = [tensor.detach() for tensor in candidates if isinstance(tensor, torch.Tensor)]
+    layouts = {_layout(tensor) for tensor in outputs if isinstance(tensor, torch.Tensor)}
+    release = weakref.finalize(node, mark, Event.RELEASED)
+
+    def before(gradients: Sequence[Any]) -> None:
+        # Any other gradient is filled in or copied inside the backward.
+        usable = {id(g): g for g in gradients if _is_dense(g) and _layout(g) in layouts}
+        graph.given.append(sum(g.numel() * g.element_size() for g in usable.values()))
+        is_retained = torch._C._autograd._get_current_graph_task_keep_graph()
+        mark(Event.RETAINED_BACKWARD if is_retained else Event.BACKWARD)
+
+    def after(*_: Any) -> None:
+        mark(Event.RETURNED)
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            held.clear()
+            release()
+
+    node.register_prehook(before)
+    node.register_hook(after)
+
+
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.layout is torch.strided and tensor.stride()
+
+
+def _is_dense(gradient: Any) -> bool:
+    if type(gradient) is not torch.Tensor or gradient.layout is not torch.strided:
+        return False
+    return gradient.is_contiguous() or gradient.is_contiguous(memory_format=torch.channels_last)

@@ -1,0 +1,30 @@
+"""Compile a workload's model, whole or block by block, and leave the model as it was."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from compile_budget.bench.checkpointing import find_blocks, twin_of
+from compile_budget.bench.measure import Forward
+from compile_budget.errors import UsageError
+
+
+def plain_backend(compiler: str) -> str:
+    return "inductor" if compiler == "inductor" else "aot_eager"
+
+
+def compiled(model: nn.Module, backend: Any, per_block: bool = False) -> Forward:
+    if not per_block:
+        return torch.compile(model, backend=backend, dynamic=False)
+    twin = twin_of(model)
+    blocks = list(find_blocks(twin))
+    if not blocks:
+        raise UsageError(
+            "--per-block found no ModuleList or Sequential of blocks in the model. Leave it out."
+        )
+    for block in blocks:
+        block.compile(backend=backend, dynamic=False)
+    return twin

@@ -1,0 +1,80 @@
+"""A plan's memory as the rest of the training step sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from compile_budget.planning.frontier import Frontier
+from compile_budget.planning.schedule import Drops
+from compile_budget.planning.simulator import Bytes, Plan, Simulator, held_bytes
+
+
+class Footprint(NamedTuple):
+    """Bytes on top of what the caller holds: the inputs, and in backward the outputs too."""
+
+    kept: int  # from the end of the forward to the start of the backward
+    forward: int
+    backward: int
+
+    def within(self, room: Footprint) -> bool:
+        return all(used <= allowed for used, allowed in zip(self, room, strict=True))
+
+
+def incoming_bytes(plan: Plan) -> int:
+    """The gradients that the backward starts from."""
+    graph = plan.graph
+    return sum(graph.sizes[value] for value in graph.ops[graph.groups[graph.turn][0]].writes)
+
+
+def callers_bytes(plan: Plan, given: int) -> Bytes:
+    """Per slot, the part of the plan's memory that the caller has already paid for.
+
+    `given` is how much of the incoming gradients the caller made. The backward makes the rest.
+    """
+    graph, turn = plan.graph, plan.turn_slot
+    incoming = held_bytes(graph, plan.schedule, np.array(plan.schedule.born_slot) == turn)
+    paid = (incoming - max(int(incoming[turn]) - given, 0)).clip(min=0)
+    paid[turn] = incoming[turn] + graph.reserve
+    paid[turn:] += sum(graph.sizes[value] for value in graph.outputs)
+    return paid
+
+
+def footprint_of(plan: Plan, given: int, memory: Bytes | None = None) -> Footprint:
+    own, turn = (
+        (plan.memory if memory is None else memory) - callers_bytes(plan, given),
+        plan.turn_slot,
+    )
+    return Footprint(int(own[turn]), int(own[:turn].max(initial=0)), int(own[turn + 1 :].max()))
+
+
+class ShiftedFrontier:
+    """The peak solver under a limit that is not the same in every slot."""
+
+    def __init__(self, simulator: Simulator, plain: Plan, shift: Callable[[Plan], Bytes]) -> None:
+        self._shift = shift
+        shifted = _ShiftedSimulator(simulator, shift)
+        self._frontier = Frontier(shifted, shifted.shifted(plain))
+
+    def fastest_within(self, limit: int) -> Plan:
+        plan = self._frontier.fastest_within(limit)
+        return replace(plan, memory=plan.memory - self._shift(plan))
+
+
+class _ShiftedSimulator(Simulator):
+    def __init__(self, simulator: Simulator, shift: Callable[[Plan], Bytes]) -> None:
+        self.graph, self._simulator, self._shift = simulator.graph, simulator, shift
+
+    def run(self, drops: Drops) -> Plan:
+        return self.shifted(self._simulator.run(drops))
+
+    def shifted(self, plan: Plan) -> Plan:
+        return replace(plan, memory=plan.memory + self._shift(plan))
+
+
+def at_turn(extra: int) -> Callable[[Plan], Bytes]:
+    """A shift that leaves room for what the caller does between forward and backward."""
+    return lambda plan: (np.arange(len(plan.memory)) == plan.turn_slot) * extra

@@ -1,0 +1,64 @@
+import re
+
+import pytest
+from support import command
+
+SOURCE = """
+import torch
+from torch import nn
+from support import Transformer
+
+def dropout():
+    layers = [nn.Sequential(nn.Linear(16, 16), nn.Dropout(0.5)) for _ in range(2)]
+    return nn.Sequential(*layers), torch.randn(64, 16)
+
+class Broken(Transformer):
+    def forward(self, x):
+        x = self.blocks[0](x)
+        torch._dynamo.graph_break()
+        return self.blocks[1](x).square().mean()
+
+def broken():
+    model = Broken(2)
+    return model, model.batch()
+"""
+
+
+@pytest.fixture(autouse=True)
+def workloads(fresh_start, tmp_path):
+    (tmp_path / "models.py").write_text(SOURCE)
+
+
+@pytest.mark.parametrize("compiler", ["eager", "inductor"])
+def test_catches_pytorchs_dropout_fault_and_passes_ours(compiler):
+    flags = ["check", "models.py:dropout", "--budget=0", f"--compiler={compiler}"]
+    status, output = command(*flags, "--stock")
+    assert status == 1
+    assert re.search(r"FAILED: \d\.0\.(weight|bias) differs", output)
+    status, output = command(*flags)
+    assert (status, output.count("ok: ")) == (0, 2)
+
+
+def test_holds_the_measured_peak_against_the_limit_from_a_variable(monkeypatch):
+    monkeypatch.setenv("COMPILE_BUDGET_PEAK_MEMORY", "1600KiB")
+    flags = ["check", "models.py:broken", "--compiler=eager"]
+    status, output = command(*flags)
+    assert status == 1
+    assert re.search("ok: Loss.*\nFAILED: .*over the limit of 1.56 MiB.*--whole-step", output)
+    status, output = command(*flags, "--whole-step")
+    assert status == 0
+    assert "within the limit" in output
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--stock", "--peak-memory=1GiB"], "only a --budget"),
+        (["--whole-step"], "Give --peak-memory"),
+        (["--budget=0.5", "--peak-memory=1GiB"], "exclude each other"),
+    ],
+)
+def test_flags_that_contradict_are_refused(flags, message):
+    status, output = command("check", "models.py:dropout", *flags)
+    assert status == 2
+    assert message in output

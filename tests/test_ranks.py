@@ -1,0 +1,11 @@
+import pytest
+from support import ROOT, TORCHRUN, run, table
+
+
+@pytest.mark.parametrize("cases", [("ddp", "fsdp"), ("collectives", "ddp-inductor")], ids=" ".join)
+def test_two_ranks(cases):
+    result = run([*TORCHRUN, ROOT / "tests" / "ranks.py", *cases])
+    assert result.returncode == 0, result.stderr
+    assert "[compile_budget] warning" not in result.stderr
+    graphs = table("graphs")
+    assert (graphs["run_id"].nunique(), set(graphs["rank"])) == (1, {0, 1})

@@ -1,0 +1,274 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import COMPILERS, Transformer, budgeted, measured_peak, results, table, warnings_in
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import compile_budget
+
+
+class Broken(Transformer):
+    def forward(self, x):
+        x = self.blocks[:2](x)
+        torch._dynamo.graph_break()
+        return self.blocks[2:](x).square().mean()
+
+
+class WithHead(Transformer):
+    """Its head and loss stay outside the graphs when the blocks are compiled one by one."""
+
+    def __init__(self):
+        super().__init__(4, dropout=0.1)
+        self.head = nn.Linear(self.width, 256)
+
+    def forward(self, x):
+        logits = self.head(self.blocks(x)).flatten(0, 1)
+        return F.cross_entropy(logits, torch.zeros(len(logits), dtype=torch.int64))
+
+
+class CheckpointedOutside(Transformer):
+    def forward(self, x):
+        x = checkpoint(self.blocks[0], x, use_reentrant=False)
+        x = checkpoint(self.blocks[1], x, use_reentrant=True)
+        return self.blocks[2:](x).square().mean()
+
+
+def whole(model, **compile_arguments):
+    return torch.compile(model, **compile_arguments)
+
+
+def by_block(model, **compile_arguments):
+    for block in model.blocks:
+        block.compile(**compile_arguments)
+    return model
+
+
+def twice(model, **compile_arguments):
+    forward = torch.compile(model, **compile_arguments)
+    return lambda x: forward(x) + forward(x.flip(0))
+
+
+def loss_outside(model, **compile_arguments):
+    body = torch.compile(nn.Sequential(model.blocks, model.head), **compile_arguments)
+    return lambda x: F.cross_entropy(body(x), torch.zeros(len(x), 256, dtype=torch.int64))
+
+
+def retained(model, **compile_arguments):
+    forward = by_block(model, **compile_arguments)
+
+    def with_an_earlier_backward(x):
+        loss = forward(x)
+        loss.backward(retain_graph=True)
+        return loss
+
+    return with_an_earlier_backward
+
+
+STEPS = {
+    "graph break": (lambda: Broken(4), whole, (1, 1)),
+    "blocks": (WithHead, by_block, (1, 3)),
+    "two calls": (lambda: Transformer(2), twice, (2,)),
+    "loss outside": (WithHead, loss_outside, (1,)),
+    "retain_graph": (lambda: Transformer(4), retained, (1, 3)),
+}
+
+
+def ours(compiler="eager", **options):
+    return {"backend": "budgeted", "options": {"compiler": compiler, **options}}
+
+
+@pytest.mark.parametrize(
+    ("name", "compiler", "solver"),
+    [(name, "eager", "peak") for name in STEPS]
+    + [("graph break", "eager", "dp"), ("blocks", "inductor", "peak")],
+)
+def test_one_limit_holds_for_the_whole_step(name, compiler, solver, caplog):
+    build, compile_, calls = STEPS[name]
+    model = build()
+    x, twin = model.batch(), copy.deepcopy(model)
+    plain = compile_(twin, backend="aot_eager" if compiler == "eager" else compiler)
+    wanted, plain_peak = results(twin, plain, x), measured_peak(twin, plain, x)
+    limit = int(0.7 * plain_peak)
+
+    forward = compile_(model, **ours(compiler, solver=solver))
+    plan = compile_budget.plan_step(lambda: results(model, forward, x), peak_memory=limit)
+    assert (plan.fits, plan.calls) == (True, calls)
+    torch.testing.assert_close(plan.result, wanted)
+    torch.testing.assert_close(results(model, forward, x), wanted)
+    assert 0.8 * limit < measured_peak(model, forward, x) <= plan.predicted_peak_bytes <= limit
+    assert not warnings_in(caplog)
+
+    (step,) = table("steps").to_dict("records")
+    assert (step["fits"], step["graphs"], step["calls"]) == (True, len(calls), sum(calls))
+    assert step["plain_peak_bytes"] == pytest.approx(plain_peak, rel=0.25)
+    assert table("graphs")[["step_id", "fits"]].to_numpy().tolist() == [
+        [step["step_id"], True]
+    ] * len(calls)
+
+
+def test_checkpoints_around_compiled_blocks():
+    model = CheckpointedOutside(5)
+    x = model.batch()
+    wanted, limit = results(model, model, x), int(0.7 * measured_peak(model, model, x))
+    by_block(model, **ours())
+    assert compile_budget.plan_step(lambda: model(x).backward(), limit).fits
+    torch.testing.assert_close(results(model, model, x), wanted)
+    assert measured_peak(model, model, x) <= limit
+
+
+def test_a_step_that_cannot_fit_says_so_and_names_a_limit_that_can(caplog):
+    model = by_block(WithHead(), **ours(peak_memory="10KiB"))
+    x = model.batch()
+    plan = compile_budget.plan_step(lambda: model(x).backward())
+    assert not plan.fits
+    assert measured_peak(model, model, x) <= plan.predicted_peak_bytes
+    (warning,) = warnings_in(caplog)
+    assert f"({plan.predicted_peak_bytes} bytes)" in warning
+    assert not table("graphs")["fits"].any()
+    assert not table("steps")["fits"].any()
+    assert compile_budget.plan_step(lambda: model(x).backward(), plan.predicted_peak_bytes).fits
+
+
+def test_the_optimizers_state_is_not_counted():
+    def lowest(optimizes):
+        model = Transformer(2, width=128)
+        forward, optimizer = budgeted(model), torch.optim.Adam(model.parameters())
+
+        def step():
+            forward(model.batch(2, 4)).backward()
+            return optimizes and optimizer.step()
+
+        return compile_budget.plan_step(step, 1).predicted_peak_bytes
+
+    assert lowest(optimizes=True) == lowest(optimizes=False)
+
+
+@pytest.mark.parametrize("name", ["graph break", "blocks", "two calls"])
+def test_a_bare_limit_on_several_graphs_names_plan_step_once_and_does_not_claim_to_fit(
+    name, caplog
+):
+    build, compile_, _ = STEPS[name]
+    model = build()
+    forward = compile_(model, **ours(peak_memory="1GiB"))
+    for _ in range(2):
+        forward(model.batch()).backward()
+    (warning,) = warnings_in(caplog)
+    assert "compile_budget.plan_step" in warning
+    if name == "two calls":
+        (step,) = table("steps").to_dict("records")
+        assert (step["fits"], [*step["graph_ids"]]) == (False, [*table("graphs")["graph_id"]])
+    else:
+        assert not table("graphs")["fits"].any()
+    with pytest.raises(Exception, match="plan_step"):
+        compile_(build(), **ours(peak_memory="1GiB", on_miss="error"))(model.batch())
+
+
+def test_a_share_applies_to_each_graph(caplog):
+    model = Broken(4)
+    x = model.batch()
+    assert measured_peak(model, budgeted(model, 0.2), x) < 0.7 * measured_peak(model, model, x)
+    assert table("graphs")["fits"].tolist() == [True, True]
+    assert not warnings_in(caplog)
+
+
+@pytest.mark.parametrize("solver", ["peak", "dp"])
+def test_a_bare_limit_leaves_room_for_a_loss_outside_the_graph(solver, caplog):
+    model = WithHead()
+    x, forward = model.batch(), loss_outside(model, backend="aot_eager")
+    limit = int(0.8 * measured_peak(model, forward, x))
+    forward = loss_outside(model, **ours(peak_memory=limit, solver=solver))
+    assert measured_peak(model, forward, x) <= limit
+    assert not warnings_in(caplog)
+
+
+def test_says_when_there_is_no_room_for_the_loss(caplog):
+    model, x = nn.Linear(4, 1024), torch.randn(256, 4)
+    budgeted(model, peak_memory="3MiB")(x)
+    (warning,) = warnings_in(caplog)
+    assert "The loss is computed outside this graph" in warning
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda model, x: model(x) + model(x), "more calls"),
+        (lambda model, x: model(torch.cat([x, x])), "larger than the one that was planned"),
+        (lambda model, x: model.eval()(x), "has changed since it was planned"),
+    ],
+)
+def test_a_step_that_departs_from_its_plan_is_told_once(change, message, caplog):
+    model = by_block(WithHead(), **ours())
+    x = model.batch()
+    compile_budget.plan_step(lambda: model(x).backward(), "1GiB")
+    for smaller in (x, x[:4], x[:6]):
+        model(smaller).backward()
+    assert not warnings_in(caplog)
+    torch.compiler.reset()
+    for _ in range(2):
+        change(model, x).backward()
+    (warning,) = warnings_in(caplog)
+    assert message in warning
+
+
+def test_another_model_keeps_its_own_options():
+    planned, other = Transformer(1), Transformer(2)
+    forward = budgeted(planned)
+    compile_budget.plan_step(lambda: forward(planned.batch()).backward(), "1GiB")
+    budgeted(other)(other.batch()).backward()
+    assert table("graphs")["activation_memory_budget"].tolist() == [0.5]
+
+
+def test_bad_steps_name_the_remedy():
+    model = Transformer(1)
+    forward, x = budgeted(model), model.batch()
+    for step, limit, message in [
+        (forward(x), "1GiB", "needs a function"),
+        (lambda: forward(x).backward(), "lots", "peak_memory must be"),
+        (lambda: forward(x).backward(), None, "Pass the limit"),
+        (lambda: model(x).backward(), "1GiB", "no compiled graph"),
+        (lambda: forward(x), "1GiB", "no backward"),
+        (lambda: compile_budget.plan_step(print, 1), "1GiB", "already running"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            compile_budget.plan_step(step, limit)
+    assert compile_budget.plan_step(lambda: forward(x).backward(), "1GiB").fits
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+def test_a_declared_maximum_is_what_the_limit_is_planned_for(compiler, caplog):
+    model = Transformer(2)
+    limit = int(0.6 * measured_peak(model, model, model.batch(8, 96)))
+    forward = budgeted(model, compiler=compiler, peak_memory=limit)
+    for length in (16, 96, 50):
+        x = model.batch(8, length)
+        torch._dynamo.mark_dynamic(x, 1, min=2, max=96)
+        assert measured_peak(model, forward, x) <= limit
+    (graph,) = table("graphs").to_dict("records")
+    assert (graph["planned_for"], graph["shapes"]) == ("declared maximum", "8x96x32")
+    assert graph["fits"]
+    assert graph["predicted_peak_bytes"] > 0.8 * limit
+    assert not warnings_in(caplog)
+
+
+def test_a_batch_that_outgrows_the_first_is_told_and_logged_once(caplog):
+    model = Transformer(1)
+    forward = budgeted(model, peak_memory="1GiB", dynamic=True)
+    for length, count in ((24, 0), (20, 0), (256, 1), (56, 1)):
+        forward(model.batch(3, length)).backward()
+        assert len(warnings_in(caplog)) == count
+    assert "size of 24 and this batch has 256" in caplog.text
+    assert table("graphs")["planned_for"].tolist() == ["first batch"]
+    assert table("steps")["fits"].tolist() == [False]
+
+
+def test_a_dynamic_step_is_planned_for_its_batch_even_if_a_smaller_one_compiles_it(caplog):
+    model = by_block(Transformer(3), dynamic=True, **ours())
+    largest = model.batch(8, 96)
+    plan = compile_budget.plan_step(lambda: model(largest).backward(), "2MiB")
+    model(model.batch(4, 20)).backward()
+    assert measured_peak(model, model, largest) <= plan.predicted_peak_bytes <= 2 << 20
+    assert set(table("graphs")["shapes"]) == {"8x96x32"}
+    assert not warnings_in(caplog)
