@@ -13,6 +13,12 @@ from .vega import ALERT, GREY, Spec, category, figure, layer, number, solver_col
 _RING = {"type": "point", "shape": "circle", "filled": False, "opacity": 1, "strokeWidth": 1.5}
 _DASHED = {"type": "rule", "strokeDash": [5, 4], "color": GREY}
 _LABEL = {"type": "text", "align": "left", "color": GREY, "fontSize": 12}
+# Nothing lies below and to the left of a point on the frontier.
+_LABEL_PLACE = {
+    "align": {"expr": "datum.on_frontier ? 'right' : 'left'"},
+    "dx": {"expr": "datum.on_frontier ? -11 : 11"},
+    "dy": {"expr": "datum.on_frontier ? 14 : -9"},
+}
 _NARROW_LEGEND = {"columns": 5}
 _DASHES = {"domain": ["measured", "predicted"], "range": [[1, 0], [3, 3]]}
 _ROW_HEIGHT = 64
@@ -57,7 +63,7 @@ def peak_against_time(
         ),
         layer("points", _RING | {"size": 640, "color": GREY}, "datum.winner", x=x, y=y),
         solver_marks("points", points["solver"], x=x, y=y, tooltip=_tooltip(unit)),
-        layer("labels", _LABEL | {"dx": 14, "dy": -9}, x=x, y=y, text=category("setting")),
+        layer("labels", _LABEL | _LABEL_PLACE, x=x, y=y, text=category("setting")),
     ]
     datasets = {"points": points, "labels": point_labels(points)}
     if limit is not None and limit < widest:
@@ -117,14 +123,15 @@ def across_models(best: pd.DataFrame, field: str, title: str, is_left: bool) -> 
         field,
         title,
         scale={"zero": field == "peak_ratio", "padding": 18, "nice": False},
-        axis={"format": ".2f", "grid": True},
+        axis={"format": ".2f", "grid": False},
     )
     # The end of a long name, such as a path, is the part that tells models apart.
     axis: Spec = {"labelExpr": "truncate(datum.label, 26, 'left')", "labelLimit": 220}
     axis |= {"grid": True, "tickBand": "extent", "labels": is_left}
+    axis |= {"gridColor": GREY, "gridOpacity": 0.5}
     y = category("model", sort=models, axis=axis, scale={"paddingInner": 0, "paddingOuter": 0})
     solvers = solver_colour(best["solver"])["scale"]["domain"]
-    offset = category("solver", scale={"domain": solvers, "paddingOuter": 1.2})
+    offset = category("solver", scale={"type": "point", "domain": solvers, "padding": 1.6})
     tooltip = [
         category("model", "Model"),
         category("setting", "Setting"),

@@ -17,7 +17,7 @@ from .tables import Unit
 _NUMBERS = ("share", "limit", "peak", "measured_peak", "predicted_peak", "peak_ratio", "ms")
 _TIMES = ("time", "time_q1", "time_q3")
 # Labels closer than these shares of the chart's width and height would overprint.
-_LABEL_ROOM = (0.075, 0.055)
+_LABEL_ROOM = (0.12, 0.06)
 
 
 def settings_frame(comparison: Comparison, choice: ranking.Choice, unit: Unit) -> pd.DataFrame:
@@ -68,9 +68,10 @@ def point_labels(points: pd.DataFrame) -> pd.DataFrame:
         [points[points["winner"]], points[is_baseline], points[points["on_frontier"]]]
     ).drop_duplicates("setting")
     width = _LABEL_ROOM[0] * points["peak"].max()
-    height = _LABEL_ROOM[1] * max(points["time"].max() - points["time"].min(), 0.1)
+    times = points[list(_TIMES)]
+    height = _LABEL_ROOM[1] * max(times.max().max() - times.min().min(), 0.1)
     kept: list[Row] = []
-    for row in wanted[["setting", "peak", "time", "winner"]].to_dict("records"):
+    for row in wanted[["setting", "peak", "time", "on_frontier"]].to_dict("records"):
         if all(
             abs(row["peak"] - other["peak"]) > width or abs(row["time"] - other["time"]) > height
             for other in kept

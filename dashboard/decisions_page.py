@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import pandas as pd
 import streamlit as st
 
@@ -34,7 +36,7 @@ def show(log: Log) -> None:
     with left:
         _show_timeline(plan, log.details("timelines", plan["graph_id"]))
     with right:
-        _show_peak(log.details("peaks", plan["graph_id"]))
+        _show_peak(log.details("peaks", plan["graph_id"]), plan["predicted_peak_bytes"])
     decisions = log.details("decisions", plan["graph_id"])
     if decisions.empty:
         st.warning("The log has no readable decisions for this plan.")
@@ -75,7 +77,7 @@ def _show_timeline(plan: Row, timeline: pd.DataFrame) -> None:
         st.caption(f"The dashed line is off the chart, at {lines['size'].max():,.1f} {unit.name}.")
 
 
-def _show_peak(peaks: pd.DataFrame) -> None:
+def _show_peak(peaks: pd.DataFrame, peak_bytes: int) -> None:
     st.subheader("Live at the peak ▼", anchor=False)
     unit = unit_for(peaks["bytes"].nlargest(1))
     columns = {
@@ -86,7 +88,11 @@ def _show_peak(peaks: pd.DataFrame) -> None:
     }
     peaks = peaks.sort_values("bytes", ascending=False, kind="stable")
     widgets.table(peaks.assign(size=peaks["bytes"] / unit.bytes), columns, tallest=308)
-    st.caption(f"{len(peaks):,} tensors, {format_bytes(int(peaks['bytes'].sum()))} in all.")
+    listed = int(peaks["bytes"].sum())
+    caption = f"{len(peaks):,} tensors, {format_bytes(listed)} in all."
+    if 0 < listed < 0.99 * peak_bytes:
+        caption += f" Kernels' scratch and buffers add {format_bytes(peak_bytes - listed)}."
+    st.caption(caption)
 
 
 def _show_map(plan: Row, nodes: pd.DataFrame) -> tuple[str, str] | None:
@@ -160,7 +166,7 @@ def _show_node(nodes: pd.DataFrame, node: pd.Series) -> None:
         "Shape": f"{node['shape']} {node['dtype']}, {format_bytes(int(node['bytes']))}",
         "Cost": cost if node["cost_known"] else "unknown, so taken to be high",
         "Decision": f"{node['decision']}: {node['reason']}",
-        "Source": node["source"] or "unknown",
+        "Source": re.sub(r"(:\d+): ", r"\1\n", node["source"], count=1) or "unknown",
     }
     with st.container(gap="xxsmall"):
         for title, fact in facts.items():

@@ -32,10 +32,13 @@ def with_a_partner(plans: Sequence[Row]) -> list[Row]:
 
 
 def partners(plan: Row, plans: Sequence[Row]) -> list[Row]:
-    """Other plans of the same graph. Those that differ from it come first."""
-    others = [other for other in plans if other is not plan and _graph_of(other) == _graph_of(plan)]
-    telling = ("plan_hash", "predicted_peak_bytes")
-    return sorted(others, key=lambda other: [other[column] == plan[column] for column in telling])
+    return [other for other in plans if other is not plan and _graph_of(other) == _graph_of(plan)]
+
+
+def most_unlike(plan: Row, others: Sequence[Row]) -> int:
+    """The index of the plan whose peak is furthest from this one's."""
+    gaps = [abs(other["predicted_peak_bytes"] - plan["predicted_peak_bytes"]) for other in others]
+    return gaps.index(max(gaps))
 
 
 def figures(plan: Row, measurements: Sequence[Row]) -> dict[str, float | None]:

@@ -34,7 +34,9 @@ def show(log: Log) -> None:
     plans = [plan for plan in plans if plan["model"] == model]
     left, right = st.columns(2, gap="medium")
     a = widgets.pick(left, "Plan A", plan_data.plan_labels(plans), "plan")
-    b = widgets.pick(right, "Plan B", plan_data.plan_labels(diff_data.partners(a, plans)), "other")
+    others = diff_data.partners(a, plans)
+    default = diff_data.most_unlike(a, others)
+    b = widgets.pick(right, "Plan B", plan_data.plan_labels(others), "other", default)
     _show_figures(a, b, log.rows("measurements"))
     _show_timelines(log, a, b)
     decisions = [log.details("decisions", plan["graph_id"]) for plan in (a, b)]
@@ -56,7 +58,7 @@ def _show_figures(a: Row, b: Row, measurements: Sequence[Row]) -> None:
             f"{title} of B",
             write(new),
             change or ("more" if is_changed else "same"),
-            "inverse" if is_changed else "off",
+            "inverse" if is_changed and name != "measured_time" else "off",  # It may be noise.
             delta_arrow="auto" if is_changed else "off",
             delta_description=f"A: {write(old)}",
         )

@@ -21,6 +21,8 @@ _WATCH_SECONDS = 5
 _STYLE = """<style>
 [data-testid="stMainBlockContainer"] {padding: 3.9rem 2.5rem 3rem; max-width: 100rem}
 [data-testid="stText"] {overflow-wrap: anywhere}
+/* A chart's data view has a download of its own, which would not keep formulas as text. */
+[data-testid="stElementToolbarButton"]:has([aria-label="Show data"]) {display: none}
 .st-key-winner [data-testid="stText"] span {font-size: 1.6rem; font-weight: 600}
 </style>"""
 

@@ -49,8 +49,6 @@ def timeline(steps: pd.DataFrame, lines: pd.DataFrame, unit: Unit, top: float) -
         {"fold": kinds, "as": ["kind", "size"]},
         {"calculate": f"indexof({kinds}, datum.kind)", "as": "place"},
     ]
-    colour = {"condition": {"test": "datum.is_limit", "value": ALERT}, "value": GREY}
-    above = {"baseline": "bottom", "dy": -3}
     at_top = {"x": x, "y": {"value": 0}}
     total = y | {"field": "total"}
     layers = [
@@ -58,29 +56,29 @@ def timeline(steps: pd.DataFrame, lines: pd.DataFrame, unit: Unit, top: float) -
         layer("turn", {"type": "rule", "color": GREY}, x=x),
         layer("turn", _LABEL | _beside("forward", "right", -6), **at_top),
         layer("turn", _LABEL | _beside("backward", "left", 6), **at_top),
-        layer(
-            "lines", {"type": "rule", "strokeDash": [5, 4], "strokeWidth": 1.5}, y=y, color=colour
-        ),
-        layer(
-            "lines",
-            _LABEL | above | {"align": "left", "dx": 4},
-            x={"value": 0},
-            y=y,
-            text=category("name"),
-            color=colour,
-        ),
-        layer("peak", _LABEL | above | {"text": "▼", "dy": 0, "fontSize": 14}, x=x, y=total),
+        layer("peak", _LABEL | {"text": "▼", "baseline": "bottom", "fontSize": 14}, x=x, y=total),
         layer("steps", {"type": "rule", "strokeWidth": 5, "opacity": 0}, x=x, tooltip=tooltip),
     ]
+    lines = lines[lines["size"] <= top]
+    if len(lines):
+        layers.append(_reference_lines(lines, y))
     backward = steps["step"][steps["phase"] == "backward"]
     return figure(
         layers,
         340,
         steps=steps,
-        lines=lines[lines["size"] <= top],
+        lines=lines,
         turn=pd.DataFrame({"step": backward.head(1) - 0.5}),
         peak=steps.loc[[steps["total"].idxmax()]],
     )
+
+
+def _reference_lines(lines: pd.DataFrame, y: Spec) -> Spec:
+    """They are named in the legend, because a label on the line could land on the areas."""
+    names = {line.name: ALERT if line.is_limit else GREY for line in lines.itertuples()}
+    legend = {"symbolType": "stroke", "symbolDash": [4, 2], "symbolSize": 300}
+    mark = {"type": "rule", "strokeDash": [5, 4], "strokeWidth": 1.5}
+    return layer("lines", mark, y=y, stroke=colours("name", names) | {"legend": legend})
 
 
 def _beside(text: str, align: str, dx: int) -> Spec:

@@ -83,7 +83,7 @@ def op_family(op: str) -> str:
     """`aten._softmax.default` and each result of it are `softmax`."""
     parts = op.partition("[")[0].split(".")
     name = parts[1] if len(parts) > 1 else parts[0]
-    return re.sub(r"^_*(native_|scaled_dot_product_)?|_for_cpu$", "", name)
+    return re.sub(r"^_*(native_|scaled_dot_product_|low_memory_)?|_(for_cpu|with_\w+)$", "", name)
 
 
 def nodes_frame(decisions: pd.DataFrame) -> pd.DataFrame:

@@ -27,13 +27,13 @@ class Column:
 
 def column_width(cells: pd.Series, column: Column) -> int:
     """Pixels for all but the rare long cell. Left alone, Streamlit sizes by the first few rows."""
-    cells = cells.dropna()
+    cells = cells[cells.notna() & (cells != "")]
     if cells.empty:
         longest = 0
     elif column.number_format:
         longest = len(column.number_format % cells.abs().max())
     else:
-        share = 1 if len(cells) <= _FEW_ROWS else 0.9
+        share = 1 if len(cells) <= _FEW_ROWS else 0.97
         longest = int(cells.str.len().quantile(share, interpolation="higher"))
     return min(22 + round(6.3 * max(longest, len(column.title))), _WIDEST_COLUMN)
 
