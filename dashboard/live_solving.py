@@ -6,7 +6,7 @@ import multiprocessing
 import resource
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing import forkserver
@@ -104,7 +104,7 @@ class _Child:
 
 def solve_with_each(
     instance: Instance, most_seconds: float, most_ram: int = MOST_RAM
-) -> Iterator[list[Outcome]]:
+) -> Generator[list[Outcome], None, None]:
     """Yields the outcomes so far, many times a second. Closing it stops the solvers."""
     running: list[_Child] = []
     outcomes: list[Outcome] = []

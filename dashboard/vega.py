@@ -49,7 +49,7 @@ def category(field: str, title: str | None = None, **more: Any) -> Spec:
     return {"field": field, "type": "nominal", "title": title, **more}
 
 
-def layer(data: str, mark: Spec, where: str | None = None, **encoding: Any) -> Spec:
+def layer(data: str, mark: Spec, where: str | None = None, /, **encoding: Any) -> Spec:
     """`where` is a Vega expression. It never holds text from the log."""
     transform = {"transform": [{"filter": where}]} if where else {}
     return {"data": {"name": data}, "mark": mark, "encoding": encoding, **transform}

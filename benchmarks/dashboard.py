@@ -1,0 +1,219 @@
+"""How long the dashboard's pages take to open on a large log, and the server's memory.
+
+    python benchmarks/dashboard.py
+
+It needs Chromium on PATH. The log is made of copies of one real `compare` run of a deep model.
+Each copy has its own ids and keeps the product's layout: one file for each table of each write.
+"""
+
+import os
+import shutil
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+
+import psutil
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from playwright.sync_api import Browser, Page, sync_playwright
+
+from compile_budget.log.schema import SCHEMAS
+
+RUNS, MODELS, LEAST_DECISIONS, VISITS = 200, 20, 1_000_000, 5
+CLI = [sys.executable, "-c", "from compile_budget.cli import main; main()"]
+WORKLOAD = """
+import torch
+from torch import nn
+
+def build():
+    layers = [nn.TransformerEncoderLayer(32, 2, 64, 0.0, batch_first=True) for _ in range(37)]
+    return nn.Sequential(*layers), torch.randn(4, 32, 32)
+"""
+# A page's address, and how many charts and tables it has once it is complete.
+PAGES = {
+    "Compare": ("", 3, 1),
+    "Compare, across models": ("", 2, 1),
+    "Decisions": ("decisions", 2, 2),
+    "Diff": ("diff", 3, 1),
+    "Solvers": ("solvers", 4, 1),
+}
+HEADINGS = {
+    "Compare": "All settings",
+    "Compare, across models": "Winners",
+    "Decisions": "Live at the peak",
+    "Diff": "Nodes that flipped",
+    "Solvers": "Which to choose",
+}
+IS_DRAWN = """([charts, tables]) =>
+    document.querySelectorAll('[data-testid=stVegaLiteChart] svg.marks').length >= charts
+    && document.querySelectorAll('[data-testid=stDataFrame] canvas table').length >= tables
+    && document.querySelector('[data-test-script-state=notRunning]')
+    && !document.querySelector('[data-stale=true]')"""
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+
+
+def real_run(folder: Path) -> Path:
+    (folder / "deep.py").write_text(WORKLOAD)
+    flags = ["--compiler=eager", "--solvers=peak", "--budgets=0.6,0.2", "--rounds=3"]
+    command = [*CLI, "compare", "deep.py:build", *flags, "--log-dir=seed"]
+    subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
+    return folder / "seed"
+
+
+def copy_for_run(rows: pa.Table, run: int) -> pa.Table:
+    columns = dict(zip(rows.column_names, rows.columns, strict=True))
+    for name in columns.keys() & {"run_id", "graph_id"}:
+        columns[name] = pc.binary_join_element_wise(columns[name], str(run), "-")
+    if "model" in columns:
+        columns["model"] = [f"model {run % MODELS}"] * len(rows)
+        columns["created"] = pc.add(columns["created"], timedelta(minutes=run))
+    if "graph_ids" in columns:
+        lists = columns["graph_ids"].to_pylist()
+        columns["graph_ids"] = [ids and [f"{each}-{run}" for each in ids] for ids in lists]
+    return pa.table(columns, schema=rows.schema)
+
+
+def multiply(seed: Path, log_dir: Path) -> None:
+    counts = dict.fromkeys(SCHEMAS, 0)
+    for path in seed.glob("*/*.parquet"):
+        rows, folder = pq.read_table(path), log_dir / path.parent.name
+        folder.mkdir(parents=True, exist_ok=True)
+        for run in range(RUNS):
+            target = folder / f"{run}-{path.name}"
+            pq.write_table(copy_for_run(rows, run), target, compression="zstd")
+        counts[folder.name] += RUNS * len(rows)
+    assert counts["decisions"] >= LEAST_DECISIONS, counts
+    files = len(list(log_dir.glob("*/*.parquet")))
+    print(f"{RUNS} runs in {files:,} files: " + ", ".join(f"{n:,} {t}" for t, n in counts.items()))
+
+
+class Usage:
+    """Of a process and all that it starts. Memory is the sum of their resident sizes."""
+
+    def __init__(self, pid: int) -> None:
+        self.root, self.most_bytes = psutil.Process(pid), 0
+
+    def watch_memory(self) -> None:
+        threading.Thread(target=self._sample, daemon=True).start()
+
+    def _each(self, read) -> float:
+        total = 0
+        with suppress(psutil.NoSuchProcess):
+            for process in (self.root, *self.root.children(recursive=True)):
+                with suppress(psutil.NoSuchProcess):  # Solvers come and go.
+                    total += read(process)
+        return total
+
+    def _sample(self) -> None:
+        while self.root.is_running():
+            size = self._each(lambda process: process.memory_info().rss)
+            self.most_bytes = max(self.most_bytes, size)
+            time.sleep(0.1)
+
+    def cpu_seconds(self) -> float:
+        return self._each(lambda process: sum(process.cpu_times()[:4]))
+
+
+def wait_until_drawn(page: Page, name: str) -> None:
+    page.wait_for_function(IS_DRAWN, arg=list(PAGES[name][1:]), polling=25, timeout=120_000)
+    assert not page.get_by_test_id("stException").count()
+
+
+def click_to(page: Page, name: str) -> None:
+    if name == "Compare, across models":
+        page.get_by_role("tab", name="Across models").dispatch_event("click")
+    else:
+        page.get_by_role("link", name=name).dispatch_event("click")
+    page.wait_for_function(
+        "text => document.body.textContent.includes(text)", arg=HEADINGS[name], polling=25
+    )
+    wait_until_drawn(page, name)
+
+
+def measure(browser: Browser, url: str, usage: Usage) -> None:
+    seconds = {(name, way): [] for name in PAGES for way in ("menu", "load")}
+    cpu = {(name, side): [] for name in PAGES for side in ("server", "browser")}
+    children = psutil.Process().children(recursive=True)
+    chromium = Usage(next(child.pid for child in children if "chrom" in child.name()))
+    most_bytes = dict.fromkeys(PAGES, 0)
+    context = browser.new_context(viewport={"width": 1366, "height": 768})
+    for _ in range(VISITS):
+        for name, (path, *_) in PAGES.items():
+            if name != "Compare, across models":
+                with context.new_page() as page:
+                    start = time.perf_counter()
+                    page.goto(f"{url}/{path}")
+                    wait_until_drawn(page, name)
+                    seconds[name, "load"].append(time.perf_counter() - start)
+        with context.new_page() as page:
+            page.goto(f"{url}/diff")
+            wait_until_drawn(page, "Diff")
+            for name in PAGES:
+                usage.most_bytes = 0
+                server_before, browser_before = usage.cpu_seconds(), chromium.cpu_seconds()
+                start = time.perf_counter()
+                click_to(page, name)
+                seconds[name, "menu"].append(time.perf_counter() - start)
+                cpu[name, "server"].append(usage.cpu_seconds() - server_before)
+                cpu[name, "browser"].append(chromium.cpu_seconds() - browser_before)
+                most_bytes[name] = max(most_bytes[name], usage.most_bytes)
+
+    def spread(samples: list[float]) -> str:
+        return f"{statistics.median(samples):.2f} ({max(samples):.2f})" if samples else ""
+
+    print("| page | from the menu | server CPU | browser CPU | in a new tab | server MiB |")
+    print("| --- " * 6 + "|")
+    for name in PAGES:
+        times = map(
+            spread,
+            (
+                seconds[name, "menu"],
+                cpu[name, "server"],
+                cpu[name, "browser"],
+                seconds[name, "load"],
+            ),
+        )
+        print(f"| {name} | {' | '.join(times)} | {most_bytes[name] / 2**20:.0f} |")
+
+
+def serve_and_measure(log_dir: Path) -> None:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [*CLI, "dashboard", log_dir, f"--port={port}"]
+    environment = os.environ | {"STREAMLIT_SERVER_HEADLESS": "true"}
+    start = time.perf_counter()
+    with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as server:
+        try:
+            usage = Usage(server.pid)
+            usage.watch_memory()
+            while not any(c.status == psutil.CONN_LISTEN for c in usage.root.net_connections()):
+                assert server.poll() is None
+                time.sleep(0.1)
+            wall, cpu = time.perf_counter() - start, usage.cpu_seconds()
+            print(f"The server starts in {wall:.1f} s, with {cpu:.1f} s of CPU.")
+            with sync_playwright() as playwright:
+                chromium = shutil.which("chromium")
+                browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
+                measure(browser, f"http://127.0.0.1:{port}", usage)
+        finally:
+            server.terminate()
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        log_dir = Path(folder, "log")
+        multiply(real_run(Path(folder)), log_dir)
+        serve_and_measure(log_dir)
+    print(f"Load average over the last minute: {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores.")
+
+
+if __name__ == "__main__":
+    main()
