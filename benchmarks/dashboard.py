@@ -57,6 +57,7 @@ IS_DRAWN = """([charts, tables]) =>
     && document.querySelectorAll('[data-testid=stDataFrame] canvas table').length >= tables
     && document.querySelector('[data-test-script-state=notRunning]')
     && !document.querySelector('[data-stale=true]')"""
+IS_CONNECTED = "document.querySelector('[data-test-connection-state=CONNECTED]')"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
@@ -143,6 +144,7 @@ def measure(browser: Browser, url: str, usage: Usage) -> None:
     cpu = {(name, side): [] for name in PAGES for side in ("server", "browser")}
     children = psutil.Process().children(recursive=True)
     chromium = Usage(next(child.pid for child in children if "chrom" in child.name()))
+    boots = []
     most_bytes = dict.fromkeys(PAGES, 0)
     context = browser.new_context(viewport={"width": 1366, "height": 768})
     for _ in range(VISITS):
@@ -151,6 +153,8 @@ def measure(browser: Browser, url: str, usage: Usage) -> None:
                 with context.new_page() as page:
                     start = time.perf_counter()
                     page.goto(f"{url}/{path}")
+                    page.wait_for_function(IS_CONNECTED, polling=25)
+                    boots.append(time.perf_counter() - start)
                     wait_until_drawn(page, name)
                     seconds[name, "load"].append(time.perf_counter() - start)
         with context.new_page() as page:
@@ -182,6 +186,7 @@ def measure(browser: Browser, url: str, usage: Usage) -> None:
             ),
         )
         print(f"| {name} | {' | '.join(times)} | {most_bytes[name] / 2**20:.0f} |")
+    print(f"In a new tab, Streamlit's front end takes {spread(boots)} s before it asks for a page.")
 
 
 def serve_and_measure(log_dir: Path) -> None:

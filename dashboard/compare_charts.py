@@ -13,11 +13,11 @@ from .vega import ALERT, GREY, Spec, category, figure, layer, number, solver_col
 _RING = {"type": "point", "shape": "circle", "filled": False, "opacity": 1, "strokeWidth": 1.5}
 _DASHED = {"type": "rule", "strokeDash": [5, 4], "color": GREY}
 _LABEL = {"type": "text", "align": "left", "color": GREY, "fontSize": 12}
-# Nothing lies below and to the left of a point on the frontier.
+# Baselines are named from above, and solvers from the empty side of the frontier.
 _LABEL_PLACE = {
-    "align": {"expr": "datum.on_frontier ? 'right' : 'left'"},
-    "dx": {"expr": "datum.on_frontier ? -11 : 11"},
-    "dy": {"expr": "datum.on_frontier ? 14 : -9"},
+    "align": {"expr": "datum.is_baseline ? 'center' : 'right'"},
+    "dx": {"expr": "datum.is_baseline ? 0 : -11"},
+    "dy": {"expr": "datum.is_baseline ? -18 : 14"},
 }
 _NARROW_LEGEND = {"columns": 5}
 _DASHES = {"domain": ["measured", "predicted"], "range": [[1, 0], [3, 3]]}
@@ -80,7 +80,8 @@ def peak_against_budget(points: pd.DataFrame, budget: str, unit: Unit) -> Spec:
     """`budget` is the column for the x axis: `share` or `limit`."""
     asked = points.dropna(subset=[budget])
     title = "Budget (share)" if budget == "share" else f"Limit ({unit.name})"
-    x = number(budget, title, scale={"padding": 14, "zero": False, "nice": False})
+    scale = {"padding": 14, "zero": False, "nice": False}
+    x = number(budget, title, scale=scale, axis={"format": ",~f"})
     y = number("peak", _peak_title(asked, unit))
     colour = solver_colour(asked["solver"])
     line = {"type": "line", "strokeWidth": 1.5, "opacity": 0.7}
@@ -123,7 +124,7 @@ def across_models(best: pd.DataFrame, field: str, title: str, is_left: bool) -> 
         field,
         title,
         scale={"zero": field == "peak_ratio", "padding": 18, "nice": False},
-        axis={"format": ".2f", "grid": False},
+        axis={"format": ".2f", "grid": True, "orient": "top"},
     )
     # The end of a long name, such as a path, is the part that tells models apart.
     axis: Spec = {"labelExpr": "truncate(datum.label, 26, 'left')", "labelLimit": 220}
@@ -131,7 +132,7 @@ def across_models(best: pd.DataFrame, field: str, title: str, is_left: bool) -> 
     axis |= {"gridColor": GREY, "gridOpacity": 0.5}
     y = category("model", sort=models, axis=axis, scale={"paddingInner": 0, "paddingOuter": 0})
     solvers = solver_colour(best["solver"])["scale"]["domain"]
-    offset = category("solver", scale={"type": "point", "domain": solvers, "padding": 1.6})
+    offset = category("solver", scale={"domain": solvers, "range": [8, _ROW_HEIGHT - 10]})
     tooltip = [
         category("model", "Model"),
         category("setting", "Setting"),
@@ -145,6 +146,6 @@ def across_models(best: pd.DataFrame, field: str, title: str, is_left: bool) -> 
         layer("best", _RING | {"size": 380, "color": GREY}, "datum.winner", **place),
         solver_marks("best", best["solver"], 0.7, **place, tooltip=tooltip),
     ]
-    height = max(70 + _ROW_HEIGHT * len(models), 60 + 22 * len(solvers))
+    height = max(56 + _ROW_HEIGHT * len(models), 60 + 28 * len(solvers))
     legend = {"disable": is_left, "orient": "right", "columns": 1, "offset": 16}
     return figure(layers, height, legend, best=best, plain=pd.DataFrame({field: [1.0]}))

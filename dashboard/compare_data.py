@@ -62,18 +62,18 @@ def _basis(setting: Setting) -> str:
 
 
 def point_labels(points: pd.DataFrame) -> pd.DataFrame:
-    """The winner and the baselines, then as much of the frontier as has room."""
-    is_baseline = points["solver"].isin(BASELINES)
-    wanted = pd.concat(
-        [points[points["winner"]], points[is_baseline], points[points["on_frontier"]]]
-    ).drop_duplicates("setting")
-    width = _LABEL_ROOM[0] * points["peak"].max()
+    """The baselines and the winner, then as much of the frontier as has room."""
+    points = points.assign(is_baseline=points["solver"].isin(BASELINES))
+    wanted = pd.concat(points[points[flag]] for flag in ("is_baseline", "winner", "on_frontier"))
     times = points[list(_TIMES)]
+    width = _LABEL_ROOM[0] * points["peak"].max()
     height = _LABEL_ROOM[1] * max(times.max().max() - times.min().min(), 0.1)
     kept: list[Row] = []
-    for row in wanted[["setting", "peak", "time", "on_frontier"]].to_dict("records"):
-        if all(
-            abs(row["peak"] - other["peak"]) > width or abs(row["time"] - other["time"]) > height
+    for row in wanted[["setting", "peak", "time", "is_baseline"]].to_dict("records"):
+        if not any(
+            row["is_baseline"] == other["is_baseline"]
+            and abs(row["peak"] - other["peak"]) < width
+            and abs(row["time"] - other["time"]) < height
             for other in kept
         ):
             kept.append(row)

@@ -114,12 +114,12 @@ def _show_budgets(points: pd.DataFrame, unit: Unit) -> None:
     st.subheader("Peak against budget", anchor=False)
     for budget in budgets:
         chart(compare_charts.peak_against_budget(points, budget, unit))
-    count = int(points["backfires"].sum())
-    st.caption(
-        f"Red rings mark where a lower budget backfires and needs more memory: {count} here."
-        if count
-        else "No lower budget needed more memory than a higher one."
-    )
+    if count := int(points["backfires"].sum()):
+        st.caption(f"Red rings mark where a lower budget backfires and needs more memory: {count}.")
+    elif all(points[budget].nunique() == 1 for budget in budgets):
+        st.caption("Try a second budget to see whether a lower one backfires.")
+    else:
+        st.caption("No lower budget needed more memory than a higher one.")
 
 
 def _show_predictions(points: pd.DataFrame, unit: Unit) -> None:

@@ -13,12 +13,12 @@ from compile_budget.log.schema import SCHEMAS, Row
 from compile_budget.units import format_bytes
 
 from . import plan_charts, plan_data, widgets
-from .tables import Column, unit_for
+from .tables import NODE_WIDTH, Column, unit_for
 from .widgets import chart
 
 _DECISIONS = ("saved", "recomputed", "dropped", "input")
 _TALLEST_MAP = 660
-_MOST_STARTS_NAMED = 12
+_MOST_STARTS_NAMED = 8
 
 
 def show(log: Log) -> None:
@@ -81,7 +81,7 @@ def _show_peak(peaks: pd.DataFrame, peak_bytes: int) -> None:
     st.subheader("Live at the peak ▼", anchor=False)
     unit = unit_for(peaks["bytes"].nlargest(1))
     columns = {
-        "node": Column("Tensor"),
+        "node": Column("Tensor", widest=NODE_WIDTH),
         "size": Column(unit.name, "%.3f"),
         "kind": Column("Kind"),
         "module": Column("Module"),
@@ -128,8 +128,8 @@ def _show_nodes(plan: Row, nodes: pd.DataFrame, cell: tuple[str, str] | None) ->
     left, right = st.columns([4, 3], gap="medium")
     with left:
         columns = {
-            "node": Column("Node"),
-            "family": Column("Op"),
+            "node": Column("Node", widest=NODE_WIDTH),
+            "family": Column("Op", widest=NODE_WIDTH),
             "decision": Column("Decision"),
             "size": Column(unit.name, "%.3f"),
             "module": Column("Module"),
@@ -166,7 +166,7 @@ def _show_node(nodes: pd.DataFrame, node: pd.Series) -> None:
         "Shape": f"{node['shape']} {node['dtype']}, {format_bytes(int(node['bytes']))}",
         "Cost": cost if node["cost_known"] else "unknown, so taken to be high",
         "Decision": f"{node['decision']}: {node['reason']}",
-        "Source": re.sub(r"(:\d+): ", r"\1\n", node["source"], count=1) or "unknown",
+        "Source": re.sub(r":(\d+): ", r", line \1\n", node["source"], count=1) or "unknown",
     }
     with st.container(gap="xxsmall"):
         for title, fact in facts.items():
@@ -179,16 +179,17 @@ def _show_node(nodes: pd.DataFrame, node: pd.Series) -> None:
 
 def _show_chain(chain: plan_data.Chain) -> None:
     ops = chain.rerun[(chain.rerun["bytes"] > 0) | (chain.rerun["estimated_seconds"] > 0)]
-    starts = chain.starts_from["node"].tolist()
+    starts = chain.starts_from["node"][chain.starts_from["decision"] == "saved"].tolist()
     if len(starts) > _MOST_STARTS_NAMED:
         starts[_MOST_STARTS_NAMED:] = [f"and {len(starts) - _MOST_STARTS_NAMED:,} more"]
     st.text(
         f"Recomputing it runs {len(ops):,} op{'' if len(ops) == 1 else 's'} in an estimated "
-        f"{ops['estimated_seconds'].sum() * 1e3:.3g} ms, from {', '.join(starts) or 'nothing'}."
+        f"{ops['estimated_seconds'].sum() * 1e3:.3g} ms. It starts from "
+        + (f"these saved values: {', '.join(starts)}." if starts else "no saved value.")
     )
     if len(ops) > 1:
         columns = {
-            "node": Column("Chain"),
+            "node": Column("Chain", widest=NODE_WIDTH),
             "ms": Column("ms", "%.3f"),
             "module": Column("Module"),
         }

@@ -15,7 +15,7 @@ from .plan_data import OTHER_OPS
 from .tables import Unit
 
 _SAME_GRAPH = ("model", "device", "compiler", "torch_version", "shapes", "flops")
-_MOST_OPS_DRAWN = 12
+_MOST_OPS_DRAWN = 7
 _ABSENT = {"decision": "absent", "recomputations": 0, "reason": ""}
 
 

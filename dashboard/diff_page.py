@@ -12,7 +12,7 @@ from compile_budget.log.schema import Row
 from compile_budget.units import format_bytes
 
 from . import diff_data, plan_charts, plan_data, widgets
-from .tables import Column, unit_for
+from .tables import NODE_WIDTH, Column, unit_for
 from .widgets import chart
 
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
@@ -99,7 +99,7 @@ def _show_flips(flips: pd.DataFrame) -> None:
     unit = unit_for(change.abs().nlargest(1))
     left, right = st.columns([13, 7], gap="medium")
     columns = {
-        "node": Column("Node"),
+        "node": Column("Node", widest=NODE_WIDTH),
         "a": Column("In A"),
         "b": Column("In B"),
         "size": Column(f"Saved ({unit.name})", "%+.2f"),

@@ -39,7 +39,7 @@ def timeline(steps: pd.DataFrame, lines: pd.DataFrame, unit: Unit, top: float) -
     ]
     area = layer(
         "steps",
-        {"type": "area", "interpolate": "step", "opacity": 1},
+        {"type": "area", "interpolate": "step", "opacity": 1, "aria": False},
         x=x,
         y=y | {"stack": "zero"},
         color=colours("kind", KIND_COLOURS),
@@ -57,7 +57,12 @@ def timeline(steps: pd.DataFrame, lines: pd.DataFrame, unit: Unit, top: float) -
         layer("turn", _LABEL | _beside("forward", "right", -6), **at_top),
         layer("turn", _LABEL | _beside("backward", "left", 6), **at_top),
         layer("peak", _LABEL | {"text": "▼", "baseline": "bottom", "fontSize": 14}, x=x, y=total),
-        layer("steps", {"type": "rule", "strokeWidth": 5, "opacity": 0}, x=x, tooltip=tooltip),
+        layer(
+            "steps",
+            {"type": "rule", "strokeWidth": 5, "opacity": 0, "aria": False},
+            x=x,
+            tooltip=tooltip,
+        ),
     ]
     lines = lines[lines["size"] <= top]
     if len(lines):
@@ -76,7 +81,7 @@ def timeline(steps: pd.DataFrame, lines: pd.DataFrame, unit: Unit, top: float) -
 def _reference_lines(lines: pd.DataFrame, y: Spec) -> Spec:
     """They are named in the legend, because a label on the line could land on the areas."""
     names = {line.name: ALERT if line.is_limit else GREY for line in lines.itertuples()}
-    legend = {"symbolType": "stroke", "symbolDash": [4, 2], "symbolSize": 300}
+    legend = {"symbolType": "stroke", "symbolDash": [3, 2], "symbolStrokeWidth": 1.5}
     mark = {"type": "rule", "strokeDash": [5, 4], "strokeWidth": 1.5}
     return layer("lines", mark, y=y, stroke=colours("name", names) | {"legend": legend})
 
@@ -115,7 +120,7 @@ def layer_map(cells: pd.DataFrame, unit: Unit) -> Spec:
     tiles["params"] = [{"name": CELL, "select": select}]
     figures = layer(
         "cells",
-        {"type": "text", "fontSize": 11, "cursor": "pointer"},
+        {"type": "text", "fontSize": 11, "aria": False},
         **place,
         text=category("figure"),
         color={"condition": {"test": "datum.share < 0.4", "value": "white"}, "value": "#1b1d24"},

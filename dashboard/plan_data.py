@@ -17,7 +17,7 @@ from compile_budget.units import format_bytes
 from .tables import Unit, labelled
 from .vega import KIND_COLOURS
 
-_MOST_STEPS_DRAWN = 500
+_MOST_STEPS_DRAWN = 300
 _MOST_OPS_DRAWN = 16
 _UP_TO_FIRST_INDEX = re.compile(r"(?:[^.]+\.)*?\d+(?=\.|$)")
 _SEARCHED = ("node", "op", "module", "source", "reason")

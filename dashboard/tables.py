@@ -10,7 +10,6 @@ import pandas as pd
 
 T = TypeVar("T")
 _FEW_ROWS = 60
-_WIDEST_COLUMN = 480
 
 
 @dataclass(frozen=True)
@@ -23,6 +22,11 @@ class Unit:
 class Column:
     title: str
     number_format: str | None = None
+    widest: int = 480
+
+
+# A few ops have very long names, which would push the module out of view.
+NODE_WIDTH = 125
 
 
 def column_width(cells: pd.Series, column: Column) -> int:
@@ -35,7 +39,7 @@ def column_width(cells: pd.Series, column: Column) -> int:
     else:
         share = 1 if len(cells) <= _FEW_ROWS else 0.97
         longest = int(cells.str.len().quantile(share, interpolation="higher"))
-    return min(22 + round(6.3 * max(longest, len(column.title))), _WIDEST_COLUMN)
+    return min(22 + round(6.3 * max(longest, len(column.title))), column.widest)
 
 
 def unit_for(sizes: Iterable[float | None]) -> Unit:

@@ -93,7 +93,7 @@ def solver_marks(data: str, solvers: Iterable[str], scale: float = 1, **encoding
         {"type": "point", "filled": True, "opacity": 1},
         color=solver_colour(names),
         stroke=solver_colour(names),
-        strokeWidth={"condition": {"test": "datum.measured", "value": 0}, "value": 1.6},
+        strokeWidth={"condition": {"test": "datum.measured", "value": 0}, "value": 1.3},
         fillOpacity={"condition": {"test": "datum.measured", "value": 1}, "value": 0},
         shape=category("solver", scale=shapes),
         size=number("mark_size", scale=None, legend=None),

@@ -83,7 +83,7 @@ def test_thinning_a_timeline_keeps_its_peak():
     zeros = {f"{kind}_bytes": 0 for kind in ("recomputed", "gradients", "temporaries")}
     timeline = timeline.assign(step=timeline.index, phase="forward", node="n", **zeros)
     steps = plan_data.timeline_steps(timeline, BYTES)
-    assert len(steps) <= 500
+    assert len(steps) <= 300
     assert steps.loc[steps["total"].idxmax(), ["step", "saved"]].tolist() == [12_345, 99]
 
 
