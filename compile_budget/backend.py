@@ -155,6 +155,7 @@ class Backend:
         self, partitioner: Partitioner, subject: Subject, context: Mapping[str, Any]
     ) -> None:
         self.solving_periods += partitioner.periods
+        context = {**context, "note": messages.SEVERAL if subject.is_part else None}
         for choices in partitioner.alternative_choices if partitioner.alternatives else ():
             self.alternative_records.append(
                 [

@@ -39,6 +39,13 @@ class Options:
     log_dir: Path | None = None
     inductor: Mapping[str, Any] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if self.compiler == "eager" and (self.inductor or self.mode not in (None, "default")):
+            raise UsageError(
+                f"compiler='eager' does not run Inductor, so {', '.join(self.inductor) or 'mode'} "
+                "would have no effect. Remove it, or use compiler='inductor'."
+            )
+
 
 def _budget(key: str, value: Any) -> float:
     if isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 <= float(value) <= 1:
@@ -147,13 +154,7 @@ def resolve(
         settings["activation_memory_budget"] = _budget("PyTorch's activation_memory_budget", budget)
     if "log_dir" not in given:
         settings["log_dir"] = Path(DEFAULT_LOG_DIR).absolute()
-    options = Options(**settings, inductor=inductor)
-    if options.compiler == "eager" and (inductor or options.mode not in (None, "default")):
-        raise UsageError(
-            f"compiler='eager' does not run Inductor, so {', '.join(inductor) or 'mode'} would "
-            "have no effect. Remove it, or use compiler='inductor'."
-        )
-    return options
+    return Options(**settings, inductor=inductor)
 
 
 def nearest_hint(key: str, names: Collection[str], others: Collection[str] = ()) -> str:

@@ -148,14 +148,15 @@ def write_entry(
         with FileLock(path.with_name(f".{path.name}.lock")):
             document: Any = _document(path)
             label = _label(_entries(path, document.unwrap()), model, fingerprint, tuned.workload)
-            document.setdefault("version", VERSION)
             models = document.setdefault("models", tomlkit.table(is_super_table=True))
             table = models.setdefault(label, tomlkit.table())
             table.pop("activation_memory_budget", None)
             identity = {} if label == model else {"model": model}
             _update(table, {**identity, **options, "fingerprint": fingerprint})
             _update(table.setdefault("tuned", _tuned_table()), _tuned_values(tuned))
-            text = tomlkit.dumps(document)
+            # Added as text, or it would come between the first entry and the comment above it.
+            heading = "" if "version" in document else f"version = {VERSION}\n\n"
+            text = heading + tomlkit.dumps(document)
             _entries(path, tomlkit.parse(text).unwrap())
             partial = path.with_name(f".{path.name}.partial")
             partial.write_text(text, encoding="utf-8")

@@ -22,7 +22,7 @@ def main() -> None:
     dist.init_process_group("nccl" if has_a_card_each else "gloo")
     torch.manual_seed(dist.get_rank())
     # Dynamo makes a graph for each of DDP's buckets. They are small here so that there are several.
-    model = DistributedDataParallel(ByteModel().to(device), bucket_cap_mb=0.5)
+    model = DistributedDataParallel(ByteModel(layers=6).to(device), bucket_cap_mb=1)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     compiled = torch.compile(model, backend="budgeted")
 

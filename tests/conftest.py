@@ -1,5 +1,10 @@
+import gc
 import logging
 import os
+
+# Read when torch is imported. Inductor would test the CPU's vector units anew in each process.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 
 import pytest
 import torch
@@ -13,6 +18,10 @@ os.environ["OMP_NUM_THREADS"] = "1"
 # pytest listens to each logger that does not propagate, and torch would print every graph for it.
 logging.getLogger("torch.__trace").propagate = True
 logging.getLogger("torch.__trace").disabled = True
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Compiles and measurements collect often, and would walk all of torch each time.
 
 
 @pytest.fixture(autouse=True)

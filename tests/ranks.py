@@ -42,6 +42,7 @@ def assert_trains_like_one_process(model, forward, single, inputs):
 
 
 def ddp(model, **compile_arguments):
+    dist._DEFAULT_FIRST_BUCKET_BYTES = 40_000  # so that a tiny model has several buckets
     return torch.compile(DistributedDataParallel(model, bucket_cap_mb=0.05), **compile_arguments)
 
 

@@ -25,7 +25,15 @@ TORCHRUN = [
     *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
 ]
 COMPILERS = ["eager", "inductor"]
+# `make test THOROUGH=1` runs every combination. Otherwise a fixed share of them keeps CI short.
+THOROUGH = bool(os.environ.get("THOROUGH"))
+only_if_thorough = pytest.mark.skipif(not THOROUGH, reason="needs THOROUGH=1")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def some_of(cases, turn, count=1):
+    """Successive turns take different cases, so that all are covered between them."""
+    return cases if THOROUGH else [cases[(turn + step) % len(cases)] for step in range(count)]
 
 
 def budgeted(model, budget=None, compiler="eager", dynamic=None, **options):

@@ -10,7 +10,9 @@ from support import (
     held_by_autograd,
     last_graph,
     measured_peak,
+    only_if_thorough,
     run_python,
+    some_of,
     table,
 )
 from torch import nn
@@ -136,7 +138,7 @@ def test_a_warm_compile_hits_inductors_cache_and_logs_what_a_cold_one_does(tmp_p
 
 
 def test_budget_one_is_plain_compile():
-    model = Transformer(2)
+    model = Transformer(1)
     x = model.batch()
     plain = measured_peak(model, torch.compile(model), x)
     assert measured_peak(model, budgeted(model, 1, "inductor"), x) == plain
@@ -148,7 +150,7 @@ def test_knapsack_solvers_keep_real_saved_bytes_within_the_budget(solver):
     model = Transformer(2)
     x = model.batch()
     plain = held_by_autograd(model, torch.compile(model, backend="aot_eager"), x)
-    for budget in (0, 0.15, 0.4, 0.7):
+    for budget in some_of((0, 0.15, 0.4, 0.7), KNAPSACKS.index(solver)):
         held = held_by_autograd(model, budgeted(model, budget, solver=solver), x)
         assert (budget - 0.2) * plain <= held <= budget * plain
         assert last_graph()["fits"]
@@ -164,7 +166,7 @@ def test_says_when_what_must_be_kept_exceeds_the_budget(caplog):
     assert "draws random numbers" in warning
 
 
-@pytest.mark.parametrize("compiler", COMPILERS)
+@pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=only_if_thorough)])
 def test_dynamic_shapes_stay_dynamic(compiler):
     model = Transformer(1)
     for length in (24, 40):

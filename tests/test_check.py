@@ -6,21 +6,10 @@ from support import command
 SOURCE = """
 import torch
 from torch import nn
-from support import Transformer
 
 def dropout():
     layers = [nn.Sequential(nn.Linear(16, 16), nn.Dropout(0.5)) for _ in range(2)]
     return nn.Sequential(*layers), torch.randn(64, 16)
-
-class Broken(Transformer):
-    def forward(self, x):
-        x = self.blocks[0](x)
-        torch._dynamo.graph_break()
-        return self.blocks[1](x).square().mean()
-
-def broken():
-    model = Broken(2)
-    return model, model.batch()
 """
 
 
@@ -40,11 +29,11 @@ def test_catches_pytorchs_dropout_fault_and_passes_ours(compiler):
 
 
 def test_holds_the_measured_peak_against_the_limit_from_a_variable(monkeypatch):
-    monkeypatch.setenv("COMPILE_BUDGET_PEAK_MEMORY", "1600KiB")
-    flags = ["check", "models.py:broken", "--compiler=eager"]
+    monkeypatch.setenv("COMPILE_BUDGET_PEAK_MEMORY", "620KiB")
+    flags = ["check", "test_tune:with_a_break", "--compiler=eager"]
     status, output = command(*flags)
     assert status == 1
-    assert re.search("ok: Loss.*\nFAILED: .*over the limit of 1.56 MiB.*--whole-step", output)
+    assert re.search("ok: Loss.*\nFAILED: .*over the limit of 620.00 KiB.*--whole-step", output)
     status, output = command(*flags, "--whole-step")
     assert status == 0
     assert "within the limit" in output

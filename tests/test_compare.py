@@ -10,7 +10,7 @@ from support import CLI, Transformer, measured_peak, mlp_workload, run_python, t
 from torch import nn
 from typer.testing import CliRunner
 
-from compile_budget import backend
+from compile_budget.aot import attempts
 from compile_budget.bench import models
 from compile_budget.bench.checkpointing import find_blocks
 from compile_budget.bench.workloads import Sizing, find
@@ -30,9 +30,9 @@ def write_workload(source, name="mine.py"):
 
 
 def test_measures_baselines_and_solvers_and_compiles_each_plan_once(monkeypatch):
-    compiles, compile_graph = [], backend.compile_graph
+    compiles, compile_graph = [], attempts.compile_graph
     monkeypatch.setattr(
-        backend, "compile_graph", lambda *a: compiles.append(1) or compile_graph(*a)
+        attempts, "compile_graph", lambda *a: compiles.append(1) or compile_graph(*a)
     )
     result = compare("support:mlp_workload", "--budgets=0.6,0.3,1", "--peak-memory=200KiB")
     rows, graphs = table("measurements"), table("graphs")
@@ -58,7 +58,7 @@ def test_measures_baselines_and_solvers_and_compiles_each_plan_once(monkeypatch)
 
 
 def test_a_failing_set_up_is_recorded_and_the_sweep_goes_on(monkeypatch):
-    compile_graph = backend.compile_graph
+    compile_graph = attempts.compile_graph
 
     def breaks(module, inputs, partitioner):
         if partitioner.options.solver == "greedy":
@@ -67,7 +67,7 @@ def test_a_failing_set_up_is_recorded_and_the_sweep_goes_on(monkeypatch):
             raise RuntimeError("[bold]no luck")
         return compile_graph(module, inputs, partitioner)
 
-    monkeypatch.setattr(backend, "compile_graph", breaks)
+    monkeypatch.setattr(attempts, "compile_graph", breaks)
     broken = write_workload("def build(): raise KeyError('typo')")
     result = compare(broken, "support:mlp_workload", "--solvers=greedy,dp,peak", "--budgets=0.5")
     statuses = table("measurements").set_index("solver")["status"]
@@ -78,13 +78,13 @@ def test_a_failing_set_up_is_recorded_and_the_sweep_goes_on(monkeypatch):
 
 
 def test_wrong_gradients_are_caught_and_named(monkeypatch):
-    compile_graph = backend.compile_graph
+    compile_graph = attempts.compile_graph
 
     def skews(module, inputs, partitioner):
         compiled = compile_graph(module, inputs, partitioner)
         return lambda *args: [y + 0.01 * (y - y.detach()) for y in compiled(*args)]
 
-    monkeypatch.setattr(backend, "compile_graph", skews)
+    monkeypatch.setattr(attempts, "compile_graph", skews)
     result = compare("support:mlp_workload", "--solvers=dp", "--budgets=0.5")
     row = table("measurements").set_index("solver").loc["dp"]
     assert (row["gradient_check"], result.exit_code) == ("mismatch", 1)
@@ -133,7 +133,7 @@ def test_under_inductor_with_dropout_plain_compile_is_the_reference():
         (["support:nothing"], "no function named"),
         (["no_such_module:build"], "Cannot import"),
         (["support:mlp_workload", "--length=3"], "keyword"),
-        (["os:getcwd"], "must return"),
+        (["os:getcwd"], "must give"),
         (["unet", "--length=30"], "multiple of 8"),
         (["unet", "--device=cuda:99"], "Choose from: cpu"),
         (["unet", "--dtype=int8"], "Choose from: float32"),

@@ -8,6 +8,7 @@ from support import (
     Transformer,
     assert_matches_eager,
     budgeted,
+    command,
     held_by_autograd,
     last_graph,
     measured_peak,
@@ -15,6 +16,8 @@ from support import (
     run,
     table,
 )
+
+import compile_budget
 
 pytestmark = needs_cuda
 
@@ -69,3 +72,34 @@ def test_compare_records_running_out_of_memory(tmp_path):
     assert rows.loc["torch.compile", "status"] == "out_of_memory", result.stdout
     assert rows.loc["peak", "peak_bytes"] <= 600 << 20
     assert rows.loc["peak", "gradient_check"] == "ok"
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+def test_one_limit_holds_for_blocks_compiled_one_by_one(compiler):
+    model = Transformer(6, 256, dropout=0.1).cuda()
+    x = model.batch(31, 500).cuda()
+    limit = int(0.4 * measured_peak(model, model, x))
+    for block in model.blocks:
+        block.compile(backend="budgeted", options={"compiler": compiler})
+    plan = compile_budget.plan_step(lambda: model(x).backward(), limit)
+    assert plan.fits
+    assert 0.8 * limit < measured_peak(model, model, x) <= limit
+
+
+def test_enable_and_a_declared_maximum():
+    model = Transformer(4, 256).cuda()
+    limit = int(0.5 * measured_peak(model, model, model.batch(32, 512).cuda()))
+    forward = torch.compile(model)
+    with compile_budget.enable(peak_memory=limit):
+        for length in (64, 512):
+            x = model.batch(32, length).cuda()
+            torch._dynamo.mark_dynamic(x, 1, min=2, max=512)
+            assert measured_peak(model, forward, x) <= limit
+
+
+def test_tune_and_then_check():
+    flags = ["unet", "--device=cuda", "--batch-size=64"]
+    assert command("tune", *flags, "--peak-memory=900MiB", "--solvers=peak,dp")[0] == 0
+    status, output = command("check", *flags)
+    assert status == 0, output
+    assert "within the limit of 900.00 MiB" in output

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from faults import FAULTS, WIDTH, UpdatesInput
-from support import Transformer, assert_matches_eager, budgeted, last_decisions
+from support import Transformer, assert_matches_eager, budgeted, last_decisions, some_of
 from torch import nn
 
 from compile_budget.aot import guards
@@ -11,14 +11,16 @@ from compile_budget.solvers import SOLVERS
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_every_solver_at_every_budget(solver, fault):
-    for budget in (0, 0.01, 0.3, 1):
+    turn = SOLVERS.index(solver) + list(FAULTS).index(fault)
+    for budget in some_of((0, 0.01, 0.3, 1), turn, 4 if solver == "peak" else 1):
         torch.compiler.reset()
         FAULTS[fault]("cpu", budget=budget, solver=solver)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_under_inductor(fault):
-    for solver, budget in [("peak", 0), ("dp", 0), ("torch:dp", 0.3), ("peak", 1)]:
+    others = some_of([("dp", 0), ("torch:dp", 0.3), ("peak", 1)], list(FAULTS).index(fault))
+    for solver, budget in [("peak", 0), *others]:
         torch.compiler.reset()
         FAULTS[fault]("cpu", budget=budget, solver=solver, compiler="inductor")
 

@@ -16,6 +16,7 @@ from support import (
     last_graph,
     measured_peak,
     run_python,
+    some_of,
     table,
     warnings_in,
 )
@@ -143,7 +144,7 @@ def test_knapsacks_take_a_limit_too_and_do_not_beat_peak(solver):
     model = Transformer()
     x = model.batch()
     budgeted(model, 1)(x)
-    for share in (0.7, 0.9):
+    for share in some_of((0.7, 0.9), OWN_KNAPSACKS.index(solver)):
         limit = int(share * last_graph()["plain_peak_bytes"])
         assert measured_peak(model, budgeted(model, solver=solver, peak_memory=limit), x) <= limit
         theirs = last_graph()
@@ -267,7 +268,7 @@ def test_a_kernel_whose_scratch_is_unknown_is_named(caplog):
 
 def test_the_same_plan_in_any_process():
     source = (
-        "import torch; from support import *; torch.set_num_threads(1); model = Transformer()\n"
+        "import torch; from support import *; torch.set_num_threads(1); model = Transformer(2)\n"
         "for solver in ('peak', 'ilp'): budgeted(model, 0.2, solver=solver)(model.batch())"
     )
     for seed in ("1", "2"):

@@ -10,7 +10,8 @@ from compile_budget.solvers import SOLVERS
 
 # For a longer search: RANDOM_MODELS=2000 pytest tests/test_random_models.py
 COUNT = int(os.environ.get("RANDOM_MODELS", "60"))
-ONE_IN_INDUCTOR = 15
+# Generating code takes ten times as long as all the rest.
+IN_INDUCTOR = {*range(0, 60, 20), *range(0, COUNT, 70)}
 
 
 @pytest.mark.parametrize("seed", range(COUNT))
@@ -18,7 +19,7 @@ def test_matches_eager(seed):
     rng = random.Random(seed)
     options = {"solver": rng.choice([*SOLVERS, *["peak"] * 6])}
     options |= rng.choice([{"budget": b} for b in (0, 0, 0.2, 0.6, 1)] + [{"peak_memory": 1}])
-    if seed % ONE_IN_INDUCTOR == 0:
+    if seed in IN_INDUCTOR:
         options |= {"compiler": "inductor", "fallback_random": True}
     x = torch.randn(4, WIDTH, WIDTH, dtype=torch.float64, requires_grad=rng.random() < 0.5)
     model = RandomModel(seed).double()

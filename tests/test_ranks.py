@@ -6,6 +6,6 @@ from support import ROOT, TORCHRUN, run, table
 def test_two_ranks(cases):
     result = run([*TORCHRUN, ROOT / "tests" / "ranks.py", *cases])
     assert result.returncode == 0, result.stderr
-    assert "[compile_budget] warning" not in result.stderr
+    assert "plan_step" not in result.stderr  # which every doubt about a step's limit names
     graphs = table("graphs")
     assert (graphs["run_id"].nunique(), set(graphs["rank"])) == (1, {0, 1})

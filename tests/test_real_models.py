@@ -76,10 +76,16 @@ class MaskedAttention(UnusedOutputs):
         return F.scaled_dot_product_attention(first, k, q, attn_mask=q @ k.mT).square().mean()
 
 
+class Expert(nn.Linear):
+    def forward(self, x):
+        return super().forward(super().forward(x).tanh())
+
+
 class Experts(nn.Module):
     def __init__(self):
         super().__init__()
-        self.router, self.experts = nn.Linear(WIDTH, 2), nn.ModuleList([mlp(), mlp()])
+        self.router = nn.Linear(WIDTH, 2)
+        self.experts = nn.ModuleList(Expert(WIDTH, WIDTH) for _ in range(2))
 
     def forward(self, x):
         x = x.flatten(0, 1)

@@ -10,14 +10,32 @@ from torch.utils.checkpoint import checkpoint
 import compile_budget
 
 
-class Broken(Transformer):
+class Block(nn.Module):
+    def __init__(self, width, dropout):
+        super().__init__()
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x):
+        return x + self.dropout(self.down(F.silu(self.up(x))))
+
+
+class Stack(Transformer):
+    """Without attention, it compiles in a third of the time."""
+
+    def __init__(self, layers=4, width=32, dropout=0.0):
+        super().__init__(0, width)
+        self.blocks = nn.Sequential(*(Block(width, dropout) for _ in range(layers)))
+
+
+class Broken(Stack):
     def forward(self, x):
         x = self.blocks[:2](x)
         torch._dynamo.graph_break()
         return self.blocks[2:](x).square().mean()
 
 
-class WithHead(Transformer):
+class WithHead(Stack):
     """Its head and loss stay outside the graphs when the blocks are compiled one by one."""
 
     def __init__(self):
@@ -29,7 +47,7 @@ class WithHead(Transformer):
         return F.cross_entropy(logits, torch.zeros(len(logits), dtype=torch.int64))
 
 
-class CheckpointedOutside(Transformer):
+class CheckpointedOutside(Stack):
     def forward(self, x):
         x = checkpoint(self.blocks[0], x, use_reentrant=False)
         x = checkpoint(self.blocks[1], x, use_reentrant=True)
@@ -70,9 +88,9 @@ def retained(model, **compile_arguments):
 STEPS = {
     "graph break": (lambda: Broken(4), whole, (1, 1)),
     "blocks": (WithHead, by_block, (1, 3)),
-    "two calls": (lambda: Transformer(2), twice, (2,)),
+    "two calls": (lambda: Transformer(1), twice, (2,)),
     "loss outside": (WithHead, loss_outside, (1,)),
-    "retain_graph": (lambda: Transformer(4), retained, (1, 3)),
+    "retain_graph": (lambda: Stack(4), retained, (1, 3)),
 }
 
 
@@ -134,7 +152,7 @@ def test_a_step_that_cannot_fit_says_so_and_names_a_limit_that_can(caplog):
 
 def test_the_optimizers_state_is_not_counted():
     def lowest(optimizes):
-        model = Transformer(2, width=128)
+        model = Stack(2, width=128)
         forward, optimizer = budgeted(model), torch.optim.Adam(model.parameters())
 
         def step():
@@ -214,7 +232,7 @@ def test_a_step_that_departs_from_its_plan_is_told_once(change, message, caplog)
 
 
 def test_another_model_keeps_its_own_options():
-    planned, other = Transformer(1), Transformer(2)
+    planned, other = Stack(1), Stack(2)
     forward = budgeted(planned)
     compile_budget.plan_step(lambda: forward(planned.batch()).backward(), "1GiB")
     budgeted(other)(other.batch()).backward()
@@ -222,7 +240,7 @@ def test_another_model_keeps_its_own_options():
 
 
 def test_bad_steps_name_the_remedy():
-    model = Transformer(1)
+    model = Stack(1)
     forward, x = budgeted(model), model.batch()
     for step, limit, message in [
         (forward(x), "1GiB", "needs a function"),
@@ -239,7 +257,7 @@ def test_bad_steps_name_the_remedy():
 
 @pytest.mark.parametrize("compiler", COMPILERS)
 def test_a_declared_maximum_is_what_the_limit_is_planned_for(compiler, caplog):
-    model = Transformer(2)
+    model = Stack()
     limit = int(0.6 * measured_peak(model, model, model.batch(8, 96)))
     forward = budgeted(model, compiler=compiler, peak_memory=limit)
     for length in (16, 96, 50):
@@ -254,7 +272,7 @@ def test_a_declared_maximum_is_what_the_limit_is_planned_for(compiler, caplog):
 
 
 def test_a_batch_that_outgrows_the_first_is_told_and_logged_once(caplog):
-    model = Transformer(1)
+    model = Stack()
     forward = budgeted(model, peak_memory="1GiB", dynamic=True)
     for length, count in ((24, 0), (20, 0), (256, 1), (56, 1)):
         forward(model.batch(3, length)).backward()
@@ -265,10 +283,10 @@ def test_a_batch_that_outgrows_the_first_is_told_and_logged_once(caplog):
 
 
 def test_a_dynamic_step_is_planned_for_its_batch_even_if_a_smaller_one_compiles_it(caplog):
-    model = by_block(Transformer(3), dynamic=True, **ours())
+    model = by_block(Stack(), dynamic=True, **ours())
     largest = model.batch(8, 96)
-    plan = compile_budget.plan_step(lambda: model(largest).backward(), "2MiB")
+    plan = compile_budget.plan_step(lambda: model(largest).backward(), "1500KiB")
     model(model.batch(4, 20)).backward()
-    assert measured_peak(model, model, largest) <= plan.predicted_peak_bytes <= 2 << 20
+    assert measured_peak(model, model, largest) <= plan.predicted_peak_bytes <= 1500 << 10
     assert set(table("graphs")["shapes"]) == {"8x96x32"}
     assert not warnings_in(caplog)

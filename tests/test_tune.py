@@ -50,6 +50,10 @@ def build(batch_size=512, **arguments):
     return Stack(**arguments), torch.randn(batch_size, 16)
 
 
+def with_a_break():
+    return build(breaks=True)
+
+
 def bare(model):
     return torch.compile(model, backend="budgeted")
 
@@ -89,10 +93,12 @@ def test_a_step_with_several_graphs(per_block, caplog):
     tuned = compile_budget.tune((model, x), "620KiB", per_block=per_block, **QUICK)
     torch.testing.assert_close(model.blocks[0][0].weight.grad, wanted["blocks.0.0.weight"])
     torch.compiler.reset()
-    for block in model.blocks if per_block else [model]:
-        block.compile(backend="budgeted")
+    if per_block:
+        model.blocks = nn.ModuleList(map(bare, model.blocks))
+    else:
+        model.compile(backend="budgeted")
     assert measured_peak(model, model, x) == tuned.peak_bytes <= 620 << 10
-    torch.testing.assert_close(results(model, model, x), wanted)
+    torch.testing.assert_close([*results(model, model, x).values()], [*wanted.values()])
     assert not warnings_in(caplog)
 
 
@@ -178,7 +184,7 @@ def test_a_tie_in_time_goes_to_the_lower_peak():
 
 def test_an_entry_written_by_hand_yields_to_variables_and_options(monkeypatch):
     FILE.write_bytes(
-        b'\xef\xbb\xbf[models.Stack]\r\npeak_memory = "1 gib"\r\nsolver = "dp"\r\ncompiler = "eager"'
+        b'\xef\xbb\xbf[models.Stack]\r\npeak_memory="1 gib"\r\nsolver="dp"\r\ncompiler="eager"'
     )
     model, x = build()
     for variable, options, wanted in [

@@ -91,6 +91,10 @@ class Meter:
                 readings.append(Reading(peak, level))
                 peak = level
 
+    def sees_this_thread(self) -> bool:
+        """Autograd's threads inherit the profiler. The collector may run in any other."""
+        return torch.autograd._profiler_enabled()
+
     def mark(self) -> None:
         for card, start in self._start.items():
             peak, level = torch.cuda.max_memory_allocated(card), torch.cuda.memory_allocated(card)

@@ -49,9 +49,23 @@ def compile_graph(
         if partitioner.options.compiler == "inductor":
             return _InductorRun(partitioner).compile(module, inputs)
         backend = aot_autograd(
-            fw_compiler=boxed_nop, partition_fn=partitioner, keep_inference_input_mutations=True
+            fw_compiler=_without_code_generation,
+            partition_fn=partitioner,
+            keep_inference_input_mutations=True,
         )
         return backend(module, inputs)
+
+
+def _without_code_generation(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+    _keep_saved_tensors_intact()
+    return boxed_nop(module, inputs)
+
+
+def _keep_saved_tensors_intact() -> None:
+    """A backward that may overwrite them could not serve `retain_graph=True`."""
+    context = TracingContext.try_get()
+    if context and context.fw_metadata:
+        context.fw_metadata.bw_donated_idxs = []
 
 
 def stock_backend(budget: float, compiler: str) -> Callable[..., Compiled]:
@@ -147,10 +161,7 @@ class _InductorRun:
         if not module.graph.find_nodes(op="call_function", target=FENCE):
             return compile_fx_inner(module, inputs, **kwargs)
 
-        context = TracingContext.try_get()
-        if context and context.fw_metadata:
-            # A backward that overwrites saved tensors could not serve `retain_graph=True`.
-            context.fw_metadata.bw_donated_idxs = []
+        _keep_saved_tensors_intact()
         fences = Fences()
         with inductor_config.patch(FENCED_SETTINGS), V.set_choices_handler(fenced_choices(fences)):
             compiled: Any = compile_fx_inner(module, inputs, **kwargs)

@@ -19,7 +19,8 @@ def rank() -> int:
 
 def run_id() -> str:
     """The first rank to ask names the run. No rank waits, as some may never compile."""
-    if not _is_distributed():
+    # These two backends have no working store.
+    if not _is_distributed() or dist.get_backend() in ("fake", "mpi"):
         return _OWN_RUN_ID
     store = dist.distributed_c10d._get_default_store()
     return store.compare_set("compile_budget/run_id", "", _OWN_RUN_ID).decode()

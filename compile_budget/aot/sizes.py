@@ -90,7 +90,8 @@ def concrete(number: Any) -> int:
 
 
 def _evaluated(node: Any, planned: dict[Any, int]) -> int:
-    hints = getattr(node.shape_env, "backed_var_to_val", None) or node.shape_env.var_to_val
+    hints = getattr(node.shape_env, "backed_var_to_val", None)
+    hints = node.shape_env.var_to_val if hints is None else hints
     known = {}
     for symbol in node.expr.free_symbols:
         bound = _upper_bound(node.shape_env, symbol) or GUESSED_SIZE

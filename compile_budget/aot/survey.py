@@ -87,7 +87,7 @@ class Survey:
         return result
 
     def mark(self, event: Event, graph: int = -1, call: int = -1) -> None:
-        if self._is_running:
+        if self._is_running and self.meter.sees_this_thread():
             self.marks.append(Mark(event, graph, call))
             self.meter.mark()
 

@@ -82,6 +82,8 @@ class Comparison:
         return asked | failure
 
     def _logged(self, row: Row) -> Row:
+        if row.get("peak_memory") and row.get("peak_bytes", 0) > row["peak_memory"]:
+            row = row | {"fits": False}
         return logged(self.sweep.options, self.workload.name, row | workload_columns(self.workload))
 
     def _compiled_plainly(self, model: torch.nn.Module) -> Forward:
@@ -128,11 +130,10 @@ class Comparison:
         forward = compiled(self.workload.model, backend)
         label = label_of(vars(options))
         row = self._compile_and_measure(label, forward, backend) | totals(backend.records)
-        is_whole = len(backend.alternative_records) == len(backend.records)
-        for place, other in enumerate(later if is_whole else ()):
+        if failed := [_graph(r) for r in backend.records if "plan_hash" not in _graph(r)]:
+            return row | {"status": "failed", "error": failed[0]["note"]}
+        for place, other in enumerate(later):
             self._planned[other] = [graph[place] for graph in backend.alternative_records]
-        if row["fits"] and options.peak_memory is not None:
-            row["fits"] = row["peak_bytes"] <= options.peak_memory
         self._measured[_fingerprint(backend.records)] = (
             row | {"same_plan_as": label},
             backend.records,
@@ -186,4 +187,4 @@ def _with_memory_of(planned: Record, original: Record) -> Record:
 
 
 def _fingerprint(records: Sequence[Record]) -> tuple[str, ...]:
-    return tuple(_graph(record).get("plan_hash", _graph(record)["graph_id"]) for record in records)
+    return tuple(_graph(record)["plan_hash"] for record in records)

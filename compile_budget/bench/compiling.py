@@ -20,11 +20,13 @@ def compiled(model: nn.Module, backend: Any, per_block: bool = False) -> Forward
     if not per_block:
         return torch.compile(model, backend=backend, dynamic=False)
     twin = twin_of(model)
-    blocks = list(find_blocks(twin))
+    blocks = set(find_blocks(twin))
     if not blocks:
         raise UsageError(
             "--per-block found no ModuleList or Sequential of blocks in the model. Leave it out."
         )
-    for block in blocks:
-        block.compile(backend=backend, dynamic=False)
+    for path, module in list(twin.named_modules(remove_duplicate=False)):
+        # Wrapped, because Dynamo skips torch.nn's own modules when they are compiled in place.
+        if module in blocks:
+            twin.set_submodule(path, torch.compile(module, backend=backend, dynamic=False))
     return twin

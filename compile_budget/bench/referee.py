@@ -54,12 +54,14 @@ class Referee:
 
         `plain` is None if an unbudgeted step is known not to fit.
         """
-        for name in (EAGER, PLAIN, CHECKPOINT) if plain else (CHECKPOINT,):
+        for name in (CHECKPOINT,) if plain is None else (EAGER, PLAIN, CHECKPOINT):
             try:
                 if name == EAGER:
                     self.judge_eager()
-                elif forward := plain if name == PLAIN else self._checkpointed(per_block):
-                    self.judge(name, forward, self.check.run(forward))
+                else:
+                    forward = plain if name == PLAIN else self._checkpointed(per_block)
+                    if forward is not None:
+                        self.judge(name, forward, self.check.run(forward))
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
