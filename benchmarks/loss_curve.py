@@ -1,6 +1,6 @@
 """Fine-tune distilgpt2, dropout on, with no budget and at half of that run's peak.
 
-    python benchmarks/loss_curve.py [--steps 50] [--batch-size 8] [--length 256] [--device cuda]
+    python benchmarks/loss_curve.py [--steps 50] [--batch-size 4] [--length 256] [--device cuda]
 
 The text is the source of Python's own `argparse`. Both runs draw the same random numbers.
 """
@@ -20,30 +20,30 @@ from compile_budget.units import MIB
 MODEL = "distilbert/distilgpt2"
 
 
-def train(model: Any, batches: torch.Tensor, **compile_arguments: Any) -> tuple[list[float], int]:
-    """The losses, and the measured peak of the last step."""
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
-    loss_of = torch.compile(lambda x: model(x, labels=x).loss, **compile_arguments)
-    losses: list[float] = []
+class Run:
+    def __init__(self, model: Any, **compile_arguments: Any) -> None:
+        self.optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
+        self.loss_of = torch.compile(lambda x: model(x, labels=x).loss, **compile_arguments)
+        self.losses: list[float] = []
 
-    def step() -> None:
-        loss = loss_of(batches[len(losses)])
+    def step(self, batch: torch.Tensor) -> None:
+        torch.manual_seed(len(self.losses))
+        loss = self.loss_of(batch)
         loss.backward()
-        losses.append(loss.item())
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.losses.append(loss.item())
 
-    torch.manual_seed(0)
-    for index in range(len(batches)):
-        peak = peak_bytes(step, batches.device) if index == len(batches) - 1 else step()
-        optimizer.step()
-        optimizer.zero_grad()
-    assert peak is not None
-    return losses, peak
+    def peak(self, batch: torch.Tensor) -> int:
+        peak = peak_bytes(lambda: self.loss_of(batch).backward(), batch.device)
+        self.optimizer.zero_grad()
+        return peak
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=50)
-    parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--length", type=int, default=256)
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
@@ -57,13 +57,22 @@ def main() -> None:
     batches = tokens[starts + torch.arange(arguments.length)].to(arguments.device)
     model = pretrained(MODEL, None, None)[0].to(arguments.device).train()
 
-    plain, plain_peak = train(copy.deepcopy(model), batches)
+    plain = Run(copy.deepcopy(model))
+    plain.step(batches[0])
+    plain_peak = plain.peak(batches[0])
     options = {"peak_memory": plain_peak // 2, "on_miss": "error", "log_dir": None}
-    ours, peak = train(model, batches, backend="budgeted", options=options)
-    print(f"peak: {peak / MIB:.1f} MiB against {plain_peak / MIB:.1f} ({peak / plain_peak:.3f})")
-    print(f"loss: {ours[0]:.4f} to {ours[-1]:.4f} against {plain[0]:.4f} to {plain[-1]:.4f}")
-    print(f"worst ratio - 1: {max(abs(a / b - 1) for a, b in zip(ours, plain, strict=True)):.1e}")
-    torch.testing.assert_close(torch.tensor(ours), torch.tensor(plain), rtol=1e-4, atol=0)
+    ours = Run(model, backend="budgeted", options=options)
+    ours.step(batches[0])
+    peak = ours.peak(batches[0])
+    print(f"peak: {peak / MIB:.1f} MiB against {plain_peak / MIB:.1f}", flush=True)
+    for batch in batches[1:]:
+        for run in (plain, ours):
+            run.step(batch)
+        print(f"loss: {ours.losses[-1]:.6f} against {plain.losses[-1]:.6f}", flush=True)
+    given, wanted = torch.tensor([ours.losses, plain.losses], dtype=torch.float64)
+    print(f"largest relative difference: {(given / wanted - 1).abs().max():.1e}")
+    torch.testing.assert_close(given, wanted, rtol=1e-4, atol=0)
+    assert peak <= plain_peak // 2
 
 
 if __name__ == "__main__":

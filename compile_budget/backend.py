@@ -115,7 +115,7 @@ class Backend:
         compiled, partitioner = compile_until_it_fits(module, inputs, first)
         if not (partitioner.choices or partitioner.failure):
             return compiled
-        context = {"shapes": batch_shapes(module), "planned_for": task.planned_for}
+        context: dict[str, Any] = {"shapes": batch_shapes(module), "planned_for": task.planned_for}
         context |= {"run_id": ranks.run_id(), "step_id": task.step_id, "note": task.doubt}
         self._keep_alternatives(first, subject, context)
         if partitioner.failure:

@@ -64,7 +64,7 @@ class Settings:
         has_limit = not self.stated.isdisjoint(LIMITS)
         fixed = self.stated | set(LIMITS if has_limit else ())
         used = {key: value for key, value in entry.options.items() if key not in fixed}
-        limits = dict.fromkeys(LIMITS) if used.keys() & LIMITS else {}
+        limits: dict[str, Any] = dict.fromkeys(LIMITS) if used.keys() & LIMITS else {}
         options = replace(self.options, **(limits | used))
         if used:
             self._tell(logging.INFO, f"Using {', '.join(used)} from [models.{entry.label}].")

@@ -11,6 +11,7 @@ from torch import fx
 from compile_budget import messages
 from compile_budget.aot.choose import Goal
 from compile_budget.aot.signature import batch_inputs
+from compile_budget.aot.sizes import sizes_of
 from compile_budget.aot.subject import Subject
 from compile_budget.options import Options
 from compile_budget.planning.parts import Part, StepLimit
@@ -61,7 +62,7 @@ def _alone(module: fx.GraphModule, subject: Subject, options: Options) -> Task:
     symbols = {
         symbol
         for tensor in batch_inputs(module).values()
-        for size in tensor.shape
+        for size in sizes_of(tensor)
         if isinstance(size, torch.SymInt)
         for symbol in size.node.expr.free_symbols
     }
@@ -75,6 +76,6 @@ def _sizes_in(part: Part, module: fx.GraphModule) -> list[tuple[torch.SymInt, in
     return [
         (size, planned)
         for tensor, shape in zip(batch_inputs(module).values(), part.signature.shapes, strict=False)
-        for size, planned in zip(tensor.shape, shape, strict=False)
+        for size, planned in zip(sizes_of(tensor), shape, strict=False)
         if isinstance(size, torch.SymInt)
     ]

@@ -29,6 +29,9 @@ def _attend(_, a, b):
 STEPS = {
     "linear": lambda m, a, b: m.linear(a),
     "other linear": lambda m, a, b: m.other(a),
+    "tied embedding": lambda m, a, b: (
+        a + F.embedding((b + m.ramp % 300).argmax(-1), m.linear.weight)
+    ),
     "frozen": lambda m, a, b: m.frozen(a),
     "add": lambda m, a, b: a + b,
     "gate": lambda m, a, b: a * b.sigmoid(),

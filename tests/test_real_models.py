@@ -5,7 +5,16 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import COMPILERS, Transformer, budgeted, table, warnings_in
+from support import (
+    COMPILERS,
+    Transformer,
+    budgeted,
+    last_graph,
+    measured_peak,
+    results,
+    table,
+    warnings_in,
+)
 from torch import nn
 
 from compile_budget.aot import emit, partition
@@ -19,15 +28,15 @@ def mlp():
 
 
 class Tied(nn.Module):
-    def __init__(self):
+    def __init__(self, vocabulary=40):
         super().__init__()
-        self.embedding, self.body = nn.Embedding(40, WIDTH), mlp()
-        self.head = nn.Linear(WIDTH, 40, bias=False)
+        self.embedding, self.body = nn.Embedding(vocabulary, WIDTH), mlp()
+        self.head = nn.Linear(WIDTH, vocabulary, bias=False)
         self.head.weight = self.embedding.weight
 
     def forward(self, x):
-        tokens = x.argmax(-1)
-        return F.cross_entropy(self.head(self.body(self.embedding(tokens))).mT, tokens)
+        tokens = x.argmax(-1).flatten()
+        return F.cross_entropy(self.head(self.body(self.embedding(tokens))), tokens)
 
 
 class UnusedOutputs(nn.Module):
@@ -159,6 +168,14 @@ MODELS = [Tied, UnusedOutputs, CustomOps, MaskedAttention, Experts, Modes, Dense
 def test_trains_like_eager(build, compiler):
     assert_trains_like_eager(build(), budget=0, compiler=compiler)
     assert table("graphs")["note"].isna().all()
+
+
+def test_a_tied_embedding_has_one_gradient_at_a_time():
+    model, x = Tied(vocabulary=8192), torch.randn(1, 4, WIDTH)
+    forward = budgeted(model, compiler="inductor", peak_memory=int(1.7 * model.head.weight.nbytes))
+    assert measured_peak(model, forward, x) <= last_graph()["predicted_peak_bytes"]
+    assert last_graph()["fits"]
+    torch.testing.assert_close(results(model, forward, x), results(model, model, x))
 
 
 def test_experts_in_one_graph_say_that_their_size_is_a_guess(caplog):

@@ -10,7 +10,7 @@ from torch._inductor.graph import GraphLowering
 
 from compile_budget.aot.guards import base_of, must_recompute
 from compile_budget.aot.hazards import Hazard, hazard_of
-from compile_budget.aot.opcosts import cost_of, op_name
+from compile_budget.aot.opcosts import SCATTERS, cost_of, op_name
 from compile_budget.aot.sizes import Layout, Layouts, allocated_bytes, tensors_in
 from compile_budget.aot.workspace import channels_last, workspace_of
 from compile_budget.planning import costs
@@ -97,8 +97,9 @@ class OpDescriber:
             return False
         is_tagged = torch.Tag.pointwise in getattr(node.target, "tags", ())
         is_pointwise = is_tagged or op_name(node) in _UNTAGGED_POINTWISE
+        is_written_into = op_name(node) in SCATTERS and source is node.args[0]
         return kind is Kind.REDUCTION or (
-            is_pointwise and self._layouts[source].order == result.order
+            (is_pointwise or is_written_into) and self._layouts[source].order == result.order
         )
 
     def _reshaped_bytes(self, source: fx.Node) -> int:

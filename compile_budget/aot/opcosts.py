@@ -31,6 +31,7 @@ _BUFFERS = _names(
     "scatter_add scatter_reduce _unsafe_masked_index_put_accumulate as_strided_scatter "
     "inductor_seeds _low_memory_max_pool_with_offsets bucketize searchsorted"
 )
+SCATTERS = _names("index_put _unsafe_index_put _unsafe_masked_index_put_accumulate")
 _GATHERS = _names(
     "embedding gather index _unsafe_index _unsafe_masked_index index_select constant_pad_nd "
     "_low_memory_max_pool_offsets_to_indices"

@@ -19,6 +19,7 @@ from compile_budget.aot.hazards import is_tagged_random
 from compile_budget.aot.joint import Joint, Modules, prepare
 from compile_budget.aot.modes import real_tensors
 from compile_budget.aot.provenance import ModuleNames
+from compile_budget.aot.rewrites import scatter_into_sums
 from compile_budget.aot.safety import check_partition
 from compile_budget.errors import UnsafePartitionError
 from compile_budget.options import Options
@@ -58,6 +59,7 @@ class Partitioner:
             return _without_a_plan(module, inputs, overwritten, **kwargs)
         if options.activation_memory_budget != 1:
             guards.replay_dropout_from_masks(module.graph)
+            scatter_into_sums(module.graph)
         guards.apply_patterns(module.graph, self.names, options.save, options.recompute)
         guards.keep_hazards(module.graph)
         joint = prepare(module, inputs, **kwargs)

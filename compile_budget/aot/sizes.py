@@ -105,10 +105,15 @@ def _upper_bound(shape_env: Any, symbol: Any) -> int | None:
     return int(upper) if upper < _LARGEST_BOUND else None
 
 
+def sizes_of(tensor: torch.Tensor) -> Sequence[Any]:
+    """torch's annotations say that these are always integers."""
+    return tensor.shape
+
+
 def has_guessed_sizes(graph: fx.Graph) -> bool:
     """Whether a tensor's size depends on data and has no upper bound."""
     values = (node.meta.get("val") for node in graph.nodes)
-    sizes = (size for value in values if isinstance(value, torch.Tensor) for size in value.shape)
+    sizes = (size for x in values if isinstance(x, torch.Tensor) for size in sizes_of(x))
     return any(
         size.node.shape_env.is_unbacked_symint(symbol)
         and _upper_bound(size.node.shape_env, symbol) is None

@@ -28,5 +28,6 @@ def compiled(model: nn.Module, backend: Any, per_block: bool = False) -> Forward
     for path, module in list(twin.named_modules(remove_duplicate=False)):
         # Wrapped, because Dynamo skips torch.nn's own modules when they are compiled in place.
         if module in blocks:
-            twin.set_submodule(path, torch.compile(module, backend=backend, dynamic=False))
+            wrapped: Any = torch.compile(module, backend=backend, dynamic=False)
+            twin.set_submodule(path, wrapped)
     return twin

@@ -1,0 +1,44 @@
+"""Edits to the joint graph that lower the peak whatever is saved."""
+
+from __future__ import annotations
+
+import torch
+from torch import fx
+
+from compile_budget.aot.guards import is_backward
+from compile_budget.aot.opcosts import SCATTERS, op_name
+from compile_budget.aot.sizes import layout_of
+
+
+def scatter_into_sums(graph: fx.Graph) -> None:
+    """Turn `gradient + scatter(zeros)` into `scatter(gradient)`, which Inductor does in place.
+
+    An embedding that is tied to the output layer otherwise has two whole gradients at once.
+    """
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor):
+        if not is_backward(node) or node.kwargs or len(node.all_input_nodes) != 2:
+            continue
+        for scatter, other in (node.all_input_nodes, node.all_input_nodes[::-1]):
+            if _adds_into_zeros(scatter) and _alike(node, scatter, other):
+                node.prepend(scatter)
+                scatter.update_arg(0, other)
+                node.replace_all_uses_with(scatter)
+                graph.erase_node(node)
+                break
+
+
+def _adds_into_zeros(node: fx.Node) -> bool:
+    name = op_name(node)
+    accumulates = name.endswith("accumulate") or node.args[3:] == (True,)
+    if not (name in SCATTERS and accumulates and len(node.users) == 1):
+        return False
+    start = node.all_input_nodes[0]
+    return op_name(start) == "full" and start.args[1] == 0
+
+
+def _alike(*nodes: fx.Node) -> bool:
+    values = [node.meta.get("val") for node in nodes]
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    # As text, because comparing symbolic sizes would add guards.
+    described = {(str(tensor.shape), layout_of(tensor)) for tensor in tensors}
+    return len(tensors) == len(nodes) and len(described) == 1
