@@ -1,6 +1,6 @@
 """Fine-tune distilgpt2, dropout on, with no budget and at half of that run's peak.
 
-    python benchmarks/loss_curve.py [--steps 50] [--batch-size 4] [--length 256] [--device cuda]
+    python benchmarks/loss_curve.py [--steps 50] [--batch-size 2] [--length 512] [--device cuda]
 
 The text is the source of Python's own `argparse`. Both runs draw the same random numbers.
 """
@@ -43,8 +43,8 @@ class Run:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=50)
-    parser.add_argument("--batch-size", type=int, default=4)
-    parser.add_argument("--length", type=int, default=256)
+    parser.add_argument("--batch-size", type=int, default=2)
+    parser.add_argument("--length", type=int, default=512)
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
     tokens = torch.tensor(

@@ -93,15 +93,16 @@ class Backend:
         (choice,) = partitioner.choices
         if any(size.node.hint < most for size, most in subject.declared_sizes):
             logger.warning("%s: %s", name, messages.BELOW_DECLARED)
+        translation = choice.translation
         graph = Surveyed(
             name=options.name or subject.step_name,
             options=options,
             signature=subject.signature,
             owners=subject.owners,
-            device=choice.translation.device,
+            device=translation.device,
             plan=choice.plan,
             menus=choice.menus,
-            saved_outputs=choice.outputs_saved_by(choice.plain),
+            outputs=dict(zip(sorted(translation.returned), translation.output_values, strict=True)),
         )
         return survey.observed(_guarded(compiled, choice, name), graph)
 
@@ -166,13 +167,15 @@ class Backend:
 
 
 def _guarded(compiled: Compiled, choice: Choice, name: str) -> Compiled:
-    saved = choice.outputs_saved_by(choice.plan)
+    saved = choice.saved_outputs
     return guarded(compiled, saved, name) if saved else compiled
 
 
 def _blind_spots(choice: Choice, task: Task) -> Iterator[str]:
     if task.news:
         yield task.news
+    if task.step_id is None and 0 < choice.excess <= 2 * choice.bytes_beside_the_loss:
+        yield messages.returns_more_than_a_loss(choice.bytes_beside_the_loss)
     if has_guessed_sizes(choice.translation.joint.module.graph):
         yield messages.GUESSED_SIZE
     # Under a limit on the whole step, these two were measured.

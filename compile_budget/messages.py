@@ -137,6 +137,13 @@ def unknown_scratch(ops: Sequence[str]) -> str:
     )
 
 
+def returns_more_than_a_loss(size: int) -> str:
+    return (
+        f"Outputs other than the loss take {format_bytes(size)}, and as much again for their "
+        "gradients. To spare both, compile a function that returns only the loss."
+    )
+
+
 def no_room_for_a_loss(needed: int) -> str:
     return (
         f"The loss is computed outside this graph and may take {format_bytes(needed)}, for which "

@@ -17,7 +17,7 @@ from compile_budget.errors import BudgetError, UsageError
 from compile_budget.log.schema import Row
 from compile_budget.log.writer import append, new_id
 from compile_budget.options import Options, checked
-from compile_budget.planning.footprint import Footprint, footprint_of
+from compile_budget.planning.footprint import Footprint, footprint_of, holding
 from compile_budget.planning.parts import Part, Signature, StepLimit
 from compile_budget.planning.simulator import Plan
 from compile_budget.planning.spread import Offer, spread
@@ -114,7 +114,9 @@ def _limit_in_options(graphs: Sequence[Surveyed]) -> int:
 def spread_over(survey: Survey, limit: int, solver: str | None = None, margin: int = 0) -> Spread:
     """Each device gets the limit. `margin` is how far under it to plan."""
     graphs = survey.graphs
-    menus = [graph.menus[solver or graph.options.solver] for graph in graphs]
+    menus = [
+        graph.menus[solver or graph.options.solver].holding(graph.held_values) for graph in graphs
+    ]
     given = [min(graph.given, default=0) for graph in graphs]
     plans = [menu.plain for menu in menus]
     rooms = [_NOTHING] * len(graphs)
@@ -128,7 +130,7 @@ def spread_over(survey: Survey, limit: int, solver: str | None = None, margin: i
                 for index, plan in enumerate(chosen)
             ]
 
-        used = footprints([graph.plan for graph in graphs])
+        used = footprints([holding([graph.plan], graph.held_values)[0] for graph in graphs])
         stretches = stretches_of(survey.marks, survey.meter.readings[device], used)
         offers = [[Offer(_NOTHING, 0.0)] for _ in graphs]
         for index in here:
@@ -145,7 +147,9 @@ def spread_over(survey: Survey, limit: int, solver: str | None = None, margin: i
 
     peak, plain_peak, device = max(peaks, key=lambda figures: figures[0])
     parts = [
-        Part(graph.signature, rooms[index], given[index], most_live(survey.marks, index))
+        Part(
+            graph.signature, rooms[index], given[index], most_live(survey.marks, index), graph.held
+        )
         for index, graph in enumerate(graphs)
     ]
     step = StepLimit(new_id(), limit, peak <= limit, _one_for_each_signature(parts))
@@ -179,6 +183,7 @@ def _one_for_each_signature(parts: Sequence[Part]) -> tuple[Part, ...]:
             Footprint(*map(min, zip(*(part.room for part in group), strict=True))),
             min(part.given for part in group),
             sum(part.most_live for part in group),
+            tuple(place for place in group[0].held if all(place in part.held for part in group)),
         )
         for signature, group in alike.items()
     )

@@ -125,7 +125,9 @@ def _tuned(table: Mapping[str, Any]) -> Tuned:
         Part(
             Signature(str(graph["structure"]), tuple(map(_counts, graph["shapes"]))),
             Footprint(*_counts(graph["room"])),
-            *_counts([graph["given"], graph["most_live"]]),
+            given=_counts([graph["given"]])[0],
+            most_live=_counts([graph["most_live"]])[0],
+            held=_counts(graph["held"]),
         )
         for graph in table["graphs"]
     )
@@ -203,7 +205,7 @@ def _tuned_values(tuned: Tuned) -> dict[str, Any]:
     graphs = tomlkit.array().multiline(True)
     for part in tuned.limit.parts:
         fields = {**part.signature._asdict(), "room": part.room, "given": part.given}
-        graphs.append(_inline(fields | {"most_live": part.most_live}))
+        graphs.append(_inline(fields | {"most_live": part.most_live, "held": part.held}))
     return {
         "workload": tuned.workload,
         "step_id": tuned.limit.step_id,

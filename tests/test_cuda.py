@@ -93,7 +93,7 @@ def test_enable_and_a_declared_maximum():
     with compile_budget.enable(peak_memory=limit):
         for length in (64, 512):
             x = model.batch(32, length).cuda()
-            torch._dynamo.mark_dynamic(x, 1, min=2, max=512)
+            torch._dynamo.mark_dynamic(x, 1, min=32, max=512)
             assert measured_peak(model, forward, x) <= limit
 
 

@@ -178,6 +178,12 @@ def test_a_tied_embedding_has_one_gradient_at_a_time():
     torch.testing.assert_close(results(model, forward, x), results(model, model, x))
 
 
+def test_logits_are_remade_so_that_their_gradient_can_take_their_place():
+    model, x = Tied(vocabulary=1024), torch.randn(8, 64, WIDTH)
+    limit = int(1.3 * 8 * 64 * 1024 * 4)
+    assert measured_peak(model, budgeted(model, compiler="inductor", peak_memory=limit), x) <= limit
+
+
 def test_experts_in_one_graph_say_that_their_size_is_a_guess(caplog):
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         assert_trains_like_eager(Experts(), peak_memory="1GiB")

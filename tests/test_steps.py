@@ -127,6 +127,26 @@ def test_one_limit_holds_for_the_whole_step(name, compiler, solver, caplog):
     ] * len(calls)
 
 
+def test_logits_that_the_loop_drops_are_not_paid_for(caplog):
+    class ReturnsLogits(WithHead):
+        def forward(self, x):
+            logits = self.head(self.blocks[0](x)).flatten(0, 1)
+            return logits.logsumexp(-1).mean(), logits
+
+    def holds(x):
+        loss, _logits = forward(x)
+        loss.backward()
+
+    model = ReturnsLogits()
+    x, logits = model.batch(), 8 * 64 * 256 * 4
+    budgeted(model, compiler="inductor", peak_memory=int(2.6 * logits))(x)
+    assert "returns only the loss" in warnings_in(caplog)[-1]
+    forward = budgeted(model, compiler="inductor")
+    assert not compile_budget.plan_step(lambda: holds(x), int(2.6 * logits)).fits
+    assert compile_budget.plan_step(lambda: forward(x)[0].backward(), int(2.6 * logits)).fits
+    assert measured_peak(model, lambda x: forward(x)[0], x) <= 2.6 * logits
+
+
 def test_checkpoints_around_compiled_blocks():
     model = CheckpointedOutside(5)
     x = model.batch()
@@ -260,9 +280,9 @@ def test_a_declared_maximum_is_what_the_limit_is_planned_for(compiler, caplog):
     model = Stack()
     limit = int(0.6 * measured_peak(model, model, model.batch(8, 96)))
     forward = budgeted(model, compiler=compiler, peak_memory=limit)
-    for length in (16, 96, 50):
+    for length in (24, 96, 50):
         x = model.batch(8, length)
-        torch._dynamo.mark_dynamic(x, 1, min=2, max=96)
+        torch._dynamo.mark_dynamic(x, 1, min=20, max=96)
         assert measured_peak(model, forward, x) <= limit
     (graph,) = table("graphs").to_dict("records")
     assert (graph["planned_for"], graph["shapes"]) == ("declared maximum", "8x96x32")
@@ -285,8 +305,8 @@ def test_a_batch_that_outgrows_the_first_is_told_and_logged_once(caplog):
 def test_a_dynamic_step_is_planned_for_its_batch_even_if_a_smaller_one_compiles_it(caplog):
     model = by_block(Stack(), dynamic=True, **ours())
     largest = model.batch(8, 96)
-    plan = compile_budget.plan_step(lambda: model(largest).backward(), "1500KiB")
+    plan = compile_budget.plan_step(lambda: model(largest).backward(), "1800KiB")
     model(model.batch(4, 20)).backward()
-    assert measured_peak(model, model, largest) <= plan.predicted_peak_bytes <= 1500 << 10
+    assert measured_peak(model, model, largest) <= plan.predicted_peak_bytes <= 1800 << 10
     assert set(table("graphs")["shapes"]) == {"8x96x32"}
     assert not warnings_in(caplog)

@@ -6,10 +6,8 @@ import functools
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
-from torch._functorch._aot_autograd.descriptors import PlainAOTOutput
 
 from compile_budget.aot.joint import Joint
 from compile_budget.aot.knapsack_cut import Instance, KnapsackPlanner
@@ -24,7 +22,7 @@ from compile_budget.planning.footprint import (
 )
 from compile_budget.planning.frontier import Frontier
 from compile_budget.planning.menu import FixedMenu, Menu, PeakMenu
-from compile_budget.planning.parts import Part
+from compile_budget.planning.parts import Part, values_at
 from compile_budget.planning.saving import plan_saving
 from compile_budget.planning.simulator import Bytes, Plan, Simulator
 from compile_budget.solvers import PEAK
@@ -85,6 +83,11 @@ class Choice:
         return not self.fits or needed <= (self.options.peak_memory or needed)
 
     @property
+    def bytes_beside_the_loss(self) -> int:
+        """Of outputs, such as logits, in a graph that computes its own loss."""
+        return incoming_bytes(self.plan) if self.translation.returns_a_loss else 0
+
+    @property
     def extra_seconds(self) -> float:
         return max(self.plan.seconds - self.plain.seconds, 0.0)
 
@@ -102,15 +105,11 @@ class Choice:
         tighter = np.where(over > 0, simulated - over * factor, room).clip(min=0)
         return replace(goal, room=Footprint(*tighter.tolist())) if simulated.within(room) else None
 
-    def outputs_saved_by(self, plan: Plan) -> list[int]:
+    @property
+    def saved_outputs(self) -> list[int]:
         """The positions of the Dynamo graph's outputs whose memory the backward reads."""
-        output: Any = self.translation.joint.module.graph.output_node()
-        return [
-            description.idx
-            for node, description in zip(output.args[0], output.meta["desc"], strict=True)
-            if isinstance(description, PlainAOTOutput)
-            and self.translation.storages([node]) & plan.saved
-        ]
+        outputs = self.translation.returned.items()
+        return [i for i, node in outputs if self.translation.storages([node]) & self.plan.saved]
 
     def _over(self, part: Part) -> Bytes:
         return np.subtract(footprint_of(self.plan, part.given, self.memory), part.room).clip(min=0)
@@ -139,18 +138,16 @@ class Chooser:
     def _frontier_beside_a_loss(self) -> ShiftedFrontier:
         return ShiftedFrontier(self.simulator, self.plain, at_turn(self._loss_bytes))
 
-    @functools.cached_property
-    def _peak_menu(self) -> PeakMenu:
-        return PeakMenu(self.simulator, self.plain, self.frontier)
-
     def choose(self, options: Options, goal: Goal) -> Choice:
         start = time.perf_counter()
         plain, budget = self.plain, options.activation_memory_budget
         saved_limit, instance = None, None
         if goal.is_lean:
-            plan = self._peak_menu.leanest
+            plan = PeakMenu(plain).holding(()).leanest
         elif goal.part is not None:
-            plan = self._menu(options.solver).within(goal.room or goal.part.room, goal.part.given)
+            held = values_at(self.translation.output_values, goal.part.held)
+            menu = self._menu(options.solver).holding(held)
+            plan = menu.within(goal.room or goal.part.room, goal.part.given)
         elif budget is None:
             limit = options.peak_memory if goal.peak is None else goal.peak
             assert limit is not None
@@ -191,5 +188,5 @@ class Chooser:
 
     def _menu(self, solver: str) -> Menu:
         if solver == PEAK:
-            return self._peak_menu
+            return PeakMenu(self.plain)
         return FixedMenu(self.plain, self._knapsack.over_all_budgets(solver))

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -23,7 +24,7 @@ from compile_budget.aot.overwrites import backward_node
 from compile_budget.errors import UsageError
 from compile_budget.options import Options
 from compile_budget.planning.menu import Menu
-from compile_budget.planning.parts import Signature
+from compile_budget.planning.parts import Signature, values_at
 from compile_budget.planning.simulator import Plan
 from compile_budget.planning.stretches import Event, Mark
 
@@ -41,10 +42,20 @@ class Surveyed:
     device: torch.device
     plan: Plan  # the one that runs during the survey
     menus: Mapping[str, Menu]
-    saved_outputs: Sequence[int]  # which any plan may save
+    outputs: Mapping[int, frozenset[int]]  # position of a returned tensor -> its values
     calls: int = 0
     # For each backward, the bytes of incoming gradients that the caller made.
     given: list[int] = field(default_factory=list)
+    # For each backward, which of the returned tensors were still in memory.
+    alive: list[set[int]] = field(default_factory=list)
+
+    @property
+    def held(self) -> tuple[int, ...]:
+        return tuple(sorted(set.intersection(*self.alive))) if self.alive else ()
+
+    @property
+    def held_values(self) -> frozenset[int]:
+        return values_at([*self.outputs.values()], self.held)
 
 
 def current_survey() -> Survey | None:
@@ -130,9 +141,13 @@ def _follow(
     outputs: Sequence[Any],
     mark: Callable[..., None],
 ) -> None:
-    # Another plan may save any of these, so they count as the step's own until the backward ends.
-    candidates = (*args, *(outputs[position] for position in graph.saved_outputs))
-    held = [tensor.detach() for tensor in candidates if isinstance(tensor, torch.Tensor)]
+    # Another plan may save any input, so they count as the step's own until the backward ends.
+    inputs = [tensor.detach() for tensor in args if isinstance(tensor, torch.Tensor)]
+    storages = {
+        place: StorageWeakRef(tensor.untyped_storage())
+        for place, tensor in enumerate(outputs[position] for position in graph.outputs)
+        if _is_plain(tensor)
+    }
     layouts = {_layout(tensor) for tensor in outputs if isinstance(tensor, torch.Tensor)}
     release = weakref.finalize(node, mark, Event.RELEASED)
 
@@ -140,13 +155,14 @@ def _follow(
         # Any other gradient is filled in or copied inside the backward.
         usable = {id(g): g for g in gradients if _is_dense(g) and _layout(g) in layouts}
         graph.given.append(sum(g.numel() * g.element_size() for g in usable.values()))
+        graph.alive.append({place for place, storage in storages.items() if not storage.expired()})
         is_retained = torch._C._autograd._get_current_graph_task_keep_graph()
         mark(Event.RETAINED_BACKWARD if is_retained else Event.BACKWARD)
 
     def after(*_: Any) -> None:
         mark(Event.RETURNED)
         if not torch._C._autograd._get_current_graph_task_keep_graph():
-            held.clear()
+            inputs.clear()
             release()
 
     node.register_prehook(before)
@@ -157,7 +173,10 @@ def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.layout is torch.strided and tensor.stride()
 
 
+def _is_plain(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.layout is torch.strided
+
+
 def _is_dense(gradient: Any) -> bool:
-    if type(gradient) is not torch.Tensor or gradient.layout is not torch.strided:
-        return False
-    return gradient.is_contiguous() or gradient.is_contiguous(memory_format=torch.channels_last)
+    formats = (torch.contiguous_format, torch.channels_last)
+    return _is_plain(gradient) and any(gradient.is_contiguous(memory_format=f) for f in formats)

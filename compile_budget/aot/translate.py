@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._functorch._aot_autograd.descriptors import PlainAOTOutput
 
 from compile_budget.aot.describe import OpDescriber
 from compile_budget.aot.guards import RULE_KEY, base_of, must_recompute, must_save
@@ -66,6 +67,22 @@ class Translation:
             self._ops, self._values, forward, [turn, *backward, end], self.describer.rates
         )
         self.graph = replace(graph, reserve=self._callers_scalars(tangents))
+
+    @property
+    def returned(self) -> dict[int, fx.Node]:
+        """The tensors that the Dynamo graph returns, by position."""
+        output: Any = self.joint.module.graph.output_node()
+        return {
+            description.idx: node
+            for node, description in zip(output.args[0], output.meta["desc"], strict=True)
+            if isinstance(description, PlainAOTOutput)
+            and isinstance(node, fx.Node)
+            and isinstance(self.layouts[node], Layout)
+        }
+
+    @property
+    def output_values(self) -> list[frozenset[int]]:
+        return [self.storages([node]) for _, node in sorted(self.returned.items())]
 
     def storages(self, nodes: Iterable[fx.Node]) -> frozenset[int]:
         return frozenset(self._read_by(nodes))

@@ -81,7 +81,7 @@ class Evictor:
             for copy, slot, time, next_slot, next_time in schedule.gaps
             if graph.sizes[value := schedule.copy_value[copy]] > smallest
             and graph.policies[value] in _EVICTABLE
-            and value not in graph.outputs
+            and value not in (graph.outputs if time < graph.turn else graph.held_outputs)
         ]
 
     def take_free_moves(self, across_turn: bool) -> None:
@@ -178,7 +178,7 @@ class Evictor:
                     if not is_kernel[index] and source not in graph.group_inputs[time]:
                         move.seconds += traffic
                     continue
-                if may_hold and place and policy is Policy.FREE and source in graph.outputs:
+                if may_hold and place and policy is Policy.FREE and source in graph.held_outputs:
                     move.held.append(source)
                     continue
                 in_use += sizes[source]

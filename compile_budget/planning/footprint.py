@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from compile_budget.planning.simulator import Bytes, Plan, Simulator, held_bytes
 
 
 class Footprint(NamedTuple):
-    """Bytes on top of what the caller holds: the inputs, and in backward the outputs too."""
+    """Bytes on top of what the caller holds: the inputs, and in backward its outputs too."""
 
     kept: int  # from the end of the forward to the start of the backward
     forward: int
@@ -39,7 +39,8 @@ def callers_bytes(plan: Plan, given: int) -> Bytes:
     incoming = held_bytes(graph, plan.schedule, np.array(plan.schedule.born_slot) == turn)
     paid = (incoming - max(int(incoming[turn]) - given, 0)).clip(min=0)
     paid[turn] = incoming[turn] + graph.reserve
-    paid[turn:] += sum(graph.sizes[value] for value in graph.outputs)
+    paid[turn] += sum(graph.sizes[value] for value in graph.released - plan.saved)
+    paid[turn:] += sum(graph.sizes[value] for value in graph.held_outputs)
     return paid
 
 
@@ -49,6 +50,13 @@ def footprint_of(plan: Plan, given: int, memory: Bytes | None = None) -> Footpri
         plan.turn_slot,
     )
     return Footprint(int(own[turn]), int(own[:turn].max(initial=0)), int(own[turn + 1 :].max()))
+
+
+def holding(plans: Sequence[Plan], held: Collection[int]) -> list[Plan]:
+    """One graph's plans, for a caller that holds only these of its outputs."""
+    graph = plans[0].graph
+    simulator = Simulator(replace(graph, released=graph.outputs.difference(held)))
+    return [simulator.run(plan.drops()) for plan in plans]
 
 
 class ShiftedFrontier:

@@ -6,6 +6,7 @@ why a lower limit cannot give a higher peak.
 
 from __future__ import annotations
 
+from bisect import insort
 from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
@@ -110,6 +111,8 @@ class Frontier:
         while step > self._pace.last_step:
             target = int(plan.peak * (1 - step))
             lower = self._lowered(plan, target, prices)
+            if lower.peak > target and (remade := self._remade_to_overwrite(lower)):
+                lower = min(lower, self._lowered(remade, target, {}), key=lambda plan: plan.peak)
             if lower.peak > target:
                 step /= 3
                 # Evictions made for a target that was missed cost time and gained nothing.
@@ -123,6 +126,27 @@ class Frontier:
             if lower.peak < plan.peak:
                 plan = lower
                 yield plan
+
+    def _remade_to_overwrite(self, plan: Plan) -> Plan | None:
+        """Remake the largest saved value that ends at the peak, so its memory can be written over.
+
+        Eviction cannot see this gain, because the value is in memory at the peak either way.
+        """
+        graph, schedule, slot = plan.graph, plan.schedule, int(plan.memory.argmax())
+        if (
+            slot <= plan.turn_slot
+            or graph.is_kernel[schedule.steps[schedule.slot_first_step[slot]]]
+        ):
+            return None
+        ending = (copy for copy in schedule.slot_inputs[slot] if schedule.last_slot[copy] == slot)
+        saved = [schedule.copy_value[c] for c in ending if schedule.born_slot[c] < plan.turn_slot]
+        value = max(saved, key=graph.sizes.__getitem__, default=None)
+        if value is None or graph.sizes[value] < plan.peak * self._pace.first_step:
+            return None
+        drops = plan.drops()
+        insort(drops[value], graph.turn)
+        remade = self._simulator.run(drops)
+        return remade if remade.seconds <= self._most_seconds else None
 
     def _cut_at_price_between(self, higher: Plan, lower: Plan) -> Plan:
         """Eviction drops values one at a time. A cut can also swap a group for a smaller one."""

@@ -69,6 +69,7 @@ class Graph:
     turn: int
     rates: Rates
     reserve: int = 0  # bytes held outside the graph throughout
+    released: frozenset[int] = frozenset()  # outputs that the caller drops before the backward
 
     @cached_property
     def sizes(self) -> list[int]:
@@ -105,6 +106,11 @@ class Graph:
     @cached_property
     def outputs(self) -> frozenset[int]:
         return frozenset(self.ops[self.groups[self.turn][0]].reads)
+
+    @cached_property
+    def held_outputs(self) -> frozenset[int]:
+        """Most loops keep the model's output in a variable while backward runs."""
+        return self.outputs - self.released
 
     @cached_property
     def ranks(self) -> list[int]:

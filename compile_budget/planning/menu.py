@@ -6,7 +6,7 @@ weighs only on itself. So its plans differ in two ways, and no single ladder hol
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Protocol
 
@@ -17,6 +17,7 @@ from compile_budget.planning.footprint import (
     ShiftedFrontier,
     callers_bytes,
     footprint_of,
+    holding,
 )
 from compile_budget.planning.frontier import Frontier
 from compile_budget.planning.mincut import cheapest_saved_set
@@ -37,6 +38,9 @@ class Menu(Protocol):
     def within(self, room: Footprint, given: int) -> Plan:
         """The fastest plan found that fits. One is found if any of `plans` fits."""
 
+    def holding(self, held: Collection[int]) -> Menu:
+        """The menu for a caller that holds only these of the graph's outputs."""
+
 
 def _best(plans: Sequence[Plan], room: Footprint, given: int) -> Plan:
     def rank(plan: Plan) -> tuple[int, float]:
@@ -55,10 +59,21 @@ class FixedMenu:
     def within(self, room: Footprint, given: int) -> Plan:
         return _best(self.plans, room, given)
 
+    def holding(self, held: Collection[int]) -> FixedMenu:
+        plain, *plans = holding([self.plain, *self.plans], held)
+        return FixedMenu(plain, plans)
+
 
 class PeakMenu:
-    def __init__(self, simulator: Simulator, plain: Plan, frontier: Frontier) -> None:
-        self._simulator, self.plain, self._frontier = simulator, plain, frontier
+    def __init__(self, plain: Plan) -> None:
+        self._simulator, self.plain = Simulator(plain.graph), plain
+
+    def holding(self, held: Collection[int]) -> PeakMenu:
+        return PeakMenu(*holding([self.plain], held))
+
+    @cached_property
+    def _frontier(self) -> Frontier:
+        return Frontier(self._simulator, self.plain)
 
     @cached_property
     def _cuts(self) -> list[Plan]:

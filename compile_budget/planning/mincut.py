@@ -43,7 +43,7 @@ def cheapest_saved_set(graph: Graph, seconds_per_byte: float) -> frozenset[int]:
             if index in forward and policies[value] is Policy.FREE:
                 is_stored = graph.is_kernel[index] or value in stored_in_forward
                 seconds = traffic * (1 if is_stored else 2)
-                if value not in graph.outputs:
+                if value not in graph.held_outputs:
                     seconds += sizes[value] * seconds_per_byte
                 price = round(seconds * _PICOSECONDS)
             edges.append((node, first_value + value, price))

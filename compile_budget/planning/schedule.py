@@ -116,9 +116,9 @@ def build_schedule(graph: Graph, drops: Drops) -> Schedule:
             steps.append(index)
             out.step_times.append(time)
 
-    # Users keep the model's output in a variable while backward runs.
     for copy in out.slot_inputs[out.time_first_slot[graph.turn]]:
-        last_slot[copy] = slot
+        if out.copy_value[copy] in graph.held_outputs:
+            last_slot[copy] = slot
     out.slot_first_step.append(len(steps))
     out.slot_first_copy.append(len(last_slot))
     return out
