@@ -82,8 +82,15 @@ def type_in(page, title, text):
 
 
 def choose(page, title, option):
-    page.get_by_role("combobox", name=title).click()
-    page.get_by_role("option", name=option).first.click()
+    """Scrolling to the box can close its list again, so the box may need a second click."""
+    wanted = page.get_by_role("option", name=option).first
+    for _ in range(50):
+        page.get_by_role("combobox", name=title).click()
+        page.wait_for_timeout(300)
+        if wanted.is_visible():
+            wanted.click()
+            return
+    pytest.fail(f"{title} never offered {option}.")
 
 
 def click_second_row(grid):
