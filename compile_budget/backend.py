@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import fx
+from torch import fx, nn
 
 from compile_budget import messages
 from compile_budget.aot import ranks
@@ -15,20 +15,20 @@ from compile_budget.aot.attempts import compile_until_it_fits
 from compile_budget.aot.choose import Choice, Goal
 from compile_budget.aot.compilers import Compiled, inductor_option_names, torch_budget
 from compile_budget.aot.dynamo import settled
-from compile_budget.aot.guards import matches
 from compile_budget.aot.overwrites import guarded
 from compile_budget.aot.partition import Partitioner
 from compile_budget.aot.records import Record, failure_record, record_of
-from compile_budget.aot.signature import batch_shapes, fingerprint_of
-from compile_budget.aot.sizes import has_guessed_sizes, planned_sizes
-from compile_budget.aot.subject import Subject, running_models, subject_of
-from compile_budget.aot.survey import Survey, Surveyed, current_survey
+from compile_budget.aot.signature import batch_shapes, batch_sizes, fingerprint_of
+from compile_budget.aot.sizes import planned_sizes
+from compile_budget.aot.subject import Subject, models_in_graph, subject_of
+from compile_budget.aot.survey import Survey, current_survey
+from compile_budget.aot.surveyed import Surveyed
 from compile_budget.aot.watch import Watch, dynamic_sizes, watched
-from compile_budget.errors import BudgetError
 from compile_budget.log.writer import append
+from compile_budget.notices import publish, warn_of_blind_spots, warn_of_unmatched_patterns
 from compile_budget.options import LARGEST_LIMIT, Options
 from compile_budget.planning.parts import StepLimit
-from compile_budget.promises import Promise, complain, complain_once
+from compile_budget.promises import Promise, complain, is_news
 from compile_budget.settings import Identity, Settings
 from compile_budget.steps import has_planned_steps, planned_limit
 from compile_budget.tasks import Task, task_for
@@ -51,11 +51,18 @@ def resolve_settings(given: Mapping[str, Any]) -> Settings:
 
 
 def compile_with(settings: Settings, module: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
-    models = running_models() if settings.entries else []
-    options, tuned = settings.for_model(
-        [Identity(type(m).__name__, fingerprint_of(m)) for m in models]
-    )
+    options, tuned = settings_for(models_in_graph() if settings.entries else [], settings)
     return Backend(options, tuned=tuned)(module, inputs)
+
+
+def settings_for(
+    models: Sequence[nn.Module], settings: Settings
+) -> tuple[Options, StepLimit | None]:
+    found = settings.for_model([Identity(type(m).__name__, fingerprint_of(m)) for m in models])
+    for level, text in ((logging.INFO, found.note), (logging.WARNING, found.warning)):
+        if text and is_news(models, text):
+            logger.log(level, "%s", text)
+    return found.options, found.tuned
 
 
 @dataclass(eq=False)
@@ -75,7 +82,7 @@ class Backend:
         if survey := current_survey():
             with survey.compiling():
                 return self._compile_for(survey, module, inputs, subject)
-        planned = planned_limit(subject.owners, self.options)
+        planned = planned_limit(subject, self.options)
         task = task_for(module, subject, self.options, planned, self.tuned)
         with planned_sizes(task.sizes):
             return self._compile(module, inputs, subject, task)
@@ -93,17 +100,8 @@ class Backend:
         (choice,) = partitioner.choices
         if any(size.node.hint < most for size, most in subject.declared_sizes):
             logger.warning("%s: %s", name, messages.BELOW_DECLARED)
-        translation = choice.translation
-        graph = Surveyed(
-            name=options.name or subject.step_name,
-            options=options,
-            signature=subject.signature,
-            owners=subject.owners,
-            device=translation.device,
-            plan=choice.plan,
-            menus=choice.menus,
-            outputs=dict(zip(sorted(translation.returned), translation.output_values, strict=True)),
-        )
+        step_name, sizes = options.name or subject.step_name, batch_sizes(module)
+        graph = Surveyed(step_name, options, subject.signature, subject.owners, sizes, choice)
         return survey.observed(_guarded(compiled, choice, name), graph)
 
     def _compile(
@@ -129,15 +127,15 @@ class Backend:
         (choice,) = partitioner.choices
         record = record_of(choice, subject, context)
         self.records.append(record)
-        _warn_of_unmatched_patterns(options, subject, record)
+        warn_of_unmatched_patterns(options, subject, record)
         publish(record, options, is_missed=not choice.fits and task.step_fits)
-        if task.doubt and task.step_fits:
-            complain_once(subject.owners, options, name, task.doubt)
+        doubt = task.doubt if task.step_fits else None
+        if doubt and (is_news(subject.owners, (options, doubt)) or options.on_miss == "error"):
+            complain(options, name, doubt)
         compiled = _guarded(compiled, choice, name)
         if options.peak_memory is None and not has_planned_steps():
             return compiled
-        for warning in _blind_spots(choice, task) if options.peak_memory else ():
-            logger.warning("%s: %s", name, warning)
+        warn_of_blind_spots(name, choice, task)
         promise, part = Promise(name, options, choice.translation.device), task.goal.part
         watch = Watch(
             graph_id=record["graphs"][0]["graph_id"],
@@ -169,41 +167,3 @@ class Backend:
 def _guarded(compiled: Compiled, choice: Choice, name: str) -> Compiled:
     saved = choice.saved_outputs
     return guarded(compiled, saved, name) if saved else compiled
-
-
-def _blind_spots(choice: Choice, task: Task) -> Iterator[str]:
-    if task.news:
-        yield task.news
-    if task.step_id is None and 0 < choice.excess <= 2 * choice.bytes_beside_the_loss:
-        yield messages.returns_more_than_a_loss(choice.bytes_beside_the_loss)
-    if has_guessed_sizes(choice.translation.joint.module.graph):
-        yield messages.GUESSED_SIZE
-    # Under a limit on the whole step, these two were measured.
-    if task.step_id is None and (untried := choice.translation.describer.untried):
-        yield messages.unknown_scratch(sorted(untried))
-    if task.step_id is None and not (task.doubt or choice.leaves_room_for_a_loss):
-        yield messages.no_room_for_a_loss(choice.loss_bytes)
-
-
-def publish(record: Record, options: Options, is_missed: bool) -> None:
-    append(options.log_dir, record)
-    logger.info("%s", messages.summary(record["graphs"][0]))
-    if is_missed:
-        if options.on_miss == "error":
-            raise BudgetError(messages.miss(record))
-        logger.warning("%s", messages.miss(record))
-
-
-def _warn_of_unmatched_patterns(options: Options, subject: Subject, record: Record) -> None:
-    modules = {*(subject.modules or ()), *(row["module"] for row in record["decisions"])}
-    for option, patterns in (("save", options.save), ("recompute", options.recompute)):
-        for pattern in patterns:
-            if not any(matches(module, pattern) for module in modules):
-                examples = ", ".join(sorted(filter(None, modules), key=lambda m: (-len(m), m))[:3])
-                logger.warning(
-                    "The %s pattern %r matches no module of %s. Its names look like: %s.",
-                    option,
-                    pattern,
-                    subject.name,
-                    examples or "(it has none)",
-                )

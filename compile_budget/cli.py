@@ -196,7 +196,7 @@ def report(
     log_dir: LogArgument = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     peak_memory: Annotated[
-        str | None, Option(help="Name the fastest measured setting within this limit.")
+        str | None, Option(help="Name the fastest setting within this limit.")
     ] = None,
 ) -> None:
     """Print the dashboard's summary of a log."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import logging
+import multiprocessing
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,7 +23,8 @@ class Enabled:
     current: Enabled | None = None
 
     def __init__(self, given: Mapping[str, Any]) -> None:
-        self._settings = resolve_settings(given)
+        resolve_settings(given)
+        self._given = given
         self._before, self._was_used = Enabled.current, False
         _switch_to(self)
 
@@ -37,7 +40,7 @@ class Enabled:
         self, module: fx.GraphModule, inputs: Sequence[Any], inductor: Mapping[str, Any]
     ) -> Compiled:
         self._was_used = True
-        return compile_with(self._settings.with_inductor(inductor), module, inputs)
+        return compile_with(resolve_settings(self._given).with_inductor(inductor), module, inputs)
 
     def warn_if_unused(self) -> None:
         if not self._was_used:
@@ -57,3 +60,10 @@ def disable() -> None:
     if Enabled.current is not None:
         Enabled.current.warn_if_unused()
         _switch_to(None)
+
+
+@atexit.register
+def _warn_at_exit() -> None:
+    # A data loader's workers run the script's top level too, and compile nothing.
+    if Enabled.current is not None and multiprocessing.parent_process() is None:
+        Enabled.current.warn_if_unused()

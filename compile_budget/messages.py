@@ -21,6 +21,10 @@ OTHER_STEP = (
     "This step keeps other graphs alive, or more calls of one, than the step that was planned, so "
     f"the limit may not hold. Call {_PLAN_STEP} on this step."
 )
+REPLACED = (
+    "This replaces the model's earlier plan, and the step planned then may no longer fit. "
+    "To hold two kinds of step to one limit, run both in one call of plan_step."
+)
 STEP_OVER = "The whole step does not fit peak_memory."
 BELOW_DECLARED = (
     "plan_step measures the batch that it is given, which is smaller than the maximum declared "

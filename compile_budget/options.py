@@ -168,4 +168,5 @@ def nearest_hint(key: str, names: Collection[str], others: Collection[str] = ())
 
 def _unknown_key(key: str, inductor_keys: Collection[str]) -> str:
     hint = nearest_hint(key, NAMES, inductor_keys)
-    return f"Unknown option {key!r}.{hint} Valid options: {', '.join(NAMES)}, and Inductor's own."
+    others = ", and Inductor's own" if inductor_keys else ""
+    return f"Unknown option {key!r}.{hint} Valid options: {', '.join(NAMES)}{others}."

@@ -26,13 +26,13 @@ def complain(options: Options, name: str, message: str) -> None:
     logger.warning("%s: %s", name, message)
 
 
-def complain_once(owners: Sequence[object], options: Options, name: str, message: str) -> None:
-    """Once for a model, however many graphs it has."""
+def is_news(owners: Sequence[object], topic: object) -> bool:
+    """True once for a model, however many graphs it has."""
     told = [_told.setdefault(owner, []) for owner in owners]
-    if options.on_miss == "error" or not any((options, message) in each for each in told):
-        complain(options, name, message)
+    was_told = any(topic in each for each in told)
     for each in told:
-        each.append((options, message))
+        each += [] if topic in each else [topic]
+    return not was_told
 
 
 @dataclass(frozen=True)

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from compile_budget.environment import from_environment
+from compile_budget.errors import UsageError
 from compile_budget.options import LIMITS, Options, resolve
 from compile_budget.planning.parts import StepLimit
 from compile_budget.tuned import FILE_NAME, PLAN_OPTIONS, Entry, read_entries
-
-logger = logging.getLogger(__name__)
 
 
 class Identity(NamedTuple):
     model: str
     fingerprint: str
+
+
+class ForModel(NamedTuple):
+    options: Options
+    tuned: StepLimit | None = None
+    note: str | None = None
+    warning: str | None = None
 
 
 def layered(*sources: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,7 +46,6 @@ class Settings:
     entries: tuple[Entry, ...]
     stated: frozenset[str]  # the options that an entry cannot change; empty without entries
     path: Path = field(compare=False)
-    _told: set[str] = field(default_factory=set, compare=False)
 
     @classmethod
     def gather(
@@ -56,43 +60,44 @@ class Settings:
         options = replace(self.options, inductor={**self.options.inductor, **settings})
         return replace(self, options=options)
 
-    def for_model(self, identities: Sequence[Identity]) -> tuple[Options, StepLimit | None]:
-        """`identities` are of the models that a graph runs inside, the outermost first."""
-        entry = self._entry_for(identities)
-        if entry is None:
-            return self.options, None
-        has_limit = not self.stated.isdisjoint(LIMITS)
-        fixed = self.stated | set(LIMITS if has_limit else ())
-        used = {key: value for key, value in entry.options.items() if key not in fixed}
-        limits: dict[str, Any] = dict.fromkeys(LIMITS) if used.keys() & LIMITS else {}
-        options = replace(self.options, **(limits | used))
-        if used:
-            self._tell(logging.INFO, f"Using {', '.join(used)} from [models.{entry.label}].")
-        if entry.tuned is None or options.peak_memory is None:
-            return options, None
-        if all(getattr(options, name) == entry.tuned.options[name] for name in PLAN_OPTIONS):
-            return options, entry.tuned.limit
-        if not has_limit:
-            message = f"[models.{entry.label}] was tuned with other options, so it is planned anew."
-            self._tell(logging.INFO, message)
-        return options, None
-
-    def _entry_for(self, identities: Sequence[Identity]) -> Entry | None:
+    def for_model(self, identities: Sequence[Identity]) -> ForModel:
+        """`identities` are of the models that a graph belongs to, the outermost first."""
         for model, fingerprint in identities:
             alike = {entry.fingerprint: entry for entry in self.entries if entry.model == model}
             if entry := alike.get(fingerprint) or alike.get(None):
-                return entry
-        for model, _ in identities:
-            if any(entry.model == model for entry in self.entries):
-                self._tell(
-                    logging.WARNING,
-                    f"{model} has changed since it was tuned: its layers, or its parameters' "
-                    "shapes, dtypes or requires_grad. Its entry is not used. "
-                    "Run `compile-budget tune` again.",
-                )
-        return None
+                return self._with(entry)
+        known = dict.fromkeys(entry.model for entry in self.entries)
+        if changed := [model for model, _ in identities if model in known]:
+            warning = (
+                f"{self.path}: {changed[0]} has changed since it was tuned: its layers, or its "
+                "parameters' shapes, dtypes or requires_grad. Its entry is not used. "
+                "Run `compile-budget tune` again."
+            )
+            return ForModel(self.options, warning=warning)
+        if known and identities:
+            note = (
+                f"{self.path} has no entry for {identities[0].model}, only for {', '.join(known)}."
+            )
+            return ForModel(self.options, note=note)
+        return ForModel(self.options)
 
-    def _tell(self, level: int, message: str) -> None:
-        if message not in self._told:
-            self._told.add(message)
-            logger.log(level, "%s: %s", self.path, message)
+    def _with(self, entry: Entry) -> ForModel:
+        where, has_limit = (
+            f"[models.{entry.label}] in {self.path}",
+            not self.stated.isdisjoint(LIMITS),
+        )
+        fixed = self.stated | set(LIMITS if has_limit else ())
+        used = {key: value for key, value in entry.options.items() if key not in fixed}
+        limits: dict[str, Any] = dict.fromkeys(LIMITS) if used.keys() & LIMITS else {}
+        try:
+            options = replace(self.options, **(limits | used))
+        except UsageError as error:
+            raise UsageError(f"With {where}: {error}") from error
+        note = f"Using {', '.join(used)} from {where}." if used else None
+        tuned = entry.tuned
+        if tuned is None or options.peak_memory is None:
+            return ForModel(options, note=note)
+        if all(getattr(options, name) == tuned.options[name] for name in PLAN_OPTIONS):
+            return ForModel(options, tuned.limit, note or f"Using the plan from {where}.")
+        unused = f"The plan under {where} was tuned for other options, so it is not used."
+        return ForModel(options, note=f"{note} {unused}" if note else unused)

@@ -12,7 +12,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from compile_budget import messages
 from compile_budget.aot.records import step_row
-from compile_budget.aot.survey import Survey, Surveyed
+from compile_budget.aot.subject import Subject
+from compile_budget.aot.survey import Survey
+from compile_budget.aot.surveyed import Surveyed
 from compile_budget.errors import BudgetError, UsageError
 from compile_budget.log.schema import Row
 from compile_budget.log.writer import append, new_id
@@ -45,6 +47,7 @@ class Spread:
     limit: StepLimit
     row: Row
     digest: str  # equal for equal plans
+    footprints: Sequence[tuple[Signature, Footprint]]
 
 
 def plan_step(step: Callable[[], Any], peak_memory: Any) -> StepPlan:
@@ -60,9 +63,12 @@ def plan_step(step: Callable[[], Any], peak_memory: Any) -> StepPlan:
     graphs = survey.graphs
     found = spread_over(survey, limit or _limit_in_options(graphs))
     options = [graph.options for graph in graphs]
-    for graph in graphs:
-        for owner in graph.owners:
-            _planned[owner] = (options, found.limit)
+    owners = [owner for graph in graphs for owner in graph.owners]
+    earlier = [_planned[owner][1] for owner in owners if owner in _planned]
+    if any(_breaks(found, limit) for limit in earlier):
+        logger.warning("%s: %s", graphs[0].name, messages.REPLACED)
+    for owner in owners:
+        _planned[owner] = (options, found.limit)
 
     append(options[0].log_dir, {"steps": [found.row]})
     logger.info("%s", messages.step_summary(found.row))
@@ -74,12 +80,18 @@ def plan_step(step: Callable[[], Any], peak_memory: Any) -> StepPlan:
     return StepPlan(result, found.limit.fits, found.row["predicted_peak_bytes"], calls)
 
 
-def planned_limit(owners: Sequence[object], options: Options) -> StepLimit | None:
-    for owner in owners:
-        surveyed, limit = _planned.get(owner, ((), None))
-        if options in surveyed:
-            return limit
-    return None
+def planned_limit(subject: Subject, options: Options) -> StepLimit | None:
+    plans = [_planned[owner] for owner in subject.owners if owner in _planned]
+    # Dynamo shares code between models of one class, so a twin's compile serves the planned one.
+    plans += [plan for plan in _planned.values() if plan[1].part_for(subject.signature)]
+    return next((limit for surveyed, limit in plans if options in surveyed), None)
+
+
+def _breaks(found: Spread, earlier: StepLimit) -> bool:
+    """Whether the new plans outgrow an earlier step's rooms, though the limit is no higher."""
+    parts = [(earlier.part_for(signature), used) for signature, used in found.footprints]
+    is_over = any(part and not used.within(part.room) for part, used in parts)
+    return earlier.fits and found.limit.peak_memory <= earlier.peak_memory and is_over
 
 
 def has_planned_steps() -> bool:
@@ -94,7 +106,7 @@ def require_a_training_step(survey: Survey) -> None:
         )
     if not any(mark.event in (Event.BACKWARD, Event.RETAINED_BACKWARD) for mark in survey.marks):
         raise UsageError("The step ran no backward. Call loss.backward() inside it.")
-    if strangers := {graph.device for graph in survey.graphs} - survey.meter.readings.keys():
+    if strangers := {graph.device for graph in survey.graphs} - survey.readings.keys():
         raise UsageError(
             f"Cannot measure memory on {strangers.pop()}. A whole step can be planned on a CPU or "
             "on CUDA, once the model has been moved there."
@@ -115,7 +127,8 @@ def spread_over(survey: Survey, limit: int, solver: str | None = None, margin: i
     """Each device gets the limit. `margin` is how far under it to plan."""
     graphs = survey.graphs
     menus = [
-        graph.menus[solver or graph.options.solver].holding(graph.held_values) for graph in graphs
+        graph.choice.menus[solver or graph.options.solver].holding(graph.held_values)
+        for graph in graphs
     ]
     given = [min(graph.given, default=0) for graph in graphs]
     plans = [menu.plain for menu in menus]
@@ -130,8 +143,8 @@ def spread_over(survey: Survey, limit: int, solver: str | None = None, margin: i
                 for index, plan in enumerate(chosen)
             ]
 
-        used = footprints([holding([graph.plan], graph.held_values)[0] for graph in graphs])
-        stretches = stretches_of(survey.marks, survey.meter.readings[device], used)
+        used = footprints([holding([graph.choice.plan], graph.held_values)[0] for graph in graphs])
+        stretches = stretches_of(survey.marks, survey.readings[device], used)
         offers = [[Offer(_NOTHING, 0.0)] for _ in graphs]
         for index in here:
             offers[index] = [
@@ -169,7 +182,8 @@ def spread_over(survey: Survey, limit: int, solver: str | None = None, margin: i
         "graphs": len(graphs),
         "calls": sum(graph.calls for graph in graphs),
     }
-    return Spread(step, row, " ".join(plan.digest for plan in plans))
+    taken = [(g.signature, footprint_of(plans[i], given[i])) for i, g in enumerate(graphs)]
+    return Spread(step, row, " ".join(plan.digest for plan in plans), taken)
 
 
 def _one_for_each_signature(parts: Sequence[Part]) -> tuple[Part, ...]:

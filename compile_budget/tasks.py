@@ -10,11 +10,10 @@ from torch import fx
 
 from compile_budget import messages
 from compile_budget.aot.choose import Goal
-from compile_budget.aot.signature import batch_inputs
-from compile_budget.aot.sizes import sizes_of
+from compile_budget.aot.signature import batch_sizes, paired, symbols_in
 from compile_budget.aot.subject import Subject
 from compile_budget.options import Options
-from compile_budget.planning.parts import Part, StepLimit
+from compile_budget.planning.parts import StepLimit
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,8 @@ def task_for(
     part = step.part_for(subject.signature)
     options = replace(options, activation_memory_budget=None, peak_memory=step.peak_memory)
     if part is not None and part.signature.covers(subject.signature):
-        task = Task(options, Goal(part=part), _sizes_in(part, module), "planned step", step.step_id)
+        sizes = paired(batch_sizes(module).values(), part.signature.shapes)
+        task = Task(options, Goal(part=part), sizes, "planned step", step.step_id)
         return task if step.fits else replace(task, step_fits=False, doubt=messages.STEP_OVER)
 
     change = messages.step_changed(is_larger=part is not None, is_tuned=step is tuned)
@@ -56,26 +56,9 @@ def task_for(
 
 
 def _alone(module: fx.GraphModule, subject: Subject, options: Options) -> Task:
-    declared = {
-        symbol for size, _ in subject.declared_sizes for symbol in size.node.expr.free_symbols
-    }
-    symbols = {
-        symbol
-        for tensor in batch_inputs(module).values()
-        for size in sizes_of(tensor)
-        if isinstance(size, torch.SymInt)
-        for symbol in size.node.expr.free_symbols
-    }
+    declared = symbols_in([size] for size, _ in subject.declared_sizes)
+    symbols = symbols_in(batch_sizes(module).values())
     planned_for = "first batch" if symbols else "static shapes"
     planned_for = "declared maximum" if symbols & declared else planned_for
     doubt = messages.SEVERAL if subject.is_part and options.peak_memory is not None else None
     return Task(options, Goal(), subject.declared_sizes, planned_for, doubt=doubt)
-
-
-def _sizes_in(part: Part, module: fx.GraphModule) -> list[tuple[torch.SymInt, int]]:
-    return [
-        (size, planned)
-        for tensor, shape in zip(batch_inputs(module).values(), part.signature.shapes, strict=False)
-        for size, planned in zip(sizes_of(tensor), shape, strict=False)
-        if isinstance(size, torch.SymInt)
-    ]

@@ -177,7 +177,7 @@ def entry_to_update(
     ours = [entry for entry in entries if entry.model == model]
     earlier = [entry for entry in ours if entry.fingerprint == fingerprint]
     earlier += [
-        entry for entry in ours if entry.tuned and entry.tuned.workload == workload != model
+        entry for entry in ours if workload and entry.tuned and entry.tuned.workload == workload
     ]
     earlier += [entry for entry in ours if entry.fingerprint is None]
     return earlier[0] if earlier else None

@@ -10,6 +10,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from compile_budget import steps
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 # Test processes run side by side, and one thread keeps kernels' scratch memory the same in each.
@@ -30,5 +32,6 @@ def fresh_start(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for variable in [name for name in os.environ if name.startswith("COMPILE_BUDGET_")]:
         monkeypatch.delenv(variable)
+    steps._planned.clear()
     torch.compiler.reset()
     torch.manual_seed(0)

@@ -10,6 +10,13 @@ from torch import nn
 def dropout():
     layers = [nn.Sequential(nn.Linear(16, 16), nn.Dropout(0.5)) for _ in range(2)]
     return nn.Sequential(*layers), torch.randn(64, 16)
+
+def rectified():
+    layers = [nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Dropout(0.5)) for _ in range(6)]
+    return nn.Sequential(*layers), torch.randn(64, 16)
+
+def broken():
+    return nn.Linear(4, 4), torch.full((2, 4), torch.nan)
 """
 
 
@@ -26,6 +33,21 @@ def test_catches_pytorchs_dropout_fault_and_passes_ours(compiler):
     assert re.search(r"FAILED: \d\.0\.(weight|bias) differs", output)
     status, output = command(*flags)
     assert (status, output.count("ok: ")) == (0, 2)
+
+
+@pytest.mark.parametrize(
+    ("workload", "flags", "message"),
+    [
+        ("rectified", ["--dtype=bfloat16", "--stock"], "differs from eager's"),
+        ("broken", [], "NaN or infinity"),
+    ],
+)
+def test_noise_and_nan_pass_nothing(workload, flags, message):
+    status, output = command(
+        "check", f"models.py:{workload}", "--budget=0", "--compiler=eager", *flags
+    )
+    assert status == 1
+    assert re.search(f"FAILED: .*{message}", output)
 
 
 def test_holds_the_measured_peak_against_the_limit_from_a_variable(monkeypatch):

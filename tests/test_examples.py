@@ -1,9 +1,12 @@
+import functools
 import re
 import runpy
 import sys
 
 import pytest
+import torch
 from support import ROOT, TORCHRUN, run, table
+from test_steps import Broken
 
 import compile_budget
 
@@ -38,6 +41,38 @@ def test_example(name, needs, compiler, monkeypatch, capsys):
     finally:
         compile_budget.disable()
     assert_trained_within_the_budget(capsys.readouterr().out)
+
+
+def test_the_manuals_trainer_plans_its_whole_step(caplog):
+    pytest.importorskip("accelerate")
+    import transformers
+
+    manual = (ROOT / "docs" / "training.md").read_text()
+    names = {
+        "Trainer": transformers.Trainer,
+        "functools": functools,
+        "compile_budget": compile_budget,
+    }
+    exec(re.search(r"class BudgetedTrainer.*?(?=```)", manual, re.DOTALL)[0], names)
+
+    class Wrapped(Broken):
+        def forward(self, x):
+            return {"loss": super().forward(x)}
+
+    def losses(trainer_class, **arguments):
+        torch.manual_seed(0)
+        model = Wrapped()
+        arguments |= {"max_steps": 4, "logging_steps": 1, "gradient_accumulation_steps": 2}
+        settings = transformers.TrainingArguments(save_strategy="no", use_cpu=True, **arguments)
+        trainer = trainer_class(model, settings, train_dataset=[{"x": x} for x in model.batch(32)])
+        trainer.train()
+        return [entry["loss"] for entry in trainer.state.log_history[:-1]]
+
+    with compile_budget.enable(peak_memory="1500KiB", compiler="eager"):
+        given = losses(names["BudgetedTrainer"], torch_compile=True)
+    assert given == pytest.approx(losses(transformers.Trainer), rel=1e-4)
+    assert table("graphs")["fits"].tolist() == [True, True]
+    assert "plan_step" not in caplog.text
 
 
 def test_torchrun():

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import compile_budget
+from compile_budget.aot.allocator import peak_bytes
 
 
 class Block(nn.Module):
@@ -249,6 +250,72 @@ def test_a_step_that_departs_from_its_plan_is_told_once(change, message, caplog)
         change(model, x).backward()
     (warning,) = warnings_in(caplog)
     assert message in warning
+
+
+@pytest.mark.parametrize("order", ["fb", "zfb", "fzb"])
+def test_gradients_from_an_earlier_step_do_not_hide_their_memory(order):
+    model = by_block(Stack(4, width=128), **ours())
+    x = model.batch(4, 64)
+
+    def step():
+        if order == "zfb":
+            model.zero_grad()
+        loss = model(x)
+        if order == "fzb":
+            model.zero_grad()
+        loss.backward()
+
+    measured_peak(model, model, x)
+    model(x).backward()
+    plan = compile_budget.plan_step(step, "7MiB")
+    assert plan.fits
+    assert measured_peak(model, model, x) <= plan.predicted_peak_bytes
+    assert peak_bytes(lambda: [step(), step()], x.device) <= plan.predicted_peak_bytes
+
+
+@pytest.mark.parametrize("lengths", [(8, 16, 96), (96, 8, 48)])
+def test_micro_batches_of_several_lengths_are_planned_for_the_largest(lengths, caplog):
+    model = Stack(3)
+    forward, batches = budgeted(model), [model.batch(8, length) for length in lengths]
+
+    def step():
+        for x in batches:
+            forward(x).backward()
+        model.zero_grad()
+
+    plan = compile_budget.plan_step(step, "1800KiB")
+    assert (plan.fits, plan.calls) == (True, (3,))
+    step()
+    assert peak_bytes(step, batches[0].device) <= plan.predicted_peak_bytes
+    assert not warnings_in(caplog)
+
+
+def test_a_twin_that_compiles_first_does_not_take_the_plan_away():
+    planned, twin = (by_block(Stack(), **ours()) for _ in range(2))
+    x = planned.batch()
+    plan = compile_budget.plan_step(lambda: planned(x).backward(), 1)
+    twin(x).backward()
+    assert measured_peak(planned, planned, x) <= plan.predicted_peak_bytes
+
+
+def test_says_when_a_second_plan_undoes_the_first(caplog):
+    model = Stack(3)
+    forward, x = budgeted(model), model.batch()
+    assert compile_budget.plan_step(lambda: (forward(x) + forward(x)).backward(), "1500KiB").fits
+    compile_budget.plan_step(lambda: forward(x).backward(), "1500KiB")
+    (warning,) = warnings_in(caplog)
+    assert "run both in one call" in warning
+
+
+def test_an_integer_that_sets_a_size_is_watched_and_a_counter_is_not():
+    model, x = nn.Linear(4, 4), torch.ones(2, 4)
+    forward = budgeted(
+        lambda n, step: model(x.repeat(n, 1)).sum() * step, peak_memory="1MiB", on_miss="error"
+    )
+    for count, step in ((2, 2), (5, 3), (4, 99)):
+        forward(count, step).backward()
+    with pytest.raises(RuntimeError, match="size of 5 and this batch has 64"):
+        forward(64, 3)
 
 
 def test_another_model_keeps_its_own_options():

@@ -1,6 +1,7 @@
 import logging
 import math
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import (
     assert_matches_eager,
+    budgeted,
     command,
     last_graph,
     measured_peak,
@@ -81,7 +83,7 @@ def test_the_command_tunes_and_a_bare_compile_then_uses_the_choice(caplog):
     solver = read_entries(FILE)[1].options["solver"]
     assert measured_peak(model, bare(model), x) == measured.loc[solver, "peak_bytes"] <= 600 << 10
     assert last_graph()[["solver", "step_id"]].tolist() == [solver, measured.loc[solver, "step_id"]]
-    assert "from [models.Stack]" in caplog.text
+    assert "from [models.Stack] in" in caplog.text
     assert not warnings_in(caplog)
     assert command("check", "test_tune:build")[1].count("within the limit of 600.00 KiB") == 1
 
@@ -120,7 +122,7 @@ def test_a_changed_model_is_told_so_and_gets_no_stale_plan(caplog):
         assert graph.isna()["step_id"]
         assert graph["peak_memory"] == limit if limit else graph["activation_memory_budget"] == 0.5
 
-    compile_budget.tune(build(layers=5), "700KiB", **QUICK)
+    compile_budget.tune(partial(build, layers=5), "700KiB", **QUICK)
     assert [entry.model for entry in read_entries(FILE)] == ["Stack", "Stack"]
     FILE.write_text(FILE.read_text().replace('"600KiB"', '"550KiB"'))
     for model, limit in ((Stack(), 550 << 10), (Stack(5), 700 << 10)):
@@ -195,6 +197,27 @@ def test_an_entry_written_by_hand_yields_to_variables_and_options(monkeypatch):
         monkeypatch.setenv("COMPILE_BUDGET_SOLVER", variable)
         torch.compile(model, backend="budgeted", options=options)(x)
         assert [last_graph()["solver"], last_graph()["peak_memory"] == 1 << 30] == wanted
+
+
+def test_an_entry_is_found_through_a_function_and_a_missing_one_is_mentioned(caplog):
+    FILE.write_text('[models.Stack]\npeak_memory = "1GiB"\ncompiler = "eager"')
+    model, x = build(layers=2)
+    for function in (model.forward, lambda x: model(x) * 2):
+        bare(function)(x).backward()
+    assert table("graphs")["peak_memory"].tolist() == [1 << 30] * 2
+    caplog.set_level(logging.INFO, "compile_budget")
+    budgeted(model.blocks[0])(x)
+    assert "has no entry for Sequential, only for Stack" in caplog.text
+
+
+def test_under_enable_the_baseline_stays_plain_and_a_stand_in_loss_is_mentioned(caplog):
+    model, x = build()
+    with compile_budget.enable():
+        compile_budget.tune(lambda: (model.blocks[0], x), "1GiB", **QUICK)
+        assert len(table("graphs")) == 1
+        assert "the mean of its output stood in" in caplog.text
+        torch.compile(model.blocks[0])(x)
+    assert last_graph()["peak_memory"] == 1 << 30
 
 
 @pytest.mark.parametrize(

@@ -58,6 +58,10 @@ def compile_graph(
 
 def _without_code_generation(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
     _keep_saved_tensors_intact()
+    # Some kernels give other strides than they were traced with, and a view would then fail.
+    for view in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
+        for node in module.graph.find_nodes(op="call_function", target=view):
+            node.target = torch.ops.aten.reshape.default
     return boxed_nop(module, inputs)
 
 

@@ -32,9 +32,10 @@ class ModuleNames:
         stack = node.meta.get("nn_module_stack")
         if not stack:
             return self.root_path
-        key, (source, _) = next(reversed(stack.items()))
-        path = self.by_id.get(key.partition("@")[0])
-        return dotted(source) if path is None else path
+        # A helper module that is not part of the model belongs to the layer that calls it.
+        paths = (self.by_id.get(key.partition("@")[0]) for key in reversed(stack))
+        path = next((path for path in paths if path is not None), None)
+        return dotted(next(reversed(stack.values()))[0]) if path is None else path
 
 
 @functools.lru_cache(maxsize=4096)

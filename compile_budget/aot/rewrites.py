@@ -33,7 +33,7 @@ def _adds_into_zeros(node: fx.Node) -> bool:
     if not (name in SCATTERS and accumulates and len(node.users) == 1):
         return False
     start = node.all_input_nodes[0]
-    return op_name(start) == "full" and start.args[1] == 0
+    return op_name(start) == "full" and start.args[1:2] == (0,)
 
 
 def _alike(*nodes: fx.Node) -> bool:

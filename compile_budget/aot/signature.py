@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import fx, nn
 from torch._dynamo.eval_frame import OptimizedModule
 
-from compile_budget.aot.sizes import concrete
-from compile_budget.planning.parts import Signature
+from compile_budget.aot.sizes import concrete, sizes_of
+from compile_budget.planning.parts import Shapes, Signature
 
 
 def _digest(facts: Any) -> str:
@@ -34,7 +34,7 @@ def _example(node: fx.Node) -> torch.Tensor | None:
     )
 
 
-def batch_inputs(module: fx.GraphModule) -> dict[int, torch.Tensor]:
+def _batch_inputs(module: fx.GraphModule) -> dict[int, torch.Tensor]:
     """By position, the traced inputs that are not parameters or buffers."""
     return {
         position: tensor
@@ -44,20 +44,54 @@ def batch_inputs(module: fx.GraphModule) -> dict[int, torch.Tensor]:
     }
 
 
+def batch_sizes(module: fx.GraphModule) -> dict[int, Sequence[Any]]:
+    """By position: the batch's shapes, and then each dynamic integer that sets some other shape."""
+    sizes = {position: sizes_of(tensor) for position, tensor in _batch_inputs(module).items()}
+    examples = (_example(node) for node in module.graph.nodes)
+    elsewhere = symbols_in(sizes_of(x) for x in examples if x is not None) - symbols_in(
+        sizes.values()
+    )
+    for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
+        number = node.meta.get("example_value")
+        if isinstance(number, torch.SymInt) and symbols_in([[number]]) & elsewhere:
+            sizes[position] = (number,)
+    return sizes
+
+
+def sizes_given(argument: Any) -> tuple[int, ...]:
+    """What `batch_sizes` stands for in a real call."""
+    return tuple(argument.shape) if isinstance(argument, torch.Tensor) else (argument,)
+
+
+def symbols_in(shapes: Iterable[Sequence[Any]]) -> set[Any]:
+    dynamic = (size for shape in shapes for size in shape if isinstance(size, torch.SymInt))
+    return {symbol for size in dynamic for symbol in size.node.expr.free_symbols}
+
+
+def paired(traced: Iterable[Sequence[Any]], shapes: Shapes) -> list[tuple[torch.SymInt, int]]:
+    """Each dynamic size, with the number that it has in these shapes."""
+    return [
+        (size, number)
+        for sizes, shape in zip(traced, shapes, strict=False)
+        for size, number in zip(sizes, shape, strict=False)
+        if isinstance(size, torch.SymInt)
+    ]
+
+
 def batch_shapes(module: fx.GraphModule) -> str:
     return ", ".join(
-        "x".join(str(concrete(n)) for n in x.shape) for x in batch_inputs(module).values()
+        "x".join(str(concrete(n)) for n in x.shape) for x in _batch_inputs(module).values()
     )
 
 
 def signature_of(module: fx.GraphModule, owners: Sequence[str]) -> Signature:
-    batch = batch_inputs(module)
+    batch = _batch_inputs(module)
     inputs = [
         (x.dtype, x.requires_grad, x.ndim if i in batch else (owners[i], [*map(concrete, x.shape)]))
         for i, node in enumerate(module.graph.find_nodes(op="placeholder"))
         if (x := _example(node)) is not None
     ]
-    shapes = tuple(tuple(map(concrete, tensor.shape)) for tensor in batch.values())
+    shapes = tuple(tuple(map(concrete, sizes)) for sizes in batch_sizes(module).values())
     return Signature(_digest((inputs, list(_ops(module)))), shapes)
 
 

@@ -62,6 +62,16 @@ def running_models() -> list[nn.Module]:
     return list({id(model): model for model in models if model is not None}.values())
 
 
+def models_in_graph() -> list[nn.Module]:
+    """The running models, and then those that the traced code reached, such as from a lambda."""
+    tracer = getattr(tls, "current_tx", None)
+    seen = tracer.output.side_effects.keepalive if tracer else ()
+    models = [*running_models(), *(_unwrapped(x) for x in seen if issubclass(type(x), nn.Module))]
+    inner = {id(child) for model in models for child in model.children()}
+    roots = (model for model in models if id(model) not in inner)
+    return list({id(model): model for model in (*running_models(), *roots)}.values())
+
+
 def subject_of(module: fx.GraphModule, inputs: Sequence[Any]) -> Subject:
     tracer, traced = getattr(tls, "current_tx", None), _traced_module()
     model = next(map(_unwrapped, filter(is_compiled, _calls())), traced)

@@ -5,10 +5,9 @@ from __future__ import annotations
 import functools
 import gc
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,42 +19,14 @@ from torch.optim.optimizer import (
 
 from compile_budget.aot.allocator import Meter
 from compile_budget.aot.dynamo import forget_compiled_code, is_compiling
+from compile_budget.aot.leftovers import Leftovers
+from compile_budget.aot.merging import merge_dynamic_forms
 from compile_budget.aot.overwrites import backward_node
+from compile_budget.aot.surveyed import Surveyed
 from compile_budget.errors import UsageError
-from compile_budget.options import Options
-from compile_budget.planning.menu import Menu
-from compile_budget.planning.parts import Signature, values_at
-from compile_budget.planning.simulator import Plan
 from compile_budget.planning.stretches import Event, Mark
 
 _current: ContextVar[Survey | None] = ContextVar("compile_budget_survey", default=None)
-
-
-@dataclass(eq=False)
-class Surveyed:
-    """One graph of the step."""
-
-    name: str
-    options: Options
-    signature: Signature
-    owners: Sequence[object]  # the models that it ran inside
-    device: torch.device
-    plan: Plan  # the one that runs during the survey
-    menus: Mapping[str, Menu]
-    outputs: Mapping[int, frozenset[int]]  # position of a returned tensor -> its values
-    calls: int = 0
-    # For each backward, the bytes of incoming gradients that the caller made.
-    given: list[int] = field(default_factory=list)
-    # For each backward, which of the returned tensors were still in memory.
-    alive: list[set[int]] = field(default_factory=list)
-
-    @property
-    def held(self) -> tuple[int, ...]:
-        return tuple(sorted(set.intersection(*self.alive))) if self.alive else ()
-
-    @property
-    def held_values(self) -> frozenset[int]:
-        return values_at([*self.outputs.values()], self.held)
 
 
 def current_survey() -> Survey | None:
@@ -68,7 +39,8 @@ class Survey:
         self.solvers = solvers
         self.graphs: list[Surveyed] = []
         self.marks: list[Mark] = []
-        self.meter = Meter()
+        self.readings: dict[torch.device, list[tuple[int, int]]] = {}
+        self._meter, self._leftovers = Meter(), Leftovers()
         self._is_running = False
 
     def run(self, step: Callable[[], Any]) -> Any:
@@ -85,7 +57,7 @@ class Survey:
         ]
         token = _current.set(self)
         try:
-            with self.meter.running():
+            with self._meter.running():
                 self._is_running = True
                 result = step()
                 self.mark(Event.END)
@@ -95,12 +67,17 @@ class Survey:
             for hook in hooks:
                 hook.remove()
             forget_compiled_code()
+        for device, readings in self._meter.readings.items():
+            pairs = zip(readings, self._leftovers.corrections(device, len(readings)), strict=True)
+            self.readings[device] = [(a + x, b + y) for (a, b), (x, y) in pairs]
+        self.graphs, self.marks = merge_dynamic_forms(self.graphs, self.marks)
         return result
 
     def mark(self, event: Event, graph: int = -1, call: int = -1) -> None:
-        if self._is_running and self.meter.sees_this_thread():
+        if self._is_running and self._meter.sees_this_thread():
             self.marks.append(Mark(event, graph, call))
-            self.meter.mark()
+            self._meter.mark()
+            self._leftovers.mark()
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
@@ -119,7 +96,7 @@ class Survey:
             if is_compiling():
                 return compiled(*args)
             mark = functools.partial(self.mark, graph=index, call=len(self.marks))
-            graph.calls += 1
+            graph.count_call(args)
             mark(Event.FORWARD)
             node = None
             try:
@@ -145,7 +122,7 @@ def _follow(
     inputs = [tensor.detach() for tensor in args if isinstance(tensor, torch.Tensor)]
     storages = {
         place: StorageWeakRef(tensor.untyped_storage())
-        for place, tensor in enumerate(outputs[position] for position in graph.outputs)
+        for place, tensor in enumerate(outputs[position] for position in graph.returned)
         if _is_plain(tensor)
     }
     layouts = {_layout(tensor) for tensor in outputs if isinstance(tensor, torch.Tensor)}

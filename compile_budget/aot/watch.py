@@ -14,7 +14,7 @@ from torch import fx
 
 from compile_budget.aot.dynamo import is_compiling
 from compile_budget.aot.overwrites import backward_node
-from compile_budget.aot.signature import batch_inputs
+from compile_budget.aot.signature import batch_sizes, sizes_given
 from compile_budget.aot.sizes import concrete
 
 
@@ -27,8 +27,8 @@ class DynamicSize(NamedTuple):
 def dynamic_sizes(module: fx.GraphModule) -> list[DynamicSize]:
     return [
         DynamicSize(position, dimension, concrete(size))
-        for position, tensor in batch_inputs(module).items()
-        for dimension, size in enumerate(tensor.shape)
+        for position, sizes in batch_sizes(module).items()
+        for dimension, size in enumerate(sizes)
         if isinstance(size, torch.SymInt)
     ]
 
@@ -49,7 +49,7 @@ class Watch:
 
     def check(self, args: Sequence[Any], live: Sequence[Watch]) -> None:
         for position, dimension, planned in self.sizes:
-            if (size := args[position].shape[dimension]) > planned:
+            if (size := sizes_given(args[position])[dimension]) > planned:
                 self.on_growth(self, planned, size)
         strangers = any(other.step_id is None or other.step_id != self.step_id for other in live)
         if strangers or sum(other.part == self.part for other in live) >= self.most_live:

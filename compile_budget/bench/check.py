@@ -8,16 +8,14 @@ from typing import Any
 
 from compile_budget.aot.compilers import stock_backend
 from compile_budget.aot.dynamo import many_variants
-from compile_budget.aot.signature import fingerprint_of
-from compile_budget.backend import Backend, resolve_settings
+from compile_budget.backend import Backend, resolve_settings, settings_for
 from compile_budget.bench.compiling import compiled, plain_backend
 from compile_budget.bench.measure import step_peak
-from compile_budget.bench.referee import Referee
+from compile_budget.bench.referee import MOST_TOLERANCE, Referee
 from compile_budget.bench.workloads import Workload
 from compile_budget.errors import UsageError
 from compile_budget.log.schema import Row
 from compile_budget.options import Options
-from compile_budget.settings import Identity
 from compile_budget.steps import plan_step
 from compile_budget.units import format_bytes
 
@@ -39,8 +37,7 @@ class Finding:
 
 def check(workload: Workload, given: Mapping[str, Any], manner: Manner) -> Iterator[Finding]:
     model = workload.model
-    identity = Identity(type(model).__name__, fingerprint_of(model))
-    options, tuned = resolve_settings(given).for_model([identity])
+    options, tuned = settings_for([model], resolve_settings(given))
     backend: Any = Backend(options, tuned=tuned)
     if manner.stock:
         if options.activation_memory_budget is None or manner.whole_step or "solver" in given:
@@ -57,7 +54,7 @@ def check(workload: Workload, given: Mapping[str, Any], manner: Manner) -> Itera
         if manner.whole_step:
             plan_step(lambda: workload.step(forward), options.peak_memory)
         verdict = referee.judge("budgeted", forward, referee.check.run(forward))
-        yield _gradient_finding(verdict, reference.name, reference.tolerance)
+        yield _gradient_finding(verdict, reference.name, min(reference.tolerance, MOST_TOLERANCE))
         if not manner.stock and not backend.records:
             yield Finding(False, "No graph was planned: Dynamo ran the whole model uncompiled.")
         yield _memory_finding(step_peak(workload, forward), options)
@@ -70,7 +67,7 @@ def _gradient_finding(verdict: Row, reference: str, tolerance: float) -> Finding
             f"Loss, gradients and buffers match {reference}'s. The worst differs by "
             f"{verdict['gradient_error']:.2g} of its norm; the tolerance is {tolerance:.2g}.",
         )
-    return Finding(False, f"{verdict['error']} The tolerance is {tolerance:.2g}.")
+    return Finding(False, verdict["error"])
 
 
 def _memory_finding(peak: int, options: Options) -> Finding:

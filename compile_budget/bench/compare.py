@@ -15,7 +15,7 @@ import torch
 from compile_budget.aot.compilers import require_cpp_compiler
 from compile_budget.aot.dynamo import many_variants
 from compile_budget.aot.records import Record
-from compile_budget.backend import Backend, publish
+from compile_budget.backend import Backend
 from compile_budget.bench.checkpointing import checkpointed
 from compile_budget.bench.compiling import compiled, plain_backend
 from compile_budget.bench.measure import (
@@ -29,6 +29,7 @@ from compile_budget.bench.referee import Referee
 from compile_budget.bench.rows import failure_row, label_of, logged, totals, workload_columns
 from compile_budget.bench.workloads import Workload
 from compile_budget.log.schema import CHECKPOINT, EAGER, PLAIN, Row
+from compile_budget.notices import publish
 from compile_budget.options import Options
 
 

@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from compile_budget.aot.compilers import stock_backend
 from compile_budget.bench.checkpointing import find_blocks, twin_of
 from compile_budget.bench.measure import Forward
 from compile_budget.errors import UsageError
 
 
-def plain_backend(compiler: str) -> str:
-    return "inductor" if compiler == "inductor" else "aot_eager"
+def plain_backend(compiler: str) -> Any:
+    """Not by name, since under `enable()` the name "inductor" stands for us."""
+    return stock_backend(1.0, compiler)
 
 
 def compiled(model: nn.Module, backend: Any, per_block: bool = False) -> Forward:

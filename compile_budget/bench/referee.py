@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,9 @@ from compile_budget.bench.measure import Forward, is_out_of_memory
 from compile_budget.bench.workloads import Workload
 from compile_budget.errors import UsageError
 from compile_budget.log.schema import BASELINES, CHECKPOINT, EAGER, PLAIN, Row
+
+# A fault such as a redrawn dropout mask gives errors near 1, so no noise excuses more than this.
+MOST_TOLERANCE = 0.1
 
 
 @dataclass
@@ -34,7 +38,13 @@ class Referee:
         # Inductor draws other random numbers than eager, so plain compile must be the reference.
         if outcome.drew_random_numbers and self._compiler == "inductor":
             return {"gradient_check": "not comparable"}
-        return self.judge(EAGER, self._workload.model, outcome)
+        verdict = self.judge(EAGER, self._workload.model, outcome)
+        assert self.reference is not None
+        # It also rounds differently, which in half precision can hide a fault.
+        if self.reference.tolerance > MOST_TOLERANCE and self._compiler == "inductor":
+            self.reference = None
+            return {"gradient_check": "not comparable"}
+        return verdict
 
     def judge(self, name: str, forward: Forward, outcome: Outcome) -> Row:
         """The first baseline to be judged becomes the reference."""
@@ -44,10 +54,17 @@ class Referee:
             self.reference = Reference(name, outcome, self.check.tolerance(forward, outcome))
             return {"gradient_check": "reference"}
         error, tensor = worst_difference(outcome, self.reference.outcome)
-        if error <= self.reference.tolerance:
-            return {"gradient_check": "ok", "gradient_error": error}
+        row: Row = {"gradient_error": error}
+        if not math.isfinite(self.reference.tolerance):
+            message = f"{self.reference.name} itself gives NaN or infinity. Fix the workload."
+            return row | {"gradient_check": "inconclusive", "error": message}
+        if error <= min(self.reference.tolerance, MOST_TOLERANCE):
+            return row | {"gradient_check": "ok"}
         message = f"{tensor} differs from {self.reference.name}'s by {error:.2g} of its norm."
-        return {"gradient_check": "mismatch", "gradient_error": error, "error": message}
+        if error <= self.reference.tolerance:
+            message += " Rounding alone can do that to this model. Check with --dtype float32."
+            return row | {"gradient_check": "inconclusive", "error": message}
+        return row | {"gradient_check": "mismatch", "error": message}
 
     def find_reference(self, per_block: bool, plain: Forward | None) -> Reference:
         """Eager, plain compile or checkpointing: the first that is comparable and fits in memory.

@@ -84,6 +84,7 @@ def _device_table(workload: Workload, peak: int | None) -> Table:
     table = _table("The limit can be your device's memory less these", "", "size")
     for label, size in (sizes | {"together": sum(sizes.values())}).items():
         table.add_row(label, format_bytes(size))
+    table.add_row("also, with gradient accumulation: the gradients", format_bytes(trainable))
     if peak is not None:
         table.add_section()
         table.add_row("the step's measured peak, gradients included", format_bytes(peak))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from compile_budget.bench import tables
 from compile_budget.bench.batches import largest_batch
 from compile_budget.bench.measure import is_out_of_memory
 from compile_budget.bench.tune import Request, Search, search, survey_of
-from compile_budget.bench.workloads import Sizing, Workload, find, left_as_found
+from compile_budget.bench.workloads import DefaultLoss, Sizing, Workload, find, left_as_found
 from compile_budget.environment import from_environment
 from compile_budget.errors import BudgetError
 from compile_budget.messages import quiet
@@ -33,6 +34,8 @@ from compile_budget.tuned import (
     write_entry,
 )
 from compile_budget.units import format_bytes
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,9 @@ def _tune(source: Any, given: Mapping[str, Any], sizing: Sizing, wishes: Wishes)
         find(source, replace(sizing, batch_size=1))
     workload = find(source, sizing)()
     model, fingerprint = type(workload.model).__name__, fingerprint_of(workload.model)
-    entry = entry_to_update(entries, model, fingerprint, workload.name)
+    # Functions and models have no name that tells them apart.
+    spec = source if isinstance(source, str) else ""
+    entry = entry_to_update(entries, model, fingerprint, spec)
     kept = {
         key: value for key, value in (entry.options if entry else {}).items() if key not in LIMITS
     }
@@ -108,8 +113,14 @@ def _tune(source: Any, given: Mapping[str, Any], sizing: Sizing, wishes: Wishes)
     }
     if isinstance(given["peak_memory"], str):
         written["peak_memory"] = given["peak_memory"]
-    tuned = Tuned(workload.name, chosen, winner.spread.limit)
+    tuned = Tuned(spec, chosen, winner.spread.limit)
     label = write_entry(path, model, fingerprint, written, tuned)
+    if isinstance(workload.loss_fn, DefaultLoss) and workload.loss_fn.took_a_mean:
+        logger.warning(
+            "%s has no loss, so the mean of its output stood in. Your own loss may need more "
+            "memory: give it as (model, inputs, loss_fn).",
+            workload.name,
+        )
     if batch is not None:
         out.out(f"The largest batch that fits is {batch}.")
     out.out(

@@ -105,21 +105,26 @@ def left_as_found(workload: Workload) -> Iterator[None]:
             parameter.grad = gradient
 
 
-def default_loss(output: Any) -> torch.Tensor:
+class DefaultLoss:
     """The output's `.loss`, or else the mean of the output or of its first entry."""
-    loss = getattr(output, "loss", None)
-    if loss is not None:
-        output = loss
-    elif isinstance(output, Mapping) and output:
-        output = output.get("loss", next(iter(output.values())))
-    elif isinstance(output, (tuple, list)) and output:
-        output = output[0]
-    if not isinstance(output, torch.Tensor):
-        raise UsageError(
-            f"Cannot make a loss from a {type(output).__name__}. "
-            "Return (model, inputs, loss_fn) from the workload's function."
-        )
-    return output.mean() if output.ndim else output
+
+    took_a_mean = False
+
+    def __call__(self, output: Any) -> torch.Tensor:
+        loss = getattr(output, "loss", None)
+        if loss is not None:
+            output = loss
+        elif isinstance(output, Mapping) and output:
+            output = output.get("loss", next(iter(output.values())))
+        elif isinstance(output, (tuple, list)) and output:
+            output = output[0]
+        if not isinstance(output, torch.Tensor):
+            raise UsageError(
+                f"Cannot make a loss from a {type(output).__name__}. "
+                "Return (model, inputs, loss_fn) from the workload's function."
+            )
+        self.took_a_mean = output.ndim > 0
+        return output.mean() if output.ndim else output
 
 
 def find(source: Any, sizing: Sizing) -> Callable[[], Workload]:
@@ -207,7 +212,7 @@ def _assemble(spec: str, parts: Any, sizing: Sizing) -> Workload:
             f"{spec} gives a model that is already compiled. Give the plain model; "
             "--per-block compiles its blocks one by one."
         )
-    loss_fn = parts[2] if len(parts) == 3 else default_loss
+    loss_fn = parts[2] if len(parts) == 3 else DefaultLoss()
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UsageError(f"{spec} has nothing to train. Leave at least one parameter unfrozen.")
     dtype = getattr(torch, sizing.dtype) if sizing.dtype else None

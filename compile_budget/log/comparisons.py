@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 from compile_budget.log.plans import graph_plans, newest_first, step_plans
@@ -150,16 +150,23 @@ def _newest_of_each(settings: Iterable[Setting]) -> Iterable[Setting]:
     kept: dict[Hashable, Setting] = {}
     for setting in sorted(settings, key=lambda each: (each.measured, each.created), reverse=True):
         first = kept.setdefault(setting.asked, setting)
-        is_sibling = not first.measured and first.run_id == setting.run_id
-        if is_sibling and first.fits and setting.fits is False:
+        is_same_run = first.run_id == setting.run_id
+        if is_same_run and not first.measured and first.fits and setting.fits is False:
             kept[setting.asked] = setting
+        # After such a miss, `tune` plans for less than the limit and measures again.
+        if is_same_run and first.whole_step and first.fits and _is_measured_miss(setting):
+            kept[setting.asked] = replace(first, planned_lower=True)
     return kept.values()
 
 
-def solver_place(solver: str) -> int:
+def _is_measured_miss(setting: Setting) -> bool:
+    return setting.measured and setting.fits is False
+
+
+def _solver_place(solver: str) -> int:
     return SOLVER_ORDER.index(solver) if solver in SOLVER_ORDER else len(SOLVER_ORDER)
 
 
 def _table_order(setting: Setting) -> tuple[float, ...]:
     budget, limit = setting.activation_memory_budget or 0, setting.peak_memory or 0
-    return not setting.measured, solver_place(setting.solver), -budget, -limit
+    return not setting.measured, _solver_place(setting.solver), -budget, -limit

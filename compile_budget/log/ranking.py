@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from compile_budget.log.comparisons import Comparison
+from compile_budget.log.schema import PLAIN
 from compile_budget.log.settings import Setting
 from compile_budget.units import format_bytes
 
@@ -37,11 +38,13 @@ def _time(setting: Setting) -> float:
 def contenders(comparison: Comparison) -> list[Setting]:
     """A prediction never competes with a measurement."""
     measured = comparison.measured
-    return [s for s in comparison.settings if s.is_sound and s.measured == measured]
+    sound = [s for s in comparison.settings if s.is_sound and s.measured == measured]
+    # Plain compile is predicted from the plans' trace, so it is wrong if all of them proved wrong.
+    return sound if measured or any(s.solver != PLAIN for s in sound) else []
 
 
 def _lowest(settings: Iterable[Setting]) -> Setting:
-    return min(settings, key=lambda setting: (_peak(setting), _time(setting)))
+    return min(settings, key=lambda each: (_peak(each), _time(each), each.fits is False))
 
 
 def _ties(faster: Setting, slower: Setting) -> bool:
@@ -63,14 +66,16 @@ def fastest_within(settings: Sequence[Setting], limit: int | None) -> Setting | 
 
 
 def choose(comparison: Comparison, limit: int | None) -> Choice:
-    settings, plain = contenders(comparison), comparison.plain
+    sound, plain = contenders(comparison), comparison.plain
+    settings = [setting for setting in sound if setting.fits is not False]
     target = _peak(plain) // 2 if limit is None and plain else limit
     by_solver = defaultdict(list)
     for setting in settings:
         by_solver[setting.solver].append(setting)
     best = [fastest_within(own, target) or _lowest(own) for own in by_solver.values()]
     if not settings:
-        return Choice(None, target, "No setting gave a result that can be used.", best)
+        reason = "No setting gave a result that can be used."
+        return Choice(None, target, reason + _passed_over(sound, target), best)
 
     winner, lowest = fastest_within(settings, target), _lowest(settings)
     if target is None:
@@ -91,9 +96,19 @@ def choose(comparison: Comparison, limit: int | None) -> Choice:
             f"{format_bytes(_peak(lowest), round_up=True)}, with {lowest.label}. "
             "To search for a lower one, run compile-budget tune."
         )
+    reason += _passed_over(sound, target)
     if winner and comparison.covers == "graph":
         reason += " This is for one compiled graph: a step with several needs more."
     return Choice(winner, target, reason, best)
+
+
+def _passed_over(sound: Sequence[Setting], target: int | None) -> str:
+    """Names the setting that would be the best, had it met its own budget."""
+    best = sound and (fastest_within(sound, target) or _lowest(sound))
+    if not best or best.fits is not False:
+        return ""
+    size = format_bytes(_peak(best), round_up=True)
+    return f" {best.label} needs {size}, but is left out because it missed its own budget."
 
 
 def frontier(comparison: Comparison) -> list[Setting]:

@@ -22,6 +22,7 @@ SUMMARY_TABLES = ("graphs", "steps", "measurements")
 DETAIL_TABLES = ("decisions", "timelines", "peaks", "knapsacks")
 _NEVER_NULL = {
     "graphs": ("run_id", "graph_id", "created", "model", "solver"),
+    "steps": ("run_id", "created", "model", "solver"),
     "measurements": ("run_id", "created", "model", "solver", "status"),
 }
 
@@ -51,6 +52,7 @@ def read_file(path: str, table: str) -> pa.Table:
     schema = SCHEMAS[table]
     with _opened(path) as file:
         found = file.read(use_threads=False)
+        found.validate(full=True)  # Parquet itself lets text that is not UTF-8 through.
         if found.schema.equals(schema):
             return found
         present = set(found.column_names)
@@ -71,7 +73,10 @@ def files_of(log_dir: Path, table: str) -> list[os.DirEntry[str]]:
 
 
 def _whole_rows(path: str, table: str) -> list[Row]:
-    rows = read_file(path, table).to_pylist()
+    try:
+        rows = read_file(path, table).to_pylist()
+    except (OverflowError, ValueError) as error:  # such as a date that Python cannot hold
+        raise UnreadableFileError(f"{path} is damaged: {error}") from error
     for column in _NEVER_NULL.get(table, ()):
         if any(row[column] is None for row in rows):
             raise UnreadableFileError(f"{path} is damaged: a row has no {column}.")

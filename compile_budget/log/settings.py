@@ -9,6 +9,8 @@ from compile_budget.log.plans import is_planned, predicted_time_ratio
 from compile_budget.log.queries import setting_label, short_name
 from compile_budget.log.schema import PLAIN, Row
 
+_FAILED_CHECKS = {"mismatch": "wrong gradients", "inconclusive": "unproven gradients"}
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -19,6 +21,7 @@ class Setting:
     activation_memory_budget: float | None = None
     peak_memory: int | None = None
     whole_step: bool = False
+    planned_lower: bool = False  # by `tune`, after the first plan was measured over the limit
     status: str = "ok"
     fits: bool | None = None
     peak_bytes: int | None = None
@@ -41,17 +44,21 @@ class Setting:
 
     @property
     def is_sound(self) -> bool:
-        """It ran, its gradients are not known to be wrong, and its figures can be trusted."""
+        """It ran, it did not fail the gradient check, and its figures can be trusted."""
         has_figures = self.peak_bytes is not None and self.time_ratio is not None
-        return self.status == "ok" and self.gradient_check != "mismatch" and has_figures
+        return self.status == "ok" and self.gradient_check not in _FAILED_CHECKS and has_figures
 
-    @property
-    def verdict(self) -> str:
+    def verdict(self, limit: int | None = None) -> str:
+        """`limit` is the reader's, which a setting can exceed though it met its own budget."""
         if self.status != "ok":
             return self.status.replace("_", " ")
-        if self.gradient_check == "mismatch":
-            return "wrong gradients"
-        return {True: "fits", False: "does not fit", None: "ok"}[self.fits]
+        if self.gradient_check in _FAILED_CHECKS:
+            return _FAILED_CHECKS[self.gradient_check]
+        if self.fits is False:
+            return "does not fit"
+        if limit is not None and (self.peak_bytes or 0) > limit:
+            return "over your limit"
+        return "fits" if self.fits else "ok"
 
 
 def measured_setting(row: Row, plans: list[Row]) -> Setting:

@@ -17,6 +17,10 @@ for block in blocks:  # the model's repeated layers
         checkpoint, block.forward, use_reentrant=False
     )
 """
+_AFTER_TUNE = """\
+# This fits only as tune corrected it. Keep the compile_budget.toml from
+#   compile-budget tune WORKLOAD {flags}
+model = torch.compile(model, backend="budgeted")"""
 
 
 def _exact_size(size: int) -> str | int:
@@ -34,6 +38,9 @@ def code_for(setting: Setting, compiler: str | None) -> str:
     }
     if setting.solver in baselines:
         return baselines[setting.solver]
+    if setting.planned_lower and setting.peak_memory is not None:
+        flags = f"--peak-memory {_exact_size(setting.peak_memory)} --solver {setting.solver!a}"
+        return _AFTER_TUNE.format(flags=flags)
 
     options: dict[str, object] = {"solver": setting.solver}
     if setting.peak_memory is None:

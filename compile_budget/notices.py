@@ -1,0 +1,62 @@
+"""Log a compiled graph, and say what its user should know about it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+
+from compile_budget import messages
+from compile_budget.aot.choose import Choice
+from compile_budget.aot.guards import matches
+from compile_budget.aot.records import Record
+from compile_budget.aot.sizes import has_guessed_sizes
+from compile_budget.aot.subject import Subject
+from compile_budget.errors import BudgetError
+from compile_budget.log.writer import append
+from compile_budget.options import Options
+from compile_budget.tasks import Task
+
+logger = logging.getLogger(__name__)
+
+
+def warn_of_blind_spots(name: str, choice: Choice, task: Task) -> None:
+    for warning in _blind_spots(choice, task) if task.options.peak_memory else ():
+        logger.warning("%s: %s", name, warning)
+
+
+def _blind_spots(choice: Choice, task: Task) -> Iterator[str]:
+    if task.news:
+        yield task.news
+    if task.step_id is None and 0 < choice.excess <= 2 * choice.bytes_beside_the_loss:
+        yield messages.returns_more_than_a_loss(choice.bytes_beside_the_loss)
+    if has_guessed_sizes(choice.translation.joint.module.graph):
+        yield messages.GUESSED_SIZE
+    # Under a limit on the whole step, these two were measured.
+    if task.step_id is None and (untried := choice.translation.describer.untried):
+        yield messages.unknown_scratch(sorted(untried))
+    if task.step_id is None and not (task.doubt or choice.leaves_room_for_a_loss):
+        yield messages.no_room_for_a_loss(choice.loss_bytes)
+
+
+def publish(record: Record, options: Options, is_missed: bool) -> None:
+    append(options.log_dir, record)
+    logger.info("%s", messages.summary(record["graphs"][0]))
+    if is_missed:
+        if options.on_miss == "error":
+            raise BudgetError(messages.miss(record))
+        logger.warning("%s", messages.miss(record))
+
+
+def warn_of_unmatched_patterns(options: Options, subject: Subject, record: Record) -> None:
+    modules = {*(subject.modules or ()), *(row["module"] for row in record["decisions"])}
+    for option, patterns in (("save", options.save), ("recompute", options.recompute)):
+        for pattern in patterns:
+            if not any(matches(module, pattern) for module in modules):
+                examples = ", ".join(sorted(filter(None, modules), key=lambda m: (-len(m), m))[:3])
+                logger.warning(
+                    "The %s pattern %r matches no module of %s. Its names look like: %s.",
+                    option,
+                    pattern,
+                    subject.name,
+                    examples or "(it has none)",
+                )
