@@ -151,7 +151,7 @@ def _print_comparison(out: Console, comparison: Comparison, limit: int | None) -
             _size(setting.predicted_peak_bytes),
             _peak_ratio(comparison, setting),
             _time(setting),
-            setting.verdict,
+            setting.verdict(limit),
         )
     out.print(table)
     key = f"* on the frontier. Times are ratios to {comparison.time_reference}."

@@ -8,7 +8,7 @@ import pandas as pd
 
 from compile_budget.log import ranking
 from compile_budget.log.comparisons import Comparison
-from compile_budget.log.queries import limit_label, short_name
+from compile_budget.log.queries import short_name
 from compile_budget.log.schema import BASELINES, PLAIN, Row
 from compile_budget.log.settings import Setting
 
@@ -20,7 +20,9 @@ _TIMES = ("time", "time_q1", "time_q3")
 _LABEL_ROOM = (0.12, 0.06)
 
 
-def settings_frame(comparison: Comparison, choice: ranking.Choice, unit: Unit) -> pd.DataFrame:
+def settings_frame(
+    comparison: Comparison, choice: ranking.Choice, unit: Unit, limit: int | None
+) -> pd.DataFrame:
     frontier, backfires = ranking.frontier(comparison), ranking.backfires(comparison)
     notes = ranking.notes(comparison)
 
@@ -31,7 +33,6 @@ def settings_frame(comparison: Comparison, choice: ranking.Choice, unit: Unit) -
         {
             "solver": short_name(setting.solver),
             "setting": setting.label,
-            "budget": limit_label(setting.activation_memory_budget, setting.peak_memory),
             "share": setting.activation_memory_budget,
             "limit": scaled(setting.peak_memory),
             "measured": setting.measured,
@@ -45,7 +46,7 @@ def settings_frame(comparison: Comparison, choice: ranking.Choice, unit: Unit) -
             "time_q1": setting.time_ratio_q1,
             "time_q3": setting.time_ratio_q3,
             "gradients": setting.gradient_check or "",
-            "result": setting.verdict,
+            "result": setting.verdict(limit),
             "note": notes[setting],
             "sound": setting.is_sound,
             "winner": setting == choice.winner,

@@ -61,7 +61,7 @@ def _show_one_model(found: Sequence[Comparison]) -> None:
     limit = _parsed(_ask_limit(right))
     choice = ranking.choose(comparison, limit)
     unit = unit_for(setting.peak_bytes for setting in comparison.settings)
-    settings = compare_data.settings_frame(comparison, choice, unit)
+    settings = compare_data.settings_frame(comparison, choice, unit, limit)
     points = settings[settings["sound"]]
 
     left, right = st.columns([8, 5], gap="medium")
@@ -176,8 +176,8 @@ def _show_across_models(found: Sequence[Comparison]) -> None:
             chart(compare_charts.across_models(best, "time", "Step time ratio", False))
     if best.empty or best["model"].nunique() < len(found):
         st.caption(
-            f"The charts hold up to {_MOST_MODELS_DRAWN} models, each under the newest conditions "
-            "in which plain compile ran. The table holds everything."
+            f"The charts hold up to {_MOST_MODELS_DRAWN} models, each under its newest conditions "
+            "that have plain compile, measured ones first. The table holds everything."
         )
     st.subheader("Winners", anchor=False)
     columns = {

@@ -31,7 +31,7 @@ def show(log: Log) -> None:
         st.warning("The planner failed on this graph, so it has no decisions.")
         st.text(plan["note"] or "")
         return
-    _show_totals(plan)
+    _show_totals(plan, plan_data.verdict(plan, log.rows("measurements")))
     left, right = st.columns([11, 9], gap="medium")
     with left:
         _show_timeline(plan, log.details("timelines", plan["graph_id"]))
@@ -45,7 +45,7 @@ def show(log: Log) -> None:
     _show_nodes(plan, nodes, _show_map(plan, nodes))
 
 
-def _show_totals(plan: Row) -> None:
+def _show_totals(plan: Row, verdict: str) -> None:
     peak, saved, time, fits = st.columns(4)
     for place, title, size, plain in (
         (peak, "Predicted peak", plan["predicted_peak_bytes"], plan["plain_peak_bytes"]),
@@ -56,7 +56,7 @@ def _show_totals(plan: Row) -> None:
     extra = f"{plan['recompute_seconds'] * 1e3:,.1f} ms above plain compile"
     ratio = f"{predicted_time_ratio(plan):.2f}"
     time.metric("Predicted time ratio", ratio, extra, "off", delta_arrow="off")
-    fits.metric("Budget", plan_data.verdict(plan))
+    fits.metric("Result", verdict)
     if plan["note"]:
         st.container(border=True).text(plan["note"])
     if plan["step_id"]:
@@ -74,7 +74,8 @@ def _show_timeline(plan: Row, timeline: pd.DataFrame) -> None:
     top = plan_charts.highest(steps, lines)
     chart(plan_charts.timeline(steps, lines, unit, top))
     if (lines["size"] > top).any():
-        st.caption(f"The dashed line is off the chart, at {lines['size'].max():,.1f} {unit.name}.")
+        highest = format_bytes(round(lines["size"].max() * unit.bytes))
+        st.caption(f"The dashed line is off the chart, at {highest}.")
 
 
 def _show_peak(peaks: pd.DataFrame, peak_bytes: int) -> None:

@@ -14,15 +14,17 @@ from compile_budget.log.settings import measured_setting
 from .plan_data import OTHER_OPS
 from .tables import Unit
 
-_SAME_GRAPH = ("model", "device", "compiler", "torch_version", "shapes", "flops")
+# A graph's dtype is not logged, but it shows in the saved size.
+_SAME_GRAPH = (
+    *("model", "device", "compiler", "torch_version"),
+    *("shapes", "flops", "plain_saved_bytes"),
+)
 _MOST_OPS_DRAWN = 7
 _ABSENT = {"decision": "absent", "recomputations": 0, "reason": ""}
 
 
 def _graph_of(plan: Row) -> Hashable:
-    # Older logs have no shapes, and there the saved size tells batches apart.
-    size = None if plan["shapes"] else plan["plain_saved_bytes"]
-    return size, *(plan[column] for column in _SAME_GRAPH)
+    return tuple(plan[column] for column in _SAME_GRAPH)
 
 
 def with_a_partner(plans: Sequence[Row]) -> list[Row]:
@@ -58,9 +60,13 @@ def figures(plan: Row, measurements: Sequence[Row]) -> dict[str, float | None]:
 
 def flips(a: pd.DataFrame, b: pd.DataFrame) -> pd.DataFrame:
     """Nodes whose decision or number of reruns differs, leaving out views, which only follow."""
-    shared = ["node", "op", "family", "module", "source", "bytes", "estimated_seconds"]
-    own = ["decision", "recomputations", "reason"]
+    shared = ["node", "op", "family", "module", "bytes"]
+    # One node has another source line or cost once its file has moved or the machine differs.
+    unsteady = ["source", "estimated_seconds"]
+    own = ["decision", "recomputations", "reason", *unsteady]
     both = a[[*shared, *own]].merge(b[[*shared, *own]], "outer", shared, suffixes=("_a", "_b"))
+    for column in unsteady:
+        both[column] = both.pop(f"{column}_b").fillna(both.pop(f"{column}_a"))
     both = both.fillna(
         {f"{column}_{side}": value for side in "ab" for column, value in _ABSENT.items()}
     )

@@ -76,8 +76,9 @@ def _show_timelines(log: Log, a: Row, b: Row) -> None:
     top = max(map(plan_charts.highest, steps, lines))
     for index, place in enumerate(st.columns(2, gap="medium")):
         plan = (a, b)[index]
+        verdict = plan_data.verdict(plan, log.rows("measurements"))
         with place:
-            st.text(f"{'AB'[index]}: {plan_data.label_of(plan)}, {plan_data.verdict(plan)}")
+            st.text(f"{'AB'[index]}: {plan_data.label_of(plan)}, {verdict}")
             chart(plan_charts.timeline(steps[index], lines[index], unit, top))
             if plan["note"]:
                 st.text(plan["note"])

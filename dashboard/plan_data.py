@@ -12,6 +12,7 @@ import pandas as pd
 from compile_budget.log.plans import is_planned
 from compile_budget.log.queries import setting_label
 from compile_budget.log.schema import Row
+from compile_budget.log.settings import measured_setting
 from compile_budget.units import format_bytes
 
 from .tables import Unit, labelled
@@ -46,7 +47,13 @@ def plan_labels(plans: Sequence[Row]) -> dict[str, Row]:
     return labelled((describe(plan), plan) for plan in plans)
 
 
-def verdict(plan: Row) -> str:
+def verdict(plan: Row, measurements: Sequence[Row]) -> str:
+    """A step that ran this plan and went wrong overrules the prediction."""
+    for row in measurements:
+        if plan["graph_id"] in (row["graph_ids"] or ()):
+            measured = measured_setting(row, []).verdict()
+            if measured not in ("fits", "ok"):
+                return measured
     return "fits" if plan["fits"] else "does not fit"
 
 

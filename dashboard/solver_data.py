@@ -80,7 +80,7 @@ def guide(rows: pd.DataFrame, is_proven: bool) -> list[str]:
     if {"dp", "hirschberg"} <= set(done.index):
         ram, ms = done["ram_mib"], done["solve_ms"]
         advice.append(
-            f"**hirschberg** finds the same optimum as **dp** without the table: "
+            f"**hirschberg** does the work of **dp** without the table: "
             f"{ram['hirschberg']:,.1f} MiB and {ms['hirschberg']:,.1f} ms, against "
             f"{ram['dp']:,.1f} MiB and {ms['dp']:,.1f} ms."
         )

@@ -69,9 +69,29 @@ def test_flips_leave_out_views_and_add_up():
     assert diff_data.flips(nodes(), nodes()).empty
 
 
+def test_a_moved_file_or_another_cost_flips_nothing():
+    moved = nodes().assign(source="elsewhere.py:9: x", estimated_seconds=0.25)
+    assert diff_data.flips(nodes(), moved).empty
+
+
+@pytest.mark.parametrize(
+    ("measured", "verdict"),
+    [
+        ({}, "fits"),
+        ({"peak_bytes": 11}, "does not fit"),
+        ({"peak_bytes": 11, "graph_ids": ["other"]}, "fits"),
+        ({"gradient_check": "mismatch"}, "wrong gradients"),
+    ],
+)
+def test_a_measurement_overrules_a_plan_that_was_predicted_to_fit(measured, verdict):
+    row = dict.fromkeys(SCHEMAS["measurements"].names) | {"status": "ok", "graph_ids": ["g"]}
+    row |= {"fits": True, "peak_memory": 10, "peak_bytes": 10}
+    assert plan_data.verdict({"graph_id": "g", "fits": True}, [row | measured]) == verdict
+
+
 def test_only_plans_of_one_graph_are_diffed():
     plan = dict.fromkeys(SCHEMAS["graphs"].names) | {"shapes": "8", "predicted_peak_bytes": 1}
-    changes = [{}, {"solver": "dp"}, {"shapes": "9"}, {"device": "cuda"}]
+    changes = [{}, {"solver": "dp"}, {"shapes": "9"}, {"device": "cuda"}, {"plain_saved_bytes": 2}]
     plans = [plan | change for change in [*changes, {"predicted_peak_bytes": None}]]
     assert diff_data.with_a_partner(plans) == plans[:2]
 
@@ -101,6 +121,14 @@ def test_without_an_exact_answer_the_gap_is_to_a_bound():
     instance = Instance([6, 5, 5], [7, 5, 5], 10)
     assert solver_data.optimum(instance, [Outcome("greedy", 7)]) == (11, False)
     assert solver_data.optimum(instance, [Outcome("greedy", 7), Outcome("dp", 10)]) == (10, True)
+
+
+def test_the_guide_claims_no_optimum_that_was_not_proven():
+    instance = Instance([6, 5, 5], [7, 5, 5], 10)
+    outcomes = [Outcome(solver, 7, 6, 1, 1, 1, approximate=True) for solver in ("dp", HIRSCHBERG)]
+    advice = " ".join(solver_data.guide(solver_data.results(instance, outcomes), is_proven=False))
+    assert "without the table" in advice
+    assert "optimum" not in advice
 
 
 def test_live_solves_give_the_gap_and_the_ram_of_a_table():

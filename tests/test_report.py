@@ -40,6 +40,11 @@ def plan(graph_id, peak_mib, extra_seconds, table="graphs", **more):
     append(LOG, {table: [stamped(row | more)]})
 
 
+def overrule(graph_id, note):
+    row = {"solver": "peak", "step_id": "ran", "fits": False, "graph_ids": [graph_id], "note": note}
+    append(LOG, {"steps": [stamped(row)]})
+
+
 @pytest.fixture
 def report(capsys):
     def comparisons(limit_mib=None):
@@ -62,7 +67,9 @@ def sweep():
     measure("dp", 62, 1.1, 0.5)
     measure("dp", 70, 1.3, 0.2)
     measure("ilp", 10, 0.5, 0.5, gradient_check="mismatch")
+    measure("ilp", 15, 0.6, 0.2, gradient_check="inconclusive")
     measure("greedy", None, None, 0.5, status="failed", error="Boom", timed_against=None)
+    measure("greedy", 5, float("nan"), 0.2)
 
 
 @pytest.mark.usefixtures("sweep")
@@ -132,7 +139,34 @@ def test_a_prediction_is_shown_beside_measurements_but_never_beats_them(report):
         (True, False),
         (False, True),
     ]
-    assert found["winner"]["label"] == "peak 45.00 MiB"
+    assert found["winner"]["label"] == "torch.compile"
+
+
+def test_a_setting_that_missed_its_own_limit_is_named_but_never_wins(report):
+    measure("peak", 46, 1.1, peak_memory=45 * MIB, fits=True)
+    assert report(50)[0]["winner"] is None
+    measure("dp", 48, 1.3, 0.2)
+    (found,) = report(50)
+    assert found["winner"]["label"] == "dp 0.2"
+    assert "peak 45.00 MiB needs 46.00 MiB, but is left out" in found["reason"]
+
+
+def test_nothing_fits_that_is_over_the_limit_asked_for(capsys):
+    measure("peak", 40, 1.1, 0.2, fits=True)
+    measure("dp", 20, 1.1, 0.2, fits=True, gradient_check="inconclusive")
+    print_report(LOG, False, 30 * MIB)
+    peak, dp = (line.strip() for line in capsys.readouterr().out.splitlines() if "1.10" in line)
+    assert peak.endswith("over your limit")
+    assert dp.endswith("unproven gradients")
+
+
+def test_a_plan_that_tune_corrected_is_not_pasted_as_the_plan_that_missed(report):
+    for step_id, peak in (("first", 46), ("lower", 44)):
+        measure("peak", peak, 1.1, peak_memory=45 * MIB, fits=True, step_id=step_id)
+    code = report(45)[0]["code"]
+    assert "tune WORKLOAD --peak-memory 45MiB --solver 'peak'" in code
+    assert "plan_step" not in code
+    compile(code, "pasted", "exec")
 
 
 def test_a_step_that_misses_overrules_its_graphs_on_any_rank(report):
@@ -140,8 +174,7 @@ def test_a_step_that_misses_overrules_its_graphs_on_any_rank(report):
     plan("rank 0", 45, 0.1)
     plan("rank 1", 45, 0.1, rank=1)
     assert report()[0]["winner"]["label"] == "peak 45.00 MiB"
-    miss = {"step_id": "s", "fits": False, "graph_ids": ["rank 0"], "note": "Called twice."}
-    append(LOG, {"steps": [stamped(miss)]})
+    overrule("rank 0", "Called twice.")
     (found,) = report()
     assert (found["settings"][1]["fits"], found["settings"][1]["note"]) == (False, "Called twice.")
     assert found["winner"]["label"] == "peak 40.00 MiB"
@@ -155,8 +188,8 @@ def test_a_whole_step_is_one_setting_and_pastes_as_plan_step(report):
     assert (found["covers"], found["winner"]["peak_bytes"]) == ("step", 45 * MIB)
     assert 'compile_budget.plan_step(step, peak_memory="45MiB")' in found["code"]
     assert '"peak_memory"' not in found["code"]
-    append(LOG, {"steps": [stamped({"fits": False, "graph_ids": ["second"], "note": "Grew."})]})
-    assert report(50)[0]["winner"] is None
+    overrule("second", "Grew.")
+    assert report(200)[0]["winner"] is None  # nor plain compile, predicted for the smaller step
 
 
 def test_a_planner_failure_is_reported(capsys):
@@ -202,6 +235,23 @@ def test_bad_files_are_named_and_older_ones_load(capsys):
     assert "Winner: peak 0.2" in out
     for cause in ("junk.parquet is damaged", "newer.parquet has format 99", "has no run_id"):
         assert cause in errors
+
+
+@pytest.mark.parametrize(
+    ("column", "cells"),
+    [
+        ("note", pa.array([b"\xff"]).view(pa.string())),
+        ("created", pa.array([2**62], pa.timestamp("us", tz="UTC"))),
+        ("created", pa.nulls(1, pa.timestamp("us", tz="UTC"))),
+    ],
+)
+def test_damage_inside_a_column_is_named(capsys, column, cells):
+    plan(None, 45, 0.1, "steps", step_id="s")
+    (path,) = (LOG / "steps").iterdir()
+    rows = pq.read_table(path)
+    pq.write_table(rows.set_column(rows.column_names.index(column), column, cells), path)
+    print_report(LOG, False, None)
+    assert f"{path.name} is damaged" in capsys.readouterr().err
 
 
 def test_a_file_that_was_still_being_copied_is_read_once_whole():

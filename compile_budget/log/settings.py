@@ -45,7 +45,7 @@ class Setting:
     @property
     def is_sound(self) -> bool:
         """It ran, it did not fail the gradient check, and its figures can be trusted."""
-        has_figures = self.peak_bytes is not None and self.time_ratio is not None
+        has_figures = self.peak_bytes is not None and (self.time_ratio or 0) > 0  # and not NaN
         return self.status == "ok" and self.gradient_check not in _FAILED_CHECKS and has_figures
 
     def verdict(self, limit: int | None = None) -> str:
