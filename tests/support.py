@@ -57,7 +57,8 @@ def last_decisions():
 
 
 def warnings_in(caplog):
-    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+    ours = (record for record in caplog.records if record.name.startswith("compile_budget"))
+    return [record.getMessage() for record in ours if record.levelno >= logging.WARNING]
 
 
 def run(command, **environment):

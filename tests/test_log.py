@@ -21,7 +21,7 @@ from support import (
 from torch import nn
 
 from compile_budget import solve_knapsack
-from compile_budget.log.queries import read_table
+from compile_budget.log.reader import Log
 from compile_budget.log.schema import SCHEMAS, VERSION_KEY
 from compile_budget.log.writer import append
 
@@ -161,7 +161,9 @@ def test_concurrent_writers_that_get_killed_leave_whole_tables():
     Path("log/decisions/.killed-halfway.parquet").write_bytes(b"PAR1")
     assert rows >= 60_000
     assert len(table("decisions", "log")) % 2000 == 0
-    assert not read_table(Path("log"), "decisions").skipped
+    log = Log(Path("log"))
+    assert log.index("decisions")
+    assert not log.skipped()
 
 
 def test_damaged_and_newer_files_are_named_and_the_rest_loads(tmp_path):
@@ -169,9 +171,10 @@ def test_damaged_and_newer_files_are_named_and_the_rest_loads(tmp_path):
     (tmp_path / "graphs" / "broken.parquet").write_bytes(b"junk")
     newer = pa.table({"model": ["future"]}, metadata={VERSION_KEY: "99"})
     pq.write_table(newer, tmp_path / "graphs" / "newer.parquet")
-    result = read_table(tmp_path, "graphs")
-    assert result.rows["model"].tolist() == ["good"]
-    assert ["broken.parquet" in result.skipped[0], "Upgrade" in result.skipped[1]] == [True, True]
+    log = Log(tmp_path)
+    assert [row["model"] for row in log.rows("graphs")] == ["good"]
+    broken, newer = log.skipped()
+    assert ["broken.parquet" in broken, "Upgrade" in newer] == [True, True]
 
 
 def test_every_column_is_documented():

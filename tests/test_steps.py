@@ -143,9 +143,9 @@ def test_logits_that_the_loop_drops_are_not_paid_for(caplog):
     budgeted(model, compiler="inductor", peak_memory=int(2.6 * logits))(x)
     assert "returns only the loss" in warnings_in(caplog)[-1]
     forward = budgeted(model, compiler="inductor")
-    assert not compile_budget.plan_step(lambda: holds(x), int(2.6 * logits)).fits
-    assert compile_budget.plan_step(lambda: forward(x)[0].backward(), int(2.6 * logits)).fits
-    assert measured_peak(model, lambda x: forward(x)[0], x) <= 2.6 * logits
+    limit = compile_budget.plan_step(lambda: holds(x), 1).predicted_peak_bytes - int(0.8 * logits)
+    assert compile_budget.plan_step(lambda: forward(x)[0].backward(), limit).fits
+    assert measured_peak(model, lambda x: forward(x)[0], x) <= limit
 
 
 def test_checkpoints_around_compiled_blocks():

@@ -94,6 +94,7 @@ def test_a_step_with_several_graphs(per_block, caplog):
     wanted = results(model, model, x)
     tuned = compile_budget.tune((model, x), "620KiB", per_block=per_block, **QUICK)
     torch.testing.assert_close(model.blocks[0][0].weight.grad, wanted["blocks.0.0.weight"])
+    assert ("Compile each block" in command("report")[1]) == per_block
     torch.compiler.reset()
     if per_block:
         model.blocks = nn.ModuleList(map(bare, model.blocks))

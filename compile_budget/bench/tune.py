@@ -129,8 +129,9 @@ class _Trials:
             self._time([trial for trial in trials if trial.forward is not None])
         finally:
             workload, options = self._workload, self._request.options
+            shared = workload_columns(workload) | {"per_block": self._request.per_block or None}
             for trial in trials:
-                trial.row = logged(options, workload.name, trial.row | workload_columns(workload))
+                trial.row = logged(options, workload.name, trial.row | shared)
                 trial.forward = None
         return trials
 

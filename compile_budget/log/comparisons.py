@@ -21,7 +21,16 @@ from compile_budget.solvers import SOLVERS
 from compile_budget.units import format_bytes
 
 SOLVER_ORDER = (PLAIN, *(name for name in BASELINES if name != PLAIN), *SOLVERS)
-_CONDITIONS = ("model", "device", "shapes", "dtype", "compiler", "torch_version", "threads")
+_CONDITIONS = (
+    "model",
+    "device",
+    "shapes",
+    "dtype",
+    "compiler",
+    "torch_version",
+    "threads",
+    "per_block",
+)
 _TRACE = (
     *("model", "device", "compiler", "torch_version", "shapes"),
     *("flops", "plain_peak_bytes", "plain_saved_bytes", "graphs", "calls"),
@@ -39,6 +48,7 @@ class Comparison:
     compiler: str | None
     torch_version: str | None
     threads: int | None
+    per_block: bool | None
     covers: str  # "step", or "graph" for predictions that know of only one compiled graph
     timed_against: str = PLAIN
     settings: list[Setting] = field(default_factory=list)
@@ -68,6 +78,7 @@ class Comparison:
             self.shapes and f"inputs {self.shapes}",
             self.dtype,
             self.compiler and f"{self.compiler} compiler",
+            self.per_block and "block by block",
             plain_peak and f"plain peak {format_bytes(plain_peak)}",
             self.torch_version and f"torch {self.torch_version}",
             self.threads and f"{self.threads} thread{'s' if self.threads > 1 else ''}",

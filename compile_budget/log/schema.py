@@ -104,6 +104,7 @@ _COLUMNS = {
         "shapes": _TEXT,
         "dtype": _TEXT,
         "threads": _INT,
+        "per_block": _BOOL,
         "peak_bytes": _INT,
         "step_seconds": _FLOAT,
         "step_seconds_q1": _FLOAT,

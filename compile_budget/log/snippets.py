@@ -29,7 +29,12 @@ def _exact_size(size: int) -> str | int:
     return text if parse_bytes(text) == size else size
 
 
-def code_for(setting: Setting, compiler: str | None) -> str:
+def code_for(setting: Setting, compiler: str | None, per_block: bool | None = None) -> str:
+    each = "# Compile each block this way, not the whole model.\n" if per_block else ""
+    return each + _code(setting, compiler)
+
+
+def _code(setting: Setting, compiler: str | None) -> str:
     plain = 'model, backend="aot_eager"' if compiler == "eager" else "model"
     baselines = {
         EAGER: "# Run the model as it is, without torch.compile.",
