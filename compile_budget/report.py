@@ -92,7 +92,8 @@ def _as_json(comparison: Comparison, limit: int | None) -> dict[str, Any]:
         "target_bytes": choice.target_bytes,
         "winner": choice.winner and settings[choice.winner],
         "reason": choice.reason,
-        "code": choice.winner and code_for(choice.winner, comparison.compiler),
+        "code": choice.winner
+        and code_for(choice.winner, comparison.compiler, comparison.per_block),
     }
 
 
@@ -169,7 +170,7 @@ def _print_comparison(out: Console, comparison: Comparison, limit: int | None) -
     title = "Winner" if choice.winner.measured else "Predicted winner"
     verdict = _printable(f"{title}: {choice.winner.label}. {choice.reason}")
     out.out(f"\n{verdict}\n")
-    out.out(f"{code_for(choice.winner, comparison.compiler)}\n")
+    out.out(f"{code_for(choice.winner, comparison.compiler, comparison.per_block)}\n")
 
 
 def _winners(found: Sequence[Comparison], limit: int | None) -> Table:

@@ -99,7 +99,7 @@ def _show_choice(comparison: Comparison, choice: ranking.Choice) -> None:
     basis = "Measured" if winner.measured else "Predicted"
     left.metric(f"{basis} peak", format_bytes(winner.peak_bytes))
     right.metric(f"{basis} time ratio", f"{winner.time_ratio:.2f}")
-    st.code(code_for(winner, comparison.compiler), wrap_lines=True)
+    st.code(code_for(winner, comparison.compiler, comparison.per_block), wrap_lines=True)
     st.caption(
         "Times within noise count as a tie, which the lower peak wins."
         if winner.measured

@@ -1,35 +1,15 @@
-"""Whole tables, and the words for what a row asked for."""
+"""The words for what a row asked for."""
 
 from __future__ import annotations
 
 import shlex
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-import pyarrow as pa
 
-from compile_budget.log.reader import UnreadableFileError, files_of, read_file
-from compile_budget.log.schema import SCHEMAS
 from compile_budget.solvers import HIRSCHBERG
 from compile_budget.units import format_bytes
-
-
-@dataclass(frozen=True)
-class Table:
-    rows: pd.DataFrame
-    skipped: list[str]  # one sentence for each file that could not be read
-
-
-def read_table(log_dir: Path, table: str) -> Table:
-    parts, skipped = [SCHEMAS[table].empty_table()], []
-    for entry in files_of(log_dir, table):
-        try:
-            parts.append(read_file(entry.path, table))
-        except UnreadableFileError as error:
-            skipped.append(str(error))
-    return Table(pa.concat_tables(parts).to_pandas(), skipped)
 
 
 def limit_label(budget: Any, peak_memory: Any) -> str:
