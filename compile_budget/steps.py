@@ -22,11 +22,11 @@ from compile_budget.options import Options, checked
 from compile_budget.planning.footprint import Footprint, footprint_of, holding
 from compile_budget.planning.parts import Part, Signature, StepLimit
 from compile_budget.planning.simulator import Plan
-from compile_budget.planning.spread import Offer, spread
+from compile_budget.planning.spread import Offer, Stretches, spread
 from compile_budget.planning.stretches import Event, most_live, stretches_of
 
 logger = logging.getLogger(__name__)
-# A model -> the options that its graphs were compiled with, and the limit on its step.
+# A model -> the options that its graphs were compiled with, and how the limit on its step was spread.
 _planned: WeakIdKeyDictionary = WeakIdKeyDictionary()
 _NOTHING = Footprint(0, 0, 0)
 messages.show_by_default()
@@ -47,6 +47,8 @@ class Spread:
     limit: StepLimit
     row: Row
     digest: str  # equal for equal plans
+    # On the device with the highest peak.
+    stretches: Stretches
     footprints: Sequence[tuple[Signature, Footprint]]
 
 
@@ -65,10 +67,10 @@ def plan_step(step: Callable[[], Any], peak_memory: Any) -> StepPlan:
     options = [graph.options for graph in graphs]
     owners = [owner for graph in graphs for owner in graph.owners]
     earlier = [_planned[owner][1] for owner in owners if owner in _planned]
-    if any(_breaks(found, limit) for limit in earlier):
+    if any(_breaks(found, each) for each in earlier):
         logger.warning("%s: %s", graphs[0].name, messages.REPLACED)
     for owner in owners:
-        _planned[owner] = (options, found.limit)
+        _planned[owner] = (options, found)
 
     append(options[0].log_dir, {"steps": [found.row]})
     logger.info("%s", messages.step_summary(found.row))
@@ -83,15 +85,20 @@ def plan_step(step: Callable[[], Any], peak_memory: Any) -> StepPlan:
 def planned_limit(subject: Subject, options: Options) -> StepLimit | None:
     plans = [_planned[owner] for owner in subject.owners if owner in _planned]
     # Dynamo shares code between models of one class, so a twin's compile serves the planned one.
-    plans += [plan for plan in _planned.values() if plan[1].part_for(subject.signature)]
-    return next((limit for surveyed, limit in plans if options in surveyed), None)
+    plans += [plan for plan in _planned.values() if plan[1].limit.part_for(subject.signature)]
+    return next((found.limit for surveyed, found in plans if options in surveyed), None)
 
 
-def _breaks(found: Spread, earlier: StepLimit) -> bool:
-    """Whether the new plans outgrow an earlier step's rooms, though the limit is no higher."""
-    parts = [(earlier.part_for(signature), used) for signature, used in found.footprints]
-    is_over = any(part and not used.within(part.room) for part, used in parts)
-    return earlier.fits and found.limit.peak_memory <= earlier.peak_memory and is_over
+def _breaks(found: Spread, earlier: Spread) -> bool:
+    """Whether an earlier step would exceed its limit, and the new one, with the new plans."""
+    newer = {signature.structure: used for signature, used in found.footprints}
+    newer_exactly = dict(found.footprints)
+    footprints = [
+        newer_exactly.get(signature, newer.get(signature.structure, used))
+        for signature, used in earlier.footprints
+    ]
+    limit = max(found.limit.peak_memory, earlier.limit.peak_memory)
+    return earlier.limit.fits and earlier.stretches.peak(footprints) > limit
 
 
 def has_planned_steps() -> bool:
@@ -156,9 +163,10 @@ def spread_over(survey: Survey, limit: int, solver: str | None = None, margin: i
         for index in here:
             rooms[index] = allotted[index]
             plans[index] = menus[index].within(rooms[index], given[index])
-        peaks.append((stretches.peak(footprints(plans)), plain_peak, device))
+        taken = footprints(plans)
+        peaks.append((stretches.peak(taken), plain_peak, device, stretches, taken))
 
-    peak, plain_peak, device = max(peaks, key=lambda figures: figures[0])
+    peak, plain_peak, device, stretches, taken = max(peaks, key=lambda figures: figures[0])
     parts = [
         Part(
             graph.signature, rooms[index], given[index], most_live(survey.marks, index), graph.held
@@ -182,8 +190,8 @@ def spread_over(survey: Survey, limit: int, solver: str | None = None, margin: i
         "graphs": len(graphs),
         "calls": sum(graph.calls for graph in graphs),
     }
-    taken = [(g.signature, footprint_of(plans[i], given[i])) for i, g in enumerate(graphs)]
-    return Spread(step, row, " ".join(plan.digest for plan in plans), taken)
+    named = [(graph.signature, used) for graph, used in zip(graphs, taken, strict=True)]
+    return Spread(step, row, " ".join(plan.digest for plan in plans), stretches, named)
 
 
 def _one_for_each_signature(parts: Sequence[Part]) -> tuple[Part, ...]:

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from faults import FAULTS, WIDTH, UpdatesInput
@@ -139,7 +141,7 @@ def test_a_custom_op_is_never_rerun_and_its_unknown_cost_is_flagged(solver):
         ("snapshot_inputs", "updated_buffer", "after the forward overwrote it"),
     ],
 )
-def test_the_safety_check_stands_behind_each_guard(guard, fault, message, monkeypatch):
+def test_the_safety_check_stands_behind_each_guard(guard, fault, message, monkeypatch, caplog):
     monkeypatch.setattr(guards, guard, lambda *_: None)
-    with pytest.raises(Exception, match=message):
-        FAULTS[fault]("cpu", budget=0, solver="dp")
+    FAULTS[fault]("cpu", budget=0, solver="dp")
+    assert re.search(f"The planner failed.*{message}", caplog.text)

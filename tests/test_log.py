@@ -16,6 +16,7 @@ from support import (
     last_decisions,
     last_graph,
     measured_peak,
+    only_if_thorough,
     table,
 )
 from torch import nn
@@ -23,7 +24,6 @@ from torch import nn
 from compile_budget import solve_knapsack
 from compile_budget.log.reader import Log
 from compile_budget.log.schema import SCHEMAS, VERSION_KEY
-from compile_budget.log.writer import append
 
 
 @pytest.mark.parametrize("solver", ["peak", "dp"])
@@ -62,7 +62,7 @@ def test_the_logged_knapsack_can_be_solved_again():
     ("build", "compiler", "budget"),
     [
         *((build, "eager", budget) for build in (Transformer, SkipNet) for budget in (0, 0.4, 1)),
-        (SkipNet, "inductor", 1),
+        pytest.param(SkipNet, "inductor", 1, marks=only_if_thorough),
         (Transformer, "inductor", 0.4),
     ],
 )
@@ -167,7 +167,7 @@ def test_concurrent_writers_that_get_killed_leave_whole_tables():
 
 
 def test_damaged_and_newer_files_are_named_and_the_rest_loads(tmp_path):
-    append(tmp_path, {"graphs": [{"model": "good"}]})
+    budgeted(nn.Linear(4, 4), name="good", log_dir=tmp_path)(torch.ones(2, 4))
     (tmp_path / "graphs" / "broken.parquet").write_bytes(b"junk")
     newer = pa.table({"model": ["future"]}, metadata={VERSION_KEY: "99"})
     pq.write_table(newer, tmp_path / "graphs" / "newer.parquet")

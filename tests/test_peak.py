@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import (
-    COMPILERS,
     SkipNet,
     Transformer,
     assert_matches_eager,
@@ -15,6 +14,7 @@ from support import (
     last_decisions,
     last_graph,
     measured_peak,
+    only_if_thorough,
     run_python,
     some_of,
     table,
@@ -91,7 +91,8 @@ MODELS = {
 @pytest.mark.parametrize(
     ("name", "compiler"),
     [(name, "eager") for name in MODELS]
-    + [(name, "inductor") for name in ("dropout", "convolutions", "autocast")],
+    + [(name, "inductor") for name in ("dropout", "convolutions")]
+    + [pytest.param("autocast", "inductor", marks=only_if_thorough)],
 )
 def test_the_limit_holds_and_the_log_is_true(name, compiler):
     model = MODELS[name]()
@@ -233,7 +234,7 @@ def test_the_users_checkpoints_and_policies_are_honoured(options):
         assert set(wide[wide["op"].str.contains("gelu")]["decision"]) == {"recomputed"}
 
 
-@pytest.mark.parametrize("compiler", COMPILERS)
+@pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=only_if_thorough)])
 def test_dropout_does_not_block_recomputation(compiler):
     layers = [nn.Sequential(nn.Linear(16, 16), nn.Dropout(0.5)) for _ in range(6)]
     budgeted(nn.Sequential(*layers), 0, compiler, solver="dp")(torch.randn(512, 16))

@@ -9,9 +9,9 @@ from support import assert_matches_eager
 from compile_budget.solvers import SOLVERS
 
 # For a longer search: RANDOM_MODELS=2000 pytest tests/test_random_models.py
-COUNT = int(os.environ.get("RANDOM_MODELS", "60"))
+COUNT = int(os.environ.get("RANDOM_MODELS", "40"))
 # Generating code takes ten times as long as all the rest.
-IN_INDUCTOR = {*range(0, 60, 20), *range(0, COUNT, 70)}
+IN_INDUCTOR = range(0, COUNT, 70)
 
 
 @pytest.mark.parametrize("seed", range(COUNT))

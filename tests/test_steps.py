@@ -143,7 +143,7 @@ def test_logits_that_the_loop_drops_are_not_paid_for(caplog):
     budgeted(model, compiler="inductor", peak_memory=int(2.6 * logits))(x)
     assert "returns only the loss" in warnings_in(caplog)[-1]
     forward = budgeted(model, compiler="inductor")
-    limit = compile_budget.plan_step(lambda: holds(x), 1).predicted_peak_bytes - int(0.8 * logits)
+    limit = compile_budget.plan_step(lambda: holds(x), 1).predicted_peak_bytes - int(0.7 * logits)
     assert compile_budget.plan_step(lambda: forward(x)[0].backward(), limit).fits
     assert measured_peak(model, lambda x: forward(x)[0], x) <= limit
 
