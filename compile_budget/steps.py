@@ -26,7 +26,7 @@ from compile_budget.planning.spread import Offer, Stretches, spread
 from compile_budget.planning.stretches import Event, most_live, stretches_of
 
 logger = logging.getLogger(__name__)
-# A model -> the options that its graphs were compiled with, and how the limit on its step was spread.
+# A model -> the options that its graphs were compiled with, and its step's `Spread`.
 _planned: WeakIdKeyDictionary = WeakIdKeyDictionary()
 _NOTHING = Footprint(0, 0, 0)
 messages.show_by_default()
