@@ -22,6 +22,12 @@ def _overwrite_slice(_, a, b):
     return result
 
 
+def _add_noise(_, a, b):
+    # Numbers are drawn in memory order, which Inductor may change.
+    order = {"memory_format": torch.contiguous_format}
+    return a * torch.rand_like(a, **order) + torch.randn_like(b, **order)
+
+
 def _attend(_, a, b):
     return F.scaled_dot_product_attention(a[:, None], b[:, None], b[:, None])[:, 0]
 
@@ -53,7 +59,7 @@ STEPS = {
     "attention": _attend,
     "detach": lambda m, a, b: a * b.detach().tanh(),
     "dropout": lambda m, a, b: F.dropout(a, 0.3),
-    "noise": lambda m, a, b: a * torch.rand_like(a) + torch.randn_like(b),
+    "noise": _add_noise,
     "checkpoint": lambda m, a, b: checkpoint(m.region, a, use_reentrant=False),
 }
 

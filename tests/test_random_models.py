@@ -15,7 +15,7 @@ IN_INDUCTOR = range(0, COUNT, 70)
 
 
 @pytest.mark.parametrize("seed", range(COUNT))
-def test_matches_eager(seed):
+def test_matches_eager(seed, caplog):
     rng = random.Random(seed)
     options = {"solver": rng.choice([*SOLVERS, *["peak"] * 6])}
     options |= rng.choice([{"budget": b} for b in (0, 0, 0.2, 0.6, 1)] + [{"peak_memory": 1}])
@@ -23,4 +23,8 @@ def test_matches_eager(seed):
         options |= {"compiler": "inductor", "fallback_random": True}
     x = torch.randn(4, WIDTH, WIDTH, dtype=torch.float64, requires_grad=rng.random() < 0.5)
     model = RandomModel(seed).double()
-    assert_matches_eager(model, [x], 1e-6, dynamic=rng.random() < 0.1, log_dir=None, **options)
+    options |= {"dynamic": rng.random() < 0.1, "log_dir": None}
+    # Dynamo itself fails on a dynamic float that two checkpointed regions read.
+    with torch._dynamo.config.patch(specialize_float=True):
+        assert_matches_eager(model, [x], 1e-6, **options)
+    assert "The planner failed" not in caplog.text
