@@ -8,6 +8,7 @@ import torch
 from torch import fx
 from torch._inductor.graph import GraphLowering
 
+from compile_budget.aot.fences import FENCED_SETTINGS
 from compile_budget.aot.guards import base_of, must_recompute
 from compile_budget.aot.hazards import Hazard, hazard_of
 from compile_budget.aot.opcosts import SCATTERS, cost_of, op_name
@@ -30,7 +31,10 @@ class OpDescriber:
     ) -> None:
         self._layouts, self._value_of, self._fuses = layouts, value_of, fuses
         self.rates = costs.CPU if device.type == "cpu" else costs.ACCELERATOR
-        self.channels_last = fuses and GraphLowering.decide_layout_opt(module, is_inference=False)
+        may_change_layouts = fuses and FENCED_SETTINGS.get("layout_optimization", True)
+        self.channels_last = may_change_layouts and GraphLowering.decide_layout_opt(
+            module, is_inference=False
+        )
         self.unknown_costs: set[fx.Node] = set()
         self.untried: set[str] = set()  # kernels whose scratch memory is not known
         # The part of a kernel's workspace that Inductor allocates, and so counts itself.

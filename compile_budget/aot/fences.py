@@ -26,6 +26,9 @@ fx.node.has_side_effect(FENCE)
 
 # A reused buffer stays allocated between its two lives.
 FENCED_SETTINGS = {"reorder_for_peak_memory": False, "allow_buffer_reuse": False}
+# Older Inductor hands a convolution's backward mixed layouts, and the kernel then copies unseen.
+if torch.__version__ < "2.13":
+    FENCED_SETTINGS["layout_optimization"] = False
 
 
 @dataclass

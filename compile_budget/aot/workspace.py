@@ -7,7 +7,7 @@ made-up inputs and watched. Only sizes are read from that run, never times.
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -25,8 +25,6 @@ from compile_budget.aot.sizes import Layout, Layouts, allocated_bytes, tensors_i
 
 logger = logging.getLogger(__name__)
 _MOST_TRIAL_BYTES = psutil.virtual_memory().total // 3
-# Older Inductor may leave some inputs of a convolution's backward in their traced layout.
-_MIXES_LAYOUTS = torch.__version__ < "2.13"
 _measured: dict[str, int | None] = {}
 # Zeros are valid inputs for these too, and their scratch does not depend on the values.
 _ALSO_SAFE = (
@@ -59,22 +57,11 @@ def workspace_of(node: fx.Node, layouts: Layouts, convs_are_channels_last: bool)
     # A declared maximum size can be more than the machine has.
     if sum(x.bytes for x in (*inputs, *outputs) if x.device.type == "cpu") > _MOST_TRIAL_BYTES:
         return None
-    if not (convs_are_channels_last and "convolution" in op_name(node)):
-        return _workspace(node, layouts, converted=())
-    sources = node.all_input_nodes
-    may_mix = _MIXES_LAYOUTS and op_name(node) == "convolution_backward"
-    mixes = (sources, sources[1:], sources[2:], ()) if may_mix else (sources,)
-    trials = [_workspace(node, layouts, converted) for converted in mixes]
-    return max((size for size in trials if size is not None), default=None)
-
-
-def _workspace(node: fx.Node, layouts: Layouts, converted: Collection[fx.Node]) -> int | None:
-    """`converted` are the inputs that arrive channels-last."""
-    outputs = tensors_in(layouts[node])
+    to_channels_last = convs_are_channels_last and "convolution" in op_name(node)
 
     def describe(source: fx.Node) -> Any:
         described = layouts[source]
-        is_converted = source in converted and isinstance(described, Layout)
+        is_converted = to_channels_last and isinstance(described, Layout)
         return _Tensor(channels_last(described) if is_converted else described)
 
     args, kwargs = fx.map_arg((node.args, node.kwargs), describe)
