@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 import re
 from typing import Any
 
 from compile_budget.errors import UsageError
-from compile_budget.options import LIMITS, NAMES, checked, number_or_text
+from compile_budget.options import LIMITS, NAMES, checked, nearest_name, number_or_text
 
 PREFIX = "COMPILE_BUDGET_"
 _VARIABLES = {PREFIX + name.upper(): name for name in NAMES}
@@ -42,7 +41,6 @@ def _value(name: str, text: str) -> Any:
 
 
 def _unknown(variable: str) -> str:
-    ending = variable.removeprefix(PREFIX).lower()
-    nearest = difflib.get_close_matches(ending, NAMES, n=1) or [n for n in NAMES if ending in n]
-    hint = f" Did you mean {PREFIX}{nearest[0].upper()}?" if nearest else ""
+    nearest = nearest_name(variable.removeprefix(PREFIX).lower(), NAMES)
+    hint = f" Did you mean {PREFIX}{nearest.upper()}?" if nearest else ""
     return f"Unknown variable {variable}.{hint} Valid ones: {', '.join(_VARIABLES)}."

@@ -73,26 +73,32 @@ def _asked(graph: Row) -> str:
     return f"activation_memory_budget {graph['activation_memory_budget']:g}"
 
 
+def extra_time_share(plan: Row) -> float:
+    """Of a graph or a step, against plain compile's estimated time."""
+    extra = plan["recompute_seconds"]
+    return float(extra / ((plan["estimated_seconds"] - extra) or 1))
+
+
+def _peaks(plan: Row) -> str:
+    return (
+        f"predicted peak {format_bytes(plan['predicted_peak_bytes'])} "
+        f"(unbudgeted {format_bytes(plan['plain_peak_bytes'])})"
+    )
+
+
 def summary(graph: Row) -> str:
-    extra = graph["recompute_seconds"]
-    share = extra / ((graph["estimated_seconds"] - extra) or 1)
     return (
         f"{graph['model']}: solver {graph['solver']}, {_asked(graph)}: "
-        f"saves {format_bytes(graph['saved_bytes'])}, "
-        f"predicted peak {format_bytes(graph['predicted_peak_bytes'])} "
-        f"(unbudgeted {format_bytes(graph['plain_peak_bytes'])}), "
-        f"estimated extra time {extra * 1e3:.1f} ms ({share:.0%})"
+        f"saves {format_bytes(graph['saved_bytes'])}, {_peaks(graph)}, estimated extra time "
+        f"{graph['recompute_seconds'] * 1e3:.1f} ms ({extra_time_share(graph):.0%})"
     )
 
 
 def step_summary(step: Row) -> str:
-    extra = step["recompute_seconds"]
     return (
         f"{step['model']}: whole step of {step['calls']} call(s) to {step['graphs']} graph(s), "
-        f"peak_memory {format_bytes(step['peak_memory'])}: "
-        f"predicted peak {format_bytes(step['predicted_peak_bytes'])} "
-        f"(unbudgeted {format_bytes(step['plain_peak_bytes'])}), "
-        f"estimated extra time {extra / ((step['estimated_seconds'] - extra) or 1):.0%}"
+        f"peak_memory {format_bytes(step['peak_memory'])}: {_peaks(step)}, "
+        f"estimated extra time {extra_time_share(step):.0%}"
     )
 
 

@@ -157,13 +157,18 @@ def resolve(
     return Options(**settings, inductor=inductor)
 
 
-def nearest_hint(key: str, names: Collection[str], others: Collection[str] = ()) -> str:
+def nearest_name(key: str, names: Collection[str], others: Collection[str] = ()) -> str | None:
     nearest = (
         difflib.get_close_matches(key.lower(), names, n=1)
         or [name for name in names if key in name]
         or difflib.get_close_matches(key, others, n=1)
     )
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return nearest[0] if nearest else None
+
+
+def nearest_hint(key: str, names: Collection[str], others: Collection[str] = ()) -> str:
+    nearest = nearest_name(key, names, others)
+    return f" Did you mean {nearest!r}?" if nearest else ""
 
 
 def _unknown_key(key: str, inductor_keys: Collection[str]) -> str:

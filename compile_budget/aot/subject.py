@@ -66,10 +66,11 @@ def models_in_graph() -> list[nn.Module]:
     """The running models, and then those that the traced code reached, such as from a lambda."""
     tracer = getattr(tls, "current_tx", None)
     seen = tracer.output.side_effects.keepalive if tracer else ()
-    models = [*running_models(), *(_unwrapped(x) for x in seen if issubclass(type(x), nn.Module))]
+    running = running_models()
+    models = [*running, *(_unwrapped(x) for x in seen if issubclass(type(x), nn.Module))]
     inner = {id(child) for model in models for child in model.children()}
     roots = (model for model in models if id(model) not in inner)
-    return list({id(model): model for model in (*running_models(), *roots)}.values())
+    return list({id(model): model for model in (*running, *roots)}.values())
 
 
 def subject_of(module: fx.GraphModule, inputs: Sequence[Any]) -> Subject:

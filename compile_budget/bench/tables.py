@@ -12,9 +12,9 @@ from rich.text import Text
 from compile_budget.bench.rows import label_of
 from compile_budget.bench.tune import Search
 from compile_budget.bench.workloads import Workload
-from compile_budget.log.queries import limit_label
+from compile_budget.log.queries import limit_label, short_name
 from compile_budget.log.schema import PLAIN, Row
-from compile_budget.solvers import HIRSCHBERG
+from compile_budget.messages import extra_time_share
 from compile_budget.units import MIB, format_bytes
 
 _HEADINGS = ("peak\nMiB", "vs\nplain", "predicted\nMiB", "step\nms", "time vs plain\n(quartiles)")
@@ -45,10 +45,6 @@ def _mib(size: int | None) -> str:
     return "" if size is None else f"{size / MIB:.1f}"
 
 
-def _short(label: str) -> str:
-    return label.replace(HIRSCHBERG, "hirschberg")
-
-
 def print_measurements(out: Console, model: str, rows: Sequence[Row]) -> None:
     if rows:
         out.print(_measurement_table(model, rows))
@@ -60,12 +56,10 @@ def print_measurements(out: Console, model: str, rows: Sequence[Row]) -> None:
 def print_search(out: Console, workload: Workload, found: Search) -> None:
     table = _table("Simulated", "solver", "predicted\npeak, MiB", "estimated\nextra time", "fits")
     for row in (spread.row for spread in found.simulated):
-        extra = row["recompute_seconds"] / (
-            row["estimated_seconds"] - row["recompute_seconds"] or 1
-        )
+        extra = extra_time_share(row)
         fits = "yes" if row["fits"] else "no"
         table.add_row(
-            _short(row["solver"]), _mib(row["predicted_peak_bytes"]), f"{extra:.1%}", fits
+            short_name(row["solver"]), _mib(row["predicted_peak_bytes"]), f"{extra:.1%}", fits
         )
     out.print(table)
     print_measurements(out, f"Measured: {workload.name}", [trial.row for trial in found.trials])
@@ -99,7 +93,7 @@ def _measurement_table(model: str, rows: Sequence[Row]) -> Table:
     plain_peak = next((row.get("peak_bytes") for row in rows if row["solver"] == PLAIN), None)
     for row in rows:
         limit = limit_label(row.get("activation_memory_budget"), row.get("peak_memory"))
-        cells = [_short(f"{row['solver']} {limit}")]
+        cells = [short_name(f"{row['solver']} {limit}")]
         if row["status"] == "ok":
             ratio = "{time_ratio:.2f} ({time_ratio_q1:.2f}-{time_ratio_q3:.2f})".format_map(row)
             cells += [
@@ -121,7 +115,7 @@ def _note(row: Row) -> str:
     if row.get("fits") is False:
         notes.append("does not fit")
     if row.get("same_plan_as"):
-        notes.append(f"= {_short(row['same_plan_as'])}")
+        notes.append(f"= {short_name(row['same_plan_as'])}")
     if row.get("timed_against", PLAIN) != PLAIN:
-        notes.append(f"timed against {_short(row['timed_against'])}")
+        notes.append(f"timed against {short_name(row['timed_against'])}")
     return "; ".join(notes)

@@ -93,13 +93,11 @@ class PeakMenu:
         return [self.plain, *self._frontier.ladder(), *lowered]
 
     def within(self, room: Footprint, given: int) -> Plan:
-        if footprint_of(self.plain, given).within(room):
+        needs = footprint_of(self.plain, given)
+        if needs.within(room):
             return self.plain
         # Room beyond plain compile's needs would only make the search's steps coarser.
-        needs = footprint_of(self.plain, given)
-        kept, forward, backward = (
-            min(pair) for pair in zip(room, [2 * max(needs)] * 3, strict=True)
-        )
+        kept, forward, backward = (min(size, 2 * max(needs)) for size in room)
         top = max(kept, forward, backward)
 
         def shift(plan: Plan) -> Bytes:
