@@ -12,12 +12,13 @@ from torch import fx, nn
 from compile_budget import messages
 from compile_budget.aot import ranks
 from compile_budget.aot.attempts import compile_until_it_fits
-from compile_budget.aot.choose import Choice, Goal
+from compile_budget.aot.choice import Choice, Goal
 from compile_budget.aot.compilers import Compiled, inductor_option_names, torch_budget
 from compile_budget.aot.dynamo import settled
+from compile_budget.aot.outcome import Outcome
 from compile_budget.aot.overwrites import guarded
 from compile_budget.aot.partition import Partitioner
-from compile_budget.aot.records import Record, failure_record, record_of
+from compile_budget.aot.records import Record, failure_record, record_of, tables_of
 from compile_budget.aot.signature import batch_shapes, batch_sizes, fingerprint_of
 from compile_budget.aot.sizes import planned_sizes
 from compile_budget.aot.subject import Subject, models_in_graph, subject_of
@@ -94,15 +95,15 @@ class Backend:
         unlimited = replace(options, activation_memory_budget=None, peak_memory=LARGEST_LIMIT)
         goal = Goal(is_lean=True, menus=survey.solvers or [options.solver])
         partitioner = Partitioner(unlimited, subject.names, goal, (), subject.exposed_buffers)
-        compiled, partitioner = compile_until_it_fits(module, inputs, partitioner)
-        if not partitioner.choices:
+        compiled, partitioner, outcome, _ = compile_until_it_fits(module, inputs, partitioner)
+        if outcome is None:
             return compiled  # If the planner failed, its memory counts as the step's own.
         (choice,) = partitioner.choices
         if any(size.node.hint < most for size, most in subject.declared_sizes):
             logger.warning("%s: %s", name, messages.BELOW_DECLARED)
         step_name, sizes = options.name or subject.step_name, batch_sizes(module)
         graph = Surveyed(step_name, options, subject.signature, subject.owners, sizes, choice)
-        return survey.observed(_guarded(compiled, choice, name), graph)
+        return survey.observed(_guarded(compiled, outcome, name), graph)
 
     def _compile(
         self, module: fx.GraphModule, inputs: Sequence[Any], subject: Subject, task: Task
@@ -111,32 +112,31 @@ class Backend:
         first = Partitioner(
             options, subject.names, task.goal, self.alternatives, subject.exposed_buffers
         )
-        compiled, partitioner = compile_until_it_fits(module, inputs, first)
-        if not (partitioner.choices or partitioner.failure):
+        compiled, partitioner, outcome, _ = compile_until_it_fits(module, inputs, first)
+        if not (outcome or partitioner.failure):
             return compiled
         context: dict[str, Any] = {"shapes": batch_shapes(module), "planned_for": task.planned_for}
         context |= {"run_id": ranks.run_id(), "step_id": task.step_id, "note": task.doubt}
         self._keep_alternatives(first, subject, context)
-        if partitioner.failure:
-            note = messages.planner_failed(partitioner.failure)
+        if outcome is None:
+            note = messages.planner_failed(str(partitioner.failure))
             self.records.append(failure_record(options, subject, inputs, context | {"note": note}))
             append(options.log_dir, self.records[-1])
             complain(options, name, note)
             return compiled
 
-        (choice,) = partitioner.choices
-        record = record_of(choice, subject, context)
+        record = record_of(outcome.tables, name, context)
         self.records.append(record)
         warn_of_unmatched_patterns(options, subject, record)
-        publish(record, options, is_missed=not choice.fits and task.step_fits)
+        publish(record, options, is_missed=not outcome.fits and task.step_fits)
         doubt = task.doubt if task.step_fits else None
         if doubt and (is_news(subject.owners, (options, doubt)) or options.on_miss == "error"):
             complain(options, name, doubt)
-        compiled = _guarded(compiled, choice, name)
+        compiled = _guarded(compiled, outcome, name)
         if options.peak_memory is None and not has_planned_steps():
             return compiled
-        warn_of_blind_spots(name, choice, task)
-        promise, part = Promise(name, options, choice.translation.device), task.goal.part
+        warn_of_blind_spots(name, outcome, task)
+        promise, part = Promise(name, options, outcome.device), task.goal.part
         watch = Watch(
             graph_id=record["graphs"][0]["graph_id"],
             is_limited=options.peak_memory is not None,
@@ -155,15 +155,17 @@ class Backend:
     ) -> None:
         self.solving_periods += partitioner.periods
         context = {**context, "note": messages.SEVERAL if subject.is_part else None}
+
+        def logged(choice: Choice) -> Record:
+            name = choice.options.name or subject.name
+            return record_of(tables_of(choice, subject.names), name, context)
+
         for choices in partitioner.alternative_choices if partitioner.alternatives else ():
             self.alternative_records.append(
-                [
-                    choice if isinstance(choice, Exception) else record_of(choice, subject, context)
-                    for choice in choices
-                ]
+                [choice if isinstance(choice, Exception) else logged(choice) for choice in choices]
             )
 
 
-def _guarded(compiled: Compiled, choice: Choice, name: str) -> Compiled:
-    saved = choice.saved_outputs
+def _guarded(compiled: Compiled, outcome: Outcome, name: str) -> Compiled:
+    saved = outcome.saved_outputs
     return guarded(compiled, saved, name) if saved else compiled

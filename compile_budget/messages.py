@@ -87,10 +87,11 @@ def _peaks(plan: Row) -> str:
 
 
 def summary(graph: Row) -> str:
+    chunks = f", loss in {graph['loss_chunks']} chunks" if graph["loss_chunks"] > 1 else ""
     return (
         f"{graph['model']}: solver {graph['solver']}, {_asked(graph)}: "
         f"saves {format_bytes(graph['saved_bytes'])}, {_peaks(graph)}, estimated extra time "
-        f"{graph['recompute_seconds'] * 1e3:.1f} ms ({extra_time_share(graph):.0%})"
+        f"{graph['recompute_seconds'] * 1e3:.1f} ms ({extra_time_share(graph):.0%}){chunks}"
     )
 
 
@@ -150,7 +151,8 @@ def unknown_scratch(ops: Sequence[str]) -> str:
 def returns_more_than_a_loss(size: int) -> str:
     return (
         f"Outputs other than the loss take {format_bytes(size)}, and as much again for their "
-        "gradients. To spare both, compile a function that returns only the loss."
+        "gradients. To spare both, compile a function that returns only the loss. If your loop "
+        f"drops them before backward, {_PLAN_STEP} sees that and spares one."
     )
 
 

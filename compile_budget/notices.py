@@ -6,10 +6,9 @@ import logging
 from collections.abc import Iterator
 
 from compile_budget import messages
-from compile_budget.aot.choose import Choice
 from compile_budget.aot.guards import matches
+from compile_budget.aot.outcome import Outcome
 from compile_budget.aot.records import Record
-from compile_budget.aot.sizes import has_guessed_sizes
 from compile_budget.aot.subject import Subject
 from compile_budget.errors import BudgetError
 from compile_budget.log.writer import append
@@ -19,23 +18,23 @@ from compile_budget.tasks import Task
 logger = logging.getLogger(__name__)
 
 
-def warn_of_blind_spots(name: str, choice: Choice, task: Task) -> None:
-    for warning in _blind_spots(choice, task) if task.options.peak_memory else ():
+def warn_of_blind_spots(name: str, outcome: Outcome, task: Task) -> None:
+    for warning in _blind_spots(outcome, task) if task.options.peak_memory else ():
         logger.warning("%s: %s", name, warning)
 
 
-def _blind_spots(choice: Choice, task: Task) -> Iterator[str]:
+def _blind_spots(outcome: Outcome, task: Task) -> Iterator[str]:
     if task.news:
         yield task.news
-    if task.step_id is None and 0 < choice.excess <= 2 * choice.bytes_beside_the_loss:
-        yield messages.returns_more_than_a_loss(choice.bytes_beside_the_loss)
-    if has_guessed_sizes(choice.translation.joint.module.graph):
+    if task.step_id is None and 0 < outcome.excess <= 2 * outcome.bytes_beside_the_loss:
+        yield messages.returns_more_than_a_loss(outcome.bytes_beside_the_loss)
+    if outcome.has_guessed_sizes:
         yield messages.GUESSED_SIZE
     # Under a limit on the whole step, these two were measured.
-    if task.step_id is None and (untried := choice.translation.describer.untried):
-        yield messages.unknown_scratch(sorted(untried))
-    if task.step_id is None and not (task.doubt or choice.leaves_room_for_a_loss):
-        yield messages.no_room_for_a_loss(choice.loss_bytes)
+    if task.step_id is None and outcome.untried_kernels:
+        yield messages.unknown_scratch(outcome.untried_kernels)
+    if task.step_id is None and outcome.missing_room_for_a_loss and not task.doubt:
+        yield messages.no_room_for_a_loss(outcome.missing_room_for_a_loss)
 
 
 def publish(record: Record, options: Options, is_missed: bool) -> None:

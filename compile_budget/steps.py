@@ -134,8 +134,7 @@ def spread_over(survey: Survey, limit: int, solver: str | None = None, margin: i
     """Each device gets the limit. `margin` is how far under it to plan."""
     graphs = survey.graphs
     menus = [
-        graph.choice.menus[solver or graph.options.solver].holding(graph.held_values)
-        for graph in graphs
+        graph.choice.menus[solver or graph.options.solver].holding(graph.held) for graph in graphs
     ]
     given = [min(graph.given, default=0) for graph in graphs]
     plans = [menu.plain for menu in menus]
@@ -150,7 +149,7 @@ def spread_over(survey: Survey, limit: int, solver: str | None = None, margin: i
                 for index, plan in enumerate(chosen)
             ]
 
-        used = footprints([holding([graph.choice.plan], graph.held_values)[0] for graph in graphs])
+        used = footprints([holding([graph.choice.plan], graph.held)[0] for graph in graphs])
         stretches = stretches_of(survey.marks, survey.readings[device], used)
         offers = [[Offer(_NOTHING, 0.0)] for _ in graphs]
         for index in here:

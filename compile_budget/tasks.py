@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from compile_budget import messages
-from compile_budget.aot.choose import Goal
+from compile_budget.aot.choice import Goal
 from compile_budget.aot.signature import batch_sizes, paired, symbols_in
 from compile_budget.aot.subject import Subject
 from compile_budget.options import Options

@@ -44,15 +44,14 @@ def torch_budget() -> float:
 def compile_graph(
     module: fx.GraphModule, inputs: Sequence[Any], partitioner: Partitioner
 ) -> Compiled:
-    # A hit in AOTAutograd's cache would skip the partitioner. Inductor's own cache still works.
+    if partitioner.options.compiler == "inductor":
+        return _InductorRun(partitioner).compile(module, inputs)
+    backend = aot_autograd(
+        fw_compiler=_without_code_generation,
+        partition_fn=partitioner,
+        keep_inference_input_mutations=True,
+    )
     with aot_config.patch(enable_autograd_cache=False):
-        if partitioner.options.compiler == "inductor":
-            return _InductorRun(partitioner).compile(module, inputs)
-        backend = aot_autograd(
-            fw_compiler=_without_code_generation,
-            partition_fn=partitioner,
-            keep_inference_input_mutations=True,
-        )
         return backend(module, inputs)
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 from torch._inductor.graph import GraphLowering
 
+from compile_budget.aot.accumulation import ACCUMULATES_KEY
 from compile_budget.aot.fences import FENCED_SETTINGS
 from compile_budget.aot.guards import base_of, must_recompute
 from compile_budget.aot.hazards import Hazard, hazard_of
@@ -38,7 +39,7 @@ class OpDescriber:
         self.unknown_costs: set[fx.Node] = set()
         self.untried: set[str] = set()  # kernels whose scratch memory is not known
         # The part of a kernel's workspace that Inductor allocates, and so counts itself.
-        self.layout_copies: dict[fx.Node | None, int] = {}
+        self.counted_by_inductor: dict[fx.Node | None, int] = {}
 
     def describe(
         self, node: fx.Node, reads: tuple[int, ...], writes: tuple[int, ...], written_bytes: int
@@ -71,9 +72,13 @@ class OpDescriber:
             if hazard is not Hazard.EFFECT:
                 # Results that nothing reads are still allocated.
                 workspace += sum(map(allocated_bytes, tensors_in(result))) - written_bytes
+            if ACCUMULATES_KEY in node.meta:
+                # Its result takes the place of the total that it read.
+                self.counted_by_inductor[node] = -written_bytes
+                workspace -= written_bytes
             if self.channels_last and "convolution" in op_name(node):
                 copies = sum(x.bytes for x in resident if x.order != channels_last(x).order)
-                self.layout_copies[node] = copies
+                self.counted_by_inductor[node] = copies
                 workspace += copies
                 staging = copies + sum(map(self._reshaped_bytes, node.all_input_nodes))
         elif isinstance(result, Layout):

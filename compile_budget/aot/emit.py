@@ -8,6 +8,7 @@ from typing import Any
 from torch import fx
 from torch.fx._lazy_graph_module import _make_graph_module
 
+from compile_budget.aot.accumulation import ACCUMULATES_KEY, ADD_PRODUCT
 from compile_budget.aot.fences import FENCE
 from compile_budget.aot.joint import Modules
 from compile_budget.aot.safety import ORIGIN_KEY
@@ -126,6 +127,7 @@ class _Writer:
         run = self.runs[node.name]
         self.runs[node.name] += 1
         name = f"{node.name}_run{run}" if run else node.name
-        copy = self.graph.create_node(node.op, node.target, args, kwargs, name, node.type)
+        target = ADD_PRODUCT if ACCUMULATES_KEY in node.meta else node.target
+        copy = self.graph.create_node(node.op, target, args, kwargs, name, node.type)
         copy.meta = {**node.meta, ORIGIN_KEY: node.name}
         return copy

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import threading
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -29,6 +30,7 @@ class Joint:
     info: Any
     forward_output_count: int
     region_budget: float | None
+    prepared_like: Callable[[fx.GraphModule], Any]  # `prepare`, for a rewritten copy
 
     def cut(self, bans: int, may_recompute: Collection[fx.Node] = ()) -> tuple[list[fx.Node], Any]:
         """PyTorch's minimum cut: the nodes to save, and those it would not recompute.
@@ -134,7 +136,9 @@ def prepare(module: fx.GraphModule, inputs: Any, **kwargs: Any) -> Joint | Modul
             return partitioners.min_cut_rematerialization_partition(module, inputs, **kwargs)
     except _ReadyToChoose as ready:
         info, budget = ready.args
-    return Joint(module, info, kwargs["num_fwd_outputs"], None if budget == unset else budget)
+    again = functools.partial(prepare, inputs=inputs, **kwargs)
+    region_budget = None if budget == unset else budget
+    return Joint(module, info, kwargs["num_fwd_outputs"], region_budget, again)
 
 
 def _scipy_minimum_cut(network: Any, source: str, sink: str) -> Any:

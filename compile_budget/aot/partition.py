@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +12,8 @@ from typing import Any
 from torch import fx
 
 from compile_budget.aot import guards
-from compile_budget.aot.choose import Choice, Chooser, Goal
+from compile_budget.aot.choice import Choice, Goal
+from compile_budget.aot.choose import Chooser, Form
 from compile_budget.aot.emit import emit
 from compile_budget.aot.hazards import is_tagged_random
 from compile_budget.aot.joint import Joint, Modules, prepare
@@ -25,7 +25,10 @@ from compile_budget.errors import UnsafePartitionError
 from compile_budget.options import Options
 from compile_budget.planning.graph import Policy
 
-logger = logging.getLogger(__name__)
+_NESTED_REGION = (
+    "The budget does not reach inside a nested_compile_region: it saves what plain compile "
+    "saves, and its temporaries are not counted. Remove the decorator to have it planned."
+)
 
 
 @dataclass
@@ -40,13 +43,15 @@ class Partitioner:
     exposed_buffers: Sequence[int] = ()
     failure: str | None = None  # why an earlier attempt failed; this one then plans nothing
     has_run: bool = field(default=False, init=False)
+    warnings: list[str] = field(default_factory=list, init=False)
     periods: list[tuple[float, float]] = field(default_factory=list, init=False)  # of solving
     choices: list[Choice] = field(default_factory=list, init=False)
     alternative_choices: list[list[Choice | Exception]] = field(default_factory=list, init=False)
 
     def __call__(self, module: fx.GraphModule, inputs: Any, **kwargs: Any) -> Modules:
         if "desc" not in module.graph.output_node().meta:
-            return _partition_nested_region(module, inputs, **kwargs)
+            self.warnings.append(_NESTED_REGION)
+            return _without_a_plan(module, inputs, (), **kwargs)
         with _without_garbage_collection():
             return self._partition(module, inputs, **kwargs)
 
@@ -66,6 +71,11 @@ class Partitioner:
         if not isinstance(joint, Joint):
             return joint
 
+        if joint.region_budget is not None and options.peak_memory is not None:
+            self.warnings.append(
+                "peak_memory overrides the model's region_activation_memory_budget of "
+                f"{joint.region_budget}."
+            )
         start = time.perf_counter()
         with real_tensors():
             chooser = Chooser(joint, fuses=options.compiler == "inductor")
@@ -75,21 +85,13 @@ class Partitioner:
         self.choices.append(choice)
 
         if choice.options.activation_memory_budget == 1:
-            modules = _as_plain_compile(chooser, overwritten)
+            modules = _as_plain_compile(chooser.traced, overwritten, self.warnings)
             if modules is not None:
                 return modules
-        choice.fenced = chooser.translation.fuses
-        forward, backward = emit(chooser.translation, choice.plan)
+        choice.fenced = choice.translation.fuses
+        forward, backward = emit(choice.translation, choice.plan)
         check_partition(forward.graph, backward.graph, overwritten)
         return forward, backward
-
-
-def _partition_nested_region(module: fx.GraphModule, inputs: Any, **kwargs: Any) -> Modules:
-    logger.warning(
-        "The budget does not reach inside a nested_compile_region: it saves what plain compile "
-        "saves, and its temporaries are not counted. Remove the decorator to have it planned."
-    )
-    return _without_a_plan(module, inputs, (), **kwargs)
 
 
 def _without_a_plan(
@@ -117,39 +119,36 @@ def _as_pytorch_would(joint: Joint, saved: Sequence[fx.Node]) -> Modules:
 
 def _with_region_budget(options: Options, joint: Joint) -> Options:
     """A budget that the model's own code sets overrides a share, as it does in PyTorch."""
-    if joint.region_budget is None:
+    if joint.region_budget is None or options.peak_memory is not None:
         return options
-    if options.peak_memory is None:
-        return replace(options, activation_memory_budget=joint.region_budget)
-    logger.warning(
-        "peak_memory overrides the model's region_activation_memory_budget of %s.",
-        joint.region_budget,
-    )
-    return options
+    return replace(options, activation_memory_budget=joint.region_budget)
 
 
 def _attempt(chooser: Chooser, options: Options) -> Choice | Exception:
+    joint = chooser.traced.translation.joint
     try:
-        choice = chooser.choose(_with_region_budget(options, chooser.translation.joint), Goal())
+        choice = chooser.choose(_with_region_budget(options, joint), Goal())
     except Exception as error:  # It belongs to that setting, not to the one being compiled.
         return error
-    choice.fenced = chooser.translation.fuses and choice.options.activation_memory_budget != 1
+    choice.fenced = choice.translation.fuses and choice.options.activation_memory_budget != 1
     return choice
 
 
-def _as_plain_compile(chooser: Chooser, overwritten: Sequence[str]) -> Modules | None:
+def _as_plain_compile(
+    form: Form, overwritten: Sequence[str], warnings: list[str]
+) -> Modules | None:
     """PyTorch's own forward and backward, if they are safe and save what the plan says."""
-    translation = chooser.translation
+    translation = form.translation
     graph = translation.graph
     constants = {value for value, policy in enumerate(graph.policies) if policy is Policy.INLINE}
-    saved = [node for node in chooser.plain_nodes if not translation.storages([node]) & constants]
-    if any(graph.sizes[value] for value in chooser.plain.saved ^ translation.storages(saved)):
+    saved = [node for node in form.plain_nodes if not translation.storages([node]) & constants]
+    if any(graph.sizes[value] for value in form.plain.saved ^ translation.storages(saved)):
         return None
     forward, backward = _as_pytorch_would(translation.joint, saved)
     try:
         check_partition(forward.graph, backward.graph, overwritten)
     except UnsafePartitionError as error:
-        logger.warning("Not using PyTorch's own backward at budget 1: %s", error)
+        warnings.append(f"Not using PyTorch's own backward at budget 1: {error}")
         return None
     return forward, backward
 

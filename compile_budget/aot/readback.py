@@ -109,7 +109,7 @@ def compiled_memory(
     for slot, is_library_call, size in (*forward, *backward):
         index = schedule.steps[schedule.slot_first_step[slot]]
         if is_library_call or slot == len(memory) - 1:
-            counted = translation.describer.layout_copies.get(translation.op_nodes[index], 0)
+            counted = translation.describer.counted_by_inductor.get(translation.op_nodes[index], 0)
             size += graph.ops[index].workspace - counted
         if slot > turn:
             size += handed[slot] + padding

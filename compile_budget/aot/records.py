@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from compile_budget.aot import ranks
-from compile_budget.aot.choose import Choice
+from compile_budget.aot.choice import Choice
 from compile_budget.aot.decisions import Decisions
+from compile_budget.aot.provenance import ModuleNames
 from compile_budget.aot.subject import Subject
 from compile_budget.log.schema import Row
 from compile_budget.log.writer import new_id
@@ -24,21 +25,26 @@ def device_label(device: torch.device) -> str:
     return f"cuda: {torch.cuda.get_device_name(device)}" if device.type == "cuda" else device.type
 
 
-def record_of(choice: Choice, subject: Subject, context: Mapping[str, Any]) -> Record:
-    """`context` holds the graph's columns that do not come from its plan."""
-    graph = _graph_row(choice, subject) | dict(context)
-    if graph["peak_memory"] is None:
-        graph["note"] = None
-    graph["fits"] = choice.fits and not graph["note"]
-    tables = {
-        "decisions": Decisions(choice.translation, choice.plan, subject.names).rows(),
+def tables_of(choice: Choice, names: ModuleNames) -> Record:
+    """The columns that come from the plan, and are the same in every run that makes it."""
+    return {
+        "decisions": Decisions(choice.translation, choice.plan, names).rows(),
         "timelines": _timeline_rows(choice),
-        "peaks": _peak_rows(choice, subject),
+        "peaks": _peak_rows(choice, names),
         "knapsacks": _knapsack_rows(choice),
         # Last, so that a graph that is listed has all its details.
-        "graphs": [graph],
+        "graphs": [_graph_row(choice)],
     }
+
+
+def record_of(tables: Record, model: str, context: Mapping[str, Any]) -> Record:
+    """`context` holds the graph's columns that do not come from its plan."""
+    graph = tables["graphs"][0] | _run(model) | dict(context)
+    if graph["peak_memory"] is None:
+        graph["note"] = None
+    graph["fits"] = graph["fits"] and not graph["note"]
     ids = {"run_id": context["run_id"], "graph_id": new_id()}
+    tables = tables | {"graphs": [graph]}
     return {table: [ids | row for row in rows] for table, rows in tables.items()}
 
 
@@ -47,19 +53,20 @@ def failure_record(
 ) -> Record:
     devices = (value.device for value in inputs if isinstance(value, torch.Tensor))
     device = max(devices, key=lambda device: device.type != "cpu")
-    row = _setup(options.name or subject.name, options, device)
+    row = _run(options.name or subject.name) | _setup(options, device)
     return {"graphs": [row | dict(context) | {"graph_id": new_id(), "fits": False}]}
 
 
 def step_row(name: str, options: Options, device: torch.device, step_id: str) -> Row:
-    return _setup(name, options, device) | {"run_id": ranks.run_id(), "step_id": step_id}
+    return _run(name) | _setup(options, device) | {"run_id": ranks.run_id(), "step_id": step_id}
 
 
-def _setup(name: str, options: Options, device: torch.device) -> Row:
+def _run(model: str) -> Row:
+    return {"created": datetime.now(timezone.utc), "rank": ranks.rank(), "model": model}
+
+
+def _setup(options: Options, device: torch.device) -> Row:
     return {
-        "created": datetime.now(timezone.utc),
-        "rank": ranks.rank(),
-        "model": name,
         "solver": options.solver,
         "activation_memory_budget": options.activation_memory_budget,
         "peak_memory": options.peak_memory,
@@ -69,9 +76,10 @@ def _setup(name: str, options: Options, device: torch.device) -> Row:
     }
 
 
-def _graph_row(choice: Choice, subject: Subject) -> Row:
+def _graph_row(choice: Choice) -> Row:
     options, plan = choice.options, choice.plan
-    return _setup(options.name or subject.name, options, choice.translation.device) | {
+    return _setup(options, choice.translation.device) | {
+        "fits": choice.fits,
         "saved_bytes": plan.saved_bytes,
         "predicted_peak_bytes": choice.peak,
         "saved_limit_bytes": choice.saved_limit,
@@ -79,8 +87,9 @@ def _graph_row(choice: Choice, subject: Subject) -> Row:
         "plain_peak_bytes": choice.plain.peak,
         "estimated_seconds": plan.seconds,
         "recompute_seconds": choice.extra_seconds,
-        "flops": float(sum(op.flops for op in plan.graph.ops)),
-        "recomputed_flops": float(plan.recomputed_flops),
+        "flops": float(choice.plain.graph.flops),
+        "recomputed_flops": float(choice.recomputed_flops),
+        "loss_chunks": choice.loss_chunks,
         "plan_seconds": choice.plan_seconds,
         "checked_against_code": choice.checked_against_code,
         "knapsack_capacity": choice.knapsack.capacity,
@@ -105,14 +114,12 @@ def _timeline_rows(choice: Choice) -> list[Row]:
     return rows
 
 
-def _peak_rows(choice: Choice, subject: Subject) -> list[Row]:
+def _peak_rows(choice: Choice, names: ModuleNames) -> list[Row]:
     rows = []
     for value, kind in live_in(choice.plan, int(choice.memory.argmax())):
         node = choice.translation.value_nodes[value]
         size = choice.plan.graph.sizes[value]
-        rows.append(
-            {"node": node.name, "module": subject.names.of(node), "kind": kind, "bytes": size}
-        )
+        rows.append({"node": node.name, "module": names.of(node), "kind": kind, "bytes": size})
     return rows
 
 

@@ -26,6 +26,7 @@ _NEEDED = {
         "ilp_knapsack",
     ),
     "torch._functorch._aot_autograd.descriptors": ("InputMutationAOTOutput", "PlainAOTOutput"),
+    "torch._functorch._aot_autograd.autograd_cache": ("autograd_cache_key",),
     "torch._functorch.compile_utils": ("rand_ops",),
     "torch._functorch.config": ("enable_autograd_cache", "force_non_lazy_backward_lowering"),
     "torch._dynamo.backends.common": ("aot_autograd",),
@@ -33,7 +34,8 @@ _NEEDED = {
     "torch._inductor.choices": ("InductorChoices",),
     "torch._inductor.compile_fx": ("compile_fx", "compile_fx_inner"),
     "torch._inductor.custom_graph_pass": ("CustomPartitionerFn",),
-    "torch._inductor.lowering": ("fallbacks", "lowerings"),
+    "torch._inductor.lowering": ("fallback_handler", "fallbacks", "lowerings"),
+    "torch._inductor.pattern_matcher": ("stable_topological_sort",),
     "torch.autograd": ("_disable_profiler_legacy", "_enable_profiler_legacy"),
 }
 

@@ -138,8 +138,11 @@ def layout_of(tensor: torch.Tensor) -> Layout:
 class Layouts(dict[fx.Node, Any]):
     """Per node, its example value with each tensor replaced by a `Layout`."""
 
+    def __init__(self, meta_key: str = "val") -> None:
+        self._meta_key = meta_key
+
     def __missing__(self, node: fx.Node) -> Any:
-        self[node] = _described(node.meta.get("val"))
+        self[node] = _described(node.meta.get(self._meta_key))
         return self[node]
 
 

@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from compile_budget.aot.choose import Choice, Chooser
+from compile_budget.aot.choice import Choice
+from compile_budget.aot.choose import Chooser
 from compile_budget.aot.modes import real_tensors
 from compile_budget.aot.signature import paired, sizes_given, symbols_in
 from compile_budget.aot.sizes import planned_sizes
 from compile_budget.options import Options
-from compile_budget.planning.parts import Shapes, Signature, values_at
+from compile_budget.planning.parts import Shapes, Signature
 
 
 @dataclass(eq=False)
@@ -47,10 +48,6 @@ class Surveyed:
     @property
     def held(self) -> tuple[int, ...]:
         return tuple(sorted(set.intersection(*self.alive))) if self.alive else ()
-
-    @property
-    def held_values(self) -> frozenset[int]:
-        return values_at(self.choice.translation.output_values, self.held)
 
     def count_call(self, args: Sequence[Any]) -> None:
         self.calls += 1

@@ -66,7 +66,8 @@ class Translation:
         graph = arrange(
             self._ops, self._values, forward, [turn, *backward, end], self.describer.rates
         )
-        self.graph = replace(graph, reserve=self._callers_scalars(tangents))
+        handed_out = tuple(self.storages([node]) for _, node in sorted(self.returned.items()))
+        self.graph = replace(graph, reserve=self._callers_scalars(tangents), returned=handed_out)
 
     @property
     def returned(self) -> dict[int, fx.Node]:
@@ -79,10 +80,6 @@ class Translation:
             and isinstance(node, fx.Node)
             and isinstance(self.layouts[node], Layout)
         }
-
-    @property
-    def output_values(self) -> list[frozenset[int]]:
-        return [self.storages([node]) for _, node in sorted(self.returned.items())]
 
     def storages(self, nodes: Iterable[fx.Node]) -> frozenset[int]:
         return frozenset(self._read_by(nodes))

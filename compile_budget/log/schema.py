@@ -45,6 +45,7 @@ _COLUMNS = {
         "estimated_seconds": _FLOAT,
         "recompute_seconds": _FLOAT,
         "flops": _FLOAT,
+        "loss_chunks": _INT,
         "checked_against_code": _BOOL,
         "knapsack_capacity": _INT,
         "approximate": _BOOL,

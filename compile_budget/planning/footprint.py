@@ -53,9 +53,10 @@ def footprint_of(plan: Plan, given: int, memory: Bytes | None = None) -> Footpri
 
 
 def holding(plans: Sequence[Plan], held: Collection[int]) -> list[Plan]:
-    """One graph's plans, for a caller that holds only these of its outputs."""
+    """One graph's plans, for a caller that holds only the outputs at these positions."""
     graph = plans[0].graph
-    simulator = Simulator(replace(graph, released=graph.outputs.difference(held)))
+    kept = (values for place, values in enumerate(graph.returned) if place in held)
+    simulator = Simulator(replace(graph, released=graph.outputs.difference(*kept)))
     return [simulator.run(plan.drops()) for plan in plans]
 
 

@@ -69,11 +69,16 @@ class Graph:
     turn: int
     rates: Rates
     reserve: int = 0  # bytes held outside the graph throughout
+    returned: tuple[frozenset[int], ...] = ()  # the storages of each tensor that the caller gets
     released: frozenset[int] = frozenset()  # outputs that the caller drops before the backward
 
     @cached_property
     def sizes(self) -> list[int]:
         return [value.bytes for value in self.values]
+
+    @cached_property
+    def flops(self) -> int:
+        return sum(op.flops for op in self.ops)
 
     @cached_property
     def policies(self) -> list[Policy]:

@@ -39,7 +39,7 @@ class Menu(Protocol):
         """The fastest plan found that fits. One is found if any of `plans` fits."""
 
     def holding(self, held: Collection[int]) -> Menu:
-        """The menu for a caller that holds only these of the graph's outputs."""
+        """The menu for a caller that holds only the outputs at these positions."""
 
 
 def _best(plans: Sequence[Plan], room: Footprint, given: int) -> Plan:
@@ -62,6 +62,25 @@ class FixedMenu:
     def holding(self, held: Collection[int]) -> FixedMenu:
         plain, *plans = holding([self.plain, *self.plans], held)
         return FixedMenu(plain, plans)
+
+
+class JoinedMenu:
+    """The plans of several forms of one graph. The first form is the one that was traced."""
+
+    def __init__(self, menus: Sequence[Menu]) -> None:
+        self._menus, self.plain = menus, menus[0].plain
+
+    @property
+    def plans(self) -> list[Plan]:
+        return [plan for menu in self._menus for plan in menu.plans]
+
+    def within(self, room: Footprint, given: int) -> Plan:
+        if footprint_of(self.plain, given).within(room):
+            return self.plain
+        return _best([menu.within(room, given) for menu in self._menus], room, given)
+
+    def holding(self, held: Collection[int]) -> JoinedMenu:
+        return JoinedMenu([menu.holding(held) for menu in self._menus])
 
 
 class PeakMenu:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -37,10 +36,6 @@ class Part:
     given: int  # bytes of incoming gradients that the caller makes
     most_live: int  # how many of its calls wait for their backward at once
     held: tuple[int, ...]  # which of the returned tensors the caller holds until the backward
-
-
-def values_at(outputs: Sequence[frozenset[int]], places: Collection[int]) -> frozenset[int]:
-    return frozenset().union(*(values for at, values in enumerate(outputs) if at in places))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,93 @@
+"""Use AOTAutograd's cache, and keep beside each entry what the partitioner would have said.
+
+A hit skips the partitioner. So the key must hold everything that shapes a plan or its log, and
+no entry may be used whose notes are gone.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import pickle
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import fx
+from torch._functorch._aot_autograd import autograd_cache
+from torch._inductor.codecache import write_atomic
+from torch._inductor.runtime.runtime_utils import cache_dir
+from torch.utils._pytree import tree_leaves
+
+from compile_budget.aot.partition import Partitioner
+from compile_budget.aot.provenance import source_line
+from compile_budget.aot.records import device_label
+from compile_budget.aot.sizes import Layout, Layouts
+
+
+class Entry:
+    """One compile's place in the cache. It has none if AOTAutograd does not look for one."""
+
+    def __init__(self, module: fx.GraphModule, partitioner: Partitioner, attempt: int) -> None:
+        self._request = f"{attempt} {_request(module, partitioner)}"
+        self._path: Path | None = None
+        self._token = uuid.uuid4().hex  # ties the code to these notes
+        self.notes: Any = None
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        key_of = autograd_cache.autograd_cache_key
+
+        def our_key(*args: Any, **kwargs: Any) -> tuple[str, list[str]]:
+            key, explanation = key_of(*args, **kwargs)
+            if self._path is None:
+                name = hashlib.sha256(f"{key} {self._request}".encode()).hexdigest()
+                self._path = Path(cache_dir(), "compile_budget", f"{name}.pickle")
+                if self._path.exists():
+                    self._token, self.notes = pickle.loads(self._path.read_bytes())
+            return key + self._token, explanation
+
+        with mock.patch.object(autograd_cache, "autograd_cache_key", our_key):
+            yield
+
+    def keep(self, notes: Any) -> None:
+        if self._path is not None:
+            write_atomic(str(self._path), pickle.dumps((self._token, notes)), make_dirs=True)
+
+
+def _request(module: fx.GraphModule, partitioner: Partitioner) -> str:
+    """What AOTAutograd's own key leaves out."""
+    names = partitioner.names
+    graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
+    origins = [
+        (names.of(node), source_line(node), node.meta.get("custom"))
+        for graph in graphs
+        for node in graph.nodes
+    ]
+    examples = Layouts("example_value")
+    sizes = [examples[node] for node in module.graph.find_nodes(op="placeholder")]
+    leaves = tree_leaves(sizes, is_leaf=lambda leaf: isinstance(leaf, Layout))
+    devices = sorted({device_label(x.device) for x in leaves if isinstance(x, Layout)})
+    options = replace(partitioner.options, name=None, log_dir=None, on_miss="warn")
+    # These choose among a library's kernels, and so set their scratch memory.
+    backends = torch.backends
+    kernels = (backends.mkldnn.enabled, backends.cudnn.enabled, backends.cudnn.benchmark)
+    return repr(
+        (
+            (_source_digest(), options, partitioner.goal, partitioner.exposed_buffers),
+            (origins, names.owners, names.root_path),
+            [leaf for leaf in leaves if isinstance(leaf, (Layout, int))],
+            (devices, kernels, torch.get_num_threads()),
+        )
+    )
+
+
+@functools.cache
+def _source_digest() -> str:
+    files = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
