@@ -1,11 +1,10 @@
 """How long the dashboard's pages take to open on a large log, and the server's memory.
 
-    python benchmarks/dashboard.py
-
 It needs Chromium on PATH. The log is made of copies of one real `compare` run of a deep model.
 Each copy has its own ids and keeps the product's layout: one file for each table of each write.
 """
 
+import argparse
 import os
 import shutil
 import socket
@@ -25,6 +24,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from playwright.sync_api import Browser, Page, sync_playwright
 
+from benchmarks import results
 from compile_budget.log.schema import SCHEMAS
 
 RUNS, MODELS, LEAST_DECISIONS, VISITS = 200, 20, 1_000_000, 5
@@ -82,7 +82,7 @@ def copy_for_run(rows: pa.Table, run: int) -> pa.Table:
     return pa.table(columns, schema=rows.schema)
 
 
-def multiply(seed: Path, log_dir: Path) -> None:
+def multiply(seed: Path, log_dir: Path) -> dict[str, str]:
     counts = dict.fromkeys(SCHEMAS, 0)
     for path in seed.glob("*/*.parquet"):
         rows, folder = pq.read_table(path), log_dir / path.parent.name
@@ -93,7 +93,7 @@ def multiply(seed: Path, log_dir: Path) -> None:
         counts[folder.name] += RUNS * len(rows)
     assert counts["decisions"] >= LEAST_DECISIONS, counts
     files = len(list(log_dir.glob("*/*.parquet")))
-    print(f"{RUNS} runs in {files:,} files: " + ", ".join(f"{n:,} {t}" for t, n in counts.items()))
+    return {"runs": f"{RUNS}", "files": f"{files:,}", "decision rows": f"{counts['decisions']:,}"}
 
 
 class Usage:
@@ -139,7 +139,7 @@ def click_to(page: Page, name: str) -> None:
     wait_until_drawn(page, name)
 
 
-def measure(browser: Browser, url: str, usage: Usage) -> None:
+def visit(browser: Browser, url: str, usage: Usage) -> dict[str, str]:
     seconds = {(name, way): [] for name in PAGES for way in ("menu", "load")}
     cpu = {(name, side): [] for name in PAGES for side in ("server", "browser")}
     children = psutil.Process().children(recursive=True)
@@ -173,23 +173,22 @@ def measure(browser: Browser, url: str, usage: Usage) -> None:
     def spread(samples: list[float]) -> str:
         return f"{statistics.median(samples):.2f} ({max(samples):.2f})" if samples else ""
 
-    print("| page | from the menu | server CPU | browser CPU | in a new tab | server MiB |")
-    print("| --- " * 6 + "|")
-    for name in PAGES:
-        times = map(
-            spread,
-            (
-                seconds[name, "menu"],
-                cpu[name, "server"],
-                cpu[name, "browser"],
-                seconds[name, "load"],
-            ),
-        )
-        print(f"| {name} | {' | '.join(times)} | {most_bytes[name] / 2**20:.0f} |")
-    print(f"In a new tab, Streamlit's front end takes {spread(boots)} s before it asks for a page.")
+    rows = [
+        {
+            "page": name,
+            "from the menu": spread(seconds[name, "menu"]),
+            "server CPU": spread(cpu[name, "server"]),
+            "browser CPU": spread(cpu[name, "browser"]),
+            "in a new tab": spread(seconds[name, "load"]),
+            "server MiB": f"{most_bytes[name] / 2**20:.0f}",
+        }
+        for name in PAGES
+    ]
+    results.store("tables", "dashboard", rows)
+    return {"Streamlit's front end, in a new tab": spread(boots)}
 
 
-def serve_and_measure(log_dir: Path) -> None:
+def serve_and_visit(log_dir: Path) -> dict[str, str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [*CLI, "dashboard", log_dir, f"--port={port}"]
@@ -202,23 +201,17 @@ def serve_and_measure(log_dir: Path) -> None:
             while not any(c.status == psutil.CONN_LISTEN for c in usage.root.net_connections()):
                 assert server.poll() is None
                 time.sleep(0.1)
-            wall, cpu = time.perf_counter() - start, usage.cpu_seconds()
-            print(f"The server starts in {wall:.1f} s, with {cpu:.1f} s of CPU.")
+            started = {"server's start": f"{time.perf_counter() - start:.1f}"}
             with sync_playwright() as playwright:
                 chromium = shutil.which("chromium")
                 browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
-                measure(browser, f"http://127.0.0.1:{port}", usage)
+                return started | visit(browser, f"http://127.0.0.1:{port}", usage)
         finally:
             server.terminate()
 
 
-def main() -> None:
+def measure(_: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder:
         log_dir = Path(folder, "log")
-        multiply(real_run(Path(folder)), log_dir)
-        serve_and_measure(log_dir)
-    print(f"Load average over the last minute: {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores.")
-
-
-if __name__ == "__main__":
-    main()
+        sizes = multiply(real_run(Path(folder)), log_dir)
+        results.store("tables", "dashboard-start", [sizes | serve_and_visit(log_dir)])

@@ -1,21 +1,22 @@
 """Time and peak RAM of our knapsack solvers beside PyTorch's.
 
-    python benchmarks/knapsack.py
-
-RAM is measured in a fresh process, as its peak resident
-size above its size at the start (Linux only). Time is taken in interleaved rounds in one process.
+RAM is measured in a fresh process, as its peak resident size above its size at the start (Linux
+only). Time is taken in interleaved rounds in one process.
 """
 
+import argparse
 import multiprocessing
 import resource
 import statistics
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import psutil
 import torch
 
+from benchmarks import results
 from compile_budget import solve_knapsack
 from compile_budget.solvers import HIRSCHBERG, KNAPSACKS
 
@@ -50,7 +51,7 @@ def ram_mib(solver: str, items: int, columns: int) -> float:
     return max(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - start, 0) / 2**20
 
 
-def report(items: int, columns: int, solvers: tuple[str, ...], rounds: int) -> None:
+def rows(items: int, columns: int, solvers: tuple[str, ...], rounds: int) -> Iterator[dict]:
     weights, values, capacity = problem = instance(items, columns)
     seconds: dict[str, list[float]] = {solver: [] for solver in solvers}
     chosen = {}
@@ -63,31 +64,32 @@ def report(items: int, columns: int, solvers: tuple[str, ...], rounds: int) -> N
     for solver in solvers:
         with multiprocessing.get_context("forkserver").Pool(1) as pool:
             ram = pool.apply(ram_mib, (solver, items, columns))
-        ratios = sorted(np.divide(seconds[solver], seconds[HIRSCHBERG]))
+        ratios = np.divide(seconds[solver], seconds[HIRSCHBERG])
         value = sum(values[index] for index in chosen[solver]) / best
         excess = max(sum(weights[index] for index in chosen[solver]) / capacity - 1, 0)
-        print(
-            f"| {items:,} | {columns:,} | {solver.replace(HIRSCHBERG, 'hirschberg')} "
-            f"| {statistics.median(seconds[solver]) * 1e3:.1f} "
-            f"| {statistics.median(ratios):.2f} ({ratios[0]:.2f}-{ratios[-1]:.2f}) "
-            f"| {ram:.1f} | {value:.4f} | {excess:.1%} |",
-            flush=True,
-        )
+        yield {
+            "items": f"{items:,}",
+            "columns": f"{columns:,}",
+            "solver": solver.replace(HIRSCHBERG, "hirschberg"),
+            "ms": f"{statistics.median(seconds[solver]) * 1e3:.1f}",
+            "time / our hirschberg's": results.with_range(ratios),
+            "RAM, MiB": f"{ram:.1f}",
+            "value": f"{value:.4f}",
+            "over": f"{excess:.1%}",
+        }
 
 
-def main() -> None:
+def measure(_: argparse.Namespace) -> None:
     torch.set_num_threads(1)
     multiprocessing.set_forkserver_preload(["torch._functorch._activation_checkpointing.knapsack"])
-    print("| items | columns | solver | ms | vs our hirschberg (range) | RAM, MiB | value | over |")
-    print("| --- " * 8 + "|")
     for solver in KNAPSACKS:
         solve(solver, *instance(20, 100))
-    for items in (50, 2000):
-        report(items, COLUMNS, KNAPSACKS, ROUNDS)
-    # Both integer programs are too slow for this many items.
-    report(20_000, COLUMNS, tuple(solver for solver in KNAPSACKS if "ilp" not in solver), 1)
-    report(2000, 1_000_000, (HIRSCHBERG,), 1)
-
-
-if __name__ == "__main__":
-    main()
+    # Both integer programs are too slow for the most items.
+    quick = tuple(solver for solver in KNAPSACKS if "ilp" not in solver)
+    table = [
+        *rows(50, COLUMNS, KNAPSACKS, ROUNDS),
+        *rows(2000, COLUMNS, KNAPSACKS, ROUNDS),
+        *rows(20_000, COLUMNS, quick, 1),
+        *rows(2000, 1_000_000, (HIRSCHBERG,), 1),
+    ]
+    results.store("tables", "knapsack", table)

@@ -1,22 +1,22 @@
 """Planning time and memory on the built-in Llama, beside PyTorch's partitioner.
 
-    python benchmarks/planning.py [LAYERS ...]
-
 Both get the same joint graph, as Inductor would hand it over, at budget 0.5.
 """
 
+import argparse
 import copy
-import statistics
-import sys
+import functools
 import time
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 from torch._functorch import partitioners
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomPartitionerFn
 
+from benchmarks import results
 from compile_budget.aot import workspace
 from compile_budget.aot.partition import Partitioner
 from compile_budget.aot.provenance import ModuleNames
@@ -25,7 +25,8 @@ from compile_budget.bench.models import llama
 from compile_budget.options import resolve
 
 BUDGET = 0.5
-MOST_LAYERS_COMPARED = 32  # Beyond this, one run of ours alone.
+LAYERS = (4, 16, 48, 160)
+MOST_LAYERS_COMPARED = 16  # Beyond this, one run of ours alone.
 
 
 class Finished(Exception):
@@ -52,13 +53,12 @@ def copied(joint: Any) -> Any:
     return torch.fx.GraphModule(joint, copy.deepcopy(joint.graph))
 
 
-def spread(samples: list[float]) -> str:
-    return f"{statistics.median(samples):.2f} ({min(samples):.2f}-{max(samples):.2f})"
-
-
 class Timer(CustomPartitionerFn):
     def __init__(self, layers: int) -> None:
-        self.layers = layers
+        self.layers, self.row = layers, {}
+
+    def __deepcopy__(self, _: Any) -> "Timer":
+        return self
 
     def uuid(self) -> None:
         return None
@@ -67,47 +67,37 @@ class Timer(CustomPartitionerFn):
         start = psutil.Process().memory_info().rss
         with ResidentMemory() as resident:
             first = ours(joint, inputs, kwargs)
-        cells = [
-            self.layers,
-            f"{len(joint.graph.nodes):,}",
-            f"{(resident.peak() - start) / 2**20:.0f}",
-        ]
-        if self.layers > MOST_LAYERS_COMPARED:
-            cells += [f"{first[1]:.2f}", f"{first[0]:.2f}", "", "", ""]
-        else:
-            runs = [
-                (*ours(joint, inputs, kwargs), pytorchs(joint, inputs, kwargs)) for _ in range(3)
-            ]
-            cells += [
-                spread([plan for _, plan, _ in runs]),
-                spread([whole for whole, _, _ in runs]),
-                spread([theirs for _, _, theirs in runs]),
-                spread([theirs / plan for _, plan, theirs in runs]),
-                spread([theirs / whole for whole, _, theirs in runs]),
-            ]
-        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+        runs, theirs = [first], None
+        if self.layers <= MOST_LAYERS_COMPARED:
+            pairs = [(ours(joint, inputs, kwargs), pytorchs(joint, inputs, kwargs)) for _ in "123"]
+            runs, theirs = zip(*pairs, strict=True)
+        whole, planning = np.transpose(runs)
+        self.row = {
+            "layers": self.layers,
+            "nodes": f"{len(joint.graph.nodes):,}",
+            "our RSS growth, MiB": f"{(resident.peak() - start) / 2**20:.0f}",
+            "our planning, s": f"{np.median(planning):.2f}",
+            "our whole partitioner, s": f"{np.median(whole):.2f}",
+            "PyTorch's partitioner, s": f"{np.median(theirs):.2f}" if theirs else "",
+            "theirs / planning": results.with_range(theirs / planning) if theirs else "",
+            "theirs / whole": results.with_range(theirs / whole) if theirs else "",
+        }
         raise Finished
 
 
-def main() -> None:
+def row(layers: int) -> dict[str, Any]:
+    (model, batch), timer = llama(4, 256, layers), Timer(layers)
+    backend = functools.partial(compile_fx, config_patches={"custom_partitioner_fn": timer})
+    torch.compiler.reset()
+    try:
+        torch.compile(model, backend=backend)(**batch)
+    except Exception as error:
+        if not isinstance(getattr(error, "inner_exception", None), Finished):
+            raise
+    return timer.row
+
+
+def measure(_: argparse.Namespace) -> None:
     torch.set_num_threads(1)
     torch._functorch.config.enable_autograd_cache = False
-    print(
-        "| layers | nodes | our RSS growth, MiB | our planning, s | our whole partitioner, s "
-        "| PyTorch's partitioner, s | theirs / planning | theirs / whole |\n" + "| --- " * 8 + "|"
-    )
-    for layers in map(int, sys.argv[1:] or ("16", "160")):
-        model, batch = llama(4, 256, layers)
-        settings = {"custom_partitioner_fn": Timer(layers)}
-        torch.compiler.reset()
-        try:
-            torch.compile(
-                model, backend=lambda g, x, s=settings: compile_fx(g, x, config_patches=s)
-            )(**batch)
-        except Exception as error:
-            if not isinstance(getattr(error, "inner_exception", None), Finished):
-                raise
-
-
-if __name__ == "__main__":
-    main()
+    results.store("tables", "planning", [row(layers) for layers in LAYERS])

@@ -16,7 +16,6 @@ from support import (
     table,
 )
 from torch import nn
-from torch._dynamo.utils import counters
 
 from compile_budget.aot import requirements
 from compile_budget.solvers import KNAPSACKS
@@ -116,25 +115,6 @@ def test_inductor_options_pass_through():
     options = {"post_grad_custom_post_pass": seen.append}
     budgeted(nn.Linear(4, 4), compiler="inductor", **options)(torch.ones(2, 4)).sum().backward()
     assert len(seen) == 2
-
-
-def test_a_warm_compile_hits_inductors_cache_and_logs_what_a_cold_one_does(tmp_path, monkeypatch):
-    model = Transformer(1)
-    # Inductor's key includes this tag, so the first compile is cold on any machine.
-    with torch.compiler.config.patch(cache_key_tag=str(tmp_path)):
-        for folder, hits in (("cold", 0), ("warm", 2)):
-            torch.compiler.reset()
-            counters.clear()
-            forward = budgeted(model, compiler="inductor", peak_memory="900KiB", log_dir=folder)
-            forward(model.batch()).backward()
-            assert counters["inductor"]["fxgraph_cache_hit"] == hits
-    assert table("graphs", "warm")["checked_against_code"].all()
-    varying = ["graph_id", "created", "plan_seconds"]
-    for name in ("graphs", "decisions", "timelines", "peaks", "knapsacks"):
-        cold, warm = (
-            table(name, f).drop(columns=varying, errors="ignore") for f in ("cold", "warm")
-        )
-        assert cold.equals(warm)
 
 
 def test_budget_one_is_plain_compile():

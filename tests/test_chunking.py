@@ -10,9 +10,8 @@ from torch.nn.functional import cross_entropy, kl_div
 
 import compile_budget
 from compile_budget.aot import compilers
-from compile_budget.aot.chunking import CHUNKS
 
-WIDTH, CLASSES = 16, 1001
+WIDTH, CLASSES, CHUNKS = 16, 101, 6
 
 
 def plain_loss(logits, labels):
@@ -112,7 +111,7 @@ class TestWithoutCode:
         assert_same_step(LanguageModel(loss), tokens())
         assert last_graph()["loss_chunks"] == 1
 
-    @pytest.mark.parametrize("batch", [(1, WIDTH), (7, 143), (1, 200), (200, 1)])
+    @pytest.mark.parametrize("batch", [(1, WIDTH), (1, CLASSES), (1, 200), (200, 1)])
     def test_sizes_that_look_like_each_other(self, batch):
         assert_same_step(LanguageModel(tied=True), tokens(*batch))
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 from compile_budget.aot.choice import Choice, Goal
-from compile_budget.aot.chunking import CHUNKS, chunked
+from compile_budget.aot.chunking import chunked
 from compile_budget.aot.joint import Joint
 from compile_budget.aot.knapsack_cut import KnapsackPlanner
 from compile_budget.aot.translate import Translation
@@ -29,7 +29,8 @@ _LEAST_LOGITS = 1 / 32
 class Form:
     """One way to write the joint graph, and the solvers' work on it."""
 
-    def __init__(self, joint: Joint, fuses: bool) -> None:
+    def __init__(self, joint: Joint, fuses: bool, loss_chunks: int = 1) -> None:
+        self.loss_chunks = loss_chunks
         self.plain_nodes, _ = joint.cut(bans=2)
         self.translation = Translation(joint, fuses, self.plain_nodes)
         self.simulator = Simulator(self.translation.graph)
@@ -70,8 +71,11 @@ class Chooser:
         traced, joint = self.traced, self.traced.translation.joint
         if not (traced.translation.fuses and traced.translation.returns_a_loss):
             return [traced]
-        module = chunked(joint, int(traced.plain.peak * _LEAST_LOGITS))
-        return [traced, Form(joint.prepared_like(module), fuses=True)] if module else [traced]
+        rewritten = chunked(joint, int(traced.plain.peak * _LEAST_LOGITS))
+        if rewritten is None:
+            return [traced]
+        module, chunks = rewritten
+        return [traced, Form(joint.prepared_like(module), True, chunks)]
 
     def choose(self, options: Options, goal: Goal) -> Choice:
         start, traced = time.perf_counter(), self.traced
@@ -114,7 +118,7 @@ class Chooser:
             plan_seconds=seconds,
             menus={solver: self._menu(solver) for solver in goal.menus},
             loss_bytes=traced.loss_bytes,
-            loss_chunks=1 if form is traced else CHUNKS,
+            loss_chunks=form.loss_chunks,
         )
 
     def _fastest(self, limit: int, solve: Callable[[Form], Plan]) -> Plan:

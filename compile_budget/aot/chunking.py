@@ -20,15 +20,14 @@ from compile_budget.aot.guards import RULE_KEY
 from compile_budget.aot.hazards import hazard_of
 from compile_budget.aot.joint import Joint
 from compile_budget.aot.logits import Logits, Role, logits_in, shape_of, transposed
+from compile_budget.aot.nodes import call_like
 
 aten = torch.ops.aten
-CHUNKS = 8
-_INHERITED = ("nn_module_stack", "stack_trace", "custom", "partitioner_tag")
 _TAGS = ("recompute", "ac_graph_id", RULE_KEY)
 
 
-def chunked(joint: Joint, least_bytes: int) -> fx.GraphModule | None:
-    """A rewritten copy, or None if the graph has no logits of this size that can be chunked."""
+def chunked(joint: Joint, least_bytes: int) -> tuple[fx.GraphModule, int] | None:
+    """A rewritten copy and its number of chunks, if there are logits of this size to chunk."""
     forward_names = {node.name for node in joint.forward_nodes(())}
     found = logits_in(joint.module.graph, joint.forward_nodes(()))
     if found is None or found.bytes < least_bytes:
@@ -51,7 +50,7 @@ def chunked(joint: Joint, least_bytes: int) -> fx.GraphModule | None:
         remade = set() if is_forward else {n for n in logits.wide if n.name not in incoming_names}
         _rewrite(logits, ends, (logits.wide - whole) | _following(ends, logits), remade)
         stable_topological_sort(graph)
-    return fx.GraphModule(joint.module, graph)
+    return fx.GraphModule(joint.module, graph), logits.chunks
 
 
 def _ancestors(start: fx.Node, among: frozenset[fx.Node]) -> set[fx.Node]:
@@ -78,11 +77,11 @@ def _following(ends: Sequence[fx.Node], logits: Logits) -> set[fx.Node]:
 def _rewrite(
     logits: Logits, ends: Sequence[fx.Node], split: frozenset[fx.Node], remade: set[fx.Node]
 ) -> None:
-    graph, count = ends[0].graph, logits.rows.count
+    graph, count, chunks = ends[0].graph, logits.rows.count, logits.chunks
     parts: dict[fx.Node, list[fx.Node]] = {end: [] for end in ends}
     with graph.inserting_before(ends[-1].next):
-        for index in range(CHUNKS):
-            bounds = count * index // CHUNKS, count * (index + 1) // CHUNKS
+        for index in range(chunks):
+            bounds = count * index // chunks, count * (index + 1) // chunks
             chunk = _Chunk(logits, split, remade, *bounds)
             for end, made in parts.items():
                 if end in logits.totals:
@@ -90,17 +89,8 @@ def _rewrite(
                 else:
                     made.append(chunk.of(end))
         for end, made in parts.items():
-            joined = made[0] if end in logits.totals else _call(end, aten.cat.default, made)
-            end.replace_all_uses_with(_call(end, aten.view.default, joined, shape_of(end)))
-
-
-def _call(like: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-    node = like.graph.create_node("call_function", target, args, kwargs, f"{like.name}_chunk")
-    node.meta = {key: like.meta[key] for key in _INHERITED if key in like.meta}
-    examples, named = fx.map_arg((args, kwargs), lambda source: source.meta["val"])
-    with like.meta["val"].fake_mode:
-        node.meta["val"] = target(*examples, **named)
-    return node
+            joined = made[0] if end in logits.totals else call_like(end, aten.cat.default, made)
+            end.replace_all_uses_with(call_like(end, aten.view.default, joined, shape_of(end)))
 
 
 class _Chunk:
@@ -127,13 +117,16 @@ class _Chunk:
         first: Any = end.args[0]
         if end.target is not aten.mm.default:
             over = [0, 1] if end.target is aten.sum.default else [0]
-            part = _call(end, aten.sum.dim_IntList, self.of(first), over, **end.kwargs)
-            return part if total is None else _call(end, aten.add.Tensor, total, part)
-        upright = transposed(first) or _call(end, aten.permute.default, first, [1, 0])
-        factors = _call(end, aten.permute.default, self.of(upright), [1, 0]), self.of(end.args[1])
+            part = call_like(end, aten.sum.dim_IntList, self.of(first), over, **end.kwargs)
+            return part if total is None else call_like(end, aten.add.Tensor, total, part)
+        upright = transposed(first) or call_like(end, aten.permute.default, first, [1, 0])
+        factors = (
+            call_like(end, aten.permute.default, self.of(upright), [1, 0]),
+            self.of(end.args[1]),
+        )
         if total is None:
-            return _call(end, aten.mm.default, *factors)
-        total = _call(end, aten.addmm.default, total, *factors)
+            return call_like(end, aten.mm.default, *factors)
+        total = call_like(end, aten.addmm.default, total, *factors)
         total.meta[ACCUMULATES_KEY] = True
         return total
 
@@ -141,9 +134,11 @@ class _Chunk:
         if len(shape_of(node) or ()) != 2 or not self._rows.has_columns(node):
             width = self._rows.width(node)
             if not node.meta["val"].is_contiguous():
-                node = _call(node, aten.clone.default, node, memory_format=torch.contiguous_format)
-            node = _call(node, aten.view.default, node, [self._rows.count, width])
-        return _call(node, aten.slice.Tensor, node, 0, self._start, self._stop)
+                node = call_like(
+                    node, aten.clone.default, node, memory_format=torch.contiguous_format
+                )
+            node = call_like(node, aten.view.default, node, [self._rows.count, width])
+        return call_like(node, aten.slice.Tensor, node, 0, self._start, self._stop)
 
     def _computed(self, node: fx.Node) -> fx.Node:
         role, (first, *others) = self._rows.role(node), node.args
@@ -151,7 +146,7 @@ class _Chunk:
         if role is Role.RESHAPE:
             return self.of(first)
         if role is Role.CONSTANT:
-            return _call(node, node.target, size, *others, **node.kwargs)
+            return call_like(node, node.target, size, *others, **node.kwargs)
         args: Any
         kwargs: Any = node.kwargs
         if role is Role.EXPAND:
@@ -164,7 +159,7 @@ class _Chunk:
             args = *node.args[:-2], self.of(node.args[-2]), node.args[-1]
         else:
             args, kwargs = fx.map_arg((node.args, kwargs), lambda x: self._operand(x, node))
-        part = _call(node, node.target, *args, **kwargs)
+        part = call_like(node, node.target, *args, **kwargs)
         part.meta |= {key: node.meta[key] for key in _TAGS if key in node.meta}
         if node in self._remade and role is not Role.EXPAND:
             part.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
@@ -175,4 +170,6 @@ class _Chunk:
         if not self._rows.is_shared(source, reader):
             return self.of(source)
         shape = shape_of(source) or ()
-        return _call(reader, aten.view.default, source, shape[-1:]) if len(shape) > 2 else source
+        return (
+            call_like(reader, aten.view.default, source, shape[-1:]) if len(shape) > 2 else source
+        )

@@ -76,6 +76,8 @@ class OpDescriber:
                 # Its result takes the place of the total that it read.
                 self.counted_by_inductor[node] = -written_bytes
                 workspace -= written_bytes
+            else:
+                seconds += self.rates.allocation_seconds(written_bytes)
             if self.channels_last and "convolution" in op_name(node):
                 copies = sum(x.bytes for x in resident if x.order != channels_last(x).order)
                 self.counted_by_inductor[node] = copies

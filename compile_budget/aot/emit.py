@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
+import torch
 from torch import fx
 from torch.fx._lazy_graph_module import _make_graph_module
 
 from compile_budget.aot.accumulation import ACCUMULATES_KEY, ADD_PRODUCT
 from compile_budget.aot.fences import FENCE
 from compile_budget.aot.joint import Modules
+from compile_budget.aot.masks import as_bytes, as_mask, masks_of
 from compile_budget.aot.safety import ORIGIN_KEY
 from compile_budget.aot.translate import Translation
 from compile_budget.planning.simulator import Plan
@@ -67,16 +69,23 @@ class _Writer:
         self.latest: dict[fx.Node, fx.Node] = {}
         self.views: dict[tuple[fx.Node, ...], fx.Node] = {}
         self.runs: Counter[str] = Counter()
+        self.masks = masks_of(translation)
+        self.stored: dict[fx.Node, fx.Node] = {}  # for each mask, the bytes that hold it
 
     def write(self, signature: fx.Graph, slots: range) -> fx.GraphModule:
         for node in signature.find_nodes(op="placeholder"):
             placeholder = self.graph.placeholder(node.name)
             placeholder.meta = node.meta
             self.latest[self.nodes[node.name]] = placeholder
+        for node, placeholder in list(self.latest.items()):
+            if self.translation.value_of.get(node) in self.masks:
+                with (example := placeholder.meta["val"]).fake_mode:
+                    placeholder.meta = {"val": example.to(torch.uint8)}
+                self._hold_as(node, placeholder)
         for slot in slots:
             self._write_slot(slot)
         output = signature.output_node()
-        results = fx.map_arg(output.args[0], lambda node: self._read(self.nodes[node.name]))
+        results = fx.map_arg(output.args[0], lambda node: self._held(self.nodes[node.name]))
         self.graph.output(results).meta = output.meta
         return _make_graph_module(self.translation.joint.module, self.graph)
 
@@ -100,13 +109,21 @@ class _Writer:
                 if result is not node and copy not in schedule.spare_copies:
                     self.latest[result] = self._copy(result)
                 if schedule.last_slot[copy] > last_unfenced and graph.sizes[value]:
+                    if value in self.masks:
+                        self._hold_as(result, as_bytes(self.latest[result]))
                     if value in read_here:
                         # At once, or its readers in this slot would each compute it again.
-                        self._fence([self.latest[result]], slot, after_kernel=False)
+                        self._fence([self._held(result)], slot, after_kernel=False)
                     else:
-                        leaving.append(self.latest[result])
+                        leaving.append(self._held(result))
                 copy += 1
         self._fence(leaving, slot, after_kernel=is_kernel)
+
+    def _hold_as(self, mask: fx.Node, stored: fx.Node) -> None:
+        self.stored[mask], self.latest[mask] = stored, as_mask(stored)
+
+    def _held(self, node: fx.Node) -> fx.Node:
+        return self.stored.get(node) or self._read(node)
 
     def _fence(self, leaving: list[fx.Node], slot: int, after_kernel: bool) -> None:
         if self.translation.fuses:

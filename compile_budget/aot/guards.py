@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
 
 import torch
 from torch import fx
@@ -13,6 +12,7 @@ from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch.utils.checkpoint import CheckpointPolicy
 
 from compile_budget.aot.hazards import SNAPSHOT_KEY, Hazard, hazard_of, is_view
+from compile_budget.aot.nodes import call_like
 from compile_budget.aot.provenance import ModuleNames
 from compile_budget.aot.sizes import layout_of
 
@@ -22,7 +22,6 @@ _RECOMPUTE = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE
 _SAVE = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
 # Running statistics are small. Masks and caches are not, and a copy of them would cost too much.
 _LARGEST_EXPOSED_BUFFER = 1 << 20
-_INHERITED = ("nn_module_stack", "stack_trace", "custom", "partitioner_tag")
 
 
 def must_recompute(node: fx.Node) -> bool:
@@ -89,7 +88,7 @@ def snapshot_inputs(graph: fx.Graph, inputs: Sequence[fx.Node]) -> None:
         readers = [u for u in source.users if u in feeds_backward and destination(u) is not source]
         if readers:
             with graph.inserting_before(first_op):
-                snapshot = _call(graph, aten.clone.default, (source,), like=readers[0])
+                snapshot = call_like(readers[0], aten.clone.default, source)
             snapshot.meta |= {SNAPSHOT_KEY: True, "partitioner_tag": "is_forward"}
             for reader in readers:
                 reader.replace_input_with(source, snapshot)
@@ -105,18 +104,10 @@ def replay_dropout_from_masks(graph: fx.Graph) -> None:
             result, mask = parts[0], parts[1]
             node.append(mask)
             with graph.inserting_before(mask.next):
-                masked = _call(graph, aten.mul.Tensor, (source, mask), like=node)
-                scaled = _call(graph, aten.mul.Tensor, (masked, 1 / (1 - probability)), like=node)
+                masked = call_like(node, aten.mul.Tensor, source, mask)
+                scaled = call_like(node, aten.mul.Tensor, masked, 1 / (1 - probability))
             result.replace_all_uses_with(scaled)
             graph.erase_node(result)
-
-
-def _call(graph: fx.Graph, target: Any, args: tuple[Any, ...], like: fx.Node) -> fx.Node:
-    node = graph.call_function(target, args)
-    node.meta = {key: like.meta[key] for key in _INHERITED if key in like.meta}
-    with args[0].meta["val"].fake_mode:
-        node.meta["val"] = target(*fx.map_arg(args, lambda arg: arg.meta["val"]))
-    return node
 
 
 def matches(module: str, pattern: str) -> bool:

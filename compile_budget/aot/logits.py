@@ -21,7 +21,8 @@ from compile_budget.aot.opcosts import op_name
 aten = torch.ops.aten
 # A transformer's own MLP widens by 4, and dropping whole blocks serves better there.
 _LEAST_WIDENING = 5
-_FEWEST_ROWS = 16
+# Each chunk reads the whole weight again, and adds to the compile time.
+MOST_CHUNKS = 16
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.alias.default)
 _RESHAPES += (aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims)
 _REDUCTIONS = (aten.amax.default, aten.sum.dim_IntList, aten.mean.dim, aten.argmax.default)
@@ -117,6 +118,7 @@ class Rows:
 class Logits:
     rows: Rows
     bytes: int
+    chunks: int
     wide: frozenset[fx.Node]
     # The ops that read wide tensors and make others: row by row, or as a sum over all rows.
     by_row: frozenset[fx.Node]
@@ -130,7 +132,7 @@ def logits_in(graph: fx.Graph, forward: set[fx.Node]) -> Logits | None:
     if head is None or not (shape := shape_of(head)) or not (given := shape_of(head.args[-2])):
         return None
     rows, classes = Rows(shape[0]), shape[1]
-    if classes < _LEAST_WIDENING * given[1] or rows.count < _FEWEST_ROWS or not rows.role(head):
+    if classes < _LEAST_WIDENING * given[1] or rows.count < MOST_CHUNKS or not rows.role(head):
         return None
 
     wide = _connected(head, rows)
@@ -150,7 +152,9 @@ def logits_in(graph: fx.Graph, forward: set[fx.Node]) -> Logits | None:
     if any(map(must_save, wide)):
         return None
     size = head.meta["val"].numel() * head.meta["val"].element_size()
-    return Logits(rows, size, frozenset(wide), frozenset(by_row), frozenset(totals))
+    # Little is gained once a chunk is as small as the projection's input.
+    chunks = min(classes // given[1], MOST_CHUNKS)
+    return Logits(rows, size, chunks, frozenset(wide), frozenset(by_row), frozenset(totals))
 
 
 def _connected(head: fx.Node, rows: Rows) -> set[fx.Node]:

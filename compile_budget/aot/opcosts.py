@@ -87,7 +87,7 @@ def is_memory_bound(node: fx.Node) -> bool:
 @functools.cache
 def _is_memory_bound(target: OpOverload) -> bool:
     name = target._opname
-    if target.namespace not in ("aten", "prims") or _flop_formula(target):
+    if target.namespace not in ("aten", "prims") or flop_formula(target):
         return False
     return (
         torch.Tag.pointwise in target.tags
@@ -96,7 +96,7 @@ def _is_memory_bound(target: OpOverload) -> bool:
     )
 
 
-def _flop_formula(target: Any) -> Any:
+def flop_formula(target: Any) -> Any:
     if not isinstance(target, OpOverload):
         return None
     twin = _SAME_FLOPS.get(target._opname)
@@ -104,7 +104,11 @@ def _flop_formula(target: Any) -> Any:
 
 
 def has_flop_formula(node: fx.Node) -> bool:
-    return _flop_formula(node.target) is not None
+    return flop_formula(node.target) is not None
+
+
+def _is_pooling(name: str) -> bool:
+    return "pool" in name and name not in _GATHERS
 
 
 @functools.cache
@@ -117,7 +121,7 @@ def _inductor_kind(target: Any) -> Kind:
     is_generated = is_generated or name in _BUFFERS | _REDUCTIONS
     if not is_generated or not _is_memory_bound(target) or name in _LIBRARY_CALLS:
         return Kind.KERNEL
-    if "pool" in name and name not in _GATHERS:
+    if _is_pooling(name):
         return Kind.WINDOW
     if name in _BUFFERS:
         return Kind.BUFFER
@@ -133,6 +137,8 @@ def cost_of(node: fx.Node, layouts: Layouts, rates: Rates, fuses: bool) -> Cost:
         return Cost(Kind.POINTWISE, 0.0)
     inputs = [layout for source in node.all_input_nodes for layout in tensors_in(layouts[source])]
     sized_by = inputs if name in _REDUCTIONS else outputs
+    if _is_pooling(name):
+        sized_by = [*inputs, *outputs]
     elements = max((layout.elements for layout in sized_by), default=0)
     seconds = elements * _weight(name, rates) / rates.elements
 
@@ -141,12 +147,15 @@ def cost_of(node: fx.Node, layouts: Layouts, rates: Rates, fuses: bool) -> Cost:
         on_cpu = bool(outputs) and outputs[0].device.type == "cpu"
         return Cost(kind, seconds, heavy=on_cpu and name in _STORED_WHEN_SHARED)
 
-    formula = _flop_formula(node.target)
+    formula = flop_formula(node.target)
     known = formula is not None or is_memory_bound(node)
     flops = int(_count_flops(formula, node, layouts)) if formula else 0
     largest = max((layout.elements for layout in (*inputs, *outputs)), default=0)
     priced_flops = flops if known else largest * UNKNOWN_FLOPS_PER_ELEMENT
     moved = sum(layout.touched_bytes for layout in (*inputs, *outputs))
+    if flops and "attention" in name and inputs[0].shape:
+        # About one exponential for each score, which takes four FLOPs per channel.
+        seconds += flops / (4 * inputs[0].shape[-1]) * rates.transcendental_weight / rates.elements
     is_half = bool(formula) and any(layout.dtype.itemsize <= 2 for layout in outputs[:1])
     return Cost(kind, seconds + rates.kernel_seconds(priced_flops, moved, is_half), flops, known)
 
@@ -154,11 +163,13 @@ def cost_of(node: fx.Node, layouts: Layouts, rates: Rates, fuses: bool) -> Cost:
 def _weight(name: str, rates: Rates) -> float:
     if name in _RANDOM:
         return rates.random_weight
+    if name == "tanh":
+        return rates.tanh_weight
     if name in _TRANSCENDENTAL or name in ("gelu", "silu") or "softmax" in name:
         return rates.transcendental_weight
-    if name in _GATHERS or "pool" in name:
-        return rates.gather_weight
-    return 1.0
+    if _is_pooling(name):
+        return rates.pooling_weight
+    return rates.gather_weight if name in _GATHERS else 1.0
 
 
 def _count_flops(formula: Any, node: fx.Node, layouts: Layouts) -> int:

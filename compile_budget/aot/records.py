@@ -11,6 +11,7 @@ import torch
 from compile_budget.aot import ranks
 from compile_budget.aot.choice import Choice
 from compile_budget.aot.decisions import Decisions
+from compile_budget.aot.masks import seconds_as_booleans
 from compile_budget.aot.provenance import ModuleNames
 from compile_budget.aot.subject import Subject
 from compile_budget.log.schema import Row
@@ -78,6 +79,7 @@ def _setup(options: Options, device: torch.device) -> Row:
 
 def _graph_row(choice: Choice) -> Row:
     options, plan = choice.options, choice.plan
+    as_booleans = 0.0 if choice.fenced else seconds_as_booleans(choice.translation, plan)
     return _setup(options, choice.translation.device) | {
         "fits": choice.fits,
         "saved_bytes": plan.saved_bytes,
@@ -85,7 +87,7 @@ def _graph_row(choice: Choice) -> Row:
         "saved_limit_bytes": choice.saved_limit,
         "plain_saved_bytes": choice.plain.saved_bytes,
         "plain_peak_bytes": choice.plain.peak,
-        "estimated_seconds": plan.seconds,
+        "estimated_seconds": plan.seconds + as_booleans,
         "recompute_seconds": choice.extra_seconds,
         "flops": float(choice.plain.graph.flops),
         "recomputed_flops": float(choice.recomputed_flops),

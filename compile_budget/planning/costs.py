@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 # An op of unknown cost is priced like a matmul with an inner dimension of 4,096.
 UNKNOWN_FLOPS_PER_ELEMENT = 8192
+# malloc reuses smaller blocks. A larger one is mapped anew, and faults on every page.
+_LARGEST_REUSED_BLOCK = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -16,11 +19,18 @@ class Rates:
     half_precision_flops: float
     bytes: float
     elements: float
+    booleans: float  # stored or loaded by generated code
+    mapped_bytes: float  # of large new buffers
     launch: float
     # What an element costs, in simple arithmetic operations.
     transcendental_weight: float
+    tanh_weight: float
     random_weight: float
     gather_weight: float
+    pooling_weight: float
+
+    def allocation_seconds(self, size: int) -> float:
+        return size / self.mapped_bytes if size > _LARGEST_REUSED_BLOCK else 0.0
 
     def kernel_seconds(self, flops: float, moved_bytes: float, half_precision: bool) -> float:
         rate = self.half_precision_flops if half_precision else self.flops
@@ -32,18 +42,26 @@ CPU = Rates(
     half_precision_flops=80e9,
     bytes=20e9,
     elements=20e9,
+    booleans=1e8,
+    mapped_bytes=1.5e9,
     launch=2e-6,
     transcendental_weight=24,
+    tanh_weight=64,
     random_weight=240,
     gather_weight=16,
+    pooling_weight=64,
 )
 ACCELERATOR = Rates(
     flops=50e12,
     half_precision_flops=500e12,
     bytes=2.5e12,
     elements=20e12,
+    booleans=2.5e12,
+    mapped_bytes=math.inf,
     launch=4e-6,
     transcendental_weight=12,
+    tanh_weight=12,
     random_weight=60,
     gather_weight=4,
+    pooling_weight=4,
 )

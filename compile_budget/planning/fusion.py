@@ -46,6 +46,7 @@ def fused_cost(
     free = set(overwritable)
     in_memory = set(readers) - {value for op, _ in loops for value in op.writes}
     extra = moved = 0
+    allocating = 0.0
     for op, expression in loops:
         for value in op.writes:
             if value not in outputs:
@@ -64,10 +65,12 @@ def fused_cost(
                     free.remove(source)
                     extra -= sizes[value]
                     break
+            else:
+                allocating += graph.rates.allocation_seconds(sizes[value])
 
     shares = {value: share for index in run for value, share in graph.ops[index].slices}
     traffic = moved + sum(sizes[v] * shares.get(v, 1.0) for v in sorted(in_memory) if readers[v])
-    compute = sum(graph.ops[index].seconds for index in run)
+    compute = allocating + sum(graph.ops[index].seconds for index in run)
     return FusedCost(extra, graph.rates.launch + compute + traffic / graph.rates.bytes)
 
 

@@ -1,0 +1,28 @@
+"""Write the stored results into the docs, between `<!-- figures: NAME -->` and `<!-- end -->`."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from benchmarks import frontier_tables
+from benchmarks.results import ROOT, Rows
+
+_MARKED = re.compile(r"(<!-- figures: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+def markdown(rows: Rows) -> str:
+    if not rows:
+        return "None.\n"
+    lines = [rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)]
+    return "".join(f"| {' | '.join(map(str, cells))} |\n" for cells in lines)
+
+
+def pages(stored: dict[str, Any]) -> dict[Path, str]:
+    """Each page's text, with its figures brought up to date."""
+    tables = stored["tables"] | frontier_tables.tables(stored["frontier"])
+    texts = {name: markdown(rows) for name, rows in tables.items()}
+    texts["machines"] = f"Measured on: {'; '.join(sorted(set(stored['machines'].values())))}.\n"
+    return {
+        page: _MARKED.sub(lambda found: found[1] + texts[found[2]] + found[3], page.read_text())
+        for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
+    }

@@ -1,0 +1,26 @@
+"""Count the FLOPs of the library kernels that a compiled step really calls."""
+
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from compile_budget.aot.opcosts import flop_formula
+
+
+class FlopCounter(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.flops = 0
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise Dynamo would run the model uncompiled."""
+        return True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        is_ours = op.name() == "compile_budget::add_product_"
+        if formula := flop_formula(torch.ops.aten.addmm.default if is_ours else op):
+            self.flops += int(formula(*args, **(kwargs or {}), out_val=result))
+        return result

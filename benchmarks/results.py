@@ -1,0 +1,37 @@
+"""The stored results. Each is written as soon as it is measured, so a stopped run keeps them."""
+
+import json
+import os
+import platform
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+ROOT = Path(__file__).parent.parent
+FILE = ROOT / "benchmarks" / "results.json"
+Rows = list[dict[str, Any]]
+
+
+def load() -> dict[str, Any]:
+    return json.loads(FILE.read_text()) if FILE.exists() else {}
+
+
+def store(section: str, name: str, value: Any, device: str | None = None) -> None:
+    import torch
+
+    from compile_budget.aot.records import device_label
+
+    where = f"{device_label(torch.device(device or 'cpu'))}, {os.cpu_count()} {platform.machine()}"
+    with FileLock(FILE.with_suffix(".lock")):
+        stored = load()
+        stored.setdefault(section, {})[name] = value
+        stored.setdefault("machines", {})[name] = f"torch {torch.__version__}, {where} cores"
+        partial = FILE.with_suffix(".partial")
+        partial.write_text(json.dumps(stored, indent=1) + "\n")
+        partial.replace(FILE)
+
+
+def with_range(samples: Any) -> str:
+    return f"{np.median(samples):.2f} ({min(samples):.2f}-{max(samples):.2f})"

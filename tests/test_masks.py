@@ -1,0 +1,39 @@
+import torch
+from support import budgeted, held_by_autograd, last_graph, measured_peak, results
+from torch import nn
+
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(32, 64), nn.Linear(64, 64)
+        self.dropout = nn.Dropout(0.3)
+
+    def forward(self, x):
+        hidden = self.dropout(self.first(x).relu())
+        is_large = hidden > 0.5
+        output = self.dropout(self.second(hidden)).masked_fill(is_large, 0)
+        return output.square().mean(), is_large
+
+
+def test_masks_are_held_as_bytes_with_plain_compiles_results_and_memory():
+    model, x = Masked(), torch.randn(256, 32)
+    plain, ours = torch.compile(model), budgeted(model, compiler="inductor", peak_memory="1GiB")
+    saved = []
+
+    def pack(tensor):
+        saved.append(tensor.dtype)
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        _, is_large = ours(x)
+    assert is_large.dtype is torch.bool
+    assert saved.count(torch.uint8) >= 2
+    assert saved.count(torch.bool) <= 1, "only the mask that is also returned"
+
+    def loss(x):
+        return ours(x)[0]
+
+    torch.testing.assert_close(results(model, loss, x), results(model, lambda x: plain(x)[0], x))
+    assert held_by_autograd(model, loss, x) == last_graph()["saved_bytes"]
+    assert measured_peak(model, loss, x) <= last_graph()["predicted_peak_bytes"]
