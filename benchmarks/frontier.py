@@ -36,7 +36,7 @@ PRETRAINED = {
     "hf:microsoft/resnet-50": Sizing(8),
 }
 # A pretrained model's step is several times as long.
-ROUNDS, PRETRAINED_ROUNDS = 21, 7
+ROUNDS, PRETRAINED_ROUNDS = 15, 5
 TORCH_BUDGETS = (0.5, 0.3, 0.1)
 # One of PyTorch's peaks is matched by a plan for a lower limit if that is this close.
 CLOSE_ENOUGH = 0.75
