@@ -12,6 +12,7 @@ import compile_budget
 from compile_budget.aot import compilers
 
 WIDTH, CLASSES, CHUNKS = 16, 101, 6
+MANY_CLASSES = 1001
 
 
 def plain_loss(logits, labels):
@@ -51,11 +52,11 @@ def shifted(logits, labels):
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, loss=plain_loss, tied=False, returns_logits=False):
+    def __init__(self, loss=plain_loss, tied=False, returns_logits=False, classes=CLASSES):
         super().__init__()
-        self.embedding = nn.Embedding(CLASSES, WIDTH)
+        self.embedding = nn.Embedding(classes, WIDTH)
         self.body = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh())
-        self.head = nn.Linear(WIDTH, CLASSES, bias=not tied)
+        self.head = nn.Linear(WIDTH, classes, bias=not tied)
         if tied:
             self.head.weight = self.embedding.weight
         self.loss, self.returns_logits = loss, returns_logits
@@ -144,8 +145,8 @@ class TestWithoutCode:
 
 
 def test_the_step_needs_less_than_its_logits():
-    model, batch = LanguageModel(tied=True), tokens(8, 128)
-    limit = batch.numel() * CLASSES * 4 // 2
+    model, batch = LanguageModel(tied=True, classes=MANY_CLASSES), tokens(8, 128)
+    limit = batch.numel() * MANY_CLASSES * 4 // 2
     forward = budgeted(model, compiler="inductor", peak_memory=limit, on_miss="error")
     wanted = results(model, model, batch)
     torch.testing.assert_close(results(model, forward, batch), wanted, rtol=1e-4, atol=1e-6)
@@ -153,8 +154,8 @@ def test_the_step_needs_less_than_its_logits():
 
 
 def test_returned_logits_cost_little_more_than_one_copy_once_dropped():
-    model, batch = LanguageModel(returns_logits=True), tokens(8, 128)
-    limit = batch.numel() * CLASSES * 6
+    model, batch = LanguageModel(returns_logits=True, classes=MANY_CLASSES), tokens(8, 128)
+    limit = batch.numel() * MANY_CLASSES * 6
     forward = budgeted(model, compiler="inductor", peak_memory=limit, on_miss="error")
     compile_budget.plan_step(lambda: forward(batch)[0].backward())
     assert measured_peak(model, lambda x: forward(x)[0], batch) <= limit

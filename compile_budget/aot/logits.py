@@ -23,8 +23,10 @@ aten = torch.ops.aten
 _LEAST_WIDENING = 5
 # Each chunk reads the whole weight again, and adds to the compile time.
 MOST_CHUNKS = 16
-_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.alias.default)
-_RESHAPES += (aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims)
+_RESHAPES = (
+    *(aten.view.default, aten._unsafe_view.default, aten.alias.default),
+    *(aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims),
+)
 _REDUCTIONS = (aten.amax.default, aten.sum.dim_IntList, aten.mean.dim, aten.argmax.default)
 _INDEXED = (aten.gather.default, aten.scatter.value, aten.scatter.src)
 
@@ -136,7 +138,8 @@ def logits_in(graph: fx.Graph, forward: set[fx.Node]) -> Logits | None:
         return None
 
     wide = _connected(head, rows)
-    by_row, totals = set(), set()
+    by_row: set[fx.Node] = set()
+    totals: set[fx.Node] = set()
     for node in wide:
         for reader in (user for user in node.users if user not in wide):
             if reader.op == "output" and node in forward:

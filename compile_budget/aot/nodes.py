@@ -16,6 +16,8 @@ def call_like(like: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
     node = like.graph.create_node("call_function", target, args, kwargs, name)
     node.meta = {key: like.meta[key] for key in _INHERITED if key in like.meta}
     examples, named = fx.map_arg((args, kwargs), lambda source: source.meta["val"])
-    with detect_fake_mode([like.meta.get("val"), examples]):
+    fake_mode = detect_fake_mode([like.meta.get("val"), examples])
+    assert fake_mode is not None
+    with fake_mode:
         node.meta["val"] = target(*examples, **named)
     return node
