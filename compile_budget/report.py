@@ -22,10 +22,10 @@ from compile_budget.log.reader import Log
 from compile_budget.log.schema import SCHEMAS
 from compile_budget.log.settings import Setting
 from compile_budget.log.snippets import code_for
+from compile_budget.terminal import console
 from compile_budget.units import format_bytes
 
 JSON_VERSION = 1
-_PIPED_WIDTH = 140
 
 
 def print_report(log_dir: Path, as_json: bool, peak_memory: int | None) -> None:
@@ -44,9 +44,7 @@ def print_report(log_dir: Path, as_json: bool, peak_memory: int | None) -> None:
         return
     for sentence in log.skipped():
         print(f"Left out: {_printable(sentence)}", file=sys.stderr)
-    out = Console(markup=False, highlight=False, emoji=False)
-    if not out.is_terminal:
-        out.width = _PIPED_WIDTH
+    out = console()
     if not found:
         out.out("This log is empty. Train with the backend, or run:")
         out.out(f"  {_printable(command_that_fills(log_dir))}")

@@ -82,12 +82,9 @@ class Settings:
         return ForModel(self.options)
 
     def _with(self, entry: Entry) -> ForModel:
-        where, has_limit = (
-            f"[models.{entry.label}] in {self.path}",
-            not self.stated.isdisjoint(LIMITS),
-        )
-        fixed = self.stated | set(LIMITS if has_limit else ())
-        used = {key: value for key, value in entry.options.items() if key not in fixed}
+        where = f"[models.{entry.label}] in {self.path}"
+        merged = layered(dict.fromkeys(self.stated, True), entry.options)
+        used = {key: value for key, value in merged.items() if key not in self.stated}
         limits: dict[str, Any] = dict.fromkeys(LIMITS) if used.keys() & LIMITS else {}
         try:
             options = replace(self.options, **(limits | used))

@@ -1,75 +1,24 @@
 """One server and one browser walk through the pages, as the log fills up."""
 
 import json
-import os
 import re
-import shutil
 import socket
-import subprocess
-import time
-from contextlib import contextmanager
 from pathlib import Path
 
 import pandas as pd
-import psutil
 import pytest
 import torch
+from browser import needs_chromium, opened, shows
+from playwright.sync_api import expect
 from support import CLI, budgeted, last_decisions, last_graph, run, table
 from torch import nn
-
-pytest.importorskip("streamlit")
-from playwright.sync_api import expect, sync_playwright
 
 from compile_budget.log.writer import append
 from compile_budget.report import print_report
 from compile_budget.units import format_bytes
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 MARKUP = "=**b**<i>![x](x)"
 LOG = Path("compile_budget_logs")
-expect.set_options(timeout=60_000)
-
-
-def listening(process):
-    connections = psutil.Process(process.pid).net_connections()
-    return [tuple(c.laddr) for c in connections if c.status == psutil.CONN_LISTEN]
-
-
-@contextmanager
-def opened(log_dir):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [*CLI, "dashboard", log_dir, f"--port={port}"]
-    environment = os.environ | {"STREAMLIT_SERVER_HEADLESS": "true"}
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment) as server:
-        try:
-            deadline = time.monotonic() + 120
-            while "run" not in psutil.Process(server.pid).cmdline() or not listening(server):
-                assert server.poll() is None
-                assert time.monotonic() < deadline
-                time.sleep(0.2)
-            assert listening(server) == [("127.0.0.1", port)]
-            with sync_playwright() as playwright:
-                browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
-                page = browser.new_page(viewport={"width": 1366, "height": 900})
-                page.set_default_timeout(60_000)
-                page.goto(f"http://127.0.0.1:{port}")
-                yield page
-            loaded = [part.path for part in psutil.Process(server.pid).memory_maps()]
-            assert any("libarrow" in path for path in loaded)
-            assert not any("libtorch" in path for path in loaded)
-        finally:
-            server.terminate()
-
-
-def shows(page, *texts):
-    """Waits for the texts, and for the page to be complete, sound and free of our markup."""
-    for text in texts:
-        expect(page.get_by_test_id("stMain")).to_contain_text(text)
-    expect(page.locator("[data-test-script-state=notRunning]")).to_be_attached()
-    expect(page.locator("[data-stale=true], [data-testid=stException]")).to_have_count(0)
-    assert page.locator("img[src='x'], strong:text-is('b')").count() == 0
 
 
 def go_to(page, title):
@@ -216,7 +165,7 @@ def solve_again(page):
     )
 
 
-@pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
+@needs_chromium
 def test_every_page_in_a_browser(capsys):
     with opened(LOG) as page:
         shows(page, "This log has no runs yet", "compile-budget compare gpt2")

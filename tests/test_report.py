@@ -120,6 +120,11 @@ def test_a_model_that_changed_under_one_name_is_kept_apart(report):
     assert [found["target_bytes"] for found in report()] == [75 * MIB, 50 * MIB]
 
 
+def test_a_winner_with_unchecked_gradients_says_so(report):
+    measure("peak", 40, 1.0, 0.2, gradient_check="no reference", timed_against="peak")
+    assert "gradients were not checked" in report()[0]["winner"]["note"]
+
+
 def test_plain_compile_may_run_out_of_memory(report):
     measure("torch.compile", None, None, status="out_of_memory", timed_against=None)
     measure("peak", 60, 1.0, 0.5, timed_against="peak 0.5")

@@ -22,7 +22,7 @@ from support import (
 from torch import nn
 
 import compile_budget
-from compile_budget.bench import tune as tuning
+from compile_budget.bench import search
 from compile_budget.bench.batches import largest_batch
 from compile_budget.solvers import SOLVERS
 from compile_budget.tuned import read_entries
@@ -76,7 +76,7 @@ def test_the_command_tunes_and_a_bare_compile_then_uses_the_choice(caplog):
     assert 'peak_memory = "600KiB"  # ask first\non_miss = "error"' in FILE.read_text()
     assert set(table("steps")["solver"]) == set(SOLVERS)
     measured = table("measurements").query("solver != 'torch.compile'").set_index("solver")
-    assert 1 <= len(measured) <= tuning.MOST_MEASURED
+    assert 1 <= len(measured) <= search.MOST_MEASURED
     assert set(measured["gradient_check"]) == {"ok"}
 
     caplog.set_level(logging.INFO, "compile_budget")
@@ -139,8 +139,8 @@ def test_a_plan_whose_measured_peak_misses_is_corrected(monkeypatch):
         }
         return replace(spread, row=row, limit=replace(spread.limit, fits=True))
 
-    spread_over = tuning.spread_over
-    monkeypatch.setattr(tuning, "spread_over", optimistic)
+    spread_over = search.spread_over
+    monkeypatch.setattr(search, "spread_over", optimistic)
     tuned = compile_budget.tune(build, "600KiB", **QUICK)
     fits = table("measurements").query("solver == 'peak'").sort_values("created")["fits"].tolist()
     assert (fits[0], fits[-1]) == (False, True)
@@ -175,14 +175,14 @@ def test_the_batch_search_is_exact_and_short(fixed, each, curve, limit):
 def test_a_tie_in_time_goes_to_the_lower_peak():
     def trial(peak, seconds, **row):
         row = {"fits": True, "gradient_check": "ok", "time_ratio": np.median(seconds)} | row
-        return tuning.Trial(row | {"peak_bytes": peak}, seconds=np.array(seconds))
+        return search.Trial(row | {"peak_bytes": peak}, seconds=np.array(seconds))
 
     fastest, slow = trial(9, [1, 1, 1, 1, 1]), trial(2, [1.1, 1.2, 1.1, 1.2, 1.1])
     noisy = trial(5, [0.9, 0.95, 1.05, 1.1, 1.2])
     wrong, over = trial(1, [0.5] * 5, gradient_check="mismatch"), trial(1, [0.5] * 5, fits=False)
-    assert tuning.winner_of([fastest, slow, wrong, over]) is fastest
-    assert tuning.winner_of([fastest, slow, noisy]) is noisy
-    assert tuning.winner_of([wrong, over]) is None
+    assert search.winner_of([fastest, slow, wrong, over]) is fastest
+    assert search.winner_of([fastest, slow, noisy]) is noisy
+    assert search.winner_of([wrong, over]) is None
 
 
 def test_an_entry_written_by_hand_yields_to_variables_and_options(monkeypatch):

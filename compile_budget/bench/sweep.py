@@ -12,12 +12,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from compile_budget.bench.compare import Comparison, Sweep
 from compile_budget.bench.rows import failure_row, logged
-from compile_budget.bench.tables import console, print_measurements
+from compile_budget.bench.tables import print_measurements
 from compile_budget.bench.workloads import Sizing, Workload, find
 from compile_budget.errors import UsageError
 from compile_budget.log.schema import BASELINES, Row
 from compile_budget.messages import quiet
 from compile_budget.options import Options
+from compile_budget.terminal import console
 
 
 def run_sweep(specs: Sequence[str], sizing: Sizing, setups: Sequence[Options], rounds: int) -> bool:

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from compile_budget.bench.rows import label_of
-from compile_budget.bench.tune import Search
+from compile_budget.bench.search import Search
 from compile_budget.bench.workloads import Workload
 from compile_budget.log.queries import limit_label, short_name
 from compile_budget.log.schema import PLAIN, Row
@@ -18,16 +18,6 @@ from compile_budget.messages import extra_time_share
 from compile_budget.units import MIB, format_bytes
 
 _HEADINGS = ("peak\nMiB", "vs\nplain", "predicted\nMiB", "step\nms", "time vs plain\n(quartiles)")
-
-
-_PIPED_WIDTH = 120
-
-
-def console() -> Console:
-    out = Console(markup=False, highlight=False, emoji=False)
-    if not out.is_terminal:
-        out.width = _PIPED_WIDTH
-    return out
 
 
 def _table(title: str, *headings: str) -> Table:

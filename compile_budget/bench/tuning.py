@@ -16,7 +16,7 @@ from compile_budget.aot.signature import fingerprint_of
 from compile_budget.bench import tables
 from compile_budget.bench.batches import largest_batch
 from compile_budget.bench.measure import is_out_of_memory
-from compile_budget.bench.tune import Request, Search, search, survey_of
+from compile_budget.bench.search import Request, Search, search, survey_of
 from compile_budget.bench.workloads import DefaultLoss, Sizing, Workload, find, left_as_found
 from compile_budget.environment import from_environment
 from compile_budget.errors import BudgetError
@@ -25,6 +25,7 @@ from compile_budget.options import LIMITS, resolve
 from compile_budget.settings import layered
 from compile_budget.solvers import PEAK, SOLVERS
 from compile_budget.steps import spread_over
+from compile_budget.terminal import console
 from compile_budget.tuned import (
     FILE_NAME,
     PLAN_OPTIONS,
@@ -63,7 +64,7 @@ def tune(source: Any, given: Mapping[str, Any], sizing: Sizing, wishes: Wishes) 
 
 
 def _tune(source: Any, given: Mapping[str, Any], sizing: Sizing, wishes: Wishes) -> Tuning:
-    path, out = Path(FILE_NAME).absolute(), tables.console()
+    path, out = Path(FILE_NAME).absolute(), console()
     entries, stated = read_entries(path), layered(given, from_environment())
     solvers = wishes.solvers or ([resolve(stated).solver] if "solver" in stated else SOLVERS)
     if wishes.max_batch:

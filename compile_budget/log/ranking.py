@@ -14,7 +14,8 @@ from compile_budget.units import format_bytes
 
 # A peak must rise by more than this share to count as a backfire.
 _BACKFIRE_MARGIN = 0.02
-_NOISE = 0.02
+# Plain compile timed against itself differs by this much.
+TIMING_NOISE = 0.02
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def _lowest(settings: Iterable[Setting]) -> Setting:
 
 def _ties(faster: Setting, slower: Setting) -> bool:
     """Within noise: the medians are very close, or one lies between the other's quartiles."""
-    if faster.measured and _time(slower) <= (1 + _NOISE) * _time(faster):
+    if faster.measured and _time(slower) <= (1 + TIMING_NOISE) * _time(faster):
         return True
     noise_ends = faster.time_ratio_q3 or _time(faster)
     noise_starts = slower.time_ratio_q1 or _time(slower)

@@ -70,6 +70,8 @@ def measured_setting(row: Row, plans: list[Row]) -> Setting:
     if is_over or any(plan["fits"] is False for plan in plans):
         fits = False
     notes = [row["error"], *(plan["note"] for plan in plans)]
+    if row["gradient_check"] == "no reference":
+        notes.append("Its gradients were not checked, because no baseline ran.")
     if row["same_plan_as"]:
         notes.append(f"Same plan as {short_name(row['same_plan_as'])}.")
     copied = (

@@ -23,6 +23,7 @@ from compile_budget.bench.measure import (
 from compile_budget.bench.referee import Referee
 from compile_budget.bench.rows import failure_row, logged, totals, workload_columns
 from compile_budget.bench.workloads import Workload
+from compile_budget.log.ranking import TIMING_NOISE
 from compile_budget.log.schema import PLAIN, Row
 from compile_budget.log.writer import append
 from compile_budget.options import Options
@@ -30,8 +31,6 @@ from compile_budget.steps import Spread, require_a_training_step, spread_over
 
 MOST_MEASURED = 3
 _MOST_CORRECTIONS = 3
-# Plain compile timed against itself differs by this much.
-_NOISE = 0.02
 
 
 @dataclass(frozen=True)
@@ -109,7 +108,7 @@ def winner_of(trials: Sequence[Trial]) -> Trial | None:
 
     def is_tied(trial: Trial) -> bool:
         lower_quartile, median = np.percentile(trial.seconds / fastest.seconds, [25, 50])
-        return bool(lower_quartile <= 1 or median <= 1 + _NOISE)
+        return bool(lower_quartile <= 1 or median <= 1 + TIMING_NOISE)
 
     return min(filter(is_tied, eligible), key=lambda trial: trial.row["peak_bytes"])
 

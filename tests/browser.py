@@ -1,0 +1,59 @@
+"""Serve the dashboard and open it in Chromium."""
+
+import os
+import shutil
+import socket
+import subprocess
+import time
+from contextlib import contextmanager
+
+import psutil
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from support import CLI
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+needs_chromium = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
+expect.set_options(timeout=60_000)
+
+
+def listening(process):
+    connections = psutil.Process(process.pid).net_connections()
+    return [tuple(c.laddr) for c in connections if c.status == psutil.CONN_LISTEN]
+
+
+@contextmanager
+def opened(log_dir, program=CLI):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [*program, "dashboard", log_dir, f"--port={port}"]
+    environment = os.environ | {"STREAMLIT_SERVER_HEADLESS": "true"}
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment) as server:
+        try:
+            deadline = time.monotonic() + 120
+            while "run" not in psutil.Process(server.pid).cmdline() or not listening(server):
+                assert server.poll() is None
+                assert time.monotonic() < deadline
+                time.sleep(0.2)
+            assert listening(server) == [("127.0.0.1", port)]
+            with sync_playwright() as playwright:
+                browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+                page = browser.new_page(viewport={"width": 1366, "height": 900})
+                page.set_default_timeout(60_000)
+                page.goto(f"http://127.0.0.1:{port}")
+                yield page
+            loaded = [part.path for part in psutil.Process(server.pid).memory_maps()]
+            assert any("libarrow" in path for path in loaded)
+            assert not any("libtorch" in path for path in loaded)
+        finally:
+            server.terminate()
+
+
+def shows(page, *texts):
+    """Waits for the texts, and for the page to be complete, sound and free of our markup."""
+    for text in texts:
+        expect(page.get_by_test_id("stMain")).to_contain_text(text)
+    expect(page.locator("[data-test-script-state=notRunning]")).to_be_attached()
+    expect(page.locator("[data-stale=true], [data-testid=stException]")).to_have_count(0)
+    assert page.locator("img[src='x'], strong:text-is('b')").count() == 0
