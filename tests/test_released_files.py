@@ -1,0 +1,69 @@
+"""Each folder in `released` was written by that release, is never edited, and must still open.
+
+A release that changes a format adds a folder, by running in it:
+
+    export COMPILE_BUDGET_COMPILER=eager COMPILE_BUDGET_LOG_DIR=log
+    compile-budget compare net.py:build --solvers peak,dp --budgets 0.5
+    compile-budget tune net.py:build --solvers peak --peak-memory 350KiB
+    compile-budget report --json | grep -v '"log_dir"' > report.json
+"""
+
+import json
+import runpy
+import shutil
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+import torch
+from support import command, last_graph, measured_peak, warnings_in
+
+from compile_budget.log.reader import DETAIL_TABLES, SUMMARY_TABLES, Log
+
+RELEASES = sorted((Path(__file__).parent / "released").iterdir())
+
+
+@pytest.fixture(autouse=True, params=RELEASES, ids=lambda folder: folder.name)
+def released_files(request, fresh_start):
+    shutil.copytree(request.param, ".", dirs_exist_ok=True)
+
+
+def is_within(old, new):
+    """Later releases may add keys."""
+    if isinstance(old, dict):
+        return all(key in new and is_within(value, new[key]) for key, value in old.items())
+    if isinstance(old, list):
+        return len(old) == len(new) and all(map(is_within, old, new))
+    return old == new
+
+
+def test_every_cell_of_the_log_is_read():
+    log = Log(Path("log"))
+    assert {folder.name for folder in log.folder.iterdir()} <= {*SUMMARY_TABLES, *DETAIL_TABLES}
+    for folder in log.folder.iterdir():
+        files = sorted(folder.iterdir())
+        written = [row for file in files for row in pq.read_table(file).to_pylist()]
+        if folder.name in SUMMARY_TABLES:
+            read = log.rows(folder.name)
+        else:
+            graph_ids = dict.fromkeys(row["graph_id"] for row in written)
+            frames = (log.details(folder.name, graph_id) for graph_id in graph_ids)
+            read = [row for frame in frames for row in frame.to_dict("records")]
+        assert written
+        assert is_within(written, read), folder.name
+    assert log.skipped() == []
+
+
+def test_the_report_says_the_same():
+    status, output = command("report", "log", "--json")
+    assert status == 0
+    assert is_within(json.loads(Path("report.json").read_text()), json.loads(output))
+
+
+def test_the_tuned_choice_is_used_and_holds(caplog):
+    model, batch = runpy.run_path("net.py")["build"]()
+    assert measured_peak(model, torch.compile(model, backend="budgeted"), batch) <= 350 << 10
+    used = last_graph()
+    assert used[["peak_memory", "compiler", "fits"]].tolist() == [350 << 10, "eager", True]
+    assert used["step_id"] in Path("compile_budget.toml").read_text()
+    assert warnings_in(caplog) == []
