@@ -1,14 +1,18 @@
 """Count the FLOPs of the library kernels that a compiled step really calls."""
 
+from itertools import dropwhile
 from typing import Any
 
 import torch
+from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from compile_budget.aot.opcosts import flop_formula
 
 
 class FlopCounter(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self) -> None:
         super().__init__()
         self.flops = 0
@@ -20,6 +24,8 @@ class FlopCounter(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
+        if isinstance(op, HigherOrderOperator):  # A checkpoint wraps random ops to replay them.
+            op, *args = dropwhile(lambda arg: not isinstance(arg, OpOverload), args)
         is_ours = op.name() == "compile_budget::add_product_"
         if formula := flop_formula(torch.ops.aten.addmm.default if is_ours else op):
             self.flops += int(formula(*args, **(kwargs or {}), out_val=result))

@@ -8,6 +8,7 @@ are timed together in shuffled rounds.
 import argparse
 import multiprocessing
 import sys
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -120,16 +121,22 @@ class Setups:
 def work(names: Any, arguments: argparse.Namespace, all_compiled: Any, machine: Any) -> None:
     """Workers compile side by side. Each then times its models while the others sleep."""
     torch.set_num_threads(1)
+    models, failed = {}, []
     with many_variants():
-        try:
-            models = {name: Setups(load(name, arguments.device)) for name in iter(names.get, None)}
-        finally:
-            all_compiled.wait()
+        for name in iter(names.get, None):
+            try:
+                models[name] = Setups(load(name, arguments.device))
+            except Exception:  # The other models' hours of work are kept.
+                traceback.print_exc()
+                failed.append(name)
+        all_compiled.wait()
         with machine:
             for name, setups in models.items():
                 rounds = arguments.rounds or (PRETRAINED_ROUNDS if name in PRETRAINED else ROUNDS)
                 print(f"{name}: timing {rounds} rounds", file=sys.stderr)
                 results.store("frontier", name, setups.timed(rounds), arguments.device)
+    if failed:
+        raise RuntimeError(f"{', '.join(failed)} failed, as printed above.")
 
 
 def measure(arguments: argparse.Namespace) -> None:

@@ -153,6 +153,15 @@ def test_the_step_needs_less_than_its_logits():
     assert measured_peak(model, forward, batch) <= last_graph()["predicted_peak_bytes"] <= limit
 
 
+def test_a_tied_embedding_has_one_gradient_at_a_time():
+    model, batch = LanguageModel(tied=True, classes=MANY_CLASSES), tokens(2, 24)
+    model.embedding.padding_idx = int(batch[0, 0])
+    forward = budgeted(model, 0, "inductor")
+    torch.testing.assert_close(results(model, forward, batch), results(model, model, batch))
+    assert last_graph()["loss_chunks"] > 1
+    assert measured_peak(model, forward, batch) < 2 * model.head.weight.nbytes
+
+
 def test_returned_logits_cost_little_more_than_one_copy_once_dropped():
     model, batch = LanguageModel(returns_logits=True, classes=MANY_CLASSES), tokens(8, 128)
     limit = batch.numel() * MANY_CLASSES * 6

@@ -21,6 +21,7 @@ from compile_budget.aot.hazards import hazard_of
 from compile_budget.aot.joint import Joint
 from compile_budget.aot.logits import Logits, Role, logits_in, shape_of, transposed
 from compile_budget.aot.nodes import call_like
+from compile_budget.aot.rewrites import unmask_scatters
 
 aten = torch.ops.aten
 _TAGS = ("recompute", "ac_graph_id", RULE_KEY)
@@ -50,6 +51,7 @@ def chunked(joint: Joint, least_bytes: int) -> tuple[fx.GraphModule, int] | None
         remade = set() if is_forward else {n for n in logits.wide if n.name not in incoming_names}
         _rewrite(logits, ends, (logits.wide - whole) | _following(ends, logits), remade)
         stable_topological_sort(graph)
+    unmask_scatters(graph)
     return fx.GraphModule(joint.module, graph), logits.chunks
 
 

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import fx
 
 from compile_budget.aot.guards import is_backward
+from compile_budget.aot.nodes import call_like
 from compile_budget.aot.opcosts import SCATTERS, op_name
 from compile_budget.aot.sizes import layout_of
+
+aten = torch.ops.aten
 
 
 def scatter_into_sums(graph: fx.Graph) -> None:
@@ -15,7 +20,7 @@ def scatter_into_sums(graph: fx.Graph) -> None:
 
     An embedding that is tied to the output layer otherwise has two whole gradients at once.
     """
-    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor):
+    for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
         if not is_backward(node) or node.kwargs or len(node.all_input_nodes) != 2:
             continue
         for scatter, other in (node.all_input_nodes, node.all_input_nodes[::-1]):
@@ -25,6 +30,35 @@ def scatter_into_sums(graph: fx.Graph) -> None:
                 node.replace_all_uses_with(scatter)
                 graph.erase_node(node)
                 break
+
+
+def unmask_scatters(graph: fx.Graph) -> None:
+    """Write masked scatters as plain ones, which Inductor turns into true mutations.
+
+    A masked one starts with a copy, which Inductor cannot spare if the total was summed in place.
+    """
+    masked = aten._unsafe_masked_index_put_accumulate.default
+    for node in graph.find_nodes(op="call_function", target=masked):
+        args: Any = node.args
+        total, mask, indices, values = args
+        example = values.meta["val"]
+        with graph.inserting_before(node):
+            like = {"dtype": example.dtype, "device": example.device}
+            zero = call_like(node, aten.full.default, [], 0, **like)
+            kept = call_like(node, aten.where.self, mask, values, zero)
+            # Where the mask is false, an index may be out of range.
+            safe = [
+                index and _clamped(node, index, size)
+                for index, size in zip(indices, total.meta["val"].shape, strict=False)
+            ]
+            plain = call_like(node, aten._unsafe_index_put.default, total, safe, kept, True)
+        node.replace_all_uses_with(plain)
+        graph.erase_node(node)
+
+
+def _clamped(like: fx.Node, index: fx.Node, size: int) -> fx.Node:
+    raised = call_like(like, aten.clamp_min.default, index, -size)
+    return call_like(like, aten.clamp_max.default, raised, size - 1)
 
 
 def _adds_into_zeros(node: fx.Node) -> bool:
