@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 PORT ?= 8501
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint benchmark
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/train_llama.py
@@ -21,6 +21,9 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+benchmark: $(VENV)/.benchmarks
+	$(BIN)/python -m benchmarks $(PARTS)
+
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
@@ -31,3 +34,7 @@ $(VENV)/.demo: pyproject.toml | $(BIN)/pip
 $(VENV)/.dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install "$(TORCH)" -e ".[models,dev]"
 	touch $@ $(VENV)/.demo
+
+$(VENV)/.benchmarks: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install "$(TORCH)" -e ".[benchmarks]"
+	touch $@
