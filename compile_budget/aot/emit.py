@@ -60,6 +60,11 @@ def _backward_inputs(translation: Translation, plan: Plan, slots: range) -> list
     return [*inputs, *(translation.value_nodes[value] for value in saved)]
 
 
+def _may_change_layout(node: fx.Node) -> bool:
+    """A convolution may want it channels-last."""
+    return getattr(node.meta.get("val"), "ndim", 0) >= 4
+
+
 class _Writer:
     """Copies joint nodes into one new graph, pointing each reader at the right copy."""
 
@@ -81,7 +86,7 @@ class _Writer:
             if self.translation.value_of.get(node) in self.masks:
                 with (example := placeholder.meta["val"]).fake_mode:
                     placeholder.meta = {"val": example.to(torch.uint8)}
-                self._hold_as(node, placeholder)
+                self.stored[node], self.latest[node] = placeholder, as_mask(placeholder)
         for slot in slots:
             self._write_slot(slot)
         output = signature.output_node()
@@ -108,26 +113,27 @@ class _Writer:
                 result = translation.value_nodes[value]
                 if result is not node and copy not in schedule.spare_copies:
                     self.latest[result] = self._copy(result)
-                if schedule.last_slot[copy] > last_unfenced and graph.sizes[value]:
-                    if value in self.masks:
-                        self._hold_as(result, as_bytes(self.latest[result]))
-                    if value in read_here:
-                        # At once, or its readers in this slot would each compute it again.
-                        self._fence([self._held(result)], slot, after_kernel=False)
-                    else:
-                        leaving.append(self._held(result))
+                last = schedule.last_slot[copy] if graph.sizes[value] else slot
+                if value not in read_here:
+                    if last > last_unfenced:
+                        leaving.append(result)
+                elif last > (last_unfenced if _may_change_layout(result) else slot):
+                    # At once, or its readers in this slot would each compute it again.
+                    self._fence([result], slot, after_kernel=False)
                 copy += 1
         self._fence(leaving, slot, after_kernel=is_kernel)
-
-    def _hold_as(self, mask: fx.Node, stored: fx.Node) -> None:
-        self.stored[mask], self.latest[mask] = stored, as_mask(stored)
 
     def _held(self, node: fx.Node) -> fx.Node:
         return self.stored.get(node) or self._read(node)
 
     def _fence(self, leaving: list[fx.Node], slot: int, after_kernel: bool) -> None:
-        if self.translation.fuses:
-            self.graph.call_function(FENCE, (leaving, slot, after_kernel))
+        if not self.translation.fuses:
+            return
+        masks = [node for node in leaving if self.translation.value_of[node] in self.masks]
+        self.stored |= {mask: as_bytes(self.latest[mask]) for mask in masks}
+        self.graph.call_function(FENCE, (list(map(self._held, leaving)), slot, after_kernel))
+        # After the fence, or readers would inline the mask and hold what it was made from.
+        self.latest |= {mask: as_mask(self.stored[mask]) for mask in masks}
 
     def _read(self, node: fx.Node) -> fx.Node:
         if node in self.latest:
