@@ -1,6 +1,7 @@
 import torch
 from support import budgeted, held_by_autograd, last_graph, measured_peak, results
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 
 class Masked(nn.Module):
@@ -37,3 +38,20 @@ def test_masks_are_held_as_bytes_with_plain_compiles_results_and_memory():
     torch.testing.assert_close(results(model, loss, x), results(model, lambda x: plain(x)[0], x))
     assert held_by_autograd(model, loss, x) == last_graph()["saved_bytes"]
     assert measured_peak(model, loss, x) <= last_graph()["predicted_peak_bytes"]
+
+
+def test_a_remade_mask_that_waits_does_not_hold_what_it_was_made_from():
+    class SharedMask(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(nn.Linear(256, 256) for _ in range(4))
+
+        def forward(self, x):
+            keep = checkpoint(lambda x: self.layers[0](x) > 0, x, use_reentrant=False)
+            for layer in self.layers[1:]:
+                x = layer(x).where(keep, 0)
+            return x.sum()
+
+    model, x = SharedMask().requires_grad_(False), torch.randn(1024, 256, requires_grad=True)
+    forward = budgeted(model, compiler="inductor", peak_memory="1GiB")
+    assert measured_peak(model, forward, x) < 2.6 * x.nbytes

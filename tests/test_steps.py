@@ -140,7 +140,7 @@ def test_logits_that_the_loop_drops_are_not_paid_for(caplog):
 
     model = ReturnsLogits()
     x, logits = model.batch(), 8 * 64 * 256 * 4
-    budgeted(model, compiler="inductor", peak_memory=int(2.6 * logits))(x)
+    budgeted(model, compiler="inductor", peak_memory=int(1.9 * logits))(x)
     assert "returns only the loss" in warnings_in(caplog)[-1]
     forward = budgeted(model, compiler="inductor")
     limit = compile_budget.plan_step(lambda: holds(x), 1).predicted_peak_bytes - int(0.7 * logits)

@@ -129,7 +129,7 @@ class _Writer:
     def _fence(self, leaving: list[fx.Node], slot: int, after_kernel: bool) -> None:
         if not self.translation.fuses:
             return
-        masks = [node for node in leaving if self.translation.value_of[node] in self.masks]
+        masks = [node for node in leaving if self.translation.value_of.get(node) in self.masks]
         self.stored |= {mask: as_bytes(self.latest[mask]) for mask in masks}
         self.graph.call_function(FENCE, (list(map(self._held, leaving)), slot, after_kernel))
         # After the fence, or readers would inline the mask and hold what it was made from.
