@@ -4,12 +4,13 @@ import copy
 
 import pytest
 import torch
-from support import budgeted, last_graph, measured_peak, results
+from support import budgeted, last_graph, measured_peak, results, warnings_in
 from torch import nn
 from torch.nn.functional import cross_entropy, kl_div
 
 import compile_budget
-from compile_budget.aot import compilers
+from compile_budget.aot import choose, compilers
+from compile_budget.aot.accumulation import ADD_PRODUCT
 
 WIDTH, CLASSES, CHUNKS = 16, 101, 6
 MANY_CLASSES = 1001
@@ -41,6 +42,11 @@ def soft_targets(logits, labels):
 
 def with_accuracy(logits, labels):
     return plain_loss(logits, labels) + (logits.argmax(-1) == labels).float().mean()
+
+
+def in_another_layout(logits, labels):
+    image = logits.unsqueeze(0).clone(memory_format=torch.channels_last)
+    return plain_loss(image.squeeze(0), labels)
 
 
 def across_rows(logits, labels):
@@ -76,6 +82,11 @@ def no_code_generation(monkeypatch):
     """Inductor's graphs and our plan for them, run op by op."""
 
     def run_as_is(module, inputs, **_):
+        for node in module.graph.nodes:
+            if node.target is ADD_PRODUCT:
+                node.target = torch.ops.aten.addmm_.default
+        module.recompile()
+
         def run(args):
             return module(*args)
 
@@ -120,6 +131,28 @@ class TestWithoutCode:
         model = LanguageModel(tied=True, returns_logits=True)
         assert_same_step(model, tokens(), lambda output: output[0] + output[1].sin().mean())
         assert last_graph()["loss_chunks"] == CHUNKS
+
+    @pytest.mark.parametrize("tied", [False, True])
+    def test_two_heads_with_equal_gradients(self, tied):
+        class TwoHeads(LanguageModel):
+            def forward(self, tokens):
+                hidden = self.body(self.embedding(tokens))
+                return plain_loss(self.head(hidden) + self.other(hidden), tokens.roll(1, 1))
+
+        model = TwoHeads(tied=tied)
+        model.other = nn.Linear(WIDTH, CLASSES, bias=False)
+        assert_same_step(model, tokens())
+        assert last_graph()["loss_chunks"] == CHUNKS
+
+    def test_logits_in_another_layout(self, caplog):
+        assert_same_step(LanguageModel(in_another_layout), tokens())
+        assert warnings_in(caplog) == []
+
+    def test_a_failed_rewrite_is_named_and_the_budget_still_applies(self, monkeypatch, caplog):
+        monkeypatch.setattr(choose, "chunked", lambda *_: 1 / 0)
+        assert_same_step(LanguageModel(), tokens())
+        assert "chunking it failed. ZeroDivisionError" in warnings_in(caplog)[0]
+        assert last_graph()["saved_bytes"] < last_graph()["plain_saved_bytes"]
 
     def test_a_frozen_head(self):
         model = LanguageModel()

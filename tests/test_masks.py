@@ -3,6 +3,8 @@ from support import budgeted, held_by_autograd, last_graph, measured_peak, resul
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from compile_budget.aot import emit
+
 
 class Masked(nn.Module):
     def __init__(self):
@@ -55,3 +57,32 @@ def test_a_remade_mask_that_waits_does_not_hold_what_it_was_made_from():
     model, x = SharedMask().requires_grad_(False), torch.randn(1024, 256, requires_grad=True)
     forward = budgeted(model, compiler="inductor", peak_memory="1GiB")
     assert measured_peak(model, forward, x) < 2.6 * x.nbytes
+
+
+def test_what_the_code_holds_longer_than_planned_is_counted(monkeypatch):
+    """With no value forced into a buffer, the last loop inlines the mask and reads its source."""
+
+    class MasksLate(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(x.cumsum(0), weight)
+            return x.sum()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            source, weight = ctx.saved_tensors
+            mask = source > gradient
+            return (mask.float() @ weight @ weight.T).where(mask, 0), None
+
+    def fence_nothing(self, leaving, slot, after_kernel):
+        self.graph.call_function(emit.FENCE, ([], slot, after_kernel))
+
+    monkeypatch.setattr(emit._Writer, "_fence", fence_nothing)
+    monkeypatch.setattr(emit, "masks_of", lambda _: set())
+    weight, x = torch.randn(256, 1024), torch.randn(1024, 256, requires_grad=True)
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        forward = budgeted(
+            lambda *xs: MasksLate.apply(*xs), compiler="inductor", peak_memory="1GiB"
+        )
+        peak = measured_peak(nn.Module(), forward, x, weight)
+    assert peak <= last_graph()["predicted_peak_bytes"]

@@ -5,9 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import fx
 from torch._inductor import lowering
 
-# Marks an `addmm` that is the only reader of its first argument.
+from compile_budget.aot.fences import FENCE
+
+# Marks an `addmm` that should write over its first argument, if nothing else reads that.
 ACCUMULATES_KEY = "compile_budget_accumulates"
 
 
@@ -21,7 +24,24 @@ _library.impl("add_product", torch.addmm, "CompositeExplicitAutograd")
 _library.define("add_product_(Tensor(a!) total, Tensor left, Tensor right) -> ()")
 _library.impl("add_product_", _add_in_place, "CompositeExplicitAutograd")
 ADD_PRODUCT = torch.ops.compile_budget.add_product.default
+_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, ADD_PRODUCT)
 _in_place = lowering.fallback_handler(torch.ops.compile_budget.add_product_.default)
+
+
+def owns_its_total(node: fx.Node) -> bool:
+    """Merged with an equal sum, or saved, a total has other readers and must stay as it is."""
+    if ACCUMULATES_KEY not in node.meta:
+        return False
+    total: Any = node.args[0]
+    readers = [user for user in total.users if user.target is not FENCE]
+    return total.target in _PRODUCTS and readers == [node] and total not in node.args[1:]
+
+
+def accumulate_in_place(graph: fx.Graph) -> None:
+    """For a finished forward or backward, in which no reader can appear any more."""
+    for node in graph.nodes:
+        if owns_its_total(node):
+            node.target = ADD_PRODUCT
 
 
 def _lower(total: Any, left: Any, right: Any) -> Any:

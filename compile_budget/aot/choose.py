@@ -63,6 +63,7 @@ class Chooser:
     def __init__(self, joint: Joint, fuses: bool) -> None:
         start = time.perf_counter()
         self.traced = Form(joint, fuses)
+        self.warnings: list[str] = []
         self._shared_seconds = time.perf_counter() - start
 
     @functools.cached_property
@@ -71,11 +72,14 @@ class Chooser:
         traced, joint = self.traced, self.traced.translation.joint
         if not (traced.translation.fuses and traced.translation.returns_a_loss):
             return [traced]
-        rewritten = chunked(joint, int(traced.plain.peak * _LEAST_LOGITS))
-        if rewritten is None:
-            return [traced]
-        module, chunks = rewritten
-        return [traced, Form(joint.prepared_like(module), True, chunks)]
+        try:
+            if rewritten := chunked(joint, int(traced.plain.peak * _LEAST_LOGITS)):
+                module, chunks = rewritten
+                return [traced, Form(joint.prepared_like(module), True, chunks)]
+        except Exception as error:  # The traced form can still be held to the budget.
+            cause = f"{type(error).__name__}: {error}"
+            self.warnings.append(f"The loss is left whole, as chunking it failed. {cause}")
+        return [traced]
 
     def choose(self, options: Options, goal: Goal) -> Choice:
         start, traced = time.perf_counter(), self.traced

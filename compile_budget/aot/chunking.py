@@ -161,6 +161,7 @@ class _Chunk:
             args = *node.args[:-2], self.of(node.args[-2]), node.args[-1]
         else:
             args, kwargs = fx.map_arg((node.args, kwargs), lambda x: self._operand(x, node))
+            kwargs = {key: value for key, value in kwargs.items() if key != "memory_format"}
         part = call_like(node, node.target, *args, **kwargs)
         part.meta |= {key: node.meta[key] for key in _TAGS if key in node.meta}
         if node in self._remade and role is not Role.EXPAND:

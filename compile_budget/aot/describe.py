@@ -8,7 +8,7 @@ import torch
 from torch import fx
 from torch._inductor.graph import GraphLowering
 
-from compile_budget.aot.accumulation import ACCUMULATES_KEY
+from compile_budget.aot.accumulation import owns_its_total
 from compile_budget.aot.fences import FENCED_SETTINGS
 from compile_budget.aot.guards import base_of, must_recompute
 from compile_budget.aot.hazards import Hazard, hazard_of
@@ -72,7 +72,7 @@ class OpDescriber:
             if hazard is not Hazard.EFFECT:
                 # Results that nothing reads are still allocated.
                 workspace += sum(map(allocated_bytes, tensors_in(result))) - written_bytes
-            if ACCUMULATES_KEY in node.meta:
+            if owns_its_total(node):
                 # Its result takes the place of the total that it read.
                 self.counted_by_inductor[node] = -written_bytes
                 workspace -= written_bytes

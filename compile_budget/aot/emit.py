@@ -9,7 +9,7 @@ import torch
 from torch import fx
 from torch.fx._lazy_graph_module import _make_graph_module
 
-from compile_budget.aot.accumulation import ACCUMULATES_KEY, ADD_PRODUCT
+from compile_budget.aot.accumulation import accumulate_in_place
 from compile_budget.aot.fences import FENCE
 from compile_budget.aot.joint import Modules
 from compile_budget.aot.masks import as_bytes, as_mask, masks_of
@@ -92,6 +92,7 @@ class _Writer:
         output = signature.output_node()
         results = fx.map_arg(output.args[0], lambda node: self._held(self.nodes[node.name]))
         self.graph.output(results).meta = output.meta
+        accumulate_in_place(self.graph)
         return _make_graph_module(self.translation.joint.module, self.graph)
 
     def _write_slot(self, slot: int) -> None:
@@ -150,7 +151,6 @@ class _Writer:
         run = self.runs[node.name]
         self.runs[node.name] += 1
         name = f"{node.name}_run{run}" if run else node.name
-        target = ADD_PRODUCT if ACCUMULATES_KEY in node.meta else node.target
-        copy = self.graph.create_node(node.op, target, args, kwargs, name, node.type)
+        copy = self.graph.create_node(node.op, node.target, args, kwargs, name, node.type)
         copy.meta = {**node.meta, ORIGIN_KEY: node.name}
         return copy

@@ -83,6 +83,7 @@ class Partitioner:
             self.alternative_choices.append([_attempt(chooser, o) for o in self.alternatives])
         self.periods.append((start, time.perf_counter()))
         self.choices.append(choice)
+        self.warnings += chooser.warnings
 
         if choice.options.activation_memory_budget == 1:
             modules = _as_plain_compile(chooser.traced, overwritten, self.warnings)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
+from collections.abc import Sequence
 from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ class Phase(NamedTuple):
     slot: int
     is_library_call: bool
     bytes: int
+    inputs: Sequence[str] = ()  # of the graph, which it is the last to read
 
 
 def phases_of(fences: Fences, key: str) -> list[Phase] | None:
@@ -77,12 +79,16 @@ def _read_phases(fences: Fences) -> list[Phase]:
         used_in[owner(name)].append(len(starts) - 1)
 
     change = [0] * (len(starts) + 1)
+    inputs: list[list[str]] = [[] for _ in starts]
     for name, phases in used_in.items():
-        if name in scheduler.name_to_buf:
+        if name in graph.graph_inputs:
+            inputs[max(phases)].append(name)
+        elif name in scheduler.name_to_buf:
             size = _size(scheduler.name_to_buf[name].node)
             change[min(phases)] += size
             change[max(phases) + 1] -= size
-    return [Phase(*start, size) for start, size in zip(starts, accumulate(change), strict=False)]
+    rows = zip(starts, accumulate(change), inputs, strict=False)
+    return [Phase(*start, size, names) for start, size, names in rows]
 
 
 def _size(buffer: Any) -> int:
@@ -101,12 +107,12 @@ def compiled_memory(
     """Per slot: Inductor's buffers, plus what it was handed, plus the kernels' scratch."""
     graph, schedule, turn = plan.graph, plan.schedule, plan.turn_slot
     born = np.array(schedule.born_slot, int)
-    handed = held_bytes(graph, schedule, born <= turn)
+    handed = held_bytes(graph, schedule, born <= turn) + _overstaying(translation, plan, backward)
     # Inductor may pad what it saves.
     padding = max(forward[-1].bytes - int(held_bytes(graph, schedule, born < turn)[turn]), 0)
     memory = np.zeros_like(plan.memory)
     memory[turn] = handed[turn] + padding
-    for slot, is_library_call, size in (*forward, *backward):
+    for slot, is_library_call, size, _ in (*forward, *backward):
         index = schedule.steps[schedule.slot_first_step[slot]]
         if is_library_call or slot == len(memory) - 1:
             counted = translation.describer.counted_by_inductor.get(translation.op_nodes[index], 0)
@@ -115,3 +121,15 @@ def compiled_memory(
             size += handed[slot] + padding
         memory[slot] = max(memory[slot], size)
     return memory + graph.reserve
+
+
+def _overstaying(translation: Translation, plan: Plan, backward: list[Phase]) -> Bytes:
+    """Per slot, the saved values that the code reads later than the plan does."""
+    schedule, extra = plan.schedule, np.zeros_like(plan.memory)
+    last_read = {name: phase.slot for phase in backward for name in phase.inputs}
+    for copy in range(schedule.slot_first_copy[plan.turn_slot + 1]):
+        value, planned = schedule.copy_value[copy], schedule.last_slot[copy]
+        if planned > plan.turn_slot:
+            real = last_read.get(translation.value_nodes[value].name, planned)
+            extra[planned + 1 : real + 1] += plan.graph.sizes[value]
+    return extra
