@@ -19,10 +19,13 @@ def markdown(rows: Rows) -> str:
 
 def pages(stored: dict[str, Any]) -> dict[Path, str]:
     """Each page's text, with its figures brought up to date."""
-    tables = stored["tables"] | frontier_tables.tables(stored["frontier"])
+    tables = stored.get("tables", {}) | frontier_tables.tables(stored["frontier"])
     texts = {name: markdown(rows) for name, rows in tables.items()}
     texts["machines"] = f"Measured on: {'; '.join(sorted(set(stored['machines'].values())))}.\n"
     return {
-        page: _MARKED.sub(lambda found: found[1] + texts[found[2]] + found[3], page.read_text())
+        page: _MARKED.sub(
+            lambda found: found[1] + texts.get(found[2], "Not measured yet.\n") + found[3],
+            page.read_text(),
+        )
         for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
     }

@@ -37,7 +37,7 @@ PRETRAINED = {
     "hf:microsoft/resnet-50": Sizing(8),
 }
 # A pretrained model's step is several times as long.
-ROUNDS, PRETRAINED_ROUNDS = 15, 5
+ROUNDS, PRETRAINED_ROUNDS = 14, 4
 TORCH_BUDGETS = (0.5, 0.3, 0.1)
 # One of PyTorch's peaks is matched by a plan for a lower limit if that is this close.
 CLOSE_ENOUGH = 0.75
@@ -110,6 +110,8 @@ class Setups:
             row["rival"] = self._held_to(peak, name)
 
     def timed(self, rounds: int) -> dict[str, dict[str, Any]]:
+        # Loading a later model can fail Dynamo's guards, so the first round may compile again.
+        interleaved_seconds(self.workload, self.forwards, 1)
         seconds = interleaved_seconds(self.workload, self.forwards, rounds)
         self.workload.clear_gradients()
         return {
