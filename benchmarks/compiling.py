@@ -40,7 +40,8 @@ def built(name: str, device: str) -> tuple:
 
 
 def first_step(model: str, setup: str, folder: Path, device: str) -> float:
-    places = {"TORCHINDUCTOR_CACHE_DIR": folder / setup, "COMPILE_BUDGET_LOG_DIR": folder / "log"}
+    cache = folder / f"cache{list(SETUPS).index(setup)}"
+    places = {"TORCHINDUCTOR_CACHE_DIR": cache, "COMPILE_BUDGET_LOG_DIR": folder / "log"}
     environment = os.environ | {name: str(place) for name, place in places.items()}
     command = [sys.executable, "-c", FIRST_STEP.format(compile=SETUPS[setup]), model, device]
     return float(subprocess.check_output(command, env=environment, cwd=results.ROOT))
