@@ -17,11 +17,18 @@ def markdown(rows: Rows) -> str:
     return "".join(f"| {' | '.join(map(str, cells))} |\n" for cells in lines)
 
 
+def machines(by_result: dict[str, str]) -> Rows:
+    names: dict[str, list[str]] = {}
+    for name, machine in sorted(by_result.items()):
+        names.setdefault(machine, []).append(name.rpartition("/")[2])
+    return [{"measured on": machine, "figures": ", ".join(each)} for machine, each in names.items()]
+
+
 def pages(stored: dict[str, Any]) -> dict[Path, str]:
     """Each page's text, with its figures brought up to date."""
     tables = stored.get("tables", {}) | frontier_tables.tables(stored["frontier"])
+    tables["machines"] = machines(stored["machines"])
     texts = {name: markdown(rows) for name, rows in tables.items()}
-    texts["machines"] = f"Measured on: {'; '.join(sorted(set(stored['machines'].values())))}.\n"
     return {
         page: _MARKED.sub(
             lambda found: found[1] + texts.get(found[2], "Not measured yet.\n") + found[3],

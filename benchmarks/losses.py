@@ -17,7 +17,7 @@ from compile_budget.bench.models import pretrained
 from compile_budget.units import MIB
 
 MODEL = "distilbert/distilgpt2"
-STEPS, BATCH_SIZE, LENGTH = 10, 2, 512
+STEPS, BATCH_SIZE, LENGTH = 50, 2, 512
 
 
 class Run:

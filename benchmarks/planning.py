@@ -25,7 +25,7 @@ from compile_budget.bench.models import llama
 from compile_budget.options import resolve
 
 BUDGET = 0.5
-LAYERS = (4, 16, 160)
+LAYERS = (4, 16, 48, 160)
 MOST_LAYERS_COMPARED = 16  # Beyond this, one run of ours alone.
 
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import platform
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +22,14 @@ def store(section: str, name: str, value: Any, device: str | None = None) -> Non
 
     from compile_budget.aot.records import device_label
 
-    where = f"{device_label(torch.device(device or 'cpu'))}, {os.cpu_count()} {platform.machine()}"
+    processor = f"{os.cpu_count()} cores of {torch.cpu.get_capabilities()['cpu_name']}"
+    machine = (
+        f"torch {torch.__version__}, {device_label(torch.device(device or 'cpu'))}, {processor}"
+    )
     with FileLock(FILE.with_suffix(".lock")):
         stored = load()
         stored.setdefault(section, {})[name] = value
-        stored.setdefault("machines", {})[name] = f"torch {torch.__version__}, {where} cores"
+        stored.setdefault("machines", {})[name] = machine
         partial = FILE.with_suffix(".partial")
         partial.write_text(json.dumps(stored, indent=1) + "\n")
         partial.replace(FILE)
