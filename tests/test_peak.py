@@ -108,6 +108,27 @@ def test_the_limit_holds_and_the_log_is_true(name, compiler):
     assert graph["saved_bytes"] == decisions[decisions["decision"] == "saved"]["bytes"].sum()
 
 
+class PatchesAndAToken(nn.Module):
+    """The convolution's gradient is a slice of the tokens', which its kernel copies."""
+
+    def __init__(self):
+        super().__init__()
+        self.patches = nn.Conv2d(3, 256, 8, stride=8)
+        self.token = nn.Parameter(torch.randn(1, 1, 256))
+        self.head = nn.Sequential(nn.LayerNorm(256), nn.Linear(256, 256), nn.GELU())
+
+    def forward(self, x):
+        patches = self.patches(x).flatten(2).transpose(1, 2)
+        tokens = torch.cat([self.token.expand(len(x), -1, -1), patches], 1)
+        return self.head(tokens).square().mean()
+
+
+def test_a_convolutions_own_copy_of_a_sliced_gradient_is_counted():
+    model, x = PatchesAndAToken(), torch.randn(4, 3, 64, 64)
+    peak = measured_peak(model, budgeted(model, 0, compiler="inductor"), x)
+    assert peak <= last_graph()["predicted_peak_bytes"] <= 1.1 * peak
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_the_lowest_plan_gives_eagers_gradients(name):
     model = MODELS[name]()

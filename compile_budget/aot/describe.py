@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import fx
@@ -101,6 +102,16 @@ class OpDescriber:
             aligned=tuple(aligned),
             slices=tuple(slices),
         )
+
+    def unforeseen_scratch(self, node: fx.Node, strides: Sequence[Sequence[int]]) -> int:
+        """A convolution copies an operand that Inductor hands it as a slice or in another order."""
+        given = copy.copy(self._layouts)
+        for source, real in zip(node.all_input_nodes, strides, strict=False):
+            # Inductor may do a 1-d convolution as a 2-d one.
+            if isinstance(given[source], Layout) and len(real) == len(given[source].shape):
+                given[source] = given[source]._replace(strides=tuple(real))
+        foreseen = workspace_of(node, self._layouts, self.channels_last) or 0
+        return max((workspace_of(node, given, False) or 0) - foreseen, 0)
 
     def _is_aligned(self, node: fx.Node, source: fx.Node, kind: Kind) -> bool:
         result = self._layouts[node]

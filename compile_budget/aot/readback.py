@@ -25,6 +25,8 @@ from compile_budget.aot.sizes import Layout, allocated_bytes, concrete
 from compile_budget.aot.translate import Translation
 from compile_budget.planning.simulator import Bytes, Plan, held_bytes
 
+_CONVOLUTIONS = (torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default)
+
 
 class Phase(NamedTuple):
     """One library call or one stretch of generated kernels, and Inductor's buffers then."""
@@ -33,6 +35,7 @@ class Phase(NamedTuple):
     is_library_call: bool
     bytes: int
     inputs: Sequence[str] = ()  # of the graph, which it is the last to read
+    operand_strides: Sequence[Sequence[int]] = ()  # of a convolution, as Inductor passes them
 
 
 def phases_of(fences: Fences, key: str) -> list[Phase] | None:
@@ -63,6 +66,7 @@ def _read_phases(fences: Fences) -> list[Phase]:
     # On a CPU, neighbouring generated kernels are one call, which frees nothing until it ends.
     runs = groupby(scheduler.nodes, lambda node: fences.slot_of(node) if node.is_extern() else None)
     starts: list[tuple[int, bool]] = []
+    strides: list[list[list[int]]] = []
     used_in: dict[str, list[int]] = defaultdict(list)
     for phase, (library_slot, run) in enumerate(runs):
         nodes = list(run)
@@ -70,6 +74,7 @@ def _read_phases(fences: Fences) -> list[Phase]:
         slots = [fences.slot_of(node) for node in nodes]
         later = [slot for slot in slots if not starts or slot > starts[-1][0]]
         starts.append((min(later or slots), library_slot is not None))
+        strides.append(_convolution_strides(nodes))
         for node in nodes:
             for name in (*node.used_buffer_names(), *node.get_buffer_names()):
                 if name not in graph.removed_buffers:
@@ -87,18 +92,29 @@ def _read_phases(fences: Fences) -> list[Phase]:
             size = _size(scheduler.name_to_buf[name].node)
             change[min(phases)] += size
             change[max(phases) + 1] -= size
-    rows = zip(starts, accumulate(change), inputs, strict=False)
-    return [Phase(*start, size, names) for start, size, names in rows]
+    rows = zip(starts, accumulate(change), inputs, [*strides, []], strict=False)
+    return [Phase(*start, *rest) for start, *rest in rows]
+
+
+def _convolution_strides(nodes: list[Any]) -> list[list[int]]:
+    for node in nodes:
+        if getattr(node.node, "op_overload", None) in _CONVOLUTIONS:
+            return [list(map(_number, operand.get_stride())) for operand in node.node.inputs]
+    return []
+
+
+def _number(expression: Any) -> int:
+    if getattr(expression, "free_symbols", None):
+        expression = V.graph.sizevars.shape_env.create_symintnode(expression, hint=None)
+    return concrete(expression)
 
 
 def _size(buffer: Any) -> int:
     if not isinstance(buffer.get_output_spec(), ir.Layout):
         return 0
-    elements = V.graph.get_allocation_storage_size(buffer)
-    if elements.free_symbols:
-        elements = V.graph.sizevars.shape_env.create_symintnode(elements, hint=None)
+    elements = _number(V.graph.get_allocation_storage_size(buffer))
     device: torch.device = buffer.get_device()
-    return allocated_bytes(Layout((concrete(elements),), (1,), buffer.get_dtype(), device))
+    return allocated_bytes(Layout((elements,), (1,), buffer.get_dtype(), device))
 
 
 def compiled_memory(
@@ -112,11 +128,13 @@ def compiled_memory(
     padding = max(forward[-1].bytes - int(held_bytes(graph, schedule, born < turn)[turn]), 0)
     memory = np.zeros_like(plan.memory)
     memory[turn] = handed[turn] + padding
-    for slot, is_library_call, size, _ in (*forward, *backward):
+    for slot, is_library_call, size, _, strides in (*forward, *backward):
         index = schedule.steps[schedule.slot_first_step[slot]]
         if is_library_call or slot == len(memory) - 1:
-            counted = translation.describer.counted_by_inductor.get(translation.op_nodes[index], 0)
-            size += graph.ops[index].workspace - counted
+            node, describer = translation.op_nodes[index], translation.describer
+            size += graph.ops[index].workspace - describer.counted_by_inductor.get(node, 0)
+            if node and strides:
+                size += describer.unforeseen_scratch(node, strides)
         if slot > turn:
             size += handed[slot] + padding
         memory[slot] = max(memory[slot], size)
