@@ -113,7 +113,7 @@ class PatchesAndAToken(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.patches = nn.Conv2d(3, 256, 8, stride=8)
+        self.patches = nn.Conv2d(3, 256, 16, stride=16)
         self.token = nn.Parameter(torch.randn(1, 1, 256))
         self.head = nn.Sequential(nn.LayerNorm(256), nn.Linear(256, 256), nn.GELU())
 
@@ -124,8 +124,9 @@ class PatchesAndAToken(nn.Module):
 
 
 def test_a_convolutions_own_copy_of_a_sliced_gradient_is_counted():
-    model, x = PatchesAndAToken(), torch.randn(4, 3, 64, 64)
-    peak = measured_peak(model, budgeted(model, 0, compiler="inductor"), x)
+    model, x = PatchesAndAToken(), torch.randn(4, 3, 112, 112)
+    forward = budgeted(model, 0, compiler="inductor", recompute=["patches"])
+    peak = measured_peak(model, forward, x)
     assert peak <= last_graph()["predicted_peak_bytes"] <= 1.1 * peak
 
 

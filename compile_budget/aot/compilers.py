@@ -30,7 +30,7 @@ from compile_budget.options import Options
 
 Compiled = Callable[..., Any]
 # Part of Inductor's cache key. Raise it whenever fences come to mean something else.
-_FENCES_VERSION = "compile_budget fences 1"
+_FENCES_VERSION = "compile_budget fences 2"
 
 
 def inductor_option_names() -> frozenset[str]:

@@ -52,6 +52,7 @@ class Frontier:
         self._most_seconds = MOST_SLOWDOWN * self._fastest.seconds
         self._pace = _COARSE if len(graph.ops) > _LARGE_GRAPH else _FINE
         self._rungs: list[Plan] = []
+        self._cuts: dict[tuple[int, ...], Plan] = {}
         self._descent = self._descend()
 
     def lowest(self) -> Plan:
@@ -153,7 +154,10 @@ class Frontier:
         price = (
             _CUT_MARKUP * max(lower.seconds - higher.seconds, 0) / (higher.peak - lower.peak or 1)
         )
-        return plan_saving(self._simulator, cheapest_saved_set(self._simulator.graph, price))
+        saved = tuple(cheapest_saved_set(self._simulator.graph, price))
+        if saved not in self._cuts:  # A wide range of prices gives the same cut.
+            self._cuts[saved] = plan_saving(self._simulator, saved)
+        return self._cuts[saved]
 
     def _bisect(self, fitting: Plan, above: Plan, limit: int) -> Plan:
         """Only plans that peak between the two ends are taken, which keeps the answers in order."""
