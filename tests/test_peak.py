@@ -118,6 +118,10 @@ class PatchesAndAToken(nn.Module):
         self.head = nn.Sequential(nn.LayerNorm(256), nn.Linear(256, 256), nn.GELU())
 
     def forward(self, x):
+        # With a convolution in it, the backward too is done channels-last.
+        return checkpoint(self.loss, x, use_reentrant=False)
+
+    def loss(self, x):
         patches = self.patches(x).flatten(2).transpose(1, 2)
         tokens = torch.cat([self.token.expand(len(x), -1, -1), patches], 1)
         return self.head(tokens).square().mean()
@@ -125,8 +129,7 @@ class PatchesAndAToken(nn.Module):
 
 def test_a_convolutions_own_copy_of_a_sliced_gradient_is_counted():
     model, x = PatchesAndAToken(), torch.randn(4, 3, 112, 112)
-    forward = budgeted(model, 0, compiler="inductor", recompute=["patches"])
-    peak = measured_peak(model, forward, x)
+    peak = measured_peak(model, budgeted(model, 0, compiler="inductor"), x)
     assert peak <= last_graph()["predicted_peak_bytes"] <= 1.1 * peak
 
 
