@@ -93,7 +93,7 @@ def _read_phases(fences: Fences) -> list[Phase]:
             change[min(phases)] += size
             change[max(phases) + 1] -= size
     rows = zip(starts, accumulate(change), inputs, [*strides, []], strict=False)
-    return [Phase(*start, *rest) for start, *rest in rows]
+    return [Phase(*start, size, names, given) for start, size, names, given in rows]
 
 
 def _convolution_strides(nodes: list[Any]) -> list[list[int]]:
