@@ -133,6 +133,13 @@ def test_a_convolutions_own_copy_of_a_sliced_gradient_is_counted():
     assert peak <= last_graph()["predicted_peak_bytes"] <= 1.1 * peak
 
 
+def test_a_saved_value_that_is_freed_just_before_a_kernel_is_not_counted_in_it():
+    model = nn.Sequential(*(nn.Sequential(nn.Conv2d(8, 8, 3), nn.GELU()) for _ in range(3)))
+    forward = budgeted(lambda x: model(x).square().mean(), 0, compiler="inductor")
+    peak = measured_peak(model, forward, torch.randn(4, 8, 64, 64))
+    assert peak <= last_graph()["predicted_peak_bytes"] <= 1.02 * peak
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_the_lowest_plan_gives_eagers_gradients(name):
     model = MODELS[name]()

@@ -123,12 +123,14 @@ def compiled_memory(
     """Per slot: Inductor's buffers, plus what it was handed, plus the kernels' scratch."""
     graph, schedule, turn = plan.graph, plan.schedule, plan.turn_slot
     born = np.array(schedule.born_slot, int)
-    handed = held_bytes(graph, schedule, born <= turn) + _overstaying(translation, plan, backward)
+    handed = held_bytes(graph, schedule, born <= turn)
+    overstaying = [0] * len(forward) + _overstaying(translation, plan, backward).tolist()
     # Inductor may pad what it saves.
     padding = max(forward[-1].bytes - int(held_bytes(graph, schedule, born < turn)[turn]), 0)
     memory = np.zeros_like(plan.memory)
     memory[turn] = handed[turn] + padding
-    for slot, is_library_call, size, _, strides in (*forward, *backward):
+    for phase, still_held in zip((*forward, *backward), overstaying, strict=True):
+        slot, is_library_call, size, _, strides = phase
         index = schedule.steps[schedule.slot_first_step[slot]]
         if is_library_call or slot == len(memory) - 1:
             node, describer = translation.op_nodes[index], translation.describer
@@ -136,18 +138,19 @@ def compiled_memory(
             if node and strides:
                 size += describer.unforeseen_scratch(node, strides)
         if slot > turn:
-            size += handed[slot] + padding
+            size += handed[slot] + still_held + padding
         memory[slot] = max(memory[slot], size)
     return memory + graph.reserve
 
 
 def _overstaying(translation: Translation, plan: Plan, backward: list[Phase]) -> Bytes:
-    """Per slot, the saved values that the code reads later than the plan does."""
-    schedule, extra = plan.schedule, np.zeros_like(plan.memory)
-    last_read = {name: phase.slot for phase in backward for name in phase.inputs}
+    """Per phase, the saved values that the code reads later than the plan does."""
+    schedule, slots = plan.schedule, np.array([phase.slot for phase in backward])
+    extra = np.zeros(len(backward), np.int64)
+    ends = {name: end for end, phase in enumerate(backward, 1) for name in phase.inputs}
     for copy in range(schedule.slot_first_copy[plan.turn_slot + 1]):
         value, planned = schedule.copy_value[copy], schedule.last_slot[copy]
         if planned > plan.turn_slot:
-            real = last_read.get(translation.value_nodes[value].name, planned)
-            extra[planned + 1 : real + 1] += plan.graph.sizes[value]
+            end = ends.get(translation.value_nodes[value].name, 0)
+            extra[:end] += plan.graph.sizes[value] * (slots[:end] > planned)
     return extra
