@@ -194,6 +194,18 @@ def test_a_limit_that_plain_compile_meets_costs_nothing():
     assert graph["saved_bytes"] == graph["plain_saved_bytes"]
 
 
+def test_at_budget_one_convolutions_keep_plain_compiles_copies_of_their_weights():
+    model = nn.Sequential(nn.Conv2d(64, 64, 3), nn.ReLU(), nn.Conv2d(64, 64, 3))
+    x = torch.randn(2, 64, 8, 8)
+
+    def loss(x):
+        return model(x).square().mean()
+
+    ours, plain = budgeted(loss, 1, compiler="inductor"), torch.compile(loss)
+    assert held_by_autograd(model, ours, x) == held_by_autograd(model, plain, x)
+    assert measured_peak(model, ours, x) == measured_peak(model, plain, x)
+
+
 def test_an_unreachable_limit_names_a_figure_that_can_be_reached(caplog):
     model = Transformer()
     x = model.batch()

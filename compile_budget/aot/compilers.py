@@ -30,7 +30,7 @@ from compile_budget.options import Options
 
 Compiled = Callable[..., Any]
 # Part of Inductor's cache key. Raise it whenever fences come to mean something else.
-_FENCES_VERSION = "compile_budget fences 2"
+_FENCES_VERSION = "compile_budget fences 3"
 
 
 def inductor_option_names() -> frozenset[str]:
@@ -158,12 +158,12 @@ class _InductorRun:
             return self._lower(module, inputs, **kwargs)
 
     def _lower(self, module: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
-        is_backward = bool(kwargs.get("is_backward"))
-        if not is_backward and not kwargs.get("is_inference"):
-            _save_inputs_as_they_are(module.graph)
         if not module.graph.find_nodes(op="call_function", target=FENCE):
             return compile_fx_inner(module, inputs, **kwargs)
 
+        is_backward = bool(kwargs.get("is_backward"))
+        if not is_backward:
+            _save_inputs_as_they_are(module.graph)
         _keep_saved_tensors_intact()
         fences = Fences()
         with inductor_config.patch(FENCED_SETTINGS), V.set_choices_handler(fenced_choices(fences)):
