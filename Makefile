@@ -4,8 +4,15 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 PORT ?= 8501
 BIN := $(VENV)/bin
+CUDA_VENV ?= .venv-cuda
+# The null driver needs a CUDA 13 build, which this is on PyPI.
+CUDA_TORCH ?= torch==2.14.1
+CUDA_BIN := $(CUDA_VENV)/bin
+ON_CUDA := $(CUDA_BIN)/python tests/nullcuda/run.py
+# Each worker has a null card to itself, but two would share a real one's memory.
+CUDA_WORKERS ?= $$($(ON_CUDA) -c 'import os; print(2 if "NULL_CUDA" in os.environ else 1)')
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-cuda lint benchmark benchmark-cuda
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/train_llama.py
@@ -13,7 +20,10 @@ demo: $(VENV)/.demo
 	$(BIN)/compile-budget dashboard --port $(PORT)
 
 test: lint
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal --ignore tests/cuda
+
+test-cuda: $(CUDA_VENV)/.dev
+	$(ON_CUDA) -m pytest -n $(CUDA_WORKERS) --dist worksteal tests/cuda
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -23,6 +33,9 @@ lint: $(VENV)/.dev
 
 benchmark: $(VENV)/.benchmarks
 	$(BIN)/python -m benchmarks $(PARTS)
+
+benchmark-cuda: $(CUDA_VENV)/.dev
+	$(CUDA_BIN)/python -m benchmarks.card
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -37,4 +50,11 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/pip
 
 $(VENV)/.benchmarks: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install "$(TORCH)" -e ".[benchmarks]"
+	touch $@
+
+$(CUDA_BIN)/pip:
+	$(PYTHON) -m venv $(CUDA_VENV)
+
+$(CUDA_VENV)/.dev: pyproject.toml | $(CUDA_BIN)/pip
+	$(CUDA_BIN)/pip install "$(CUDA_TORCH)" -e ".[models,dev]"
 	touch $@

@@ -1,0 +1,25 @@
+"""What torch must leave out on the null driver, by module. No patch may initialise CUDA."""
+
+import os
+
+
+def turn_off_cudnn(torch):
+    torch.backends.cudnn.enabled = False
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def expect_no_binaries(config):
+    config.use_static_cuda_launcher = False
+    config.bundle_triton_into_fx_graph_cache = False
+
+
+def skip_kernels(heuristics):
+    """Compiling kernels takes most of a compile's time, and none of them would run."""
+    heuristics.CachingAutotuner.precompile = lambda *args, **kwargs: None
+    heuristics.CachingAutotuner.run = lambda *args, **kwargs: None
+
+
+PATCHES = {"torch": turn_off_cudnn}
+if os.environ.get("NULL_TRITON") != "compile":
+    PATCHES["torch._inductor.config"] = expect_no_binaries
+    PATCHES["torch._inductor.runtime.triton_heuristics"] = skip_kernels
