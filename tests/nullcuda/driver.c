@@ -5,6 +5,7 @@
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -31,9 +32,9 @@ enum {
   ELAPSED_MS = 5,
 };
 
-// Handles are compared with null and with each other, and never read.
+// Callers compare handles with null and with each other, and never read them.
 static void *const SOME_HANDLE = (void *)8;
-static void *new_handle(void) { return malloc(64); }
+static void *new_handle(void) { return calloc(1, 64); }
 
 // The card
 
@@ -122,7 +123,8 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, 
                                              unsigned long long flags,
                                              enum cudaDriverEntryPointQueryResult *result) {
   *function = dlsym(RTLD_DEFAULT, name);
-  if (result) *result = *function ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
+  if (result)
+    *result = *function ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
   return cudaSuccess;
 }
 
@@ -187,57 +189,88 @@ CUresult cuPointerGetAttribute(void *value, CUpointer_attribute attribute, CUdev
 
 // Streams and events
 
+// Capture goes by stream: torch keeps an allocation out of a graph's pool by making it on another.
+// Each stream and event notes the last capture that it took part in, or zero.
+struct CUstream_st { unsigned long long capture; };
+struct CUevent_st { unsigned long long capture; };
+static _Atomic unsigned long long captures_begun, open_capture;
+
+static bool is_default(cudaStream_t stream) {
+  return !stream || stream == cudaStreamLegacy || stream == cudaStreamPerThread;
+}
+
+static bool is_capturing(cudaStream_t stream) {
+  return open_capture && !is_default(stream) && stream->capture == open_capture;
+}
+
 cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {
   *least = 0;
   *greatest = -5;
   return cudaSuccess;
 }
 
+cudaError_t cudaStreamCreate(cudaStream_t *stream) ANSWER(stream, new_handle())
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags)
+    ANSWER(stream, new_handle())
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags, int priority)
     ANSWER(stream, new_handle())
+cudaError_t cudaEventCreate(cudaEvent_t *event) ANSWER(event, new_handle())
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) ANSWER(event, new_handle())
 cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t start, cudaEvent_t end)
     ANSWER(ms, ELAPSED_MS)
 
-// CUDA graphs
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
+  event->capture = is_capturing(stream) ? open_capture : 0;
+  return cudaSuccess;
+}
 
-// The allocator sends a request to a graph's pool by the capture's id.
-static _Atomic unsigned long long capture_id;
-// Shared by all threads, since a backward pass is captured from autograd's.
-static _Atomic enum cudaStreamCaptureStatus capture_status;
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  return cudaEventRecordWithFlags(event, stream, 0);
+}
+
+// A stream joins a capture by waiting for one of its events.
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
+  if (open_capture && event->capture == open_capture && !is_default(stream))
+    stream->capture = open_capture;
+  return cudaSuccess;
+}
+
+// CUDA graphs, captured one at a time
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMode mode) {
-  capture_id++;
-  capture_status = cudaStreamCaptureStatusActive;
+  if (is_default(stream)) return cudaErrorStreamCaptureUnsupported;
+  stream->capture = open_capture = ++captures_begun;
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph) {
-  capture_status = cudaStreamCaptureStatusNone;
+  open_capture = 0;
   *graph = new_handle();
   return cudaSuccess;
 }
 
-cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status)
-    ANSWER(status, capture_status)
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status) {
+  *status = is_capturing(stream) ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
 
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCaptureStatus *status,
                                      unsigned long long *id, cudaGraph_t *graph,
                                      const cudaGraphNode_t **dependencies,
                                      const cudaGraphEdgeData **edges, size_t *dependency_count) {
-  *status = capture_status;
-  if (id) *id = capture_id;
+  if (id) *id = open_capture;
   if (graph) *graph = SOME_HANDLE;
   if (dependencies) *dependencies = NULL;
   if (dependency_count) *dependency_count = 0;
-  return cudaSuccess;
+  return cudaStreamIsCapturing(stream, status);
 }
 
 // torch warns of a graph with no nodes.
 cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t *nodes, size_t *count)
     ANSWER(count, 1)
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *executable, cudaGraph_t graph,
-                                          unsigned long long flags) ANSWER(executable, new_handle())
+                                          unsigned long long flags)
+    ANSWER(executable, new_handle())
 
 // Kernels
 
@@ -272,6 +305,6 @@ CUresult cuModuleGetFunction(CUfunction *kernel, CUmodule module, const char *na
 // cuBLAS
 
 int cublasCreate_v2(void **handle) ANSWER(handle, new_handle())
-int cublasLtMatmulAlgoGetHeuristic(void *handle, void *operation, void *a, void *b, void *c, void *d,
-                                   void *preference, int wanted, void *algorithms, int *found)
-    ANSWER(found, 1)
+int cublasLtMatmulAlgoGetHeuristic(void *handle, void *operation, void *a, void *b, void *c,
+                                   void *d, void *preference, int wanted, void *algorithms,
+                                   int *found) ANSWER(found, 1)

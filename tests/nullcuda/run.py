@@ -6,7 +6,8 @@ The null driver poses as one H100. It needs Linux, gcc and a CUDA 13 build of to
 allocator, ATen's host code with its scratch buffers, autograd's device thread, Inductor's Triton
 scheduler and CUDA graph trees are real, so the allocator's statistics are what that code asks for,
 at any model size. No kernel runs, so values and times mean nothing: small copies to the host give
-zeros. cuDNN is off. NCCL and expandable segments are untried.
+zeros. cuDNN is off, so convolutions, batch norm and attention use ATen's own kernels, whose scratch
+memory differs from cuDNN's. NCCL and expandable segments are untried.
 
     NULL_CUDA=1          is set for the program and its children when they are on the null driver
     NULL_GPU_MIB=24000   sets the card's size, which is otherwise 81000 MiB

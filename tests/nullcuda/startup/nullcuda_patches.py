@@ -4,6 +4,7 @@ import os
 
 
 def turn_off_cudnn(torch):
+    """cuDNN embeds its own CUDA runtime, which starts only on a real driver's private tables."""
     torch.backends.cudnn.enabled = False
     torch.backends.cuda.enable_cudnn_sdp(False)
 
