@@ -7,7 +7,6 @@ import torch
 
 from benchmarks import results
 from benchmarks.frontier import DISTILGPT2, load
-from compile_budget.aot.allocator import peak_bytes
 from compile_budget.aot.compilers import stock_backend
 from compile_budget.aot.dynamo import many_variants
 from compile_budget.backend import Backend
@@ -15,6 +14,7 @@ from compile_budget.bench.checkpointing import checkpointed
 from compile_budget.bench.compiling import compiled
 from compile_budget.bench.gradients import GradientCheck, worst_difference
 from compile_budget.bench.measure import step_peak
+from compile_budget.device import device_at
 from compile_budget.options import resolve
 from compile_budget.units import MIB
 
@@ -37,7 +37,9 @@ def measure(arguments: argparse.Namespace) -> None:
         errors = [
             worst_difference(each, outcomes[0])[0] for each in (outcomes[-1], check.run(whole))
         ]
-        dropped = peak_bytes(lambda: whole(**workload.kwargs).loss.backward(), workload.device)
+        dropped = device_at(workload.device).peak_bytes(
+            lambda: whole(**workload.kwargs).loss.backward()
+        )
         return {
             "set-up": name,
             "logits held": f"{step_peak(workload, whole) / MIB:.1f}",

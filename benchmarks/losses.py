@@ -12,8 +12,8 @@ import torch
 from transformers import AutoTokenizer
 
 from benchmarks import results
-from compile_budget.aot.allocator import peak_bytes
 from compile_budget.bench.models import pretrained
+from compile_budget.device import device_at
 from compile_budget.units import MIB
 
 MODEL = "distilbert/distilgpt2"
@@ -35,7 +35,7 @@ class Run:
         self.losses.append(loss.item())
 
     def peak(self, batch: torch.Tensor) -> int:
-        peak = peak_bytes(lambda: self.loss_of(batch).backward(), batch.device)
+        peak = device_at(batch.device).peak_bytes(lambda: self.loss_of(batch).backward())
         self.optimizer.zero_grad()
         return peak
 

@@ -20,11 +20,11 @@ def load() -> dict[str, Any]:
 def store(section: str, name: str, value: Any, device: str | None = None) -> None:
     import torch
 
-    from compile_budget.aot.records import device_label
+    from compile_budget.device import device_at
 
     processor = f"{os.cpu_count()} cores of {torch.cpu.get_capabilities()['cpu_name']}"
     machine = (
-        f"torch {torch.__version__}, {device_label(torch.device(device or 'cpu'))}, {processor}"
+        f"torch {torch.__version__}, {device_at(torch.device(device or 'cpu')).label}, {processor}"
     )
     with FileLock(FILE.with_suffix(".lock")):
         stored = load()

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import compile_budget
-from compile_budget.aot.allocator import peak_bytes
+from compile_budget.device import device_at
 
 
 class Block(nn.Module):
@@ -270,7 +270,7 @@ def test_gradients_from_an_earlier_step_do_not_hide_their_memory(order):
     plan = compile_budget.plan_step(step, "7MiB")
     assert plan.fits
     assert measured_peak(model, model, x) <= plan.predicted_peak_bytes
-    assert peak_bytes(lambda: [step(), step()], x.device) <= plan.predicted_peak_bytes
+    assert device_at(x.device).peak_bytes(lambda: [step(), step()]) <= plan.predicted_peak_bytes
 
 
 @pytest.mark.parametrize("lengths", [(8, 16, 96), (96, 8, 48)])
@@ -286,7 +286,7 @@ def test_micro_batches_of_several_lengths_are_planned_for_the_largest(lengths, c
     plan = compile_budget.plan_step(step, "1800KiB")
     assert (plan.fits, plan.calls) == (True, (3,))
     step()
-    assert peak_bytes(step, batches[0].device) <= plan.predicted_peak_bytes
+    assert device_at(batches[0].device).peak_bytes(step) <= plan.predicted_peak_bytes
     assert not warnings_in(caplog)
 
 

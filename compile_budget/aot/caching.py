@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import torch
 from torch import fx
 from torch._functorch._aot_autograd import autograd_cache
 from torch._inductor.codecache import write_atomic
@@ -26,8 +25,9 @@ from torch.utils._pytree import tree_leaves
 
 from compile_budget.aot.partition import Partitioner
 from compile_budget.aot.provenance import source_line
-from compile_budget.aot.records import device_label
-from compile_budget.aot.sizes import Layout, Layouts
+from compile_budget.aot.sizes import Layouts
+from compile_budget.device import device_at
+from compile_budget.device.layout import Layout
 
 
 class Entry:
@@ -72,17 +72,14 @@ def _request(module: fx.GraphModule, partitioner: Partitioner) -> str:
     examples = Layouts("example_value")
     sizes = [examples[node] for node in module.graph.find_nodes(op="placeholder")]
     leaves = tree_leaves(sizes, is_leaf=lambda leaf: isinstance(leaf, Layout))
-    devices = sorted({device_label(x.device) for x in leaves if isinstance(x, Layout)})
+    devices = [device_at(x.device) for x in leaves if isinstance(x, Layout)]
     options = replace(partitioner.options, name=None, log_dir=None, on_miss="warn")
-    # These choose among a library's kernels, and so set their scratch memory.
-    backends = torch.backends
-    kernels = (backends.mkldnn.enabled, backends.cudnn.enabled, backends.cudnn.benchmark)
     return repr(
         (
             (_source_digest(), options, partitioner.goal, partitioner.exposed_buffers),
             (origins, names.owners, names.root_path),
             [leaf for leaf in leaves if isinstance(leaf, (Layout, int))],
-            (devices, kernels, torch.get_num_threads()),
+            [(device.label, device.kernel_settings()) for device in dict.fromkeys(devices)],
         )
     )
 

@@ -25,6 +25,7 @@ from compile_budget.aot.joint import Modules
 from compile_budget.aot.partition import Partitioner
 from compile_budget.aot.readback import Phase, compiled_memory, phases_of
 from compile_budget.aot.sizes import layout_of
+from compile_budget.device import main_device
 from compile_budget.errors import UsageError
 from compile_budget.options import Options
 
@@ -131,7 +132,7 @@ class _InductorRun:
     def compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
         hook = _Hook(self._partitioner)
         settings = _settings(self._partitioner.options) | {"custom_partitioner_fn": hook}
-        if all(value.device.type == "cpu" for value in inputs if isinstance(value, torch.Tensor)):
+        if main_device(x.device for x in inputs if isinstance(x, torch.Tensor)).is_host:
             with inductor_config.patch(settings):
                 require_cpp_compiler()
         # The backward is compiled now and not on first use, so that its memory can be counted.

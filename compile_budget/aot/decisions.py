@@ -10,8 +10,9 @@ from torch import fx
 
 from compile_budget.aot.guards import base_of
 from compile_budget.aot.provenance import ModuleNames, source_line
-from compile_budget.aot.sizes import Layout, tensors_in
+from compile_budget.aot.sizes import tensors_in
 from compile_budget.aot.translate import Translation
+from compile_budget.device.layout import Layout
 from compile_budget.log.schema import Row
 from compile_budget.planning.explain import reasons
 from compile_budget.planning.simulator import Plan

@@ -14,9 +14,10 @@ from compile_budget.aot.fences import FENCED_SETTINGS
 from compile_budget.aot.guards import base_of, must_recompute
 from compile_budget.aot.hazards import Hazard, hazard_of
 from compile_budget.aot.opcosts import SCATTERS, cost_of, op_name
-from compile_budget.aot.sizes import Layout, Layouts, allocated_bytes, tensors_in
+from compile_budget.aot.sizes import Layouts, allocated_bytes, tensors_in
 from compile_budget.aot.workspace import channels_last, workspace_of
-from compile_budget.planning import costs
+from compile_budget.device.layout import Layout
+from compile_budget.device.protocol import Device
 from compile_budget.planning.graph import Kind, Op
 
 _UNTAGGED_POINTWISE = ("convert_element_type", "fma")
@@ -28,11 +29,11 @@ class OpDescriber:
         module: fx.GraphModule,
         layouts: Layouts,
         value_of: Mapping[fx.Node, int],
-        device: torch.device,
+        device: Device,
         fuses: bool,
     ) -> None:
         self._layouts, self._value_of, self._fuses = layouts, value_of, fuses
-        self.rates = costs.CPU if device.type == "cpu" else costs.ACCELERATOR
+        self._device, self.rates = device, device.rates
         may_change_layouts = fuses and FENCED_SETTINGS.get("layout_optimization", True)
         self.channels_last = may_change_layouts and GraphLowering.decide_layout_opt(
             module, is_inference=False
@@ -46,7 +47,7 @@ class OpDescriber:
         self, node: fx.Node, reads: tuple[int, ...], writes: tuple[int, ...], written_bytes: int
     ) -> Op:
         layouts, hazard = self._layouts, hazard_of(node)
-        cost, result = cost_of(node, layouts, self.rates, self._fuses), layouts[node]
+        cost, result = cost_of(node, layouts, self._device, self._fuses), layouts[node]
         if not cost.known:
             self.unknown_costs.add(node)
         aligned, slices, resident = [], [], []
@@ -69,7 +70,7 @@ class OpDescriber:
             workspace = measured or 0
             if hazard is Hazard.RANDOM and must_recompute(node):
                 # A replay sets the generator's current state aside.
-                workspace += 2 * torch.get_rng_state().numel()
+                workspace += 2 * self._device.rng_state_bytes
             if hazard is not Hazard.EFFECT:
                 # Results that nothing reads are still allocated.
                 workspace += sum(map(allocated_bytes, tensors_in(result))) - written_bytes

@@ -10,6 +10,8 @@ from itertools import pairwise
 import torch
 from torch import nn
 
+from compile_budget.device import device_at
+
 
 @dataclass
 class _Leftover:
@@ -50,8 +52,9 @@ class Leftovers:
     def corrections(self, device: torch.device, marks: int) -> list[tuple[int, int]]:
         """What to add to the peak and the level at each mark. Other models add nothing."""
         ours = [each for each in self._all if each.device == device and each.is_touched]
+        is_host = device_at(device).is_host
         levels = [
-            sum(each.bytes for each in ours if device.type != "cpu" or each.marks > mark)
+            sum(each.bytes for each in ours if not is_host or each.marks > mark)
             for mark in range(-1, marks)
         ]
         return list(pairwise(levels))

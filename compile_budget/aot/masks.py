@@ -20,7 +20,7 @@ _CONVERT = torch.ops.prims.convert_element_type.default
 def masks_of(translation: Translation) -> set[int]:
     """The boolean values that only generated code writes and reads."""
     graph = translation.graph
-    if not translation.fuses or translation.device.type != "cpu":
+    if not translation.fuses or not translation.device.is_host:
         return set()
     read_by_kernels = {value for op in graph.ops if op.kind is Kind.KERNEL for value in op.reads}
     return {

@@ -13,7 +13,9 @@ from torch._ops import OpOverload
 from torch.utils.flop_counter import flop_registry
 
 from compile_budget.aot.hazards import is_symbolic
-from compile_budget.aot.sizes import Layout, Layouts, tensors_in
+from compile_budget.aot.sizes import Layouts, tensors_in
+from compile_budget.device.layout import Layout
+from compile_budget.device.protocol import Device
 from compile_budget.planning.costs import UNKNOWN_FLOPS_PER_ELEMENT, Rates
 from compile_budget.planning.graph import Kind
 
@@ -130,8 +132,8 @@ def _inductor_kind(target: Any) -> Kind:
     return Kind.RANDOM if name in _RANDOM else Kind.POINTWISE
 
 
-def cost_of(node: fx.Node, layouts: Layouts, rates: Rates, fuses: bool) -> Cost:
-    name = op_name(node)
+def cost_of(node: fx.Node, layouts: Layouts, device: Device, fuses: bool) -> Cost:
+    name, rates = op_name(node), device.rates
     outputs = tensors_in(layouts[node])
     if not outputs and name != "_local_scalar_dense" and (is_symbolic(node) or "assert" in name):
         return Cost(Kind.POINTWISE, 0.0)
@@ -144,8 +146,7 @@ def cost_of(node: fx.Node, layouts: Layouts, rates: Rates, fuses: bool) -> Cost:
 
     kind = _inductor_kind(node.target) if fuses else Kind.KERNEL
     if kind is not Kind.KERNEL:
-        on_cpu = bool(outputs) and outputs[0].device.type == "cpu"
-        return Cost(kind, seconds, heavy=on_cpu and name in _STORED_WHEN_SHARED)
+        return Cost(kind, seconds, heavy=device.is_host and name in _STORED_WHEN_SHARED)
 
     formula = flop_formula(node.target)
     known = formula is not None or is_memory_bound(node)
@@ -156,8 +157,10 @@ def cost_of(node: fx.Node, layouts: Layouts, rates: Rates, fuses: bool) -> Cost:
     if flops and "attention" in name and inputs[0].shape:
         # About one exponential for each score, which takes four FLOPs per channel.
         seconds += flops / (4 * inputs[0].shape[-1]) * rates.transcendental_weight / rates.elements
-    is_half = bool(formula) and any(layout.dtype.itemsize <= 2 for layout in outputs[:1])
-    return Cost(kind, seconds + rates.kernel_seconds(priced_flops, moved, is_half), flops, known)
+    # By its operands: an 8-bit product has a 16-bit result.
+    factors = [layout.dtype for layout in inputs if len(layout.shape) > 1 and formula]
+    speedup = device.speedup(str(node.target), factors[0]) if factors else 1.0
+    return Cost(kind, seconds + rates.kernel_seconds(priced_flops, moved, speedup), flops, known)
 
 
 def _weight(name: str, rates: Rates) -> float:

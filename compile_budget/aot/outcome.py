@@ -33,7 +33,7 @@ def outcome_of(choice: Choice, names: ModuleNames, tighter_goal: Goal | None) ->
     translation = choice.translation
     return Outcome(
         tables=tables_of(choice, names),
-        device=translation.device,
+        device=translation.device.place,
         excess=choice.excess,
         tighter_goal=tighter_goal,
         saved_outputs=choice.saved_outputs,

@@ -21,8 +21,9 @@ from torch._inductor.runtime.runtime_utils import cache_dir
 from torch._inductor.virtualized import V
 
 from compile_budget.aot.fences import Fences
-from compile_budget.aot.sizes import Layout, allocated_bytes, concrete
+from compile_budget.aot.sizes import allocated_bytes, concrete
 from compile_budget.aot.translate import Translation
+from compile_budget.device.layout import Layout
 from compile_budget.planning.simulator import Bytes, Plan, held_bytes
 
 _CONVOLUTIONS = (torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default)

@@ -14,16 +14,13 @@ from compile_budget.aot.decisions import Decisions
 from compile_budget.aot.masks import seconds_as_booleans
 from compile_budget.aot.provenance import ModuleNames
 from compile_budget.aot.subject import Subject
+from compile_budget.device import device_at, main_device
 from compile_budget.log.schema import Row
 from compile_budget.log.writer import new_id
 from compile_budget.options import Options
 from compile_budget.planning.explain import live_in, timeline
 
 Record = dict[str, list[Row]]
-
-
-def device_label(device: torch.device) -> str:
-    return f"cuda: {torch.cuda.get_device_name(device)}" if device.type == "cuda" else device.type
 
 
 def tables_of(choice: Choice, names: ModuleNames) -> Record:
@@ -52,8 +49,7 @@ def record_of(tables: Record, model: str, context: Mapping[str, Any]) -> Record:
 def failure_record(
     options: Options, subject: Subject, inputs: Sequence[Any], context: Mapping[str, Any]
 ) -> Record:
-    devices = (value.device for value in inputs if isinstance(value, torch.Tensor))
-    device = max(devices, key=lambda device: device.type != "cpu")
+    device = main_device(x.device for x in inputs if isinstance(x, torch.Tensor)).place
     row = _run(options.name or subject.name) | _setup(options, device)
     return {"graphs": [row | dict(context) | {"graph_id": new_id(), "fits": False}]}
 
@@ -72,7 +68,7 @@ def _setup(options: Options, device: torch.device) -> Row:
         "activation_memory_budget": options.activation_memory_budget,
         "peak_memory": options.peak_memory,
         "compiler": options.compiler,
-        "device": device_label(device),
+        "device": device_at(device).label,
         "torch_version": str(torch.__version__),
     }
 
@@ -80,7 +76,7 @@ def _setup(options: Options, device: torch.device) -> Row:
 def _graph_row(choice: Choice) -> Row:
     options, plan = choice.options, choice.plan
     as_booleans = 0.0 if choice.fenced else seconds_as_booleans(choice.translation, plan)
-    return _setup(options, choice.translation.device) | {
+    return _setup(options, choice.translation.device.place) | {
         "fits": choice.fits,
         "saved_bytes": plan.saved_bytes,
         "predicted_peak_bytes": choice.peak,

@@ -7,42 +7,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import fx
 
+from compile_budget.device import device_at
+from compile_budget.device.layout import Layout
+
 # For a size that depends on data and has no known upper bound.
 GUESSED_SIZE = 4096
 _LARGEST_BOUND = 1 << 40
-
-
-class Layout(NamedTuple):
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-
-    @property
-    def elements(self) -> int:
-        return torch.Size(self.shape).numel()
-
-    @property
-    def bytes(self) -> int:
-        """From its first element to its last."""
-        if 0 in self.shape:
-            return 0
-        last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
-        return (last + 1) * self.dtype.itemsize
-
-    @property
-    def touched_bytes(self) -> int:
-        return min(self.elements * self.dtype.itemsize, self.bytes)
-
-    @property
-    def order(self) -> tuple[tuple[int, int], ...]:
-        """Equal for tensors that are laid out alike."""
-        return tuple(pair for pair in zip(self.shape, self.strides, strict=True) if pair[0] != 1)
 
 
 class _Planned:
@@ -170,7 +145,4 @@ def tensors_in(described: Any) -> list[Layout]:
 
 def allocated_bytes(layout: Layout) -> int:
     """What the device's allocator hands out for this tensor."""
-    size = layout.bytes
-    if layout.device.type != "cuda":
-        return size
-    return -(-size // 512) * 512
+    return device_at(layout.device).rounded(layout.bytes)

@@ -17,12 +17,12 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from compile_budget.aot.allocator import Meter
 from compile_budget.aot.dynamo import forget_compiled_code, is_compiling
 from compile_budget.aot.leftovers import Leftovers
 from compile_budget.aot.merging import merge_dynamic_forms
 from compile_budget.aot.overwrites import backward_node
 from compile_budget.aot.surveyed import Surveyed
+from compile_budget.device.meter import Meter
 from compile_budget.errors import UsageError
 from compile_budget.planning.stretches import Event, Mark
 

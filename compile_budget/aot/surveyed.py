@@ -39,7 +39,7 @@ class Surveyed:
 
     @property
     def device(self) -> torch.device:
-        return self.choice.translation.device
+        return self.choice.translation.device.place
 
     @property
     def is_dynamic(self) -> bool:

@@ -16,7 +16,9 @@ from compile_budget.aot.guards import RULE_KEY, base_of, must_recompute, must_sa
 from compile_budget.aot.hazards import Hazard, hazard_of, is_symbolic, is_view
 from compile_budget.aot.joint import Joint
 from compile_budget.aot.opcosts import op_name
-from compile_budget.aot.sizes import Layout, Layouts, allocated_bytes, tensors_in
+from compile_budget.aot.sizes import Layouts, allocated_bytes, tensors_in
+from compile_budget.device import main_device
+from compile_budget.device.layout import Layout
 from compile_budget.planning.graph import Kind, Op, Policy, Value
 from compile_budget.planning.ordering import arrange
 
@@ -42,7 +44,7 @@ class Translation:
         self._storages: dict[fx.Node, tuple[int, ...]] = {}
 
         nodes = list(joint.module.graph.nodes)
-        self.device = _main_device(tensors_in([self.layouts[node] for node in nodes]))
+        self.device = main_device(x.device for x in tensors_in([self.layouts[n] for n in nodes]))
         self.describer = OpDescriber(joint.module, self.layouts, self.value_of, self.device, fuses)
         tangents = [n for n in nodes if n.op == "placeholder" and n in joint.info.tangents_closure]
         incoming = tuple(self._add_value(node, Policy.KEEP) for node in tangents)
@@ -63,9 +65,7 @@ class Translation:
         restrided = self._largest_restrided(gradients)
         end = self._add_op(None, Op(Kind.KERNEL, returned, (), workspace=restrided, pure=False))
         self._unsize_inlined_constants()
-        graph = arrange(
-            self._ops, self._values, forward, [turn, *backward, end], self.describer.rates
-        )
+        graph = arrange(self._ops, self._values, forward, [turn, *backward, end], self.device.rates)
         handed_out = tuple(self.storages([node]) for _, node in sorted(self.returned.items()))
         self.graph = replace(graph, reserve=self._callers_scalars(tangents), returned=handed_out)
 
@@ -139,8 +139,7 @@ class Translation:
         self.rng_states.add(state)
         self.rules[state] = "it lets the checkpointed region draw the same random numbers again"
         self.value_nodes.append(node)
-        size = torch.get_rng_state().numel() if self.device.type == "cpu" else 0
-        self._values.append(Value(size, Policy.KEEP))
+        self._values.append(Value(self.device.rng_state_bytes, Policy.KEEP))
         return self._add_op(None, Op(Kind.KERNEL, (), (state,), pure=False))
 
     def _policy(self, node: fx.Node, result: fx.Node) -> Policy:
@@ -203,7 +202,7 @@ class Translation:
         """The caller holds the 1 that backward starts from, and the loss if it computes that."""
         layouts = tensors_in([self.layouts[node] for node in tangents])
         itemsize = max([4, *(layout.dtype.itemsize for layout in layouts)])
-        scalar = allocated_bytes(Layout((itemsize,), (1,), torch.uint8, self.device))
+        scalar = self.device.rounded(itemsize)
         return scalar if any(not layout.shape for layout in layouts) else 2 * scalar
 
     def _largest_restrided(self, gradients: Iterable[Any]) -> int:
@@ -226,7 +225,3 @@ def _results(node: fx.Node) -> Iterator[fx.Node]:
                 yield from _results(user)
     elif node.users:
         yield node
-
-
-def _main_device(layouts: list[Layout]) -> torch.device:
-    return next((x.device for x in layouts if x.device.type != "cpu"), torch.device("cpu"))

@@ -17,11 +17,12 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 
-from compile_budget.aot.allocator import peak_bytes
 from compile_budget.aot.hazards import Hazard, hazard_of
 from compile_budget.aot.modes import real_tensors
 from compile_budget.aot.opcosts import has_flop_formula, is_memory_bound, op_name
-from compile_budget.aot.sizes import Layout, Layouts, allocated_bytes, tensors_in
+from compile_budget.aot.sizes import Layouts, allocated_bytes, tensors_in
+from compile_budget.device import device_at
+from compile_budget.device.layout import Layout
 
 logger = logging.getLogger(__name__)
 _MOST_TRIAL_BYTES = psutil.virtual_memory().total // 3
@@ -113,7 +114,11 @@ def _measure(target: Any, args: Any, kwargs: Any, outputs: list[Layout]) -> int:
         with real_tensors(), torch.random.fork_rng([device] if device.type == "cuda" else []):
             real_args, real_kwargs = fx.node.map_aggregate((args, kwargs), made_up)
             call = partial(target, *real_args, **real_kwargs)
-            used = _cuda_bytes(call, device) if device.type == "cuda" else peak_bytes(call, device)
+            used = (
+                _cuda_bytes(call, device)
+                if device.type == "cuda"
+                else device_at(device).peak_bytes(call)
+            )
             return max(used - sum(map(allocated_bytes, outputs)), 0)
 
     if device.type == "cuda":

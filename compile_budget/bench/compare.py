@@ -28,6 +28,7 @@ from compile_budget.bench.measure import (
 from compile_budget.bench.referee import Referee
 from compile_budget.bench.rows import failure_row, label_of, logged, totals, workload_columns
 from compile_budget.bench.workloads import Workload
+from compile_budget.device import device_at
 from compile_budget.log.schema import CHECKPOINT, EAGER, PLAIN, Row
 from compile_budget.notices import publish
 from compile_budget.options import Options
@@ -52,7 +53,7 @@ class Comparison:
         self._referee = Referee(self.workload, self.sweep.options.compiler)
 
     def run(self, setups: Sequence[Options]) -> Iterator[Row]:
-        if self.sweep.options.compiler == "inductor" and self.workload.device.type == "cpu":
+        if self.sweep.options.compiler == "inductor" and device_at(self.workload.device).is_host:
             require_cpp_compiler()
         with many_variants():
             # Eager comes first as the reference for gradients, and plain compile as that for time.

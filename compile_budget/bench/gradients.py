@@ -9,6 +9,7 @@ import torch
 
 from compile_budget.bench.measure import Forward
 from compile_budget.bench.workloads import Workload, restored
+from compile_budget.device import device_at
 
 # A tensor this far below the largest of its kind is judged against that floor, not itself.
 _FLOOR = 1e-3
@@ -42,7 +43,7 @@ class GradientCheck:
                 if name in self._buffers and buffer.shape == self._buffers[name].shape:
                     buffer.copy_(self._buffers[name])
         torch.manual_seed(0)
-        before = _random_state(workload.device)
+        before = device_at(workload.device).random_state()
         loss = workload.step(forward)
         inputs = ((f"input {index}", tensor) for index, tensor in enumerate(workload.tensors))
         gradients = {
@@ -55,7 +56,9 @@ class GradientCheck:
             for name, tensor in (("the loss", loss), *model.named_buffers())
         }
         workload.clear_gradients()
-        return Outcome(gradients, others, not torch.equal(before, _random_state(workload.device)))
+        return Outcome(
+            gradients, others, not torch.equal(before, device_at(workload.device).random_state())
+        )
 
     def tolerance(self, forward: Forward, outcome: Outcome) -> float:
         """What rounding alone can do to this model, seen by nudging each weight by one ulp.
@@ -74,11 +77,6 @@ class GradientCheck:
                     )
             noise, _ = worst_difference(self.run(forward), outcome)
         return max(_NOISE_FACTOR * noise, 1e-3)
-
-
-def _random_state(device: torch.device) -> torch.Tensor:
-    states = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
-    return torch.cat([torch.get_rng_state(), *states])
 
 
 def worst_difference(outcome: Outcome, reference: Outcome) -> tuple[float, str]:

@@ -13,8 +13,8 @@ import numpy as np
 import psutil
 import torch
 
-from compile_budget.aot.allocator import peak_bytes
 from compile_budget.bench.workloads import Workload
+from compile_budget.device import device_at
 
 Forward = Callable[..., Any]
 _SAMPLE_SECONDS = 0.02
@@ -29,9 +29,12 @@ def is_out_of_memory(error: Exception) -> bool:
 
 def step_peak(workload: Workload, forward: Forward) -> int:
     """The allocator's peak above the step's start, so gradients count and parameters do not."""
+    for _ in range(device_at(workload.device).steps_to_settle()):
+        workload.clear_gradients()
+        workload.step(forward)
     workload.clear_gradients()
     gc.collect()
-    return peak_bytes(lambda: workload.step(forward), workload.device)
+    return device_at(workload.device).peak_bytes(lambda: workload.step(forward))
 
 
 def interleaved_seconds(
@@ -50,8 +53,7 @@ def interleaved_seconds(
 
 
 def _clock(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    device_at(device).synchronize()
     return time.perf_counter()
 
 

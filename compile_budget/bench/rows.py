@@ -8,9 +8,10 @@ from datetime import datetime, timezone
 import torch
 
 from compile_budget.aot import ranks
-from compile_budget.aot.records import Record, device_label
+from compile_budget.aot.records import Record
 from compile_budget.bench.measure import is_out_of_memory
 from compile_budget.bench.workloads import Workload
+from compile_budget.device import device_at
 from compile_budget.log.queries import limit_label
 from compile_budget.log.schema import Row
 from compile_budget.log.writer import append
@@ -32,7 +33,7 @@ def failure_row(error: Exception) -> Row:
 
 def workload_columns(workload: Workload) -> Row:
     dtype = str(next(workload.model.parameters()).dtype).removeprefix("torch.")
-    return {"device": device_label(workload.device), "shapes": workload.shapes, "dtype": dtype}
+    return {"device": device_at(workload.device).label, "shapes": workload.shapes, "dtype": dtype}
 
 
 def logged(options: Options, model: str, row: Row) -> Row:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-import psutil
 
 from compile_budget.aot.dynamo import many_variants
 from compile_budget.aot.survey import Survey
@@ -23,6 +22,7 @@ from compile_budget.bench.measure import (
 from compile_budget.bench.referee import Referee
 from compile_budget.bench.rows import failure_row, logged, totals, workload_columns
 from compile_budget.bench.workloads import Workload
+from compile_budget.device import device_at
 from compile_budget.log.ranking import TIMING_NOISE
 from compile_budget.log.schema import PLAIN, Row
 from compile_budget.log.writer import append
@@ -139,7 +139,8 @@ class _Trials:
         request.announce(f"measuring {PLAIN}")
         plain = compiled(workload.model, plain_backend(request.options.compiler), request.per_block)
         # On a CPU, running out of memory ends the process.
-        if workload.device.type == "cpu" and predicted_peak > psutil.virtual_memory().available:
+        device = device_at(workload.device)
+        if device.is_host and predicted_peak > device.free_bytes():
             self._referee.find_reference(request.per_block, None)
             reason = "It would need more memory than this machine has."
             return Trial({"solver": PLAIN, "status": "skipped", "error": reason})

@@ -18,6 +18,7 @@ from compile_budget.bench.batches import largest_batch
 from compile_budget.bench.measure import is_out_of_memory
 from compile_budget.bench.search import Request, Search, search, survey_of
 from compile_budget.bench.workloads import DefaultLoss, Sizing, Workload, find, left_as_found
+from compile_budget.device import cards
 from compile_budget.environment import from_environment
 from compile_budget.errors import BudgetError
 from compile_budget.messages import quiet
@@ -59,7 +60,7 @@ class Wishes:
 
 def tune(source: Any, given: Mapping[str, Any], sizing: Sizing, wishes: Wishes) -> Tuning:
     """`given` holds backend options, with `peak_memory` as the user wrote it."""
-    with torch.random.fork_rng(range(torch.cuda.device_count())):
+    with torch.random.fork_rng(cards()):
         return _tune(source, given, sizing, wishes)
 
 

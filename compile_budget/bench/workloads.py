@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from compile_budget.aot.subject import is_compiled
 from compile_budget.bench import models
+from compile_budget.device import cards
 from compile_budget.errors import UsageError
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
@@ -42,8 +43,7 @@ class Sizing:
                 raise UsageError(f"{name} must be a whole number of at least 1, got {size!r}.")
         if self.dtype is not None and self.dtype not in DTYPES:
             raise UsageError(f"Unknown --dtype {self.dtype!r}. Choose from: {', '.join(DTYPES)}.")
-        cards = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-        devices = ["cpu", "cuda", *cards] if cards else ["cpu"]
+        devices = ["cpu", "cuda", *map(str, cards())] if cards() else ["cpu"]
         if self.device is not None and self.device not in devices:
             raise UsageError(
                 f"--device {self.device!r} is not available. Choose from: {', '.join(devices)}."

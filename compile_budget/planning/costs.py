@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 # An op of unknown cost is priced like a matmul with an inner dimension of 4,096.
 UNKNOWN_FLOPS_PER_ELEMENT = 8192
+# Of an accelerator's matrix units, over its float32 arithmetic.
+SPEEDUP_BY_ITEMSIZE, TF32_SPEEDUP = {2: 10.0, 1: 20.0}, 5.0
 # malloc reuses smaller blocks. A larger one is mapped anew, and faults on every page.
 _LARGEST_REUSED_BLOCK = 32 << 20
 
@@ -16,7 +18,6 @@ class Rates:
     """Per second, except `launch`. Only their ratios shape a plan."""
 
     flops: float
-    half_precision_flops: float
     bytes: float
     elements: float
     booleans: float  # stored or loaded by generated code
@@ -32,14 +33,12 @@ class Rates:
     def allocation_seconds(self, size: int) -> float:
         return size / self.mapped_bytes if size > _LARGEST_REUSED_BLOCK else 0.0
 
-    def kernel_seconds(self, flops: float, moved_bytes: float, half_precision: bool) -> float:
-        rate = self.half_precision_flops if half_precision else self.flops
-        return self.launch + flops / rate + moved_bytes / self.bytes
+    def kernel_seconds(self, flops: float, moved_bytes: float, speedup: float) -> float:
+        return self.launch + flops / (self.flops * speedup) + moved_bytes / self.bytes
 
 
 CPU = Rates(
     flops=80e9,
-    half_precision_flops=80e9,
     bytes=20e9,
     elements=20e9,
     booleans=1e8,
@@ -53,7 +52,6 @@ CPU = Rates(
 )
 ACCELERATOR = Rates(
     flops=50e12,
-    half_precision_flops=500e12,
     bytes=2.5e12,
     elements=20e12,
     booleans=2.5e12,

@@ -1,0 +1,105 @@
+"""The host's processor and memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from compile_budget.device.events import memory_events
+from compile_budget.device.layout import Layout
+from compile_budget.device.protocol import Change
+from compile_budget.planning import costs
+
+_MEMBERSHIPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# By controller, which version 2 leaves unnamed: the limit, the use, and the cache that can go.
+_CGROUP_FIGURES = {
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
+_COLLECTIVES_IN_PLACE = ("all_reduce", "broadcast", "wait_tensor")
+
+
+class Cpu:
+    rates = costs.CPU
+    is_host = True
+    is_measured = True
+    label = "cpu"
+
+    def __init__(self, place: torch.device) -> None:
+        self.place = place
+        self.rng_state_bytes = torch.get_rng_state().numel()
+
+    def speedup(self, op: str, dtype: torch.dtype) -> float:
+        return 1.0
+
+    def kernel_settings(self) -> tuple[Any, ...]:
+        mkldnn: Any = torch.backends.mkldnn
+        return (
+            (mkldnn.enabled, mkldnn.deterministic, torch._C._get_nnpack_enabled()),
+            (mkldnn.matmul.fp32_precision, mkldnn.conv.fp32_precision),
+            (torch.are_deterministic_algorithms_enabled(), torch.get_num_threads()),
+        )
+
+    def scratch_by_formula(self, op: Any, arguments: Mapping[str, Any]) -> Sequence[int] | None:
+        if op.namespace != "_c10d_functional":
+            return None
+        if op._opname.startswith(_COLLECTIVES_IN_PLACE):
+            return ()
+        # Gloo gathers and scatters through a flat copy of all the ranks' parts.
+        ranks = arguments["group_size"] if "gather" in op._opname else 1
+        given = arguments.get("input")
+        return (given.bytes * ranks,) if isinstance(given, Layout) else None
+
+    def rounded(self, size: int) -> int:
+        return size
+
+    def slack(self, size: int) -> int:
+        return 0
+
+    def pool_bytes(self, forward: Sequence[Change], backward: Sequence[Change]) -> int | None:
+        return None
+
+    def free_bytes(self) -> int:
+        return min([psutil.virtual_memory().available, *_room_in_cgroups()])
+
+    def bytes_in(self, event: Any) -> int:
+        return int(event.cpu_memory_usage())
+
+    def peak_bytes(self, function: Callable[[], object]) -> int:
+        with memory_events() as events:
+            function()
+        return max(accumulate(map(self.bytes_in, events), initial=0))
+
+    def steps_to_settle(self) -> int:
+        return 0
+
+    def synchronize(self) -> None:
+        pass
+
+    def random_state(self) -> torch.Tensor:
+        return torch.get_rng_state()
+
+    def forked_random_state(self) -> AbstractContextManager[None]:
+        return torch.random.fork_rng([])
+
+
+def _room_in_cgroups() -> Iterator[int]:
+    """Under each limit from this process's own group up. psutil sees only the machine's."""
+    for line in _MEMBERSHIPS.read_text().splitlines() if _MEMBERSHIPS.exists() else ():
+        _, controller, path = line.split(":", 2)
+        if controller not in _CGROUP_FIGURES:
+            continue
+        limit_file, use_file, cache_key = _CGROUP_FIGURES[controller]
+        own = Path(path.lstrip("/"))
+        for folder in (_CGROUPS / controller / group for group in (own, *own.parents)):
+            limit = folder / limit_file
+            if limit.exists() and (most := limit.read_text().strip()) != "max":
+                words = (folder / "memory.stat").read_text().split()
+                cache = int(words[words.index(cache_key) + 1])
+                yield max(int(most) - int((folder / use_file).read_text()) + cache, 0)

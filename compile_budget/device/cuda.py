@@ -1,0 +1,128 @@
+"""An NVIDIA card under torch's caching allocator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+
+from compile_budget.device import pool
+from compile_budget.device.layout import Layout
+from compile_budget.device.protocol import Change
+from compile_budget.device.unmeasured import Unmeasured
+from compile_budget.planning import costs
+
+# The names of the two factors. cuBLAS's own workspace is allocated once and stays.
+_PRODUCTS = {
+    "mm": ("self", "mat2"),
+    "bmm": ("self", "mat2"),
+    "addmm": ("mat1", "mat2"),
+    "baddbmm": ("batch1", "batch2"),
+    "_int_mm": ("self", "mat2"),
+    "_scaled_mm": ("self", "mat2"),
+    "_scaled_mm_v2": ("self", "mat2"),
+}
+# NCCL's buffers are not the allocator's.
+_COLLECTIVES = ("_c10d_functional", "_dtensor")
+_DEFAULT_POOL = (0, 0)
+# Inductor runs a graph once, then records it, and replays it from the third call on.
+_CALLS_BEFORE_REPLAY = 2
+
+
+class Cuda(Unmeasured):
+    is_measured = True
+
+    @property
+    def label(self) -> str:
+        return f"cuda: {torch.cuda.get_device_name(self.place)}"
+
+    def speedup(self, op: str, dtype: torch.dtype) -> float:
+        backends: Any = torch.backends
+        library = backends.cudnn.conv if "conv" in op else backends.cuda.matmul
+        if dtype is torch.float32 and "attention" not in op and library.fp32_precision == "tf32":
+            return costs.TF32_SPEEDUP
+        return super().speedup(op, dtype)
+
+    def kernel_settings(self) -> tuple[Any, ...]:
+        cudnn: Any = torch.backends.cudnn
+        matmul: Any = torch.backends.cuda.matmul
+        return (
+            (self.label, cudnn.enabled, cudnn.benchmark, cudnn.benchmark_limit),
+            (cudnn.deterministic, cudnn.conv.fp32_precision, matmul.fp32_precision),
+            (
+                torch.are_deterministic_algorithms_enabled(),
+                torch.backends.cuda.preferred_blas_library(),
+            ),
+        )
+
+    def scratch_by_formula(self, op: Any, arguments: Mapping[str, Any]) -> Sequence[int] | None:
+        if op.namespace in _COLLECTIVES:
+            return ()
+        if op.namespace != "aten":
+            return None
+        if names := _PRODUCTS.get(op._opname.removesuffix("_")):
+            factors: list[Layout] = [arguments[name] for name in names]
+            return [x.elements * x.dtype.itemsize for x in factors if not _suits_blas(x)]
+        # These kernels convert each element as they load it.
+        return () if torch.Tag.pointwise in op.tags else None
+
+    def rounded(self, size: int) -> int:
+        return pool.rounded(size)
+
+    def slack(self, size: int) -> int:
+        return pool.LARGEST_UNSPLIT if size > pool.LARGEST_SMALL else 0
+
+    def pool_bytes(self, forward: Sequence[Change], backward: Sequence[Change]) -> int | None:
+        major, _ = torch.cuda.get_device_capability(self.place)
+        return pool.reserved_by(forward, backward, blas_workspace=(32 if major >= 9 else 9) << 20)
+
+    def free_bytes(self) -> int:
+        free, total = torch.cuda.mem_get_info(self.place)
+        share = int(total * torch.cuda.get_per_process_memory_fraction(self.place))
+        reserved = torch.cuda.memory_reserved(self.place)
+        # What the cache holds beside a live block, or for a CUDA graph, is not to be had.
+        idle = sum(
+            segment["total_size"]
+            for segment in self._segments()
+            if not segment["active_size"] and segment["segment_pool_id"] == _DEFAULT_POOL
+        )
+        return max(min(free, share - reserved) + idle, 0)
+
+    def bytes_in(self, event: Any) -> int:
+        return int(event.cuda_memory_usage())
+
+    def peak_bytes(self, function: Callable[[], object]) -> int:
+        """A CUDA graph allocates nothing when it is replayed, but it holds its whole pool."""
+        pools, replay = set(), torch.cuda.CUDAGraph.replay
+
+        def noted(graph: torch.cuda.CUDAGraph) -> None:
+            pools.add(graph.pool())
+            replay(graph)
+
+        torch.cuda.reset_peak_memory_stats(self.place)
+        start = torch.cuda.memory_allocated(self.place)
+        with mock.patch.object(torch.cuda.CUDAGraph, "replay", noted):
+            function()
+        held = sum(s["total_size"] for s in self._segments() if s["segment_pool_id"] in pools)
+        return int(torch.cuda.max_memory_allocated(self.place) - start + held)
+
+    def steps_to_settle(self) -> int:
+        has_graphs = any(s["segment_pool_id"] != _DEFAULT_POOL for s in self._segments())
+        return _CALLS_BEFORE_REPLAY if has_graphs else 0
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.place)
+
+    def _segments(self) -> list[dict[str, Any]]:
+        index = torch.cuda.current_device() if self.place.index is None else self.place.index
+        return [segment for segment in torch.cuda.memory_snapshot() if segment["device"] == index]
+
+
+def _suits_blas(matrices: Layout) -> bool:
+    """Otherwise it is copied first: cuBLAS needs whole rows or whole columns."""
+    (rows, columns), (down, across) = matrices.shape[-2:], matrices.strides[-2:]
+    by_rows = (across == 1 or columns == 1) and (down >= columns or rows == 1)
+    by_columns = (down == 1 or rows == 1) and (across >= rows or columns == 1)
+    return by_rows or by_columns

@@ -1,0 +1,56 @@
+"""The allocators' own reports of what they hand out and take back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
+
+from compile_budget.errors import UsageError
+
+_MARK = "compile_budget mark"
+
+
+def is_profiled() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
+@contextmanager
+def memory_events() -> Iterator[list[Any]]:
+    """The list is filled, in order, when the block ends.
+
+    This profiler reports the same allocator events as `torch.profiler`, but it belongs to
+    one thread, so it can run beside the user's in another, and it prints nothing.
+    """
+    if is_profiled():
+        raise UsageError("Memory cannot be measured under a profiler. Start the profiler later.")
+    config = ProfilerConfig(
+        ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig()
+    )
+    events: list[Any] = []
+    torch.autograd._enable_profiler_legacy(config)
+    # Otherwise every op is recorded too, those of a compile included.
+    torch.autograd._enable_record_function(False)
+    try:
+        yield events
+    finally:
+        torch.autograd._enable_record_function(True)
+        threads = torch.autograd._disable_profiler_legacy()
+    events += [e for t in threads for e in t if e.kind() == "memory_alloc" or is_mark(e)]
+    if len(threads) > 1 and events:
+        events.sort(key=events[0].cpu_elapsed_us)
+
+
+def add_mark() -> None:
+    torch.autograd._enable_record_function(True)
+    torch.autograd._record_function_with_args_exit(
+        torch.autograd._record_function_with_args_enter(_MARK)
+    )
+    torch.autograd._enable_record_function(False)
+
+
+def is_mark(event: Any) -> bool:
+    return event.kind() == "push" and event.name() == _MARK
