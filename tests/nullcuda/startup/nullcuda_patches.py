@@ -1,6 +1,7 @@
 """What torch must leave out on the null driver, by module. No patch may initialise CUDA."""
 
 import os
+from types import SimpleNamespace
 
 
 def turn_off_cudnn(torch):
@@ -16,8 +17,13 @@ def expect_no_binaries(config):
 
 def skip_kernels(heuristics):
     """Compiling kernels takes most of a compile's time, and none of them would run."""
-    heuristics.CachingAutotuner.precompile = lambda *args, **kwargs: None
-    heuristics.CachingAutotuner.run = lambda *args, **kwargs: None
+
+    def pose_as_compiled(kernel, *args, **kwargs):
+        # max-autotune reads a kernel's register use when it weighs a fusion.
+        kernel.launchers = [SimpleNamespace(n_regs=32, n_spills=0)]
+
+    heuristics.CachingAutotuner.precompile = pose_as_compiled
+    heuristics.CachingAutotuner.run = pose_as_compiled
 
 
 PATCHES = {"torch": turn_off_cudnn}
