@@ -26,7 +26,12 @@ from compile_budget.aot.survey import Survey, current_survey
 from compile_budget.aot.surveyed import Surveyed
 from compile_budget.aot.watch import Watch, dynamic_sizes, watched
 from compile_budget.log.writer import append
-from compile_budget.notices import publish, warn_of_blind_spots, warn_of_unmatched_patterns
+from compile_budget.notices import (
+    doubt_about,
+    publish,
+    warn_of_blind_spots,
+    warn_of_unmatched_patterns,
+)
 from compile_budget.options import LARGEST_LIMIT, Options
 from compile_budget.planning.parts import StepLimit
 from compile_budget.promises import Promise, complain, is_news
@@ -125,13 +130,16 @@ class Backend:
             complain(options, name, note)
             return compiled
 
-        record = record_of(outcome.tables, name, context)
+        unsure = doubt_about(outcome, options)
+        record = record_of(outcome.tables, name, context | {"note": task.doubt or unsure})
         self.records.append(record)
         warn_of_unmatched_patterns(options, subject, record)
         publish(record, options, is_missed=not outcome.fits and task.step_fits)
         doubt = task.doubt if task.step_fits else None
         if doubt and (is_news(subject.owners, (options, doubt)) or options.on_miss == "error"):
             complain(options, name, doubt)
+        if unsure and outcome.fits:
+            complain(options, name, unsure)
         compiled = _guarded(compiled, outcome, name)
         if options.peak_memory is None and not has_planned_steps():
             return compiled

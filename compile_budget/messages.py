@@ -148,6 +148,21 @@ def unknown_scratch(ops: Sequence[str]) -> str:
     )
 
 
+def no_room_to_try(ops: Sequence[str]) -> str:
+    return (
+        f"Too little memory was free while compiling to measure what {', '.join(ops)} needs, so "
+        "the limit may not hold. Free the device's memory, or use a smaller batch."
+    )
+
+
+def uncounted(cause: str) -> str:
+    return (
+        f"The compiled code's memory could not be counted ({cause}), so the limit may not hold. "
+        "Check the real peak with `compile-budget check`, and report this with the traceback "
+        "that the compile_budget logger shows at level DEBUG."
+    )
+
+
 def returns_more_than_a_loss(size: int) -> str:
     return (
         f"Outputs other than the loss take {format_bytes(size)}, and as much again for their "

@@ -18,6 +18,15 @@ from compile_budget.tasks import Task
 logger = logging.getLogger(__name__)
 
 
+def doubt_about(outcome: Outcome, options: Options) -> str | None:
+    """Why the graph's peak is not known well enough to promise a limit."""
+    if options.peak_memory is None or not outcome.is_in_doubt:
+        return None
+    if outcome.why_uncounted:
+        return messages.uncounted(outcome.why_uncounted)
+    return messages.no_room_to_try(outcome.kernels_without_room)
+
+
 def warn_of_blind_spots(name: str, outcome: Outcome, task: Task) -> None:
     for warning in _blind_spots(outcome, task) if task.options.peak_memory else ():
         logger.warning("%s: %s", name, warning)

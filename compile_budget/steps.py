@@ -19,7 +19,7 @@ from compile_budget.errors import BudgetError, UsageError
 from compile_budget.log.schema import Row
 from compile_budget.log.writer import append, new_id
 from compile_budget.options import Options, checked
-from compile_budget.planning.footprint import Footprint, footprint_of, holding
+from compile_budget.planning.footprint import Footprint, footprint_of, holding, without_slack
 from compile_budget.planning.parts import Part, Signature, StepLimit
 from compile_budget.planning.simulator import Plan
 from compile_budget.planning.spread import Offer, Stretches, spread
@@ -139,6 +139,7 @@ def spread_over(survey: Survey, limit: int, solver: str | None = None, margin: i
     given = [min(graph.given, default=0) for graph in graphs]
     plans = [menu.plain for menu in menus]
     rooms = [_NOTHING] * len(graphs)
+    ran = [without_slack(*holding([graph.choice.plan], graph.held)) for graph in graphs]
     peaks = []
     for device in dict.fromkeys(graph.device for graph in graphs):
         here = [index for index, graph in enumerate(graphs) if graph.device == device]
@@ -149,7 +150,7 @@ def spread_over(survey: Survey, limit: int, solver: str | None = None, margin: i
                 for index, plan in enumerate(chosen)
             ]
 
-        used = footprints([holding([graph.choice.plan], graph.held)[0] for graph in graphs])
+        used = footprints(ran)
         stretches = stretches_of(survey.marks, survey.readings[device], used)
         offers = [[Offer(_NOTHING, 0.0)] for _ in graphs]
         for index in here:

@@ -74,8 +74,8 @@ def test_what_the_code_holds_longer_than_planned_is_counted(monkeypatch):
             mask = source > gradient
             return (mask.float() @ weight @ weight.T).where(mask, 0), None
 
-    def fence_nothing(self, leaving, slot, after_kernel):
-        self.graph.call_function(emit.FENCE, ([], slot, after_kernel))
+    def fence_nothing(self, leaving, after_kernel):
+        self.graph.call_function(emit.FENCE, ([], after_kernel))
 
     monkeypatch.setattr(emit._Writer, "_fence", fence_nothing)
     monkeypatch.setattr(emit, "masks_of", lambda _: set())

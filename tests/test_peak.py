@@ -228,7 +228,7 @@ def test_the_limit_holds_even_if_the_simulator_is_wrong_about_inductor(monkeypat
     monkeypatch.setattr(simulator, "fused_cost", too_low)
     caplog.set_level(logging.DEBUG, "compile_budget")
     layers = [
-        nn.Sequential(nn.Linear(16, 16), nn.GELU(), nn.GLU(), nn.Linear(8, 16)) for _ in range(4)
+        nn.Sequential(nn.Linear(16, 16), nn.GELU(), nn.GLU(), nn.Linear(8, 16)) for _ in range(10)
     ]
     model, x = nn.Sequential(*layers, nn.Linear(16, 256), nn.Tanh()), torch.randn(1024, 16)
 

@@ -24,8 +24,9 @@ _library.impl("add_product", torch.addmm, "CompositeExplicitAutograd")
 _library.define("add_product_(Tensor(a!) total, Tensor left, Tensor right) -> ()")
 _library.impl("add_product_", _add_in_place, "CompositeExplicitAutograd")
 ADD_PRODUCT = torch.ops.compile_budget.add_product.default
+ADD_PRODUCT_IN_PLACE = torch.ops.compile_budget.add_product_.default
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, ADD_PRODUCT)
-_in_place = lowering.fallback_handler(torch.ops.compile_budget.add_product_.default)
+_in_place = lowering.fallback_handler(ADD_PRODUCT_IN_PLACE)
 
 
 def owns_its_total(node: fx.Node) -> bool:

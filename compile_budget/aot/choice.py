@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from compile_budget.aot.count import Count, count_of
+from compile_budget.aot.drystep import Half
 from compile_budget.aot.knapsack_cut import Instance
 from compile_budget.aot.translate import Translation
 from compile_budget.options import Options
@@ -19,6 +22,8 @@ from compile_budget.planning.menu import Menu
 from compile_budget.planning.parts import Part
 from compile_budget.planning.simulator import Bytes, Plan
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Goal:
@@ -30,6 +35,8 @@ class Goal:
     # Lower than what was asked, after the generated code turned out too large.
     peak: int | None = None
     room: Footprint | None = None
+    # Whether to compile PyTorch's own graphs. None leaves that to the estimate of their peak.
+    plain: bool | None = None
 
 
 @dataclass
@@ -39,15 +46,35 @@ class Choice:
     translation: Translation
     plan: Plan
     plain: Plan
-    memory: Bytes  # the simulator's, raised wherever the generated code needs more
+    memory: Bytes  # the simulator's, until the compiled code has been counted
     saved_limit: int | None  # what a knapsack solver's share comes to
     knapsack: Instance
     plan_seconds: float
     menus: Mapping[str, Menu]
     loss_bytes: int  # what a loss that is computed outside the graph may take
     loss_chunks: int
-    fenced: bool = False
-    checked_against_code: bool = False
+    # No compiler can run plain compile's graphs in less. None if they are no rival of this plan.
+    plain_floor: Footprint | None = None
+    is_plain: bool = False  # PyTorch's own graphs run, and `plan` only describes them
+    count: Count | None = None
+    why_uncounted: str | None = None
+    overwritten: Sequence[int] | None = None
+
+    def count_code(self, halves: Sequence[Half]) -> None:
+        self.overwritten = halves[-1].overwritten
+        part = self.goal.part
+        limit, given = (max(part.room), part.given) if part else (self.options.peak_memory, 0)
+        try:
+            self.count = count_of(self.translation, self.plan, halves, limit, given)
+        except Exception as error:  # The code is right all the same. Only its peak is in doubt.
+            logger.debug("Counting the compiled code failed.", exc_info=True)
+            self.why_uncounted = f"{type(error).__name__}: {error}"
+        else:
+            self.memory = self.count.over(self.plan)
+
+    @property
+    def is_fenced(self) -> bool:
+        return self.translation.fuses and not self.is_plain
 
     @property
     def peak(self) -> int:
@@ -85,9 +112,32 @@ class Choice:
         """A chunked graph has ops of its own for making the logits again."""
         return self.plan.recomputed_flops + self.plan.graph.flops - self.plain.graph.flops
 
-    def tighter_goal(self, factor: int, is_last_chance: bool) -> Goal | None:
+    @property
+    def is_worth_trying_plain(self) -> bool:
+        """Whether plain compile might meet the limit, or peak no higher than this."""
+        floor, part = self.plain_floor, self.goal.part
+        if floor is None or self.is_plain:
+            return False
+        if part:
+            return floor.within(part.room) or bool(self.excess)
+        return max(floor) <= max(self.peak, self.options.peak_memory or 0)
+
+    @property
+    def rank(self) -> tuple[int, ...]:
+        """Of one graph's compiles the lowest is used. Plain compile has the benefit of a doubt."""
+        peak = self.count.least_peak if self.is_plain and self.count else self.peak
+        if self.goal.part:
+            return self.excess, not self.is_plain
+        if self.options.peak_memory is None or self.excess:
+            return 1, peak, not self.is_plain
+        return 0, not self.leaves_room_for_a_loss, not self.is_plain
+
+    def next_goal(self, factor: int, is_last_chance: bool) -> Goal | None:
         """None if it fits, or if the simulator already knew that it would not."""
-        goal, part = self.goal, self.goal.part
+        goal, part = replace(self.goal, plain=False), self.goal.part
+        if self.is_plain:
+            is_settled = self.excess == 0 and (bool(part) or self.leaves_room_for_a_loss)
+            return None if is_settled else goal
         if self.excess == 0 or goal.is_lean:
             return None
         if part is None:
@@ -103,7 +153,9 @@ class Choice:
     def saved_outputs(self) -> list[int]:
         """The positions of the Dynamo graph's outputs whose memory the backward reads."""
         outputs = self.translation.returned.items()
-        return [i for i, node in outputs if self.translation.storages([node]) & self.plan.saved]
+        saved = self.plan.saved | (self.translation.plain_saved if self.is_plain else frozenset())
+        return [i for i, node in outputs if self.translation.storages([node]) & saved]
 
     def _over(self, part: Part) -> Bytes:
-        return np.subtract(footprint_of(self.plan, part.given, self.memory), part.room).clip(min=0)
+        used = self.count.footprint if self.count else footprint_of(self.plan, part.given)
+        return np.subtract(used, part.room).clip(min=0)

@@ -5,14 +5,23 @@ from __future__ import annotations
 import functools
 import time
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 from compile_budget.aot.choice import Choice, Goal
 from compile_budget.aot.chunking import chunked
 from compile_budget.aot.joint import Joint
-from compile_budget.aot.knapsack_cut import KnapsackPlanner
+from compile_budget.aot.knapsack_cut import Instance, KnapsackPlanner
 from compile_budget.aot.translate import Translation
 from compile_budget.options import Options
-from compile_budget.planning.footprint import ShiftedFrontier, at_turn, incoming_bytes
+from compile_budget.planning.footprint import (
+    Footprint,
+    ShiftedFrontier,
+    at_turn,
+    footprint_of,
+    holding,
+    incoming_bytes,
+)
 from compile_budget.planning.frontier import Frontier
 from compile_budget.planning.menu import FixedMenu, JoinedMenu, Menu, PeakMenu
 from compile_budget.planning.saving import plan_saving
@@ -24,21 +33,43 @@ from compile_budget.solvers import PEAK
 _COPIES_IN_A_LOSS = 3
 # Logits under this share of plain compile's peak are not worth planning the graph twice for.
 _LEAST_LOGITS = 1 / 32
+# Until there is a plan, nothing says that the step will ever hold a larger call's tensors.
+_MOST_FOR_TRIALS = 64 << 20
 
 
 class Form:
     """One way to write the joint graph, and the solvers' work on it."""
 
-    def __init__(self, joint: Joint, fuses: bool, loss_chunks: int = 1) -> None:
+    def __init__(self, joint: Joint, fuses: bool, allowance: int, loss_chunks: int = 1) -> None:
         self.loss_chunks = loss_chunks
         self.plain_nodes, _ = joint.cut(bans=2)
-        self.translation = Translation(joint, fuses, self.plain_nodes)
+        self.translation = Translation(joint, fuses, self.plain_nodes, allowance)
         self.simulator = Simulator(self.translation.graph)
-        self.plain = plan_saving(self.simulator, self.translation.storages(self.plain_nodes))
+        self.plain = plan_saving(self.simulator, self.translation.plain_saved)
         self.knapsack = KnapsackPlanner(self.translation, self.simulator, self.plain)
         self.loss_bytes = 0
         if not self.translation.returns_a_loss:
             self.loss_bytes = _COPIES_IN_A_LOSS * incoming_bytes(self.plain)
+
+    @functools.cached_property
+    def unfenced(self) -> Plan:
+        """An estimate for PyTorch's own graphs, whose backward writes over what was saved."""
+        if not self.translation.fuses:
+            return self.plain
+        return replace(
+            self.plain,
+            memory=self.simulator.run(self.plain.drops(), may_overwrite_saved=True).memory,
+        )
+
+    @functools.cached_property
+    def plain_floor(self) -> Footprint:
+        """What PyTorch's own graphs hold at the turn and at the end, in whatever order they run."""
+        graph = self.plain.graph
+        saved = self.translation.plain_saved & self.plain.saved
+        incoming = graph.ops[graph.groups[graph.turn][0]].writes
+        gradients = set(graph.ops[graph.groups[-1][0]].reads).difference(incoming, graph.outputs)
+        parts = (saved - graph.outputs, saved | graph.outputs, gradients)
+        return Footprint(*(sum(graph.sizes[value] for value in part) for part in parts))
 
     @functools.cached_property
     def frontier(self) -> Frontier:
@@ -60,11 +91,25 @@ class Form:
 class Chooser:
     """Plans one joint graph under any number of settings, sharing the work between them."""
 
-    def __init__(self, joint: Joint, fuses: bool) -> None:
+    def __init__(
+        self,
+        joint: Joint,
+        fuses: bool,
+        limit: int | None,
+        as_given: Callable[[], Any] | None = None,
+    ) -> None:
+        """`as_given` prepares the joint graph without our rewrites, if there were any."""
         start = time.perf_counter()
-        self.traced = Form(joint, fuses)
+        self._allowance, self._as_given = min(limit or _MOST_FOR_TRIALS, _MOST_FOR_TRIALS), as_given
+        self.traced = Form(joint, fuses, self._allowance)
         self.warnings: list[str] = []
         self._shared_seconds = time.perf_counter() - start
+
+    @functools.cached_property
+    def plain_form(self) -> Form:
+        if self._as_given is None:
+            return self.traced
+        return Form(self._as_given(), self.traced.translation.fuses, self._allowance)
 
     @functools.cached_property
     def _forms(self) -> list[Form]:
@@ -72,10 +117,12 @@ class Chooser:
         traced, joint = self.traced, self.traced.translation.joint
         if not (traced.translation.fuses and traced.translation.returns_a_loss):
             return [traced]
+        # The lowest plan holds at least what the step ends with, however much plain compile saves.
+        least_bytes = min(int(traced.plain.peak * _LEAST_LOGITS), int(traced.plain.memory[-1]) // 2)
         try:
-            if rewritten := chunked(joint, int(traced.plain.peak * _LEAST_LOGITS)):
+            if rewritten := chunked(joint, least_bytes):
                 module, chunks = rewritten
-                return [traced, Form(joint.prepared_like(module), True, chunks)]
+                return [traced, Form(joint.prepared_like(module), True, self._allowance, chunks)]
         except Exception as error:  # The traced form can still be held to the budget.
             cause = f"{type(error).__name__}: {error}"
             self.warnings.append(f"The loss is left whole, as chunking it failed. {cause}")
@@ -83,39 +130,27 @@ class Chooser:
 
     def choose(self, options: Options, goal: Goal) -> Choice:
         start, traced = time.perf_counter(), self.traced
-        plain, budget = traced.plain, options.activation_memory_budget
-        saved_limit, instance = None, None
-        if goal.is_lean:
-            leanest = [PeakMenu(form.plain).holding(()).leanest for form in self._forms]
-            plan = min(leanest, key=lambda plan: plan.peak)
-        elif goal.part is not None:
-            menu = self._menu(options.solver).holding(goal.part.held)
-            plan = menu.within(goal.room or goal.part.room, goal.part.given)
-        elif budget is None:
-            limit = options.peak_memory if goal.peak is None else goal.peak
-            assert limit is not None
-            if options.solver == PEAK:
-                plan = self._fastest(limit, lambda form: form.fastest_within(limit))
-            else:
-                knapsack = traced.knapsack
-                plan, instance = knapsack.within_peak(options.solver, limit, traced.loss_bytes)
-        elif options.solver != PEAK:
-            saved_limit = int(budget * plain.saved_bytes)
-            plan, instance = traced.knapsack.within_bytes(options.solver, saved_limit)
-        elif budget == 1:
-            plan = plain
+        budget = options.activation_memory_budget
+        saved_limit = None
+        if budget is not None and options.solver != PEAK:
+            saved_limit = int(budget * traced.plain.saved_bytes)
+        has_rival = options.solver == PEAK and not goal.is_lean
+        is_plain = budget == 1 or (has_rival and self._is_plain(options, goal))
+        if is_plain:
+            form, instance = self.plain_form, None
+            (plan,) = holding([form.plain], goal.part.held) if goal.part else [form.unfenced]
+            if saved_limit is not None:
+                _, instance = form.knapsack.within_bytes(options.solver, saved_limit)
         else:
-            lowest = min(form.frontier.lowest().peak for form in self._forms)
-            share = lowest + int(budget * (plain.peak - lowest))
-            plan = self._fastest(share, lambda form: form.frontier.fastest_within(share))
+            plan, instance = self._own_plan(options, goal, saved_limit)
+            form = traced if plan.graph.ops is traced.plain.graph.ops else self._forms[-1]
         seconds = self._shared_seconds + time.perf_counter() - start
-        form = traced if plan.graph.ops is plain.graph.ops else self._forms[-1]
         return Choice(
             options=options,
             goal=goal,
             translation=form.translation,
             plan=plan,
-            plain=plain,
+            plain=(form if is_plain else traced).unfenced,
             memory=plan.memory,
             saved_limit=saved_limit,
             knapsack=instance or form.knapsack.instance_of(plan),
@@ -123,7 +158,41 @@ class Chooser:
             menus={solver: self._menu(solver) for solver in goal.menus},
             loss_bytes=traced.loss_bytes,
             loss_chunks=form.loss_chunks,
+            plain_floor=traced.plain_floor if has_rival and not is_plain else None,
+            is_plain=is_plain,
         )
+
+    def _is_plain(self, options: Options, goal: Goal) -> bool:
+        traced, limit = self.traced, options.peak_memory
+        if goal.plain is not None:
+            return goal.plain
+        if part := goal.part:
+            (held,) = holding([traced.plain], part.held)
+            return footprint_of(held, part.given).within(part.room)
+        at_the_turn = int(traced.unfenced.memory[traced.plain.turn_slot]) + traced.loss_bytes
+        return limit is not None and max(traced.unfenced.peak, at_the_turn) <= limit
+
+    def _own_plan(
+        self, options: Options, goal: Goal, saved_limit: int | None
+    ) -> tuple[Plan, Instance | None]:
+        traced, budget = self.traced, options.activation_memory_budget
+        if goal.is_lean:
+            leanest = [PeakMenu(form.plain).holding(()).leanest for form in self._forms]
+            return min(leanest, key=lambda plan: plan.peak), None
+        if goal.part is not None:
+            menu = self._menu(options.solver).holding(goal.part.held)
+            return menu.within(goal.room or goal.part.room, goal.part.given), None
+        if saved_limit is not None:
+            return traced.knapsack.within_bytes(options.solver, saved_limit)
+        if budget is not None:
+            lowest = min(form.frontier.lowest().peak for form in self._forms)
+            share = lowest + int(budget * max(traced.unfenced.peak - lowest, 0))
+            return self._fastest(share, lambda form: form.frontier.fastest_within(share)), None
+        limit = options.peak_memory if goal.peak is None else goal.peak
+        assert limit is not None
+        if options.solver == PEAK:
+            return self._fastest(limit, lambda form: form.fastest_within(limit)), None
+        return traced.knapsack.within_peak(options.solver, limit, traced.loss_bytes)
 
     def _fastest(self, limit: int, solve: Callable[[Form], Plan]) -> Plan:
         """Of the forms' plans, the fastest that fits, or else the lowest."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,20 +19,22 @@ from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.cpp_builder import get_cpp_compiler
 from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from torch._inductor.exc import InvalidCxxCompiler
+from torch._inductor.output_code import CompiledFxGraph
+from torch._inductor.utils import get_donated_idxs
 from torch._inductor.virtualized import V
 
-from compile_budget.aot.fences import FENCE, FENCED_SETTINGS, Fences, fenced_choices
+from compile_budget.aot.drystep import Half
+from compile_budget.aot.fences import FENCE, FENCED_SETTINGS, fenced_choices
+from compile_budget.aot.generated import without_kernels, written_over
 from compile_budget.aot.joint import Modules
 from compile_budget.aot.partition import Partitioner
-from compile_budget.aot.readback import Phase, compiled_memory, phases_of
-from compile_budget.aot.sizes import layout_of
 from compile_budget.device import main_device
 from compile_budget.errors import UsageError
 from compile_budget.options import Options
 
 Compiled = Callable[..., Any]
 # Part of Inductor's cache key. Raise it whenever fences come to mean something else.
-_FENCES_VERSION = "compile_budget fences 3"
+_FENCES_VERSION = "compile_budget fences 4"
 
 
 def inductor_option_names() -> frozenset[str]:
@@ -45,24 +48,39 @@ def torch_budget() -> float:
 def compile_graph(
     module: fx.GraphModule, inputs: Sequence[Any], partitioner: Partitioner
 ) -> Compiled:
-    if partitioner.options.compiler == "inductor":
-        return _InductorRun(partitioner).compile(module, inputs)
-    backend = aot_autograd(
-        fw_compiler=_without_code_generation,
-        partition_fn=partitioner,
-        keep_inference_input_mutations=True,
-    )
-    with aot_config.patch(enable_autograd_cache=False):
-        return backend(module, inputs)
+    run = _InductorRun if partitioner.options.compiler == "inductor" else _EagerRun
+    halves: list[Half] = []
+    # The backward is compiled now and not on first use, so that its memory can be counted.
+    with aot_config.patch(force_non_lazy_backward_lowering=True):
+        compiled = run(partitioner, halves).compile(module, inputs)
+    if partitioner.choices and not partitioner.goal.is_lean:
+        partitioner.choices[-1].count_code(halves)
+    halves.clear()
+    return compiled
 
 
-def _without_code_generation(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-    _keep_saved_tensors_intact()
-    # Some kernels give other strides than they were traced with, and a view would then fail.
-    for view in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
-        for node in module.graph.find_nodes(op="call_function", target=view):
-            node.target = torch.ops.aten.reshape.default
-    return boxed_nop(module, inputs)
+class _EagerRun:
+    def __init__(self, partitioner: Partitioner, halves: list[Half]) -> None:
+        self._partitioner, self._halves = partitioner, halves
+
+    def compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
+        backend = aot_autograd(
+            fw_compiler=self._compile_half,
+            partition_fn=self._partitioner,
+            keep_inference_input_mutations=True,
+        )
+        with aot_config.patch(enable_autograd_cache=False):
+            return backend(module, inputs)
+
+    def _compile_half(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        _keep_saved_tensors_intact()
+        # Some kernels give other strides than they were traced with, and a view would then fail.
+        for view in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
+            for node in module.graph.find_nodes(op="call_function", target=view):
+                node.target = torch.ops.aten.reshape.default
+        compiled = boxed_nop(module, inputs)
+        self._halves.append(Half(module.graph, lambda _: compiled))
+        return compiled
 
 
 def _keep_saved_tensors_intact() -> None:
@@ -125,9 +143,8 @@ class _Hook(CustomPartitionerFn):
 
 
 class _InductorRun:
-    def __init__(self, partitioner: Partitioner) -> None:
-        self._partitioner = partitioner
-        self._phases: dict[bool, list[Phase] | None] = {}
+    def __init__(self, partitioner: Partitioner, halves: list[Half]) -> None:
+        self._partitioner, self._halves = partitioner, halves
 
     def compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
         hook = _Hook(self._partitioner)
@@ -135,21 +152,24 @@ class _InductorRun:
         if main_device(x.device for x in inputs if isinstance(x, torch.Tensor)).is_host:
             with inductor_config.patch(settings):
                 require_cpp_compiler()
-        # The backward is compiled now and not on first use, so that its memory can be counted.
-        is_plain = self._partitioner.options.activation_memory_budget == 1
-        is_early = aot_config.force_non_lazy_backward_lowering or not is_plain
-        with aot_config.patch(force_non_lazy_backward_lowering=is_early):
-            compiled: Any = compile_fx(module, inputs, self._compile_half, settings)
-
-        forward, backward = self._phases.get(False), self._phases.get(True)
-        if forward and backward:
-            choice = self._partitioner.choices[-1]
-            counted = compiled_memory(choice.translation, choice.plan, forward, backward)
-            choice.memory = counted.clip(min=choice.plan.memory)
-            choice.checked_against_code = True
-        # The backward may be compiled much later, and must not keep the whole trace alive.
+        compiled: Any = compile_fx(module, inputs, self._compile_and_note, settings)
+        # The compiled function holds on to these, and must not keep the whole trace alive.
         hook._partitioner = None
         del self._partitioner
+        return compiled
+
+    def _compile_and_note(
+        self, module: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any
+    ) -> Any:
+        twin = None
+        if inductor_config.cpp_wrapper or inductor_config.fx_wrapper:
+            # Only a Python wrapper can be counted. It allocates what the others do.
+            in_python = {"cpp_wrapper": False, "fx_wrapper": False}
+            with inductor_config.patch(in_python):
+                copied = fx.GraphModule(module, copy.deepcopy(module.graph))
+                twin = self._compile_half(copied, inputs, **kwargs | in_python)
+        compiled = self._compile_half(module, inputs, **kwargs)
+        self._halves.append(_half_of(module.graph, twin or compiled, kwargs))
         return compiled
 
     def _compile_half(self, module: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
@@ -160,24 +180,32 @@ class _InductorRun:
 
     def _lower(self, module: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
         if not module.graph.find_nodes(op="call_function", target=FENCE):
+            if not any(choice.is_plain for choice in self._partitioner.choices):
+                _keep_saved_tensors_intact()
             return compile_fx_inner(module, inputs, **kwargs)
 
-        is_backward = bool(kwargs.get("is_backward"))
-        if not is_backward:
+        if not kwargs.get("is_backward"):
             _save_inputs_as_they_are(module.graph)
         _keep_saved_tensors_intact()
-        fences = Fences()
-        with inductor_config.patch(FENCED_SETTINGS), V.set_choices_handler(fenced_choices(fences)):
-            compiled: Any = compile_fx_inner(module, inputs, **kwargs)
-        self._phases[is_backward] = phases_of(fences, _code_key(compiled, inputs))
-        return compiled
+        with inductor_config.patch(FENCED_SETTINGS), V.set_choices_handler(fenced_choices()):
+            return compile_fx_inner(module, inputs, **kwargs)
 
 
-def _code_key(compiled: Any, inputs: Sequence[Any]) -> str:
-    """Dynamic code is the same for every size, so the sizes are part of the key."""
-    shapes = [layout_of(value).shape for value in inputs if isinstance(value, torch.Tensor)]
-    code = getattr(compiled, "_fx_graph_cache_key", None)
-    return hashlib.sha256(f"{code} {shapes}".encode()).hexdigest()
+def _half_of(graph: fx.Graph, compiled: Any, arguments: Mapping[str, Any]) -> Half:
+    if not isinstance(compiled, CompiledFxGraph):  # The graph has no ops to generate code for.
+        return Half(graph, lambda _: compiled)
+    source, overwritten = compiled.source_code, None
+    if arguments.get("is_backward") and (donated := get_donated_idxs()):
+        names = [node.name for node in graph.nodes if node.op == "placeholder"]
+        reused = written_over(source, names)
+        overwritten = [position for position in donated if names[position] in reused]
+    constants = {
+        **(compiled.constants or {}),
+        **compiled.torchbind_constants,
+        **getattr(compiled, "opaque_value_type_classes", {}),
+    }
+    dry = partial(without_kernels, source, constants)
+    return Half(graph, dry, bool(arguments.get("cudagraphs")), overwritten)
 
 
 def _save_inputs_as_they_are(graph: fx.Graph) -> None:

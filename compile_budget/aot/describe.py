@@ -2,25 +2,38 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import fx
 from torch._inductor.graph import GraphLowering
+from torch._ops import HigherOrderOperator, OpOverload
 
 from compile_budget.aot.accumulation import owns_its_total
+from compile_budget.aot.calls import call_of, with_operands
 from compile_budget.aot.fences import FENCED_SETTINGS
 from compile_budget.aot.guards import base_of, must_recompute
 from compile_budget.aot.hazards import Hazard, hazard_of
 from compile_budget.aot.opcosts import SCATTERS, cost_of, op_name
 from compile_budget.aot.sizes import Layouts, allocated_bytes, tensors_in
-from compile_budget.aot.workspace import channels_last, workspace_of
+from compile_budget.aot.workspace import workspace_of
 from compile_budget.device.layout import Layout
 from compile_budget.device.protocol import Device
 from compile_budget.planning.graph import Kind, Op
 
 _UNTAGGED_POINTWISE = ("convert_element_type", "fma")
+_INLINED_BY_INDUCTOR = (
+    *("flex_attention", "triton_kernel_wrapper", "auto_functionalized", "with_effects"),
+    "associative_scan",
+)
+
+
+def _channels_last(layout: Layout) -> Layout:
+    if len(layout.shape) != 4:
+        return layout
+    strides = torch._prims_common.make_channels_last_strides_for(layout.shape)
+    return layout._replace(strides=tuple(strides))
 
 
 class OpDescriber:
@@ -31,17 +44,17 @@ class OpDescriber:
         value_of: Mapping[fx.Node, int],
         device: Device,
         fuses: bool,
+        allowance: int,
     ) -> None:
         self._layouts, self._value_of, self._fuses = layouts, value_of, fuses
         self._device, self.rates = device, device.rates
+        self._allowance = allowance  # for trying kernels
         may_change_layouts = fuses and FENCED_SETTINGS.get("layout_optimization", True)
         self.channels_last = may_change_layouts and GraphLowering.decide_layout_opt(
             module, is_inference=False
         )
         self.unknown_costs: set[fx.Node] = set()
-        self.untried: set[str] = set()  # kernels whose scratch memory is not known
-        # The part of a kernel's workspace that Inductor allocates, and so counts itself.
-        self.counted_by_inductor: dict[fx.Node | None, int] = {}
+        self.nested: set[str] = set()  # ops with graphs of their own, which no count sees into
 
     def describe(
         self, node: fx.Node, reads: tuple[int, ...], writes: tuple[int, ...], written_bytes: int
@@ -64,25 +77,21 @@ class OpDescriber:
 
         seconds, workspace, staging = cost.seconds, 0, 0
         if cost.kind is Kind.KERNEL:
-            measured = workspace_of(node, layouts, self.channels_last)
-            if measured is None and hazard is not Hazard.SNAPSHOT:
-                self.untried.add(str(node.target))
-            workspace = measured or 0
+            workspace = self._scratch_bytes(node)
             if hazard is Hazard.RANDOM and must_recompute(node):
                 # A replay sets the generator's current state aside.
                 workspace += 2 * self._device.rng_state_bytes
             if hazard is not Hazard.EFFECT:
                 # Results that nothing reads are still allocated.
-                workspace += sum(map(allocated_bytes, tensors_in(result))) - written_bytes
+                unread = sum(map(allocated_bytes, tensors_in(result))) - written_bytes
+                workspace += unread + self._device.slack(max(unread, 0))
             if owns_its_total(node):
                 # Its result takes the place of the total that it read.
-                self.counted_by_inductor[node] = -written_bytes
-                workspace -= written_bytes
+                workspace -= written_bytes + self._device.slack(written_bytes)
             else:
                 seconds += self.rates.allocation_seconds(written_bytes)
             if self.channels_last and "convolution" in op_name(node):
-                copies = sum(x.bytes for x in resident if x.order != channels_last(x).order)
-                self.counted_by_inductor[node] = copies
+                copies = sum(x.bytes for x in resident if x.order != _channels_last(x).order)
                 workspace += copies
                 staging = copies + sum(map(self._reshaped_bytes, node.all_input_nodes))
         elif isinstance(result, Layout):
@@ -104,15 +113,24 @@ class OpDescriber:
             slices=tuple(slices),
         )
 
-    def unforeseen_scratch(self, node: fx.Node, strides: Sequence[Sequence[int]]) -> int:
-        """A convolution copies an operand that Inductor hands it as a slice or in another order."""
-        given = copy.copy(self._layouts)
-        for source, real in zip(node.all_input_nodes, strides, strict=False):
-            # Inductor may do a 1-d convolution as a 2-d one.
-            if isinstance(given[source], Layout) and len(real) == len(given[source].shape):
-                given[source] = given[source]._replace(strides=tuple(real))
-        foreseen = workspace_of(node, self._layouts, self.channels_last) or 0
-        return max((workspace_of(node, given, False) or 0) - foreseen, 0)
+    def _scratch_bytes(self, node: fx.Node) -> int:
+        layouts, target = self._layouts, node.target
+        is_inlined = self._fuses and str(target).startswith(_INLINED_BY_INDUCTOR)
+        if isinstance(target, HigherOrderOperator) and not is_inlined:
+            self.nested.add(str(target))
+        if not isinstance(target, OpOverload):
+            return 0
+        is_converted = self.channels_last and "convolution" in op_name(node)
+
+        def operand(source: fx.Node) -> Any:
+            return (
+                with_operands(layouts[source], _channels_last) if is_converted else layouts[source]
+            )
+
+        args, kwargs = fx.map_arg((node.args, node.kwargs), operand)
+        call = call_of(target, args, kwargs, layouts[node])
+        scratch = workspace_of(call, self._allowance).scratch
+        return scratch.bytes + self._device.slack(*scratch) if call.device is self._device else 0
 
     def _is_aligned(self, node: fx.Node, source: fx.Node, kind: Kind) -> bool:
         result = self._layouts[node]

@@ -26,7 +26,7 @@ def emit(translation: Translation, plan: Plan) -> Modules:
     # PyTorch gives the signatures. It leaves out what a single recomputation would not read,
     # so a stand-in reader keeps every input that our schedule needs.
     with joint.module.graph.inserting_before(joint.module.graph.output_node()):
-        reader = joint.module.graph.call_function(FENCE, (needed, 0, False))
+        reader = joint.module.graph.call_function(FENCE, (needed, False))
     reader.meta["partitioner_tag"] = "must_be_in_backward"
     try:
         forward, backward = joint.extract(needed)
@@ -120,19 +120,19 @@ class _Writer:
                         leaving.append(result)
                 elif last > (last_unfenced if _may_change_layout(result) else slot):
                     # At once, or its readers in this slot would each compute it again.
-                    self._fence([result], slot, after_kernel=False)
+                    self._fence([result], after_kernel=False)
                 copy += 1
-        self._fence(leaving, slot, after_kernel=is_kernel)
+        self._fence(leaving, after_kernel=is_kernel)
 
     def _held(self, node: fx.Node) -> fx.Node:
         return self.stored.get(node) or self._read(node)
 
-    def _fence(self, leaving: list[fx.Node], slot: int, after_kernel: bool) -> None:
+    def _fence(self, leaving: list[fx.Node], after_kernel: bool) -> None:
         if not self.translation.fuses:
             return
         masks = [node for node in leaving if self.translation.value_of.get(node) in self.masks]
         self.stored |= {mask: as_bytes(self.latest[mask]) for mask in masks}
-        self.graph.call_function(FENCE, (list(map(self._held, leaving)), slot, after_kernel))
+        self.graph.call_function(FENCE, (list(map(self._held, leaving)), after_kernel))
         # After the fence, or readers would inline the mask and hold what it was made from.
         self.latest |= {mask: as_mask(self.stored[mask]) for mask in masks}
 

@@ -19,13 +19,17 @@ from torch._inductor.choices import InductorChoices
 from torch._inductor.virtualized import V
 
 _library = torch.library.Library("compile_budget", "FRAGMENT")
-_library.define("fence(Tensor[] leaving, int slot, bool after_kernel) -> ()")
+_library.define("fence(Tensor[] leaving, bool after_kernel) -> ()")
 _library.impl("fence", lambda *_: None, "CompositeExplicitAutograd")
 FENCE = torch.ops.compile_budget.fence.default
 fx.node.has_side_effect(FENCE)
 
 # A reused buffer stays allocated between its two lives.
-FENCED_SETTINGS = {"reorder_for_peak_memory": False, "allow_buffer_reuse": False}
+FENCED_SETTINGS = {
+    "reorder_for_peak_memory": False,
+    "allow_buffer_reuse": False,
+    "triton.reorder_for_reducing_graph_partitions": False,
+}
 # Older Inductor hands a convolution's backward mixed layouts, and the kernel then copies unseen.
 if torch.__version__ < "2.13":
     FENCED_SETTINGS["layout_optimization"] = False
@@ -36,14 +40,8 @@ class Fences:
     """Where the fences fell among the operations of one graph that Inductor lowers."""
 
     graph: Any = None
-    slots: list[int] = field(default_factory=list)
-    slot_ends: list[int] = field(default_factory=list)
     kernel_ends: list[int] = field(default_factory=list)
     undecided: list[tuple[Any, fx.Node]] = field(default_factory=list)
-
-    def slot_of(self, node: Any) -> int:
-        place = bisect_right(self.slot_ends, min(_positions(node)))
-        return self.slots[min(place, len(self.slots) - 1)]
 
     def kernel_separates(self, first: Any, second: Any) -> bool:
         positions = [*_positions(first), *_positions(second)]
@@ -56,9 +54,9 @@ def _positions(node: Any) -> list[int]:
     return [int(part.get_name().rpartition("op")[2]) for part in node.get_nodes()]
 
 
-def fenced_choices(fences: Fences) -> InductorChoices:
+def fenced_choices() -> InductorChoices:
     """Inductor's current heuristics, which may be the user's own, plus our one rule."""
-    inherited = V.choices
+    inherited, fences = V.choices, Fences()
 
     class FencedChoices:
         def __init__(self) -> None:
@@ -78,7 +76,7 @@ def fenced_choices(fences: Fences) -> InductorChoices:
     return choices
 
 
-def _lower_fence(leaving: list[Any], slot: int, after_kernel: bool) -> None:
+def _lower_fence(leaving: list[Any], after_kernel: bool) -> None:
     graph = V.graph
     fences: Fences = getattr(V.choices, "fences", None) or Fences()
     for box, node in zip(leaving, graph.current_node.args[0], strict=True):
@@ -92,8 +90,6 @@ def _lower_fence(leaving: list[Any], slot: int, after_kernel: bool) -> None:
         fences.undecided.clear()
         fences.kernel_ends.append(len(graph.operations))
     fences.graph = graph
-    fences.slots.append(slot)
-    fences.slot_ends.append(len(graph.operations))
 
 
 def _fix_layout(box: Any, node: fx.Node) -> None:

@@ -94,8 +94,9 @@ def snapshot_inputs(graph: fx.Graph, inputs: Sequence[fx.Node]) -> None:
                 reader.replace_input_with(source, snapshot)
 
 
-def replay_dropout_from_masks(graph: fx.Graph) -> None:
+def replay_dropout_from_masks(graph: fx.Graph) -> bool:
     """Make dropout's result a product with its mask, so that only the mask must be kept."""
+    size = len(graph.nodes)
     for node in graph.find_nodes(op="call_function", target=aten.native_dropout.default):
         parts = {user.args[1]: user for user in node.users if user.target is operator.getitem}
         source, probability = node.args[:2]
@@ -108,6 +109,7 @@ def replay_dropout_from_masks(graph: fx.Graph) -> None:
                 scaled = call_like(node, aten.mul.Tensor, masked, 1 / (1 - probability))
             result.replace_all_uses_with(scaled)
             graph.erase_node(result)
+    return len(graph.nodes) != size
 
 
 def matches(module: str, pattern: str) -> bool:

@@ -82,12 +82,10 @@ def op_name(node: fx.Node) -> str:
     return node.target._opname if isinstance(node.target, OpOverload) else ""
 
 
-def is_memory_bound(node: fx.Node) -> bool:
-    return isinstance(node.target, OpOverload) and _is_memory_bound(node.target)
-
-
 @functools.cache
-def _is_memory_bound(target: OpOverload) -> bool:
+def is_memory_bound(target: Any) -> bool:
+    if not isinstance(target, OpOverload):
+        return False
     name = target._opname
     if target.namespace not in ("aten", "prims") or flop_formula(target):
         return False
@@ -105,10 +103,6 @@ def flop_formula(target: Any) -> Any:
     return flop_registry.get(getattr(torch.ops.aten, twin) if twin else target.overloadpacket)
 
 
-def has_flop_formula(node: fx.Node) -> bool:
-    return flop_formula(node.target) is not None
-
-
 def _is_pooling(name: str) -> bool:
     return "pool" in name and name not in _GATHERS
 
@@ -121,7 +115,7 @@ def _inductor_kind(target: Any) -> Kind:
     is_generated = target in lowering.lowerings and target not in lowering.fallbacks
     # Inductor lowers a few ops by hand and falls back only for odd arguments.
     is_generated = is_generated or name in _BUFFERS | _REDUCTIONS
-    if not is_generated or not _is_memory_bound(target) or name in _LIBRARY_CALLS:
+    if not is_generated or not is_memory_bound(target) or name in _LIBRARY_CALLS:
         return Kind.KERNEL
     if _is_pooling(name):
         return Kind.WINDOW
@@ -149,7 +143,7 @@ def cost_of(node: fx.Node, layouts: Layouts, device: Device, fuses: bool) -> Cos
         return Cost(kind, seconds, heavy=device.is_host and name in _STORED_WHEN_SHARED)
 
     formula = flop_formula(node.target)
-    known = formula is not None or is_memory_bound(node)
+    known = formula is not None or is_memory_bound(node.target)
     flops = int(_count_flops(formula, node, layouts)) if formula else 0
     largest = max((layout.elements for layout in (*inputs, *outputs)), default=0)
     priced_flops = flops if known else largest * UNKNOWN_FLOPS_PER_ELEMENT

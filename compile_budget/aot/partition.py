@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import gc
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from torch import fx
@@ -62,12 +64,12 @@ class Partitioner:
         guards.snapshot_inputs(module.graph, changing)
         if self.failure:
             return _without_a_plan(module, inputs, overwritten, **kwargs)
-        if options.activation_memory_budget != 1:
-            guards.replay_dropout_from_masks(module.graph)
-            scatter_into_sums(module.graph)
-        guards.apply_patterns(module.graph, self.names, options.save, options.recompute)
-        guards.keep_hazards(module.graph)
-        joint = prepare(module, inputs, **kwargs)
+        as_given = None
+        if options.activation_memory_budget != 1 and not self.goal.plain:
+            given = copy.deepcopy(module.graph)
+            if guards.replay_dropout_from_masks(module.graph) | scatter_into_sums(module.graph):
+                as_given = partial(self._prepared, fx.GraphModule(module, given), inputs, kwargs)
+        joint = self._prepared(module, inputs, kwargs)
         if not isinstance(joint, Joint):
             return joint
 
@@ -78,21 +80,25 @@ class Partitioner:
             )
         start = time.perf_counter()
         with real_tensors():
-            chooser = Chooser(joint, fuses=options.compiler == "inductor")
+            chooser = Chooser(joint, options.compiler == "inductor", options.peak_memory, as_given)
             choice = chooser.choose(_with_region_budget(options, joint), self.goal)
             self.alternative_choices.append([_attempt(chooser, o) for o in self.alternatives])
         self.periods.append((start, time.perf_counter()))
         self.choices.append(choice)
         self.warnings += chooser.warnings
 
-        if choice.options.activation_memory_budget == 1:
-            modules = _as_plain_compile(chooser.traced, overwritten, self.warnings)
-            if modules is not None:
+        if choice.is_plain:
+            if modules := _as_plain_compile(chooser.plain_form, overwritten, self.warnings):
                 return modules
-        choice.fenced = choice.translation.fuses
+            choice.is_plain = False
         forward, backward = emit(choice.translation, choice.plan)
         check_partition(forward.graph, backward.graph, overwritten)
         return forward, backward
+
+    def _prepared(self, module: fx.GraphModule, inputs: Any, kwargs: Any) -> Joint | Modules:
+        guards.apply_patterns(module.graph, self.names, self.options.save, self.options.recompute)
+        guards.keep_hazards(module.graph)
+        return prepare(module, inputs, **kwargs)
 
 
 def _without_a_plan(
@@ -128,28 +134,27 @@ def _with_region_budget(options: Options, joint: Joint) -> Options:
 def _attempt(chooser: Chooser, options: Options) -> Choice | Exception:
     joint = chooser.traced.translation.joint
     try:
-        choice = chooser.choose(_with_region_budget(options, joint), Goal())
+        return chooser.choose(_with_region_budget(options, joint), Goal())
     except Exception as error:  # It belongs to that setting, not to the one being compiled.
         return error
-    choice.fenced = choice.translation.fuses and choice.options.activation_memory_budget != 1
-    return choice
 
 
 def _as_plain_compile(
     form: Form, overwritten: Sequence[str], warnings: list[str]
 ) -> Modules | None:
-    """PyTorch's own forward and backward, if they are safe and save what the plan says."""
+    """PyTorch's own forward and backward, if they are safe and keep to the rules."""
     translation = form.translation
     graph = translation.graph
     constants = {value for value, policy in enumerate(graph.policies) if policy is Policy.INLINE}
     saved = [node for node in form.plain_nodes if not translation.storages([node]) & constants]
-    if any(graph.sizes[value] for value in form.plain.saved ^ translation.storages(saved)):
+    differing = form.plain.saved ^ translation.storages(saved)
+    if any(graph.sizes[v] and graph.policies[v] is not Policy.FREE for v in differing):
         return None
     forward, backward = _as_pytorch_would(translation.joint, saved)
     try:
         check_partition(forward.graph, backward.graph, overwritten)
     except UnsafePartitionError as error:
-        warnings.append(f"Not using PyTorch's own backward at budget 1: {error}")
+        warnings.append(f"Not using PyTorch's own backward: {error}")
         return None
     return forward, backward
 

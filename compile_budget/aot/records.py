@@ -75,7 +75,7 @@ def _setup(options: Options, device: torch.device) -> Row:
 
 def _graph_row(choice: Choice) -> Row:
     options, plan = choice.options, choice.plan
-    as_booleans = 0.0 if choice.fenced else seconds_as_booleans(choice.translation, plan)
+    as_booleans = 0.0 if choice.is_fenced else seconds_as_booleans(choice.translation, plan)
     return _setup(options, choice.translation.device.place) | {
         "fits": choice.fits,
         "saved_bytes": plan.saved_bytes,
@@ -89,10 +89,10 @@ def _graph_row(choice: Choice) -> Row:
         "recomputed_flops": float(choice.recomputed_flops),
         "loss_chunks": choice.loss_chunks,
         "plan_seconds": choice.plan_seconds,
-        "checked_against_code": choice.checked_against_code,
+        "checked_against_code": choice.count is not None,
         "knapsack_capacity": choice.knapsack.capacity,
         "approximate": choice.knapsack.approximate,
-        "plan_hash": plan.digest + ("-fenced" if choice.fenced else ""),
+        "plan_hash": plan.digest + ("" if choice.is_plain else "-fenced"),
     }
 
 

@@ -25,7 +25,11 @@ _NEEDED = {
         "greedy_knapsack",
         "ilp_knapsack",
     ),
-    "torch._functorch._aot_autograd.descriptors": ("InputMutationAOTOutput", "PlainAOTOutput"),
+    "torch._functorch._aot_autograd.descriptors": (
+        "ForwardTokenAOTOutput",
+        "InputMutationAOTOutput",
+        "PlainAOTOutput",
+    ),
     "torch._functorch._aot_autograd.autograd_cache": ("autograd_cache_key",),
     "torch._functorch.compile_utils": ("rand_ops",),
     "torch._functorch.config": ("enable_autograd_cache", "force_non_lazy_backward_lowering"),
@@ -35,6 +39,8 @@ _NEEDED = {
     "torch._inductor.compile_fx": ("compile_fx", "compile_fx_inner"),
     "torch._inductor.custom_graph_pass": ("CustomPartitionerFn",),
     "torch._inductor.lowering": ("fallback_handler", "fallbacks", "lowerings"),
+    "torch._inductor.output_code": ("CompiledFxGraph",),
+    "torch._inductor.utils": ("clone_preserve_strides", "get_donated_idxs"),
     "torch._inductor.pattern_matcher": ("stable_topological_sort",),
     "torch.autograd": ("_disable_profiler_legacy", "_enable_profiler_legacy"),
 }

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from compile_budget.aot.guards import is_backward
+from compile_budget.aot.guards import base_of, is_backward
 from compile_budget.aot.nodes import call_like
 from compile_budget.aot.opcosts import SCATTERS, op_name
 from compile_budget.aot.sizes import layout_of
@@ -15,21 +15,24 @@ from compile_budget.aot.sizes import layout_of
 aten = torch.ops.aten
 
 
-def scatter_into_sums(graph: fx.Graph) -> None:
+def scatter_into_sums(graph: fx.Graph) -> bool:
     """Turn `gradient + scatter(zeros)` into `scatter(gradient)`, which Inductor does in place.
 
     An embedding that is tied to the output layer otherwise has two whole gradients at once.
     """
+    size = len(graph.nodes)
     for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
         if not is_backward(node) or node.kwargs or len(node.all_input_nodes) != 2:
             continue
         for scatter, other in (node.all_input_nodes, node.all_input_nodes[::-1]):
-            if _adds_into_zeros(scatter) and _alike(node, scatter, other):
+            is_sum = _adds_into_zeros(scatter) and _alike(node, scatter, other)
+            if is_sum and not _may_read(scatter, base_of(other)):
                 node.prepend(scatter)
                 scatter.update_arg(0, other)
                 node.replace_all_uses_with(scatter)
                 graph.erase_node(node)
                 break
+    return len(graph.nodes) != size
 
 
 def unmask_scatters(graph: fx.Graph) -> None:
@@ -68,6 +71,19 @@ def _adds_into_zeros(node: fx.Node) -> bool:
         return False
     start = node.all_input_nodes[0]
     return op_name(start) == "full" and start.args[1:2] == (0,)
+
+
+def _may_read(scatter: fx.Node, total: fx.Node) -> bool:
+    """It must not write into what it reads. Equal ops count, as PyTorch merges them later."""
+    seen, stack = set(), list(scatter.all_input_nodes)
+    while stack:
+        node = stack.pop()
+        if node is total or (node.target == total.target and _alike(node, total)):
+            return True
+        sources = [source for source in node.all_input_nodes if source not in seen]
+        seen.update(sources)
+        stack += sources
+    return False
 
 
 def _alike(*nodes: fx.Node) -> bool:

@@ -117,17 +117,17 @@ class Layouts(dict[fx.Node, Any]):
         self._meta_key = meta_key
 
     def __missing__(self, node: fx.Node) -> Any:
-        self[node] = _described(node.meta.get(self._meta_key))
+        self[node] = described(node.meta.get(self._meta_key))
         return self[node]
 
 
-def _described(value: Any) -> Any:
+def described(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return layout_of(value)
     if isinstance(value, (list, tuple)):
-        return tuple(map(_described, value))
+        return tuple(map(described, value))
     if isinstance(value, dict):
-        return tuple(map(_described, value.values()))
+        return tuple(map(described, value.values()))
     if isinstance(value, torch.SymInt):
         return concrete(value)
     if isinstance(value, (torch.SymFloat, torch.SymBool)):
@@ -135,11 +135,11 @@ def _described(value: Any) -> Any:
     return value
 
 
-def tensors_in(described: Any) -> list[Layout]:
-    if isinstance(described, Layout):
-        return [described]
-    if isinstance(described, (list, tuple)):
-        return [layout for part in described for layout in tensors_in(part)]
+def tensors_in(value: Any) -> list[Layout]:
+    if isinstance(value, Layout):
+        return [value]
+    if isinstance(value, (list, tuple)):
+        return [layout for part in value for layout in tensors_in(part)]
     return []
 
 

@@ -64,7 +64,7 @@ class Surveyed:
         if self.largest != self.signature.shapes:
             choice, translation = self.choice, self.choice.translation
             with planned_sizes(paired(self.sizes.values(), self.largest)), real_tensors():
-                chooser = Chooser(translation.joint, translation.fuses)
+                chooser = Chooser(translation.joint, translation.fuses, None)
                 self.choice = chooser.choose(choice.options, choice.goal)
             self.signature = self.signature._replace(shapes=self.largest)
 

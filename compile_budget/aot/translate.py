@@ -23,13 +23,15 @@ from compile_budget.planning.graph import Kind, Op, Policy, Value
 from compile_budget.planning.ordering import arrange
 
 # Before torch 2.13, autograd holds the incoming gradients until the backward returns.
-_FREES_TANGENTS = hasattr(torch.autograd.Function, "boxed_grads_call")
+FREES_TANGENTS = hasattr(torch.autograd.Function, "boxed_grads_call")
 
 
 class Translation:
     """The planner's graph, and what its numbers stand for."""
 
-    def __init__(self, joint: Joint, fuses: bool, plain_saves: Sequence[fx.Node]) -> None:
+    def __init__(
+        self, joint: Joint, fuses: bool, plain_saves: Sequence[fx.Node], allowance: int
+    ) -> None:
         self.joint, self.fuses = joint, fuses
         self.forward_nodes = joint.forward_nodes(plain_saves)
         self.layouts = Layouts()
@@ -45,7 +47,9 @@ class Translation:
 
         nodes = list(joint.module.graph.nodes)
         self.device = main_device(x.device for x in tensors_in([self.layouts[n] for n in nodes]))
-        self.describer = OpDescriber(joint.module, self.layouts, self.value_of, self.device, fuses)
+        self.describer = OpDescriber(
+            joint.module, self.layouts, self.value_of, self.device, fuses, allowance
+        )
         tangents = [n for n in nodes if n.op == "placeholder" and n in joint.info.tangents_closure]
         incoming = tuple(self._add_value(node, Policy.KEEP) for node in tangents)
         incoming_layouts = tensors_in([self.layouts[node] for node in tangents])
@@ -58,10 +62,11 @@ class Translation:
             results[: joint.forward_output_count],
             results[joint.forward_output_count :],
         )
-        unsaved = self.storages(outputs) - self.storages(plain_saves)
+        self.plain_saved = self.storages(plain_saves)
+        unsaved = self.storages(outputs) - self.plain_saved
         self._never_save({value for value in unsaved if self._values[value].bytes}, forward)
         turn = self._add_op(None, Op(Kind.KERNEL, self._read_by(outputs), incoming, pure=False))
-        returned = self._read_by([*gradients, *([] if _FREES_TANGENTS else tangents)])
+        returned = self._read_by([*gradients, *([] if FREES_TANGENTS else tangents)])
         restrided = self._largest_restrided(gradients)
         end = self._add_op(None, Op(Kind.KERNEL, returned, (), workspace=restrided, pure=False))
         self._unsize_inlined_constants()
@@ -131,7 +136,7 @@ class Translation:
         self.value_of[node] = len(self._values)
         self._storages[node] = (len(self._values),)
         self.value_nodes.append(node)
-        self._values.append(Value(size, policy))
+        self._values.append(Value(size, policy, self.device.slack(size)))
         return len(self._values) - 1
 
     def _add_rng_state(self, node: fx.Node) -> int:
@@ -214,7 +219,7 @@ class Translation:
                 if isinstance(given, Layout) and (wanted.order != given.order or gradient in seen):
                     largest = max(largest, allocated_bytes(wanted))
                 seen.add(gradient)
-        return largest
+        return largest + self.device.slack(largest)
 
 
 def _results(node: fx.Node) -> Iterator[fx.Node]:

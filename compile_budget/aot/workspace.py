@@ -1,136 +1,103 @@
 """The scratch memory of library kernels, which no graph shows.
 
-It depends on the library, the machine and the shapes, so each distinct call is run once on
-made-up inputs and watched. Only sizes are read from that run, never times.
+It depends on the library, the machine and the shapes. Where the device has no formula, the call
+is tried: at its own size if that takes no more than is allowed, and otherwise at two smaller ones.
 """
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import Any
+from enum import Enum, auto
+from itertools import dropwhile, islice
+from typing import NamedTuple
 
-import psutil
 import torch
-from torch import fx
-from torch._ops import OpOverload
 
-from compile_budget.aot.hazards import Hazard, hazard_of
-from compile_budget.aot.modes import real_tensors
-from compile_budget.aot.opcosts import has_flop_formula, is_memory_bound, op_name
-from compile_budget.aot.sizes import Layouts, allocated_bytes, tensors_in
-from compile_budget.device import device_at
-from compile_budget.device.layout import Layout
+from compile_budget.aot.calls import Call
+from compile_budget.aot.shrinking import ever_smaller
+from compile_budget.aot.trials import can_be_tried, trial_bytes, tried
+from compile_budget.device.protocol import Scratch
 
 logger = logging.getLogger(__name__)
-_MOST_TRIAL_BYTES = psutil.virtual_memory().total // 3
-_measured: dict[str, int | None] = {}
-# Zeros are valid inputs for these too, and their scratch does not depend on the values.
-_ALSO_SAFE = (
-    "embedding_dense",
-    "_loss",
-    "binary_cross_entropy",
-    "sort",
-    "topk",
-    "_fft",
-    "index",
-    "rnn",
-)
+# Under any limit, trials may take this much.
+_LEAST_ALLOWANCE = 2 << 20
+# Before anything is known of a call, its scratch is taken for twice its tensors.
+_MARGIN = 3
+_WITHOUT_SCRATCH = ("copy_", "zero_", "fill_", "set_", "resize_storage_bytes_", "record_stream")
+_measured: dict[str, Scratch] = {}
 
 
-def channels_last(layout: Layout) -> Layout:
-    if len(layout.shape) != 4:
-        return layout
-    strides = torch._prims_common.make_channels_last_strides_for(layout.shape)
-    return layout._replace(strides=tuple(strides))
+class Basis(Enum):
+    EXACT = auto()
+    SCALED = auto()  # from smaller calls
+    NO_ROOM = auto()  # the device has less free than a trial needs
+    UNKNOWN = auto()
 
 
-def workspace_of(node: fx.Node, layouts: Layouts, convs_are_channels_last: bool) -> int | None:
-    """Bytes above the op's inputs and outputs, or None if it cannot be tried."""
-    outputs = tensors_in(layouts[node])
-    if not outputs or not node.all_input_nodes or op_name(node) == "copy_":
-        return 0
-    if not _is_safe_to_try(node, layouts):
+class Workspace(NamedTuple):
+    """Above a call's operands and results."""
+
+    basis: Basis
+    scratch: Scratch = Scratch(0, 0)
+
+
+def workspace_of(call: Call, allowance: int) -> Workspace:
+    """`allowance` is the most memory that finding it out may take."""
+    is_builtin = call.op.namespace in ("aten", "prims", "inductor")
+    reads = len(call.operands) > ("out" in call.written)
+    is_idle = not (reads and (call.result_bytes or call.written))
+    if is_builtin and (is_idle or call.name in _WITHOUT_SCRATCH):
+        return Workspace(Basis.EXACT)
+    if (blocks := call.device.scratch_by_formula(call.op, call.arguments)) is not None:
+        return Workspace(Basis.EXACT, Scratch(sum(blocks), len(blocks)))
+    if not can_be_tried(call):
+        return Workspace(Basis.UNKNOWN)
+    if known := _measured.get(_key(call)):
+        return Workspace(Basis.EXACT, known)
+    try:
+        return _by_trial(call, max(allowance, _LEAST_ALLOWANCE))
+    except (torch.OutOfMemoryError, MemoryError):
+        return Workspace(Basis.NO_ROOM)
+    except (RuntimeError, IndexError, ValueError) as error:
+        logger.info("Cannot measure the scratch memory of %s: %s", call.op, error)
+        return Workspace(Basis.UNKNOWN)
+
+
+def _by_trial(call: Call, allowance: int) -> Workspace:
+    room = min(allowance, call.device.free_bytes())
+    estimate = None if _MARGIN * trial_bytes(call) <= room else _scaled(call, room)
+    needed = trial_bytes(call) + (estimate.bytes if estimate else 0)
+    if needed <= room:
+        return Workspace(Basis.EXACT, _measure(call))
+    if needed <= allowance:
+        return Workspace(Basis.NO_ROOM, estimate or Scratch(0, 0))
+    return Workspace(Basis.SCALED, estimate) if estimate else Workspace(Basis.UNKNOWN)
+
+
+def _scaled(call: Call, room: int) -> Scratch | None:
+    """On the line through the two largest calls that fit. Scratch grows as the results do."""
+    fitting = dropwhile(lambda each: _MARGIN * trial_bytes(each) > room, ever_smaller(call))
+    points = [(_extent(each), _measure(each)) for each in islice(fitting, 2)]
+    if not points:
         return None
-    inputs = tensors_in([layouts[source] for source in node.all_input_nodes])
-    # A declared maximum size can be more than the machine has.
-    if sum(x.bytes for x in (*inputs, *outputs) if x.device.type == "cpu") > _MOST_TRIAL_BYTES:
-        return None
-    to_channels_last = convs_are_channels_last and "convolution" in op_name(node)
+    (high, most), (low, least) = points[0], points[-1]
+    slope = (most.bytes - least.bytes) / (high - low) if high > low else most.bytes / high
+    slope = min(max(slope, 0), most.bytes / high)
+    return Scratch(most.bytes + round(slope * (_extent(call) - high)), most.blocks)
 
-    def describe(source: fx.Node) -> Any:
-        described = layouts[source]
-        is_converted = to_channels_last and isinstance(described, Layout)
-        return _Tensor(channels_last(described) if is_converted else described)
 
-    args, kwargs = fx.map_arg((node.args, node.kwargs), describe)
-    key = f"{node.target} {args} {kwargs} {torch.get_num_threads()}"
+def _extent(call: Call) -> int:
+    """A reduction's results are too small to say how much work it does."""
+    first = call.operands[0].touched_bytes
+    return max(call.result_bytes, 0 if "mm" in call.name else first, 1)
+
+
+def _measure(call: Call) -> Scratch:
+    key = _key(call)
     if key not in _measured:
-        try:
-            _measured[key] = _measure(node.target, args, kwargs, outputs)
-        except (RuntimeError, IndexError, ValueError) as error:
-            _measured[key] = None
-            logger.info("Cannot measure the scratch memory of %s: %s", node.target, error)
+        _measured[key] = tried(call)
     return _measured[key]
 
 
-class _Tensor:
-    """Keeps `map_aggregate` from looking inside a layout, which is a tuple."""
-
-    def __init__(self, described: Any) -> None:
-        self.described = described
-
-    def __repr__(self) -> str:
-        return repr(self.described)
-
-
-def _is_safe_to_try(node: fx.Node, layouts: Layouts) -> bool:
-    if not isinstance(node.target, OpOverload) or node.target.namespace != "aten":
-        return False
-    if hazard_of(node) not in (None, Hazard.RANDOM):
-        return False
-    if any(layout.device.type not in ("cpu", "cuda") for layout in tensors_in(layouts[node])):
-        return False
-    name = op_name(node)
-    return has_flop_formula(node) or is_memory_bound(node) or any(w in name for w in _ALSO_SAFE)
-
-
-def _measure(target: Any, args: Any, kwargs: Any, outputs: list[Layout]) -> int:
-    device = outputs[0].device
-    # Pointwise ops may divide by an integer; all others may index with one.
-    fill = int(torch.Tag.pointwise in target.tags)
-
-    def made_up(arg: Any) -> Any:
-        described = arg.described if isinstance(arg, _Tensor) else arg
-        if not isinstance(described, Layout):
-            return described
-        shape, strides, dtype, on = described
-        flat = torch.full([described.bytes // dtype.itemsize], fill, dtype=dtype, device=on)
-        return flat.as_strided(shape, strides)
-
-    def trial() -> int:
-        with real_tensors(), torch.random.fork_rng([device] if device.type == "cuda" else []):
-            real_args, real_kwargs = fx.node.map_aggregate((args, kwargs), made_up)
-            call = partial(target, *real_args, **real_kwargs)
-            used = (
-                _cuda_bytes(call, device)
-                if device.type == "cuda"
-                else device_at(device).peak_bytes(call)
-            )
-            return max(used - sum(map(allocated_bytes, outputs)), 0)
-
-    if device.type == "cuda":
-        return trial()
-    # A thread of its own keeps the trial clear of any profiler that the user has running.
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(trial).result()
-
-
-def _cuda_bytes(call: Callable[[], object], device: torch.device) -> int:
-    """All that a call requests. Unlike its peak, this needs no reset of the user's statistics."""
-    call()  # The first call also pays for autotuning and for cuBLAS's lasting workspace.
-    before = torch.cuda.memory_stats(device)["requested_bytes.all.allocated"]
-    call()
-    return int(torch.cuda.memory_stats(device)["requested_bytes.all.allocated"] - before)
+def _key(call: Call) -> str:
+    return f"{call.op} {call.arguments} {call.device.kernel_settings()}"

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from itertools import accumulate
 from pathlib import Path
@@ -11,9 +13,9 @@ from typing import Any
 import psutil
 import torch
 
-from compile_budget.device.events import memory_events
+from compile_budget.device.events import is_profiled, memory_events
 from compile_budget.device.layout import Layout
-from compile_budget.device.protocol import Change
+from compile_budget.device.protocol import Change, Scratch
 from compile_budget.planning import costs
 
 _MEMBERSHIPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
@@ -29,6 +31,7 @@ class Cpu:
     rates = costs.CPU
     is_host = True
     is_measured = True
+    has_free_zeros = True
     label = "cpu"
 
     def __init__(self, place: torch.device) -> None:
@@ -59,7 +62,7 @@ class Cpu:
     def rounded(self, size: int) -> int:
         return size
 
-    def slack(self, size: int) -> int:
+    def slack(self, size: int, blocks: int = 1) -> int:
         return 0
 
     def pool_bytes(self, forward: Sequence[Change], backward: Sequence[Change]) -> int | None:
@@ -68,13 +71,23 @@ class Cpu:
     def free_bytes(self) -> int:
         return min([psutil.virtual_memory().available, *_room_in_cgroups()])
 
-    def bytes_in(self, event: Any) -> int:
-        return int(event.cpu_memory_usage())
+    def zeros(self, size: int) -> torch.Tensor:
+        """All the pages of a private mapping are one page for as long as they are only read."""
+        return torch.frombuffer(
+            mmap.mmap(-1, size or 1, access=mmap.ACCESS_COPY), dtype=torch.uint8
+        )
+
+    def taken_by(self, kernel: Callable[[], object]) -> Scratch:
+        if not is_profiled():
+            return Scratch(self.peak_bytes(kernel), 0)
+        # A thread has one profiler at a time.
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(self.taken_by, kernel).result()
 
     def peak_bytes(self, function: Callable[[], object]) -> int:
         with memory_events() as events:
             function()
-        return max(accumulate(map(self.bytes_in, events), initial=0))
+        return max(accumulate((event.cpu_memory_usage() for event in events), initial=0))
 
     def steps_to_settle(self) -> int:
         return 0

@@ -10,7 +10,7 @@ import torch
 
 from compile_budget.device import pool
 from compile_budget.device.layout import Layout
-from compile_budget.device.protocol import Change
+from compile_budget.device.protocol import Change, Scratch
 from compile_budget.device.unmeasured import Unmeasured
 from compile_budget.planning import costs
 
@@ -71,8 +71,9 @@ class Cuda(Unmeasured):
     def rounded(self, size: int) -> int:
         return pool.rounded(size)
 
-    def slack(self, size: int) -> int:
-        return pool.LARGEST_UNSPLIT if size > pool.LARGEST_SMALL else 0
+    def slack(self, size: int, blocks: int = 1) -> int:
+        large = min(blocks, size // (pool.LARGEST_SMALL + 1))
+        return large * pool.LARGEST_UNSPLIT + max(blocks - 1, 0) * pool.rounded(1)
 
     def pool_bytes(self, forward: Sequence[Change], backward: Sequence[Change]) -> int | None:
         major, _ = torch.cuda.get_device_capability(self.place)
@@ -90,8 +91,14 @@ class Cuda(Unmeasured):
         )
         return max(min(free, share - reserved) + idle, 0)
 
-    def bytes_in(self, event: Any) -> int:
-        return int(event.cuda_memory_usage())
+    def taken_by(self, kernel: Callable[[], object]) -> Scratch:
+        """All that it requests. Unlike its peak, that is the same whatever is cached."""
+        kernel()  # The first call also pays for autotuning and for cuBLAS's lasting workspace.
+        before = torch.cuda.memory_stats(self.place)
+        kernel()
+        after = torch.cuda.memory_stats(self.place)
+        keys = ("requested_bytes.all.allocated", "allocation.all.allocated")
+        return Scratch(*(after[key] - before[key] for key in keys))
 
     def peak_bytes(self, function: Callable[[], object]) -> int:
         """A CUDA graph allocates nothing when it is replayed, but it holds its whole pool."""

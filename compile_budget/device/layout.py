@@ -13,6 +13,9 @@ class Layout(NamedTuple):
     dtype: torch.dtype
     device: torch.device
 
+    def blank(self) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
     @property
     def elements(self) -> int:
         return torch.Size(self.shape).numel()

@@ -18,6 +18,11 @@ class Change(NamedTuple):
     bytes: int
 
 
+class Scratch(NamedTuple):
+    bytes: int
+    blocks: int  # how many requests they are made in, where the allocator may enlarge each
+
+
 class Device(Protocol):
     place: torch.device
     rates: Rates
@@ -25,6 +30,7 @@ class Device(Protocol):
     is_host: bool
     # Whether its allocator can be watched, and so whether kernels can be tried on it.
     is_measured: bool
+    has_free_zeros: bool  # which take no memory until they are written
     rng_state_bytes: int  # of this device's memory, for a saved generator state
 
     @property
@@ -42,16 +48,19 @@ class Device(Protocol):
     def rounded(self, size: int) -> int:
         """The least that the allocator hands out for a request."""
 
-    def slack(self, size: int) -> int:
-        """How much more than that it may hand out, depending on what it has cached."""
+    def slack(self, size: int, blocks: int = 1) -> int:
+        """How much more it may hand out for requests of this total, by what it has cached."""
 
     def pool_bytes(self, forward: Sequence[Change], backward: Sequence[Change]) -> int | None:
         """What a step holds for good if it is captured for replay, or None if none can be."""
 
     def free_bytes(self) -> int: ...
 
-    def bytes_in(self, event: Any) -> int:
-        """This device's part of one of the profiler's memory events."""
+    def zeros(self, size: int) -> torch.Tensor:
+        """Bytes for a kernel to read."""
+
+    def taken_by(self, kernel: Callable[[], object]) -> Scratch:
+        """At least what a call has allocated at once. It leaves the user's statistics alone."""
 
     def peak_bytes(self, function: Callable[[], object]) -> int:
         """The most allocated at once, above the level at the start. It may reset statistics."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from compile_budget.device.protocol import Change
+from compile_budget.device.protocol import Change, Scratch
 from compile_budget.errors import UsageError
 from compile_budget.planning import costs
 
@@ -17,6 +17,7 @@ class Unmeasured:
     rates = costs.ACCELERATOR
     is_host = False
     is_measured = False
+    has_free_zeros = False
     rng_state_bytes = 0
 
     def __init__(self, place: torch.device) -> None:
@@ -38,7 +39,7 @@ class Unmeasured:
     def rounded(self, size: int) -> int:
         return size
 
-    def slack(self, size: int) -> int:
+    def slack(self, size: int, blocks: int = 1) -> int:
         return 0
 
     def pool_bytes(self, forward: Sequence[Change], backward: Sequence[Change]) -> int | None:
@@ -47,8 +48,11 @@ class Unmeasured:
     def free_bytes(self) -> int:
         return 0
 
-    def bytes_in(self, event: Any) -> int:
-        return 0
+    def zeros(self, size: int) -> torch.Tensor:
+        return torch.zeros(size, dtype=torch.uint8, device=self.place)
+
+    def taken_by(self, kernel: Callable[[], object]) -> Scratch:
+        return Scratch(self.peak_bytes(kernel), 0)
 
     def peak_bytes(self, function: Callable[[], object]) -> int:
         raise UsageError(f"Cannot measure memory on {self.place}. Use a CPU or CUDA.")

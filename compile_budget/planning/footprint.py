@@ -44,11 +44,8 @@ def callers_bytes(plan: Plan, given: int) -> Bytes:
     return paid
 
 
-def footprint_of(plan: Plan, given: int, memory: Bytes | None = None) -> Footprint:
-    own, turn = (
-        (plan.memory if memory is None else memory) - callers_bytes(plan, given),
-        plan.turn_slot,
-    )
+def footprint_of(plan: Plan, given: int) -> Footprint:
+    own, turn = plan.memory - callers_bytes(plan, given), plan.turn_slot
     return Footprint(int(own[turn]), int(own[:turn].max(initial=0)), int(own[turn + 1 :].max()))
 
 
@@ -58,6 +55,12 @@ def holding(plans: Sequence[Plan], held: Collection[int]) -> list[Plan]:
     kept = (values for place, values in enumerate(graph.returned) if place in held)
     simulator = Simulator(replace(graph, released=graph.outputs.difference(*kept)))
     return [simulator.run(plan.drops()) for plan in plans]
+
+
+def without_slack(plan: Plan) -> Plan:
+    """The least that the plan takes, for subtracting from a measured figure."""
+    values = tuple(replace(value, slack=0) for value in plan.graph.values)
+    return Simulator(replace(plan.graph, values=values)).run(plan.drops())
 
 
 class ShiftedFrontier:
@@ -77,8 +80,8 @@ class _ShiftedSimulator(Simulator):
     def __init__(self, simulator: Simulator, shift: Callable[[Plan], Bytes]) -> None:
         self.graph, self._simulator, self._shift = simulator.graph, simulator, shift
 
-    def run(self, drops: Drops) -> Plan:
-        return self.shifted(self._simulator.run(drops))
+    def run(self, drops: Drops, may_overwrite_saved: bool = False) -> Plan:
+        return self.shifted(self._simulator.run(drops, may_overwrite_saved))
 
     def shifted(self, plan: Plan) -> Plan:
         return replace(plan, memory=plan.memory + self._shift(plan))

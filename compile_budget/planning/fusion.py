@@ -52,7 +52,7 @@ def fused_cost(
             if value not in outputs:
                 if _stays_in_registers(op, value, readers[value]):
                     continue
-                extra += sizes[value]
+                extra += graph.largest_sizes[value]
                 free.add(value)
             in_memory.add(value)
             moved += sizes[value]
@@ -63,7 +63,7 @@ def fused_cost(
                 )
                 if aligned and is_last_reader and source in free and sizes[source] == sizes[value]:
                     free.remove(source)
-                    extra -= sizes[value]
+                    extra -= graph.largest_sizes[value]
                     break
             else:
                 allocating += graph.rates.allocation_seconds(sizes[value])

@@ -34,6 +34,7 @@ class Policy(Enum):
 class Value:
     bytes: int
     policy: Policy = Policy.FREE
+    slack: int = 0  # what the allocator may add
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +76,10 @@ class Graph:
     @cached_property
     def sizes(self) -> list[int]:
         return [value.bytes for value in self.values]
+
+    @cached_property
+    def largest_sizes(self) -> list[int]:
+        return [value.bytes and value.bytes + value.slack for value in self.values]
 
     @cached_property
     def flops(self) -> int:

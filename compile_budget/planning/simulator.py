@@ -85,7 +85,7 @@ def held_bytes(graph: Graph, schedule: Schedule, copies: NDArray[np.bool_] | Non
         [graph.is_kernel[schedule.steps[s]] for s in schedule.slot_first_step[:-1]]
     )
     exists = (last > born) | kernel_slots[born]
-    sizes = np.array(graph.sizes, np.int64)[schedule.copy_value]
+    sizes = np.array(graph.largest_sizes, np.int64)[schedule.copy_value]
     sizes *= exists if copies is None else exists & copies
     change = np.zeros(len(kernel_slots) + 1, np.int64)
     np.add.at(change, born, sizes)
@@ -100,7 +100,7 @@ class Simulator:
         self.graph = graph
         self._fused: dict[tuple[tuple[int, ...], ...], FusedCost] = {}
 
-    def run(self, drops: Drops) -> Plan:
+    def run(self, drops: Drops, may_overwrite_saved: bool = False) -> Plan:
         graph = self.graph
         schedule = build_schedule(graph, drops)
         steps, first_step, first_copy = (
@@ -120,8 +120,8 @@ class Simulator:
                 extra.append(graph.ops[index].workspace)
                 seconds += graph.ops[index].seconds
                 continue
-            # A backward may not write over what it was handed.
-            first_own = first_copy[turn_slot + 1] if slot > turn_slot else 0
+            is_handed_kept = slot > turn_slot and not may_overwrite_saved
+            first_own = first_copy[turn_slot + 1] if is_handed_kept else 0
             written = range(first_copy[slot], first_copy[slot + 1])
             key = (
                 tuple(steps[first_step[slot] : first_step[slot + 1]]),
