@@ -75,7 +75,7 @@ def _attempts(
         )
         partitioner = replace(first, goal=outcome.next_goal, alternatives=())
     if all(outcome.is_worth_trying_plain for outcome in outcomes):
-        goal = replace(first.goal, plain=True)
+        goal = replace(first.goal, plain=True, peak=min(outcome.peak for outcome in outcomes))
         yield _attempt(module, inputs, replace(first, goal=goal, alternatives=()))
 
 

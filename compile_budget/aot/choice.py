@@ -32,7 +32,8 @@ class Goal:
     part: Part | None = None  # of a limit on the whole step
     is_lean: bool = False  # keep as little as possible
     menus: Sequence[str] = ()  # solvers whose plans are wanted too
-    # Lower than what was asked, after the generated code turned out too large.
+    # Lower than what was asked, after the generated code turned out too large. For plain
+    # compile, the peak of the plan that it is weighed against.
     peak: int | None = None
     room: Footprint | None = None
     # Whether to compile PyTorch's own graphs. None leaves that to the estimate of their peak.
@@ -63,9 +64,13 @@ class Choice:
     def count_code(self, halves: Sequence[Half]) -> None:
         self.overwritten = halves[-1].overwritten
         part = self.goal.part
-        limit, given = (max(part.room), part.given) if part else (self.options.peak_memory, 0)
+        # Without a limit, a trial may take what the step itself is about to.
+        allowance = self.options.peak_memory or min(
+            self.plan.peak, self.goal.peak or self.plan.peak
+        )
+        allowance, given = (max(part.room), part.given) if part else (allowance, 0)
         try:
-            self.count = count_of(self.translation, self.plan, halves, limit, given)
+            self.count = count_of(self.translation, self.plan, halves, allowance, given)
         except Exception as error:  # The code is right all the same. Only its peak is in doubt.
             logger.debug("Counting the compiled code failed.", exc_info=True)
             self.why_uncounted = f"{type(error).__name__}: {error}"

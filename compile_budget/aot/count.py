@@ -42,16 +42,14 @@ class Count(NamedTuple):
 
 
 def count_of(
-    translation: Translation, plan: Plan, halves: Sequence[Half], limit: int | None, given: int
+    translation: Translation, plan: Plan, halves: Sequence[Half], allowance: int, given: int
 ) -> Count:
-    """`given` is how much of the incoming gradients the caller makes."""
+    """Trials may take `allowance`. The caller makes `given` bytes of the incoming gradients."""
     device, graph = translation.device, plan.graph
     step = dry_step(translation, graph.released, *halves)
     events, turn, back = step.events, step.turn, step.backward
     levels, least = _levels(events, device), _levels(events, device, has_slack=False)
 
-    # Without a limit, a trial may take what the step itself is about to.
-    allowance = max(int(levels.max()), plan.peak) if limit is None else limit
     calls = {i: x for i, x in enumerate(events, 1) if isinstance(x, Call) and x.device is device}
     keys = {index: repr(call) for index, call in calls.items()}
     distinct = {keys[index]: call for index, call in calls.items()}

@@ -15,6 +15,7 @@ from compile_budget.aot.joint import Modules
 from compile_budget.aot.masks import as_bytes, as_mask, masks_of
 from compile_budget.aot.safety import ORIGIN_KEY
 from compile_budget.aot.translate import Translation
+from compile_budget.device.layout import Layout
 from compile_budget.planning.simulator import Plan
 
 
@@ -65,6 +66,19 @@ def _may_change_layout(node: fx.Node) -> bool:
     return getattr(node.meta.get("val"), "ndim", 0) >= 4
 
 
+def _broadcast_into_kernels(translation: Translation) -> frozenset[int]:
+    """Unless its layout is settled first, Inductor stores such a value at the view's size.
+
+    An attention mask would then take as much again for every head.
+    """
+    pairs = zip(translation.op_nodes, translation.graph.is_kernel, strict=True)
+    sources = (x for node, is_kernel in pairs if node and is_kernel for x in node.all_input_nodes)
+    layouts = ((source, translation.layouts[source]) for source in sources)
+    return translation.storages(
+        x for x, each in layouts if isinstance(each, Layout) and each.is_broadcast
+    )
+
+
 class _Writer:
     """Copies joint nodes into one new graph, pointing each reader at the right copy."""
 
@@ -75,6 +89,7 @@ class _Writer:
         self.views: dict[tuple[fx.Node, ...], fx.Node] = {}
         self.runs: Counter[str] = Counter()
         self.masks = masks_of(translation)
+        self.broadcast = _broadcast_into_kernels(translation) if translation.fuses else frozenset()
         self.stored: dict[fx.Node, fx.Node] = {}  # for each mask, the bytes that hold it
 
     def write(self, signature: fx.Graph, slots: range) -> fx.GraphModule:
@@ -115,7 +130,9 @@ class _Writer:
                 if result is not node and copy not in schedule.spare_copies:
                     self.latest[result] = self._copy(result)
                 last = schedule.last_slot[copy] if graph.sizes[value] else slot
-                if value not in read_here:
+                if value in self.broadcast and last > slot and not is_kernel:
+                    self.graph.call_function(FENCE, ([self.latest[result]], False, True))
+                elif value not in read_here:
                     if last > last_unfenced:
                         leaving.append(result)
                 elif last > (last_unfenced if _may_change_layout(result) else slot):

@@ -19,7 +19,7 @@ from torch._inductor.choices import InductorChoices
 from torch._inductor.virtualized import V
 
 _library = torch.library.Library("compile_budget", "FRAGMENT")
-_library.define("fence(Tensor[] leaving, bool after_kernel) -> ()")
+_library.define("fence(Tensor[] leaving, bool after_kernel, bool pins=False) -> ()")
 _library.impl("fence", lambda *_: None, "CompositeExplicitAutograd")
 FENCE = torch.ops.compile_budget.fence.default
 fx.node.has_side_effect(FENCE)
@@ -76,13 +76,15 @@ def fenced_choices() -> InductorChoices:
     return choices
 
 
-def _lower_fence(leaving: list[Any], after_kernel: bool) -> None:
+def _lower_fence(leaving: list[Any], after_kernel: bool, pins: bool = False) -> None:
     graph = V.graph
     fences: Fences = getattr(V.choices, "fences", None) or Fences()
     for box, node in zip(leaving, graph.current_node.args[0], strict=True):
         if isinstance(box, ir.TensorBox):
             box.realize()
             fences.undecided.append((box, node))
+            if pins:
+                _fix_layout(box, node, may_follow_convolutions=False)
     if after_kernel:
         # Only now, so that the kernel could ask for the strides that it likes.
         for box, node in fences.undecided:
@@ -92,13 +94,13 @@ def _lower_fence(leaving: list[Any], after_kernel: bool) -> None:
     fences.graph = graph
 
 
-def _fix_layout(box: Any, node: fx.Node) -> None:
+def _fix_layout(box: Any, node: fx.Node, may_follow_convolutions: bool = True) -> None:
     """An undecided buffer could still be made part of a later `cat`, allocating that early."""
     buffer = box.data.data if isinstance(box.data, ir.StorageBox) else None
     if not (isinstance(buffer, ir.Buffer) and isinstance(buffer.layout, ir.FlexibleLayout)):
         return
     strides = node.meta["val"].stride()
-    follows_convolutions = V.graph.layout_opt and len(strides) == 4
+    follows_convolutions = may_follow_convolutions and V.graph.layout_opt and len(strides) == 4
     if follows_convolutions or not all(isinstance(stride, int) for stride in strides):
         buffer.decide_layout()
     else:

@@ -36,13 +36,16 @@ class Outcome:
         return bool(self.tables["graphs"][0]["fits"])
 
     @property
+    def peak(self) -> int:
+        return int(self.tables["graphs"][0]["predicted_peak_bytes"])
+
+    @property
     def is_in_doubt(self) -> bool:
         return bool(self.kernels_without_room or self.why_uncounted)
 
     def beside(self, plain: Outcome) -> Outcome:
         """With plain compile's counted peak in place of the estimate."""
-        peak = plain.tables["graphs"][0]["predicted_peak_bytes"]
-        row = self.tables["graphs"][0] | {"plain_peak_bytes": peak}
+        row = self.tables["graphs"][0] | {"plain_peak_bytes": plain.peak}
         return replace(self, tables=self.tables | {"graphs": [row]})
 
 

@@ -33,6 +33,10 @@ class Layout(NamedTuple):
         return min(self.elements * self.dtype.itemsize, self.bytes)
 
     @property
+    def is_broadcast(self) -> bool:
+        return any(step == 0 for _, step in self.order)
+
+    @property
     def order(self) -> tuple[tuple[int, int], ...]:
         """Equal for tensors that are laid out alike."""
         return tuple(pair for pair in zip(self.shape, self.strides, strict=True) if pair[0] != 1)
