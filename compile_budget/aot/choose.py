@@ -13,6 +13,7 @@ from compile_budget.aot.chunking import chunked
 from compile_budget.aot.joint import Joint
 from compile_budget.aot.knapsack_cut import Instance, KnapsackPlanner
 from compile_budget.aot.translate import Translation
+from compile_budget.aot.workspace import MOST_FOR_TRIALS
 from compile_budget.options import Options
 from compile_budget.planning.footprint import (
     Footprint,
@@ -33,8 +34,6 @@ from compile_budget.solvers import PEAK
 _COPIES_IN_A_LOSS = 3
 # Logits under this share of plain compile's peak are not worth planning the graph twice for.
 _LEAST_LOGITS = 1 / 32
-# Until there is a plan, nothing says that the step will ever hold a larger call's tensors.
-_MOST_FOR_TRIALS = 64 << 20
 
 
 class Form:
@@ -100,7 +99,7 @@ class Chooser:
     ) -> None:
         """`as_given` prepares the joint graph without our rewrites, if there were any."""
         start = time.perf_counter()
-        self._allowance, self._as_given = min(limit or _MOST_FOR_TRIALS, _MOST_FOR_TRIALS), as_given
+        self._allowance, self._as_given = min(limit or MOST_FOR_TRIALS, MOST_FOR_TRIALS), as_given
         self.traced = Form(joint, fuses, self._allowance)
         self.warnings: list[str] = []
         self._shared_seconds = time.perf_counter() - start

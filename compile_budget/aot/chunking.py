@@ -19,8 +19,9 @@ from compile_budget.aot.accumulation import ACCUMULATES_KEY
 from compile_budget.aot.guards import RULE_KEY
 from compile_budget.aot.hazards import hazard_of
 from compile_budget.aot.joint import Joint
-from compile_budget.aot.logits import Logits, Role, logits_in, shape_of, transposed
+from compile_budget.aot.logits import Logits, Role, is_widening, logits_in, shape_of, transposed
 from compile_budget.aot.nodes import call_like
+from compile_budget.aot.padding import padded_products, unpad
 from compile_budget.aot.rewrites import unmask_scatters
 
 aten = torch.ops.aten
@@ -30,14 +31,18 @@ _TAGS = ("recompute", "ac_graph_id", RULE_KEY)
 def chunked(joint: Joint, least_bytes: int) -> tuple[fx.GraphModule, int] | None:
     """A rewritten copy and its number of chunks, if there are logits of this size to chunk."""
     forward_names = {node.name for node in joint.forward_nodes(())}
-    found = logits_in(joint.module.graph, joint.forward_nodes(()))
-    if found is None or found.bytes < least_bytes:
+    graph = joint.module.graph
+    if not padded_products(graph) and not _worth_chunking(graph, forward_names, least_bytes):
         return None
-    graph = copy.deepcopy(joint.module.graph)
+    graph = copy.deepcopy(graph)
+    for product in padded_products(graph):
+        if is_widening(product):
+            unpad(product)
+    logits = _worth_chunking(graph, forward_names, least_bytes)
+    if logits is None:
+        return None
     forward = {node for node in graph.nodes if node.name in forward_names}
     incoming_names = {node.name for node in joint.info.tangents_closure}
-    logits = logits_in(graph, forward)
-    assert logits is not None
     for is_forward in (True, False):
         nodes = list(graph.nodes)
         readers = logits.by_row | logits.totals
@@ -53,6 +58,11 @@ def chunked(joint: Joint, least_bytes: int) -> tuple[fx.GraphModule, int] | None
         stable_topological_sort(graph)
     unmask_scatters(graph)
     return fx.GraphModule(joint.module, graph), logits.chunks
+
+
+def _worth_chunking(graph: fx.Graph, forward: set[str], least_bytes: int) -> Logits | None:
+    found = logits_in(graph, {node for node in graph.nodes if node.name in forward})
+    return found if found and found.bytes >= least_bytes else None
 
 
 def _ancestors(start: fx.Node, among: frozenset[fx.Node]) -> set[fx.Node]:

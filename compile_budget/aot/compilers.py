@@ -27,10 +27,12 @@ from compile_budget.aot.drystep import Half
 from compile_budget.aot.fences import FENCE, FENCED_SETTINGS, fenced_choices
 from compile_budget.aot.generated import without_kernels, written_over
 from compile_budget.aot.joint import Modules
+from compile_budget.aot.padding import timed_within
 from compile_budget.aot.partition import Partitioner
+from compile_budget.aot.workspace import MOST_FOR_TRIALS
 from compile_budget.device import main_device
 from compile_budget.errors import UsageError
-from compile_budget.options import Options
+from compile_budget.options import LARGEST_LIMIT, Options
 
 Compiled = Callable[..., Any]
 # Part of Inductor's cache key. Raise it whenever fences come to mean something else.
@@ -152,7 +154,12 @@ class _InductorRun:
         if main_device(x.device for x in inputs if isinstance(x, torch.Tensor)).is_host:
             with inductor_config.patch(settings):
                 require_cpp_compiler()
-        compiled: Any = compile_fx(module, inputs, self._compile_and_note, settings)
+        options, goal = self._partitioner.options, self._partitioner.goal
+        allowance = LARGEST_LIMIT if options.activation_memory_budget == 1 else MOST_FOR_TRIALS
+        if options.peak_memory and not (goal.part or goal.is_lean):
+            allowance = options.peak_memory
+        with timed_within(allowance):
+            compiled: Any = compile_fx(module, inputs, self._compile_and_note, settings)
         # The compiled function holds on to these, and must not keep the whole trace alive.
         hook._partitioner = None
         del self._partitioner

@@ -16,6 +16,7 @@ from compile_budget.aot.fences import FENCED_SETTINGS
 from compile_budget.aot.guards import base_of, must_recompute
 from compile_budget.aot.hazards import Hazard, hazard_of
 from compile_budget.aot.opcosts import SCATTERS, cost_of, op_name
+from compile_budget.aot.purity import TRITON_KERNEL
 from compile_budget.aot.sizes import Layouts, allocated_bytes, tensors_in
 from compile_budget.aot.workspace import workspace_of
 from compile_budget.device.layout import Layout
@@ -85,6 +86,7 @@ class OpDescriber:
                 # Results that nothing reads are still allocated.
                 unread = sum(map(allocated_bytes, tensors_in(result))) - written_bytes
                 workspace += unread + self._device.slack(max(unread, 0))
+            workspace -= self._filled_bytes(node)
             if owns_its_total(node):
                 # Its result takes the place of the total that it read.
                 workspace -= written_bytes + self._device.slack(written_bytes)
@@ -131,6 +133,14 @@ class OpDescriber:
         call = call_of(target, args, kwargs, layouts[node])
         scratch = workspace_of(call, self._allowance).scratch
         return scratch.bytes + self._device.slack(*scratch) if call.device is self._device else 0
+
+    def _filled_bytes(self, node: fx.Node) -> int:
+        """Inductor lets a Triton kernel write into the blank tensors that it is handed."""
+        if not self._fuses or str(node.target) != TRITON_KERNEL:
+            return 0
+        arguments: Any = node.kwargs
+        filled = {base_of(arguments["kwargs"][name]) for name in arguments["tensors_to_clone"]}
+        return sum(allocated_bytes(self._layouts[x]) for x in filled if "empty" in op_name(x))
 
     def _is_aligned(self, node: fx.Node, source: fx.Node, kind: Kind) -> bool:
         result = self._layouts[node]

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import operator
 from enum import Enum
+from typing import Any
 
 import torch
 from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
+
+from compile_budget.aot.purity import PURE_OPS, TRITON_KERNEL, is_pure_triton
 
 aten = torch.ops.aten
 _BUILTIN = ("aten", "prims")
@@ -53,6 +56,8 @@ def hazard_of(node: fx.Node) -> Hazard | None:
     if SNAPSHOT_KEY in node.meta:
         return Hazard.SNAPSHOT
     if isinstance(target, HigherOrderOperator):
+        if _is_pure(node):
+            return None
         has_effect = target.name() == "with_effects" or "auto_functionalized" in target.name()
         return Hazard.EFFECT if has_effect or node.is_impure() else Hazard.OPAQUE
     if not isinstance(target, OpOverload):
@@ -65,13 +70,32 @@ def hazard_of(node: fx.Node) -> Hazard | None:
         return Hazard.RANDOM
     if node.meta.get("unbacked_bindings") and not is_view(node):
         return Hazard.DATA_DEPENDENT
+    if target._schema.name in PURE_OPS:
+        has_dropout = any(argument.name == "dropout_p" for argument in target._schema.arguments)
+        return Hazard.OPAQUE if has_dropout and not _randomness_is_off(node, target) else None
     return None if target.namespace in _BUILTIN else Hazard.OPAQUE
+
+
+def _is_pure(node: fx.Node) -> bool:
+    """Of a higher-order op."""
+    if node.meta.get("unbacked_bindings"):
+        return False
+    if str(node.target) == TRITON_KERNEL:
+        return is_pure_triton(node)
+    if str(node.target) != "flex_attention":
+        return False
+    owner: Any = node.graph.owning_module
+    parts = (x for x in node.all_input_nodes if x.op == "get_attr")
+    graphs = [getattr(getattr(owner, str(x.target), None), "graph", None) for x in parts]
+    inner = (each for graph in graphs if graph for each in graph.nodes)
+    return owner is not None and not any(map(hazard_of, inner))
 
 
 def _randomness_is_off(node: fx.Node, target: OpOverload) -> bool:
     """Attention kernels are tagged random even when their dropout is 0."""
     for position, argument in enumerate(target._schema.arguments):
-        if target.namespace in _BUILTIN and argument.name in _NOT_RANDOM_WHEN:
+        is_known = target.namespace in _BUILTIN or target._schema.name in PURE_OPS
+        if is_known and argument.name in _NOT_RANDOM_WHEN:
             given = node.kwargs.get(argument.name, argument.default_value)
             value = node.args[position] if position < len(node.args) else given
             return isinstance(value, (int, float)) and value == _NOT_RANDOM_WHEN[argument.name]

@@ -160,6 +160,12 @@ def logits_in(graph: fx.Graph, forward: set[fx.Node]) -> Logits | None:
     return Logits(rows, size, chunks, frozenset(wide), frozenset(by_row), frozenset(totals))
 
 
+def is_widening(product: fx.Node) -> bool:
+    """Whether its sizes could be those of an output projection or of one of its gradients."""
+    sizes = [size for factor in product.args[-2:] for size in shape_of(factor) or (1,)]
+    return max(sizes) >= (_LEAST_WIDENING - 1) * min(sizes)
+
+
 def _connected(head: fx.Node, rows: Rows) -> set[fx.Node]:
     wide, stack = {head}, [head]
     while stack:

@@ -10,11 +10,11 @@ import torch
 from torch import fx
 from torch._inductor import lowering
 from torch._ops import OpOverload
-from torch.utils.flop_counter import flop_registry
 
+from compile_budget.aot.flops import flop_formula, flops_of
 from compile_budget.aot.hazards import is_symbolic
+from compile_budget.aot.purity import TRITON_KERNEL, triton_sources
 from compile_budget.aot.sizes import Layouts, tensors_in
-from compile_budget.device.layout import Layout
 from compile_budget.device.protocol import Device
 from compile_budget.planning.costs import UNKNOWN_FLOPS_PER_ELEMENT, Rates
 from compile_budget.planning.graph import Kind
@@ -52,6 +52,7 @@ _MEMORY_BOUND = (
         "_to_copy copy copy_ clone stack repeat flip roll tril triu full zeros ones empty arange "
         "iota scalar_tensor fill lift_fresh_copy slice_scatter select_scatter slice_backward "
         "select_backward embedding_dense_backward convert_element_type inductor_lookup_seed "
+        "rev diagonal_scatter "
         "one_hot glu index_add fma _local_scalar_dense"
     )
 )
@@ -59,13 +60,6 @@ _MEMORY_BOUND_WORDS = (
     *("_norm", "softmax", "pool", "upsample", "_like", "new_", "dropout", "nll_loss", "mse_loss"),
     *("_pad", "empty", "assert", "constrain"),
 )
-# These kernels do the same arithmetic as one that PyTorch has a formula for.
-_SAME_FLOPS = {
-    "_scaled_dot_product_flash_attention_for_cpu": "_scaled_dot_product_flash_attention",
-    "_scaled_dot_product_flash_attention_for_cpu_backward": (
-        "_scaled_dot_product_flash_attention_backward"
-    ),
-}
 _LIBRARY_CALLS = _names("bernoulli rand randn _local_scalar_dense")
 
 
@@ -94,13 +88,6 @@ def is_memory_bound(target: Any) -> bool:
         or name in _MEMORY_BOUND
         or any(word in name for word in _MEMORY_BOUND_WORDS)
     )
-
-
-def flop_formula(target: Any) -> Any:
-    if not isinstance(target, OpOverload):
-        return None
-    twin = _SAME_FLOPS.get(target._opname)
-    return flop_registry.get(getattr(torch.ops.aten, twin) if twin else target.overloadpacket)
 
 
 def _is_pooling(name: str) -> bool:
@@ -142,9 +129,8 @@ def cost_of(node: fx.Node, layouts: Layouts, device: Device, fuses: bool) -> Cos
     if kind is not Kind.KERNEL:
         return Cost(kind, seconds, heavy=device.is_host and name in _STORED_WHEN_SHARED)
 
-    formula = flop_formula(node.target)
-    known = formula is not None or is_memory_bound(node.target)
-    flops = int(_count_flops(formula, node, layouts)) if formula else 0
+    counted = flops_of(node, layouts)
+    known, flops = counted is not None or _is_cheap(node), counted or 0
     largest = max((layout.elements for layout in (*inputs, *outputs)), default=0)
     priced_flops = flops if known else largest * UNKNOWN_FLOPS_PER_ELEMENT
     moved = sum(layout.touched_bytes for layout in (*inputs, *outputs))
@@ -152,9 +138,16 @@ def cost_of(node: fx.Node, layouts: Layouts, device: Device, fuses: bool) -> Cos
         # About one exponential for each score, which takes four FLOPs per channel.
         seconds += flops / (4 * inputs[0].shape[-1]) * rates.transcendental_weight / rates.elements
     # By its operands: an 8-bit product has a 16-bit result.
-    factors = [layout.dtype for layout in inputs if len(layout.shape) > 1 and formula]
+    factors = [layout.dtype for layout in inputs if len(layout.shape) > 1 and flops]
     speedup = device.speedup(str(node.target), factors[0]) if factors else 1.0
     return Cost(kind, seconds + rates.kernel_seconds(priced_flops, moved, speedup), flops, known)
+
+
+def _is_cheap(node: fx.Node) -> bool:
+    """A Triton kernel without a matmul takes a few passes over memory."""
+    if str(node.target) == TRITON_KERNEL:
+        return not any("dot" in source for source in triton_sources(node))
+    return is_memory_bound(node.target)
 
 
 def _weight(name: str, rates: Rates) -> float:
@@ -167,26 +160,3 @@ def _weight(name: str, rates: Rates) -> float:
     if _is_pooling(name):
         return rates.pooling_weight
     return rates.gather_weight if name in _GATHERS else 1.0
-
-
-def _count_flops(formula: Any, node: fx.Node, layouts: Layouts) -> int:
-    def shapes(described: Any) -> Any:
-        if isinstance(described, Layout):
-            return torch.empty(described.shape, dtype=described.dtype, device="meta")
-        return tuple(map(shapes, described)) if isinstance(described, tuple) else described
-
-    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: shapes(layouts[source]))
-    if "attention" in op_name(node):
-        args = _with_all_heads(args)
-    return int(formula(*args, **kwargs, out_val=shapes(layouts[node])))
-
-
-def _with_all_heads(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Not every version's formula accepts grouped-query attention, which costs the same."""
-    first = args[0]
-    return tuple(
-        arg.new_empty((*first.shape[:2], *arg.shape[2:]))
-        if isinstance(arg, torch.Tensor) and arg.ndim == first.ndim == 4
-        else arg
-        for arg in args
-    )

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from compile_budget.aot.calls import Call, with_operands
+from compile_budget.aot.flops import flop_formula
 from compile_budget.aot.modes import real_tensors
-from compile_budget.aot.opcosts import flop_formula, is_memory_bound
+from compile_budget.aot.opcosts import is_memory_bound
 from compile_budget.device.layout import Layout
 from compile_budget.device.protocol import Scratch
 

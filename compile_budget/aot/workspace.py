@@ -19,6 +19,8 @@ from compile_budget.aot.trials import can_be_tried, trial_bytes, tried
 from compile_budget.device.protocol import Scratch
 
 logger = logging.getLogger(__name__)
+# Until there is a plan, nothing says that the step will ever hold a larger call's tensors.
+MOST_FOR_TRIALS = 64 << 20
 # Under any limit, trials may take this much.
 _LEAST_ALLOWANCE = 2 << 20
 # Before anything is known of a call, its scratch is taken for twice its tensors.
