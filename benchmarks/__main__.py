@@ -1,6 +1,6 @@
 """Measure, store the results in benchmarks/results.json, and rewrite the docs' figures from them.
 
-Run it on an idle machine. With no part named, it runs them all.
+Run it on an idle machine. With no part named, it runs all but those that need CUDA.
 """
 
 import argparse
@@ -9,9 +9,10 @@ import multiprocessing
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
-from benchmarks import chart, figures, results
+from benchmarks import figures, results
 
 PARTS = ("frontier", "logits", "losses", "compiling", "planning", "knapsack", "dashboard")
+CUDA_PARTS = ("breadth", "real_size", "databases")
 
 
 def positive(text: str) -> int:
@@ -22,14 +23,17 @@ def positive(text: str) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}, or none")
-    parser.add_argument("--models", nargs="+", help="workloads for frontier")
+    known = (*PARTS, *CUDA_PARTS, "none")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(known))
+    parser.add_argument(
+        "--models", nargs="+", help="workloads for frontier, or cases of a CUDA part"
+    )
     parser.add_argument("--rounds", type=positive, help="timed rounds for frontier")
     parser.add_argument("--device", help="for frontier, logits, losses and compiling")
     parser.add_argument("--jobs", type=positive, default=2, help="processes that compile at once")
     arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - {*PARTS, "none"}:
-        parser.error(f"unknown part {min(unknown)!r}. Choose from: {', '.join(PARTS)}, none.")
+    if unknown := set(arguments.parts) - set(known):
+        parser.error(f"unknown part {min(unknown)!r}. Choose from: {', '.join(known)}.")
     for part in arguments.parts or PARTS:
         if part != "none":
             print(f"Measuring {part}", file=sys.stderr)
@@ -39,7 +43,10 @@ def main() -> None:
     stored = results.load()
     for page, text in figures.pages(stored).items():
         page.write_text(text)
-    chart.draw(stored["frontier"], results.ROOT / "docs" / "frontier.png")
+    if not set(arguments.parts) & set(CUDA_PARTS):
+        from benchmarks import chart  # The CUDA environment has no matplotlib.
+
+        chart.draw(stored["frontier"], results.ROOT / "docs" / "frontier.png")
 
 
 if __name__ == "__main__":

@@ -96,8 +96,16 @@ def _dense(query: Any, key: Any, value: Any, mask: Any) -> torch.Tensor:
     return F.scaled_dot_product_attention(query, key, value, mask)
 
 
+def _capped(score: Any, batch: Any, head: Any, query: Any, key: Any) -> Any:
+    return 20 * (score / 20).tanh()
+
+
+def _is_causal(batch: Any, head: Any, query: Any, key: Any) -> Any:
+    return query >= key
+
+
 def _flex(query: Any, key: Any, value: Any, mask: Any) -> Any:
-    return flex_attention(query, key, value, lambda score, *_: 20 * (score / 20).tanh(), mask)
+    return flex_attention(query, key, value, _capped, mask)
 
 
 class Block(nn.Module):
@@ -142,7 +150,7 @@ def denoiser(
 ) -> Built:
     (batch, length, width), mask = size, None
     if is_masked and attend is _flex:
-        mask = create_block_mask(lambda *at: at[2] >= at[3], None, None, length, length, "cuda")
+        mask = create_block_mask(_is_causal, None, None, length, length, "cuda")
     elif is_masked:
         mask = torch.ones(batch, length, dtype=torch.bool).tril(length - batch)[:, None, None]
     latents, noise = torch.randn(2, batch, length, 16).unbind()

@@ -23,9 +23,10 @@ def store(section: str, name: str, value: Any, device: str | None = None) -> Non
     from compile_budget.device import device_at
 
     processor = f"{os.cpu_count()} cores of {torch.cpu.get_capabilities()['cpu_name']}"
-    machine = (
-        f"torch {torch.__version__}, {device_at(torch.device(device or 'cpu')).label}, {processor}"
-    )
+    label = device_at(torch.device(device or "cpu")).label
+    if device == "cuda" and "NULL_CUDA" in os.environ:
+        label = "the null CUDA driver"
+    machine = f"torch {torch.__version__}, {label}, {processor}"
     with FileLock(FILE.with_suffix(".lock")):
         stored = load()
         stored.setdefault(section, {})[name] = value

@@ -57,7 +57,7 @@ def count_of(
     most = levels + graph.reserve
     for index, key in keys.items():
         scratch = found[key].scratch
-        most[index] += scratch.bytes + device.slack(*scratch)
+        most[index] += device.rounded(scratch.bytes) + device.slack(*scratch)
         least[index] += scratch.bytes
     for series in (most, least):
         series[-1] += graph.ops[graph.groups[-1][0]].workspace

@@ -17,7 +17,7 @@ from compile_budget.device.protocol import Scratch
 # Zeros are valid inputs for these too, and their scratch does not depend on the values.
 _ALSO_SAFE = (
     *("embedding_dense", "_loss", "binary_cross_entropy", "sort", "topk", "_fft", "index"),
-    *("scatter", "bernoulli"),
+    *("scatter", "bernoulli", "histc"),
 )
 # Only another kernel or the data can fill such an argument. A made-up one may crash the process.
 _OPAQUE_ARGUMENTS = ("reserve", "workspace", "lengths", "cum_seq", "cu_seq", "philox", "rng_state")
