@@ -26,7 +26,7 @@ def main() -> None:
     known = (*PARTS, *CUDA_PARTS, "none")
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(known))
     parser.add_argument(
-        "--models", nargs="+", help="workloads for frontier, or cases of a CUDA part"
+        "--models", nargs="+", help="workloads for frontier, or cases for databases"
     )
     parser.add_argument("--rounds", type=positive, help="timed rounds for frontier")
     parser.add_argument("--device", help="for frontier, logits, losses and compiling")
@@ -41,8 +41,7 @@ def main() -> None:
                 measure = importlib.import_module(f"benchmarks.{part}").measure
                 process.submit(measure, arguments).result()
     stored = results.load()
-    for page, text in figures.pages(stored).items():
-        page.write_text(text)
+    figures.rewrite(stored)
     if not set(arguments.parts) & set(CUDA_PARTS):
         from benchmarks import chart  # The CUDA environment has no matplotlib.
 

@@ -10,11 +10,13 @@ import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import compile_budget
 from benchmarks import results
@@ -38,7 +40,16 @@ class Figures(NamedTuple):
         return self.predicted / self.later - 1
 
 
+def warm_up() -> None:
+    """cuBLAS takes its workspaces at a thread's first matmul, and keeps them."""
+    layer = torch.nn.Linear(64, 64, device="cuda")
+    forward = partial(layer, torch.ones(64, 64, device="cuda"))
+    checkpoint(lambda: forward().tanh(), use_reentrant=False).sum().backward()
+
+
 def peaks(model: torch.nn.Module, step: Callable[[], object]) -> tuple[int, int]:
+    """Of the first step, and of one in the steady state."""
+    warm_up()
     device, found = device_at(torch.device("cuda", 0)), []
     while len(found) < 2 + device.steps_to_settle():
         model.zero_grad()

@@ -65,7 +65,8 @@ def encoder_decoder(layers: int, is_masked: bool) -> Built:
 
 
 def vision(layers: int, is_masked: bool) -> Built:
-    model = hf.ViTForImageClassification(hf.ViTConfig(num_hidden_layers=layers, num_labels=1000))
+    head = {"num_labels": 1000, "problem_type": "single_label_classification"}
+    model = hf.ViTForImageClassification(hf.ViTConfig(num_hidden_layers=layers, **head))
     return model, {"pixel_values": torch.randn(96, 3, 224, 224), "labels": torch.randint(9, (96,))}
 
 

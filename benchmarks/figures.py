@@ -36,3 +36,8 @@ def pages(stored: dict[str, Any]) -> dict[Path, str]:
         )
         for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
     }
+
+
+def rewrite(stored: dict[str, Any]) -> None:
+    for page, text in pages(stored).items():
+        page.write_text(text)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from decimal import Decimal
 
-MIB = 1 << 20
+MIB, GIB = 1 << 20, 1 << 30
 _UNITS = {"": 1, "b": 1} | {
     f"{prefix}{suffix}": base ** (power + 1)
     for power, prefix in enumerate("kmgt")
@@ -24,7 +24,7 @@ def parse_bytes(text: str) -> int | None:
 
 def format_bytes(size: int, round_up: bool = False) -> str:
     """With `round_up`, the text is safe to paste back as a limit."""
-    for unit, scale in (("GiB", 1 << 30), ("MiB", MIB), ("KiB", 1 << 10)):
+    for unit, scale in (("GiB", GIB), ("MiB", MIB), ("KiB", 1 << 10)):
         if size >= scale:
             hundredths = -(-size * 100 // scale) if round_up else round(size * 100 / scale)
             return f"{hundredths / 100:.2f} {unit}"

@@ -35,3 +35,8 @@ def fresh_start(tmp_path, monkeypatch):
     steps._planned.clear()
     torch.compiler.reset()
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def device():
+    return "cpu"

@@ -28,7 +28,6 @@ COMPILERS = ["eager", "inductor"]
 # `make test THOROUGH=1` runs every combination. Otherwise a fixed share of them keeps CI short.
 THOROUGH = bool(os.environ.get("THOROUGH"))
 only_if_thorough = pytest.mark.skipif(not THOROUGH, reason="needs THOROUGH=1")
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def some_of(cases, turn, count=1):

@@ -1,0 +1,59 @@
+"""Whole models keep their limit, from the call that compiles them on."""
+
+import pytest
+import torch
+from support import THOROUGH, budgeted, last_graph, warnings_in
+
+from benchmarks import real_size
+from benchmarks.breadth import PRECISIONS, figures_of, peaks
+from benchmarks.cuda_models import KINDS
+from compile_budget.bench.models import BUILTINS
+from compile_budget.bench.workloads import Sizing, find
+from compile_budget.units import GIB
+
+
+def assert_kept(limit, measured):
+    graph = last_graph()
+    assert graph["fits"]
+    assert graph["checked_against_code"]
+    assert max(measured) <= limit
+    assert measured[-1] <= graph["predicted_peak_bytes"] <= 1.1 * measured[-1]
+
+
+# With the step's peak above parameters and inputs, in GiB.
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize(
+    ("job", "limit"), [("3B, all weights, 2 x 4,096", 10), ("8B, LoRA, 1 x 65,536, masked", 36)]
+)
+def test_llama_at_its_real_size(job, limit):
+    if torch.cuda.mem_get_info()[0] < 2 * limit * GIB:
+        pytest.skip("the card is too small")
+    options = {"peak_memory": limit * GIB}
+    measured = real_size.peaks_of(real_size.JOBS[job], backend="budgeted", options=options)
+    assert_kept(limit * GIB, measured)
+    assert last_graph()["loss_chunks"] > 1
+
+
+@pytest.mark.parametrize("name", BUILTINS)
+def test_a_built_in_model(name, caplog):
+    workload = find(name, Sizing(8 * BUILTINS[name].batch_size, device="cuda"))()
+    limit = int(0.5 * peaks(workload.model, lambda: workload.step(workload.model))[1])
+    forward = budgeted(workload.model, compiler="inductor", peak_memory=limit)
+    assert_kept(limit, peaks(workload.model, lambda: workload.step(forward)))
+    assert warnings_in(caplog) == []
+
+
+def breadth():
+    """Each kind once, masked, in one precision or the other."""
+    for turn, (name, kind) in enumerate(KINDS.items()):
+        for precision in PRECISIONS if THOROUGH else [PRECISIONS[turn % 2]]:
+            yield name, precision, kind.takes_a_mask
+
+
+@pytest.mark.parametrize(("name", "precision", "is_masked"), [*breadth()])
+def test_a_kind_of_model(name, precision, is_masked, caplog):
+    figures = figures_of(name, precision, is_masked, layers=2)
+    assert figures.fits
+    assert max(figures.first, figures.later) <= figures.limit
+    assert 0 <= figures.error <= 0.1
+    assert warnings_in(caplog) == []
