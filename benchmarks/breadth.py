@@ -23,7 +23,7 @@ from benchmarks import results
 from compile_budget.device import device_at
 from compile_budget.units import MIB
 
-LAYERS, SHARE = 4, 0.7  # of plain compile's peak, as the limit
+LAYERS, SHARE = 2, 0.7  # of plain compile's peak, as the limit
 PRECISIONS = ("bfloat16", "autocast")
 
 

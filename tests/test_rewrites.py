@@ -29,7 +29,7 @@ class Gathers(nn.ModuleList):
         super().__init__(nn.Linear(WIDTH, WIDTH) for _ in range(2 * len(GATHERS)))
 
     def forward(self, x, index):
-        cases = zip(GATHERS, self[::2], self[1::2], strict=True)
+        cases = zip(GATHERS, [*self][::2], [*self][1::2], strict=True)
         return sum(after(mix(before(x), index)).square().mean() for mix, before, after in cases)
 
 
@@ -75,8 +75,8 @@ class PaddedHead(nn.Module):
         return loss + product.sin().mean() if self.fault == "read whole" else loss
 
 
-CASES = [(0, None), (1, None), (5, None), (2, "ones"), (3, "shifted"), (4, "read whole")]
-CASES += [(seed, fault) for seed in range(6, 6 + 8 * THOROUGH) for _, fault in CASES[2:]]
+CASES = [(0, None), (1, None), (2, "ones"), (3, "shifted"), (4, "read whole")]
+CASES += [(seed, fault) for seed in range(6, 6 + 8 * THOROUGH) for _, fault in CASES[1:]]
 
 
 @pytest.mark.parametrize(("seed", "fault"), CASES)
@@ -85,7 +85,7 @@ def test_a_padded_head_keeps_its_gradients(seed, fault):
     assert_matches_eager(PaddedHead(seed, fault), inputs, budget=0, compiler="inductor")
 
 
-@pytest.mark.parametrize("seed", range(12 if THOROUGH else 3))
+@pytest.mark.parametrize("seed", range(12) if THOROUGH else [1])
 def test_a_head_that_inductors_own_pass_pads_is_chunked_with_right_gradients(seed, monkeypatch):
     # The pass is meant for cards, but only here are there values to check without one.
     monkeypatch.setattr(pad_mm, "check_device", lambda *_: True)

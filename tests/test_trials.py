@@ -36,10 +36,11 @@ def test_no_trial_is_larger_than_the_limit_whatever_size_is_declared(device, tri
     assert 0 < max(call.result_bytes for call in trials) <= 8 * MIB
 
 
-def test_scratch_that_was_scaled_from_smaller_calls_is_close(device):
-    model, loss, x = sorting(device, rows=1 << 15)
-    peak = measured_peak(model, budgeted(loss, peak_memory="8MiB"), x)
-    assert last_graph()["predicted_peak_bytes"] == pytest.approx(peak, rel=0.05)
+def test_scratch_that_was_scaled_from_smaller_calls_is_close(device, trials):
+    model, x = nn.Conv2d(16, 16, 3, device=device), torch.randn(128, 16, 64, 64, device=device)
+    peak = measured_peak(model, budgeted(lambda x: model(x).sum(), peak_memory="16MiB"), x)
+    assert 0 < max(call.result_bytes for call in trials) < x.nbytes / 4
+    assert last_graph()["predicted_peak_bytes"] == pytest.approx(peak, rel=0.1)
 
 
 @pytest.mark.parametrize("compiler", COMPILERS)

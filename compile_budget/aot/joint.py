@@ -13,6 +13,7 @@ from unittest import mock
 import networkx
 from torch import fx
 from torch._functorch import compile_utils, config, partitioners
+from torch._ops import OpOverload
 
 from compile_budget.aot.guards import must_recompute
 from compile_budget.aot.hazards import Hazard, hazard_of, is_symbolic, is_tagged_random
@@ -123,8 +124,11 @@ def prepare(module: fx.GraphModule, inputs: Any, **kwargs: Any) -> Joint | Modul
         raise _ReadyToChoose(info, memory_budget)
 
     # Its search for repeated ops would merge two equal calls of a random op that it does not list.
+    # A custom op may be random without saying so.
     random_ops = {
-        n.target.overloadpacket for n in module.graph.nodes if hazard_of(n) is Hazard.RANDOM
+        node.target.overloadpacket
+        for node in module.graph.nodes
+        if hazard_of(node) in (Hazard.RANDOM, Hazard.OPAQUE) and isinstance(node.target, OpOverload)
     }
     unset = -1.0
     try:

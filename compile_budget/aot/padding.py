@@ -10,38 +10,60 @@ from unittest import mock
 
 import torch
 from torch import fx
-from torch._inductor import config as inductor_config
 from torch._inductor.fx_passes import pad_mm
 
 from compile_budget.aot.logits import shape_of
 from compile_budget.aot.sizes import concrete
+from compile_budget.aot.workspace import LEAST_ALLOWANCE
 from compile_budget.device import device_at
 
 aten = torch.ops.aten
+# Halving keeps a size's remainder by this, so that it stays as unaligned as it was.
+_ALIGNMENT = 16
 
 
 @contextmanager
 def timed_within(allowance: int) -> Iterator[None]:
-    """It times each product with and without. One too large for that is padded if it is heavy."""
+    """It times each product with and without padding. A large one is timed at a smaller size."""
     should_pad = pad_mm.should_pad
 
-    def within(match: Any, left: Any, right: Any, *args: Any, **kwargs: Any) -> bool:
-        *batch, rows, inner = map(concrete, left.shape)
-        columns = concrete(right.shape[-1])
-        elements = math.prod(batch) * (rows * inner + inner * columns + rows * columns)
-        device, size = device_at(left.device), 2 * elements * left.element_size()
-        if (
-            device.is_host
-            or inductor_config.force_shape_pad
-            or size <= min(allowance, device.free_bytes())
-        ):
-            return bool(should_pad(match, left, right, *args, **kwargs))
-        with inductor_config.patch(force_shape_pad=True):
-            may_pad = should_pad(match, left, right, *args, **kwargs)
-        return bool(may_pad and pad_mm.is_mm_compute_bound(rows, inner, columns, left.dtype))
+    def within(match: Any, left: Any, right: Any, op: Any, input: Any = None) -> bool:
+        if not (device := device_at(left.device)).is_host:
+            room = min(max(allowance, LEAST_ALLOWANCE), device.free_bytes())
+            left, right, input = _fitting(room, left, right, input)
+        return bool(should_pad(match, left, right, op, input))
 
     with mock.patch.object(pad_mm, "should_pad", within):
         yield
+
+
+def _fitting(room: int, left: Any, right: Any, bias: Any) -> tuple[Any, Any, Any]:
+    given = (*left.shape, right.shape[-1])
+
+    def needed(sizes: list[int]) -> int:
+        *batch, rows, inner, columns = sizes
+        elements = math.prod(batch) * (rows * inner + inner * columns + rows * columns)
+        return int(2 * elements * left.element_size())
+
+    if needed([*map(concrete, given)]) <= room:
+        return left, right, bias
+    # A dynamic size is never padded.
+    sizes = [x if type(x) is int else -(-concrete(x) // _ALIGNMENT) * _ALIGNMENT for x in given]
+    while needed(sizes) > room and (largest := max(sizes)) >= 4 * _ALIGNMENT:
+        sizes[sizes.index(largest)] = largest - largest // (2 * _ALIGNMENT) * _ALIGNMENT
+    *batch, rows, inner, columns = sizes
+    with left.fake_mode:
+        return (
+            _matrices_like(left, batch, rows, inner),
+            _matrices_like(right, batch, inner, columns),
+            None if bias is None else bias.new_empty(columns),
+        )
+
+
+def _matrices_like(example: Any, batch: list[int], rows: int, columns: int) -> Any:
+    if concrete(example.stride(-1)) == 1:
+        return example.new_empty(*batch, rows, columns)
+    return example.new_empty(*batch, columns, rows).mT
 
 
 def padded_products(graph: fx.Graph) -> list[fx.Node]:

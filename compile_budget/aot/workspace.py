@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 # Until there is a plan, nothing says that the step will ever hold a larger call's tensors.
 MOST_FOR_TRIALS = 64 << 20
 # Under any limit, trials may take this much.
-_LEAST_ALLOWANCE = 2 << 20
+LEAST_ALLOWANCE = 2 << 20
 # Before anything is known of a call, its scratch is taken for twice its tensors.
 _MARGIN = 3
 _WITHOUT_SCRATCH = ("copy_", "zero_", "fill_", "set_", "resize_storage_bytes_", "record_stream")
@@ -57,7 +57,7 @@ def workspace_of(call: Call, allowance: int) -> Workspace:
     if known := _measured.get(_key(call)):
         return Workspace(Basis.EXACT, known)
     try:
-        return _by_trial(call, max(allowance, _LEAST_ALLOWANCE))
+        return _by_trial(call, max(allowance, LEAST_ALLOWANCE))
     except (torch.OutOfMemoryError, MemoryError):
         return Workspace(Basis.NO_ROOM)
     except (RuntimeError, IndexError, ValueError) as error:

@@ -32,6 +32,7 @@ from compile_budget.device import device_at
 from compile_budget.log.schema import CHECKPOINT, EAGER, PLAIN, Row
 from compile_budget.notices import publish
 from compile_budget.options import Options
+from compile_budget.solvers import PEAK
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Comparison:
     sweep: Sweep
     workload: Workload
     _timed_against: tuple[str, Forward] | None = None
+    _plain_peak: float = math.inf
     _planned: dict[int, list[Record | Exception]] = field(default_factory=dict)
     _measured: dict[tuple[str, ...], tuple[Row, list[Record]]] = field(default_factory=dict)
 
@@ -92,7 +94,14 @@ class Comparison:
         return compiled(model, plain_backend(self.sweep.options.compiler))
 
     def _measure_plain(self) -> Row:
-        return self._compile_and_measure(PLAIN, self._compiled_plainly(self.workload.model))
+        row = self._compile_and_measure(PLAIN, self._compiled_plainly(self.workload.model))
+        self._plain_peak = row["peak_bytes"]
+        return row
+
+    def _may_become_plain(self, options: Options, peak: int) -> bool:
+        """Only a compile weighs the peak solver's plan against plain compile's own graphs."""
+        is_rival = self._plain_peak <= max(options.peak_memory or 0, peak)
+        return options.solver == PEAK and is_rival and peak != self._plain_peak
 
     def _measure_checkpointed(self) -> Row:
         twin = checkpointed(self.workload.model)
@@ -108,7 +117,8 @@ class Comparison:
                 raise record
             records.append(record)
         is_plain = options.activation_memory_budget == 1
-        if records and (twin := self._measured.get(_fingerprint(records))):
+        twin = self._measured.get(_fingerprint(records)) if records else None
+        if twin and not self._may_become_plain(options, twin[0]["peak_bytes"]):
             row, originals = twin
             records = list(map(_with_memory_of, records, originals))
             limit = options.peak_memory or math.inf

@@ -91,9 +91,11 @@ def test_a_grouped_matmul_costs_about_what_one_matmul_of_its_size_does():
     assert grouped == pytest.approx(single, rel=0.2)
 
 
-def test_tf32_is_cheaper(monkeypatch):
+def test_tf32_is_cheaper(request):
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+
     def cost(precision):
-        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+        torch.set_float32_matmul_precision(precision)
         return estimated_seconds(lambda x, w: (x @ w).sum(), *factors(torch.float32))
 
-    assert cost("tf32") < cost("ieee") / 2
+    assert cost("high") < cost("highest") / 2

@@ -16,6 +16,7 @@ from support import (
     warnings_in,
 )
 from torch import nn
+from torch._inductor.fx_passes import pad_mm
 from torch.distributed.tensor import parallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -99,6 +100,22 @@ def test_a_head_that_inductor_pads_is_chunked(force_shape_pad):
     forward = budgeted(lambda x: F.cross_entropy(model(x).float(), labels), **options)
     assert max(peaks_of(model, forward, x)) <= limit
     assert last_graph()["loss_chunks"] > 1
+
+
+def test_a_product_too_large_to_time_is_timed_smaller_and_as_unaligned(monkeypatch):
+    timed = []
+
+    def should_pad(match, left, right, *_):
+        timed.append((*left.shape, right.shape[1]))
+
+    monkeypatch.setattr(pad_mm, "should_pad", should_pad)
+    model, x = nn.Linear(768, 50257).cuda(), torch.randn(4096, 768, device="cuda")
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        budgeted(lambda x: model(x).sum(), compiler="inductor", peak_memory="256MiB")(x)
+    assert timed
+    for rows, inner, columns in timed:
+        assert 2 * 4 * (rows * inner + inner * columns + rows * columns) <= 256 * MIB
+        assert sorted(size % 16 for size in (rows, inner, columns)) == [0, 0, 50257 % 16]
 
 
 def test_a_nearly_full_card_is_a_miss(caplog):

@@ -52,7 +52,7 @@ def breadth():
 
 @pytest.mark.parametrize(("name", "precision", "is_masked"), [*breadth()])
 def test_a_kind_of_model(name, precision, is_masked, caplog):
-    figures = figures_of(name, precision, is_masked, layers=2)
+    figures = figures_of(name, precision, is_masked)
     assert figures.fits
     assert max(figures.first, figures.later) <= figures.limit
     assert 0 <= figures.error <= 0.1

@@ -297,6 +297,11 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(
     int *blocks, const void *kernel, int threads, size_t shared_bytes, unsigned flags)
     ANSWER(blocks, 2)
 
+// NVRTC, which builds some of ATen's kernels, asks for private tables and can do without them.
+CUresult cuGetExportTable(const void **table, const CUuuid *name) {
+  return CUDA_ERROR_NOT_SUPPORTED;
+}
+
 CUresult cuModuleLoad(CUmodule *module, const char *path) ANSWER(module, SOME_HANDLE)
 CUresult cuModuleLoadData(CUmodule *module, const void *image) ANSWER(module, SOME_HANDLE)
 CUresult cuModuleGetFunction(CUfunction *kernel, CUmodule module, const char *name)
