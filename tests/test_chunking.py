@@ -1,6 +1,7 @@
 """An output projection and its loss, done some rows at a time."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.nn.functional import cross_entropy, kl_div
 import compile_budget
 from compile_budget.aot import choose, compilers
 from compile_budget.aot.accumulation import ADD_PRODUCT
+from compile_budget.planning.simulator import Simulator
 
 WIDTH, CLASSES, CHUNKS = 16, 101, 6
 MANY_CLASSES = 1001
@@ -171,6 +173,20 @@ class TestWithoutCode:
     def test_a_save_pattern_keeps_the_logits_whole(self):
         assert_same_step(LanguageModel(), tokens(), save=["head"])
         assert last_graph()["loss_chunks"] == 1
+
+    @pytest.mark.parametrize("options", [{"budget": 0}, {"peak_memory": 150_000}])
+    def test_a_whole_loss_that_the_simulator_underrates_gives_way(self, options, monkeypatch):
+        run = Simulator.run
+
+        def too_low(self, drops, may_overwrite_saved=False):
+            plan = run(self, drops, may_overwrite_saved)
+            is_whole = not any(op.workspace < 0 for op in plan.graph.ops)
+            is_ours = is_whole and not may_overwrite_saved
+            return replace(plan, memory=plan.memory // 20) if is_ours and plan.repeats else plan
+
+        monkeypatch.setattr(Simulator, "run", too_low)
+        budgeted(LanguageModel(), compiler="inductor", **options)(tokens())
+        assert last_graph()["loss_chunks"] == CHUNKS
 
     def test_a_limit_that_plain_compile_meets_changes_nothing(self):
         budgeted(LanguageModel(), compiler="inductor", peak_memory="1GiB")(tokens())

@@ -21,7 +21,8 @@ class Masked(nn.Module):
 
 def test_masks_are_held_as_bytes_with_plain_compiles_results_and_memory():
     model, x = Masked(), torch.randn(256, 32)
-    plain, ours = torch.compile(model), budgeted(model, compiler="inductor", peak_memory="1GiB")
+    options = {"compiler": "inductor", "peak_memory": "1GiB", "solver": "dp"}
+    plain, ours = torch.compile(model), budgeted(model, **options)
     saved = []
 
     def pack(tensor):
@@ -55,7 +56,7 @@ def test_a_remade_mask_that_waits_does_not_hold_what_it_was_made_from():
             return x.sum()
 
     model, x = SharedMask().requires_grad_(False), torch.randn(1024, 256, requires_grad=True)
-    forward = budgeted(model, compiler="inductor", peak_memory="1GiB")
+    forward = budgeted(model, 0, compiler="inductor")
     assert measured_peak(model, forward, x) < 2.6 * x.nbytes
 
 
@@ -82,7 +83,7 @@ def test_what_the_code_holds_longer_than_planned_is_counted(monkeypatch):
     weight, x = torch.randn(256, 1024), torch.randn(1024, 256, requires_grad=True)
     with torch._functorch.config.patch(enable_autograd_cache=False):
         forward = budgeted(
-            lambda *xs: MasksLate.apply(*xs), compiler="inductor", peak_memory="1GiB"
+            lambda *xs: MasksLate.apply(*xs), compiler="inductor", peak_memory="1GiB", solver="dp"
         )
         peak = measured_peak(nn.Module(), forward, x, weight)
     assert peak <= last_graph()["predicted_peak_bytes"]

@@ -27,7 +27,8 @@ def anew(model, **options):
 
 
 def was_warm():
-    return counters["aot_autograd"]["autograd_cache_hit"] == 1
+    cache = counters["aot_autograd"]
+    return cache["autograd_cache_hit"] > 0 and not cache["autograd_cache_miss"]
 
 
 class Small(nn.Module):

@@ -23,6 +23,8 @@ from compile_budget.planning.parts import Part
 from compile_budget.planning.simulator import Bytes, Plan
 
 logger = logging.getLogger(__name__)
+# Code that needs this much more than was simulated is not cured by aiming a little lower.
+_MISJUDGED = 1.1
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Goal:
     room: Footprint | None = None
     # Whether to compile PyTorch's own graphs. None leaves that to the estimate of their peak.
     plain: bool | None = None
+    # The number of chunks of a form whose code needed far more than was simulated.
+    misjudged_chunks: int | None = None
 
 
 @dataclass
@@ -57,6 +61,7 @@ class Choice:
     # No compiler can run plain compile's graphs in less. None if they are no rival of this plan.
     plain_floor: Footprint | None = None
     is_plain: bool = False  # PyTorch's own graphs run, and `plan` only describes them
+    runner_up: int | None = None  # the simulated peak of the plan that came second
     count: Count | None = None
     why_uncounted: str | None = None
     overwritten: Sequence[int] | None = None
@@ -142,7 +147,9 @@ class Choice:
         goal, part = replace(self.goal, plain=False), self.goal.part
         if self.is_plain:
             is_settled = self.excess == 0 and (bool(part) or self.leaves_room_for_a_loss)
-            return None if is_settled else goal
+            return None if is_settled and not self._has_better_runner_up else goal
+        if self._has_better_runner_up:
+            return replace(goal, misjudged_chunks=self.loss_chunks)
         if self.excess == 0 or goal.is_lean:
             return None
         if part is None:
@@ -160,6 +167,12 @@ class Choice:
         outputs = self.translation.returned.items()
         saved = self.plan.saved | (self.translation.plain_saved if self.is_plain else frozenset())
         return [i for i, node in outputs if self.translation.storages([node]) & saved]
+
+    @property
+    def _has_better_runner_up(self) -> bool:
+        if self.runner_up is None or (self.options.peak_memory and not self.excess):
+            return False
+        return self.peak > max(_MISJUDGED * self.plan.peak, self.runner_up)
 
     def _over(self, part: Part) -> Bytes:
         used = self.count.footprint if self.count else footprint_of(self.plan, part.given)

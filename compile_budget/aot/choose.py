@@ -135,14 +135,20 @@ class Chooser:
             saved_limit = int(budget * traced.plain.saved_bytes)
         has_rival = options.solver == PEAK and not goal.is_lean
         is_plain = budget == 1 or (has_rival and self._is_plain(options, goal))
+        runner_up = None
+        if not is_plain:
+            (plan, *others), instance = self._own_plans(options, goal, saved_limit)
+            form = traced if plan.graph.ops is traced.plain.graph.ops else self._forms[-1]
+            runner_up = others[0].peak if others else None
+            # A share that seems to gain nothing is seldom worth two compiles.
+            is_share = has_rival and budget is not None and goal.part is None
+            if is_share and goal.plain is None and plan.peak >= traced.unfenced.peak:
+                is_plain, runner_up = True, plan.peak
         if is_plain:
             form, instance = self.plain_form, None
             (plan,) = holding([form.plain], goal.part.held) if goal.part else [form.unfenced]
             if saved_limit is not None:
                 _, instance = form.knapsack.within_bytes(options.solver, saved_limit)
-        else:
-            plan, instance = self._own_plan(options, goal, saved_limit)
-            form = traced if plan.graph.ops is traced.plain.graph.ops else self._forms[-1]
         seconds = self._shared_seconds + time.perf_counter() - start
         return Choice(
             options=options,
@@ -159,6 +165,7 @@ class Chooser:
             loss_chunks=form.loss_chunks,
             plain_floor=traced.plain_floor if has_rival and not is_plain else None,
             is_plain=is_plain,
+            runner_up=runner_up,
         )
 
     def _is_plain(self, options: Options, goal: Goal) -> bool:
@@ -171,32 +178,39 @@ class Chooser:
         at_the_turn = int(traced.unfenced.memory[traced.plain.turn_slot]) + traced.loss_bytes
         return limit is not None and max(traced.unfenced.peak, at_the_turn) <= limit
 
-    def _own_plan(
+    def _own_plans(
         self, options: Options, goal: Goal, saved_limit: int | None
-    ) -> tuple[Plan, Instance | None]:
+    ) -> tuple[list[Plan], Instance | None]:
+        """The best first."""
         traced, budget = self.traced, options.activation_memory_budget
         if goal.is_lean:
             leanest = [PeakMenu(form.plain).holding(()).leanest for form in self._forms]
-            return min(leanest, key=lambda plan: plan.peak), None
+            return [min(leanest, key=lambda plan: plan.peak)], None
         if goal.part is not None:
             menu = self._menu(options.solver).holding(goal.part.held)
-            return menu.within(goal.room or goal.part.room, goal.part.given), None
+            return [menu.within(goal.room or goal.part.room, goal.part.given)], None
         if saved_limit is not None:
-            return traced.knapsack.within_bytes(options.solver, saved_limit)
+            plan, instance = traced.knapsack.within_bytes(options.solver, saved_limit)
+            return [plan], instance
         if budget is not None:
-            lowest = min(form.frontier.lowest().peak for form in self._forms)
+            lowest = min(form.frontier.lowest().peak for form in self._trusted_forms(goal))
             share = lowest + int(budget * max(traced.unfenced.peak - lowest, 0))
-            return self._fastest(share, lambda form: form.frontier.fastest_within(share)), None
+            return self._ranked(share, goal, lambda x: x.frontier.fastest_within(share)), None
         limit = options.peak_memory if goal.peak is None else goal.peak
         assert limit is not None
         if options.solver == PEAK:
-            return self._fastest(limit, lambda form: form.fastest_within(limit)), None
-        return traced.knapsack.within_peak(options.solver, limit, traced.loss_bytes)
+            return self._ranked(limit, goal, lambda form: form.fastest_within(limit)), None
+        plan, instance = traced.knapsack.within_peak(options.solver, limit, traced.loss_bytes)
+        return [plan], instance
 
-    def _fastest(self, limit: int, solve: Callable[[Form], Plan]) -> Plan:
-        """Of the forms' plans, the fastest that fits, or else the lowest."""
-        forms = [self.traced] if self.traced.plain.peak <= limit else self._forms
-        return min(map(solve, forms), key=lambda plan: (max(plan.peak, limit), plan.seconds))
+    def _trusted_forms(self, goal: Goal) -> list[Form]:
+        return [form for form in self._forms if form.loss_chunks != goal.misjudged_chunks]
+
+    def _ranked(self, limit: int, goal: Goal, solve: Callable[[Form], Plan]) -> list[Plan]:
+        """The forms' plans: those that fit by their time, and then the others by their peak."""
+        is_easy = self.traced.plain.peak <= limit and goal.misjudged_chunks is None
+        forms = [self.traced] if is_easy else self._trusted_forms(goal)
+        return sorted(map(solve, forms), key=lambda plan: (max(plan.peak, limit), plan.seconds))
 
     def _menu(self, solver: str) -> Menu:
         if solver == PEAK:
