@@ -74,8 +74,8 @@ def test_random_state_is_left_alone(device, trials):
     assert any(torch.Tag.nondeterministic_seeded in call.op.tags for call in trials)
 
 
-def test_a_kernel_that_reads_another_ones_workspace_is_not_tried(device, trials, monkeypatch):
-    monkeypatch.setattr(torch._dynamo.config, "allow_rnn", True)
+@torch._dynamo.config.patch(allow_rnn=True)
+def test_a_kernel_that_reads_another_ones_workspace_is_not_tried(device, trials):
     model, x = nn.LSTM(32, 64, device=device), torch.randn(4, 64, 32, device=device)
 
     def outcome(forward):

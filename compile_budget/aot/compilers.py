@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -186,16 +187,23 @@ class _InductorRun:
             return self._lower(module, inputs, **kwargs)
 
     def _lower(self, module: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
-        if not module.graph.find_nodes(op="call_function", target=FENCE):
-            if not any(choice.is_plain for choice in self._partitioner.choices):
-                _keep_saved_tensors_intact()
-            return compile_fx_inner(module, inputs, **kwargs)
+        is_fenced = bool(module.graph.find_nodes(op="call_function", target=FENCE))
+        if is_fenced or not any(choice.is_plain for choice in self._partitioner.choices):
+            _keep_saved_tensors_intact()
+        if not is_fenced:
+            with _keyed_by_donations() if kwargs.get("is_backward") else nullcontext():
+                return compile_fx_inner(module, inputs, **kwargs)
 
         if not kwargs.get("is_backward"):
             _save_inputs_as_they_are(module.graph)
-        _keep_saved_tensors_intact()
         with inductor_config.patch(FENCED_SETTINGS), V.set_choices_handler(fenced_choices()):
             return compile_fx_inner(module, inputs, **kwargs)
+
+
+def _keyed_by_donations() -> Any:
+    """Inductor's own key leaves them out, so its cache may give code that writes over others."""
+    config: Any = torch.compiler.config
+    return config.patch(cache_key_tag=f"{config.cache_key_tag} donates {get_donated_idxs() or []}")
 
 
 def _half_of(graph: fx.Graph, compiled: Any, arguments: Mapping[str, Any]) -> Half:

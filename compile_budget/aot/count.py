@@ -69,7 +69,8 @@ def count_of(
     footprint = Footprint(kept, forward, int(own[back:].max()))
     if any(half.is_replayed for half in halves):
         # A CUDA graph's pool is held for good, whatever lies in it.
-        pool = device.pool_bytes(_changes(events[:turn]), _changes(events[turn:])) or 0
+        pool = device.pool_bytes(_changes(events[:turn]), _changes(events[turn:]))
+        pool = pool + graph.reserve if pool else 0
         backward, footprint = max(backward, pool), Footprint(*(max(x, pool) for x in footprint))
 
     def named(basis: Basis) -> frozenset[str]:

@@ -23,19 +23,12 @@ def retainable(compiled: Callable[..., Any], overwritten: Sequence[int]) -> Call
     def run(*args: Any) -> Any:
         nonlocal is_prepared
         outputs = compiled(*args)
-        if not is_prepared and (node := backward_node(outputs)) is not None:
-            function = node._forward_cls
-            # An output that is an input passed through belongs to another graph.
-            if not any(node is getattr(x, "grad_fn", None) for x in _with_bases(args)):
-                _copy_when_retained(function, overwritten)
-                is_prepared = True
+        if not is_prepared and (node := backward_node(outputs, args)) is not None:
+            _copy_when_retained(node._forward_cls, overwritten)
+            is_prepared = True
         return outputs
 
     return run
-
-
-def _with_bases(args: Sequence[Any]) -> list[Any]:
-    return [*args, *(getattr(arg, "_base", None) for arg in args)]
 
 
 def _copy_when_retained(function: Any, overwritten: Sequence[int]) -> None:

@@ -13,14 +13,17 @@ from typing import Any
 import torch
 
 
-def backward_node(outputs: Sequence[Any]) -> Any:
+def backward_node(outputs: Sequence[Any], inputs: Sequence[Any]) -> Any:
     """The autograd node of the compiled graph that returned these, or None."""
-    for output in outputs:
-        for tensor in (output, getattr(output, "_base", None)):
-            node = getattr(tensor, "grad_fn", None)
-            if isinstance(node, torch.autograd.function.BackwardCFunction):
-                return node
-    return None
+    # An output that is an input, or a view of one, leads to the node that made that input.
+    foreign = _function_nodes(inputs)
+    return next((node for node in _function_nodes(outputs) if node not in foreign), None)
+
+
+def _function_nodes(values: Sequence[Any]) -> list[Any]:
+    tensors = (x for x in values if isinstance(x, torch.Tensor))
+    nodes = (each.grad_fn for x in tensors for each in (x, x._base) if each is not None)
+    return [node for node in nodes if isinstance(node, torch.autograd.function.BackwardCFunction)]
 
 
 def guarded(
@@ -29,7 +32,7 @@ def guarded(
     @functools.wraps(compiled)
     def run(*args: Any) -> Any:
         outputs = compiled(*args)
-        node = backward_node(outputs)
+        node = backward_node(outputs, args)
         if node is not None:
             tensors = [outputs[i] for i in positions if isinstance(outputs[i], torch.Tensor)]
             witnesses = [(_witness(tensor), tensor._version) for tensor in tensors]

@@ -64,7 +64,10 @@ def _resized(layout: Layout, shape: tuple[int, ...]) -> Layout:
     strides, old_span, span = list(layout.strides), 1, 1
     moving = [axis for axis, size in enumerate(layout.shape) if size > 1 and strides[axis]]
     for axis in sorted(moving, key=strides.__getitem__):
-        strides[axis] = span * -(-layout.strides[axis] // old_span)
+        if span != old_span:
+            spans, gap = divmod(strides[axis], old_span)
+            # A row that was padded to be aligned must stay so.
+            strides[axis] = (span // _ALIGNMENT + 1) * _ALIGNMENT if gap else span * spans
         old_span, span = layout.strides[axis] * layout.shape[axis], strides[axis] * shape[axis]
     return layout._replace(shape=shape, strides=tuple(strides))
 

@@ -101,7 +101,7 @@ class Survey:
             node = None
             try:
                 outputs = compiled(*args)
-                node = backward_node(outputs)
+                node = backward_node(outputs, args)
             finally:
                 mark(Event.RETURNED if node is None else Event.KEPT)
             if node is not None:

@@ -78,7 +78,7 @@ def watched(compiled: Callable[..., Any], watch: Watch) -> Callable[..., Any]:
         if torch._C._current_graph_task_id() == -1:
             watch.check(args, list(waiting.values()))
         outputs = compiled(*args)
-        if (node := backward_node(outputs)) is not None:
+        if (node := backward_node(outputs, args)) is not None:
             waiting[node], reference = watch, weakref.ref(node)
 
             def stop_waiting(_: Any) -> None:

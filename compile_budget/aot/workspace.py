@@ -67,7 +67,12 @@ def workspace_of(call: Call, allowance: int) -> Workspace:
 
 def _by_trial(call: Call, allowance: int) -> Workspace:
     room = min(allowance, call.device.free_bytes())
-    estimate = None if _MARGIN * trial_bytes(call) <= room else _scaled(call, room)
+    estimate = None
+    if _MARGIN * trial_bytes(call) > room:
+        try:
+            estimate = _scaled(call, room)
+        except (RuntimeError, IndexError, ValueError) as error:  # It may yet take its own size.
+            logger.debug("%s refuses a smaller size: %s", call.op, error)
     needed = trial_bytes(call) + (estimate.bytes if estimate else 0)
     if needed <= room:
         return Workspace(Basis.EXACT, _measure(call))

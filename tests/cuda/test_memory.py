@@ -89,6 +89,20 @@ def test_attention_with_dropout_and_a_mask_keeps_the_mask_small(dtype, compiler)
     assert peak <= last_graph()["predicted_peak_bytes"]
 
 
+@pytest.mark.parametrize("length", [1021, 1023])
+def test_a_mask_whose_rows_are_padded_can_be_tried_at_a_smaller_size(length, caplog):
+    model = nn.Linear(128, 128).to("cuda", torch.bfloat16)
+    x = torch.randn(16, 8, length, 128, device="cuda", dtype=torch.bfloat16)
+    mask = torch.ones(16, 1, length, length, dtype=torch.bool, device="cuda")
+
+    def loss(x, mask):
+        return F.scaled_dot_product_attention(*[model(x)] * 3, mask).float().square().mean()
+
+    _, peak = peaks_of(model, budgeted(loss, compiler="inductor", peak_memory="64MiB"), x, mask)
+    assert last_graph()["predicted_peak_bytes"] == pytest.approx(peak, rel=0.1)
+    assert not any("scratch" in warning for warning in warnings_in(caplog))
+
+
 @pytest.mark.parametrize("force_shape_pad", [False, True])
 def test_a_head_that_inductor_pads_is_chunked(force_shape_pad):
     rows, classes = 4096, 50257

@@ -12,12 +12,12 @@ from compile_budget.bench.workloads import Sizing, find
 from compile_budget.units import GIB
 
 
-def assert_kept(limit, measured):
+def assert_kept(limit, measured, most_error=0.1):
     graph = last_graph()
     assert graph["fits"]
     assert graph["checked_against_code"]
     assert max(measured) <= limit
-    assert measured[-1] <= graph["predicted_peak_bytes"] <= 1.1 * measured[-1]
+    assert measured[-1] <= graph["predicted_peak_bytes"] <= (1 + most_error) * measured[-1]
 
 
 # With the step's peak above parameters and inputs, in GiB.
@@ -39,13 +39,14 @@ def test_a_built_in_model(name, caplog):
     workload = find(name, Sizing(8 * BUILTINS[name].batch_size, device="cuda"))()
     limit = int(0.5 * peaks(workload.model, lambda: workload.step(workload.model))[1])
     forward = budgeted(workload.model, compiler="inductor", peak_memory=limit)
-    assert_kept(limit, peaks(workload.model, lambda: workload.step(forward)))
+    # Their tensors take a few MiB each, beside which the allocator's allowance is large.
+    assert_kept(limit, peaks(workload.model, lambda: workload.step(forward)), most_error=0.2)
     assert warnings_in(caplog) == []
 
 
 def breadth():
     """Each kind once, masked, in one precision or the other."""
-    for turn, (name, kind) in enumerate(KINDS.items()):
+    for turn, (name, kind) in enumerate(KINDS.items(), 1):
         for precision in PRECISIONS if THOROUGH else [PRECISIONS[turn % 2]]:
             yield name, precision, kind.takes_a_mask
 
