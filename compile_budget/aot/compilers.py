@@ -38,6 +38,7 @@ from compile_budget.options import LARGEST_LIMIT, Options
 Compiled = Callable[..., Any]
 # Part of Inductor's cache key. Raise it whenever fences come to mean something else.
 _FENCES_VERSION = "compile_budget fences 4"
+_WITHOUT_REUSE = FENCED_SETTINGS | {"inplace_buffers": False}
 
 
 def inductor_option_names() -> frozenset[str]:
@@ -181,9 +182,11 @@ class _InductorRun:
         return compiled
 
     def _compile_half(self, module: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
-        # Around a nested region, Inductor's in-place writes give wrong gradients, budget or not.
+        # Around a nested region, Inductor's reuse of memory gives wrong gradients, budget or not.
         nested = module.graph.find_nodes(op="call_function", target=invoke_subgraph)
-        with inductor_config.patch({"inplace_buffers": False} if nested else {}):
+        if nested:
+            _keep_saved_tensors_intact()
+        with inductor_config.patch(_WITHOUT_REUSE if nested else {}):
             return self._lower(module, inputs, **kwargs)
 
     def _lower(self, module: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
