@@ -23,6 +23,7 @@ from support import (
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from compile_budget.aot import choice
 from compile_budget.planning import simulator
 from compile_budget.planning.fusion import fused_cost
 from compile_budget.solvers import OWN_KNAPSACKS
@@ -309,6 +310,14 @@ def test_a_kernel_whose_scratch_is_unknown_is_named(caplog):
     budgeted(lambda x: model(x).matrix_exp().sum(), peak_memory="1GiB")(torch.randn(8, 8))
     (warning,) = warnings_in(caplog)
     assert "matrix_exp" in warning
+
+
+def test_code_that_cannot_be_counted_is_not_said_to_fit(monkeypatch):
+    monkeypatch.setattr(choice, "count_of", lambda *_: 1 / 0)
+    model = Transformer(1)
+    with pytest.raises(Exception, match=r"could not be counted \(ZeroDivisionError"):
+        budgeted(model, peak_memory="1GiB", on_miss="error")(model.batch())
+    assert not last_graph()[["fits", "checked_against_code"]].any()
 
 
 def test_the_same_plan_in_any_process():
