@@ -59,7 +59,7 @@ def peaks(model: torch.nn.Module, step: Callable[[], object]) -> tuple[int, int]
     return found[0], found[-1]
 
 
-def figures_of(name: str, precision: str, is_masked: bool, layers: int = LAYERS) -> Figures:
+def figures_of(name: str, precision: str, is_masked: bool, share: float = SHARE) -> Figures:
     from benchmarks.cuda_models import KINDS
 
     kind, dtype = KINDS[name], torch.bfloat16 if precision == "bfloat16" else torch.float32
@@ -69,7 +69,7 @@ def figures_of(name: str, precision: str, is_masked: bool, layers: int = LAYERS)
         gc.collect()
         torch.cuda.empty_cache()
         with torch.device("cuda"):
-            model, batch = kind.build(layers, is_masked)
+            model, batch = kind.build(LAYERS, is_masked)
         model.to(dtype).train()
         is_float = [k for k, x in batch.items() if torch.is_tensor(x) and x.is_floating_point()]
         batch |= {key: batch[key].to(dtype) for key in is_float}
@@ -90,7 +90,7 @@ def figures_of(name: str, precision: str, is_masked: bool, layers: int = LAYERS)
 
     _, plain = peaks(*prepared(options=kind.options))
     # Blocks that are compiled one by one leave the loss and its logits out of our hands.
-    limit = int((0.9 if kind.blocks else SHARE) * plain)
+    limit = int((0.9 if kind.blocks else share) * plain)
     with tempfile.TemporaryDirectory() as log:
         options = kind.options | {"peak_memory": limit, "log_dir": log}
         model, step = prepared(backend="budgeted", options=options)

@@ -28,7 +28,7 @@ from compile_budget.units import GIB, MIB
 IS_REHEARSAL = "NULL_CUDA" in os.environ
 # Attention with dropout, convolutions with batch norm, and convolutions with skips.
 CHECKED, SHARE = ("gpt2", "resnet", "unet"), 0.6  # of eager's peak, as the limit
-JOB, ROUNDS = Job(LLAMA_3B, (1, 4096)), 15
+JOB, ROUNDS = Job(LLAMA_3B, (2, 4096)), 15
 PLAIN, CHECKPOINT, OURS = "plain compile", "eager, each block checkpointed", "ours, at that peak"
 GIB_FOR_ALL_LAYERS = 60
 # Eager and Inductor round differently, and we may differ from Inductor this much more.
@@ -72,7 +72,7 @@ def timed(layers: int) -> list[dict[str, Any]]:
         CHECKPOINT: step_of(JOB, lambda: twin(**batch).loss),
     }
     memory = {name: peaks(model, step) for name, step in steps.items()}
-    options = {"peak_memory": memory[CHECKPOINT][1], "on_miss": "error", "log_dir": None}
+    options = {"peak_memory": memory[CHECKPOINT][1], "log_dir": None}
     steps[OURS] = step_of(JOB, torch.compile(loss, backend="budgeted", options=options))
     memory[OURS] = peaks(model, steps[OURS])
 
@@ -87,7 +87,7 @@ def timed(layers: int) -> list[dict[str, Any]]:
     is_within = max(memory[OURS]) <= options["peak_memory"]
     return [
         {
-            f"Llama 3.2 3B, {layers} layers, 1 x 4,096": name,
+            f"Llama 3.2 3B, {layers} layers, 2 x 4,096": name,
             "peak, GiB": f"{memory[name][1] / GIB:.2f}" if name in memory else "",
             "time": results.with_range(np.divide(seconds[name], seconds[PLAIN])),
             "gradient error": f"{errors[name]:.0e}" if name in errors else "",

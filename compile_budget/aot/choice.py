@@ -25,6 +25,8 @@ from compile_budget.planning.simulator import Bytes, Plan
 logger = logging.getLogger(__name__)
 # Code that needs this much more than was simulated is not cured by aiming a little lower.
 _MISJUDGED = 1.1
+# Where no lower aim is left, a smaller error is already worth another compile.
+_MISJUDGED_AT_LOWEST = 1.03
 
 
 @dataclass(frozen=True)
@@ -172,7 +174,9 @@ class Choice:
     def _has_better_runner_up(self) -> bool:
         if self.runner_up is None or (self.options.peak_memory and not self.excess):
             return False
-        return self.peak > max(_MISJUDGED * self.plan.peak, self.runner_up)
+        is_lowest = self.plan.peak > (self.options.peak_memory or self.plan.peak)
+        factor = _MISJUDGED_AT_LOWEST if is_lowest else _MISJUDGED
+        return self.peak > max(factor * self.plan.peak, self.runner_up)
 
     def _over(self, part: Part) -> Bytes:
         used = self.count.footprint if self.count else footprint_of(self.plan, part.given)

@@ -5,7 +5,7 @@ import torch
 from support import THOROUGH, budgeted, last_graph, warnings_in
 
 from benchmarks import real_size
-from benchmarks.breadth import PRECISIONS, figures_of, peaks
+from benchmarks.breadth import PRECISIONS, SHARE, figures_of, peaks
 from benchmarks.cuda_models import KINDS
 from compile_budget.bench.models import BUILTINS
 from compile_budget.bench.workloads import Sizing, find
@@ -46,15 +46,17 @@ def test_a_built_in_model(name, caplog):
 
 def breadth():
     """Each kind once, masked, in one precision or the other."""
-    for turn, (name, kind) in enumerate(KINDS.items(), 1):
+    for turn, (name, kind) in enumerate(KINDS.items()):
         for precision in PRECISIONS if THOROUGH else [PRECISIONS[turn % 2]]:
             yield name, precision, kind.takes_a_mask
 
 
 @pytest.mark.parametrize(("name", "precision", "is_masked"), [*breadth()])
 def test_a_kind_of_model(name, precision, is_masked, caplog):
-    figures = figures_of(name, precision, is_masked)
+    # A CUDA graph's pool shrinks less than what is allocated in it.
+    figures = figures_of(name, precision, is_masked, 0.9 if name == "reduce-overhead" else SHARE)
     assert figures.fits
     assert max(figures.first, figures.later) <= figures.limit
     assert 0 <= figures.error <= 0.1
-    assert warnings_in(caplog) == []
+    # Under autocast, transformers runs the experts in a custom op.
+    assert [text for text in warnings_in(caplog) if "grouped_mm_fallback" not in text] == []
