@@ -70,7 +70,7 @@ def test_commands(monkeypatch):
 
 
 def test_make_has_the_targets():
-    targets = re.findall(r"^(\w+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     assert {"demo", "test"} <= {line[0] for line in shell_lines("make")} <= set(targets)
 
 
