@@ -226,14 +226,16 @@ def fail(*_, **__):
 
 @pytest.mark.parametrize("compiler", COMPILERS)
 @pytest.mark.parametrize(
-    "site", [(Frontier, "lowest"), (emit._Writer, "write")], ids=["plan", "emit"]
+    ("site", "solver"),
+    [((Frontier, "lowest"), "peak"), ((emit._Writer, "write"), "dp")],
+    ids=["plan", "emit"],
 )
 def test_a_planner_that_fails_leaves_right_gradients_a_warning_and_a_log(
-    site, compiler, monkeypatch, caplog
+    site, solver, compiler, monkeypatch, caplog
 ):
     monkeypatch.setattr(*site, fail)
     model, x = nn.Sequential(nn.Linear(8, 8, bias=False), nn.Dropout()), torch.randn(8, 8)
-    loss = budgeted(model, compiler=compiler)(x.requires_grad_()).sum()
+    loss = budgeted(model, compiler=compiler, solver=solver)(x.requires_grad_()).sum()
     loss.backward()
     torch.testing.assert_close((x.grad * x).sum(), loss)
     (warning,), (graph,) = warnings_in(caplog), table("graphs").to_dict("records")
