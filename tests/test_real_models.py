@@ -230,6 +230,7 @@ def fail(*_, **__):
     [((Frontier, "lowest"), "peak"), ((emit._Writer, "write"), "dp")],
     ids=["plan", "emit"],
 )
+@torch._functorch.config.patch(enable_autograd_cache=False)
 def test_a_planner_that_fails_leaves_right_gradients_a_warning_and_a_log(
     site, solver, compiler, monkeypatch, caplog
 ):
