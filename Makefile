@@ -12,7 +12,7 @@ ON_CUDA := $(CUDA_BIN)/python tests/nullcuda/run.py
 # Each worker has a null card to itself, but two would share a real one's memory.
 CUDA_WORKERS ?= $$($(ON_CUDA) -c 'import os; print(2 if "NULL_CUDA" in os.environ else 1)')
 
-.PHONY: demo test test-cuda lint benchmark benchmark-cuda
+.PHONY: demo test test-fast test-cuda lint benchmark benchmark-cuda
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/train_llama.py
@@ -21,6 +21,9 @@ demo: $(VENV)/.demo
 
 test: lint
 	$(BIN)/pytest -n 2 --dist worksteal --ignore tests/cuda
+
+test-fast: $(VENV)/.dev
+	$(BIN)/pytest -n 2 --dist worksteal --ignore tests/cuda -m "not slow" -k "not inductor"
 
 test-cuda: $(CUDA_VENV)/.dev
 	$(ON_CUDA) -m pytest -n $(CUDA_WORKERS) --dist worksteal tests/cuda

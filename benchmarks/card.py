@@ -19,10 +19,10 @@ import torch
 from benchmarks import figures, results
 from benchmarks.breadth import peaks, warm_up
 from benchmarks.real_size import LLAMA_3B, Job, built, step_of
-from compile_budget.bench.check import Manner, check
-from compile_budget.bench.checkpointing import checkpointed
-from compile_budget.bench.measure import interleaved_seconds, step_peak
-from compile_budget.bench.workloads import Sizing, Workload, find
+from compile_budget.tools.bench.compiling import checkpointed
+from compile_budget.tools.bench.measure import interleaved_seconds, step_peak
+from compile_budget.tools.bench.workloads import Sizing, Workload, find
+from compile_budget.tools.check import Manner, check
 from compile_budget.units import GIB, MIB
 
 IS_REHEARSAL = "NULL_CUDA" in os.environ

@@ -32,7 +32,7 @@ print(time.perf_counter() - start)
 
 def built(name: str, device: str) -> tuple:
     """Imports none of the backend, whose loading is part of its first step."""
-    from compile_budget.bench.models import BUILTINS
+    from compile_budget.tools.bench.models import BUILTINS
 
     builtin = BUILTINS[name]
     model, batch = builtin.build(builtin.batch_size, builtin.length)

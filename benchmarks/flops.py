@@ -7,7 +7,7 @@ import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from compile_budget.aot.opcosts import flop_formula
+from compile_budget.ir.kinds import flop_formula
 
 
 class FlopCounter(TorchDispatchMode):

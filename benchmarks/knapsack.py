@@ -18,7 +18,7 @@ import torch
 
 from benchmarks import results
 from compile_budget import solve_knapsack
-from compile_budget.solvers import HIRSCHBERG, KNAPSACKS
+from compile_budget.config.options import HIRSCHBERG, KNAPSACKS
 
 COLUMNS = 10_000
 ROUNDS = 3

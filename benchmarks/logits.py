@@ -7,15 +7,14 @@ import torch
 
 from benchmarks import results
 from benchmarks.frontier import DISTILGPT2, load
-from compile_budget.aot.compilers import stock_backend
-from compile_budget.aot.dynamo import many_variants
 from compile_budget.backend import Backend
-from compile_budget.bench.checkpointing import checkpointed
-from compile_budget.bench.compiling import compiled
-from compile_budget.bench.gradients import GradientCheck, worst_difference
-from compile_budget.bench.measure import step_peak
+from compile_budget.codegen.compilers import stock_backend
+from compile_budget.compat.dynamo import many_variants
+from compile_budget.config.options import resolve
 from compile_budget.device import device_at
-from compile_budget.options import resolve
+from compile_budget.tools.bench.compiling import checkpointed, compiled
+from compile_budget.tools.bench.gradients import GradientCheck, worst_difference
+from compile_budget.tools.bench.measure import step_peak
 from compile_budget.units import MIB
 
 

@@ -12,8 +12,8 @@ import torch
 from transformers import AutoTokenizer
 
 from benchmarks import results
-from compile_budget.bench.models import pretrained
 from compile_budget.device import device_at
+from compile_budget.tools.bench.models import pretrained
 from compile_budget.units import MIB
 
 MODEL = "distilbert/distilgpt2"

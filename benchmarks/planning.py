@@ -17,12 +17,14 @@ from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomPartitionerFn
 
 from benchmarks import results
-from compile_budget.aot import workspace
-from compile_budget.aot.partition import Partitioner
-from compile_budget.aot.provenance import ModuleNames
-from compile_budget.bench.measure import ResidentMemory
-from compile_budget.bench.models import llama
-from compile_budget.options import resolve
+from compile_budget.capture.frame import capture_of
+from compile_budget.config.options import resolve
+from compile_budget.partition.choice import Request
+from compile_budget.pipeline.partitioner import partition
+from compile_budget.pipeline.plain import choose
+from compile_budget.state import state
+from compile_budget.tools.bench.measure import ResidentMemory
+from compile_budget.tools.bench.models import llama
 
 BUDGET = 0.5
 LAYERS = (4, 16, 48, 160)
@@ -35,11 +37,12 @@ class Finished(Exception):
 
 def ours(joint: Any, inputs: Any, kwargs: Any) -> tuple[float, float]:
     """Seconds for the whole partitioner, and for choosing the plan."""
-    workspace._measured.clear()
-    partitioner = Partitioner(resolve({"activation_memory_budget": BUDGET}), ModuleNames())
+    state.scratch.clear()
+    capture = capture_of(torch.fx.symbolic_trace(torch.nn.Identity()), [])
+    request = Request(resolve({"activation_memory_budget": BUDGET}), capture)
     module, start = copied(joint), time.perf_counter()
-    partitioner(module, inputs, **kwargs)
-    return time.perf_counter() - start, partitioner.choices[0].plan_seconds
+    choice = partition(request, choose, module, inputs, **kwargs).choice
+    return time.perf_counter() - start, choice.plan_seconds
 
 
 def pytorchs(joint: Any, inputs: Any, kwargs: Any) -> float:

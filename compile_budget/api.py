@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
+from compile_budget.config.options import KNAPSACKS, TORCH_PREFIX, canonical_solver, resolve
 from compile_budget.errors import UsageError
-from compile_budget.options import resolve
-from compile_budget.solvers import KNAPSACKS, TORCH_PREFIX, canonical_solver
 
 if TYPE_CHECKING:
-    from compile_budget.bench.tuning import Tuning
-    from compile_budget.steps import StepPlan
+    from compile_budget.runtime.steps import StepPlan
+    from compile_budget.tools.tuning import Tuning
 
 
 def enable(**options: Any) -> AbstractContextManager[None]:
@@ -21,16 +20,16 @@ def enable(**options: Any) -> AbstractContextManager[None]:
     It takes the options of the "budgeted" backend. `disable()` undoes it, and so does leaving
     the block if it is used in a `with` statement.
     """
-    from compile_budget.enabling import Enabled
+    from compile_budget.backend import Enabled
 
     return Enabled(options)
 
 
 def disable() -> None:
     """Undo `enable`."""
-    from compile_budget import enabling
+    from compile_budget import backend
 
-    enabling.disable()
+    backend.disable()
 
 
 def plan_step(step: Callable[[], Any], peak_memory: int | str | None = None) -> StepPlan:
@@ -39,7 +38,7 @@ def plan_step(step: Callable[[], Any], peak_memory: int | str | None = None) -> 
     `step` runs forward and backward, and counts as a real step. Later steps follow the plan.
     Without `peak_memory`, the limit is the one that the graphs were compiled with.
     """
-    from compile_budget import steps
+    from compile_budget.runtime import steps
 
     return steps.plan_step(step, peak_memory)
 
@@ -71,8 +70,8 @@ def tune(
         canonical_solver(name) for name in ([solvers] if isinstance(solvers, str) else solvers)
     ]
 
-    from compile_budget.bench import tuning
-    from compile_budget.bench.workloads import Sizing
+    from compile_budget.tools import tuning
+    from compile_budget.tools.bench.workloads import Sizing
 
     sizing = Sizing(batch_size, length, device, dtype)
     return tuning.tune(workload, given, sizing, tuning.Wishes(names, max_batch, per_block, rounds))
@@ -84,7 +83,7 @@ def solve_knapsack(
     """The sorted indices of the items to take. Weights and capacity are whole numbers."""
     solver = canonical_solver(solver, KNAPSACKS)
     if solver.startswith(TORCH_PREFIX):
-        from compile_budget.aot.torch_knapsack import solve_with_torch
+        from compile_budget.partition.knapsack_cut import solve_with_torch
 
         return solve_with_torch(weights, values, capacity, solver).chosen
     from compile_budget.knapsack import solve

@@ -1,43 +1,37 @@
-"""The "budgeted" backend: options in, compiled graph out, everything logged."""
+"""The two ways in: the "budgeted" backend, and `enable`, which puts it behind "inductor"."""
 
 from __future__ import annotations
 
+import atexit
 import logging
+import multiprocessing
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import fx, nn
 
-from compile_budget import messages
-from compile_budget.aot import ranks
-from compile_budget.aot.attempts import compile_until_it_fits
-from compile_budget.aot.choice import Choice, Goal
-from compile_budget.aot.compilers import Compiled, inductor_option_names, torch_budget
-from compile_budget.aot.dynamo import settled
-from compile_budget.aot.outcome import Outcome
-from compile_budget.aot.overwrites import guarded
-from compile_budget.aot.partition import Partitioner
-from compile_budget.aot.records import Record, failure_record, record_of, tables_of
-from compile_budget.aot.signature import batch_shapes, batch_sizes, fingerprint_of
-from compile_budget.aot.sizes import planned_sizes
-from compile_budget.aot.subject import Subject, models_in_graph, subject_of
-from compile_budget.aot.survey import Survey, current_survey
-from compile_budget.aot.surveyed import Surveyed
-from compile_budget.aot.watch import Watch, dynamic_sizes, watched
-from compile_budget.log.writer import append
-from compile_budget.notices import (
-    doubt_about,
-    publish,
-    warn_of_blind_spots,
-    warn_of_unmatched_patterns,
-)
-from compile_budget.options import LARGEST_LIMIT, Options
-from compile_budget.planning.parts import StepLimit
-from compile_budget.promises import Promise, complain, is_news
-from compile_budget.settings import Identity, Settings
-from compile_budget.steps import has_planned_steps, planned_limit
-from compile_budget.tasks import Task, task_for
+from compile_budget.capture.frame import Capture, capture_of, models_in_graph
+from compile_budget.capture.signature import fingerprint_of
+from compile_budget.codegen.compilers import Compiled, inductor_option_names, torch_budget
+from compile_budget.compat.dynamo import replace_inductor, settled
+from compile_budget.config.options import LARGEST_LIMIT, Options
+from compile_budget.config.settings import Identity, Settings
+from compile_budget.diagnostics import messages
+from compile_budget.diagnostics.records import Record, failure_record
+from compile_budget.diagnostics.reporting import complain, is_news, report
+from compile_budget.ir.sizes import device_of, planned_sizes
+from compile_budget.log import append
+from compile_budget.partition.choice import Request
+from compile_budget.pipeline import plain
+from compile_budget.pipeline.attempts import compile_until_it_fits
+from compile_budget.pipeline.partitioner import Choose
+from compile_budget.planning.quotas import StepLimit
+from compile_budget.runtime.monitor import Monitor
+from compile_budget.runtime.profile import Profile, current_profile
+from compile_budget.runtime.profiled_graph import ProfiledGraph
+from compile_budget.runtime.requests import request_for
+from compile_budget.state import state
 
 logger = logging.getLogger(__name__)
 
@@ -76,104 +70,93 @@ class Backend:
     """Compiles each graph that Dynamo hands it, and remembers what it logged."""
 
     options: Options
-    # Other solvers and limits to plan each graph for. They are neither compiled nor logged.
-    alternatives: Sequence[Options] = ()
     tuned: StepLimit | None = None
+    choose: Choose = plain.choose
     records: list[Record] = field(default_factory=list)
-    alternative_records: list[list[Record | Exception]] = field(default_factory=list)
-    solving_periods: list[tuple[float, float]] = field(default_factory=list)
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
-        subject = subject_of(module, inputs)
-        if survey := current_survey():
-            with survey.compiling():
-                return self._compile_for(survey, module, inputs, subject)
-        planned = planned_limit(subject, self.options)
-        task = task_for(module, subject, self.options, planned, self.tuned)
-        with planned_sizes(task.sizes):
-            return self._compile(module, inputs, subject, task)
+        capture = capture_of(module, inputs)
+        if profile := current_profile():
+            with profile.compiling():
+                return self._compile_for(profile, module, inputs, capture)
+        request = request_for(capture, self.options, self.tuned)
+        with planned_sizes(request.sizes):
+            return self._compile(module, inputs, request)
 
     def _compile_for(
-        self, survey: Survey, module: fx.GraphModule, inputs: Sequence[Any], subject: Subject
+        self, profile: Profile, module: fx.GraphModule, inputs: Sequence[Any], capture: Capture
     ) -> Compiled:
-        options, name = self.options, self.options.name or subject.name
-        unlimited = replace(options, activation_memory_budget=None, peak_memory=LARGEST_LIMIT)
-        goal = Goal(is_lean=True, menus=survey.solvers or [options.solver])
-        partitioner = Partitioner(unlimited, subject.names, goal, (), subject.exposed_buffers)
-        compiled, partitioner, outcome, _ = compile_until_it_fits(module, inputs, partitioner)
-        if outcome is None:
-            return compiled  # If the planner failed, its memory counts as the step's own.
-        (choice,) = partitioner.choices
-        if any(size.node.hint < most for size, most in subject.declared_sizes):
-            logger.warning("%s: %s", name, messages.BELOW_DECLARED)
-        step_name, sizes = options.name or subject.step_name, batch_sizes(module)
-        graph = Surveyed(step_name, options, subject.signature, subject.owners, sizes, choice)
-        return survey.observed(_guarded(compiled, outcome, name), graph)
+        unlimited = replace(self.options, activation_memory_budget=None, peak_memory=LARGEST_LIMIT)
+        solvers = profile.solvers or [unlimited.solver]
+        request = Request(unlimited, capture, is_lean=True, solvers=solvers)
+        best = compile_until_it_fits(module, inputs, request, self.choose)
+        if best.choice is None:
+            return best.compiled  # If the planner failed, its memory counts as the step's own.
+        if any(size.node.hint < most for size, most in capture.declared_sizes):
+            logger.warning("%s: %s", request.name, messages.BELOW_DECLARED)
+        return profile.observed(best.compiled, ProfiledGraph(self.options, best.choice))
 
-    def _compile(
-        self, module: fx.GraphModule, inputs: Sequence[Any], subject: Subject, task: Task
-    ) -> Compiled:
-        options, name = task.options, task.options.name or subject.name
-        first = Partitioner(
-            options, subject.names, task.goal, self.alternatives, subject.exposed_buffers
-        )
-        compiled, partitioner, outcome, _ = compile_until_it_fits(module, inputs, first)
-        if not (outcome or partitioner.failure):
-            return compiled
-        context: dict[str, Any] = {"shapes": batch_shapes(module), "planned_for": task.planned_for}
-        context |= {"run_id": ranks.run_id(), "step_id": task.step_id, "note": task.doubt}
-        self._keep_alternatives(first, subject, context)
-        if outcome is None:
-            note = messages.planner_failed(str(partitioner.failure))
-            self.records.append(failure_record(options, subject, inputs, context | {"note": note}))
+    def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], request: Request) -> Compiled:
+        options, best = request.options, compile_until_it_fits(module, inputs, request, self.choose)
+        if best.failure:
+            note = messages.planner_failed(best.failure)
+            self.records.append(failure_record(request, device_of(inputs).place, note))
             append(options.log_dir, self.records[-1])
-            complain(options, name, note)
-            return compiled
+            complain(options, request.name, note)
+        if best.verdict is None:
+            return best.compiled
+        self.records.append(report(request, best.verdict, best.tables))
+        if options.peak_memory is None and not state.planned_steps:
+            return best.compiled
+        graph_id = self.records[-1]["graphs"][0]["graph_id"]
+        return Monitor(request, graph_id, best.verdict.device).around(best.compiled)
 
-        unsure = doubt_about(outcome, options)
-        record = record_of(outcome.tables, name, context | {"note": task.doubt or unsure})
-        self.records.append(record)
-        warn_of_unmatched_patterns(options, subject, record)
-        publish(record, options, is_missed=not outcome.fits and task.step_fits)
-        doubt = task.doubt if task.step_fits else None
-        if doubt and (is_news(subject.owners, (options, doubt)) or options.on_miss == "error"):
-            complain(options, name, doubt)
-        if unsure and outcome.fits:
-            complain(options, name, unsure)
-        compiled = _guarded(compiled, outcome, name)
-        if options.peak_memory is None and not has_planned_steps():
-            return compiled
-        warn_of_blind_spots(name, outcome, task)
-        promise, part = Promise(name, options, outcome.device), task.goal.part
-        watch = Watch(
-            graph_id=record["graphs"][0]["graph_id"],
-            is_limited=options.peak_memory is not None,
-            step_id=task.step_id,
-            part=part,
-            most_live=part.most_live if part else 1,
-            sizes=dynamic_sizes(module) if options.peak_memory else (),
-            on_growth=promise.outgrown,
-            on_crowding=promise.crowded,
-            told={"graphs"} if task.doubt else set(),
-        )
-        return watched(compiled, watch)
 
-    def _keep_alternatives(
-        self, partitioner: Partitioner, subject: Subject, context: Mapping[str, Any]
-    ) -> None:
-        self.solving_periods += partitioner.periods
-        context = {**context, "note": messages.SEVERAL if subject.is_part else None}
+class Enabled:
+    """In force from the moment it is made. Leaving its `with` block restores what came before."""
 
-        def logged(choice: Choice) -> Record:
-            name = choice.options.name or subject.name
-            return record_of(tables_of(choice, subject.names), name, context)
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        resolve_settings(given)
+        self._given = given
+        self._before, self._was_used = state.enabled, False
+        _switch_to(self)
 
-        for choices in partitioner.alternative_choices if partitioner.alternatives else ():
-            self.alternative_records.append(
-                [choice if isinstance(choice, Exception) else logged(choice) for choice in choices]
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        if error_type is None:
+            self.warn_if_unused()
+        _switch_to(self._before)
+
+    def compile(
+        self, module: fx.GraphModule, inputs: Sequence[Any], inductor: Mapping[str, Any]
+    ) -> Compiled:
+        self._was_used = True
+        return compile_with(resolve_settings(self._given).with_inductor(inductor), module, inputs)
+
+    def warn_if_unused(self) -> None:
+        if not self._was_used:
+            logger.warning(
+                "Nothing was compiled while enable() was in force, so its options had no effect. "
+                "torch.compile waits for a model's first call: train before undoing enable(). "
+                "With Hugging Face Trainer, set torch_compile=True."
             )
 
 
-def _guarded(compiled: Compiled, outcome: Outcome, name: str) -> Compiled:
-    saved = outcome.saved_outputs
-    return guarded(compiled, saved, name) if saved else compiled
+def _switch_to(enabled: Enabled | None) -> None:
+    state.enabled = enabled
+    replace_inductor(enabled.compile if enabled else None)
+
+
+def disable() -> None:
+    if state.enabled is not None:
+        state.enabled.warn_if_unused()
+        _switch_to(None)
+
+
+@atexit.register
+def _warn_at_exit() -> None:
+    # A data loader's workers run the script's top level too, and compile nothing.
+    if state.enabled is not None and multiprocessing.parent_process() is None:
+        state.enabled.warn_if_unused()

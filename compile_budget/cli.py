@@ -9,10 +9,17 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from compile_budget.environment import from_environment
+from compile_budget.config.environment import from_environment
+from compile_budget.config.options import (
+    LIMITS,
+    OWN_KNAPSACKS,
+    PEAK,
+    Options,
+    checked,
+    number_or_text,
+    resolve,
+)
 from compile_budget.errors import BudgetError, UsageError
-from compile_budget.options import LIMITS, Options, checked, number_or_text, resolve
-from compile_budget.solvers import OWN_KNAPSACKS, PEAK
 
 DEFAULT_BUDGETS = ("0.5", "0.2")
 app = typer.Typer(
@@ -107,8 +114,8 @@ def compare(
     flags = _given(compiler=compiler, log_dir=log_dir)
     setups = _setups(_split(solvers), _split(budgets), _split(peak_memory), flags)
 
-    from compile_budget.bench.sweep import run_sweep
-    from compile_budget.bench.workloads import Sizing
+    from compile_budget.tools.bench.workloads import Sizing
+    from compile_budget.tools.sweep import run_sweep
 
     sizing = Sizing(batch_size, length, device, dtype)
     if not run_sweep(workloads, sizing, setups, rounds):
@@ -180,8 +187,8 @@ def check(
     given |= _given(compiler=compiler, log_dir=log_dir)
     resolve(given)
 
-    from compile_budget.bench import check as checking
-    from compile_budget.bench.workloads import Sizing, find
+    from compile_budget.tools import check as checking
+    from compile_budget.tools.bench.workloads import Sizing, find
 
     loaded = find(workload, Sizing(batch_size, length, device, dtype))()
     passed = True
@@ -202,7 +209,7 @@ def report(
     """Print the dashboard's summary of a log."""
     limit = checked("peak_memory", peak_memory)
 
-    from compile_budget.report import print_report
+    from compile_budget.tools.report import print_report
 
     print_report(_log_to_read(log_dir), as_json, limit)
 
@@ -212,7 +219,7 @@ def dashboard(
     log_dir: LogArgument = None, port: Annotated[int, Option(min=1, max=65535)] = 8501
 ) -> None:
     """Serve the dashboard on this machine's loopback address."""
-    from compile_budget.serving import serve
+    from compile_budget.tools.serving import serve
 
     serve(_log_to_read(log_dir), port)
 

@@ -11,3 +11,7 @@ class BudgetError(RuntimeError):
 
 class UnsafePartitionError(RuntimeError):
     """A backward would not reproduce its forward, so it is not handed out."""
+
+
+class UnsupportedTorchError(ImportError):
+    """This torch lacks a private name that we rest on, or no longer calls one of our hooks."""

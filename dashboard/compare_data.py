@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from compile_budget.log import ranking
+from compile_budget.log import Row, ranking
 from compile_budget.log.comparisons import Comparison
 from compile_budget.log.queries import short_name
-from compile_budget.log.schema import BASELINES, PLAIN, Row
+from compile_budget.log.schema import BASELINES, PLAIN
 from compile_budget.log.settings import Setting
 
 from .tables import Unit

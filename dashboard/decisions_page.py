@@ -7,9 +7,10 @@ import re
 import pandas as pd
 import streamlit as st
 
+from compile_budget.log import Row
 from compile_budget.log.plans import is_planned, predicted_time_ratio
 from compile_budget.log.reader import Log
-from compile_budget.log.schema import SCHEMAS, Row
+from compile_budget.log.schema import SCHEMAS
 from compile_budget.units import format_bytes
 
 from . import plan_charts, plan_data, widgets

@@ -7,8 +7,9 @@ from collections.abc import Hashable, Sequence
 
 import pandas as pd
 
+from compile_budget.log import Row
 from compile_budget.log.plans import is_planned, newest_first
-from compile_budget.log.schema import PLAIN, Row
+from compile_budget.log.schema import PLAIN
 from compile_budget.log.settings import measured_setting
 
 from .plan_data import OTHER_OPS

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 import pandas as pd
 import streamlit as st
 
+from compile_budget.log import Row
 from compile_budget.log.reader import Log
-from compile_budget.log.schema import Row
 from compile_budget.units import format_bytes
 
 from . import diff_data, plan_charts, plan_data, widgets

@@ -14,8 +14,8 @@ from multiprocessing.connection import Connection, wait
 
 import psutil
 
+from compile_budget.config.options import OWN_KNAPSACKS
 from compile_budget.errors import UsageError
-from compile_budget.solvers import OWN_KNAPSACKS
 from compile_budget.units import MIB, format_bytes
 
 MOST_RAM = 512 * MIB
@@ -32,7 +32,7 @@ class Instance:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Answer:
     solver: str
     value: float | None = None
     weight: int | None = None
@@ -61,13 +61,13 @@ def _solve_and_send(solver: str, instance: Instance, pipe: Connection) -> None:
     try:
         solution = solve(instance.weights, instance.values, instance.capacity, solver)
     except UsageError as error:
-        pipe.send(Outcome(solver, problem=str(error)))
+        pipe.send(Answer(solver, problem=str(error)))
         return
     seconds, ram = time.process_time() - start, _highest_rss() - rss
     value = sum(instance.values[index] for index in solution.chosen)
     weight = sum(instance.weights[index] for index in solution.chosen)
     count = len(solution.chosen)
-    pipe.send(Outcome(solver, value, weight, count, seconds, ram, solution.approximate))
+    pipe.send(Answer(solver, value, weight, count, seconds, ram, solution.approximate))
 
 
 class _Child:
@@ -80,7 +80,7 @@ class _Child:
         sender.close()
         self.started = time.monotonic()
 
-    def outcome(self, most_seconds: float, most_ram: int) -> Outcome | None:
+    def answer(self, most_seconds: float, most_ram: int) -> Answer | None:
         """None while it is still at work."""
         if self.pipe.poll():
             try:
@@ -88,12 +88,12 @@ class _Child:
             except EOFError:
                 self.process.join()
                 problem = f"Its process ended with status {self.process.exitcode}."
-                return Outcome(self.solver, problem=problem)
+                return Answer(self.solver, problem=problem)
         if time.monotonic() - self.started > most_seconds:
-            return Outcome(self.solver, problem=f"Stopped after {most_seconds:g} s.")
+            return Answer(self.solver, problem=f"Stopped after {most_seconds:g} s.")
         with suppress(psutil.NoSuchProcess):  # It has just ended, and the next poll says how.
             if psutil.Process(self.process.pid).memory_info().rss > most_ram:
-                return Outcome(self.solver, problem=f"Stopped at {format_bytes(most_ram)} of RAM.")
+                return Answer(self.solver, problem=f"Stopped at {format_bytes(most_ram)} of RAM.")
         return None
 
     def stop(self) -> None:
@@ -104,20 +104,20 @@ class _Child:
 
 def solve_with_each(
     instance: Instance, most_seconds: float, most_ram: int = MOST_RAM
-) -> Generator[list[Outcome], None, None]:
-    """Yields the outcomes so far, many times a second. Closing it stops the solvers."""
+) -> Generator[list[Answer], None, None]:
+    """Yields the answers so far, many times a second. Closing it stops the solvers."""
     running: list[_Child] = []
-    outcomes: list[Outcome] = []
+    answers: list[Answer] = []
     try:
         running.extend(_Child(solver, instance) for solver in OWN_KNAPSACKS)
         while running:
             wait([child.pipe for child in running], _POLL_SECONDS)
             for child in list(running):
-                if outcome := child.outcome(most_seconds, most_ram):
-                    outcomes = [*outcomes, outcome]
+                if answer := child.answer(most_seconds, most_ram):
+                    answers = [*answers, answer]
                     running.remove(child)
                     child.stop()
-            yield outcomes
+            yield answers
     finally:
         for child in running:
             child.stop()

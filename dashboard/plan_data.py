@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from compile_budget.log import Row
 from compile_budget.log.plans import is_planned
 from compile_budget.log.queries import setting_label
-from compile_budget.log.schema import Row
 from compile_budget.log.settings import measured_setting
 from compile_budget.units import format_bytes
 

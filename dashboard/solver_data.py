@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from compile_budget.config.options import OWN_KNAPSACKS
 from compile_budget.log.queries import short_name
-from compile_budget.solvers import OWN_KNAPSACKS
 from compile_budget.units import MIB
 
-from .live_solving import Instance, Outcome
+from .live_solving import Answer, Instance
 
 _SAME_VALUE = 1e-6  # ilp's tolerance
 
@@ -29,22 +29,22 @@ def bound_curve(instance: Instance) -> pd.DataFrame:
     )
 
 
-def optimum(instance: Instance, outcomes: Sequence[Outcome]) -> tuple[float, bool]:
+def optimum(instance: Instance, answers: Sequence[Answer]) -> tuple[float, bool]:
     """The best value, and whether it is proven. If not, it is an upper bound."""
-    finished = [outcome for outcome in outcomes if outcome.value is not None]
-    if any(outcome.solver != "greedy" and not outcome.approximate for outcome in finished):
-        return max(outcome.value or 0 for outcome in finished), True
+    finished = [answer for answer in answers if answer.value is not None]
+    if any(answer.solver != "greedy" and not answer.approximate for answer in finished):
+        return max(answer.value or 0 for answer in finished), True
     curve = bound_curve(instance)
     return float(np.interp(instance.capacity, curve["weight"], curve["value"])), False
 
 
-def results(instance: Instance, outcomes: Sequence[Outcome]) -> pd.DataFrame:
-    """A row for each solver. One that has no outcome yet is still solving."""
-    by_solver = {outcome.solver: outcome for outcome in outcomes}
+def results(instance: Instance, answers: Sequence[Answer]) -> pd.DataFrame:
+    """A row for each solver. One that has no answer yet is still solving."""
+    by_solver = {answer.solver: answer for answer in answers}
     rows = pd.DataFrame(
-        vars(by_solver.get(solver, Outcome(solver, problem="Solving…"))) for solver in OWN_KNAPSACKS
+        vars(by_solver.get(solver, Answer(solver, problem="Solving…"))) for solver in OWN_KNAPSACKS
     ).astype(dict.fromkeys(("value", "weight", "items", "seconds", "ram_bytes"), float))
-    best, _ = optimum(instance, outcomes)
+    best, _ = optimum(instance, answers)
     gap = (1 - rows["value"] / best).clip(lower=0) if best else rows["value"] * 0
     caveats = [
         "Its search was cut short." if solver == "ilp" else "Weights were rounded up to a grid."

@@ -9,13 +9,13 @@ from typing import Any
 import pandas as pd
 import streamlit as st
 
+from compile_budget.config.options import OWN_KNAPSACKS
+from compile_budget.log import Row
 from compile_budget.log.reader import Log
-from compile_budget.log.schema import Row
-from compile_budget.solvers import OWN_KNAPSACKS
 from compile_budget.units import format_bytes
 
 from . import solver_charts, solver_data, widgets
-from .live_solving import Instance, Outcome, solve_with_each
+from .live_solving import Answer, Instance, solve_with_each
 from .tables import Column, unit_for
 from .widgets import chart
 
@@ -66,10 +66,10 @@ def show(log: Log) -> None:
             "never loads. To measure them, name them in compile-budget compare."
         )
 
-    outcomes = _solved(instance, most_seconds, table_place)
-    rows = solver_data.results(instance, outcomes)
-    _, is_proven = solver_data.optimum(instance, outcomes)
-    _show_table(table_place, instance, outcomes)
+    answers = _solved(instance, most_seconds, table_place)
+    rows = solver_data.results(instance, answers)
+    _, is_proven = solver_data.optimum(instance, answers)
+    _show_table(table_place, instance, answers)
     _show_bars(bars_place, rows, is_proven)
     guide_place.markdown("\n".join(f"- {line}" for line in solver_data.guide(rows, is_proven)))
 
@@ -90,25 +90,25 @@ def _ask_capacity(place: Any, plan: Row, total: int) -> int:
     return round(size * unit.bytes)
 
 
-def _solved(instance: Instance, most_seconds: int, table_place: Any) -> list[Outcome]:
+def _solved(instance: Instance, most_seconds: int, table_place: Any) -> list[Answer]:
     """The last answer is kept, so that a new run in the log does not start the solvers again."""
-    question, outcomes = st.session_state.get("solved", (None, []))
+    question, answers = st.session_state.get("solved", (None, []))
     if question != (instance, most_seconds):
         drawn = time.monotonic()
         with closing(solve_with_each(instance, most_seconds)) as progress:
-            for outcomes in progress:
+            for answers in progress:
                 # Drawing is also where Streamlit breaks off if the slider has moved again.
                 is_late = time.monotonic() - drawn > _REDRAW_SECONDS
-                if is_late and len(outcomes) < len(OWN_KNAPSACKS):
-                    _show_table(table_place, instance, outcomes)
+                if is_late and len(answers) < len(OWN_KNAPSACKS):
+                    _show_table(table_place, instance, answers)
                     drawn = time.monotonic()
-        st.session_state["solved"] = (instance, most_seconds), outcomes
-    return outcomes
+        st.session_state["solved"] = (instance, most_seconds), answers
+    return answers
 
 
-def _show_table(place: Any, instance: Instance, outcomes: list[Outcome]) -> None:
-    rows = solver_data.results(instance, outcomes)
-    _, is_proven = solver_data.optimum(instance, outcomes)
+def _show_table(place: Any, instance: Instance, answers: list[Answer]) -> None:
+    rows = solver_data.results(instance, answers)
+    _, is_proven = solver_data.optimum(instance, answers)
     unit = unit_for([sum(instance.weights)])
     columns = {
         "solver": Column("Solver"),

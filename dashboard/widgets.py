@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 import pandas as pd
 import streamlit as st
 
+from compile_budget.log import Row
 from compile_budget.log.plans import graph_plans
 from compile_budget.log.queries import command_that_fills
 from compile_budget.log.reader import Log
-from compile_budget.log.schema import Row
 
 from .plan_data import plan_labels
 from .tables import Column, as_csv, as_text_cells, column_width

@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from compile_budget import steps
+from compile_budget.state import state
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -32,7 +32,7 @@ def fresh_start(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for variable in [name for name in os.environ if name.startswith("COMPILE_BUDGET_")]:
         monkeypatch.delenv(variable)
-    steps._planned.clear()
+    state.reset()
     torch.compiler.reset()
     torch.manual_seed(0)
 

@@ -17,8 +17,7 @@ from support import (
 )
 from torch import nn
 
-from compile_budget.aot import requirements
-from compile_budget.solvers import KNAPSACKS
+from compile_budget.config.options import KNAPSACKS
 
 
 def test_resolves_by_name_and_prints_one_line_by_default():
@@ -102,12 +101,6 @@ def test_inference_passes_through(compiler, tmp_path):
 def test_bad_options_fail_on_the_first_call(options, message):
     with pytest.raises(Exception, match=message):
         torch.compile(nn.Linear(4, 4), backend="budgeted", options=options)(torch.ones(2, 4))
-
-
-def test_a_missing_private_name_names_the_supported_versions(monkeypatch):
-    monkeypatch.delattr(torch._functorch.partitioners, "solve_min_cut")
-    with pytest.raises(ImportError, match=r"solve_min_cut.*2\.11 to 2\.14"):
-        requirements.require_supported_torch()
 
 
 def test_inductor_options_pass_through():

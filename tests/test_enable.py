@@ -7,7 +7,7 @@ from support import Transformer, budgeted, last_graph, measured_peak, results, t
 from torch import nn
 
 import compile_budget
-from compile_budget.settings import Settings
+from compile_budget.config.settings import Settings
 
 
 @pytest.fixture(autouse=True)

@@ -31,7 +31,7 @@ PIP_INSTALL = ("-m", "pip", "install", "--quiet", "--no-compile")
 def call(*command):
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
+    return result.stdout + result.stderr
 
 
 def committed_copy():
@@ -60,7 +60,7 @@ def assert_complete(wheel, source):
 def assert_usable(programs, log_dir):
     python, program = programs / "python", programs / "compile-budget"
     where = call(python, "-c", "import compile_budget; print(compile_budget.__file__)")
-    assert Path(where).is_relative_to(programs.parent)
+    assert Path(where.splitlines()[0]).is_relative_to(programs.parent)
     call(python, "net.py")
     assert table("graphs", log_dir)["model"].tolist() == ["installed"]
     flags = ("--compiler=eager", "--solvers=peak", "--budgets=0.5", "--rounds=3")
@@ -84,6 +84,9 @@ def test_from_a_wheel_and_from_a_git_url(monkeypatch):
     programs = Path("environment", "bin").absolute()
     venv.create(programs.parent, with_pip=True, symlinks=True)
     same_torch = f"torch=={torch.__version__.partition('+')[0]}"
+    call(programs / "python", *PIP_INSTALL, same_torch, "numpy", "scipy", "psutil", "tomlkit")
+    call(programs / "python", *PIP_INSTALL, "--no-deps", wheel)
+    assert "Cannot write the log: No module named 'pyarrow'" in call(programs / "python", "net.py")
     for name, requirement in (("wheel", wheel), ("git", f"git+{source.as_uri()}")):
         monkeypatch.setenv("COMPILE_BUDGET_LOG_DIR", name)
         call(programs / "python", *PIP_INSTALL, same_torch, requirement)

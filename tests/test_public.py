@@ -2,15 +2,17 @@
 
 import dataclasses
 import inspect
+from importlib import import_module
 
 import pytest
 import typer
 from support import ROOT, run_python
 
 import compile_budget
-from compile_budget import cli, options, solvers
-from compile_budget.bench.tuning import Tuning
-from compile_budget.steps import StepPlan
+from compile_budget import cli
+from compile_budget.config import options
+from compile_budget.runtime.steps import StepPlan
+from compile_budget.tools.tuning import Tuning
 
 FUNCTIONS = {
     "disable": "",
@@ -58,7 +60,7 @@ def test_results(result):
 def test_options_and_solvers():
     assert_kept_and_documented(options.NAMES, [*OPTIONS.split(), "log_dir"])
     names = ["peak", *KNAPSACKS, *(f"torch:{name}" for name in KNAPSACKS)]
-    assert {solvers.canonical_solver(name) for name in names} == set(solvers.SOLVERS)
+    assert {options.canonical_solver(name) for name in names} == set(options.SOLVERS)
 
 
 def test_commands_and_flags():
@@ -79,3 +81,22 @@ print(sys.modules.keys() & {"torch", "numpy", "pandas", "pyarrow", "scipy", "str
     output = run_python(source).stdout
     assert "compare" in output
     assert output.endswith("set()\n")
+
+
+def test_the_results_are_where_they_were():
+    assert import_module("compile_budget.steps").StepPlan is StepPlan
+    assert import_module("compile_budget.bench.tuning").Tuning is Tuning
+
+
+@pytest.mark.slow
+def test_training_loads_no_tool_and_no_pyarrow_until_it_logs():
+    source = """
+import sys, torch
+def train(**options):
+    torch.compile(torch.nn.Linear(4, 4), backend="budgeted", options=options)(torch.ones(2, 4))
+    ours = {"compile_budget.cli", "compile_budget.tools", "compile_budget.dashboard"}
+    print(sys.modules.keys() & {*ours, "pyarrow", "streamlit", "typer"})
+train(compiler="eager", log_dir=None)
+train(compiler="eager")
+"""
+    assert run_python(source).stdout.splitlines() == ["set()", "{'pyarrow'}"]

@@ -6,9 +6,13 @@ A release that changes a format adds a folder, by running in it:
     compile-budget compare net.py:build --solvers peak,dp --budgets 0.5
     compile-budget tune net.py:build --solvers peak --peak-memory 350KiB
     compile-budget report --json | grep -v '"log_dir"' > report.json
+
+`saved_settings.pickle` is our part of a compiled model that was trained with `log_dir=None` and
+then saved whole: the `kwargs` of its `torch.compile` call. The rest depends on torch's version.
 """
 
 import json
+import pickle
 import runpy
 import shutil
 from pathlib import Path
@@ -66,4 +70,17 @@ def test_the_tuned_choice_is_used_and_holds(caplog):
     used = last_graph()
     assert used[["peak_memory", "compiler", "fits"]].tolist() == [350 << 10, "eager", True]
     assert used["step_id"] in Path("compile_budget.toml").read_text()
+    assert warnings_in(caplog) == []
+
+
+def test_a_model_that_was_saved_whole_keeps_its_settings(caplog):
+    Path("compile_budget.toml").unlink()
+    model, batch = runpy.run_path("net.py")["build"]()
+    compiled = torch.compile(model, backend="budgeted")
+    wrapper = compiled.dynamo_ctx.callback
+    while not isinstance(wrapper, torch._TorchCompileWrapper):
+        wrapper = wrapper._torchdynamo_orig_backend
+    wrapper.kwargs = pickle.loads(Path("saved_settings.pickle").read_bytes())
+    assert measured_peak(model, compiled, batch) <= 350 << 10
+    assert "the step's peak_memory 350.00 KiB" in caplog.text
     assert warnings_in(caplog) == []

@@ -5,7 +5,6 @@ from __future__ import annotations
 import mmap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,9 @@ from typing import Any
 import psutil
 import torch
 
-from compile_budget.device.events import is_profiled, memory_events
 from compile_budget.device.layout import Layout
-from compile_budget.device.protocol import Change, Scratch
+from compile_budget.device.meter import is_profiled, memory_events
+from compile_budget.device.protocol import Device, Scratch
 from compile_budget.planning import costs
 
 _MEMBERSHIPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
@@ -27,19 +26,12 @@ _CGROUP_FIGURES = {
 _COLLECTIVES_IN_PLACE = ("all_reduce", "broadcast", "wait_tensor")
 
 
-class Cpu:
+class Cpu(Device):
     rates = costs.CPU
     is_host = True
     is_measured = True
     has_free_zeros = True
-    label = "cpu"
-
-    def __init__(self, place: torch.device) -> None:
-        self.place = place
-        self.rng_state_bytes = torch.get_rng_state().numel()
-
-    def speedup(self, op: str, dtype: torch.dtype) -> float:
-        return 1.0
+    rng_state_bytes = torch.get_rng_state().numel()
 
     def kernel_settings(self) -> tuple[Any, ...]:
         mkldnn: Any = torch.backends.mkldnn
@@ -59,17 +51,8 @@ class Cpu:
         given = arguments.get("input")
         return (given.bytes * ranks,) if isinstance(given, Layout) else None
 
-    def rounded(self, size: int) -> int:
-        return size
-
-    def slack(self, size: int, blocks: int = 1) -> int:
-        return 0
-
-    def pool_bytes(self, forward: Sequence[Change], backward: Sequence[Change]) -> int | None:
-        return None
-
     def free_bytes(self) -> int:
-        return min([psutil.virtual_memory().available, *_room_in_cgroups()])
+        return min([psutil.virtual_memory().available, *_free_in_cgroups()])
 
     def zeros(self, size: int) -> torch.Tensor:
         """All the pages of a private mapping are one page for as long as they are only read."""
@@ -89,20 +72,8 @@ class Cpu:
             function()
         return max(accumulate((event.cpu_memory_usage() for event in events), initial=0))
 
-    def steps_to_settle(self) -> int:
-        return 0
 
-    def synchronize(self) -> None:
-        pass
-
-    def random_state(self) -> torch.Tensor:
-        return torch.get_rng_state()
-
-    def forked_random_state(self) -> AbstractContextManager[None]:
-        return torch.random.fork_rng([])
-
-
-def _room_in_cgroups() -> Iterator[int]:
+def _free_in_cgroups() -> Iterator[int]:
     """Under each limit from this process's own group up. psutil sees only the machine's."""
     for line in _MEMBERSHIPS.read_text().splitlines() if _MEMBERSHIPS.exists() else ():
         _, controller, path = line.split(":", 2)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 
+from compile_budget.compat.patches import REPLAY
 from compile_budget.device import pool
 from compile_budget.device.layout import Layout
-from compile_budget.device.protocol import Change, Scratch
-from compile_budget.device.unmeasured import Unmeasured
+from compile_budget.device.protocol import Change, Device, Scratch
 from compile_budget.planning import costs
 
 # The names of the two factors. cuBLAS's own workspace is allocated once and stays.
@@ -31,7 +30,7 @@ _DEFAULT_POOL = (0, 0)
 _CALLS_BEFORE_REPLAY = 2
 
 
-class Cuda(Unmeasured):
+class Cuda(Device):
     is_measured = True
 
     @property
@@ -102,7 +101,7 @@ class Cuda(Unmeasured):
 
     def peak_bytes(self, function: Callable[[], object]) -> int:
         """A CUDA graph allocates nothing when it is replayed, but it holds its whole pool."""
-        pools, replay = set(), torch.cuda.CUDAGraph.replay
+        pools, replay = set(), REPLAY.current()
 
         def noted(graph: torch.cuda.CUDAGraph) -> None:
             pools.add(graph.pool())
@@ -110,7 +109,7 @@ class Cuda(Unmeasured):
 
         torch.cuda.reset_peak_memory_stats(self.place)
         start = torch.cuda.memory_allocated(self.place)
-        with mock.patch.object(torch.cuda.CUDAGraph, "replay", noted):
+        with REPLAY.replaced_by(noted):
             function()
         held = sum(s["total_size"] for s in self._segments() if s["segment_pool_id"] in pools)
         return int(torch.cuda.max_memory_allocated(self.place) - start + held)

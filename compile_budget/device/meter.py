@@ -1,15 +1,60 @@
-"""Read every device's allocator at marks set during a step."""
+"""The allocators' own reports, read at marks that are set during a step."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 
-from compile_budget.device import HOST, cards
-from compile_budget.device.events import add_mark, is_mark, is_profiled, memory_events
+from compile_budget.errors import UsageError
+
+HOST = torch.device("cpu")
+_MARK = "compile_budget mark"
+
+
+def is_profiled() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
+@contextmanager
+def memory_events() -> Iterator[list[Any]]:
+    """The list is filled, in order, when the block ends.
+
+    This profiler reports the same allocator events as `torch.profiler`, but it belongs to
+    one thread, so it can run beside the user's in another, and it prints nothing.
+    """
+    if is_profiled():
+        raise UsageError("Memory cannot be measured under a profiler. Start the profiler later.")
+    config = ProfilerConfig(
+        ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig()
+    )
+    events: list[Any] = []
+    torch.autograd._enable_profiler_legacy(config)
+    # Otherwise every op is recorded too, those of a compile included.
+    torch.autograd._enable_record_function(False)
+    try:
+        yield events
+    finally:
+        torch.autograd._enable_record_function(True)
+        threads = torch.autograd._disable_profiler_legacy()
+    events += [e for t in threads for e in t if e.kind() == "memory_alloc" or is_mark(e)]
+    if len(threads) > 1 and events:
+        events.sort(key=events[0].cpu_elapsed_us)
+
+
+def add_mark() -> None:
+    torch.autograd._enable_record_function(True)
+    torch.autograd._record_function_with_args_exit(
+        torch.autograd._record_function_with_args_enter(_MARK)
+    )
+    torch.autograd._enable_record_function(False)
+
+
+def is_mark(event: Any) -> bool:
+    return event.kind() == "push" and event.name() == _MARK
 
 
 class Reading(NamedTuple):
@@ -52,3 +97,7 @@ class Meter:
             self.readings[card].append(Reading(peak - start, level - start))
             torch.cuda.reset_peak_memory_stats(card)
         add_mark()
+
+
+def cards() -> list[torch.device]:
+    return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]

@@ -1,14 +1,15 @@
-"""What the backend needs to know of a device."""
+"""What the backend needs to know of a device, and what is assumed of an unknown accelerator."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 
-from compile_budget.planning.costs import Rates
+from compile_budget.errors import UsageError
+from compile_budget.planning import costs
 
 
 class Change(NamedTuple):
@@ -23,54 +24,76 @@ class Scratch(NamedTuple):
     blocks: int  # how many requests they are made in, where the allocator may enlarge each
 
 
-class Device(Protocol):
-    place: torch.device
-    rates: Rates
+class Device:
+    rates = costs.ACCELERATOR
     # The host's generated code is C++, and running out of its memory ends the process.
-    is_host: bool
+    is_host = False
     # Whether its allocator can be watched, and so whether kernels can be tried on it.
-    is_measured: bool
-    has_free_zeros: bool  # which take no memory until they are written
-    rng_state_bytes: int  # of this device's memory, for a saved generator state
+    is_measured = False
+    has_free_zeros = False  # which take no memory until they are written
+    rng_state_bytes = 0  # of this device's memory, for a saved generator state
+
+    def __init__(self, place: torch.device) -> None:
+        self.place = place
 
     @property
-    def label(self) -> str: ...
+    def label(self) -> str:
+        return self.place.type
 
     def speedup(self, op: str, dtype: torch.dtype) -> float:
         """Of a library kernel's arithmetic in this dtype, over `rates.flops`."""
+        return 1.0 if self.is_host else costs.SPEEDUP_BY_ITEMSIZE.get(dtype.itemsize, 1.0)
 
     def kernel_settings(self) -> tuple[Any, ...]:
         """The flags that choose among a library's kernels, and so set their scratch memory."""
+        return ()
 
     def scratch_by_formula(self, op: Any, arguments: Mapping[str, Any]) -> Sequence[int] | None:
         """The blocks that a kernel takes while it runs, or None if it must be tried."""
+        return None
 
     def rounded(self, size: int) -> int:
         """The least that the allocator hands out for a request."""
+        return size
 
     def slack(self, size: int, blocks: int = 1) -> int:
         """How much more it may hand out for requests of this total, by what it has cached."""
+        return 0
 
     def pool_bytes(self, forward: Sequence[Change], backward: Sequence[Change]) -> int | None:
         """What a step holds for good if it is captured for replay, or None if none can be."""
+        return None
 
-    def free_bytes(self) -> int: ...
+    def free_bytes(self) -> int:
+        return 0
 
     def zeros(self, size: int) -> torch.Tensor:
         """Bytes for a kernel to read."""
+        return torch.zeros(size, dtype=torch.uint8, device=self.place)
 
     def taken_by(self, kernel: Callable[[], object]) -> Scratch:
         """At least what a call has allocated at once. It leaves the user's statistics alone."""
+        return Scratch(self.peak_bytes(kernel), 0)
 
     def peak_bytes(self, function: Callable[[], object]) -> int:
         """The most allocated at once, above the level at the start. It may reset statistics."""
+        raise UsageError(f"Cannot measure memory on {self.place}. Use a CPU or CUDA.")
 
     def steps_to_settle(self) -> int:
         """How many more steps compiled code may need before it allocates as it always will."""
+        return 0
 
-    def synchronize(self) -> None: ...
+    def synchronize(self) -> None:
+        torch.get_device_module(self.place).synchronize()
 
     def random_state(self) -> torch.Tensor:
         """Of every generator that its ops may draw from."""
+        own = (
+            [] if self.is_host else [torch.get_device_module(self.place).get_rng_state(self.place)]
+        )
+        return torch.cat([torch.get_rng_state(), *own])
 
-    def forked_random_state(self) -> AbstractContextManager[None]: ...
+    def forked_random_state(self) -> AbstractContextManager[None]:
+        if self.is_host:
+            return torch.random.fork_rng([])
+        return torch.random.fork_rng([self.place], device_type=self.place.type)

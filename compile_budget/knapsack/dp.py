@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from compile_budget.config.options import HIRSCHBERG
 from compile_budget.errors import UsageError
 from compile_budget.knapsack.items import Items
-from compile_budget.solvers import HIRSCHBERG
 
 MOST_CELLS = 1 << 30  # one byte each
 

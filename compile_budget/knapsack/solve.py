@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from compile_budget.config.options import HIRSCHBERG, OWN_KNAPSACKS, canonical_solver
 from compile_budget.knapsack.dp import dp
 from compile_budget.knapsack.greedy import greedy
 from compile_budget.knapsack.hirschberg import hirschberg
 from compile_budget.knapsack.ilp import ilp
 from compile_budget.knapsack.items import Items, checked
-from compile_budget.solvers import HIRSCHBERG, OWN_KNAPSACKS, canonical_solver
 
 MOST_COLUMNS = 1 << 20
 

@@ -7,17 +7,18 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
+from compile_budget.config.options import SOLVERS
+from compile_budget.log import Row
 from compile_budget.log.plans import graph_plans, newest_first, step_plans
 from compile_budget.log.queries import short_name
 from compile_budget.log.reader import Log
-from compile_budget.log.schema import BASELINES, PLAIN, Row
+from compile_budget.log.schema import BASELINES, PLAIN
 from compile_budget.log.settings import (
     Setting,
     measured_setting,
     predicted_plain,
     predicted_setting,
 )
-from compile_budget.solvers import SOLVERS
 from compile_budget.units import format_bytes
 
 SOLVER_ORDER = (PLAIN, *(name for name in BASELINES if name != PLAIN), *SOLVERS)

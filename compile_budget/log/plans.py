@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from compile_budget.log.schema import Row
+from compile_budget.log import Row
 
 _STEP_MISSES = "The whole step does not fit its limit."
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from compile_budget.solvers import HIRSCHBERG
+from compile_budget.config.options import HIRSCHBERG
 from compile_budget.units import format_bytes
 
 

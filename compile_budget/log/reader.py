@@ -15,11 +15,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from compile_budget.log.schema import SCHEMAS, VERSION, VERSION_KEY, Row
+from compile_budget.log import Row
+from compile_budget.log.schema import SCHEMAS, VERSION, VERSION_KEY
 
 T = TypeVar("T")
 SUMMARY_TABLES = ("graphs", "steps", "measurements")
-DETAIL_TABLES = ("decisions", "timelines", "peaks", "knapsacks")
+DETAIL_TABLES = ("decisions", "timelines", "peaks", "knapsacks", "rewrites")
 _NEVER_NULL = {
     "graphs": ("run_id", "graph_id", "created", "model", "solver"),
     "steps": ("run_id", "created", "model", "solver"),

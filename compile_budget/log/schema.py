@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import pyarrow as pa
 
 VERSION = 1
 VERSION_KEY = b"compile_budget_schema_version"
-Row = dict[str, Any]
 # The values of `measurements.solver` that are not solvers of ours.
 EAGER, PLAIN, CHECKPOINT = BASELINES = ("eager", "torch.compile", "checkpoint")
 
@@ -97,6 +94,7 @@ _COLUMNS = {
     },
     "peaks": _GRAPH | {"node": _TEXT, "module": _TEXT, "kind": _TEXT, "bytes": _INT},
     "knapsacks": _GRAPH | {"node": _TEXT, "weight": _INT, "value": _FLOAT, "chosen": _BOOL},
+    "rewrites": _GRAPH | {"rewrite": _TEXT, "places": _INT, "reason": _TEXT},
     "measurements": {"run_id": _TEXT}
     | _SETUP
     | {

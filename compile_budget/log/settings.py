@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from datetime import datetime
 
+from compile_budget.log import Row
 from compile_budget.log.plans import is_planned, predicted_time_ratio
 from compile_budget.log.queries import setting_label, short_name
-from compile_budget.log.schema import PLAIN, Row
+from compile_budget.log.schema import PLAIN
 
 _FAILED_CHECKS = {"mismatch": "wrong gradients", "inconclusive": "unproven gradients"}
 

@@ -214,8 +214,8 @@ class Evictor:
     def _fits(self, value: int, start: int, until: int) -> bool:
         if self.graph.policies[value] is Policy.RECOMPUTE_ONCE:
             return True
-        stretch = self.memory[start : self.schedule.time_first_slot[until] + 1]
-        return bool(stretch.max() + self.graph.sizes[value] <= self.target)
+        span = self.memory[start : self.schedule.time_first_slot[until] + 1]
+        return bool(span.max() + self.graph.sizes[value] <= self.target)
 
     def _backfires(self, move: Move) -> bool:
         """Whether remaking the value would itself set a new peak."""

@@ -20,8 +20,8 @@ class Footprint(NamedTuple):
     forward: int
     backward: int
 
-    def within(self, room: Footprint) -> bool:
-        return all(used <= allowed for used, allowed in zip(self, room, strict=True))
+    def within(self, bounds: Footprint) -> bool:
+        return all(used <= allowed for used, allowed in zip(self, bounds, strict=True))
 
 
 def incoming_bytes(plan: Plan) -> int:

@@ -41,9 +41,9 @@ def refilled(plan: Plan, limit: int) -> Drops | None:
         end = schedule.born_slot[pairs[0][1]]
         size = sum(graph.sizes[schedule.copy_value[copy]] for _, copy in pairs)
         # From the last read on: a value that is held cannot be overwritten in place there.
-        stretch = memory[end - length : end]
-        if stretch.max(initial=0) + size <= limit:
-            stretch += size
+        span = memory[end - length : end]
+        if span.max(initial=0) + size <= limit:
+            span += size
             held += [earlier for earlier, _ in pairs]
     if not held:
         return None

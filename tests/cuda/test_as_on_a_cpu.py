@@ -1,4 +1,4 @@
 """The tests that take a device, collected again with this folder's."""
 
-from test_never_worse import *  # noqa: F403
-from test_trials import *  # noqa: F403
+from pipeline.test_never_worse import *  # noqa: F403
+from scratch.test_trials import *  # noqa: F403

@@ -7,8 +7,8 @@ from support import THOROUGH, budgeted, last_graph, warnings_in
 from benchmarks import real_size
 from benchmarks.breadth import PRECISIONS, SHARE, figures_of, peaks
 from benchmarks.cuda_models import KINDS
-from compile_budget.bench.models import BUILTINS
-from compile_budget.bench.workloads import Sizing, find
+from compile_budget.tools.bench.models import BUILTINS
+from compile_budget.tools.bench.workloads import Sizing, find
 from compile_budget.units import GIB
 
 

@@ -1,0 +1,1 @@
+"""Stage 1: what Dynamo and AOTAutograd traced. Next: `passes`."""

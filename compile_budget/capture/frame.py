@@ -1,0 +1,146 @@
+"""What Dynamo knows about a graph but does not pass to a backend."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch._dynamo.eval_frame import OptimizedModule
+from torch._dynamo.symbolic_convert import tls
+
+from compile_budget.capture.signature import (
+    batch_inputs,
+    batch_sizes,
+    is_state,
+    signature_of,
+    source_of,
+)
+from compile_budget.compat.dynamo import compile_call, frames
+from compile_budget.ir.provenance import ModuleNames, dotted
+from compile_budget.ir.sizes import concrete
+from compile_budget.planning.quotas import Signature
+
+
+@dataclass(frozen=True)
+class Capture:
+    """What is being compiled."""
+
+    name: str
+    step_name: str  # of the outermost model
+    names: ModuleNames
+    modules: list[str] | None  # every module of the model, if there is a model
+    # The inputs that are buffers, if more of the forward runs after this graph and may update them.
+    exposed_buffers: Sequence[int]
+    signature: Signature
+    owners: Sequence[object]  # what outlives a recompile: the running models, outermost first
+    is_part: bool  # other code of the same step holds activations too
+    batch: Sequence[torch.Tensor]  # the traced inputs that are not parameters or buffers
+    sizes: Mapping[int, Sequence[Any]]  # the batch's, as traced, by the position of the input
+    declared_sizes: Sequence[tuple[torch.SymInt, int]]  # from mark_dynamic(max=...)
+
+    @property
+    def shapes(self) -> str:
+        return ", ".join("x".join(str(concrete(size)) for size in x.shape) for x in self.batch)
+
+
+def _calls() -> list[nn.Module]:
+    """The modules whose call is running, innermost first."""
+    code = nn.Module._wrapped_call_impl.__code__
+    return [frame.f_locals["self"] for frame in frames() if frame.f_code is code]
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return isinstance(module, OptimizedModule) or module._compiled_call_impl is not None
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    return module._orig_mod if isinstance(module, OptimizedModule) else module
+
+
+def _traced_module() -> nn.Module | None:
+    variables = getattr(getattr(tls, "current_tx", None), "f_locals", {})
+    # Dynamo's wrapper for torch.nn's own modules calls them `fn`, and a decorator gets `args`.
+    positional = variables.get("args")
+    first = positional[0] if isinstance(positional, tuple) and positional else None
+    candidates = (variables.get("self"), variables.get("fn"), first)
+    return next((value for value in candidates if isinstance(value, nn.Module)), None)
+
+
+def running_models() -> list[nn.Module]:
+    """The outermost first."""
+    models = (*map(_unwrapped, reversed(_calls())), _traced_module())
+    return list({id(model): model for model in models if model is not None}.values())
+
+
+def models_in_graph() -> list[nn.Module]:
+    """The running models, and then those that the traced code reached, such as from a lambda."""
+    tracer = getattr(tls, "current_tx", None)
+    seen = tracer.output.side_effects.keepalive if tracer else ()
+    running = running_models()
+    models = [*running, *(_unwrapped(x) for x in seen if issubclass(type(x), nn.Module))]
+    inner = {id(child) for model in models for child in model.children()}
+    roots = (model for model in models if id(model) not in inner)
+    return list({id(model): model for model in (*running, *roots)}.values())
+
+
+def capture_of(module: fx.GraphModule, inputs: Sequence[Any]) -> Capture:
+    tracer, traced = getattr(tls, "current_tx", None), _traced_module()
+    model = next(map(_unwrapped, filter(is_compiled, _calls())), traced)
+    modules = {} if model is None else dict(model.named_modules())
+    by_id = {str(id(child)): path for path, child in modules.items()}
+    owner_by_id = {
+        id(tensor): path
+        for path, child in reversed(modules.items())
+        for tensor in (*child.parameters(recurse=False), *child.buffers(recurse=False))
+    }
+    sources = list(map(source_of, module.graph.find_nodes(op="placeholder")))
+    owners = [
+        owner_by_id.get(id(value), dotted(source).rpartition(".")[0] if is_state(source) else "")
+        for value, source in zip(inputs, sources, strict=False)
+    ]
+    ends_in_break = getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False)
+    exposed = [
+        index
+        for index, source in enumerate(sources if ends_in_break or traced is not model else ())
+        if "._buffers[" in source
+    ]
+    models = running_models()
+    has_history = any(isinstance(x, torch.Tensor) and x.grad_fn is not None for x in inputs)
+    is_inside = model is not None and _trainable(models[0]) > _trainable(model)
+    return Capture(
+        name=_name(model, tracer),
+        step_name=_name(models[0] if models else None, tracer),
+        names=ModuleNames(by_id, by_id.get(str(id(traced)), ""), owners),
+        modules=None if model is None else list(modules),
+        exposed_buffers=exposed,
+        signature=signature_of(module, owners),
+        owners=[owner for owner in (*models, compile_call()) if owner is not None],
+        is_part=ends_in_break or has_history or is_inside,
+        batch=[*batch_inputs(module).values()],
+        sizes=batch_sizes(module),
+        declared_sizes=list(_declared_sizes(tracer)),
+    )
+
+
+def _name(model: nn.Module | None, tracer: Any) -> str:
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        model = _unwrapped(model.module)
+    if model is not None:
+        return type(model).__name__
+    return tracer.f_code.co_name if tracer else "graph"
+
+
+def _trainable(model: nn.Module) -> int:
+    return sum(parameter.requires_grad for parameter in model.parameters())
+
+
+def _declared_sizes(tracer: Any) -> Iterator[tuple[torch.SymInt, int]]:
+    """A symbol's own range will not do: guards narrow it too, to sizes that no batch has."""
+    for tracked in tracer.output.tracked_fakes if tracer else ():
+        for dimension, rule in enumerate(getattr(tracked.symbolic_context, "constraint_sizes", ())):
+            size, bounds = tracked.fake.shape[dimension], getattr(rule, "vr", None)
+            if isinstance(size, torch.SymInt) and bounds is not None and bounds.upper.is_Integer:
+                yield size, int(bounds.upper)

@@ -1,0 +1,1 @@
+"""Stage 6: compile the two, holding Inductor to the plan. Next: `verify`."""

@@ -1,0 +1,241 @@
+"""Run AOTAutograd with our partitioner, under Inductor or with no code generation."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import aot_eager, boxed_nop
+from torch._functorch import config as aot_config
+from torch._higher_order_ops.invoke_subgraph import invoke_subgraph
+from torch._inductor import config as inductor_config
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.cpp_builder import get_cpp_compiler
+from torch._inductor.custom_graph_pass import CustomPartitionerFn
+from torch._inductor.exc import InvalidCxxCompiler
+from torch._inductor.output_code import CompiledFxGraph
+from torch._inductor.utils import get_donated_idxs
+from torch._inductor.virtualized import V
+
+from compile_budget.capture.joint import Modules
+from compile_budget.codegen.lowerings import FENCED_SETTINGS, fenced_choices
+from compile_budget.codegen.padding import timed_within
+from compile_budget.compat.autograd import keep_saved_tensors_intact
+from compile_budget.compat.patches import unsupported
+from compile_budget.config.options import LARGEST_LIMIT, Options
+from compile_budget.emit.writer import Partition
+from compile_budget.errors import UsageError
+from compile_budget.ir.ops import FENCE
+from compile_budget.ir.sizes import device_of
+from compile_budget.partition.choice import Request
+from compile_budget.scratch.workspace import MOST_FOR_TRIALS
+
+Compiled = Callable[..., Any]
+# Quota of Inductor's cache key. Raise it whenever fences come to mean something else.
+_FENCES_VERSION = "compile_budget fences 4"
+_WITHOUT_REUSE = FENCED_SETTINGS | {"inplace_buffers": False}
+
+
+def inductor_option_names() -> frozenset[str]:
+    return frozenset(inductor_config._config)
+
+
+def torch_budget() -> float:
+    return float(aot_config.activation_memory_budget)
+
+
+class Half(NamedTuple):
+    """A compiled forward or backward."""
+
+    graph: fx.Graph
+    compiled: Any
+    is_replayed: bool = False  # as a CUDA graph
+    # If it may write over saved tensors, the positions of those that it does.
+    overwritten: Sequence[int] | None = None
+
+
+class Code(NamedTuple):
+    compiled: Compiled
+    # Both are empty if the code came from AOTAutograd's cache.
+    partitions: Sequence[Partition]  # one more for each nested region
+    halves: Sequence[Half]
+
+
+def compile_graph(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    request: Request,
+    partitioner: Callable[..., Partition],
+) -> Code:
+    run = _Run(partitioner)
+    compile_with = run.inductor if request.options.compiler == "inductor" else run.eager
+    # The backward is compiled now and not on first use, so that its memory can be counted.
+    with aot_config.patch(force_non_lazy_backward_lowering=True):
+        code = Code(compile_with(module, inputs, request), run.partitions, run.halves)
+    # The compiled function holds on to the run, and must not keep the whole trace alive.
+    vars(run).clear()
+    if len(code.halves) > 1 and not code.partitions:
+        raise unsupported("a call of the partitioner that it is given")
+    return code
+
+
+def stock_backend(budget: float, compiler: str) -> Callable[..., Compiled]:
+    """Unmodified PyTorch under its own `activation_memory_budget`."""
+
+    def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        with aot_config.patch(activation_memory_budget=budget):
+            return (compile_fx if compiler == "inductor" else aot_eager)(module, inputs)
+
+    return backend
+
+
+def _settings(options: Options) -> dict[str, Any]:
+    """The user's Inductor options, checked the way plain `torch.compile` checks them."""
+    try:
+        settings = torch._TorchCompileInductorWrapper(
+            options.mode, dict(options.inductor), None
+        ).config
+    except RuntimeError as error:
+        raise UsageError(f"Inductor refuses these options: {error}") from error
+    if settings.get("custom_partitioner_fn") or inductor_config.custom_partitioner_fn:
+        raise UsageError("This backend is itself a partitioner. Unset custom_partitioner_fn.")
+    for key, value in FENCED_SETTINGS.items():
+        if settings.get(key, value) != value and not options.is_unbudgeted:
+            raise UsageError(f"{key}={settings[key]} would undo the memory plan. Remove it.")
+    return dict(settings)
+
+
+def require_cpp_compiler() -> None:
+    try:
+        get_cpp_compiler()
+    except InvalidCxxCompiler as error:
+        raise UsageError(
+            "Inductor needs a C++ compiler on a CPU and found none. Install g++ or set CXX, "
+            'or skip code generation with the option compiler="eager" (--compiler eager).'
+        ) from error
+
+
+class _Hook(CustomPartitionerFn):
+    def __init__(self, run: _Run | None = None) -> None:
+        self._run = run
+
+    def __call__(self, gm: fx.GraphModule, joint_inputs: Any, **kwargs: Any) -> Modules:
+        assert self._run is not None
+        return self._run.partition(gm, joint_inputs, **kwargs)
+
+    def uuid(self) -> str:
+        return _FENCES_VERSION
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Inductor copies and pickles its settings. The graphs it keys on hold the whole plan."""
+        return _Hook, ()
+
+
+class _Run:
+    """Collects what AOTAutograd's callbacks make."""
+
+    def __init__(self, partitioner: Callable[..., Partition]) -> None:
+        self._partitioner = partitioner
+        self.partitions: list[Partition] = []
+        self.halves: list[Half] = []
+
+    def partition(self, *args: Any, **kwargs: Any) -> Modules:
+        self.partitions.append(self._partitioner(*args, **kwargs))
+        return self.partitions[-1].modules
+
+    def eager(self, module: fx.GraphModule, inputs: Sequence[Any], _: Request) -> Compiled:
+        backend = aot_autograd(
+            fw_compiler=self._interpreted,
+            partition_fn=self.partition,
+            keep_inference_input_mutations=True,
+        )
+        with aot_config.patch(enable_autograd_cache=False):
+            return backend(module, inputs)
+
+    def _interpreted(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        keep_saved_tensors_intact()
+        # Some kernels give other strides than they were traced with, and a view would then fail.
+        for view in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
+            for node in module.graph.find_nodes(op="call_function", target=view):
+                node.target = torch.ops.aten.reshape.default
+        self.halves.append(Half(module.graph, boxed_nop(module, inputs)))
+        return self.halves[-1].compiled
+
+    def inductor(self, module: fx.GraphModule, inputs: Sequence[Any], request: Request) -> Any:
+        options = request.options
+        settings = _settings(options) | {"custom_partitioner_fn": _Hook(self)}
+        if device_of(inputs).is_host:
+            with inductor_config.patch(settings):
+                require_cpp_compiler()
+        allowance = LARGEST_LIMIT if options.is_unbudgeted else MOST_FOR_TRIALS
+        if options.peak_memory and not (request.quota or request.is_lean):
+            allowance = options.peak_memory
+        with timed_within(allowance):
+            return compile_fx(module, inputs, self._compile_and_note, settings)
+
+    def _compile_and_note(
+        self, module: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any
+    ) -> Any:
+        twin = None
+        if inductor_config.cpp_wrapper or inductor_config.fx_wrapper:
+            # Only a Python wrapper can be counted. It allocates what the others do.
+            in_python = {"cpp_wrapper": False, "fx_wrapper": False}
+            with inductor_config.patch(in_python):
+                copied = fx.GraphModule(module, copy.deepcopy(module.graph))
+                twin = self._compile_half(copied, inputs, **kwargs | in_python)
+        compiled = self._compile_half(module, inputs, **kwargs)
+        self.halves.append(_half_of(module.graph, twin or compiled, kwargs))
+        return compiled
+
+    def _compile_half(self, module: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
+        # Around a nested region, Inductor's reuse of memory gives wrong gradients, budget or not.
+        nested = module.graph.find_nodes(op="call_function", target=invoke_subgraph)
+        if nested:
+            keep_saved_tensors_intact()
+        with inductor_config.patch(_WITHOUT_REUSE if nested else {}):
+            return self._lower(module, inputs, **kwargs)
+
+    def _lower(self, module: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
+        is_fenced = bool(module.graph.find_nodes(op="call_function", target=FENCE))
+        if is_fenced or not any(each.choice and each.choice.is_plain for each in self.partitions):
+            keep_saved_tensors_intact()
+        if not is_fenced:
+            with _keyed_by_donations() if kwargs.get("is_backward") else nullcontext():
+                return compile_fx_inner(module, inputs, **kwargs)
+
+        if not kwargs.get("is_backward"):
+            _save_inputs_as_they_are(module.graph)
+        with inductor_config.patch(FENCED_SETTINGS), V.set_choices_handler(fenced_choices()):
+            return compile_fx_inner(module, inputs, **kwargs)
+
+
+def _keyed_by_donations() -> Any:
+    """Inductor's own key leaves them out, so its cache may give code that writes over others."""
+    config: Any = torch.compiler.config
+    return config.patch(cache_key_tag=f"{config.cache_key_tag} donates {get_donated_idxs() or []}")
+
+
+def _half_of(graph: fx.Graph, compiled: Any, arguments: Mapping[str, Any]) -> Half:
+    overwritten = None
+    is_generated = isinstance(compiled, CompiledFxGraph)  # Not if the graph has no ops.
+    if is_generated and arguments.get("is_backward") and (donated := get_donated_idxs()):
+        names = [node.name for node in graph.nodes if node.op == "placeholder"]
+        # The code gives an input a second name to reuse its memory.
+        reused = set(re.findall(r"= (?:reinterpret_tensor\()?(\w+)", compiled.source_code))
+        overwritten = [position for position in donated if names[position] in reused]
+    return Half(graph, compiled, is_generated and bool(arguments.get("cudagraphs")), overwritten)
+
+
+def _save_inputs_as_they_are(graph: fx.Graph) -> None:
+    """Otherwise Inductor saves a channels-last copy of every convolution's weight."""
+    output = graph.output_node()
+    results: Any = output.args[0]
+    inputs = [i for i, node in enumerate(results) if getattr(node, "op", None) == "placeholder"]
+    visible = output.meta.get("user_visible_output_idxs", [])
+    output.meta["user_visible_output_idxs"] = sorted({*visible, *inputs})

@@ -1,0 +1,71 @@
+"""Every name of torch that we replace or rest on, and every difference between its versions.
+
+The names are checked on import, so that a gap has a clear error.
+"""
+
+from __future__ import annotations
+
+import inspect
+import pkgutil
+from importlib import import_module
+
+from compile_budget.compat.patches import PATCHES, unsupported
+
+_NEEDED = {
+    "torch._functorch.partitioners": (
+        "MinCutOptions",
+        "_extract_fwd_bwd_modules",
+        "functionalize_rng_ops",
+        "min_cut_rematerialization_partition",
+        "raise_getitems",
+        "reordering_to_mimic_autograd_engine",
+        "solve_min_cut",
+        "thread_graphsafe_rng_from_hops",
+    ),
+    "torch._functorch._activation_checkpointing.knapsack": (
+        "dp_knapsack",
+        "dp_knapsack_sliding_hirschberg",
+        "greedy_knapsack",
+        "ilp_knapsack",
+    ),
+    "torch._functorch._aot_autograd.descriptors": (
+        "ForwardTokenAOTOutput",
+        "InputMutationAOTOutput",
+        "PlainAOTOutput",
+    ),
+    "torch._functorch.config": ("enable_autograd_cache", "force_non_lazy_backward_lowering"),
+    "torch._dynamo.backends.common": ("aot_autograd",),
+    "torch._dynamo.backends.debugging": ("boxed_nop",),
+    "torch._higher_order_ops.triton_kernel_wrap": ("kernel_side_table",),
+    "torch._inductor.choices": ("InductorChoices",),
+    "torch._inductor.compile_fx": ("compile_fx", "compile_fx_inner"),
+    "torch._inductor.custom_graph_pass": ("CustomPartitionerFn",),
+    "torch._inductor.lowering": ("fallback_handler", "fallbacks", "lowerings"),
+    "torch._inductor.output_code": ("CompiledFxGraph",),
+    "torch._inductor.utils": ("clone_preserve_strides", "get_donated_idxs"),
+    "torch._inductor.pattern_matcher": ("stable_topological_sort",),
+    "torch.autograd": ("_disable_profiler_legacy", "_enable_profiler_legacy"),
+}
+# Attributes of single objects, by the module that sets them. We read some with a default.
+_ATTRIBUTES = {
+    "torch._dynamo.output_graph": ("_dynamo_source", "compile_subgraph_reason", "tracked_fakes"),
+    "torch._dynamo.symbolic_convert": ("current_tx", "f_locals"),
+    "torch.fx.experimental.symbolic_shapes": ("constraint_sizes",),
+    "torch._functorch._aot_autograd.runtime_wrappers": ("_backward_impl", "bw_donated_idxs"),
+}
+
+
+def require_supported_torch() -> None:
+    pairs = [(module, name) for module, names in _NEEDED.items() for name in names]
+    for owner, name in (*pairs, *PATCHES):
+        try:
+            pkgutil.resolve_name(f"{owner}:{name}" if owner in _NEEDED else f"{owner}.{name}")
+        except (ImportError, AttributeError) as error:
+            raise unsupported(f"{owner}.{name}") from error
+    for module, names in _ATTRIBUTES.items():
+        source = inspect.getsource(import_module(module))
+        if missing := [name for name in names if f".{name}" not in source]:
+            raise unsupported(f"{missing[0]} in {module}")
+
+
+require_supported_torch()

@@ -1,0 +1,112 @@
+"""Dynamo's state and caches, where its interface for backends falls short."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import fx
+from torch._guards import TracingContext
+
+from compile_budget.compat.patches import INDUCTOR_BACKEND
+from compile_budget.errors import UsageError
+
+Resolved = TypeVar("Resolved")
+# It gets the graph, its inputs and the Inductor settings given to `torch.compile`.
+StandIn = Callable[[fx.GraphModule, Sequence[Any], Mapping[str, Any]], Any]
+_Wrapper: Any = torch._TorchCompileInductorWrapper
+_inductor = INDUCTOR_BACKEND.current()
+_WRAPPERS = (torch._TorchCompileWrapper, torch._TorchCompileInductorWrapper)
+
+
+def frames() -> Iterator[FrameType]:
+    """The running calls, innermost first."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def compile_call() -> Any:
+    """The object that stands for the `torch.compile` call being served, or None."""
+    callers = (
+        frame.f_locals.get("self") for frame in frames() if frame.f_code.co_name == "__call__"
+    )
+    return next((caller for caller in callers if isinstance(caller, _WRAPPERS)), None)
+
+
+def is_compiling() -> bool:
+    """DDP runs each bucket's graph on fake tensors while it compiles the next."""
+    return TracingContext.try_get() is not None
+
+
+def is_dynamos_signal(error: Exception) -> bool:
+    """Dynamo steers itself with exceptions, which must reach it untouched."""
+    return isinstance(error, (torch._dynamo.exc.RestartAnalysis, torch._dynamo.exc.SkipFrame))
+
+
+class _Settled(dict[str, Any], Generic[Resolved]):
+    """A compile's keyword arguments, compared by the settings that they stood for."""
+
+    def __init__(
+        self, arguments: Mapping[str, Any], resolve: Callable[[Mapping[str, Any]], Resolved]
+    ) -> None:
+        super().__init__(arguments)
+        self.resolve, self.settings = resolve, resolve(arguments)
+
+    def __eq__(self, other: Any) -> bool:
+        if isinstance(other, _Settled):
+            return bool(self.settings == other.settings)
+        try:
+            return self.settings == self.resolve(other)
+        except UsageError:
+            return False  # Dynamo then calls the backend, which reports it.
+
+
+def settled(
+    arguments: Mapping[str, Any], resolve: Callable[[Mapping[str, Any]], Resolved]
+) -> Resolved:
+    """Fix a compiled model's settings when it first compiles.
+
+    Dynamo reuses code when two `torch.compile` calls have equal arguments. A dict, variable or
+    file that was edited in between, or a changed global budget, would then be ignored.
+    """
+    wrapper = compile_call()
+    if not isinstance(wrapper, torch._TorchCompileWrapper) or dict(wrapper.kwargs) != arguments:
+        return resolve(arguments)
+    if not isinstance(wrapper.kwargs, _Settled):
+        wrapper.kwargs = _Settled(arguments, resolve)
+    return wrapper.kwargs.settings
+
+
+@contextmanager
+def many_variants() -> Iterator[None]:
+    """Let a sweep compile one model many ways. By default the ninth runs uncompiled."""
+    torch._dynamo.reset()
+    with torch._dynamo.config.patch(
+        recompile_limit=4096,
+        accumulated_recompile_limit=4096,
+        fail_on_recompile_limit_hit=True,
+        suppress_errors=False,
+        # Otherwise bookkeeping in a block's forward breaks the checkpointed baseline's graph.
+        skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+    ):
+        yield
+
+
+def replace_inductor(stand_in: StandIn | None) -> None:
+    """None puts Inductor back. Code that was compiled before is dropped either way."""
+
+    # Named like the method that it replaces, which is how `compile_call` finds it on the stack.
+    def __call__(self: Any, module: fx.GraphModule, inputs: Sequence[Any], **extra: Any) -> Any:
+        # A subclass compiles ahead of time, for inference.
+        if stand_in is None or type(self) is not _Wrapper:
+            return _inductor(self, module, inputs, **extra)
+        return stand_in(module, inputs, self.config | (extra.get("config_patches") or {}))
+
+    _Wrapper.__call__ = _inductor if stand_in is None else __call__
+    torch._dynamo.reset()

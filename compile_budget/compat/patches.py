@@ -1,0 +1,59 @@
+"""Where the supported versions of torch differ, and each name that we replace."""
+
+from __future__ import annotations
+
+import pkgutil
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+
+from compile_budget.errors import UnsupportedTorchError
+
+_RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
+# Before 2.13, autograd holds the incoming gradients until the backward returns.
+FREES_TANGENTS = _RELEASE >= (2, 13)
+# Before 2.13, Inductor hands a convolution's backward mixed layouts, which it copies unseen.
+MAY_CHANGE_LAYOUTS = _RELEASE >= (2, 13)
+# From 2.12 on, opaque objects travel to the backward in a list of their own.
+SAVES_OPAQUE_APART = _RELEASE >= (2, 12)
+
+
+def unsupported(what: str) -> UnsupportedTorchError:
+    return UnsupportedTorchError(
+        f"compile_budget needs {what}, which torch {torch.__version__} lacks. "
+        "Install torch 2.11 to 2.14."
+    )
+
+
+class Patch(NamedTuple):
+    owner: str
+    name: str
+
+    def current(self) -> Any:
+        return pkgutil.resolve_name(f"{self.owner}.{self.name}")
+
+    def replaced_by(self, stand_in: Any) -> AbstractContextManager[Any]:
+        return mock.patch.object(pkgutil.resolve_name(self.owner), self.name, stand_in)
+
+    def never_called(self) -> UnsupportedTorchError:
+        return unsupported(f"a call of {self.owner}.{self.name}")
+
+
+# All of 2.11 to 2.14 need each of these. Its comment says what would retire it.
+# An entry point for the partitioner's steps before it chooses what to save.
+CHOOSE_SAVED = Patch("torch._functorch.partitioners", "choose_saved_values_set")
+# A search for repeated ops that goes by their tags.
+RANDOM_OPS = Patch("torch._functorch.compile_utils", "rand_ops")
+# A partitioner whose minimum cut is as fast as SciPy's.
+MINIMUM_CUT = Patch("networkx", "minimum_cut")
+# A way for a backend to add to AOTAutograd's key, and to store notes with the entry.
+CACHE_KEY = Patch("torch._functorch._aot_autograd.autograd_cache", "autograd_cache_key")
+# A limit on the memory that Inductor takes to time a padded matmul.
+SHOULD_PAD = Patch("torch._inductor.fx_passes.pad_mm", "should_pad")
+# A list of the memory pools that CUDA graphs are using.
+REPLAY = Patch("torch.cuda.CUDAGraph", "replay")
+# Overrides of Inductor's config that hold in every thread.
+INDUCTOR_BACKEND = Patch("torch._TorchCompileInductorWrapper", "__call__")
+PATCHES = (CHOOSE_SAVED, RANDOM_OPS, MINIMUM_CUT, CACHE_KEY, SHOULD_PAD, REPLAY, INDUCTOR_BACKEND)

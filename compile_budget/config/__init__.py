@@ -1,0 +1,1 @@
+"""Options, and the places that they come from. No torch."""

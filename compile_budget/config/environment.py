@@ -1,0 +1,46 @@
+"""Options from `COMPILE_BUDGET_<OPTION>` variables."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Any
+
+from compile_budget.config.options import LIMITS, NAMES, checked, nearest_name, number_or_text
+from compile_budget.errors import UsageError
+
+PREFIX = "COMPILE_BUDGET_"
+_VARIABLES = {PREFIX + name.upper(): name for name in NAMES}
+
+
+def from_environment() -> dict[str, Any]:
+    """An empty variable counts as unset."""
+    given = {}
+    for variable, text in sorted(os.environ.items()):
+        if not (variable.startswith(PREFIX) and text.strip()):
+            continue
+        if variable not in _VARIABLES:
+            raise UsageError(_unknown(variable))
+        name = _VARIABLES[variable]
+        try:
+            given[name] = checked(name, _value(name, text.strip()))
+        except UsageError as error:
+            raise UsageError(f"The variable {variable} is not valid: {error}") from error
+    if all(name in given for name in LIMITS):
+        both = " and ".join(PREFIX + name.upper() for name in LIMITS)
+        raise UsageError(f"The variables {both} exclude each other. Unset one.")
+    return given
+
+
+def _value(name: str, text: str) -> Any:
+    if name == "activation_memory_budget":
+        return number_or_text(text)
+    if name in ("save", "recompute"):
+        return re.split(r"\s*,\s*", text)
+    return None if name == "log_dir" and text.lower() == "none" else text
+
+
+def _unknown(variable: str) -> str:
+    nearest = nearest_name(variable.removeprefix(PREFIX).lower(), NAMES)
+    hint = f" Did you mean {PREFIX}{nearest.upper()}?" if nearest else ""
+    return f"Unknown variable {variable}.{hint} Valid ones: {', '.join(_VARIABLES)}."

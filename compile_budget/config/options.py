@@ -1,0 +1,196 @@
+"""The options, their defaults and what is valid."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import numbers
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from compile_budget.errors import UsageError
+from compile_budget.units import parse_bytes
+
+DEFAULT_BUDGET = 0.5
+DEFAULT_LOG_DIR = "compile_budget_logs"
+COMPILERS = ("inductor", "eager")
+MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+LARGEST_LIMIT = 1 << 60
+LIMITS = ("activation_memory_budget", "peak_memory")
+PEAK = "peak"
+TORCH_PREFIX = "torch:"
+HIRSCHBERG = "dp_knapsack_sliding_hirschberg"
+OWN_KNAPSACKS = ("greedy", "dp", HIRSCHBERG, "ilp")
+KNAPSACKS = (*OWN_KNAPSACKS, *(TORCH_PREFIX + name for name in OWN_KNAPSACKS))
+SOLVERS = (PEAK, *KNAPSACKS)
+_ALIASES = {"hirschberg": HIRSCHBERG, "torch:hirschberg": TORCH_PREFIX + HIRSCHBERG}
+
+
+def canonical_solver(name: object, choices: Sequence[str] = SOLVERS) -> str:
+    if isinstance(name, str) and _ALIASES.get(name, name) in choices:
+        return _ALIASES.get(name, name)
+    raise UsageError(
+        f"Unknown solver {name!r}. Choose from: {', '.join(choices)}. "
+        f"'hirschberg' is short for {HIRSCHBERG}."
+    )
+
+
+@dataclass(frozen=True)
+class Options:
+    """Exactly one of `activation_memory_budget` and `peak_memory` is set."""
+
+    activation_memory_budget: float | None = None
+    peak_memory: int | None = None
+    solver: str = PEAK
+    compiler: str = "inductor"
+    mode: str | None = None
+    save: tuple[str, ...] = ()
+    recompute: tuple[str, ...] = ()
+    on_miss: str = "warn"
+    name: str | None = None
+    log_dir: Path | None = None
+    inductor: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.compiler == "eager" and (self.inductor or self.mode not in (None, "default")):
+            raise UsageError(
+                f"compiler='eager' does not run Inductor, so {', '.join(self.inductor) or 'mode'} "
+                "would have no effect. Remove it, or use compiler='inductor'."
+            )
+
+    @property
+    def is_unbudgeted(self) -> bool:
+        return self.activation_memory_budget == 1
+
+
+def _budget(key: str, value: Any) -> float:
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 <= float(value) <= 1:
+        return float(value)
+    raise UsageError(
+        f"{key} must be a number from 0 (least memory) to 1 (plain torch.compile), got {value!r}. "
+        "For a size in bytes use peak_memory."
+    )
+
+
+def _size(key: str, value: Any) -> int:
+    size: Any = None
+    if isinstance(value, str):
+        size = parse_bytes(value)
+    elif isinstance(value, numbers.Real) and not isinstance(value, bool):
+        size = math.floor(value) if 0 <= float(value) <= LARGEST_LIMIT else None
+    if size is None or not 1 <= size <= LARGEST_LIMIT:
+        raise UsageError(
+            f"{key} must be a number of bytes from 1 to 2**60, or text such as '6GiB', '6 GB' or "
+            f"'512MiB', got {value!r}. For a share from 0 to 1 use activation_memory_budget."
+        )
+    return int(size)
+
+
+def _one_of(*choices: str) -> Callable[[str, Any], str]:
+    def check(key: str, value: Any) -> str:
+        if isinstance(value, str) and value in choices:
+            return value
+        raise UsageError(f"Unknown {key} {value!r}. Choose from: {', '.join(choices)}.")
+
+    return check
+
+
+def _patterns(key: str, value: Any) -> tuple[str, ...]:
+    patterns = [value] if isinstance(value, str) else value
+    if isinstance(patterns, (list, tuple, set, frozenset)) and all(
+        isinstance(pattern, str) and pattern for pattern in patterns
+    ):
+        return tuple(sorted(patterns))
+    raise UsageError(
+        f"{key} must be a module-name pattern such as '*.mlp', or a list of them, got {value!r}."
+    )
+
+
+def _name(key: str, value: Any) -> str:
+    if isinstance(value, str) and value:
+        return value
+    raise UsageError(f"{key} must be non-empty text, got {value!r}.")
+
+
+def _folder(key: str, value: Any) -> Path:
+    if isinstance(value, (str, os.PathLike)) and str(value):
+        return Path(os.path.expanduser(value)).absolute()
+    raise UsageError(f"{key} must be a folder's path, or None for no log, got {value!r}.")
+
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "activation_memory_budget": _budget,
+    "peak_memory": _size,
+    "solver": lambda _, value: canonical_solver(value),
+    "compiler": _one_of(*COMPILERS),
+    "mode": _one_of(*MODES),
+    "save": _patterns,
+    "recompute": _patterns,
+    "on_miss": _one_of("warn", "error"),
+    "name": _name,
+    "log_dir": _folder,
+}
+NAMES = tuple(_CHECKS)
+_NEVER_NONE = ("solver", "compiler", "on_miss")
+
+
+def checked(name: str, value: Any) -> Any:
+    """The value as `Options` holds it."""
+    return None if value is None and name not in _NEVER_NONE else _CHECKS[name](name, value)
+
+
+def number_or_text(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text  # The option's own check names what is valid.
+
+
+def resolve(
+    given: Mapping[str, Any],
+    inductor_keys: Collection[str] = (),
+    torch_budget: float = 1.0,
+) -> Options:
+    """`torch_budget` is PyTorch's own setting, which counts when the user has changed it."""
+    settings: dict[str, Any] = {}
+    inductor: dict[str, Any] = {}
+    for key, value in given.items():
+        if key in _CHECKS:
+            if value is not None or key in _NEVER_NONE:
+                settings[key] = _CHECKS[key](key, value)
+        elif str(key).replace("-", "_") in inductor_keys:
+            inductor[key.replace("-", "_")] = value
+        else:
+            raise UsageError(_unknown_key(str(key), inductor_keys))
+
+    if all(key in settings for key in LIMITS):
+        raise UsageError("activation_memory_budget and peak_memory exclude each other. Give one.")
+    if not any(key in settings for key in LIMITS):
+        budget = DEFAULT_BUDGET if torch_budget == 1 else torch_budget
+        settings["activation_memory_budget"] = _budget("PyTorch's activation_memory_budget", budget)
+    if "log_dir" not in given:
+        settings["log_dir"] = Path(DEFAULT_LOG_DIR).absolute()
+    return Options(**settings, inductor=inductor)
+
+
+def nearest_name(key: str, names: Collection[str], others: Collection[str] = ()) -> str | None:
+    nearest = (
+        difflib.get_close_matches(key.lower(), names, n=1)
+        or [name for name in names if key in name]
+        or difflib.get_close_matches(key, others, n=1)
+    )
+    return nearest[0] if nearest else None
+
+
+def nearest_hint(key: str, names: Collection[str], others: Collection[str] = ()) -> str:
+    nearest = nearest_name(key, names, others)
+    return f" Did you mean {nearest!r}?" if nearest else ""
+
+
+def _unknown_key(key: str, inductor_keys: Collection[str]) -> str:
+    hint = nearest_hint(key, NAMES, inductor_keys)
+    others = ", and Inductor's own" if inductor_keys else ""
+    return f"Unknown option {key!r}.{hint} Valid options: {', '.join(NAMES)}{others}."

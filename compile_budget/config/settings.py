@@ -1,0 +1,100 @@
+"""Which source of options wins: the call, then variables, then the tuned choice, then defaults."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from compile_budget.config.environment import from_environment
+from compile_budget.config.options import LIMITS, Options, resolve
+from compile_budget.config.tuned import FILE_NAME, PLAN_OPTIONS, Entry, read_entries
+from compile_budget.errors import UsageError
+from compile_budget.planning.quotas import StepLimit
+
+
+class Identity(NamedTuple):
+    model: str
+    fingerprint: str
+
+
+class ForModel(NamedTuple):
+    options: Options
+    tuned: StepLimit | None = None
+    note: str | None = None
+    warning: str | None = None
+
+
+def layered(*sources: Mapping[str, Any]) -> dict[str, Any]:
+    """Earlier sources win. The two kinds of limit count as one option."""
+    merged: dict[str, Any] = {}
+    for source in sources:
+        has_limit = any(merged.get(name) is not None for name in LIMITS)
+        for key, value in source.items():
+            is_unset = key not in merged or (merged[key] is None and key != "log_dir")
+            if is_unset and not (has_limit and key in LIMITS):
+                merged[key] = value
+    return merged
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Every source as it was when a model first compiled."""
+
+    options: Options  # for a model with no entry
+    entries: tuple[Entry, ...]
+    stated: frozenset[str]  # the options that an entry cannot change; empty without entries
+    path: Path = field(compare=False)
+
+    @classmethod
+    def gather(
+        cls, given: Mapping[str, Any], inductor_keys: Collection[str], torch_budget: float
+    ) -> Settings:
+        path, stated = Path(FILE_NAME).absolute(), layered(given, from_environment())
+        options, entries = resolve(stated, inductor_keys, torch_budget), read_entries(path)
+        names = {key for key, value in stated.items() if value is not None or key == "log_dir"}
+        return cls(options, entries, frozenset(names if entries else ()), path)
+
+    def with_inductor(self, settings: Mapping[str, Any]) -> Settings:
+        options = replace(self.options, inductor={**self.options.inductor, **settings})
+        return replace(self, options=options)
+
+    def for_model(self, identities: Sequence[Identity]) -> ForModel:
+        """`identities` are of the models that a graph belongs to, the outermost first."""
+        for model, fingerprint in identities:
+            alike = {entry.fingerprint: entry for entry in self.entries if entry.model == model}
+            if entry := alike.get(fingerprint) or alike.get(None):
+                return self._with(entry)
+        known = dict.fromkeys(entry.model for entry in self.entries)
+        if changed := [model for model, _ in identities if model in known]:
+            warning = (
+                f"{self.path}: {changed[0]} has changed since it was tuned: its layers, or its "
+                "parameters' shapes, dtypes or requires_grad. Its entry is not used. "
+                "Run `compile-budget tune` again."
+            )
+            return ForModel(self.options, warning=warning)
+        if known and identities:
+            note = (
+                f"{self.path} has no entry for {identities[0].model}, only for {', '.join(known)}."
+            )
+            return ForModel(self.options, note=note)
+        return ForModel(self.options)
+
+    def _with(self, entry: Entry) -> ForModel:
+        where = f"[models.{entry.label}] in {self.path}"
+        merged = layered(dict.fromkeys(self.stated, True), entry.options)
+        used = {key: value for key, value in merged.items() if key not in self.stated}
+        limits: dict[str, Any] = dict.fromkeys(LIMITS) if used.keys() & LIMITS else {}
+        try:
+            options = replace(self.options, **(limits | used))
+        except UsageError as error:
+            raise UsageError(f"With {where}: {error}") from error
+        note = f"Using {', '.join(used)} from {where}." if used else None
+        tuned = entry.tuned
+        if tuned is None or options.peak_memory is None:
+            return ForModel(options, note=note)
+        if all(getattr(options, name) == tuned.options[name] for name in PLAN_OPTIONS):
+            return ForModel(options, tuned.limit, note or f"Using the plan from {where}.")
+        unused = f"The plan under {where} was tuned for other options, so it is not used."
+        return ForModel(options, note=f"{note} {unused}" if note else unused)

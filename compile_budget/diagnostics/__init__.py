@@ -1,0 +1,1 @@
+"""Stage 8: the log's rows, and what the user is told. Next: `runtime`."""

@@ -1,0 +1,197 @@
+"""What the backend tells the user, made from the same rows as the log."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from compile_budget.log import Row
+from compile_budget.units import format_bytes
+
+_MOST_NAMED = 5
+_PLAN_STEP = "compile_budget.plan_step(step, peak_memory=...)"
+SEVERAL = (
+    "peak_memory is given to each graph alone, but this step keeps several alive or runs code "
+    "outside them (a graph break, DDP's buckets, blocks compiled one by one, or two calls before "
+    f"backward), so the step may exceed it. Call {_PLAN_STEP} to spread one limit over the step."
+)
+OTHER_STEP = (
+    "This step keeps other graphs alive, or more calls of one, than the step that was planned, so "
+    f"the limit may not hold. Call {_PLAN_STEP} on this step."
+)
+REPLACED = (
+    "This replaces the model's earlier plan, and the step planned then may no longer fit. "
+    "To hold two kinds of step to one limit, run both in one call of plan_step."
+)
+NESTED_REGION = (
+    "The budget does not reach inside a nested_compile_region: it saves what plain compile "
+    "saves, and its temporaries are not counted. Remove the decorator to have it planned."
+)
+STEP_OVER = "The whole step does not fit peak_memory."
+BELOW_DECLARED = (
+    "plan_step measures the batch that it is given, which is smaller than the maximum declared "
+    "with mark_dynamic. Give it the largest batch."
+)
+GUESSED_SIZE = (
+    "A size depends on data and has no upper bound, so peak_memory rests on a guess. "
+    "Bound it with torch._check(size <= most)."
+)
+
+
+def _asked(graph: Row) -> str:
+    if graph["step_id"] is not None:
+        return f"the step's peak_memory {format_bytes(graph['peak_memory'])}"
+    if graph["peak_memory"] is not None:
+        return f"peak_memory {format_bytes(graph['peak_memory'])}"
+    return f"activation_memory_budget {graph['activation_memory_budget']:g}"
+
+
+def extra_time_share(plan: Row) -> float:
+    """Of a graph or a step, against plain compile's estimated time."""
+    extra = plan["recompute_seconds"]
+    return float(extra / ((plan["estimated_seconds"] - extra) or 1))
+
+
+def _peaks(plan: Row) -> str:
+    return (
+        f"predicted peak {format_bytes(plan['predicted_peak_bytes'])} "
+        f"(unbudgeted {format_bytes(plan['plain_peak_bytes'])})"
+    )
+
+
+def summary(graph: Row) -> str:
+    chunks = f", loss in {graph['loss_chunks']} chunks" if graph["loss_chunks"] > 1 else ""
+    return (
+        f"{graph['model']}: solver {graph['solver']}, {_asked(graph)}: "
+        f"saves {format_bytes(graph['saved_bytes'])}, {_peaks(graph)}, estimated extra time "
+        f"{graph['recompute_seconds'] * 1e3:.1f} ms ({extra_time_share(graph):.0%}){chunks}"
+    )
+
+
+def step_summary(step: Row) -> str:
+    return (
+        f"{step['model']}: whole step of {step['calls']} call(s) to {step['graphs']} graph(s), "
+        f"peak_memory {format_bytes(step['peak_memory'])}: {_peaks(step)}, "
+        f"estimated extra time {extra_time_share(step):.0%}"
+    )
+
+
+def step_miss(step: Row) -> str:
+    lowest = step["predicted_peak_bytes"]
+    return (
+        f"{step['model']}: peak_memory {format_bytes(step['peak_memory'])} cannot be met by the "
+        f"whole step. The lowest reachable peak is {format_bytes(lowest, round_up=True)} "
+        f"({lowest} bytes). Raise peak_memory, compile more of the step, or use a smaller batch."
+    )
+
+
+def step_changed(is_larger: bool, is_tuned: bool) -> str:
+    when = "tuned" if is_tuned else "planned"
+    again = "Run `compile-budget tune` again." if is_tuned else f"Call {_PLAN_STEP} again."
+    if is_larger:
+        return f"This batch is larger than the one that was {when}. {again}"
+    return f"The model's graph has changed since it was {when} (its code, mode or inputs). {again}"
+
+
+def outgrown(planned: int, size: int, is_whole_step: bool) -> str:
+    remedy = (
+        "Plan or tune the step on the largest batch."
+        if is_whole_step
+        else "Declare the largest size with torch._dynamo.mark_dynamic(tensor, dim, max=...), "
+        "or compile with dynamic=False to plan each shape."
+    )
+    return (
+        f"peak_memory was planned for a dynamic size of {planned} and this batch has {size}, "
+        f"so the limit may not hold. {remedy}"
+    )
+
+
+def region_budget_overridden(budget: float) -> str:
+    return f"peak_memory overrides the model's region_activation_memory_budget of {budget}."
+
+
+def cause_of(error: Exception) -> str:
+    cause = getattr(error, "inner_exception", error)
+    return f"{type(cause).__name__}: {cause}"
+
+
+def planner_failed(cause: str) -> str:
+    return (
+        f"The planner failed on this graph ({cause}). It saves what plain torch.compile saves: the "
+        "gradients are right, but the budget is not applied. Try another solver, and report this "
+        "with the traceback that the compile_budget logger shows at level DEBUG."
+    )
+
+
+def unknown_scratch(ops: Sequence[str]) -> str:
+    return (
+        f"peak_memory may be exceeded by scratch memory used inside {', '.join(ops)}, which cannot "
+        "be measured ahead. Check the real peak with `compile-budget check`."
+    )
+
+
+def no_room_to_try(ops: Sequence[str]) -> str:
+    return (
+        f"Too little memory was free while compiling to measure what {', '.join(ops)} needs, so "
+        "the limit may not hold. Free the device's memory, or use a smaller batch."
+    )
+
+
+def uncounted(cause: str) -> str:
+    return (
+        f"The compiled code's memory could not be counted ({cause}), so the limit may not hold. "
+        "Check the real peak with `compile-budget check`, and report this with the traceback "
+        "that the compile_budget logger shows at level DEBUG."
+    )
+
+
+def returns_more_than_a_loss(size: int) -> str:
+    return (
+        f"Outputs other than the loss take {format_bytes(size)}, and as much again for their "
+        "gradients. To spare both, compile a function that returns only the loss. If your loop "
+        f"drops them before backward, {_PLAN_STEP} sees that and spares one."
+    )
+
+
+def no_room_for_a_loss(needed: int) -> str:
+    return (
+        f"The loss is computed outside this graph and may take {format_bytes(needed)}, for which "
+        f"peak_memory leaves no room. Compile the loss with the model, or call {_PLAN_STEP}."
+    )
+
+
+def miss(record: Mapping[str, Sequence[Row]]) -> str:
+    (graph,) = record["graphs"]
+    opening = f"{graph['model']}: {_asked(graph)} cannot be met."
+    if graph["peak_memory"] is None:
+        kept = [row for row in record["decisions"] if row["decision"] == "saved"]
+        return (
+            f"{opening} It allows {format_bytes(graph['saved_limit_bytes'])} to be saved, but "
+            f"{format_bytes(graph['saved_bytes'])} must be kept: {_largest(kept, 'reason')}. "
+            "Raise the budget."
+        )
+    if graph["step_id"] is not None:
+        return (
+            f"{opening} This graph needs more than its part of it. Plan the step for a lower limit."
+        )
+    gradients = sum(row["bytes"] for row in record["peaks"] if row["kind"] == "gradients")
+    others = [row for row in record["peaks"] if row["kind"] != "gradients"]
+    lowest = graph["predicted_peak_bytes"]
+    remedy = "" if graph["solver"] == "peak" else ", try solver='peak'"
+    return (
+        f"{opening} The lowest reachable peak is {format_bytes(lowest, round_up=True)} "
+        f"({lowest} bytes). It is set by {format_bytes(gradients)} of parameter gradients and by: "
+        f"{_largest(others, 'kind') or 'scratch memory'}. "
+        f"Raise peak_memory{remedy}, or use a smaller batch."
+    )
+
+
+def _largest(rows: Sequence[Row], detail: str) -> str:
+    ranked = sorted((row for row in rows if row["bytes"]), key=lambda row: -row["bytes"])
+    named = [
+        f"{row['node']} in {row['module'] or 'the top module'} "
+        f"({format_bytes(row['bytes'])}, {row[detail]})"
+        for row in ranked[:_MOST_NAMED]
+    ]
+    if rest := ranked[_MOST_NAMED:]:
+        named.append(f"{len(rest)} more ({format_bytes(sum(row['bytes'] for row in rest))})")
+    return "; ".join(named)

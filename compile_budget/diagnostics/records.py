@@ -1,0 +1,155 @@
+"""A choice as log rows, free of any reference to the trace."""
+
+from __future__ import annotations
+
+from datetime import datetime, timezone
+
+import torch
+import torch.distributed as dist
+
+from compile_budget.config.options import Options
+from compile_budget.device import device_at
+from compile_budget.diagnostics.decisions import Decisions
+from compile_budget.log import Row, new_id
+from compile_budget.partition.choice import Choice, Request
+from compile_budget.passes import REWRITES
+from compile_budget.planning.explain import live_in, timeline
+from compile_budget.planning.simulator import Bytes
+from compile_budget.verify.verdict import Verdict
+
+Record = dict[str, list[Row]]
+_OWN_RUN_ID = new_id()
+
+
+def run_id() -> str:
+    """The first rank to ask names the run. No rank waits, as some may never compile."""
+    # These two backends have no working store.
+    if not _is_distributed() or dist.get_backend() in ("fake", "mpi"):
+        return _OWN_RUN_ID
+    store = dist.distributed_c10d._get_default_store()
+    return store.compare_set("compile_budget/run_id", "", _OWN_RUN_ID).decode()
+
+
+def _is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def tables_of(choice: Choice, verdict: Verdict) -> Record:
+    """The columns that come from the plan, and are the same in every run that makes it."""
+    names = choice.request.capture.names
+    return {
+        "decisions": Decisions(choice.translation, choice.plan, names).rows(),
+        "timelines": _timeline_rows(choice, verdict.memory),
+        "peaks": _peak_rows(choice, verdict.memory),
+        "knapsacks": _knapsack_rows(choice),
+        "rewrites": [_rewrite_row(choice, rewrite.name) for rewrite in REWRITES],
+        # Last, so that a graph that is listed has all its details.
+        "graphs": [_graph_row(choice, verdict)],
+    }
+
+
+def record_of(tables: Record, request: Request, note: str | None) -> Record:
+    """`note` says why the limit may not hold, whatever the graph's own peak."""
+    graph = tables["graphs"][0] | _run(request.name)
+    graph |= {"shapes": request.capture.shapes, "planned_for": request.planned_for}
+    graph |= {"step_id": request.step_id, "note": note, "fits": graph["fits"] and not note}
+    ids = {"run_id": run_id(), "graph_id": new_id()}
+    return {
+        table: [ids | row for row in rows] for table, rows in (tables | {"graphs": [graph]}).items()
+    }
+
+
+def failure_record(request: Request, device: torch.device, note: str) -> Record:
+    return record_of({"graphs": [_setup(request.options, device) | {"fits": False}]}, request, note)
+
+
+def step_row(name: str, options: Options, device: torch.device, step_id: str) -> Row:
+    return _run(name) | _setup(options, device) | {"run_id": run_id(), "step_id": step_id}
+
+
+def _run(model: str) -> Row:
+    rank = dist.get_rank() if _is_distributed() else 0
+    return {"created": datetime.now(timezone.utc), "rank": rank, "model": model}
+
+
+def _setup(options: Options, device: torch.device) -> Row:
+    return {
+        "solver": options.solver,
+        "activation_memory_budget": options.activation_memory_budget,
+        "peak_memory": options.peak_memory,
+        "compiler": options.compiler,
+        "device": device_at(device).label,
+        "torch_version": str(torch.__version__),
+    }
+
+
+def _graph_row(choice: Choice, verdict: Verdict) -> Row:
+    plan, plain = choice.plan, choice.plain
+    as_booleans = _seconds_as_booleans(choice) if choice.is_plain else 0.0
+    return _setup(choice.request.options, verdict.device) | {
+        "fits": verdict.fits,
+        "saved_bytes": plan.saved_bytes,
+        "predicted_peak_bytes": verdict.peak,
+        "saved_limit_bytes": choice.saved_limit,
+        "plain_saved_bytes": plain.saved_bytes,
+        "plain_peak_bytes": plain.peak,
+        "estimated_seconds": plan.seconds + as_booleans,
+        "recompute_seconds": max(plan.seconds - plain.seconds, 0.0),
+        "flops": float(plain.graph.flops),
+        # A chunked graph has ops of its own for making the logits again.
+        "recomputed_flops": float(plan.recomputed_flops + plan.graph.flops - plain.graph.flops),
+        "loss_chunks": choice.loss_chunks,
+        "plan_seconds": choice.plan_seconds,
+        "checked_against_code": verdict.is_counted,
+        "knapsack_capacity": choice.knapsack.capacity,
+        "approximate": choice.knapsack.approximate,
+        "plan_hash": plan.digest + ("" if choice.is_plain else "-fenced"),
+    }
+
+
+def _seconds_as_booleans(choice: Choice) -> float:
+    """What the masks cost in PyTorch's own graphs, which hold them as booleans."""
+    graph, schedule, masks = choice.plan.graph, choice.plan.schedule, choice.translation.masks
+    read = [copy for inputs in schedule.slot_inputs for copy in inputs]
+    values = (schedule.copy_value[copy] for copy in (*read, *set(read)))
+    return sum(graph.sizes[value] for value in values if value in masks) / graph.rates.booleans
+
+
+def _rewrite_row(choice: Choice, name: str) -> Row:
+    note = choice.rewrites.get(name, "the solver chose a plan without it")
+    note = "plain compile's own graphs run" if choice.is_plain else note
+    places, reason = (note, None) if isinstance(note, int) else (0, note)
+    return {"rewrite": name, "places": places, "reason": reason}
+
+
+def _timeline_rows(choice: Choice, memory: Bytes) -> list[Row]:
+    plan, nodes = choice.plan, choice.translation.op_nodes
+    parts = {f"{kind}_bytes": sizes.tolist() for kind, sizes in timeline(plan, memory).items()}
+    rows = []
+    for slot, total in enumerate(memory.tolist()):
+        last_node = nodes[plan.schedule.steps[plan.schedule.slot_first_step[slot + 1] - 1]]
+        rows.append(
+            {column: sizes[slot] for column, sizes in parts.items()}
+            | {"step": slot, "total_bytes": total, "node": last_node.name if last_node else ""}
+            | {"phase": "forward" if slot < plan.turn_slot else "backward"}
+        )
+    return rows
+
+
+def _peak_rows(choice: Choice, memory: Bytes) -> list[Row]:
+    rows, names = [], choice.request.capture.names
+    for value, kind in live_in(choice.plan, int(memory.argmax())):
+        node = choice.translation.value_nodes[value]
+        size = choice.plan.graph.sizes[value]
+        rows.append({"node": node.name, "module": names.of(node), "kind": kind, "bytes": size})
+    return rows
+
+
+def _knapsack_rows(choice: Choice) -> list[Row]:
+    items, chosen = choice.knapsack, set(choice.knapsack.chosen)
+    return [
+        {"node": node.name, "weight": weight, "value": value, "chosen": index in chosen}
+        for index, (node, weight, value) in enumerate(
+            zip(items.nodes, items.weights, items.values, strict=True)
+        )
+    ]

@@ -1,0 +1,118 @@
+"""Log a compiled graph, and say what its user should know about it."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from compile_budget.capture.frame import Capture
+from compile_budget.config.options import Options
+from compile_budget.diagnostics import messages
+from compile_budget.diagnostics.records import Record, record_of
+from compile_budget.errors import BudgetError
+from compile_budget.log import append
+from compile_budget.partition.choice import Request
+from compile_budget.passes.rules import matches
+from compile_budget.state import state
+from compile_budget.verify.verdict import Verdict
+
+logger, _package = logging.getLogger(__name__), logging.getLogger("compile_budget")
+
+
+class _UnlessHandled(logging.Handler):
+    """Prints only while the application has no handler that would print the same line."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if _package.handlers == [self] and not (_package.propagate and logging.root.handlers):
+            label = "" if record.levelno < logging.WARNING else "warning: "
+            print(f"[compile_budget] {label}{record.getMessage()}", file=sys.stderr)
+
+
+_package.setLevel(_package.level or logging.INFO)
+_package.addHandler(_UnlessHandled())
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Warnings only, for commands whose tables say what each graph's line would."""
+    level = _package.level
+    _package.setLevel(max(level, logging.WARNING))
+    try:
+        yield
+    finally:
+        _package.setLevel(level)
+
+
+def complain(options: Options, name: str, message: str) -> None:
+    if options.on_miss == "error":
+        raise BudgetError(f"{name}: {message}")
+    logger.warning("%s: %s", name, message)
+
+
+def is_news(owners: Sequence[object], topic: object) -> bool:
+    """True once for a model, however many graphs it has."""
+    told = [state.told.setdefault(owner, []) for owner in owners]
+    was_told = any(topic in each for each in told)
+    for each in told:
+        each += [] if topic in each else [topic]
+    return not was_told
+
+
+def report(request: Request, verdict: Verdict, tables: Record) -> Record:
+    options, owners = request.options, request.capture.owners
+    unsure = None
+    if options.peak_memory and verdict.why_uncounted:
+        unsure = messages.uncounted(verdict.why_uncounted)
+    elif options.peak_memory and verdict.kernels_without_room:
+        unsure = messages.no_room_to_try(verdict.kernels_without_room)
+    record = record_of(tables, request, request.doubt or unsure)
+    _warn_of_unmatched_patterns(options, request.capture, record)
+    publish(record, options, is_missed=not verdict.fits and request.step_fits)
+    doubt = request.doubt if request.step_fits else None
+    if doubt and (is_news(owners, (options, doubt)) or options.on_miss == "error"):
+        complain(options, request.name, doubt)
+    if unsure and verdict.fits:
+        complain(options, request.name, unsure)
+    for warning in _blind_spots(request, verdict) if options.peak_memory else ():
+        logger.warning("%s: %s", request.name, warning)
+    return record
+
+
+def _blind_spots(request: Request, verdict: Verdict) -> Iterator[str]:
+    if request.news:
+        yield request.news
+    if request.step_id is None and 0 < verdict.excess <= 2 * verdict.bytes_beside_the_loss:
+        yield messages.returns_more_than_a_loss(verdict.bytes_beside_the_loss)
+    if verdict.has_guessed_sizes:
+        yield messages.GUESSED_SIZE
+    # Under a limit on the whole step, these two were measured.
+    if request.step_id is None and verdict.untried_kernels:
+        yield messages.unknown_scratch(verdict.untried_kernels)
+    if request.step_id is None and verdict.loss_without_room and not request.doubt:
+        yield messages.no_room_for_a_loss(verdict.loss_without_room)
+
+
+def publish(record: Record, options: Options, is_missed: bool) -> None:
+    append(options.log_dir, record)
+    logger.info("%s", messages.summary(record["graphs"][0]))
+    if is_missed:
+        if options.on_miss == "error":
+            raise BudgetError(messages.miss(record))
+        logger.warning("%s", messages.miss(record))
+
+
+def _warn_of_unmatched_patterns(options: Options, capture: Capture, record: Record) -> None:
+    modules = {*(capture.modules or ()), *(row["module"] for row in record["decisions"])}
+    for option, patterns in (("save", options.save), ("recompute", options.recompute)):
+        for pattern in patterns:
+            if not any(matches(module, pattern) for module in modules):
+                examples = ", ".join(sorted(filter(None, modules), key=lambda m: (-len(m), m))[:3])
+                logger.warning(
+                    "The %s pattern %r matches no module of %s. Its names look like: %s.",
+                    option,
+                    pattern,
+                    capture.name,
+                    examples or "(it has none)",
+                )

@@ -1,0 +1,36 @@
+"""Check a finished forward and backward, whoever made them."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from torch import fx
+
+from compile_budget.errors import UnsafePartitionError
+from compile_budget.ir.hazards import Hazard, hazard_of
+from compile_budget.ir.nodes import base_of, destination
+from compile_budget.ir.ops import FENCE
+from compile_budget.passes.rules import OVERWRITTEN_KEY
+
+ORIGIN_KEY = "compile_budget_origin"
+_NEVER_TWICE = (Hazard.RANDOM, Hazard.COLLECTIVE, Hazard.EFFECT)
+
+
+def check_partition(forward: fx.Graph, backward: fx.Graph) -> None:
+    runs: Counter[str] = Counter()
+    for node in (*forward.nodes, *backward.nodes):
+        hazard = hazard_of(node)
+        if hazard in _NEVER_TWICE and node.target is not FENCE and "assert" not in str(node.target):
+            origin = node.meta.get(ORIGIN_KEY, node.name)
+            runs[origin] += 1
+            if runs[origin] > 1:
+                raise UnsafePartitionError(f"{origin} would run twice, and it {hazard.value}.")
+
+    made_in_forward = {node.name: node for node in forward.nodes}
+    for node in backward.find_nodes(op="placeholder"):
+        source = made_in_forward.get(node.name)
+        is_read = any(destination(user) is not node for user in node.users)
+        if source is not None and is_read and OVERWRITTEN_KEY in base_of(source).meta:
+            raise UnsafePartitionError(
+                f"The backward would read {base_of(source).name} after the forward overwrote it."
+            )

@@ -1,0 +1,196 @@
+"""From a plan to a forward and a backward that run its schedule, op for op."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch.fx._lazy_graph_module import _make_graph_module
+
+from compile_budget.capture.joint import Joint, Modules
+from compile_budget.device.layout import Layout
+from compile_budget.emit.safety import ORIGIN_KEY, check_partition
+from compile_budget.ir.hazards import is_tagged_random
+from compile_budget.ir.ops import FENCE, accumulate_in_place
+from compile_budget.partition.choice import Choice
+from compile_budget.passes.masks import as_bytes, as_mask
+from compile_budget.planning.simulator import Plan
+from compile_budget.translate.translation import Translation
+
+
+class Partition(NamedTuple):
+    modules: Modules
+    choice: Choice | None = None  # None if there was nothing to plan
+    warnings: Sequence[str] = ()
+
+
+def emit(translation: Translation, plan: Plan) -> Modules:
+    joint, turn = translation.joint, plan.turn_slot
+    forward_slots, backward_slots = range(turn), range(turn + 1, len(plan.memory) - 1)
+    needed = _backward_inputs(translation, plan, backward_slots)
+
+    # PyTorch gives the signatures. It leaves out what a single recomputation would not read,
+    # so a stand-in reader keeps every input that our schedule needs.
+    with joint.module.graph.inserting_before(joint.module.graph.output_node()):
+        reader = joint.module.graph.call_function(FENCE, (needed, False))
+    reader.meta["partitioner_tag"] = "must_be_in_backward"
+    try:
+        forward, backward = joint.extract(needed)
+    finally:
+        joint.module.graph.erase_node(reader)
+
+    nodes = {node.name: node for node in joint.module.graph.nodes}
+    forward = _Writer(translation, plan, nodes).write(forward.graph, forward_slots)
+    backward = _Writer(translation, plan, nodes).write(backward.graph, backward_slots)
+    for node in backward.graph.nodes:
+        if node.op in ("call_function", "get_attr"):
+            node.meta["autograd_backward"] = True
+    return _checked(joint.finish(forward, backward, reorder=False))
+
+
+def as_pytorch_would(joint: Joint, saved: Sequence[fx.Node]) -> Modules:
+    forward, backward = joint.extract(saved)
+    # PyTorch leaves an unread random op in the backward, where it would advance the generator.
+    drawn = {node.name for node in forward.graph.nodes if is_tagged_random(node)}
+    for node in reversed(backward.graph.nodes):
+        if node.name in drawn and node.op == "call_function" and not node.users:
+            backward.graph.erase_node(node)
+    return _checked(joint.finish(forward, backward, reorder=True))
+
+
+def _checked(modules: Modules) -> Modules:
+    check_partition(*(module.graph for module in modules))
+    return modules
+
+
+def _backward_inputs(translation: Translation, plan: Plan, slots: range) -> list[fx.Node]:
+    joint, first_step = translation.joint, plan.schedule.slot_first_step
+    steps = plan.schedule.steps[first_step[slots.start] : first_step[slots.stop]]
+    readers = [node for index in steps if (node := translation.op_nodes[index])]
+    results: Any = joint.module.graph.output_node().args[0]
+    stack = [source for node in readers for source in node.all_input_nodes]
+    stack += [node for node in results[joint.forward_output_count :] if isinstance(node, fx.Node)]
+    reached = set()
+    while stack:
+        node = stack.pop()
+        if node not in reached and node not in translation.value_of:
+            reached.add(node)
+            stack += [] if node in translation.op_of else node.all_input_nodes
+    saved = sorted(plan.saved - translation.rng_states)
+    inputs = [node for node in joint.info.inputs if node in reached]
+    return [*inputs, *(translation.value_nodes[value] for value in saved)]
+
+
+def _may_change_layout(node: fx.Node) -> bool:
+    """A convolution may want it channels-last."""
+    return getattr(node.meta.get("val"), "ndim", 0) >= 4
+
+
+def _broadcast_into_kernels(translation: Translation) -> frozenset[int]:
+    """Unless its layout is settled first, Inductor stores such a value at the view's size.
+
+    An attention mask would then take as much again for every head.
+    """
+    pairs = zip(translation.op_nodes, translation.graph.is_kernel, strict=True)
+    sources = (x for node, is_kernel in pairs if node and is_kernel for x in node.all_input_nodes)
+    layouts = ((source, translation.layouts[source]) for source in sources)
+    return translation.storages(
+        x for x, each in layouts if isinstance(each, Layout) and each.is_broadcast
+    )
+
+
+class _Writer:
+    """Copies joint nodes into one new graph, pointing each reader at the right copy."""
+
+    def __init__(self, translation: Translation, plan: Plan, nodes: dict[str, fx.Node]) -> None:
+        self.translation, self.plan, self.nodes = translation, plan, nodes
+        self.graph = fx.Graph()
+        self.latest: dict[fx.Node, fx.Node] = {}
+        self.views: dict[tuple[fx.Node, ...], fx.Node] = {}
+        self.runs: Counter[str] = Counter()
+        self.masks = translation.masks
+        self.broadcast = _broadcast_into_kernels(translation) if translation.fuses else frozenset()
+        self.stored: dict[fx.Node, fx.Node] = {}  # for each mask, the bytes that hold it
+
+    def write(self, signature: fx.Graph, slots: range) -> fx.GraphModule:
+        for node in signature.find_nodes(op="placeholder"):
+            placeholder = self.graph.placeholder(node.name)
+            placeholder.meta = node.meta
+            self.latest[self.nodes[node.name]] = placeholder
+        for node, placeholder in list(self.latest.items()):
+            if self.translation.value_of.get(node) in self.masks:
+                with (example := placeholder.meta["val"]).fake_mode:
+                    placeholder.meta = {"val": example.to(torch.uint8)}
+                self.stored[node], self.latest[node] = placeholder, as_mask(placeholder)
+        for slot in slots:
+            self._write_slot(slot)
+        output = signature.output_node()
+        results = fx.map_arg(output.args[0], lambda node: self._held(self.nodes[node.name]))
+        self.graph.output(results).meta = output.meta
+        accumulate_in_place(self.graph)
+        return _make_graph_module(self.translation.joint.module, self.graph)
+
+    def _write_slot(self, slot: int) -> None:
+        translation, graph, schedule = self.translation, self.plan.graph, self.plan.schedule
+        steps = schedule.steps[schedule.slot_first_step[slot] : schedule.slot_first_step[slot + 1]]
+        is_kernel = graph.is_kernel[steps[0]]
+        # The next kernel stores its own inputs, in the layout it likes, unless a fence reads them.
+        last_unfenced = slot + (not is_kernel)
+        read_here = {value for index in steps for value in graph.ops[index].reads}
+        copy = schedule.slot_first_copy[slot]
+        leaving: list[fx.Node] = []
+        for index in steps:
+            node, writes = translation.op_nodes[index], graph.ops[index].writes
+            if node is None:
+                copy += len(writes)
+                continue
+            self.latest[node] = self._copy(node)
+            for value in writes:
+                result = translation.value_nodes[value]
+                if result is not node and copy not in schedule.spare_copies:
+                    self.latest[result] = self._copy(result)
+                last = schedule.last_slot[copy] if graph.sizes[value] else slot
+                if value in self.broadcast and last > slot and not is_kernel:
+                    self.graph.call_function(FENCE, ([self.latest[result]], False, True))
+                elif value not in read_here:
+                    if last > last_unfenced:
+                        leaving.append(result)
+                elif last > (last_unfenced if _may_change_layout(result) else slot):
+                    # At once, or its readers in this slot would each compute it again.
+                    self._fence([result], after_kernel=False)
+                copy += 1
+        self._fence(leaving, after_kernel=is_kernel)
+
+    def _held(self, node: fx.Node) -> fx.Node:
+        return self.stored.get(node) or self._read(node)
+
+    def _fence(self, leaving: list[fx.Node], after_kernel: bool) -> None:
+        if not self.translation.fuses:
+            return
+        masks = [node for node in leaving if self.translation.value_of.get(node) in self.masks]
+        self.stored |= {mask: as_bytes(self.latest[mask]) for mask in masks}
+        self.graph.call_function(FENCE, (list(map(self._held, leaving)), after_kernel))
+        # After the fence, or readers would inline the mask and hold what it was made from.
+        self.latest |= {mask: as_mask(self.stored[mask]) for mask in masks}
+
+    def _read(self, node: fx.Node) -> fx.Node:
+        if node in self.latest:
+            return self.latest[node]
+        if node in self.translation.op_of or node in self.translation.value_of:
+            raise LookupError(f"The schedule reads {node.name} before it is made.")
+        key = (node, *map(self._read, node.all_input_nodes))
+        if key not in self.views:
+            self.views[key] = self._copy(node)
+        return self.views[key]
+
+    def _copy(self, node: fx.Node) -> fx.Node:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self._read)
+        run = self.runs[node.name]
+        self.runs[node.name] += 1
+        name = f"{node.name}_run{run}" if run else node.name
+        copy = self.graph.create_node(node.op, node.target, args, kwargs, name, node.type)
+        copy.meta = {**node.meta, ORIGIN_KEY: node.name}
+        return copy

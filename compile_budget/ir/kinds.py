@@ -1,0 +1,189 @@
+"""How an op runs under the compiler, and the arithmetic of those that are library kernels."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+from torch._inductor import lowering
+from torch._ops import OpOverload
+from torch.utils.flop_counter import flop_registry
+
+from compile_budget.device.layout import Layout
+from compile_budget.ir.hazards import is_symbolic
+from compile_budget.ir.nodes import op_name
+from compile_budget.ir.sizes import Layouts
+from compile_budget.planning.graph import Kind
+
+# These kernels do the same arithmetic as one that PyTorch has a formula for.
+_SAME_FLOPS = {
+    "_scaled_dot_product_flash_attention_for_cpu": "_scaled_dot_product_flash_attention",
+    "_scaled_dot_product_flash_attention_for_cpu_backward": (
+        "_scaled_dot_product_flash_attention_backward"
+    ),
+}
+_PRODUCTS = (
+    *("_int_mm", "_scaled_mm_v2"),
+    *("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"),
+)
+# Attention's backward makes the scores again, and has four more products of that size.
+_BACKWARD_OVER_FORWARD = 2.5
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+REDUCTIONS = _names(
+    "sum mean prod amax amin max min argmax argmin any all var var_mean std logsumexp "
+    "linalg_vector_norm prepare_softmax_online xor_sum"
+)
+_BUFFERS = _names(
+    "cat cumsum cumprod logcumsumexp cummax cummin index_put _unsafe_index_put scatter "
+    "scatter_add scatter_reduce _unsafe_masked_index_put_accumulate as_strided_scatter "
+    "inductor_seeds _low_memory_max_pool_with_offsets bucketize searchsorted"
+)
+SCATTERS = _names("index_put _unsafe_index_put _unsafe_masked_index_put_accumulate")
+GATHERS = _names(
+    "embedding gather index _unsafe_index _unsafe_masked_index index_select constant_pad_nd "
+    "_low_memory_max_pool_offsets_to_indices"
+)
+# Inductor's CPU backend stores these when they have several readers.
+STORED_WHEN_SHARED = _names("exp log log10 log1p log2 sigmoid tanh")
+TRANSCENDENTAL = STORED_WHEN_SHARED | _names("erf erfc erfinv exp2 expm1 sin cos tan atan atan2")
+RANDOM = _names("inductor_random inductor_randint rand randn rand_like randn_like bernoulli")
+# Ops that are not tagged pointwise but also take a few passes over memory and no more.
+_MEMORY_BOUND = (
+    REDUCTIONS
+    | GATHERS
+    | RANDOM
+    | _BUFFERS
+    | _names(
+        "_to_copy copy copy_ clone stack repeat flip roll tril triu full zeros ones empty arange "
+        "iota scalar_tensor fill lift_fresh_copy slice_scatter select_scatter slice_backward "
+        "select_backward embedding_dense_backward convert_element_type inductor_lookup_seed "
+        "rev diagonal_scatter "
+        "one_hot glu index_add fma _local_scalar_dense"
+    )
+)
+_MEMORY_BOUND_WORDS = (
+    *("_norm", "softmax", "pool", "upsample", "_like", "new_", "dropout", "nll_loss", "mse_loss"),
+    *("_pad", "empty", "assert", "constrain"),
+)
+_LIBRARY_CALLS = _names("bernoulli rand randn _local_scalar_dense")
+
+
+@functools.cache
+def is_memory_bound(target: Any) -> bool:
+    if not isinstance(target, OpOverload):
+        return False
+    name = target._opname
+    if target.namespace not in ("aten", "prims") or flop_formula(target):
+        return False
+    return (
+        torch.Tag.pointwise in target.tags
+        or name in _MEMORY_BOUND
+        or any(word in name for word in _MEMORY_BOUND_WORDS)
+    )
+
+
+def is_pooling(name: str) -> bool:
+    return "pool" in name and name not in GATHERS
+
+
+@functools.cache
+def _inductor_kind(target: Any) -> Kind:
+    if not isinstance(target, OpOverload):
+        return Kind.KERNEL
+    name = target._opname
+    is_generated = target in lowering.lowerings and target not in lowering.fallbacks
+    # Inductor lowers a few ops by hand and falls back only for odd arguments.
+    is_generated = is_generated or name in _BUFFERS | REDUCTIONS
+    if not is_generated or not is_memory_bound(target) or name in _LIBRARY_CALLS:
+        return Kind.KERNEL
+    if is_pooling(name):
+        return Kind.WINDOW
+    if name in _BUFFERS:
+        return Kind.BUFFER
+    if name in REDUCTIONS and torch.Tag.pointwise not in target.tags:
+        return Kind.REDUCTION
+    return Kind.RANDOM if name in RANDOM else Kind.POINTWISE
+
+
+def kind_of(node: fx.Node, fuses: bool) -> Kind:
+    return (
+        Kind.POINTWISE if is_free(node) else _inductor_kind(node.target) if fuses else Kind.KERNEL
+    )
+
+
+def is_free(node: fx.Node) -> bool:
+    """Arithmetic on sizes, and assertions."""
+    name = op_name(node)
+    is_assertion = "assert" in name and not isinstance(node.meta.get("val"), torch.Tensor)
+    return is_assertion or (is_symbolic(node) and name != "_local_scalar_dense")
+
+
+def _product(left: Any, right: Any, *_: Any, **__: Any) -> int:
+    """Groups that split one matrix between them add up to a single product."""
+    groups = len(left) if left.ndim == right.ndim == 3 else 1
+    return int(2 * groups * left.shape[-2] * left.shape[-1] * right.shape[-1])
+
+
+def _flex(query: Any, key: Any, value: Any, *_: Any, **__: Any) -> int:
+    """Without its sparsity, which depends on the data."""
+    return int(2 * query.shape[:-1].numel() * key.shape[-2] * (key.shape[-1] + value.shape[-1]))
+
+
+def _flex_backward(*args: Any, **_: Any) -> int:
+    return int(_BACKWARD_OVER_FORWARD * _flex(*args))
+
+
+def _flash(op: OpOverload, *args: Any, **kwargs: Any) -> int:
+    names = (declared.name for declared in op._schema.arguments)
+    given = dict(zip(names, args, strict=False)) | kwargs
+    length = given.get("max_seqlen_k") or given["k"].shape[-3]
+    factor = _BACKWARD_OVER_FORWARD if "backward" in op._opname else 1
+    return int(4 * factor * given["q"].numel() * length)
+
+
+def flop_formula(target: Any) -> Callable[..., int] | None:
+    if not isinstance(target, OpOverload):
+        return {"flex_attention": _flex, "flex_attention_backward": _flex_backward}.get(str(target))
+    name = target._opname
+    if target.namespace == "aten" and name in _PRODUCTS:
+        return _product
+    if target.namespace.startswith("flash_attn") and name.startswith("_flash_attn_"):
+        has_operands = {"q", "k"} <= {declared.name for declared in target._schema.arguments}
+        return functools.partial(_flash, target) if has_operands else None
+    twin = _SAME_FLOPS.get(name)
+    return flop_registry.get(getattr(torch.ops.aten, twin) if twin else target.overloadpacket)
+
+
+def flops_of(node: fx.Node, layouts: Layouts) -> int | None:
+    formula = flop_formula(node.target)
+    if formula is None:
+        return None
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: _shapes(layouts[source]))
+    if isinstance(node.target, OpOverload) and "attention" in node.target._opname:
+        args = _with_all_heads(args)
+    return int(formula(*args, **kwargs, out_val=_shapes(layouts[node])))
+
+
+def _shapes(described: Any) -> Any:
+    if isinstance(described, Layout):
+        return torch.empty(described.shape, dtype=described.dtype, device="meta")
+    return tuple(map(_shapes, described)) if isinstance(described, tuple) else described
+
+
+def _with_all_heads(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Not every version's formula accepts grouped-query attention, which costs the same."""
+    first = args[0]
+    return tuple(
+        arg.new_empty((*first.shape[:2], *arg.shape[2:]))
+        if isinstance(arg, torch.Tensor) and arg.ndim == first.ndim == 4
+        else arg
+        for arg in args
+    )

@@ -1,0 +1,63 @@
+"""Read a traced graph's nodes, and add to them."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from torch import fx
+from torch._guards import detect_fake_mode
+from torch._ops import OpOverload
+from torch.utils.checkpoint import CheckpointPolicy
+
+from compile_budget.ir.hazards import is_view
+
+RULE_KEY = "compile_budget_rule"
+_RECOMPUTE = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+_SAVE = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
+_INHERITED = ("nn_module_stack", "stack_trace", "custom", "partitioner_tag")
+
+
+def call_like(like: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    """It goes at the graph's insertion point, and is credited to the same line as `like`."""
+    name = f"{like.name}_{target._opname}"
+    node = like.graph.create_node("call_function", target, args, kwargs, name)
+    node.meta = {key: like.meta[key] for key in _INHERITED if key in like.meta}
+    examples, named = fx.map_arg((args, kwargs), lambda source: source.meta["val"])
+    fake_mode = detect_fake_mode([like.meta.get("val"), examples])
+    assert fake_mode is not None
+    with fake_mode:
+        node.meta["val"] = target(*examples, **named)
+    return node
+
+
+def must_recompute(node: fx.Node) -> bool:
+    return node.meta.get("recompute") in _RECOMPUTE
+
+
+def must_save(node: fx.Node) -> bool:
+    return node.meta.get("recompute") in _SAVE
+
+
+def is_backward(node: fx.Node) -> bool:
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def op_name(node: fx.Node) -> str:
+    return node.target._opname if isinstance(node.target, OpOverload) else ""
+
+
+def destination(node: fx.Node) -> fx.Node | None:
+    """The node that an in-place op writes into."""
+    schema = getattr(node.target, "_schema", None)
+    first = node.args[0] if node.args else None
+    return first if schema and schema.is_mutable and isinstance(first, fx.Node) else None
+
+
+def base_of(node: fx.Node) -> fx.Node:
+    """The node that owns the storage."""
+    while node.args and isinstance(source := node.args[0], fx.Node):
+        if not (is_view(node) or (node.target is operator.getitem and is_view(source))):
+            break
+        node = source
+    return node

@@ -1,0 +1,153 @@
+"""Concrete sizes for symbolic shapes, read without adding a guard."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from compile_budget.device import device_at, main_device
+from compile_budget.device.layout import Layout
+from compile_budget.device.protocol import Device
+
+# For a size that depends on data and has no known upper bound.
+GUESSED_SIZE = 4096
+_LARGEST_BOUND = 1 << 40
+
+
+class _Planned:
+    def __init__(self, sizes: Sequence[tuple[torch.SymInt, int]]) -> None:
+        self.sizes = sizes
+        self.known: dict[Any, int] = {}
+
+    @cached_property
+    def symbols(self) -> dict[Any, int]:
+        """Worked out late, because tracing may still turn a size into `8 * other`."""
+        values: dict[Any, int] = {}
+        for size, wanted in self.sizes:
+            expression = size.node.expr
+            if len(expression.free_symbols) == 1:
+                (symbol,) = expression.free_symbols
+                key = partial(expression.subs, symbol)
+                largest = bisect_right(range(1, wanted + 1), wanted, key=key)
+                values[symbol] = min(largest, values.get(symbol, largest))
+        return values
+
+
+_planned: ContextVar[_Planned | None] = ContextVar("compile_budget_sizes", default=None)
+
+
+@contextmanager
+def planned_sizes(sizes: Sequence[tuple[torch.SymInt, int]]) -> Iterator[None]:
+    """Inside, these dynamic sizes stand for the given numbers and not for this batch's."""
+    token = _planned.set(_Planned(sizes) if sizes else None)
+    try:
+        yield
+    finally:
+        _planned.reset(token)
+
+
+def concrete(number: Any) -> int:
+    """The size that is planned for; for a data-dependent size, its upper bound."""
+    if not isinstance(number, torch.SymInt):
+        return int(number)
+    planned, node = _planned.get(), number.node
+    if planned is None:
+        return _evaluated(node, {}) if node.hint is None else int(node.hint)
+    if node.expr not in planned.known:
+        planned.known[node.expr] = _evaluated(node, planned.symbols)
+    return planned.known[node.expr]
+
+
+def _evaluated(node: Any, planned: dict[Any, int]) -> int:
+    hints = getattr(node.shape_env, "backed_var_to_val", None)
+    hints = node.shape_env.var_to_val if hints is None else hints
+    known = {}
+    for symbol in node.expr.free_symbols:
+        bound = _upper_bound(node.shape_env, symbol) or GUESSED_SIZE
+        known[symbol] = planned.get(symbol, hints.get(symbol, bound))
+    value = int(node.expr.subs(known))
+    return value if node.hint is not None else max(value, 0)
+
+
+def _upper_bound(shape_env: Any, symbol: Any) -> int | None:
+    upper = shape_env.bound_sympy(symbol).upper
+    return int(upper) if upper < _LARGEST_BOUND else None
+
+
+def sizes_of(tensor: torch.Tensor) -> Sequence[Any]:
+    """torch's annotations say that these are always integers."""
+    return tensor.shape
+
+
+def has_guessed_sizes(graph: fx.Graph) -> bool:
+    """Whether a tensor's size depends on data and has no upper bound."""
+    values = (node.meta.get("val") for node in graph.nodes)
+    sizes = (size for x in values if isinstance(x, torch.Tensor) for size in sizes_of(x))
+    return any(
+        size.node.shape_env.is_unbacked_symint(symbol)
+        and _upper_bound(size.node.shape_env, symbol) is None
+        for size in sizes
+        if isinstance(size, torch.SymInt) and size.node.hint is None
+        for symbol in size.node.expr.free_symbols
+    )
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    shape = tuple(map(concrete, tensor.shape))
+    # A sparse tensor is counted as if it were dense.
+    strides = (
+        tuple(map(concrete, tensor.stride()))
+        if tensor.layout is torch.strided
+        else torch._prims_common.make_contiguous_strides_for(shape)
+    )
+    device = getattr(tensor, "fake_device", None) or tensor.device
+    return Layout(shape, tuple(strides), tensor.dtype, device)
+
+
+class Layouts(dict[fx.Node, Any]):
+    """Per node, its example value with each tensor replaced by a `Layout`."""
+
+    def __init__(self, meta_key: str = "val") -> None:
+        self._meta_key = meta_key
+
+    def __missing__(self, node: fx.Node) -> Any:
+        self[node] = described(node.meta.get(self._meta_key))
+        return self[node]
+
+
+def described(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return layout_of(value)
+    if isinstance(value, (list, tuple)):
+        return tuple(map(described, value))
+    if isinstance(value, dict):
+        return tuple(map(described, value.values()))
+    if isinstance(value, torch.SymInt):
+        return concrete(value)
+    if isinstance(value, (torch.SymFloat, torch.SymBool)):
+        return value.node.hint or value.node.pytype(0)
+    return value
+
+
+def tensors_in(value: Any) -> list[Layout]:
+    if isinstance(value, Layout):
+        return [value]
+    if isinstance(value, (list, tuple)):
+        return [layout for part in value for layout in tensors_in(part)]
+    return []
+
+
+def allocated_bytes(layout: Layout) -> int:
+    """What the device's allocator hands out for this tensor."""
+    return device_at(layout.device).rounded(layout.bytes)
+
+
+def device_of(values: Iterable[Any]) -> Device:
+    return main_device(x.device for x in values if isinstance(x, torch.Tensor))

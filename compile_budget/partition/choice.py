@@ -1,0 +1,77 @@
+"""What a graph is planned for, and the plan that was chosen."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from compile_budget.capture.frame import Capture
+from compile_budget.capture.joint import Modules
+from compile_budget.config.options import Options
+from compile_budget.partition.knapsack_cut import Instance
+from compile_budget.passes import Notes
+from compile_budget.planning.candidates import Candidates
+from compile_budget.planning.footprint import Footprint
+from compile_budget.planning.quotas import Quota
+from compile_budget.planning.simulator import Plan
+from compile_budget.translate.translation import Translation
+
+
+class Retry(NamedTuple):
+    """What earlier compiles of the graph showed."""
+
+    # Lower than what was asked, after the code turned out too large. For plain compile, the peak
+    # of the plan that it is weighed against.
+    peak: int | None = None
+    bounds: Footprint | None = None
+    plain: bool | None = None  # whether to compile PyTorch's own graphs. None: by the estimate.
+    misjudged_chunks: int | None = None  # of a variant whose code needed far more than simulated
+    failure: str | None = None  # why nothing is planned this time
+
+
+@dataclass(frozen=True)
+class Request:
+    options: Options
+    capture: Capture
+    quota: Quota | None = None  # of a limit on the whole step
+    is_lean: bool = False  # keep as little as possible
+    solvers: Sequence[str] = ()  # whose candidates for a whole step are wanted too
+    retry: Retry = Retry()  # noqa: RUF009
+    sizes: Sequence[tuple[torch.SymInt, int]] = ()  # to plan for, if not this batch's
+    planned_for: str = "static shapes"
+    step_id: str | None = None
+    step_fits: bool = True  # if not, `plan_step` has said so
+    doubt: str | None = None  # why the step may not fit even if this graph does
+    news: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.options.name or self.capture.name
+
+
+@dataclass(frozen=True)
+class Choice:
+    request: Request
+    translation: Translation
+    plan: Plan
+    plain: Plan
+    saved_limit: int | None  # what a knapsack solver's share comes to
+    knapsack: Instance
+    candidates: Mapping[str, Candidates]
+    loss_bytes: int  # what a loss that is computed outside the graph may take
+    loss_chunks: int
+    rewrites: Notes
+    warnings: Sequence[str]
+    # No compiler can run plain compile's graphs in less. None if they are no rival of this plan.
+    plain_floor: Footprint | None = None
+    runner_up: int | None = None  # the simulated peak of the plan that came second
+    # PyTorch's own forward and backward, if they are to run and `plan` only describes them.
+    plain_modules: Modules | None = None
+    plan_seconds: float = 0.0
+
+    @property
+    def is_plain(self) -> bool:
+        return self.plain_modules is not None

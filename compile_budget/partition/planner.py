@@ -1,0 +1,223 @@
+"""Ask the right solver for a plan."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from torch import fx
+
+from compile_budget.capture.joint import Joint
+from compile_budget.config.options import PEAK, Options
+from compile_budget.partition.choice import Choice, Request, Retry
+from compile_budget.partition.knapsack_cut import Instance, KnapsackPlanner
+from compile_budget.passes import LOSS_IN_CHUNKS, Notes, rewritten
+from compile_budget.passes.interface import Context, Phase
+from compile_budget.planning.candidates import (
+    Candidates,
+    FixedCandidates,
+    JoinedCandidates,
+    PeakCandidates,
+)
+from compile_budget.planning.footprint import (
+    Footprint,
+    ShiftedFrontier,
+    at_turn,
+    holding,
+    incoming_bytes,
+)
+from compile_budget.planning.frontier import Frontier
+from compile_budget.planning.saving import plan_saving
+from compile_budget.planning.simulator import Plan, Simulator
+from compile_budget.scratch.workspace import MOST_FOR_TRIALS
+from compile_budget.translate.translation import Translation
+
+# Beside the output and its gradient, cross-entropy holds two tensors of that size, and
+# `square().mean()` three.
+_COPIES_IN_A_LOSS = 3
+# Logits under this share of plain compile's peak are not worth planning the graph twice for.
+_LEAST_LOGITS = 1 / 32
+
+
+class Variant:
+    """One way to write the joint graph, and the solvers' work on it."""
+
+    def __init__(self, joint: Joint, options: Options, rewrites: Notes) -> None:
+        fuses = options.compiler == "inductor"
+        allowance = min(options.peak_memory or MOST_FOR_TRIALS, MOST_FOR_TRIALS)
+        self.rewrites = rewrites | rewritten(Phase.PREPARED, joint.module.graph, Context(fuses))[1]
+        self.loss_chunks = int(rewrites.get(LOSS_IN_CHUNKS, 1))
+        self.plain_nodes, _ = joint.cut(bans=2)
+        self.translation = Translation(joint, fuses, self.plain_nodes, allowance)
+        self.simulator = Simulator(self.translation.graph)
+        self.plain = plan_saving(self.simulator, self.translation.plain_saved)
+        self.knapsack = KnapsackPlanner(self.translation, self.simulator, self.plain)
+        self.loss_bytes = 0
+        if not self.translation.returns_a_loss:
+            self.loss_bytes = _COPIES_IN_A_LOSS * incoming_bytes(self.plain)
+
+    @functools.cached_property
+    def unfenced(self) -> Plan:
+        """An estimate for PyTorch's own graphs, whose backward writes over what was saved."""
+        if not self.translation.fuses:
+            return self.plain
+        return replace(
+            self.plain,
+            memory=self.simulator.run(self.plain.drops(), may_overwrite_saved=True).memory,
+        )
+
+    @functools.cached_property
+    def plain_floor(self) -> Footprint:
+        """What PyTorch's own graphs hold at the turn and at the end, in whatever order they run."""
+        graph = self.plain.graph
+        saved = self.translation.plain_saved & self.plain.saved
+        incoming = graph.ops[graph.groups[graph.turn][0]].writes
+        gradients = set(graph.ops[graph.groups[-1][0]].reads).difference(incoming, graph.outputs)
+        parts = (saved - graph.outputs, saved | graph.outputs, gradients)
+        return Footprint(*(sum(graph.sizes[value] for value in part) for part in parts))
+
+    @functools.cached_property
+    def frontier(self) -> Frontier:
+        return Frontier(self.simulator, self.plain)
+
+    @functools.cached_property
+    def _frontier_beside_a_loss(self) -> ShiftedFrontier:
+        return ShiftedFrontier(self.simulator, self.plain, at_turn(self.loss_bytes))
+
+    def fastest_within(self, limit: int) -> Plan:
+        """With room for a loss outside the graph, if there is a plan that leaves it."""
+        if self.loss_bytes:
+            plan = self._frontier_beside_a_loss.fastest_within(limit)
+            if max(plan.peak, plan.memory[plan.turn_slot] + self.loss_bytes) <= limit:
+                return plan
+        return self.frontier.fastest_within(limit)
+
+
+class Planner:
+    """Plans one joint graph under any number of settings, sharing the work between them."""
+
+    def __init__(
+        self,
+        joint: Joint,
+        options: Options,
+        rewrites: Notes,
+        as_given: Callable[[], Any] | None = None,
+    ) -> None:
+        """`as_given` prepares the joint graph without the `rewrites`, if any applied."""
+        start = time.perf_counter()
+        self._options, self._as_given = options, as_given
+        self.traced = Variant(joint, options, rewrites)
+        self._declined: Notes = {}
+        self._warnings: list[str] = []
+        self.shared_seconds = time.perf_counter() - start
+
+    @functools.cached_property
+    def as_given(self) -> Variant:
+        return Variant(self._as_given(), self._options, {}) if self._as_given else self.traced
+
+    @functools.cached_property
+    def _variants(self) -> list[Variant]:
+        """What the peak solver weighs: the graph as traced, and with its loss in chunks."""
+        traced, translation, joint = (
+            self.traced,
+            self.traced.translation,
+            self.traced.translation.joint,
+        )
+        # The lowest plan holds at least what the step ends with, however much plain compile saves.
+        least_bytes = min(int(traced.plain.peak * _LEAST_LOGITS), int(traced.plain.memory[-1]) // 2)
+        context = Context(translation.fuses, joint, translation.returns_a_loss, least_bytes)
+        try:
+            graph, notes = rewritten(Phase.VARIANT, joint.module.graph, context)
+            if graph is not joint.module.graph:
+                prepared = joint.prepared_like(fx.GraphModule(joint.module, graph))
+                return [traced, Variant(prepared, self._options, traced.rewrites | notes)]
+        except Exception as error:  # The traced graph can still be held to the budget.
+            notes = {LOSS_IN_CHUNKS: f"chunking it failed. {type(error).__name__}: {error}"}
+            self._warnings.append(f"The loss is left whole, as {notes[LOSS_IN_CHUNKS]}")
+        self._declined = notes
+        return [traced]
+
+    def own(self, request: Request) -> Choice:
+        """The solver's plan."""
+        traced = self.traced
+        (plan, *others), instance = self._own_plans(request)
+        variant = traced if plan.graph.ops is traced.plain.graph.ops else self._variants[-1]
+        has_rival = request.options.solver == PEAK and not request.is_lean
+        return replace(
+            self._choice(request, variant, plan, instance),
+            plain=traced.unfenced,
+            plain_floor=traced.plain_floor if has_rival else None,
+            runner_up=others[0].peak if others else None,
+        )
+
+    def plain(self, request: Request) -> Choice:
+        """The plan that saves what plain compile saves."""
+        variant, instance = self.as_given, None
+        (plan,) = (
+            holding([variant.plain], request.quota.held) if request.quota else [variant.unfenced]
+        )
+        if (saved_limit := self._saved_limit(request.options)) is not None:
+            _, instance = variant.knapsack.within_bytes(request.options.solver, saved_limit)
+        return self._choice(request, variant, plan, instance)
+
+    def _choice(
+        self, request: Request, variant: Variant, plan: Plan, instance: Instance | None
+    ) -> Choice:
+        return Choice(
+            request=request,
+            translation=variant.translation,
+            plan=plan,
+            plain=variant.unfenced,
+            saved_limit=self._saved_limit(request.options),
+            knapsack=instance or variant.knapsack.instance_of(plan),
+            candidates={solver: self._candidates(solver) for solver in request.solvers},
+            loss_bytes=self.traced.loss_bytes,
+            loss_chunks=variant.loss_chunks,
+            rewrites=variant.rewrites | self._declined,
+            warnings=self._warnings,
+        )
+
+    def _saved_limit(self, options: Options) -> int | None:
+        budget = options.activation_memory_budget
+        is_share_of_saved = budget is not None and options.solver != PEAK
+        return int((budget or 0) * self.traced.plain.saved_bytes) if is_share_of_saved else None
+
+    def _own_plans(self, request: Request) -> tuple[list[Plan], Instance | None]:
+        """The best first."""
+        traced, options, retry = self.traced, request.options, request.retry
+        if request.is_lean:
+            leanest = [PeakCandidates(each.plain).holding(()).leanest for each in self._variants]
+            return [min(leanest, key=lambda plan: plan.peak)], None
+        if quota := request.quota:
+            candidates = self._candidates(options.solver).holding(quota.held)
+            return [candidates.within(retry.bounds or quota.bounds, quota.given)], None
+        if (saved_limit := self._saved_limit(options)) is not None:
+            plan, instance = traced.knapsack.within_bytes(options.solver, saved_limit)
+            return [plan], instance
+        if (budget := options.activation_memory_budget) is not None:
+            lowest = min(each.frontier.lowest().peak for each in self._trusted(retry))
+            share = lowest + int(budget * max(traced.unfenced.peak - lowest, 0))
+            return self._ranked(share, retry, lambda x: x.frontier.fastest_within(share)), None
+        limit = options.peak_memory if retry.peak is None else retry.peak
+        assert limit is not None
+        if options.solver == PEAK:
+            return self._ranked(limit, retry, lambda each: each.fastest_within(limit)), None
+        plan, instance = traced.knapsack.within_peak(options.solver, limit, traced.loss_bytes)
+        return [plan], instance
+
+    def _trusted(self, retry: Retry) -> list[Variant]:
+        return [each for each in self._variants if each.loss_chunks != retry.misjudged_chunks]
+
+    def _ranked(self, limit: int, retry: Retry, solve: Callable[[Variant], Plan]) -> list[Plan]:
+        """The variants' plans: those that fit by their time, and then the others by their peak."""
+        is_easy = self.traced.plain.peak <= limit and retry.misjudged_chunks is None
+        variants = [self.traced] if is_easy else self._trusted(retry)
+        return sorted(map(solve, variants), key=lambda plan: (max(plan.peak, limit), plan.seconds))
+
+    def _candidates(self, solver: str) -> Candidates:
+        if solver == PEAK:
+            return JoinedCandidates([PeakCandidates(each.plain) for each in self._variants])
+        return FixedCandidates(self.traced.plain, self.traced.knapsack.over_all_budgets(solver))

@@ -1,0 +1,35 @@
+"""Stage 2: edit the joint graph. `rules` always apply, and rewrites may. Next: `translate`."""
+
+from __future__ import annotations
+
+from torch import fx
+
+from compile_budget.passes.chunking.rewrite import chunk_the_loss
+from compile_budget.passes.interface import Context, Declined, Needs, Phase, Rewrite
+from compile_budget.passes.masks import is_on_a_cpu, mark_masks, replay_dropout_from_masks
+from compile_budget.passes.scatters import scatter_into_sums
+
+LOSS_IN_CHUNKS = "loss in chunks"
+_INDUCTOR: Needs = {"it needs compiler='inductor'": lambda _, context: context.fuses}
+_A_LOSS: Needs = {"the graph returns no loss": lambda _, context: context.returns_a_loss}
+_A_CPU: Needs = {"only a CPU is slow at booleans": lambda graph, _: is_on_a_cpu(graph)}
+REWRITES = (
+    Rewrite("dropout from its mask", Phase.TRACED, replay_dropout_from_masks, {}),
+    Rewrite("scatter into a sum", Phase.TRACED, scatter_into_sums, {}),
+    Rewrite(LOSS_IN_CHUNKS, Phase.VARIANT, chunk_the_loss, {**_INDUCTOR, **_A_LOSS}),
+    Rewrite("masks as bytes", Phase.PREPARED, mark_masks, {**_INDUCTOR, **_A_CPU}),
+)
+# By a rewrite's name: in how many places it applied, or why it declined.
+Notes = dict[str, int | str]
+
+
+def rewritten(phase: Phase, graph: fx.Graph, context: Context) -> tuple[fx.Graph, Notes]:
+    notes: Notes = {}
+    for name, _, apply, needs in (each for each in REWRITES if each.phase is phase):
+        try:
+            if unmet := [reason for reason, holds in needs.items() if not holds(graph, context)]:
+                raise Declined(unmet[0])
+            graph, notes[name] = apply(graph, context)
+        except Declined as reason:
+            notes[name] = str(reason)
+    return graph, notes

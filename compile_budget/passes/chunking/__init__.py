@@ -1,0 +1,1 @@
+"""An output projection and its loss, some rows at a time."""

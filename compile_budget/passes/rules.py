@@ -1,0 +1,112 @@
+"""Tag the joint graph so that no solver can choose a wrong backward, or break a user's rule."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Sequence
+from fnmatch import fnmatchcase
+
+import torch
+from torch import fx
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
+from torch.utils.checkpoint import CheckpointPolicy
+
+from compile_budget.ir.hazards import SNAPSHOT_KEY, Hazard, hazard_of
+from compile_budget.ir.nodes import (
+    RULE_KEY,
+    base_of,
+    call_like,
+    destination,
+    is_backward,
+    must_recompute,
+)
+from compile_budget.ir.provenance import ModuleNames
+from compile_budget.ir.sizes import layout_of
+
+aten = torch.ops.aten
+OVERWRITTEN_KEY = "compile_budget_overwritten"  # on an input that changes before the backward
+# Running statistics are small. Masks and caches are not, and a copy of them would cost too much.
+_LARGEST_EXPOSED_BUFFER = 1 << 20
+
+
+def _rule(node: fx.Node, policy: CheckpointPolicy, reason: str) -> None:
+    node.meta["recompute"], node.meta[RULE_KEY] = policy, reason
+
+
+def overwritten_inputs(graph: fx.Graph, exposed_buffers: Collection[int]) -> list[fx.Node]:
+    """Inputs that the graph or AOTAutograd's epilogue changes, and buffers that later code may."""
+    outputs = graph.output_node().meta.get("desc", ())
+    epilogue = [desc.mutated_input for desc in outputs if isinstance(desc, InputMutationAOTOutput)]
+    written = {
+        base_of(target)
+        for node in graph.nodes
+        if not is_backward(node) and (target := destination(node))
+    }
+
+    def is_exposed(node: fx.Node) -> bool:
+        is_buffer = getattr(node.meta.get("desc"), "idx", None) in exposed_buffers
+        return is_buffer and layout_of(node.meta["val"]).bytes <= _LARGEST_EXPOSED_BUFFER
+
+    inputs = graph.find_nodes(op="placeholder")
+    found = [n for n in inputs if n in written or n.meta.get("desc") in epilogue or is_exposed(n)]
+    for node in found:
+        node.meta[OVERWRITTEN_KEY] = True
+    return found
+
+
+def snapshot_inputs(graph: fx.Graph, inputs: Sequence[fx.Node]) -> None:
+    """Whatever backward may need of these inputs reads a copy that is made first."""
+    if not inputs:
+        return
+    feeds_backward: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        if is_backward(node) or node in feeds_backward:
+            feeds_backward.add(node)
+            feeds_backward.update(node.all_input_nodes)
+    first_op = next(node for node in graph.nodes if node.op != "placeholder")
+    for source in inputs:
+        readers = [u for u in source.users if u in feeds_backward and destination(u) is not source]
+        if readers:
+            with graph.inserting_before(first_op):
+                snapshot = call_like(readers[0], aten.clone.default, source)
+            snapshot.meta |= {SNAPSHOT_KEY: True, "partitioner_tag": "is_forward"}
+            for reader in readers:
+                reader.replace_input_with(source, snapshot)
+
+
+def matches(module: str, pattern: str) -> bool:
+    """A pattern covers the modules that it names and everything inside them."""
+    return bool(module) and (fnmatchcase(module, pattern) or fnmatchcase(module, f"{pattern}.*"))
+
+
+def apply_patterns(
+    graph: fx.Graph, names: ModuleNames, save: Sequence[str], recompute: Sequence[str]
+) -> None:
+    rules = [(pattern, "recompute", CheckpointPolicy.MUST_RECOMPUTE) for pattern in recompute]
+    rules += [(pattern, "save", CheckpointPolicy.MUST_SAVE) for pattern in save]
+    for node in graph.nodes if rules else ():
+        if node.op != "call_function" or is_backward(node) or base_of(node) is not node:
+            continue
+        for pattern, option, policy in rules:
+            if matches(names.of(node), pattern):
+                _rule(node, policy, f"its module matches the {option} pattern {pattern!r}")
+
+
+def keep_hazards(graph: fx.Graph) -> None:
+    """Inside the user's own checkpoint, PyTorch replays random ops from a saved state."""
+    for node in graph.nodes:
+        hazard = hazard_of(node)
+        if hazard is None or is_backward(node):
+            continue
+        # Inductor's seeds cannot be redrawn, and a pattern has no saved state behind it.
+        has_state = "inductor_" not in str(node.target) and RULE_KEY not in node.meta
+        is_asked_for = hazard is Hazard.OPAQUE or (hazard is Hazard.RANDOM and has_state)
+        if not (must_recompute(node) and is_asked_for):
+            _keep(node, f"it {hazard.value}")
+
+
+def _keep(node: fx.Node, reason: str) -> None:
+    _rule(node, CheckpointPolicy.MUST_SAVE, reason)
+    for user in node.users:
+        if user.target is operator.getitem:
+            _keep(user, reason)

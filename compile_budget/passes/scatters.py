@@ -1,0 +1,98 @@
+"""Scatters that Inductor can do in place, which lowers the peak whatever is saved."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from compile_budget.ir.kinds import SCATTERS
+from compile_budget.ir.nodes import base_of, call_like, is_backward, op_name
+from compile_budget.ir.sizes import layout_of
+from compile_budget.passes.interface import Context, Declined
+
+aten = torch.ops.aten
+
+
+def scatter_into_sums(graph: fx.Graph, _: Context) -> tuple[fx.Graph, int]:
+    """Turn `gradient + scatter(zeros)` into `scatter(gradient)`, which Inductor does in place.
+
+    An embedding that is tied to the output layer otherwise has two whole gradients at once.
+    """
+    size, reason = len(graph.nodes), "no gradient is added to a scatter into zeros"
+    for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
+        if not is_backward(node) or node.kwargs or len(node.all_input_nodes) != 2:
+            continue
+        for scatter, other in (node.all_input_nodes, node.all_input_nodes[::-1]):
+            is_sum = _adds_into_zeros(scatter) and _alike(node, scatter, other)
+            if is_sum and _may_read(scatter, base_of(other)):
+                reason = f"{scatter.name} would write into what it reads"
+            elif is_sum:
+                node.prepend(scatter)
+                scatter.update_arg(0, other)
+                node.replace_all_uses_with(scatter)
+                graph.erase_node(node)
+                break
+    if len(graph.nodes) == size:
+        raise Declined(reason)
+    return graph, size - len(graph.nodes)
+
+
+def unmask_scatters(graph: fx.Graph) -> None:
+    """Write masked scatters as plain ones, which Inductor turns into true mutations.
+
+    A masked one starts with a copy, which Inductor cannot spare if the total was summed in place.
+    """
+    masked = aten._unsafe_masked_index_put_accumulate.default
+    for node in graph.find_nodes(op="call_function", target=masked):
+        args: Any = node.args
+        total, mask, indices, values = args
+        example = values.meta["val"]
+        with graph.inserting_before(node):
+            like = {"dtype": example.dtype, "device": example.device}
+            zero = call_like(node, aten.full.default, [], 0, **like)
+            kept = call_like(node, aten.where.self, mask, values, zero)
+            # Where the mask is false, an index may be out of range.
+            safe = [
+                index and _clamped(node, index, size)
+                for index, size in zip(indices, total.meta["val"].shape, strict=False)
+            ]
+            plain = call_like(node, aten._unsafe_index_put.default, total, safe, kept, True)
+        node.replace_all_uses_with(plain)
+        graph.erase_node(node)
+
+
+def _clamped(like: fx.Node, index: fx.Node, size: int) -> fx.Node:
+    raised = call_like(like, aten.clamp_min.default, index, -size)
+    return call_like(like, aten.clamp_max.default, raised, size - 1)
+
+
+def _adds_into_zeros(node: fx.Node) -> bool:
+    name = op_name(node)
+    accumulates = name.endswith("accumulate") or node.args[3:] == (True,)
+    if not (name in SCATTERS and accumulates and len(node.users) == 1):
+        return False
+    start = node.all_input_nodes[0]
+    return op_name(start) == "full" and start.args[1:2] == (0,)
+
+
+def _may_read(scatter: fx.Node, total: fx.Node) -> bool:
+    """It must not write into what it reads. Equal ops count, as PyTorch merges them later."""
+    seen, stack = set(), list(scatter.all_input_nodes)
+    while stack:
+        node = stack.pop()
+        if node is total or (node.target == total.target and _alike(node, total)):
+            return True
+        sources = [source for source in node.all_input_nodes if source not in seen]
+        seen.update(sources)
+        stack += sources
+    return False
+
+
+def _alike(*nodes: fx.Node) -> bool:
+    values = [node.meta.get("val") for node in nodes]
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    # As text, because comparing symbolic sizes would add guards.
+    described = {(str(tensor.shape), layout_of(tensor)) for tensor in tensors}
+    return len(tensors) == len(nodes) and len(described) == 1

@@ -1,0 +1,129 @@
+"""Compile a graph, and again if the code needs more than planned or plain compile may do better."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from compile_budget.codegen.compilers import Compiled, compile_graph
+from compile_budget.compat.autograd import retainable
+from compile_budget.compat.dynamo import is_dynamos_signal
+from compile_budget.diagnostics import messages
+from compile_budget.diagnostics.records import Record, tables_of
+from compile_budget.emit.writer import Partition
+from compile_budget.errors import UnsupportedTorchError, UsageError
+from compile_budget.partition.choice import Choice, Request, Retry
+from compile_budget.pipeline.caching import CacheEntry, without_the_cache
+from compile_budget.pipeline.partitioner import Choose, partition
+from compile_budget.runtime.overwrites import checked_for_overwrites
+from compile_budget.verify.verdict import MOST_OWN_PLANS, Verdict, verdict_on
+
+logger = logging.getLogger(__name__)
+
+
+class Attempt(NamedTuple):
+    compiled: Compiled
+    # These three are cached with the code. There is no verdict if nothing was planned.
+    verdict: Verdict | None
+    tables: Record
+    warnings: Sequence[str]
+    choice: Choice | None = None  # None also if the code came from the cache
+    failure: str | None = None
+
+
+def compile_until_it_fits(
+    module: fx.GraphModule, inputs: Sequence[Any], request: Request, choose: Choose
+) -> Attempt:
+    attempts: list[Attempt] = []
+    has_begun = False
+
+    def partitioner(asked: Request, joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Partition:
+        nonlocal has_begun
+        has_begun = True
+        return partition(asked, choose, joint, *args, **kwargs)
+
+    def attempt(retry: Retry, number: int = 0) -> Attempt:
+        asked = replace(request, retry=retry)
+        return _attempt(module, inputs, asked, partial(partitioner, asked), number)
+
+    try:
+        for each in _attempts(attempt):
+            attempts.append(each)
+    except Exception as error:
+        # Before the partitioner runs, plain compile would have failed in the same way.
+        is_final = isinstance(error, (UsageError, UnsupportedTorchError)) or is_dynamos_signal(
+            error
+        )
+        if is_final or not (attempts or has_begun):
+            raise
+        logger.debug("The planner failed.", exc_info=True)
+        failure = messages.cause_of(error)
+        if attempts:
+            logger.warning("Keeping an earlier plan, as compiling another failed. %s", failure)
+        else:
+            attempts.append(attempt(Retry(failure=failure))._replace(failure=failure))
+    best = _best(attempts)
+    for warning in dict.fromkeys(best.warnings):
+        logger.warning("%s", warning)
+    compiled, verdict = best.compiled, best.verdict
+    if verdict and verdict.overwritten is not None:
+        compiled = retainable(compiled, verdict.overwritten)
+    if verdict and verdict.saved_outputs:
+        compiled = checked_for_overwrites(compiled, verdict.saved_outputs, request.name)
+    return best._replace(compiled=compiled)
+
+
+def _attempts(attempt: Callable[..., Attempt]) -> Iterator[Attempt]:
+    """Plain compile's own graphs are among them whenever they might fit, or be the lowest."""
+    retry, own_plans, verdicts = Retry(), 0, []
+    while True:
+        yield (latest := attempt(retry, own_plans))
+        if (verdict := latest.verdict) is None:
+            return
+        verdicts.append(verdict)
+        own_plans += not verdict.is_plain
+        if verdict.retry is None or own_plans == MOST_OWN_PLANS:
+            break
+        logger.debug("The code is %d bytes over the limit. Planning again.", verdict.excess)
+        retry = verdict.retry
+    if all(verdict.is_worth_trying_plain for verdict in verdicts):
+        yield attempt(Retry(plain=True, peak=min(verdict.peak for verdict in verdicts)))
+
+
+def _best(attempts: Sequence[Attempt]) -> Attempt:
+    planned = [(attempt.verdict, attempt) for attempt in attempts if attempt.verdict]
+    if not planned:
+        return attempts[0]
+    _, best = min(planned, key=lambda pair: pair[0].rank)
+    # Plain compile's counted peak is better than the estimate.
+    counted = [{"plain_peak_bytes": verdict.peak} for verdict, _ in planned if verdict.is_plain]
+    row = best.tables["graphs"][0] | next(iter(counted), {})
+    return best._replace(tables=best.tables | {"graphs": [row]})
+
+
+def _attempt(
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    request: Request,
+    partitioner: Callable[..., Partition],
+    number: int,
+) -> Attempt:
+    entry = CacheEntry(module, request, number)
+    # The notes hold no plans besides the chosen one.
+    with without_the_cache() if request.retry.failure or request.solvers else entry.in_use():
+        code = compile_graph(module, inputs, request, partitioner)
+    if entry.notes is not None and not code.partitions:
+        return Attempt(code.compiled, *entry.notes)
+    choice = next((each.choice for each in code.partitions if each.choice), None)
+    verdict = verdict_on(choice, code.halves, number) if choice else None
+    tables = tables_of(choice, verdict) if choice and verdict else {}
+    notes = verdict, tables, [warning for each in code.partitions for warning in each.warnings]
+    # Another process may have the memory that this one lacked.
+    if not (verdict and verdict.is_in_doubt):
+        entry.keep(notes)
+    return Attempt(code.compiled, *notes, choice)

@@ -1,0 +1,98 @@
+"""Use AOTAutograd's cache, and keep beside each entry what the partitioner would have said.
+
+A hit skips the partitioner. So the key must hold everything that shapes a plan or its log, and
+no entry may be used whose notes are gone.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import pickle
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch import config as aot_config
+from torch._inductor.codecache import write_atomic
+from torch._inductor.runtime.runtime_utils import cache_dir
+from torch.utils._pytree import tree_leaves
+
+from compile_budget.compat.patches import CACHE_KEY
+from compile_budget.device import device_at
+from compile_budget.device.layout import Layout
+from compile_budget.ir.provenance import source_line
+from compile_budget.ir.sizes import Layouts
+from compile_budget.partition.choice import Request
+
+
+def without_the_cache() -> Any:
+    return aot_config.patch(enable_autograd_cache=False)
+
+
+class CacheEntry:
+    """One compile's place in the cache. It has none if AOTAutograd does not look for one."""
+
+    def __init__(self, module: fx.GraphModule, request: Request, attempt: int) -> None:
+        self._key = f"{attempt} {_key_of(module, request)}"
+        self._path: Path | None = None
+        self._token = uuid.uuid4().hex  # ties the code to these notes
+        self.notes: Any = None
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        key_of, counts = CACHE_KEY.current(), torch._dynamo.utils.counters["aot_autograd"]
+        hits = counts["autograd_cache_hit"]
+
+        def our_key(*args: Any, **kwargs: Any) -> tuple[str, list[str]]:
+            key, explanation = key_of(*args, **kwargs)
+            if self._path is None:
+                name = hashlib.sha256(f"{key} {self._key}".encode()).hexdigest()
+                self._path = Path(cache_dir(), "compile_budget", f"{name}.pickle")
+                if self._path.exists():
+                    self._token, self.notes = pickle.loads(self._path.read_bytes())
+            return key + self._token, explanation
+
+        with CACHE_KEY.replaced_by(our_key):
+            yield
+        if self._path is None and counts["autograd_cache_hit"] > hits:
+            raise CACHE_KEY.never_called()
+
+    def keep(self, notes: Any) -> None:
+        if self._path is not None:
+            write_atomic(str(self._path), pickle.dumps((self._token, notes)), make_dirs=True)
+
+
+def _key_of(module: fx.GraphModule, request: Request) -> str:
+    """What AOTAutograd's own key leaves out."""
+    names = request.capture.names
+    graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
+    origins = [
+        (names.of(node), source_line(node), node.meta.get("custom"))
+        for graph in graphs
+        for node in graph.nodes
+    ]
+    examples = Layouts("example_value")
+    sizes = [examples[node] for node in module.graph.find_nodes(op="placeholder")]
+    leaves = tree_leaves(sizes, is_leaf=lambda leaf: isinstance(leaf, Layout))
+    devices = [device_at(x.device) for x in leaves if isinstance(x, Layout)]
+    options = replace(request.options, name=None, log_dir=None, on_miss="warn")
+    return repr(
+        (
+            (_source_digest(), options, request.quota, request.is_lean, request.retry),
+            (origins, names.owners, names.root_path, request.capture.exposed_buffers),
+            [leaf for leaf in leaves if isinstance(leaf, (Layout, int))],
+            [(device.label, device.kernel_settings()) for device in dict.fromkeys(devices)],
+        )
+    )
+
+
+@functools.cache
+def _source_digest() -> str:
+    files = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

@@ -1,0 +1,80 @@
+"""What AOTAutograd calls with the joint graph: the stages from `passes` to `emit`."""
+
+from __future__ import annotations
+
+import copy
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import fx
+
+from compile_budget.capture.joint import Joint, Modules, prepare
+from compile_budget.compat.autograd import real_tensors
+from compile_budget.diagnostics import messages
+from compile_budget.emit.writer import Partition, as_pytorch_would, emit
+from compile_budget.partition.choice import Choice, Request
+from compile_budget.partition.planner import Planner
+from compile_budget.passes import Notes, rewritten, rules
+from compile_budget.passes.interface import Context, Phase
+
+Choose = Callable[[Planner, Request], Choice]
+
+
+def partition(
+    request: Request, choose: Choose, module: fx.GraphModule, inputs: Any, **kwargs: Any
+) -> Partition:
+    options, graph = request.options, module.graph
+
+    def prepared(module: fx.GraphModule, has_patterns: bool = True) -> Any:
+        if has_patterns:
+            rules.apply_patterns(
+                module.graph, request.capture.names, options.save, options.recompute
+            )
+        rules.keep_hazards(module.graph)
+        return prepare(module, inputs, **kwargs)
+
+    if "desc" not in graph.output_node().meta:
+        return Partition(_unplanned(prepared(module, False)), warnings=[messages.NESTED_REGION])
+    with _without_garbage_collection():
+        changing = rules.overwritten_inputs(graph, request.capture.exposed_buffers)
+        rules.snapshot_inputs(graph, changing)
+        if request.retry.failure:
+            return Partition(_unplanned(prepared(module, False)))
+        notes: Notes = {}
+        as_given = None
+        if not (options.is_unbudgeted or request.retry.plain):
+            given = copy.deepcopy(graph)
+            _, notes = rewritten(Phase.TRACED, graph, Context(options.compiler == "inductor"))
+            if any(isinstance(note, int) for note in notes.values()):
+                as_given = partial(prepared, fx.GraphModule(module, given))
+        joint = prepared(module)
+        if not isinstance(joint, Joint):
+            return Partition(joint)
+
+        warnings = []
+        if joint.region_budget is not None and options.peak_memory is not None:
+            warnings.append(messages.region_budget_overridden(joint.region_budget))
+        with real_tensors():
+            choice = choose(Planner(joint, options, notes, as_given), request)
+        modules = choice.plain_modules or emit(choice.translation, choice.plan)
+        return Partition(modules, choice, [*warnings, *choice.warnings])
+
+
+def _unplanned(joint: Joint | Modules) -> Modules:
+    """What plain compile saves, made safe."""
+    return as_pytorch_would(joint, joint.cut(bans=2)[0]) if isinstance(joint, Joint) else joint
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Planning makes many small objects, and each full collection walks the whole trace."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,66 @@
+"""The one place that decides whether a graph runs as plain compile's."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+
+from compile_budget.capture.joint import Modules
+from compile_budget.config.options import PEAK
+from compile_budget.emit.writer import as_pytorch_would
+from compile_budget.errors import UnsafePartitionError
+from compile_budget.partition.choice import Choice, Request
+from compile_budget.partition.planner import Planner, Variant
+from compile_budget.planning.footprint import footprint_of, holding
+from compile_budget.planning.graph import Policy
+
+
+def choose(planner: Planner, request: Request) -> Choice:
+    start = time.perf_counter() - planner.shared_seconds
+    budget = planner.traced.translation.joint.region_budget
+    # A budget that the model's own code sets overrides a share, as it does in PyTorch.
+    if budget is not None and request.options.peak_memory is None:
+        request = replace(
+            request, options=replace(request.options, activation_memory_budget=budget)
+        )
+    own = None if _is_plain_enough(planner.traced, request) else planner.own(request)
+    if own and not _gains_nothing(own):
+        return replace(own, plan_seconds=time.perf_counter() - start)
+    choice, runner_up = planner.plain(request), own.plan.peak if own else None
+    choice = replace(choice, runner_up=runner_up, plan_seconds=time.perf_counter() - start)
+    try:
+        return replace(choice, plain_modules=_pytorchs_own(planner.as_given))
+    except UnsafePartitionError as error:
+        warning = f"Not using PyTorch's own backward: {error}"
+        return replace(choice, warnings=[*choice.warnings, warning])
+
+
+def _is_plain_enough(traced: Variant, request: Request) -> bool:
+    options, limit = request.options, request.options.peak_memory
+    if options.is_unbudgeted or options.solver != PEAK or request.is_lean:
+        return options.is_unbudgeted
+    if request.retry.plain is not None:
+        return request.retry.plain
+    if quota := request.quota:
+        (held,) = holding([traced.plain], quota.held)
+        return footprint_of(held, quota.given).within(quota.bounds)
+    at_the_turn = int(traced.unfenced.memory[traced.plain.turn_slot]) + traced.loss_bytes
+    return limit is not None and max(traced.unfenced.peak, at_the_turn) <= limit
+
+
+def _gains_nothing(own: Choice) -> bool:
+    """Such a share is seldom worth two compiles."""
+    request = own.request
+    is_share = request.options.peak_memory is None and own.plain_floor is not None
+    return is_share and request.retry.plain is None and own.plan.peak >= own.plain.peak
+
+
+def _pytorchs_own(variant: Variant) -> Modules | None:
+    """None if they would break a rule. Their saved set is then corrected and emitted by us."""
+    translation, graph = variant.translation, variant.translation.graph
+    constants = {value for value, policy in enumerate(graph.policies) if policy is Policy.INLINE}
+    saved = [node for node in variant.plain_nodes if not translation.storages([node]) & constants]
+    differing = variant.plain.saved ^ translation.storages(saved)
+    if any(graph.sizes[v] and graph.policies[v] is not Policy.FREE for v in differing):
+        return None
+    return as_pytorch_would(translation.joint, saved)

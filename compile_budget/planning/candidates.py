@@ -1,0 +1,127 @@
+"""The plans on offer for one graph of a step that has several.
+
+What such a graph keeps for its backward weighs on every later graph, while its own peak
+weighs only on itself. So its plans differ in two ways, and no single ladder holds them all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+from compile_budget.planning.footprint import (
+    Footprint,
+    ShiftedFrontier,
+    callers_bytes,
+    footprint_of,
+    holding,
+)
+from compile_budget.planning.frontier import Frontier
+from compile_budget.planning.mincut import cheapest_saved_set
+from compile_budget.planning.saving import plan_saving
+from compile_budget.planning.simulator import Bytes, Plan, Simulator
+
+# Prices of a saved byte, as multiples of the time that it takes to write one.
+_PRICES = (0.25, 2, 8, 32, 128, 512, 8192, 1 << 24)
+
+
+class Candidates(Protocol):
+    @property
+    def plain(self) -> Plan: ...
+
+    @property
+    def plans(self) -> Sequence[Plan]: ...
+
+    def within(self, bounds: Footprint, given: int) -> Plan:
+        """The fastest plan found that fits. One is found if any of `plans` fits."""
+
+    def holding(self, held: Collection[int]) -> Candidates:
+        """The same for a caller that holds only the outputs at these positions."""
+
+
+def _best(plans: Sequence[Plan], bounds: Footprint, given: int) -> Plan:
+    def rank(plan: Plan) -> tuple[int, float]:
+        excess = np.subtract(footprint_of(plan, given), bounds).clip(min=0)
+        return int(excess.sum()), plan.seconds
+
+    return min(plans, key=rank)
+
+
+class FixedCandidates:
+    """For a solver that offers only these plans."""
+
+    def __init__(self, plain: Plan, plans: Sequence[Plan]) -> None:
+        self.plain, self.plans = plain, plans
+
+    def within(self, bounds: Footprint, given: int) -> Plan:
+        return _best(self.plans, bounds, given)
+
+    def holding(self, held: Collection[int]) -> FixedCandidates:
+        plain, *plans = holding([self.plain, *self.plans], held)
+        return FixedCandidates(plain, plans)
+
+
+class JoinedCandidates:
+    """The plans of several variants of one graph. The first is the one that was traced."""
+
+    def __init__(self, groups: Sequence[Candidates]) -> None:
+        self._groups, self.plain = groups, groups[0].plain
+
+    @property
+    def plans(self) -> list[Plan]:
+        return [plan for group in self._groups for plan in group.plans]
+
+    def within(self, bounds: Footprint, given: int) -> Plan:
+        if footprint_of(self.plain, given).within(bounds):
+            return self.plain
+        return _best([group.within(bounds, given) for group in self._groups], bounds, given)
+
+    def holding(self, held: Collection[int]) -> JoinedCandidates:
+        return JoinedCandidates([group.holding(held) for group in self._groups])
+
+
+class PeakCandidates:
+    def __init__(self, plain: Plan) -> None:
+        self._simulator, self.plain = Simulator(plain.graph), plain
+
+    def holding(self, held: Collection[int]) -> PeakCandidates:
+        return PeakCandidates(*holding([self.plain], held))
+
+    @cached_property
+    def _frontier(self) -> Frontier:
+        return Frontier(self._simulator, self.plain)
+
+    @cached_property
+    def _cuts(self) -> list[Plan]:
+        """From the fastest to the one that keeps least."""
+        graph = self._simulator.graph
+        sets = (cheapest_saved_set(graph, price / graph.rates.bytes) for price in _PRICES)
+        return [plan_saving(self._simulator, sorted(saved)) for saved in dict.fromkeys(sets)]
+
+    @cached_property
+    def leanest(self) -> Plan:
+        """Keeps least, and then peaks lowest: the safest plan while the step is unknown."""
+        return self._frontier.lowered_from(self._cuts[-1])[-1]
+
+    @cached_property
+    def plans(self) -> list[Plan]:
+        lowered = (plan for cut in self._cuts[1:] for plan in self._frontier.lowered_from(cut))
+        return [self.plain, *self._frontier.ladder(), *lowered]
+
+    def within(self, bounds: Footprint, given: int) -> Plan:
+        needs = footprint_of(self.plain, given)
+        if needs.within(bounds):
+            return self.plain
+        # Bounds beyond plain compile's needs would only make the search's steps coarser.
+        kept, forward, backward = (min(size, 2 * max(needs)) for size in bounds)
+        top = max(kept, forward, backward)
+
+        def shift(plan: Plan) -> Bytes:
+            lengths = (plan.turn_slot, 1, len(plan.memory) - plan.turn_slot - 1)
+            return top - np.repeat([forward, kept, backward], lengths) - callers_bytes(plan, given)
+
+        fitted = ShiftedFrontier(self._simulator, self.plain, shift).fastest_within(top)
+        return _best([fitted, *self.plans], bounds, given)

@@ -1,0 +1,47 @@
+"""Refuse a backward whose saved tensor the caller has overwritten through an output.
+
+Autograd makes this check itself, but Inductor returns a view with a version counter of its
+own, so a write through that view would go unseen and give wrong gradients.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from compile_budget.compat.autograd import backward_node
+
+
+def checked_for_overwrites(
+    compiled: Callable[..., Any], positions: Sequence[int], name: str
+) -> Callable[..., Any]:
+    @functools.wraps(compiled)
+    def run(*args: Any) -> Any:
+        outputs = compiled(*args)
+        node = backward_node(outputs, args)
+        if node is not None:
+            tensors = [outputs[i] for i in positions if isinstance(outputs[i], torch.Tensor)]
+            witnesses = [(_witness(tensor), tensor._version) for tensor in tensors]
+            node.register_prehook(functools.partial(_check, witnesses, name))
+        return outputs
+
+    return run
+
+
+def _witness(tensor: torch.Tensor) -> torch.Tensor:
+    """Shares the tensor's version counter without holding its memory."""
+    witness = tensor.detach()
+    if tensor.layout is torch.strided:
+        witness.data = witness.new_empty(0)
+    return witness
+
+
+def _check(witnesses: Sequence[tuple[torch.Tensor, int]], name: str, _: Any) -> None:
+    if any(witness._version != version for witness, version in witnesses):
+        raise RuntimeError(
+            f"An output of {name} that its backward needs has been modified by an inplace "
+            "operation. Use the out-of-place form, or clone the output first."
+        )

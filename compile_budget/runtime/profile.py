@@ -1,0 +1,210 @@
+"""Monitor one real step: which graphs run, in what order, and what else takes memory."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from compile_budget.compat.autograd import backward_node
+from compile_budget.compat.dynamo import is_compiling
+from compile_budget.device import device_at
+from compile_budget.device.meter import Meter
+from compile_budget.errors import UsageError
+from compile_budget.planning.intervals import Event, Mark
+from compile_budget.runtime.profiled_graph import ProfiledGraph, merge_dynamic_forms
+
+_current: ContextVar[Profile | None] = ContextVar("compile_budget_profile", default=None)
+
+
+def current_profile() -> Profile | None:
+    return _current.get()
+
+
+class Profile:
+    def __init__(self, solvers: Sequence[str] = ()) -> None:
+        """Without `solvers`, each graph offers the plans of the one that it was compiled with."""
+        self.solvers = solvers
+        self.graphs: list[ProfiledGraph] = []
+        self.marks: list[Mark] = []
+        self.readings: dict[torch.device, list[tuple[int, int]]] = {}
+        self._meter, self._leftovers = Meter(), Leftovers()
+        self._is_running = False
+
+    def run(self, step: Callable[[], Any]) -> Any:
+        if current_profile() is not None:
+            raise UsageError("plan_step is already running. Call it once, around the whole step.")
+        torch._dynamo.reset()
+        gc.collect()  # Garbage that is freed during the step would hide what the step allocates.
+        hooks = [
+            register(torch.compiler.disable(lambda *_, event=event: self.mark(event)))
+            for register, event in (
+                (register_optimizer_step_pre_hook, Event.OPTIMIZER),
+                (register_optimizer_step_post_hook, Event.OPTIMIZED),
+            )
+        ]
+        token = _current.set(self)
+        try:
+            with self._meter.running():
+                self._is_running = True
+                result = step()
+                self.mark(Event.END)
+        finally:
+            self._is_running = False
+            _current.reset(token)
+            for hook in hooks:
+                hook.remove()
+            torch._dynamo.reset()
+        for device, readings in self._meter.readings.items():
+            pairs = zip(readings, self._leftovers.corrections(device, len(readings)), strict=True)
+            self.readings[device] = [(a + x, b + y) for (a, b), (x, y) in pairs]
+        self.graphs, self.marks = merge_dynamic_forms(self.graphs, self.marks)
+        return result
+
+    def mark(self, event: Event, graph: int = -1, call: int = -1) -> None:
+        if self._is_running and self._meter.sees_this_thread():
+            self.marks.append(Mark(event, graph, call))
+            self._meter.mark()
+            self._leftovers.mark()
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        self.mark(Event.COMPILE)
+        try:
+            yield
+        finally:
+            self.mark(Event.COMPILED)
+
+    def observed(self, compiled: Callable[..., Any], graph: ProfiledGraph) -> Callable[..., Any]:
+        index = len(self.graphs)
+        self.graphs.append(graph)
+
+        @functools.wraps(compiled)
+        def run(*args: Any) -> Any:
+            if is_compiling():
+                return compiled(*args)
+            mark = functools.partial(self.mark, graph=index, call=len(self.marks))
+            graph.count_call(args)
+            mark(Event.FORWARD)
+            node = None
+            try:
+                outputs = compiled(*args)
+                node = backward_node(outputs, args)
+            finally:
+                mark(Event.RETURNED if node is None else Event.KEPT)
+            if node is not None:
+                _follow(node, graph, args, outputs, mark)
+            return outputs
+
+        return run
+
+
+def _follow(
+    node: Any,
+    graph: ProfiledGraph,
+    args: Sequence[Any],
+    outputs: Sequence[Any],
+    mark: Callable[..., None],
+) -> None:
+    # Another plan may save any input, so they count as the step's own until the backward ends.
+    inputs = [tensor.detach() for tensor in args if isinstance(tensor, torch.Tensor)]
+    storages = {
+        place: StorageWeakRef(tensor.untyped_storage())
+        for place, tensor in enumerate(outputs[position] for position in graph.returned)
+        if _is_plain(tensor)
+    }
+    layouts = {_layout(tensor) for tensor in outputs if isinstance(tensor, torch.Tensor)}
+    release = weakref.finalize(node, mark, Event.RELEASED)
+
+    def before(gradients: Sequence[Any]) -> None:
+        # Any other gradient is filled in or copied inside the backward.
+        usable = {id(g): g for g in gradients if _is_dense(g) and _layout(g) in layouts}
+        graph.given.append(sum(g.numel() * g.element_size() for g in usable.values()))
+        graph.alive.append({place for place, storage in storages.items() if not storage.expired()})
+        is_retained = torch._C._autograd._get_current_graph_task_keep_graph()
+        mark(Event.RETAINED_BACKWARD if is_retained else Event.BACKWARD)
+
+    def after(*_: Any) -> None:
+        mark(Event.RETURNED)
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            inputs.clear()
+            release()
+
+    node.register_prehook(before)
+    node.register_hook(after)
+
+
+def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.layout is torch.strided and tensor.stride()
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.layout is torch.strided
+
+
+def _is_dense(gradient: Any) -> bool:
+    formats = (torch.contiguous_format, torch.channels_last)
+    return _is_plain(gradient) and any(gradient.is_contiguous(memory_format=f) for f in formats)
+
+
+@dataclass
+class _Leftover:
+    parameter: nn.Parameter
+    gradient: weakref.ref[torch.Tensor]
+    version: int
+    device: torch.device
+    bytes: int
+    marks: int = 0  # how many it was still in place at
+
+    @property
+    def is_in_place(self) -> bool:
+        return self.parameter.grad is not None and self.parameter.grad is self.gradient()
+
+    @property
+    def is_touched(self) -> bool:
+        gradient = self.parameter.grad
+        return gradient is None or not self.is_in_place or gradient._version != self.version
+
+
+class Leftovers:
+    """Gradients that earlier steps left, which this step would otherwise have had to allocate."""
+
+    def __init__(self) -> None:
+        # Parameters outside every compiled graph count too, and only the collector knows them all.
+        parameters = (item for item in gc.get_objects() if issubclass(type(item), nn.Parameter))
+        pairs = [(p, p.grad) for p in parameters if p.is_leaf and type(p.grad) is torch.Tensor]
+        self._all = [
+            _Leftover(p, weakref.ref(grad), grad._version, grad.device, grad.nbytes)
+            for p, grad in pairs
+            if grad.layout is torch.strided
+        ]
+        # The profiler may or may not report freeing them, so on a CPU they are not freed yet.
+        self._held = [grad for _, grad in pairs if grad.is_cpu]
+
+    def mark(self) -> None:
+        for leftover in self._all:
+            leftover.marks += leftover.is_in_place
+
+    def corrections(self, device: torch.device, marks: int) -> list[tuple[int, int]]:
+        """What to add to the peak and the level at each mark. Other models add nothing."""
+        ours = [each for each in self._all if each.device == device and each.is_touched]
+        is_host = device_at(device).is_host
+        levels = [
+            sum(each.bytes for each in ours if not is_host or each.marks > mark)
+            for mark in range(-1, marks)
+        ]
+        return list(pairwise(levels))

@@ -1,0 +1,199 @@
+"""One `peak_memory` for a step that has several graphs."""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from compile_budget.config.options import checked
+from compile_budget.diagnostics import messages
+from compile_budget.diagnostics.records import step_row
+from compile_budget.errors import BudgetError, UsageError
+from compile_budget.log import Row, append, new_id
+from compile_budget.planning.footprint import Footprint, footprint_of, holding, without_slack
+from compile_budget.planning.intervals import Event, Intervals, intervals_of, most_live
+from compile_budget.planning.quotas import Quota, Signature, StepLimit
+from compile_budget.planning.simulator import Plan
+from compile_budget.planning.spread import Offer, spread
+from compile_budget.runtime.profile import Profile
+from compile_budget.runtime.profiled_graph import ProfiledGraph
+from compile_budget.state import state
+
+logger = logging.getLogger(__name__)
+_NOTHING = Footprint(0, 0, 0)
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    """What `plan_step` found."""
+
+    result: Any
+    fits: bool
+    predicted_peak_bytes: int
+    calls: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Spread:
+    limit: StepLimit
+    row: Row
+    digest: str  # equal for equal plans
+    # On the device with the highest peak.
+    intervals: Intervals
+    footprints: Sequence[tuple[Signature, Footprint]]
+
+
+def plan_step(step: Callable[[], Any], peak_memory: Any) -> StepPlan:
+    if not callable(step):
+        raise UsageError(
+            "plan_step needs a function with no arguments that runs forward and backward, such as "
+            f"lambda: train_step(batch). It got a {type(step).__name__}."
+        )
+    limit = None if peak_memory is None else checked("peak_memory", peak_memory)
+    profile = Profile()
+    result = profile.run(step)
+    require_a_training_step(profile)
+    graphs = profile.graphs
+    found = spread_over(profile, limit or _limit_in_options(graphs))
+    options = [graph.options for graph in graphs]
+    owners = [owner for graph in graphs for owner in graph.owners]
+    earlier = [state.planned_steps[owner][1] for owner in owners if owner in state.planned_steps]
+    if any(_breaks(found, each) for each in earlier):
+        logger.warning("%s: %s", graphs[0].name, messages.REPLACED)
+    for owner in owners:
+        state.planned_steps[owner] = (options, found)
+
+    append(options[0].log_dir, {"steps": [found.row]})
+    logger.info("%s", messages.step_summary(found.row))
+    if not found.limit.fits:
+        if any(each.on_miss == "error" for each in options):
+            raise BudgetError(messages.step_miss(found.row))
+        logger.warning("%s", messages.step_miss(found.row))
+    calls = tuple(graph.calls for graph in graphs)
+    return StepPlan(result, found.limit.fits, found.row["predicted_peak_bytes"], calls)
+
+
+def _breaks(found: Spread, earlier: Spread) -> bool:
+    """Whether an earlier step would exceed its limit, and the new one, with the new plans."""
+    newer = {signature.structure: used for signature, used in found.footprints}
+    newer_exactly = dict(found.footprints)
+    footprints = [
+        newer_exactly.get(signature, newer.get(signature.structure, used))
+        for signature, used in earlier.footprints
+    ]
+    limit = max(found.limit.peak_memory, earlier.limit.peak_memory)
+    return earlier.limit.fits and earlier.intervals.peak(footprints) > limit
+
+
+def require_a_training_step(profile: Profile) -> None:
+    if not profile.graphs:
+        raise UsageError(
+            "The step ran no compiled graph that can be planned. Compile the model, or its blocks, "
+            'with backend="budgeted" or under compile_budget.enable(), and leave gradients on.'
+        )
+    if not any(mark.event in (Event.BACKWARD, Event.RETAINED_BACKWARD) for mark in profile.marks):
+        raise UsageError("The step ran no backward. Call loss.backward() inside it.")
+    if strangers := {graph.device for graph in profile.graphs} - profile.readings.keys():
+        raise UsageError(
+            f"Cannot measure memory on {strangers.pop()}. A whole step can be planned on a CPU or "
+            "on CUDA, once the model has been moved there."
+        )
+
+
+def _limit_in_options(graphs: Sequence[ProfiledGraph]) -> int:
+    limits = {graph.options.peak_memory for graph in graphs}
+    if len(limits) > 1 or (limit := limits.pop()) is None:
+        raise UsageError(
+            "The step's graphs were not compiled with one peak_memory. "
+            'Pass the limit: plan_step(step, peak_memory="6GiB").'
+        )
+    return limit
+
+
+def spread_over(profile: Profile, limit: int, solver: str | None = None, margin: int = 0) -> Spread:
+    """Each device gets the limit. `margin` is how far under it to plan."""
+    graphs = profile.graphs
+    candidates = [
+        graph.choice.candidates[solver or graph.options.solver].holding(graph.held)
+        for graph in graphs
+    ]
+    given = [min(graph.given, default=0) for graph in graphs]
+    plans = [each.plain for each in candidates]
+    bounds = [_NOTHING] * len(graphs)
+    ran = [without_slack(*holding([graph.choice.plan], graph.held)) for graph in graphs]
+    peaks = []
+    for device in dict.fromkeys(graph.device for graph in graphs):
+        here = [index for index, graph in enumerate(graphs) if graph.device == device]
+
+        def footprints(chosen: Sequence[Plan], here: list[int] = here) -> list[Footprint]:
+            return [
+                footprint_of(plan, given[index]) if index in here else _NOTHING
+                for index, plan in enumerate(chosen)
+            ]
+
+        used = footprints(ran)
+        intervals = intervals_of(profile.marks, profile.readings[device], used)
+        offers = [[Offer(_NOTHING, 0.0)] for _ in graphs]
+        for index in here:
+            offers[index] = [
+                Offer(footprint_of(plan, given[index]), plan.seconds * graphs[index].calls)
+                for plan in candidates[index].plans
+            ]
+        plain_peak = intervals.peak(footprints(plans))
+        allotted = spread(intervals, offers, limit - margin)
+        for index in here:
+            bounds[index] = allotted[index]
+            plans[index] = candidates[index].within(bounds[index], given[index])
+        taken = footprints(plans)
+        peaks.append((intervals.peak(taken), plain_peak, device, intervals, taken))
+
+    peak, plain_peak, device, intervals, taken = max(peaks, key=lambda figures: figures[0])
+    quotas = [
+        Quota(
+            graph.signature,
+            bounds[index],
+            given[index],
+            most_live(profile.marks, index),
+            graph.held,
+        )
+        for index, graph in enumerate(graphs)
+    ]
+    step = StepLimit(new_id(), limit, peak <= limit, _one_for_each_signature(quotas))
+    seconds, plain_seconds = (
+        sum(plan.seconds * graph.calls for plan, graph in zip(chosen, graphs, strict=True))
+        for chosen in (plans, [each.plain for each in candidates])
+    )
+    options = replace(
+        graphs[0].options, peak_memory=limit, solver=solver or graphs[0].options.solver
+    )
+    row = step_row(graphs[0].name, options, device, step.step_id) | {
+        "fits": step.fits,
+        "predicted_peak_bytes": peak,
+        "plain_peak_bytes": plain_peak,
+        "estimated_seconds": seconds,
+        "recompute_seconds": max(seconds - plain_seconds, 0.0),
+        "graphs": len(graphs),
+        "calls": sum(graph.calls for graph in graphs),
+    }
+    named = [(graph.signature, used) for graph, used in zip(graphs, taken, strict=True)]
+    return Spread(step, row, " ".join(plan.digest for plan in plans), intervals, named)
+
+
+def _one_for_each_signature(quotas: Sequence[Quota]) -> tuple[Quota, ...]:
+    """Graphs that cannot be told apart later get bounds that are safe for any of them."""
+    alike: dict[Signature, list[Quota]] = defaultdict(list)
+    for quota in quotas:
+        alike[quota.signature].append(quota)
+    return tuple(
+        Quota(
+            signature,
+            Footprint(*map(min, zip(*(quota.bounds for quota in group), strict=True))),
+            min(quota.given for quota in group),
+            sum(quota.most_live for quota in group),
+            tuple(place for place in group[0].held if all(place in quota.held for quota in group)),
+        )
+        for signature, group in alike.items()
+    )

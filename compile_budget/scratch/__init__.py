@@ -1,0 +1,1 @@
+"""The memory that library kernels use inside, which no graph shows."""

@@ -1,0 +1,200 @@
+"""The scratch memory of library kernels, which no graph shows.
+
+It depends on the library, the machine and the shapes. Where the device has no formula, the call
+is tried: at its own size if that takes no more than is allowed, and otherwise at two smaller ones.
+"""
+
+from __future__ import annotations
+
+import logging
+from enum import Enum, auto
+from functools import partial
+from itertools import dropwhile, islice
+from typing import Any, NamedTuple
+
+import torch
+
+from compile_budget.compat.autograd import real_tensors
+from compile_budget.device.layout import Layout
+from compile_budget.device.protocol import Scratch
+from compile_budget.ir.kinds import flop_formula, is_memory_bound
+from compile_budget.scratch.calls import Call, with_operands
+from compile_budget.scratch.shrinking import ever_smaller
+from compile_budget.state import state
+
+logger = logging.getLogger(__name__)
+# Until there is a plan, nothing says that the step will ever hold a larger call's tensors.
+MOST_FOR_TRIALS = 64 << 20
+# Under any limit, trials may take this much.
+LEAST_ALLOWANCE = 2 << 20
+# Before anything is known of a call, its scratch is taken for twice its tensors.
+_MARGIN = 3
+_WITHOUT_SCRATCH = ("copy_", "zero_", "fill_", "set_", "resize_storage_bytes_", "record_stream")
+# Zeros are valid inputs for these too, and their scratch does not depend on the values.
+_ALSO_SAFE = (
+    *("embedding_dense", "_loss", "binary_cross_entropy", "sort", "topk", "_fft", "index"),
+    *("scatter", "bernoulli", "histc"),
+)
+# Only another kernel or the data can fill such an argument. A made-up one may crash the process.
+_OPAQUE_ARGUMENTS = ("reserve", "workspace", "lengths", "cum_seq", "cu_seq", "philox", "rng_state")
+_DENSE_ATTENTION = "_scaled_dot_product"
+# What an attention's forward calls the results that its backward is given.
+_HANDED_ON = {"log_sumexp": "logsumexp", "rng_state": "philox_seed", "unused": "philox_offset"}
+_GROUP_ALIGNMENT = 16
+
+
+class Basis(Enum):
+    EXACT = auto()
+    SCALED = auto()  # from smaller calls
+    NO_ROOM = auto()  # the device has less free than a trial needs
+    UNKNOWN = auto()
+
+
+class Workspace(NamedTuple):
+    """Above a call's operands and results."""
+
+    basis: Basis
+    scratch: Scratch = Scratch(0, 0)
+
+
+def workspace_of(call: Call, allowance: int) -> Workspace:
+    """`allowance` is the most memory that finding it out may take."""
+    is_builtin = call.op.namespace in ("aten", "prims", "inductor")
+    reads = len(call.operands) > ("out" in call.written)
+    is_idle = not (reads and (call.result_bytes or call.written))
+    if is_builtin and (is_idle or call.name in _WITHOUT_SCRATCH):
+        return Workspace(Basis.EXACT)
+    if (blocks := call.device.scratch_by_formula(call.op, call.arguments)) is not None:
+        return Workspace(Basis.EXACT, Scratch(sum(blocks), len(blocks)))
+    if not can_be_tried(call):
+        return Workspace(Basis.UNKNOWN)
+    if known := state.scratch.get(_key(call)):
+        return Workspace(Basis.EXACT, known)
+    try:
+        return _by_trial(call, max(allowance, LEAST_ALLOWANCE))
+    except (torch.OutOfMemoryError, MemoryError):
+        return Workspace(Basis.NO_ROOM)
+    except (RuntimeError, IndexError, ValueError) as error:
+        logger.info("Cannot measure the scratch memory of %s: %s", call.op, error)
+        return Workspace(Basis.UNKNOWN)
+
+
+def _by_trial(call: Call, allowance: int) -> Workspace:
+    free = min(allowance, call.device.free_bytes())
+    estimate = None
+    if _MARGIN * trial_bytes(call) > free:
+        try:
+            estimate = _scaled(call, free)
+        except (RuntimeError, IndexError, ValueError) as error:  # It may yet take its own size.
+            logger.debug("%s refuses a smaller size: %s", call.op, error)
+    needed = trial_bytes(call) + (estimate.bytes if estimate else 0)
+    if needed <= free:
+        return Workspace(Basis.EXACT, _measure(call))
+    if needed <= allowance:
+        return Workspace(Basis.NO_ROOM, estimate or Scratch(0, 0))
+    return Workspace(Basis.SCALED, estimate) if estimate else Workspace(Basis.UNKNOWN)
+
+
+def _scaled(call: Call, free: int) -> Scratch | None:
+    """On the line through the two largest calls that fit. Scratch grows as the results do."""
+    fitting = dropwhile(lambda each: _MARGIN * trial_bytes(each) > free, ever_smaller(call))
+    points = [(_extent(each), _measure(each)) for each in islice(fitting, 2)]
+    if not points:
+        return None
+    (high, most), (low, least) = points[0], points[-1]
+    slope = (most.bytes - least.bytes) / (high - low) if high > low else most.bytes / high
+    slope = min(max(slope, 0), most.bytes / high)
+    return Scratch(most.bytes + round(slope * (_extent(call) - high)), most.blocks)
+
+
+def _extent(call: Call) -> int:
+    """A reduction's results are too small to say how much work it does."""
+    first = call.operands[0].touched_bytes
+    return max(call.result_bytes, 0 if "mm" in call.name else first, 1)
+
+
+def _measure(call: Call) -> Scratch:
+    key = _key(call)
+    if key not in state.scratch:
+        state.scratch[key] = tried(call)
+    return state.scratch[key]
+
+
+def _key(call: Call) -> str:
+    return f"{call.op} {call.arguments} {call.device.kernel_settings()}"
+
+
+def can_be_tried(call: Call) -> bool:
+    op, name = call.op, call.name
+    if op.namespace not in ("aten", "prims") or not call.device.is_measured:
+        return False
+    if torch.Tag.dynamic_output_shape in op.tags and name != "index":
+        return False
+    is_opaque = any(word in each for each in call.arguments for word in _OPAQUE_ARGUMENTS)
+    if is_opaque and not name.startswith(_DENSE_ATTENTION):
+        return False
+    return bool(flop_formula(op)) or is_memory_bound(op) or any(w in name for w in _ALSO_SAFE)
+
+
+def trial_bytes(call: Call) -> int:
+    """What a trial takes besides the scratch. Operands that are only read share one block."""
+    own = sum(x.bytes for name in call.arguments for x in _own_operands(call, name))
+    shared = 0 if call.device.has_free_zeros else max(x.bytes for x in call.operands)
+    return own + shared + call.result_bytes
+
+
+def tried(call: Call) -> Scratch:
+    """Run it once on made-up inputs and watch the allocator. Times are never read."""
+    device = call.device
+    with real_tensors(), device.forked_random_state():
+        zeros = device.zeros(max(layout.bytes for layout in call.operands))
+        arguments = {
+            name: with_operands(value, partial(_made_up, call, name, zeros))
+            for name, value in call.arguments.items()
+        }
+        if "philox_seed" in arguments:
+            arguments |= _from_the_forward(call, arguments)
+        taken = device.taken_by(partial(call.op, **arguments))
+    results = sum(layout.device == device.place and layout.bytes > 0 for layout in call.results)
+    return Scratch(max(taken.bytes - call.result_bytes, 0), max(taken.blocks - results, 0))
+
+
+def _own_operands(call: Call, name: str) -> list[Layout]:
+    found: list[Layout] = []
+    with_operands(call.arguments[name], found.append)
+    return [layout for layout in found if name in call.written or _may_divide(call, layout)]
+
+
+def _may_divide(call: Call, layout: Layout) -> bool:
+    """Pointwise ops may divide by an integer. All others may index with one."""
+    return torch.Tag.pointwise in call.op.tags and not layout.dtype.is_floating_point
+
+
+def _made_up(call: Call, name: str, zeros: torch.Tensor, layout: Layout) -> torch.Tensor:
+    shape, strides, dtype, place = layout
+    if name == "offs":
+        return _group_ends(call, layout)
+    if place == zeros.device and layout not in _own_operands(call, name):
+        return zeros[: layout.bytes].view(dtype).as_strided(shape, strides)
+    fill = int(_may_divide(call, layout))
+    flat = torch.full([layout.bytes // dtype.itemsize], fill, dtype=dtype, device=place)
+    return flat.as_strided(shape, strides)
+
+
+def _group_ends(call: Call, layout: Layout) -> torch.Tensor:
+    """Groups of about one size, along the dimension that a grouped matmul splits."""
+    left, right = (operand.shape for operand in call.operands[:2])
+    total = right[-1] if len(left) == 3 else left[0] if len(right) == 3 else left[1]
+    groups, step = layout.elements, _GROUP_ALIGNMENT
+    ends = [total * group // groups // step * step for group in range(1, groups)]
+    return torch.tensor([*ends, total], dtype=layout.dtype, device=layout.device)
+
+
+def _from_the_forward(call: Call, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Tracing puts the seed and offset on the card, though the kernel may read them on the host."""
+    forward = getattr(torch.ops.aten, call.name.removesuffix("_backward")).default
+    offered = arguments | {"compute_log_sumexp": True}
+    names = [declared.name for declared in forward._schema.arguments]
+    results = forward(**{name: offered[name] for name in names if name in offered})
+    returned = (_HANDED_ON.get(each.name, each.name) for each in forward._schema.returns)
+    return {name: x for name, x in zip(returned, results, strict=True) if name in arguments}

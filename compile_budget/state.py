@@ -1,0 +1,40 @@
+"""All that outlives a compile in this process. Anything else lasts for one `with` block."""
+
+from __future__ import annotations
+
+import threading
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+from torch.utils.weak import WeakIdKeyDictionary
+
+from compile_budget.compat.dynamo import replace_inductor
+
+if TYPE_CHECKING:
+    from compile_budget.backend import Enabled
+    from compile_budget.device.protocol import Scratch
+    from compile_budget.runtime.monitor import Monitor
+
+
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        # The autograd nodes whose backward has not yet run.
+        self.waiting: WeakKeyDictionary[Any, Monitor] = WeakKeyDictionary()
+
+
+class State:
+    def __init__(self) -> None:
+        # By model: the options that its graphs were compiled with, and its step's `Spread`.
+        self.planned_steps = WeakIdKeyDictionary()
+        self.told = WeakIdKeyDictionary()  # by model: the topics that it was warned of
+        self.scratch: dict[str, Scratch] = {}  # by kernel call
+        self.enabled: Enabled | None = None
+        self.thread = _ThisThread()
+
+    def reset(self) -> None:
+        """Compiled code rests on the rest, so it goes too."""
+        vars(self).update(vars(State()))
+        replace_inductor(None)
+
+
+state = State()

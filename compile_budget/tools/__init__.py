@@ -1,0 +1,1 @@
+"""What the commands run. Training imports none of it."""

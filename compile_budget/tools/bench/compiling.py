@@ -1,0 +1,82 @@
+"""Compile a workload's model whole, by block or checkpointed, and leave it as it was."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from compile_budget.codegen.compilers import stock_backend
+from compile_budget.errors import UsageError
+from compile_budget.tools.bench.measure import Forward
+
+_CONTAINERS = (nn.ModuleList, nn.Sequential)
+
+
+def plain_backend(compiler: str) -> Any:
+    """Not by name, since under `enable()` the name "inductor" stands for us."""
+    return stock_backend(1.0, compiler)
+
+
+def compiled(model: nn.Module, backend: Any, per_block: bool = False) -> Forward:
+    if not per_block:
+        return torch.compile(model, backend=backend, dynamic=False)
+    twin = twin_of(model)
+    blocks = set(find_blocks(twin))
+    if not blocks:
+        raise UsageError(
+            "--per-block found no ModuleList or Sequential of blocks in the model. Leave it out."
+        )
+    for path, module in list(twin.named_modules(remove_duplicate=False)):
+        # Wrapped, because Dynamo skips torch.nn's own modules when they are compiled in place.
+        if module in blocks:
+            wrapped: Any = torch.compile(module, backend=backend, dynamic=False)
+            twin.set_submodule(path, wrapped)
+    return twin
+
+
+def find_blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The composite members of the outermost lists of modules."""
+    for child in module.children():
+        is_composite = next(child.children(), None) is not None
+        is_member = isinstance(module, _CONTAINERS) and not isinstance(child, nn.ModuleList)
+        if is_member and is_composite and not _only_groups_blocks(child):
+            yield child
+        else:
+            yield from find_blocks(child)
+
+
+def _only_groups_blocks(module: nn.Module) -> bool:
+    """True for a stage that is nothing but a list of like blocks."""
+    first, *others = module.children()
+    if others or not isinstance(first, _CONTAINERS):
+        return False
+    return len({type(block) for block in first}) == 1
+
+
+@functools.cache
+def _checkpointed_class(block_class: Any) -> Any:
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return checkpoint(block_class.forward, self, *args, use_reentrant=False, **kwargs)
+
+    return type(block_class.__name__, (block_class,), {"forward": forward})
+
+
+def twin_of(model: nn.Module) -> nn.Module:
+    """A copy that shares the model's tensors."""
+    return copy.deepcopy(model, {id(x): x for x in (*model.parameters(), *model.buffers())})
+
+
+def checkpointed(model: nn.Module) -> nn.Module | None:
+    """None if the model has no blocks."""
+    twin = twin_of(model)
+    blocks = list(dict.fromkeys(find_blocks(twin)))
+    for block in blocks:
+        block_class: Any = type(block)
+        block.__class__ = _checkpointed_class(block_class)
+    return twin if blocks else None

@@ -1,0 +1,94 @@
+"""Real memory and real time of a training step."""
+
+from __future__ import annotations
+
+import gc
+import random
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+
+from compile_budget.device import device_at
+from compile_budget.tools.bench.workloads import Workload
+
+Forward = Callable[..., Any]
+_SAMPLE_SECONDS = 0.02
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    cause = getattr(error, "inner_exception", error)
+    return isinstance(
+        cause, (MemoryError, torch.OutOfMemoryError)
+    ) or "can't allocate memory" in str(cause)
+
+
+def step_peak(workload: Workload, forward: Forward) -> int:
+    """The allocator's peak above the step's start, so gradients count and parameters do not."""
+    for _ in range(device_at(workload.device).steps_to_settle()):
+        workload.clear_gradients()
+        workload.step(forward)
+    workload.clear_gradients()
+    gc.collect()
+    return device_at(workload.device).peak_bytes(lambda: workload.step(forward))
+
+
+def interleaved_seconds(
+    workload: Workload, forwards: Mapping[str, Forward], rounds: int
+) -> dict[str, list[float]]:
+    """Each round runs every set-up once, in shuffled order, so that drift hits all alike."""
+    seconds: dict[str, list[float]] = {name: [] for name in forwards}
+    shuffler = random.Random(0)
+    for _ in range(rounds):
+        for name in shuffler.sample(list(forwards), len(forwards)):
+            workload.clear_gradients()
+            start = _clock(workload.device)
+            workload.step(forwards[name])
+            seconds[name].append(_clock(workload.device) - start)
+    return seconds
+
+
+def _clock(device: torch.device) -> float:
+    device_at(device).synchronize()
+    return time.perf_counter()
+
+
+def quartiles(column: str, samples: Sequence[float] | np.ndarray) -> dict[str, float]:
+    q1, median, q3 = np.percentile(samples, [25, 50, 75]).tolist()
+    return {column: median, f"{column}_q1": q1, f"{column}_q3": q3}
+
+
+class ResidentMemory:
+    """Samples this process's resident set size while the `with` block runs."""
+
+    def __init__(self) -> None:
+        self._samples: list[tuple[float, int]] = []
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._sample, daemon=True)
+
+    def __enter__(self) -> ResidentMemory:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._done.set()
+        self._thread.join()
+
+    def _sample(self) -> None:
+        process, is_last = psutil.Process(), False
+        while not is_last:
+            is_last = self._done.wait(_SAMPLE_SECONDS)
+            self._samples.append((time.perf_counter(), process.memory_info().rss))
+
+    def peak(self) -> int:
+        return max(size for _, size in self._samples)
+
+    def peak_during(self, start: float, end: float) -> int:
+        """Counts the first sample after the period too, so that a short one has a figure."""
+        later = [(at, size) for at, size in self._samples if at >= start]
+        inside = sum(at <= end for at, _ in later)
+        return max(size for _, size in later[: inside + 1])

@@ -1,0 +1,58 @@
+"""Rows of the `measurements` table."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from datetime import datetime, timezone
+
+import torch
+
+from compile_budget.config.options import Options
+from compile_budget.device import device_at
+from compile_budget.diagnostics.messages import cause_of
+from compile_budget.diagnostics.records import Record, run_id
+from compile_budget.log import Row, append
+from compile_budget.log.queries import limit_label
+from compile_budget.tools.bench.measure import is_out_of_memory
+from compile_budget.tools.bench.workloads import Workload
+
+
+def label_of(row: Row) -> str:
+    limit = limit_label(row.get("activation_memory_budget"), row.get("peak_memory"))
+    return f"{row['solver']} {limit}".strip()
+
+
+def failure_row(error: Exception) -> Row:
+    return {
+        "status": "out_of_memory" if is_out_of_memory(error) else "failed",
+        "error": cause_of(error),
+    }
+
+
+def workload_columns(workload: Workload) -> Row:
+    dtype = str(next(workload.model.parameters()).dtype).removeprefix("torch.")
+    return {"device": device_at(workload.device).label, "shapes": workload.shapes, "dtype": dtype}
+
+
+def logged(options: Options, model: str, row: Row) -> Row:
+    row = row | {
+        "run_id": run_id(),
+        "created": datetime.now(timezone.utc),
+        "model": model,
+        "compiler": options.compiler,
+        "torch_version": str(torch.__version__),
+        "threads": torch.get_num_threads(),
+    }
+    append(options.log_dir, {"measurements": [row]})
+    return row
+
+
+def totals(records: Sequence[Record]) -> Row:
+    """With several graphs, no one graph's prediction describes the step."""
+    graphs = [record["graphs"][0] for record in records]
+    sums = ("saved_bytes", "recomputed_flops", "plan_seconds")
+    return {column: sum(graph.get(column, 0) for graph in graphs) for column in sums} | {
+        "graph_ids": [graph["graph_id"] for graph in graphs],
+        "predicted_peak_bytes": graphs[0].get("predicted_peak_bytes") if len(graphs) == 1 else None,
+        "fits": all(graph["fits"] for graph in graphs),
+    }

@@ -1,0 +1,83 @@
+"""`compile-budget check`: are the gradients right, and does the limit hold?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from compile_budget.backend import Backend, resolve_settings, settings_for
+from compile_budget.codegen.compilers import stock_backend
+from compile_budget.compat.dynamo import many_variants
+from compile_budget.config.options import Options
+from compile_budget.errors import UsageError
+from compile_budget.log import Row
+from compile_budget.runtime.steps import plan_step
+from compile_budget.tools.bench.compiling import compiled, plain_backend
+from compile_budget.tools.bench.gradients import MOST_TOLERANCE, Referee
+from compile_budget.tools.bench.measure import step_peak
+from compile_budget.tools.bench.workloads import Workload
+from compile_budget.units import format_bytes
+
+
+@dataclass(frozen=True)
+class Manner:
+    """How the user's training script compiles and plans."""
+
+    per_block: bool = False
+    whole_step: bool = False
+    stock: bool = False  # PyTorch's own budget in place of ours
+
+
+@dataclass(frozen=True)
+class Finding:
+    passed: bool
+    text: str
+
+
+def check(workload: Workload, given: Mapping[str, Any], manner: Manner) -> Iterator[Finding]:
+    model = workload.model
+    options, tuned = settings_for([model], resolve_settings(given))
+    backend: Any = Backend(options, tuned=tuned)
+    if manner.stock:
+        if options.activation_memory_budget is None or manner.whole_step or "solver" in given:
+            raise UsageError("--stock checks PyTorch's own budget, which takes only a --budget.")
+        backend = stock_backend(options.activation_memory_budget, options.compiler)
+    if manner.whole_step and options.peak_memory is None:
+        raise UsageError("--whole-step spreads a limit over the step. Give --peak-memory too.")
+
+    referee = Referee(workload, options.compiler)
+    with many_variants():
+        forward = compiled(model, backend, manner.per_block)
+        plain = compiled(model, plain_backend(options.compiler), manner.per_block)
+        reference = referee.find_reference(manner.per_block, plain)
+        if manner.whole_step:
+            plan_step(lambda: workload.step(forward), options.peak_memory)
+        verdict = referee.judge("budgeted", forward, referee.check.run(forward))
+        yield _gradient_finding(verdict, reference.name, min(reference.tolerance, MOST_TOLERANCE))
+        if not manner.stock and not backend.records:
+            yield Finding(False, "No graph was planned: Dynamo ran the whole model uncompiled.")
+        yield _memory_finding(step_peak(workload, forward), options)
+
+
+def _gradient_finding(verdict: Row, reference: str, tolerance: float) -> Finding:
+    if verdict["gradient_check"] == "ok":
+        return Finding(
+            True,
+            f"Loss, gradients and buffers match {reference}'s. The worst differs by "
+            f"{verdict['gradient_error']:.2g} of its norm; the tolerance is {tolerance:.2g}.",
+        )
+    return Finding(False, verdict["error"])
+
+
+def _memory_finding(peak: int, options: Options) -> Finding:
+    measured, limit = f"The measured peak is {format_bytes(peak)}", options.peak_memory
+    if limit is None:
+        return Finding(True, f"{measured}. A share sets no limit in bytes to hold it against.")
+    if peak <= limit:
+        return Finding(True, f"{measured}, within the limit of {format_bytes(limit)}.")
+    return Finding(
+        False,
+        f"{measured}, over the limit of {format_bytes(limit)}. If the step has several graphs or "
+        "code outside them, use compile_budget.plan_step, and check with --whole-step.",
+    )

@@ -1,0 +1,236 @@
+"""Measure solvers and baselines on one workload, and log each result as it comes."""
+
+from __future__ import annotations
+
+import gc
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from compile_budget.backend import Backend
+from compile_budget.codegen.compilers import require_cpp_compiler
+from compile_budget.compat.dynamo import many_variants
+from compile_budget.config.options import PEAK, Options
+from compile_budget.device import device_at
+from compile_budget.diagnostics import messages
+from compile_budget.diagnostics.records import Record, record_of, tables_of
+from compile_budget.diagnostics.reporting import publish
+from compile_budget.log import Row
+from compile_budget.log.schema import CHECKPOINT, EAGER, PLAIN
+from compile_budget.partition.choice import Choice, Request, Retry
+from compile_budget.partition.planner import Planner
+from compile_budget.pipeline.caching import without_the_cache
+from compile_budget.pipeline.plain import choose
+from compile_budget.tools.bench.compiling import checkpointed, compiled, plain_backend
+from compile_budget.tools.bench.gradients import Referee
+from compile_budget.tools.bench.measure import (
+    Forward,
+    ResidentMemory,
+    interleaved_seconds,
+    quartiles,
+    step_peak,
+)
+from compile_budget.tools.bench.rows import failure_row, label_of, logged, totals, workload_columns
+from compile_budget.tools.bench.workloads import Workload
+from compile_budget.verify.verdict import verdict_on
+
+
+@dataclass(frozen=True)
+class Sweep:
+    options: Options  # for the compiler and the log, which all set-ups share
+    rounds: int
+    announce: Callable[[str], None]
+
+
+@dataclass
+class _PlanAhead:
+    """Chooses as the backend does, and plans each graph for other set-ups, without compiling."""
+
+    others: Sequence[Options]
+    graphs: list[list[Record | Exception]] = field(default_factory=list)
+    periods: list[tuple[float, float]] = field(default_factory=list)  # of solving
+
+    def __call__(self, planner: Planner, request: Request) -> Choice:
+        start = time.perf_counter() - planner.shared_seconds
+        choice = choose(planner, request)
+        if request.retry == Retry():
+            self.graphs.append([_planned(planner, request, options) for options in self.others])
+        self.periods.append((start, time.perf_counter()))
+        return choice
+
+
+def _planned(planner: Planner, request: Request, options: Options) -> Record | Exception:
+    request = replace(request, options=options)
+    note = messages.SEVERAL if request.capture.is_part and options.peak_memory else None
+    try:
+        choice = choose(planner, request)
+    except Exception as error:  # It belongs to that set-up, not to the one being compiled.
+        return error
+    return record_of(tables_of(choice, verdict_on(choice)), request, note)
+
+
+@dataclass
+class Comparison:
+    sweep: Sweep
+    workload: Workload
+    _timed_against: tuple[str, Forward] | None = None
+    _plain_peak: float = math.inf
+    _planned: dict[int, list[Record | Exception]] = field(default_factory=dict)
+    _measured: dict[tuple[str, ...], tuple[Row, list[Record]]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._referee = Referee(self.workload, self.sweep.options.compiler)
+
+    def run(self, setups: Sequence[Options]) -> Iterator[Row]:
+        if self.sweep.options.compiler == "inductor" and device_at(self.workload.device).is_host:
+            require_cpp_compiler()
+        with many_variants():
+            # Eager comes first as the reference for gradients, and plain compile as that for time.
+            eager = self._attempt({"solver": EAGER}, self._referee.judge_eager)
+            yield self._logged(self._attempt({"solver": PLAIN}, self._measure_plain))
+            if eager["status"] == "ok":
+                eager = self._attempt(
+                    eager, lambda: self._time_and_peak(EAGER, self.workload.model)
+                )
+            yield self._logged(eager)
+            yield self._logged(self._attempt({"solver": CHECKPOINT}, self._measure_checkpointed))
+            for index, options in enumerate(setups):
+                asked = {
+                    "solver": options.solver,
+                    "activation_memory_budget": options.activation_memory_budget,
+                    "peak_memory": options.peak_memory,
+                }
+                yield self._logged(self._attempt(asked, partial(self._measure, setups, index)))
+
+    def _attempt(self, asked: Row, measure: Callable[[], Row]) -> Row:
+        self.sweep.announce(f"{self.workload.name}: {label_of(asked)}")
+        try:
+            return asked | {"status": "ok"} | measure()
+        except Exception as error:  # It becomes the row's result, and the sweep goes on.
+            failure = failure_row(error)
+        self.workload.clear_gradients()
+        gc.collect()
+        return asked | failure
+
+    def _logged(self, row: Row) -> Row:
+        if row.get("peak_memory") and row.get("peak_bytes", 0) > row["peak_memory"]:
+            row = row | {"fits": False}
+        return logged(self.sweep.options, self.workload.name, row | workload_columns(self.workload))
+
+    def _compiled_plainly(self, model: torch.nn.Module) -> Forward:
+        return compiled(model, plain_backend(self.sweep.options.compiler))
+
+    def _measure_plain(self) -> Row:
+        row = self._compile_and_measure(PLAIN, self._compiled_plainly(self.workload.model))
+        self._plain_peak = row["peak_bytes"]
+        return row
+
+    def _may_become_plain(self, options: Options, peak: int) -> bool:
+        """Only a compile weighs the peak solver's plan against plain compile's own graphs."""
+        is_rival = self._plain_peak <= max(options.peak_memory or 0, peak)
+        return options.solver == PEAK and is_rival and peak != self._plain_peak
+
+    def _measure_checkpointed(self) -> Row:
+        twin = checkpointed(self.workload.model)
+        if twin is None:
+            return {"status": "skipped", "error": "The model has no list of blocks to checkpoint."}
+        return self._compile_and_measure(CHECKPOINT, self._compiled_plainly(twin))
+
+    def _measure(self, setups: Sequence[Options], index: int) -> Row:
+        options = setups[index]
+        records = []
+        for record in self._planned.get(index, ()):
+            if isinstance(record, Exception):
+                raise record
+            records.append(record)
+        twin = self._measured.get(_fingerprint(records)) if records else None
+        if twin and not self._may_become_plain(options, twin[0]["peak_bytes"]):
+            row, originals = twin
+            records = list(map(_with_memory_of, records, originals))
+            limit = options.peak_memory or math.inf
+            # A plan whose code turned out too large is planned again, so it needs its own compile.
+            if all(
+                _graph(r)["predicted_peak_bytes"] <= limit or not _graph(r)["fits"] for r in records
+            ):
+                for record in records:
+                    publish(
+                        record,
+                        options,
+                        is_missed=not (_graph(record)["fits"] or _graph(record)["note"]),
+                    )
+                compile_only = ("compile_seconds", "compile_rss_bytes", "solve_rss_bytes")
+                return row | dict.fromkeys(compile_only) | totals(records)
+
+        # The first compile also plans the set-ups after it, which shows the ones that agree.
+        later = [i for i in range(index + 1, len(setups)) if i not in self._planned]
+        later = [i for i in later if setups[i].is_unbudgeted == options.is_unbudgeted]
+        ahead = _PlanAhead([setups[i] for i in later])
+        backend, label = Backend(options, choose=ahead), label_of(vars(options))
+        with without_the_cache() if later else nullcontext():
+            row = self._compile_and_measure(
+                label, compiled(self.workload.model, backend), ahead.periods
+            )
+        row |= totals(backend.records)
+        if failed := [_graph(r) for r in backend.records if "plan_hash" not in _graph(r)]:
+            return row | {"status": "failed", "error": failed[0]["note"]}
+        for place, other in enumerate(later):
+            self._planned[other] = [graph[place] for graph in ahead.graphs]
+        self._measured[_fingerprint(backend.records)] = (
+            row | {"same_plan_as": label},
+            backend.records,
+        )
+        return row
+
+    def _compile_and_measure(
+        self, name: str, forward: Forward, periods: Sequence[tuple[float, float]] = ()
+    ) -> Row:
+        start = time.perf_counter()
+        with ResidentMemory() as resident:
+            result = self._referee.check.run(forward)
+        seconds = time.perf_counter() - start
+        return {
+            "compile_seconds": seconds,
+            "compile_rss_bytes": resident.peak(),
+            "solve_rss_bytes": max((resident.peak_during(*p) for p in periods), default=None),
+            **self._referee.judge(name, forward, result),
+            **self._time_and_peak(name, forward),
+        }
+
+    def _time_and_peak(self, name: str, forward: Forward) -> Row:
+        self.workload.step(forward)  # One-off allocations and autotuning are not part of a step.
+        peak = step_peak(self.workload, forward)
+        against, reference = self._timed_against or (name, forward)
+        forwards = {against: reference, name: forward}
+        seconds = interleaved_seconds(self.workload, forwards, self.sweep.rounds)
+        self._timed_against = against, reference
+        return {
+            "peak_bytes": peak,
+            "timed_against": against,
+            "rounds": self.sweep.rounds,
+            **quartiles("step_seconds", seconds[name]),
+            **quartiles("time_ratio", np.divide(seconds[name], seconds[against])),
+        }
+
+
+def _graph(record: Record) -> Row:
+    return record["graphs"][0]
+
+
+def _with_memory_of(planned: Record, original: Record) -> Record:
+    """A plan that was only simulated takes over what was read from its twin's generated code."""
+    graph_id = {"graph_id": _graph(planned)["graph_id"]}
+    read = {key: _graph(original)[key] for key in ("predicted_peak_bytes", "checked_against_code")}
+    tables = {
+        table: [row | graph_id for row in original[table]] for table in ("timelines", "peaks")
+    }
+    return planned | tables | {"graphs": [_graph(planned) | read]}
+
+
+def _fingerprint(records: Sequence[Record]) -> tuple[str, ...]:
+    return tuple(_graph(record)["plan_hash"] for record in records)

@@ -1,0 +1,202 @@
+"""Find the fastest setting that fits one workload: simulate all, measure the best few."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from compile_budget.backend import Backend
+from compile_budget.compat.dynamo import many_variants
+from compile_budget.config.options import Options
+from compile_budget.device import device_at
+from compile_budget.log import Row, append
+from compile_budget.log.ranking import TIMING_NOISE
+from compile_budget.log.schema import PLAIN
+from compile_budget.runtime.profile import Profile
+from compile_budget.runtime.steps import Spread, require_a_training_step, spread_over
+from compile_budget.tools.bench.compiling import compiled, plain_backend
+from compile_budget.tools.bench.gradients import Referee
+from compile_budget.tools.bench.measure import (
+    Forward,
+    interleaved_seconds,
+    is_out_of_memory,
+    quartiles,
+    step_peak,
+)
+from compile_budget.tools.bench.rows import failure_row, logged, totals, workload_columns
+from compile_budget.tools.bench.workloads import Workload
+
+MOST_MEASURED = 3
+_MOST_CORRECTIONS = 3
+
+
+@dataclass(frozen=True)
+class SearchSpec:
+    options: Options  # with the limit; its solver is not used
+    solvers: Sequence[str]
+    per_block: bool
+    rounds: int
+    announce: Callable[[str], None]
+
+    @property
+    def limit(self) -> int:
+        assert self.options.peak_memory is not None
+        return self.options.peak_memory
+
+
+@dataclass
+class Trial:
+    row: Row
+    spread: Spread | None = None  # None for the baseline
+    forward: Forward | None = None
+    seconds: np.ndarray = field(default_factory=lambda: np.zeros(0))
+
+    @property
+    def is_eligible(self) -> bool:
+        return self.row.get("fits") is True and self.row.get("gradient_check") == "ok"
+
+
+@dataclass(frozen=True)
+class Search:
+    simulated: Sequence[Spread]  # the best first
+    trials: Sequence[Trial]
+    winner: Trial | None
+
+
+def profile_of(workload: Workload, request: SearchSpec) -> Profile:
+    profile = Profile(request.solvers)
+    workload.clear_gradients()
+    with many_variants():
+        forward = compiled(workload.model, Backend(request.options), request.per_block)
+        profile.run(lambda: workload.step(forward))
+    workload.clear_gradients()
+    require_a_training_step(profile)
+    return profile
+
+
+def search(workload: Workload, request: SearchSpec) -> Search:
+    request.announce("tracing the step and simulating each solver")
+    profile = profile_of(workload, request)
+    simulated = sorted(
+        (spread_over(profile, request.limit, solver) for solver in request.solvers),
+        key=lambda spread: (
+            max(spread.row["predicted_peak_bytes"], request.limit),
+            spread.row["estimated_seconds"],
+        ),
+    )
+    append(request.options.log_dir, {"steps": [spread.row for spread in simulated]})
+    distinct: dict[str, Spread] = {}
+    for spread in simulated:
+        if spread.limit.fits:
+            distinct.setdefault(spread.digest, spread)
+    if not distinct:
+        return Search(simulated, [], None)
+    with many_variants():
+        trials = _Trials(workload, request, profile).run([*distinct.values()][:MOST_MEASURED])
+    return Search(simulated, trials, winner_of(trials))
+
+
+def winner_of(trials: Sequence[Trial]) -> Trial | None:
+    """Of those that are as fast as the fastest, within noise, the one with the lowest peak."""
+    eligible = [trial for trial in trials if trial.is_eligible]
+    if not eligible:
+        return None
+    fastest = min(eligible, key=lambda trial: trial.row["time_ratio"])
+
+    def is_tied(trial: Trial) -> bool:
+        lower_quartile, median = np.percentile(trial.seconds / fastest.seconds, [25, 50])
+        return bool(lower_quartile <= 1 or median <= 1 + TIMING_NOISE)
+
+    return min(filter(is_tied, eligible), key=lambda trial: trial.row["peak_bytes"])
+
+
+class _Trials:
+    def __init__(self, workload: Workload, request: SearchSpec, profile: Profile) -> None:
+        self._workload, self._request, self._profile = workload, request, profile
+        self._referee = Referee(workload, request.options.compiler)
+
+    def run(self, spreads: Sequence[Spread]) -> list[Trial]:
+        """What was measured is logged even if the search is interrupted."""
+        trials: list[Trial] = []
+        try:
+            trials.append(self._baseline(spreads[0].row["plain_peak_bytes"]))
+            for spread in spreads:
+                self._try_until_it_fits(spread, trials)
+            self._time([trial for trial in trials if trial.forward is not None])
+        finally:
+            workload, options = self._workload, self._request.options
+            shared = workload_columns(workload) | {"per_block": self._request.per_block or None}
+            for trial in trials:
+                trial.row = logged(options, workload.name, trial.row | shared)
+                trial.forward = None
+        return trials
+
+    def _baseline(self, predicted_peak: int) -> Trial:
+        workload, request = self._workload, self._request
+        request.announce(f"measuring {PLAIN}")
+        plain = compiled(workload.model, plain_backend(request.options.compiler), request.per_block)
+        # On a CPU, running out of memory ends the process.
+        device = device_at(workload.device)
+        if device.is_host and predicted_peak > device.free_bytes():
+            self._referee.find_reference(request.per_block, None)
+            reason = "It would need more memory than this machine has."
+            return Trial({"solver": PLAIN, "status": "skipped", "error": reason})
+        is_reference = self._referee.find_reference(request.per_block, plain).name == PLAIN
+        trial = self._measured({"solver": PLAIN}, plain)
+        if is_reference:
+            trial.row["gradient_check"] = "reference"
+        return trial
+
+    def _try_until_it_fits(self, spread: Spread, trials: list[Trial]) -> None:
+        request, solver, margin = self._request, spread.row["solver"], 0
+        options = replace(request.options, solver=solver, on_miss="warn")
+        for correction in range(_MOST_CORRECTIONS + 1):
+            request.announce(f"measuring {solver}" + (", planned lower" if correction else ""))
+            backend = Backend(options, tuned=spread.limit)
+            forward = compiled(self._workload.model, backend, request.per_block)
+            trial = self._measured({"solver": solver, "peak_memory": request.limit}, forward)
+            trial.spread = spread
+            trials.append(trial)
+            if trial.row["status"] != "ok":
+                return
+            predicted, peak = spread.row["predicted_peak_bytes"], trial.row["peak_bytes"]
+            trial.row |= totals(backend.records) | {"step_id": spread.limit.step_id}
+            trial.row |= {"predicted_peak_bytes": predicted, "fits": peak <= request.limit}
+            if peak <= request.limit:
+                return
+            margin = request.limit - predicted + ((peak - request.limit) << correction)
+            lower = spread_over(self._profile, request.limit, solver, margin)
+            if lower.row["predicted_peak_bytes"] >= predicted:
+                return
+            spread = lower
+            append(options.log_dir, {"steps": [spread.row]})
+
+    def _measured(self, asked: Row, forward: Forward) -> Trial:
+        try:
+            result = self._referee.check.run(forward)
+            verdict = self._referee.judge(asked["solver"], forward, result)
+            peak = step_peak(self._workload, forward)
+            return Trial(asked | verdict | {"status": "ok", "peak_bytes": peak}, forward=forward)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            failure = failure_row(error)
+        self._workload.clear_gradients()
+        gc.collect()
+        return Trial(asked | failure)
+
+    def _time(self, trials: Sequence[Trial]) -> None:
+        rounds = self._request.rounds
+        self._request.announce(f"timing {len(trials)} set-ups in {rounds} rounds")
+        forwards = {
+            str(place): t.forward for place, t in enumerate(trials) if t.forward is not None
+        }
+        for place, seconds in interleaved_seconds(self._workload, forwards, rounds).items():
+            trial = trials[int(place)]
+            trial.seconds = np.array(seconds)
+            trial.row |= {"rounds": rounds, "timed_against": trials[0].row["solver"]}
+            trial.row |= quartiles("step_seconds", trial.seconds)
+            trial.row |= quartiles("time_ratio", trial.seconds / trials[0].seconds)

@@ -1,0 +1,84 @@
+"""What an op costs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import fx
+
+from compile_budget.device.protocol import Device
+from compile_budget.ir.hazards import TRITON_KERNEL, triton_sources
+from compile_budget.ir.kinds import (
+    GATHERS,
+    RANDOM,
+    REDUCTIONS,
+    STORED_WHEN_SHARED,
+    TRANSCENDENTAL,
+    flops_of,
+    is_free,
+    is_memory_bound,
+    is_pooling,
+    kind_of,
+)
+from compile_budget.ir.nodes import op_name
+from compile_budget.ir.sizes import Layouts, tensors_in
+from compile_budget.planning.costs import UNKNOWN_FLOPS_PER_ELEMENT, Rates
+from compile_budget.planning.graph import Kind
+
+
+@dataclass(frozen=True)
+class Cost:
+    kind: Kind
+    seconds: float
+    flops: int = 0
+    known: bool = True
+    heavy: bool = False
+
+
+def cost_of(node: fx.Node, layouts: Layouts, device: Device, fuses: bool) -> Cost:
+    name, rates = op_name(node), device.rates
+    outputs = tensors_in(layouts[node])
+    if is_free(node):
+        return Cost(Kind.POINTWISE, 0.0)
+    inputs = [layout for source in node.all_input_nodes for layout in tensors_in(layouts[source])]
+    sized_by = inputs if name in REDUCTIONS else outputs
+    if is_pooling(name):
+        sized_by = [*inputs, *outputs]
+    elements = max((layout.elements for layout in sized_by), default=0)
+    seconds = elements * _weight(name, rates) / rates.elements
+
+    kind = kind_of(node, fuses)
+    if kind is not Kind.KERNEL:
+        return Cost(kind, seconds, heavy=device.is_host and name in STORED_WHEN_SHARED)
+
+    counted = flops_of(node, layouts)
+    known, flops = counted is not None or _is_cheap(node), counted or 0
+    largest = max((layout.elements for layout in (*inputs, *outputs)), default=0)
+    priced_flops = flops if known else largest * UNKNOWN_FLOPS_PER_ELEMENT
+    moved = sum(layout.touched_bytes for layout in (*inputs, *outputs))
+    if flops and "attention" in name and inputs[0].shape:
+        # About one exponential for each score, which takes four FLOPs per channel.
+        seconds += flops / (4 * inputs[0].shape[-1]) * rates.transcendental_weight / rates.elements
+    # By its operands: an 8-bit product has a 16-bit result.
+    factors = [layout.dtype for layout in inputs if len(layout.shape) > 1 and flops]
+    speedup = device.speedup(str(node.target), factors[0]) if factors else 1.0
+    return Cost(kind, seconds + rates.kernel_seconds(priced_flops, moved, speedup), flops, known)
+
+
+def _is_cheap(node: fx.Node) -> bool:
+    """A Triton kernel without a matmul takes a few passes over memory."""
+    if str(node.target) == TRITON_KERNEL:
+        return not any("dot" in source for source in triton_sources(node))
+    return is_memory_bound(node.target)
+
+
+def _weight(name: str, rates: Rates) -> float:
+    if name in RANDOM:
+        return rates.random_weight
+    if name == "tanh":
+        return rates.tanh_weight
+    if name in TRANSCENDENTAL or name in ("gelu", "silu") or "softmax" in name:
+        return rates.transcendental_weight
+    if is_pooling(name):
+        return rates.pooling_weight
+    return rates.gather_weight if name in GATHERS else 1.0

@@ -1,0 +1,237 @@
+"""From the joint FX graph to the planner's graph of storages."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+from torch._functorch._aot_autograd.descriptors import PlainAOTOutput
+
+from compile_budget.capture.joint import Joint
+from compile_budget.compat.patches import FREES_TANGENTS
+from compile_budget.device import main_device
+from compile_budget.device.layout import Layout
+from compile_budget.ir.hazards import Hazard, hazard_of, is_symbolic, is_view
+from compile_budget.ir.nodes import RULE_KEY, base_of, must_recompute, must_save, op_name
+from compile_budget.ir.sizes import Layouts, allocated_bytes, tensors_in
+from compile_budget.passes.masks import AS_BYTES_KEY
+from compile_budget.planning.graph import Kind, Op, Policy, Value
+from compile_budget.planning.ordering import arrange
+from compile_budget.translate.describe import OpDescriber
+
+
+class Translation:
+    """The planner's graph, and what its numbers stand for."""
+
+    def __init__(
+        self, joint: Joint, fuses: bool, plain_saves: Sequence[fx.Node], allowance: int
+    ) -> None:
+        self.joint, self.fuses = joint, fuses
+        self.forward_nodes = joint.forward_nodes(plain_saves)
+        self.layouts = Layouts()
+        self.op_nodes: list[fx.Node | None] = []
+        self.value_nodes: list[fx.Node] = []
+        self.value_of: dict[fx.Node, int] = {}
+        self.op_of: dict[fx.Node, int] = {}
+        self.rules: dict[int, str] = {}  # why a value is not the solver's to decide
+        self.rng_states: set[int] = set()  # values with no node of their own
+        self._ops: list[Op] = []
+        self._values: list[Value] = []
+        self._storages: dict[fx.Node, tuple[int, ...]] = {}
+
+        nodes = list(joint.module.graph.nodes)
+        self.device = main_device(x.device for x in tensors_in([self.layouts[n] for n in nodes]))
+        self.describer = OpDescriber(
+            joint.module, self.layouts, self.value_of, self.device, fuses, allowance
+        )
+        tangents = [n for n in nodes if n.op == "placeholder" and n in joint.info.tangents_closure]
+        incoming = tuple(self._add_value(node, Policy.KEEP) for node in tangents)
+        incoming_layouts = tensors_in([self.layouts[node] for node in tangents])
+        self.returns_a_loss = any(layout.elements == 1 for layout in incoming_layouts)
+        forward, backward = self._add_ops(nodes)
+        self._apply_rules_of_views(nodes)
+
+        results: Any = nodes[-1].args[0]
+        outputs, gradients = (
+            results[: joint.forward_output_count],
+            results[joint.forward_output_count :],
+        )
+        self.plain_saved = self.storages(plain_saves)
+        unsaved = self.storages(outputs) - self.plain_saved
+        self._never_save({value for value in unsaved if self._values[value].bytes}, forward)
+        turn = self._add_op(None, Op(Kind.KERNEL, self._read_by(outputs), incoming, pure=False))
+        returned = self._read_by([*gradients, *([] if FREES_TANGENTS else tangents)])
+        restrided = self._largest_restrided(gradients)
+        end = self._add_op(None, Op(Kind.KERNEL, returned, (), workspace=restrided, pure=False))
+        self._unsize_inlined_constants()
+        graph = arrange(self._ops, self._values, forward, [turn, *backward, end], self.device.rates)
+        handed_out = tuple(self.storages([node]) for _, node in sorted(self.returned.items()))
+        self.graph = replace(graph, reserve=self._callers_scalars(tangents), returned=handed_out)
+
+    @property
+    def returned(self) -> dict[int, fx.Node]:
+        """The tensors that the Dynamo graph returns, by position."""
+        output: Any = self.joint.module.graph.output_node()
+        return {
+            description.idx: node
+            for node, description in zip(output.args[0], output.meta["desc"], strict=True)
+            if isinstance(description, PlainAOTOutput)
+            and isinstance(node, fx.Node)
+            and isinstance(self.layouts[node], Layout)
+        }
+
+    @functools.cached_property
+    def masks(self) -> frozenset[int]:
+        """The booleans to hold as bytes."""
+        marked = (value for node, value in self.value_of.items() if node.meta.get(AS_BYTES_KEY))
+        return frozenset(value for value in marked if self.graph.sizes[value] > 1)
+
+    def storages(self, nodes: Iterable[fx.Node]) -> frozenset[int]:
+        return frozenset(self._read_by(nodes))
+
+    def _read_by(self, nodes: Iterable[Any]) -> tuple[int, ...]:
+        sources = (node for node in nodes if isinstance(node, fx.Node))
+        return tuple(dict.fromkeys(v for node in sources for v in self._storages.get(node, ())))
+
+    def _add_ops(self, nodes: list[fx.Node]) -> tuple[list[int], list[int]]:
+        info = self.joint.info
+        forward: list[int] = []
+        backward: list[int] = []
+        for node in nodes:
+            if node.op != "call_function" or node in self._storages:
+                continue
+            if is_view(node) or node.target is operator.getitem:
+                self._storages[node] = self._read_by(node.all_input_nodes)
+                continue
+            hazard = hazard_of(node)
+            in_forward = node in self.forward_nodes
+            # What needs no incoming gradient and is harmless can wait until it is read.
+            in_backward = not in_forward and (node in info.tangents_closure or hazard is not None)
+            reads = self._read_by(node.all_input_nodes)
+            if in_forward and hazard is Hazard.RANDOM and must_recompute(node):
+                forward.append(self._add_rng_state(node))
+                reads += self._ops[-1].writes
+            writes = tuple(
+                self._add_value(result, Policy.KEEP if in_backward else self._policy(node, result))
+                for result in _results(node)
+            )
+            self._storages[node] = writes
+            written = sum(self._values[value].bytes for value in writes)
+            self.op_of[node] = self._add_op(
+                node, self.describer.describe(node, reads, writes, written)
+            )
+            if in_forward or in_backward:
+                (forward if in_forward else backward).append(self.op_of[node])
+        return forward, backward
+
+    def _add_op(self, node: fx.Node | None, op: Op) -> int:
+        self.op_nodes.append(node)
+        self._ops.append(op)
+        return len(self._ops) - 1
+
+    def _add_value(self, node: fx.Node, policy: Policy) -> int:
+        layout = self.layouts[node]
+        is_in_place = getattr(getattr(node.target, "_schema", None), "is_mutable", False)
+        size = allocated_bytes(layout) if isinstance(layout, Layout) and not is_in_place else 0
+        self.value_of[node] = len(self._values)
+        self._storages[node] = (len(self._values),)
+        self.value_nodes.append(node)
+        self._values.append(Value(size, policy, self.device.slack(size)))
+        return len(self._values) - 1
+
+    def _add_rng_state(self, node: fx.Node) -> int:
+        state = len(self._values)
+        self.rng_states.add(state)
+        self.rules[state] = "it lets the checkpointed region draw the same random numbers again"
+        self.value_nodes.append(node)
+        self._values.append(Value(self.device.rng_state_bytes, Policy.KEEP))
+        return self._add_op(None, Op(Kind.KERNEL, (), (state,), pure=False))
+
+    def _policy(self, node: fx.Node, result: fx.Node) -> Policy:
+        value = len(self._values)
+        if is_symbolic(result):
+            # Autograd can hand integers to a backward, but not floats or booleans.
+            is_kept = isinstance(result.meta["val"], torch.SymInt) or hazard_of(node)
+            self.rules[value] = "it is a size or a scalar, not a tensor"
+            return Policy.KEEP if is_kept else Policy.RECOMPUTE
+        if must_save(node) or must_save(result):
+            tagged = node if must_save(node) else result
+            self.rules[value] = tagged.meta.get(RULE_KEY, "your checkpointing asks to save it")
+            return Policy.KEEP
+        if must_recompute(node):
+            self.rules[value] = node.meta.get(RULE_KEY, "it is inside your checkpointed region")
+            return Policy.RECOMPUTE_ONCE if hazard_of(node) else Policy.RECOMPUTE
+        if self.fuses and op_name(node) == "full" and not node.all_input_nodes:
+            self.rules[value] = "it is a constant, which costs nothing to make again"
+            return Policy.INLINE
+        return Policy.FREE
+
+    def _apply_rules_of_views(self, nodes: list[fx.Node]) -> None:
+        for node in nodes:
+            if node.op != "call_function":
+                continue
+            if self.describer.channels_last and op_name(node).startswith("as_strided"):
+                reason = "it is read by explicit strides, which a recomputed copy may not have"
+                source = node.all_input_nodes[0]
+                self._keep(base_of(source), reason, is_wanted=len(self.layouts[source].shape) == 4)
+            elif must_save(node) and node not in self.value_of:
+                self._keep(base_of(node), "your checkpointing asks to save it", is_wanted=True)
+
+    def _never_save(self, outputs: set[int], forward: Sequence[int]) -> None:
+        """The caller may overwrite an output before backward, so nothing is remade from one."""
+        for op in (self._ops[index] for index in forward):
+            is_blocked = any(
+                v in outputs and self._values[v].policy is Policy.KEEP for v in op.reads
+            )
+            for value in op.writes:
+                if is_blocked:
+                    self._keep(self.value_nodes[value], "it is made from an output", is_wanted=True)
+                elif value in outputs and self._values[value].policy is Policy.FREE:
+                    self._values[value] = replace(self._values[value], policy=Policy.RECOMPUTE)
+                    self.rules[value] = "the model returns it, and the caller may overwrite it"
+
+    def _unsize_inlined_constants(self) -> None:
+        """Inductor stores a constant only for a kernel or for the caller."""
+        stored = {value for op in self._ops if op.kind is Kind.KERNEL for value in op.reads}
+        for index, value in enumerate(self._values):
+            if value.policy is Policy.INLINE and index not in stored:
+                self._values[index] = replace(value, bytes=0)
+
+    def _keep(self, node: fx.Node, reason: str, is_wanted: bool) -> None:
+        value = self.value_of.get(node)
+        if is_wanted and value is not None and self._values[value].policy is not Policy.KEEP:
+            self._values[value] = replace(self._values[value], policy=Policy.KEEP)
+            self.rules[value] = reason
+
+    def _callers_scalars(self, tangents: list[fx.Node]) -> int:
+        """The caller holds the 1 that backward starts from, and the loss if it computes that."""
+        layouts = tensors_in([self.layouts[node] for node in tangents])
+        itemsize = max([4, *(layout.dtype.itemsize for layout in layouts)])
+        scalar = self.device.rounded(itemsize)
+        return scalar if any(not layout.shape for layout in layouts) else 2 * scalar
+
+    def _largest_restrided(self, gradients: Iterable[Any]) -> int:
+        """Autograd copies a gradient that is not laid out like its parameter, or is shared."""
+        largest, seen = 0, set()
+        for source, gradient in zip(self.joint.info.inputs, gradients, strict=False):
+            if isinstance(gradient, fx.Node) and isinstance(self.layouts[source], Layout):
+                wanted, given = self.layouts[source], self.layouts[gradient]
+                if isinstance(given, Layout) and (wanted.order != given.order or gradient in seen):
+                    largest = max(largest, allocated_bytes(wanted))
+                seen.add(gradient)
+        return largest + self.device.slack(largest)
+
+
+def _results(node: fx.Node) -> Iterator[fx.Node]:
+    """The nodes that hold an op's results: itself, or the `getitem`s of what it returns."""
+    if isinstance(node.meta.get("val"), (list, tuple, dict)):
+        for user in node.users:
+            if user.target is operator.getitem:
+                yield from _results(user)
+    elif node.users:
+        yield node

@@ -1,0 +1,148 @@
+"""Hold a graph's counted code against what was asked, and say what to try next."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from compile_budget.codegen.compilers import Half
+from compile_budget.ir.sizes import has_guessed_sizes
+from compile_budget.partition.choice import Choice, Retry
+from compile_budget.planning.footprint import Footprint, footprint_of, incoming_bytes
+from compile_budget.planning.simulator import Bytes
+from compile_budget.verify.count import Count, count_of
+
+logger = logging.getLogger(__name__)
+MOST_OWN_PLANS = 4
+# Code that needs this much more than was simulated is not cured by aiming a little lower.
+_MISJUDGED = 1.1
+# Where no lower aim is left, a smaller error is already worth another compile.
+_MISJUDGED_AT_LOWEST = 1.03
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """It holds no trace, so it can be cached."""
+
+    device: torch.device
+    memory: Bytes  # for each slot; the simulator's if the code was not counted
+    is_counted: bool
+    fits: bool
+    excess: int  # bytes over the graph's quota, or over `peak_memory`
+    is_plain: bool
+    rank: tuple[int, ...]  # of one graph's compiles the lowest is used
+    retry: Retry | None
+    is_worth_trying_plain: bool  # it might meet the limit, or peak no higher than this
+    overwritten: Sequence[int] | None  # the saved tensors that the backward writes over
+    saved_outputs: list[int]  # the Dynamo graph's outputs whose memory the backward reads
+    bytes_beside_the_loss: int  # of outputs, such as logits, if the graph computes its own loss
+    loss_without_room: int
+    has_guessed_sizes: bool
+    untried_kernels: list[str]
+    kernels_without_room: list[str]
+    why_uncounted: str | None
+
+    @property
+    def peak(self) -> int:
+        return int(self.memory.max())
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return bool(self.kernels_without_room or self.why_uncounted)
+
+
+def verdict_on(choice: Choice, halves: Sequence[Half] = (), attempt: int = 0) -> Verdict:
+    """Without `halves`, on the simulator's figures. `attempt` counts our own earlier plans."""
+    plan, translation, quota = choice.plan, choice.translation, choice.request.quota
+    limit, floor = choice.request.options.peak_memory, choice.plain_floor
+    count, why_uncounted = _counted(choice, halves)
+    memory = count.over(plan) if count else plan.memory
+    peak = int(memory.max())
+    over = np.array([max(peak - (limit or peak), 0)])
+    if quota:
+        used = count.footprint if count else footprint_of(plan, quota.given)
+        over = np.subtract(used, quota.bounds).clip(min=0)
+    excess = int(over.sum())
+    fits = not excess and (choice.saved_limit is None or plan.saved_bytes <= choice.saved_limit)
+    at_the_turn = int(memory[plan.turn_slot]) + choice.loss_bytes
+    crowds_a_loss = fits and at_the_turn > (limit or at_the_turn)
+
+    rank: tuple[int, ...] = (0, crowds_a_loss)
+    if quota:
+        rank = (excess,)
+    elif limit is None or excess:  # Plain compile has the benefit of a doubt.
+        rank = (1, count.least_peak if choice.is_plain and count else peak)
+    may_plain_win = floor is not None and (
+        floor.within(quota.bounds) or excess > 0 if quota else max(floor) <= max(peak, limit or 0)
+    )
+    saved = plan.saved | (translation.plain_saved if choice.is_plain else frozenset())
+    return Verdict(
+        device=translation.device.place,
+        memory=memory,
+        is_counted=count is not None,
+        fits=fits,
+        excess=excess,
+        is_plain=choice.is_plain,
+        rank=(*rank, not choice.is_plain),
+        retry=_retry(choice, peak, over, crowds_a_loss, attempt),
+        is_worth_trying_plain=may_plain_win,
+        overwritten=halves[-1].overwritten if count or why_uncounted else None,
+        saved_outputs=[
+            i for i, x in translation.returned.items() if translation.storages([x]) & saved
+        ],
+        bytes_beside_the_loss=incoming_bytes(plan) if translation.returns_a_loss else 0,
+        loss_without_room=choice.loss_bytes if crowds_a_loss else 0,
+        has_guessed_sizes=has_guessed_sizes(translation.joint.module.graph),
+        untried_kernels=sorted(translation.describer.nested.union(count.unknown if count else ())),
+        kernels_without_room=sorted(count.without_room if count else ()),
+        why_uncounted=why_uncounted,
+    )
+
+
+def _counted(choice: Choice, halves: Sequence[Half]) -> tuple[Count | None, str | None]:
+    request, plan, quota = choice.request, choice.plan, choice.request.quota
+    if request.is_lean or not halves:
+        return None, None
+    # Without a limit, a trial may take what the step itself is about to.
+    allowance = request.options.peak_memory or min(plan.peak, request.retry.peak or plan.peak)
+    allowance, given = (max(quota.bounds), quota.given) if quota else (allowance, 0)
+    try:
+        return count_of(choice.translation, plan, halves, allowance, given), None
+    except Exception as error:  # The code is right all the same. Only its peak is in doubt.
+        logger.debug("Counting the compiled code failed.", exc_info=True)
+        return None, f"{type(error).__name__}: {error}"
+
+
+def _retry(
+    choice: Choice, peak: int, over: Bytes, crowds_a_loss: bool, attempt: int
+) -> Retry | None:
+    """None if it fits, or if the simulator already knew that it would not."""
+    request, plan, quota = choice.request, choice.plan, choice.request.quota
+    limit, retry, excess = (
+        request.options.peak_memory,
+        request.retry._replace(plain=False),
+        int(over.sum()),
+    )
+    factor = _MISJUDGED_AT_LOWEST if plan.peak > (limit or plan.peak) else _MISJUDGED
+    has_better_runner_up = (
+        choice.runner_up is not None
+        and (limit is None or excess > 0)
+        and peak > max(factor * plan.peak, choice.runner_up)
+    )
+    if choice.is_plain:
+        return retry if excess or (crowds_a_loss and not quota) or has_better_runner_up else None
+    if has_better_runner_up:
+        return retry._replace(misjudged_chunks=choice.loss_chunks)
+    if excess == 0 or request.is_lean:
+        return None
+    if quota is None:
+        asked = limit if retry.peak is None else retry.peak
+        lower = 0 if attempt == MOST_OWN_PLANS - 2 else plan.peak - (excess << attempt)
+        return retry._replace(peak=lower) if plan.peak <= (asked or 0) else None
+    bounds, simulated = retry.bounds or quota.bounds, footprint_of(plan, quota.given)
+    tighter = np.where(over > 0, simulated - (over << attempt), bounds).clip(min=0)
+    return retry._replace(bounds=Footprint(*tighter.tolist())) if simulated.within(bounds) else None

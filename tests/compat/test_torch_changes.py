@@ -1,0 +1,89 @@
+"""A torch that has renamed something, or no longer calls one of our hooks, is never silent."""
+
+import inspect
+from contextlib import nullcontext
+
+import pytest
+import torch
+from support import COMPILERS, budgeted
+from torch import nn
+from torch._functorch import partitioners
+
+from compile_budget import compat
+from compile_budget.codegen import compilers
+from compile_budget.compat import patches
+
+
+def test_a_missing_private_name_names_the_supported_versions(monkeypatch):
+    monkeypatch.delattr(torch._functorch.partitioners, "solve_min_cut")
+    with pytest.raises(ImportError, match=r"solve_min_cut.*2\.11 to 2\.14"):
+        compat.require_supported_torch()
+
+
+@pytest.mark.parametrize("patch", patches.PATCHES, ids=lambda patch: patch.name)
+def test_a_missing_name_that_we_replace(patch, monkeypatch):
+    monkeypatch.setattr(compat, "PATCHES", [patch._replace(name="renamed")])
+    with pytest.raises(ImportError, match=f"{patch.owner}.renamed"):
+        compat.require_supported_torch()
+
+
+@pytest.mark.parametrize("name", ["_dynamo_source", "compile_subgraph_reason", "current_tx"])
+def test_a_renamed_attribute(name, monkeypatch):
+    source = inspect.getsource
+    monkeypatch.setattr(inspect, "getsource", lambda module: source(module).replace(name, "new"))
+    with pytest.raises(ImportError, match=name):
+        compat.require_supported_torch()
+
+
+def step(compiler="eager", budget=0):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.GELU())
+    budgeted(model, budget, compiler)(torch.ones(4, 8)).sum().backward()
+
+
+def bypass(patch, monkeypatch):
+    replaced_by = patches.Patch.replaced_by
+    monkeypatch.setattr(
+        patches.Patch,
+        "replaced_by",
+        lambda self, new: nullcontext() if self == patch else replaced_by(self, new),
+    )
+
+
+def test_a_choice_that_is_made_without_us(monkeypatch):
+    def as_if_inlined(*args, **kwargs):
+        with torch._functorch.config.patch(activation_memory_budget=1):
+            return partition(*args, **kwargs)
+
+    partition = partitioners.min_cut_rematerialization_partition
+    monkeypatch.setattr(partitioners, "min_cut_rematerialization_partition", as_if_inlined)
+    bypass(patches.CHOOSE_SAVED, monkeypatch)
+    with pytest.raises(Exception, match=r"needs a call of .*choose_saved_values_set"):
+        step()
+
+
+def test_a_cut_that_is_made_without_us(monkeypatch):
+    bypass(patches.MINIMUM_CUT, monkeypatch)
+    with pytest.raises(Exception, match=r"needs a call of .*minimum_cut"):
+        step()
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+@torch._functorch.config.patch(enable_autograd_cache=False)
+def test_a_partitioner_that_is_not_called(compiler, monkeypatch):
+    stock = staticmethod(partitioners.min_cut_rematerialization_partition)
+    monkeypatch.setattr(compilers._Run, "partition", stock)
+    with pytest.raises(Exception, match="needs a call of the partitioner"):
+        step(compiler)
+
+
+@pytest.mark.slow
+def test_a_cache_that_does_not_ask_for_our_key(monkeypatch):
+    bypass(patches.CACHE_KEY, monkeypatch)
+
+    def twice():
+        step("inductor")
+        torch.compiler.reset()
+        step("inductor")
+
+    with pytest.raises(Exception, match=r"needs a call of .*autograd_cache_key"):
+        twice()

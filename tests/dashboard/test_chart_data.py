@@ -1,0 +1,164 @@
+import io
+import multiprocessing
+from contextlib import closing
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from compile_budget.config.options import HIRSCHBERG
+from compile_budget.dashboard import diff_data, plan_data, solver_data
+from compile_budget.dashboard.live_solving import Answer, Instance, solve_with_each, start_server
+from compile_budget.dashboard.tables import Unit, as_csv, labelled
+from compile_budget.log.schema import SCHEMAS
+from compile_budget.units import MIB
+
+BYTES = Unit("B", 1)
+
+
+def nodes(**changed):
+    rows = [
+        ("x", "placeholder", "", 8, "input", ""),
+        ("norm", "aten.native_layer_norm.default", "h.0.ln", 0, "saved", "x"),
+        ("out", "aten.native_layer_norm.default[0]", "h.0.ln", 16, "dropped", "norm"),
+        ("mean", "aten.native_layer_norm.default[1]", "h.0.ln", 2, "saved", "norm"),
+        ("mm", "aten.mm.default", "h.0.mlp.0", 32, "recomputed", "out x"),
+        ("view", "aten.view.default", "h.0.mlp.0", 0, "recomputed", "mm"),
+        ("mm_1", "aten.mm.default", "h.0.mlp.2", 96, "saved", "view"),
+        ("mul", "aten.mul.Tensor", "head", 4, "recomputed", "mm_1 mean"),
+    ]
+    frame = pd.DataFrame(rows, columns=["node", "op", "module", "bytes", "decision", "reads"])
+    frame["decision"] = list(map(changed.get, frame["node"], frame["decision"]))
+    reruns = (frame["decision"] == "recomputed") & (frame["bytes"] > 0)
+    frame = frame.assign(position=frame.index, recomputations=reruns.astype(int))
+    texts = dict.fromkeys(("source", "reason", "shape", "dtype"), "")
+    return plan_data.nodes_frame(frame.assign(estimated_seconds=0.5, **texts))
+
+
+@pytest.mark.parametrize(
+    ("node", "rerun", "starts_from"),
+    [
+        ("mul", "mul", "mean mm_1"),
+        ("mm_1", "norm out mm view mm_1", "x"),
+        ("mean", "norm mean", "x"),
+    ],
+)
+def test_a_chain_goes_back_to_saved_values_and_inputs(node, rerun, starts_from):
+    chain = plan_data.recompute_chain(nodes(), node)
+    assert " ".join(chain.rerun["node"]) == rerun
+    assert " ".join(chain.starts_from["node"]) == starts_from
+
+
+def test_the_map_sums_by_layer_and_op():
+    cells = plan_data.layer_map(nodes(), BYTES)
+    assert cells[["layer", "column", "size", "share"]].to_numpy().tolist() == [
+        ["h.0", "layer_norm", 2, 0],
+        ["h.0", "mm", 128, 0.25],
+        ["head", "mul", 4, 1],
+    ]
+
+
+def test_search_takes_text_literally():
+    assert plan_data.filtered(nodes(), plan_data.Filters(text="[1]"))["node"].tolist() == ["mean"]
+
+
+def test_flips_leave_out_views_and_add_up():
+    flips = diff_data.flips(nodes(), nodes(mm="saved", view="saved", mm_1="recomputed"))
+    effects = flips[["node", "saved_bytes_change", "seconds_change"]].to_numpy().tolist()
+    assert effects == [["mm_1", -96, 0.5], ["mm", 32, -0.5]]
+    assert diff_data.flips(nodes(), nodes()).empty
+
+
+def test_a_moved_file_or_another_cost_flips_nothing():
+    moved = nodes().assign(source="elsewhere.py:9: x", estimated_seconds=0.25)
+    assert diff_data.flips(nodes(), moved).empty
+
+
+@pytest.mark.parametrize(
+    ("measured", "verdict"),
+    [
+        ({}, "fits"),
+        ({"peak_bytes": 11}, "does not fit"),
+        ({"peak_bytes": 11, "graph_ids": ["other"]}, "fits"),
+        ({"gradient_check": "mismatch"}, "wrong gradients"),
+    ],
+)
+def test_a_measurement_overrules_a_plan_that_was_predicted_to_fit(measured, verdict):
+    row = dict.fromkeys(SCHEMAS["measurements"].names) | {"status": "ok", "graph_ids": ["g"]}
+    row |= {"fits": True, "peak_memory": 10, "peak_bytes": 10}
+    assert plan_data.verdict({"graph_id": "g", "fits": True}, [row | measured]) == verdict
+
+
+def test_only_plans_of_one_graph_are_diffed():
+    plan = dict.fromkeys(SCHEMAS["graphs"].names) | {"shapes": "8", "predicted_peak_bytes": 1}
+    changes = [{}, {"solver": "dp"}, {"shapes": "9"}, {"device": "cuda"}, {"plain_saved_bytes": 2}]
+    plans = [plan | change for change in [*changes, {"predicted_peak_bytes": None}]]
+    assert diff_data.with_a_partner(plans) == plans[:2]
+
+
+def test_thinning_a_timeline_keeps_its_peak():
+    sizes = np.ones(20_000, int)
+    sizes[12_345] = 99
+    timeline = pd.DataFrame({f"{kind}_bytes": sizes for kind in ("total", "saved")})
+    zeros = {f"{kind}_bytes": 0 for kind in ("recomputed", "gradients", "temporaries")}
+    timeline = timeline.assign(step=timeline.index, phase="forward", node="n", **zeros)
+    steps = plan_data.timeline_steps(timeline, BYTES)
+    assert len(steps) <= 300
+    assert steps.loc[steps["total"].idxmax(), ["step", "saved"]].tolist() == [12_345, 99]
+
+
+def test_formulas_stay_text_in_a_download():
+    rows = pd.DataFrame({"module": ["=1+1", " @x", "a=b"], "bytes": [-1, 2, 3]})
+    read_back = pd.read_csv(io.StringIO(as_csv(rows))).to_numpy().tolist()
+    assert read_back == [["'=1+1", -1], ["' @x", 2], ["a=b", 3]]
+
+
+def test_a_new_option_renames_no_older_one():
+    assert labelled([("a", "new"), ("a", "old")]) == {"a (2)": "new", "a": "old"}
+
+
+def test_without_an_exact_answer_the_gap_is_to_a_bound():
+    instance = Instance([6, 5, 5], [7, 5, 5], 10)
+    assert solver_data.optimum(instance, [Answer("greedy", 7)]) == (11, False)
+    assert solver_data.optimum(instance, [Answer("greedy", 7), Answer("dp", 10)]) == (10, True)
+
+
+def test_the_guide_claims_no_optimum_that_was_not_proven():
+    instance = Instance([6, 5, 5], [7, 5, 5], 10)
+    answers = [Answer(solver, 7, 6, 1, 1, 1, approximate=True) for solver in ("dp", HIRSCHBERG)]
+    advice = " ".join(solver_data.guide(solver_data.results(instance, answers), is_proven=False))
+    assert "without the table" in advice
+    assert "optimum" not in advice
+
+
+def test_live_solves_give_the_gap_and_the_ram_of_a_table():
+    weights, values = [600_001, 500_000, 500_000, *[900_000] * 60], [7, 5, 5, *[1] * 60]
+    instance = Instance(weights, values, 1_000_000)
+    start_server()
+    *_, answers = solve_with_each(instance, most_seconds=300)
+    rows = solver_data.results(instance, answers).set_index("solver")
+    assert rows["gap_percent"].round().to_dict() == {
+        "greedy": 30,
+        "dp": 0,
+        "hirschberg": 0,
+        "ilp": 0,
+    }
+    assert rows["ram_mib"]["dp"] > 10
+    assert rows["ram_mib"]["greedy"] < 2
+
+
+@pytest.mark.parametrize(
+    ("solver", "most_seconds", "most_ram", "problem"),
+    [
+        ("dp", 300, 4096 * MIB, "2**30 cells"),
+        (HIRSCHBERG, 0, 4096 * MIB, "Stopped after 0 s."),
+        (HIRSCHBERG, 300, MIB, "Stopped at 1.00 MiB of RAM."),
+    ],
+)
+def test_a_solver_that_refuses_or_overruns_says_so(solver, most_seconds, most_ram, problem):
+    weights = list(range(1, 20_000))
+    start_server()
+    with closing(solve_with_each(Instance(weights, weights, 10**6), most_seconds, most_ram)) as run:
+        answer = next(each for answers in run for each in answers if each.solver == solver)
+    assert problem in answer.problem
+    assert not multiprocessing.active_children()

@@ -1,0 +1,111 @@
+"""Generated cases and near misses for the rewrites, under real Inductor."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import THOROUGH, assert_matches_eager, budgeted, last_graph, results
+from torch import nn
+from torch._inductor.fx_passes import pad_mm
+
+from compile_budget.passes.chunking import rewrite
+from compile_budget.passes.chunking.padding import unpad
+
+WIDTH = 8
+GATHERS = [
+    lambda h, index: h + h[index],
+    lambda h, index: h[index] + h,
+    lambda h, index: h + h[index] + h[index.flip(0)],
+    lambda h, index: h * 2 + h[index] * 2,
+    lambda h, index: h + h.t().contiguous().t()[index],
+    lambda h, index: h + F.embedding(index, h),
+    lambda h, index: h.sin() + h[index].cos(),
+]
+
+
+class Gathers(nn.ModuleList):
+    def __init__(self):
+        super().__init__(nn.Linear(WIDTH, WIDTH) for _ in range(2 * len(GATHERS)))
+
+    def forward(self, x, index):
+        cases = zip(GATHERS, [*self][::2], [*self][1::2], strict=True)
+        return sum(after(mix(before(x), index)).square().mean() for mix, before, after in cases)
+
+
+def test_a_sum_is_not_scattered_into_while_it_is_read():
+    inputs = [torch.randn(32, WIDTH), torch.randperm(32)]
+    assert_matches_eager(Gathers(), inputs, budget=0, compiler="inductor")
+
+
+def with_zeros(x, dimension, count, by_cat, fill=0.0):
+    if not count:
+        return x
+    if by_cat:
+        shape = [count if axis == dimension else size for axis, size in enumerate(x.shape)]
+        return torch.cat([x, torch.full(shape, fill)], dimension)
+    return F.pad(x, [0, 0] * (x.ndim - 1 - dimension) + [0, count], value=fill)
+
+
+class PaddedHead(nn.Module):
+    """Pads its output projection as Inductor does on a card, or nearly so."""
+
+    def __init__(self, seed, fault):
+        super().__init__()
+        rng = random.Random(seed)
+        self.rows, self.inner, self.columns = rng.choice([(0, 0, 3), (2, 3, 3), (0, 3, 0)])
+        self.by_cat, self.fault = rng.random() < 0.5, fault
+        self.body, self.weight = nn.Linear(WIDTH, WIDTH), nn.Parameter(torch.randn(WIDTH, 101))
+        self.bias = nn.Parameter(torch.randn(101)) if rng.random() < 0.5 else None
+        if fault:
+            self.inner = self.columns = 3
+
+    def forward(self, x, labels):
+        def pad(x, dimension, count):
+            return with_zeros(x, dimension, count, self.by_cat, float(self.fault == "ones"))
+
+        left = pad(pad(self.body(x).tanh(), 0, self.rows), 1, self.inner)
+        right = pad(pad(self.weight, 0, self.inner), 1, self.columns)
+        if self.bias is None:
+            product = left @ right
+        else:
+            product = torch.addmm(pad(self.bias, 0, self.columns), left, right)
+        start = int(self.fault == "shifted")
+        loss = F.cross_entropy(product[: len(x), start : start + 101], labels)
+        return loss + product.sin().mean() if self.fault == "read whole" else loss
+
+
+CASES = [(0, None), (1, None), (2, "ones"), (3, "shifted"), (4, "read whole")]
+CASES += [(seed, fault) for seed in range(6, 6 + 8 * THOROUGH) for _, fault in CASES[1:]]
+
+
+@pytest.mark.parametrize(("seed", "fault"), CASES)
+def test_a_padded_head_keeps_its_gradients(seed, fault):
+    inputs = [torch.randn(200, WIDTH), torch.randint(101, (200,))]
+    assert_matches_eager(PaddedHead(seed, fault), inputs, budget=0, compiler="inductor")
+
+
+@pytest.mark.parametrize("seed", range(12) if THOROUGH else [1])
+def test_a_head_that_inductors_own_pass_pads_is_chunked_with_right_gradients(seed, monkeypatch):
+    # The pass is meant for cards, but only here are there values to check without one.
+    monkeypatch.setattr(pad_mm, "check_device", lambda *_: True)
+    monkeypatch.setattr(pad_mm, "has_triton", lambda: True)
+    monkeypatch.setattr(pad_mm, "_should_pad", lambda *_, **__: True, raising=False)
+    unpadded = []
+    monkeypatch.setattr(rewrite, "unpad", lambda node: unpadded.append(unpad(node)))
+    rng = random.Random(seed)
+    width, classes, rows = rng.choice([8, 9]), rng.choice([201, 203]), rng.choice([400, 403])
+    head = nn.Linear(width, classes, bias=seed % 3 == 0)
+    model = nn.Sequential(nn.Embedding(classes, width), nn.Linear(width, width), nn.Tanh(), head)
+    if seed % 3 == 1:
+        head.weight = model[0].weight
+    tokens = torch.randint(classes, (rows,))
+
+    def loss(tokens):
+        return F.cross_entropy(model(tokens), tokens.roll(1))
+
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        given = results(model, budgeted(loss, 0, "inductor", force_shape_pad=True), tokens)
+    torch.testing.assert_close(given, results(model, loss, tokens), rtol=1e-4, atol=1e-6)
+    assert unpadded
+    assert last_graph()["loss_chunks"] > 1

@@ -1,0 +1,52 @@
+from itertools import product
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from compile_budget.planning.footprint import Footprint
+from compile_budget.planning.intervals import Event, Intervals, Mark, intervals_of
+from compile_budget.planning.spread import Offer, spread
+
+SIZES = st.integers(0, 1000)
+OFFERS = st.builds(Offer, st.builds(Footprint, SIZES, SIZES, SIZES), st.integers(1, 50).map(float))
+
+
+@settings(max_examples=60)
+@given(st.lists(st.lists(OFFERS, min_size=1, max_size=4), min_size=1, max_size=3), st.data())
+def test_rooms_meet_the_limit_and_hold_the_fastest_choice(menus, data):
+    rng = np.random.default_rng(data.draw(st.integers(0, 1000)))
+    intervals = Intervals(rng.integers(0, 500, 5), rng.integers(0, 3, (5, len(menus), 3)))
+    limit = data.draw(st.integers(0, 10_000))
+    choices = [
+        (
+            max(intervals.peak([offer.footprint for offer in choice]), limit),
+            sum(o.seconds for o in choice),
+        )
+        for choice in product(*menus)
+    ]
+    rooms = spread(intervals, menus, limit)
+    seconds = sum(
+        min(offer.seconds for offer in menu if offer.footprint.within(room))
+        for menu, room in zip(menus, rooms, strict=True)
+    )
+    assert (max(intervals.peak(rooms), limit), seconds) == min(choices)
+
+
+def test_what_an_earlier_step_left_makes_no_room():
+    def peak(old_gradients):
+        levels = {
+            Event.FORWARD: (0, 0),
+            Event.KEPT: (30, 10),
+            Event.BACKWARD: (70, 10),  # The loss takes 60.
+            Event.RETURNED: (50, 40),
+            Event.END: (40, 40),
+        }
+        readings = [
+            (peak - old_gradients, level - old_gradients) for peak, level in levels.values()
+        ]
+        readings[0] = (0, -old_gradients)
+        marks = [Mark(event, 0, 0) for event in levels]
+        return intervals_of(marks, readings, [Footprint(10, 30, 50)]).peak([Footprint(25, 40, 55)])
+
+    assert peak(0) == peak(40) == 25 + 60
