@@ -9,17 +9,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import fx, nn
 
-from compile_budget.capture.frame import Capture, capture_of, models_in_graph
+from compile_budget.capture.frame import Capture, capture_of, models_in_graph, running_models
 from compile_budget.capture.signature import fingerprint_of
 from compile_budget.codegen.compilers import Compiled, inductor_option_names, torch_budget
-from compile_budget.compat.dynamo import replace_inductor, settled
+from compile_budget.compat.dynamo import is_inductor, replace_inductor, settings_of, settled
+from compile_budget.compat.frames import Skipped, listen
 from compile_budget.config.options import LARGEST_LIMIT, Options
 from compile_budget.config.settings import Identity, Settings
 from compile_budget.diagnostics import messages
 from compile_budget.diagnostics.records import Record, failure_record
-from compile_budget.diagnostics.reporting import complain, is_news, report
+from compile_budget.diagnostics.reporting import complain, is_news, log_doubt, report
 from compile_budget.ir.sizes import device_of, planned_sizes
 from compile_budget.log import append
 from compile_budget.partition.choice import Request
@@ -31,6 +33,7 @@ from compile_budget.runtime.monitor import Monitor
 from compile_budget.runtime.profile import Profile, current_profile
 from compile_budget.runtime.profiled_graph import ProfiledGraph
 from compile_budget.runtime.requests import request_for
+from compile_budget.runtime.window import left_out
 from compile_budget.state import state
 
 logger = logging.getLogger(__name__)
@@ -58,7 +61,7 @@ def compile_with(settings: Settings, module: fx.GraphModule, inputs: Sequence[An
 def settings_for(
     models: Sequence[nn.Module], settings: Settings
 ) -> tuple[Options, StepLimit | None]:
-    found = settings.for_model([Identity(type(m).__name__, fingerprint_of(m)) for m in models])
+    found = settings.for_model(_identities(models))
     for level, text in ((logging.INFO, found.note), (logging.WARNING, found.warning)):
         if text and is_news(models, text):
             logger.log(level, "%s", text)
@@ -80,7 +83,7 @@ class Backend:
             with profile.compiling():
                 return self._compile_for(profile, module, inputs, capture)
         request = request_for(capture, self.options, self.tuned)
-        with planned_sizes(request.sizes):
+        with planned_sizes(request.sizes), left_out():
             return self._compile(module, inputs, request)
 
     def _compile_for(
@@ -99,17 +102,64 @@ class Backend:
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], request: Request) -> Compiled:
         options, best = request.options, compile_until_it_fits(module, inputs, request, self.choose)
         if best.failure:
-            note = messages.planner_failed(best.failure)
+            note = messages.fell_back(best.failure)
             self.records.append(failure_record(request, device_of(inputs).place, note))
             append(options.log_dir, self.records[-1])
             complain(options, request.name, note)
-        if best.verdict is None:
+        elif best.verdict:
+            self.records.append(report(request, best.verdict, best.tables))
+        else:
             return best.compiled
-        self.records.append(report(request, best.verdict, best.tables))
-        if options.peak_memory is None and not state.planned_steps:
-            return best.compiled
-        graph_id = self.records[-1]["graphs"][0]["graph_id"]
-        return Monitor(request, graph_id, best.verdict.device).around(best.compiled)
+        device = best.verdict.device if best.verdict else device_of(inputs).place
+        return Monitor(request, self.records[-1]["graphs"][0], device).around(best.compiled)
+
+
+class _Limits:
+    """Speaks up for a `peak_memory` when Dynamo would run a frame without us."""
+
+    def has_a_limit(self, backend: Any) -> bool:
+        return _limited(backend) is not None
+
+    def skipped(self, backend: Any, frame: Skipped) -> None:
+        # Under `plan_step`, what runs uncompiled is measured.
+        if current_profile() or not torch.is_grad_enabled() or not (found := _limited(backend)):
+            return
+        (options, is_planned), models = found, running_models()
+        if is_planned and not frame.limit:
+            return
+        message = messages.left_uncompiled(frame)
+        name = options.name or (type(models[0]).__name__ if models else frame.code.co_name)
+        if is_news([backend], ("uncompiled", frame.limit)):
+            tensors = (parameter for model in models for parameter in model.parameters())
+            log_doubt(name, options, device_of(tensors).place, [], message)
+        elif options.on_miss != "error":
+            return
+        complain(options, name, message)
+
+
+def _limited(backend: Any) -> tuple[Options, bool] | None:
+    """The options of a `torch.compile` call of ours with a limit, and whether it is a step's."""
+    if getattr(backend, "compiler_fn", None) is budgeted:
+        settings = settings_of(backend, _resolve_arguments)
+    elif state.enabled and is_inductor(backend):
+        settings = resolve_settings(state.enabled.given)
+    else:
+        return None
+    models = running_models()
+    options, step = settings.for_model(_identities(models if settings.entries else []))[:2]
+    for owner in (*models, backend):
+        if options in (planned := state.planned_steps.get(owner, ((), None)))[0]:
+            step = planned[1].limit
+    if step:
+        options = replace(options, activation_memory_budget=None, peak_memory=step.peak_memory)
+    return (options, step is not None) if options.peak_memory else None
+
+
+def _identities(models: Sequence[nn.Module]) -> list[Identity]:
+    return [Identity(type(model).__name__, fingerprint_of(model)) for model in models]
+
+
+listen(_Limits())
 
 
 class Enabled:
@@ -117,7 +167,7 @@ class Enabled:
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         resolve_settings(given)
-        self._given = given
+        self.given = given
         self._before, self._was_used = state.enabled, False
         _switch_to(self)
 
@@ -133,7 +183,7 @@ class Enabled:
         self, module: fx.GraphModule, inputs: Sequence[Any], inductor: Mapping[str, Any]
     ) -> Compiled:
         self._was_used = True
-        return compile_with(resolve_settings(self._given).with_inductor(inductor), module, inputs)
+        return compile_with(resolve_settings(self.given).with_inductor(inductor), module, inputs)
 
     def warn_if_unused(self) -> None:
         if not self._was_used:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import threading
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -9,17 +10,21 @@ from weakref import WeakKeyDictionary
 from torch.utils.weak import WeakIdKeyDictionary
 
 from compile_budget.compat.dynamo import replace_inductor
+from compile_budget.log import Batches
 
 if TYPE_CHECKING:
     from compile_budget.backend import Enabled
     from compile_budget.device.protocol import Scratch
     from compile_budget.runtime.monitor import Monitor
+    from compile_budget.runtime.window import Window
 
 
 class _ThisThread(threading.local):
     def __init__(self) -> None:
         # The autograd nodes whose backward has not yet run.
         self.waiting: WeakKeyDictionary[Any, Monitor] = WeakKeyDictionary()
+        self.window: Window | None = None  # around the step that is being measured
+        self.wants_a_whole_step = False  # the last window opened in the middle of one
 
 
 class State:
@@ -30,11 +35,17 @@ class State:
         self.scratch: dict[str, Scratch] = {}  # by kernel call
         self.enabled: Enabled | None = None
         self.thread = _ThisThread()
+        self.measured_rows = Batches("measured_steps")
+        self.profiling = threading.Lock()  # held by the one window that hooks into torch
 
     def reset(self) -> None:
         """Compiled code rests on the rest, so it goes too."""
+        if self.thread.window:
+            self.thread.window.make_way()
+        self.measured_rows.flush()
         vars(self).update(vars(State()))
         replace_inductor(None)
 
 
 state = State()
+atexit.register(lambda: state.measured_rows.flush())

@@ -1,6 +1,8 @@
 import gc
 import logging
+import math
 import os
+from logging.handlers import BufferingHandler
 
 # Read when torch is imported. Inductor would test the CPU's vector units anew in each process.
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
@@ -9,6 +11,7 @@ os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 import pytest
 import torch
 from hypothesis import settings
+from support import FALLBACK
 
 from compile_budget.state import state
 
@@ -35,6 +38,18 @@ def fresh_start(tmp_path, monkeypatch):
     state.reset()
     torch.compiler.reset()
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_fallback(request):
+    """A fallback gives right gradients, and would hide any crash of the planner."""
+    handler, logger = BufferingHandler(math.inf), logging.getLogger("compile_budget")
+    logger.addHandler(handler)
+    yield
+    logger.removeHandler(handler)
+    if not request.node.get_closest_marker("falls_back"):
+        said = (record.getMessage() for record in handler.buffer)
+        assert [message for message in said if FALLBACK.search(message)] == []
 
 
 @pytest.fixture

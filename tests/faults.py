@@ -96,14 +96,18 @@ def dropout_on_ones(device, **options):
     assert torch.equal(x.grad, output)
 
 
+def generator_states(device):
+    return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if device == "cuda" else [])]
+
+
 def linear_in_input(noise, checkpointed=False):
     def check(device, **options):
         x = torch.randn(64, WIDTH, device=device, requires_grad=True)
         model = LinearInInput(noise, checkpointed).to(device)
         loss = budgeted(model, **options)(x)
-        state = torch.get_rng_state()
+        states = generator_states(device)
         loss.backward()
-        assert torch.equal(state, torch.get_rng_state())
+        assert all(map(torch.equal, states, generator_states(device)))
         for tensor in (x, *model.parameters()):
             torch.testing.assert_close((tensor.grad * tensor).sum(), loss, rtol=1e-3, atol=1e-3)
 

@@ -1,4 +1,4 @@
-"""Small random models: branches, skips, views, in-place updates, noise, norms, shared layers."""
+"""Small random models: branches, views, updates, indexing, masks, noise, norms, heads, losses."""
 
 import random
 
@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-WIDTH = 8
+WIDTH, CLASSES = 8, 48
 
 
 def _update_buffer(model, a, _):
@@ -32,7 +32,73 @@ def _attend(_, a, b):
     return F.scaled_dot_product_attention(a[:, None], b[:, None], b[:, None])[:, 0]
 
 
+def _permutation(a):
+    return (torch.arange(WIDTH, device=a.device) * 3 + 1) % WIDTH
+
+
+def _repeats(a):
+    return torch.arange(WIDTH, device=a.device) ** 2 % WIDTH
+
+
+def _put(_, a, b):
+    result = a.clone()
+    result[:, _permutation(a)[:3]] = b[:, :3]
+    return result
+
+
+def _labels(a):
+    return (torch.arange(len(a) * WIDTH, device=a.device) * 7 % CLASSES).view(-1, WIDTH)
+
+
+def _log_probability(logits, labels):
+    return logits.log_softmax(-1).gather(-1, labels[..., None]).mean((1, 2))
+
+
+def _cross_entropy(logits, labels, **options):
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), **options)
+
+
+def _preference(m, a, b):
+    chosen, rejected = (_log_probability(m.head(x), _labels(a)) for x in (a, b))
+    return -F.logsigmoid(chosen - rejected).mean()
+
+
+def _tied(m, a, b):
+    hidden = a + F.embedding(_labels(a).flip(0), m.head.weight)
+    return _cross_entropy(m.head(hidden), _labels(a))
+
+
+def _logits_used_twice(m, a, b):
+    logits = m.head(a)
+    return _cross_entropy(logits, _labels(a)) + logits.logsumexp(-1).square().mean() / 10
+
+
+LOSSES = {
+    "squares": lambda m, a, b: a.square().mean() + b.mean(),
+    "sum": lambda m, a, b: (a * b).sum() / 100,
+    "cross entropy": lambda m, a, b: _cross_entropy(m.head(a), _labels(a)),
+    "ignored labels": lambda m, a, b: _cross_entropy(m.head(a), _labels(a), ignore_index=7),
+    "shifted": lambda m, a, b: _cross_entropy(m.head(a)[:, :-1], _labels(a)[:, 1:]),
+    "preference": _preference,
+    "tied": _tied,
+    "logits used twice": _logits_used_twice,
+}
 STEPS = {
+    "index": lambda m, a, b: a[:, _repeats(a)],
+    "residual index": lambda m, a, b: a + a[:, _permutation(a)],
+    "index of another": lambda m, a, b: a + b[..., _repeats(a)],
+    "gather": lambda m, a, b: a + a.gather(1, _repeats(a)[:, None].expand_as(a)),
+    "scatter": lambda m, a, b: a.scatter(
+        2, _permutation(a)[:4].expand(len(a), WIDTH, 4), b[..., :4]
+    ),
+    "scatter add": lambda m, a, b: a.scatter_add(2, _repeats(a).expand_as(a), b),
+    "index add": lambda m, a, b: a.index_add(1, _repeats(a), b),
+    "index put": _put,
+    "where": lambda m, a, b: torch.where(a > 0.123, a, b),
+    "masked fill": lambda m, a, b: a.masked_fill(_repeats(a) > _permutation(a)[:, None], 0.5),
+    "shared mask": lambda m, a, b: m.other(a * (mask := b > 0.123)) * mask,
+    "square": lambda m, a, b: (a * a).tanh(),
+    "native dropout": lambda m, a, b: torch.native_dropout(a.contiguous(), 0.3, True)[0],
     "linear": lambda m, a, b: m.linear(a),
     "other linear": lambda m, a, b: m.other(a),
     "tied embedding": lambda m, a, b: (
@@ -65,13 +131,14 @@ STEPS = {
 
 
 class RandomModel(nn.Module):
-    def __init__(self, seed):
+    def __init__(self, seed, most_steps=16):
         super().__init__()
         rng = random.Random(seed)
         self.program = [
             (rng.choice(list(STEPS)), index, rng.randint(0, index))
-            for index in range(rng.randint(3, 16))
+            for index in range(rng.randint(2, most_steps))
         ]
+        self.loss, self.head = rng.choice(list(LOSSES)), nn.Linear(WIDTH, CLASSES)
         self.linear, self.other = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH, bias=False)
         self.frozen = nn.Linear(WIDTH, WIDTH).requires_grad_(False)
         self.layer_norm, self.batch_norm = nn.LayerNorm(WIDTH), nn.BatchNorm1d(WIDTH)
@@ -85,4 +152,4 @@ class RandomModel(nn.Module):
         values = [self.linear(x)]
         for name, first, second in self.program:
             values.append(STEPS[name](self, values[first], values[second]))
-        return values[-1].tanh().square().mean() + values[len(values) // 2].mean()
+        return LOSSES[self.loss](self, values[-1].tanh(), values[len(values) // 2].tanh())

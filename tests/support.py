@@ -4,6 +4,7 @@ import copy
 import io
 import logging
 import os
+import re
 import subprocess
 import sys
 from contextlib import redirect_stderr, redirect_stdout
@@ -24,6 +25,7 @@ TORCHRUN = [
     *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
     *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
 ]
+FALLBACK = re.compile("failed on this graph|chunking it failed|could not be counted|Not using PyT")
 COMPILERS = ["eager", "inductor"]
 # `make test THOROUGH=1` runs every combination. Otherwise a fixed share of them keeps CI short.
 THOROUGH = bool(os.environ.get("THOROUGH"))
@@ -108,20 +110,25 @@ def assert_matches_eager(model, inputs, tolerance=1e-4, **options):
     torch.testing.assert_close(given, wanted, rtol=tolerance, atol=tolerance)
 
 
-def measured_peak(model, forward, *inputs):
-    forward(*inputs).backward()
-    model.zero_grad()
-    if inputs[0].is_cuda:
+def peak_of(step, device="cpu"):
+    if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         start = torch.cuda.memory_allocated()
+        step()
+        return torch.cuda.max_memory_allocated() - start
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
+        step()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+
+
+def measured_peak(model, forward, *inputs, is_first_call=False):
+    """Of the second step, unless the first is asked for, which includes the compile."""
+    if not is_first_call:
         forward(*inputs).backward()
-        peak = torch.cuda.max_memory_allocated() - start
-    else:
-        activities = [torch.profiler.ProfilerActivity.CPU]
-        with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
-            forward(*inputs).backward()
-        events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-        peak = max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+    model.zero_grad()
+    peak = peak_of(lambda: forward(*inputs).backward(), inputs[0].device.type)
     model.zero_grad()
     return peak
 

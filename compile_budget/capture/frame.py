@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,7 @@ from compile_budget.capture.signature import (
 )
 from compile_budget.compat.dynamo import compile_call, frames
 from compile_budget.ir.provenance import ModuleNames, dotted
-from compile_budget.ir.sizes import concrete
+from compile_budget.ir.sizes import concrete, gradient_bytes, sizes_of
 from compile_budget.planning.quotas import Signature
 
 
@@ -37,13 +37,16 @@ class Capture:
     signature: Signature
     owners: Sequence[object]  # what outlives a recompile: the running models, outermost first
     is_part: bool  # other code of the same step holds activations too
+    is_stackable: bool  # it returns what it could take again, so it may be one of many calls
+    is_block: bool  # one of many, whose own peak matters less than what each keeps
+    parameter_bytes: int  # of those that get a gradient
     batch: Sequence[torch.Tensor]  # the traced inputs that are not parameters or buffers
     sizes: Mapping[int, Sequence[Any]]  # the batch's, as traced, by the position of the input
     declared_sizes: Sequence[tuple[torch.SymInt, int]]  # from mark_dynamic(max=...)
 
     @property
     def shapes(self) -> str:
-        return ", ".join("x".join(str(concrete(size)) for size in x.shape) for x in self.batch)
+        return ", ".join("x".join(str(concrete(size)) for size in sizes_of(x)) for x in self.batch)
 
 
 def _calls() -> list[nn.Module]:
@@ -110,6 +113,9 @@ def capture_of(module: fx.GraphModule, inputs: Sequence[Any]) -> Capture:
     models = running_models()
     has_history = any(isinstance(x, torch.Tensor) and x.grad_fn is not None for x in inputs)
     is_inside = model is not None and _trainable(models[0]) > _trainable(model)
+    is_part = ends_in_break or has_history or is_inside
+    is_small = model is not None and _trainable(models[0]) >= 2 * _trainable(model) and is_inside
+    is_stackable = _is_stackable(module)
     return Capture(
         name=_name(model, tracer),
         step_name=_name(models[0] if models else None, tracer),
@@ -118,11 +124,25 @@ def capture_of(module: fx.GraphModule, inputs: Sequence[Any]) -> Capture:
         exposed_buffers=exposed,
         signature=signature_of(module, owners),
         owners=[owner for owner in (*models, compile_call()) if owner is not None],
-        is_part=ends_in_break or has_history or is_inside,
+        is_part=is_part,
+        is_stackable=is_stackable,
+        is_block=is_small or (is_part and is_stackable),
+        parameter_bytes=gradient_bytes(inputs),
         batch=[*batch_inputs(module).values()],
         sizes=batch_sizes(module),
         declared_sizes=list(_declared_sizes(tracer)),
     )
+
+
+def _is_stackable(module: fx.GraphModule) -> bool:
+    def kinds(values: Iterable[Any]) -> set[str]:
+        tensors = (x for x in values if isinstance(x, torch.Tensor) and x.requires_grad)
+        return {str(sizes_of(x)) for x in tensors}  # As text, which adds no guard.
+
+    outputs = (
+        node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes
+    )
+    return bool(kinds(batch_inputs(module).values()) & kinds(outputs))
 
 
 def _name(model: nn.Module | None, tracer: Any) -> str:

@@ -60,7 +60,7 @@ def batch_sizes(module: fx.GraphModule) -> dict[int, Sequence[Any]]:
 
 def sizes_given(argument: Any) -> tuple[int, ...]:
     """What `batch_sizes` stands for in a real call."""
-    return tuple(argument.shape) if isinstance(argument, torch.Tensor) else (argument,)
+    return tuple(sizes_of(argument)) if isinstance(argument, torch.Tensor) else (argument,)
 
 
 def symbols_in(shapes: Iterable[Sequence[Any]]) -> set[Any]:

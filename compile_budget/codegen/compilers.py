@@ -37,7 +37,7 @@ from compile_budget.partition.choice import Request
 from compile_budget.scratch.workspace import MOST_FOR_TRIALS
 
 Compiled = Callable[..., Any]
-# Quota of Inductor's cache key. Raise it whenever fences come to mean something else.
+# Part of Inductor's cache key. Raise it whenever fences come to mean something else.
 _FENCES_VERSION = "compile_budget fences 4"
 _WITHOUT_REUSE = FENCED_SETTINGS | {"inplace_buffers": False}
 

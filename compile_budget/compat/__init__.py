@@ -34,6 +34,8 @@ _NEEDED = {
         "PlainAOTOutput",
     ),
     "torch._functorch.config": ("enable_autograd_cache", "force_non_lazy_backward_lowering"),
+    "torch._dynamo.compiled_autograd": ("in_compiled_autograd_region",),
+    "torch._dynamo.eval_frame": ("innermost_backend",),
     "torch._dynamo.backends.common": ("aot_autograd",),
     "torch._dynamo.backends.debugging": ("boxed_nop",),
     "torch._higher_order_ops.triton_kernel_wrap": ("kernel_side_table",),

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch._dispatch.python import no_python_dispatcher
+from torch._dynamo import compiled_autograd
 from torch._guards import TracingContext
 from torch._inductor.utils import clone_preserve_strides
 from torch.utils._python_dispatch import _disable_current_modes
 
-from compile_budget.compat.patches import unsupported
+from compile_budget.compat.patches import PROFILER_STARTS, RUN_BACKWARD, unsupported
 
 
 @contextmanager
@@ -47,40 +48,82 @@ def keep_saved_tensors_intact() -> None:
         context.fw_metadata.bw_donated_idxs = []
 
 
+def after_this_backward(callback: Callable[[], None]) -> None:
+    """From inside one. A node's own post-hook would keep its incoming gradients alive."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_in_a_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def wrap_backward(node: Any, wrapper: Callable[[Any, Any, list[Any]], Any]) -> None:
+    """For every node of this graph. `wrapper` gets the backward, the node and its inputs."""
+    function = node._forward_cls
+    function._backward_impl = staticmethod(functools.partial(wrapper, function._backward_impl))
+
+
 def retainable(compiled: Callable[..., Any], overwritten: Sequence[int]) -> Callable[..., Any]:
     """Let a backward that writes over the inputs at these positions serve `retain_graph=True`.
 
     Plain compile decides that at the first backward. Ours is compiled before, to be counted.
     """
-    is_replaced = was_called = False
+    is_wrapped = was_called = False
 
-    def replace_backward(function: Any) -> None:
-        backward = function._backward_impl
+    def on_copies(backward: Any, node: Any, inputs: list[Any]) -> Any:
+        nonlocal was_called
+        was_called = True
+        if torch._C._autograd._get_current_graph_task_keep_graph():
+            for position in overwritten:
+                inputs[position] = clone_preserve_strides(inputs[position])
+        return backward(node, inputs)
 
-        def on_copies(context: Any, inputs: list[Any]) -> Any:
-            nonlocal was_called
-            was_called = True
-            if torch._C._autograd._get_current_graph_task_keep_graph():
-                for position in overwritten:
-                    inputs[position] = clone_preserve_strides(inputs[position])
-            return backward(context, inputs)
+    @torch.compiler.disable
+    def require_the_call(_: Any) -> None:
+        # Compiled autograd traces the backward's graph, and runs none of our code.
+        if not compiled_autograd.in_compiled_autograd_region:
+            after_this_backward(check)
 
-        function._backward_impl = staticmethod(on_copies)
-        function.metadata.bw_donated_idxs = []
-
-    def require_the_call(*_: Any) -> None:
+    def check() -> None:
         if not was_called:
             raise unsupported("a call of CompiledFunction._backward_impl")
 
     @functools.wraps(compiled)
     def run(*args: Any) -> Any:
-        nonlocal is_replaced
+        nonlocal is_wrapped
         outputs = compiled(*args)
         if not was_called and (node := backward_node(outputs, args)) is not None:
-            if not is_replaced:
-                replace_backward(node._forward_cls)
-            is_replaced = True
-            node.register_hook(require_the_call)
+            if not is_wrapped:
+                wrap_backward(node, on_copies)
+                node._forward_cls.metadata.bw_donated_idxs = []
+            is_wrapped = True
+            node.register_prehook(require_the_call)
         return outputs
 
     return run
+
+
+@contextmanager
+def told_of(
+    backward_ended: Callable[[bool], None], profiler_starts: Callable[[], None]
+) -> Iterator[None]:
+    """Both are called in the thread concerned. The first is told whether the backward succeeded."""
+
+    def ending(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            result = run(*args, **kwargs)
+        except BaseException:
+            backward_ended(False)
+            raise
+        backward_ended(True)
+        return result
+
+    def starting(start: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        profiler_starts()
+        return start(*args, **kwargs)
+
+    with ExitStack() as stack:
+        for patch in (RUN_BACKWARD, *PROFILER_STARTS):
+            stand_in = torch.compiler.disable(ending if patch is RUN_BACKWARD else starting)
+            stack.enter_context(patch.replaced_by(functools.partial(stand_in, patch.current())))
+        yield

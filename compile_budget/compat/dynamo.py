@@ -78,9 +78,17 @@ def settled(
     wrapper = compile_call()
     if not isinstance(wrapper, torch._TorchCompileWrapper) or dict(wrapper.kwargs) != arguments:
         return resolve(arguments)
+    return settings_of(wrapper, resolve)
+
+
+def settings_of(wrapper: Any, resolve: Callable[[Mapping[str, Any]], Resolved]) -> Resolved:
     if not isinstance(wrapper.kwargs, _Settled):
-        wrapper.kwargs = _Settled(arguments, resolve)
+        wrapper.kwargs = _Settled(wrapper.kwargs, resolve)
     return wrapper.kwargs.settings
+
+
+def is_inductor(backend: Any) -> bool:
+    return type(backend) is _Wrapper
 
 
 @contextmanager
@@ -108,5 +116,5 @@ def replace_inductor(stand_in: StandIn | None) -> None:
             return _inductor(self, module, inputs, **extra)
         return stand_in(module, inputs, self.config | (extra.get("config_patches") or {}))
 
-    _Wrapper.__call__ = _inductor if stand_in is None else __call__
+    INDUCTOR_BACKEND.replace_for_good(_inductor if stand_in is None else __call__)
     torch._dynamo.reset()

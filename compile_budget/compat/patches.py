@@ -37,6 +37,9 @@ class Patch(NamedTuple):
     def replaced_by(self, stand_in: Any) -> AbstractContextManager[Any]:
         return mock.patch.object(pkgutil.resolve_name(self.owner), self.name, stand_in)
 
+    def replace_for_good(self, stand_in: Any) -> None:
+        setattr(pkgutil.resolve_name(self.owner), self.name, stand_in)
+
     def never_called(self) -> UnsupportedTorchError:
         return unsupported(f"a call of {self.owner}.{self.name}")
 
@@ -56,4 +59,20 @@ SHOULD_PAD = Patch("torch._inductor.fx_passes.pad_mm", "should_pad")
 REPLAY = Patch("torch.cuda.CUDAGraph", "replay")
 # Overrides of Inductor's config that hold in every thread.
 INDUCTOR_BACKEND = Patch("torch._TorchCompileInductorWrapper", "__call__")
-PATCHES = (CHOOSE_SAVED, RANDOM_OPS, MINIMUM_CUT, CACHE_KEY, SHOULD_PAD, REPLAY, INDUCTOR_BACKEND)
+# A hook for the end of a backward that runs in the caller's own thread state.
+RUN_BACKWARD = Patch("torch.autograd", "_engine_run_backward")
+# Profilers that can share a thread.
+PROFILER_STARTS = (
+    Patch("torch.autograd.profiler", "_prepare_profiler"),
+    Patch("torch.autograd.profiler", "_enable_profiler"),
+    Patch("torch.autograd.profiler_legacy", "_enable_profiler_legacy"),
+)
+# A hook that tells a backend of the frames that Dynamo gives up on.
+CONVERT_FRAME = Patch("torch._dynamo.convert_frame.CatchErrorsWrapper", "__call__")
+COMPILE_FRAME = Patch("torch._dynamo.convert_frame", "_compile")
+# A recompile limit that a backend can set.
+RECOMPILE_LIMIT = Patch("torch._dynamo.convert_frame", "exceeds_recompile_limit")
+PATCHES = (
+    *(CHOOSE_SAVED, RANDOM_OPS, MINIMUM_CUT, CACHE_KEY, SHOULD_PAD, REPLAY, INDUCTOR_BACKEND),
+    *(RUN_BACKWARD, *PROFILER_STARTS, CONVERT_FRAME, COMPILE_FRAME, RECOMPILE_LIMIT),
+)

@@ -66,8 +66,12 @@ class Options:
         return self.activation_memory_budget == 1
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
 def _budget(key: str, value: Any) -> float:
-    if isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 <= float(value) <= 1:
+    if _is_number(value) and 0 <= value <= 1:
         return float(value)
     raise UsageError(
         f"{key} must be a number from 0 (least memory) to 1 (plain torch.compile), got {value!r}. "
@@ -79,8 +83,8 @@ def _size(key: str, value: Any) -> int:
     size: Any = None
     if isinstance(value, str):
         size = parse_bytes(value)
-    elif isinstance(value, numbers.Real) and not isinstance(value, bool):
-        size = math.floor(value) if 0 <= float(value) <= LARGEST_LIMIT else None
+    elif _is_number(value):
+        size = math.floor(value) if 0 <= value <= LARGEST_LIMIT else None
     if size is None or not 1 <= size <= LARGEST_LIMIT:
         raise UsageError(
             f"{key} must be a number of bytes from 1 to 2**60, or text such as '6GiB', '6 GB' or "

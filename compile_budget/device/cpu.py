@@ -6,6 +6,7 @@ import mmap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,9 @@ class Cpu(Device):
         # A thread has one profiler at a time.
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(self.taken_by, kernel).result()
+
+    def event_bytes(self) -> Callable[[Any], int] | None:
+        return methodcaller("cpu_memory_usage")
 
     def peak_bytes(self, function: Callable[[], object]) -> int:
         with memory_events() as events:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from compile_budget.compat.patches import REPLAY
 from compile_budget.device import pool
 from compile_budget.device.layout import Layout
+from compile_budget.device.meter import Reading, cards
 from compile_budget.device.protocol import Change, Device, Scratch
 from compile_budget.planning import costs
 
@@ -31,7 +33,7 @@ _CALLS_BEFORE_REPLAY = 2
 
 
 class Cuda(Device):
-    is_measured = True
+    is_measured = keeps_statistics = True
 
     @property
     def label(self) -> str:
@@ -113,6 +115,14 @@ class Cuda(Device):
             function()
         held = sum(s["total_size"] for s in self._segments() if s["segment_pool_id"] in pools)
         return int(torch.cuda.max_memory_allocated(self.place) - start + held)
+
+    def event_bytes(self) -> Callable[[Any], int] | None:
+        in_use = sum(torch.cuda.memory_reserved(card) > 0 for card in cards())
+        return methodcaller("cuda_memory_usage") if in_use <= 1 else None
+
+    def statistics(self) -> Reading | None:
+        found = torch.cuda.memory_stats_as_nested_dict(self.place)["allocated_bytes"]["all"]
+        return Reading(found["peak"], found["current"])
 
     def steps_to_settle(self) -> int:
         has_graphs = any(s["segment_pool_id"] != _DEFAULT_POOL for s in self._segments())

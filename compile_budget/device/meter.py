@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import torch
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 
 from compile_budget.errors import UsageError
+from compile_budget.state import state
 
 HOST = torch.device("cpu")
 _MARK = "compile_budget mark"
@@ -26,6 +27,8 @@ def memory_events() -> Iterator[list[Any]]:
     This profiler reports the same allocator events as `torch.profiler`, but it belongs to
     one thread, so it can run beside the user's in another, and it prints nothing.
     """
+    if window := state.thread.window:
+        window.make_way()
     if is_profiled():
         raise UsageError("Memory cannot be measured under a profiler. Start the profiler later.")
     config = ProfilerConfig(
@@ -64,6 +67,17 @@ class Reading(NamedTuple):
     level: int
 
 
+def readings_of(events: Sequence[Any], size_of: Callable[[Any], int]) -> list[Reading]:
+    readings, peak, level = [], 0, 0
+    for event in events:
+        level += size_of(event)
+        peak = max(peak, level)
+        if is_mark(event):
+            readings.append(Reading(peak, level))
+            peak = level
+    return readings
+
+
 class Meter:
     """It resets CUDA's peak statistics."""
 
@@ -78,14 +92,7 @@ class Meter:
             self._start[card], self.readings[card] = torch.cuda.memory_allocated(card), []
         with memory_events() as events:
             yield
-        readings = self.readings[HOST] = []
-        peak = level = 0
-        for event in events:
-            level += event.cpu_memory_usage()
-            peak = max(peak, level)
-            if is_mark(event):
-                readings.append(Reading(peak, level))
-                peak = level
+        self.readings[HOST] = readings_of(events, lambda event: event.cpu_memory_usage())
 
     def sees_this_thread(self) -> bool:
         """Autograd's threads inherit the profiler. The collector may run in any other."""

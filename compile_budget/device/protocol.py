@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from compile_budget.device.meter import Reading
 from compile_budget.errors import UsageError
 from compile_budget.planning import costs
 
@@ -30,6 +31,7 @@ class Device:
     is_host = False
     # Whether its allocator can be watched, and so whether kernels can be tried on it.
     is_measured = False
+    keeps_statistics = False
     has_free_zeros = False  # which take no memory until they are written
     rng_state_bytes = 0  # of this device's memory, for a saved generator state
 
@@ -78,6 +80,14 @@ class Device:
     def peak_bytes(self, function: Callable[[], object]) -> int:
         """The most allocated at once, above the level at the start. It may reset statistics."""
         raise UsageError(f"Cannot measure memory on {self.place}. Use a CPU or CUDA.")
+
+    def event_bytes(self) -> Callable[[Any], int] | None:
+        """Reads one of the profiler's events. None if they cannot show this device alone."""
+        return None
+
+    def statistics(self) -> Reading | None:
+        """The most that was ever allocated, and what is now, if the allocator keeps count."""
+        return None
 
     def steps_to_settle(self) -> int:
         """How many more steps compiled code may need before it allocates as it always will."""

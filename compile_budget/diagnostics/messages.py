@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from compile_budget.compat.frames import Skipped
 from compile_budget.log import Row
 from compile_budget.units import format_bytes
 
 _MOST_NAMED = 5
+_SMALLER = "use a smaller batch"
 _PLAN_STEP = "compile_budget.plan_step(step, peak_memory=...)"
 SEVERAL = (
     "peak_memory is given to each graph alone, but this step keeps several alive or runs code "
@@ -26,6 +28,11 @@ NESTED_REGION = (
     "The budget does not reach inside a nested_compile_region: it saves what plain compile "
     "saves, and its temporaries are not counted. Remove the decorator to have it planned."
 )
+FIRST_STEP = (
+    "A card's first step also tunes kernels and allocates the libraries' lasting workspaces, so "
+    "the next step decides whether it fits."
+)
+UNNAMED_BYTES = "scratch and rounding"
 STEP_OVER = "The whole step does not fit peak_memory."
 BELOW_DECLARED = (
     "plan_step measures the batch that it is given, which is smaller than the maximum declared "
@@ -75,12 +82,13 @@ def step_summary(step: Row) -> str:
     )
 
 
-def step_miss(step: Row) -> str:
+def step_miss(step: Row, parameters: int) -> str:
     lowest = step["predicted_peak_bytes"]
     return (
         f"{step['model']}: peak_memory {format_bytes(step['peak_memory'])} cannot be met by the "
         f"whole step. The lowest reachable peak is {format_bytes(lowest, round_up=True)} "
-        f"({lowest} bytes). Raise peak_memory, compile more of the step, or use a smaller batch."
+        f"({lowest} bytes). Raise peak_memory to that, or "
+        f"{_lesser(step['peak_memory'], parameters, _SMALLER)}."
     )
 
 
@@ -105,6 +113,36 @@ def outgrown(planned: int, size: int, is_whole_step: bool) -> str:
     )
 
 
+def measured_over(
+    peak: int, inside: int | None, limit: int, is_planned: bool, is_smaller: bool
+) -> str:
+    text = f"A step was measured at {format_bytes(peak)}, over peak_memory {format_bytes(limit)}"
+    if inside is not None:
+        outside = peak - inside
+        text += (
+            f": {format_bytes(inside)} inside compiled graphs and {format_bytes(outside)} outside"
+        )
+    raised = f"raise peak_memory to {format_bytes(peak, round_up=True)}"
+    if is_smaller and (inside or 0) > limit:
+        return (
+            f"{text}. A kernel needs more for this batch than for the larger one that was planned. "
+            f"Pad batches to the planned size, or {raised}."
+        )
+    again = "on a step like this one" if is_planned else "so that the whole step is counted"
+    return f"{text}. Call {_PLAN_STEP} {again}, or {raised}."
+
+
+def left_uncompiled(frame: Skipped) -> str:
+    code = frame.code
+    remedy = f"Remove the cause, or call {_PLAN_STEP}, which counts uncompiled code."
+    if frame.limit:
+        remedy = "Raise that setting, or compile with dynamic=True."
+    return (
+        f"Dynamo runs {code.co_name} ({code.co_filename}:{code.co_firstlineno}) uncompiled, so "
+        f"peak_memory does not hold for it: {frame.cause.rstrip('.')}. {remedy}"
+    )
+
+
 def region_budget_overridden(budget: float) -> str:
     return f"peak_memory overrides the model's region_activation_memory_budget of {budget}."
 
@@ -114,11 +152,11 @@ def cause_of(error: Exception) -> str:
     return f"{type(cause).__name__}: {cause}"
 
 
-def planner_failed(cause: str) -> str:
+def fell_back(failure: str) -> str:
     return (
-        f"The planner failed on this graph ({cause}). It saves what plain torch.compile saves: the "
-        "gradients are right, but the budget is not applied. Try another solver, and report this "
-        "with the traceback that the compile_budget logger shows at level DEBUG."
+        f"{failure} It saves what plain torch.compile saves: the gradients are right, but the "
+        "budget is not applied. Another solver may get round it. Report this with the traceback "
+        "that the compile_budget logger shows at level DEBUG."
     )
 
 
@@ -132,7 +170,7 @@ def unknown_scratch(ops: Sequence[str]) -> str:
 def no_room_to_try(ops: Sequence[str]) -> str:
     return (
         f"Too little memory was free while compiling to measure what {', '.join(ops)} needs, so "
-        "the limit may not hold. Free the device's memory, or use a smaller batch."
+        "the limit may not hold. Free some of the device's memory, and compile again."
     )
 
 
@@ -159,7 +197,8 @@ def no_room_for_a_loss(needed: int) -> str:
     )
 
 
-def miss(record: Mapping[str, Sequence[Row]]) -> str:
+def miss(record: Mapping[str, Sequence[Row]], parameters: int) -> str:
+    """`parameters` is the size of the trained parameters' gradients."""
     (graph,) = record["graphs"]
     opening = f"{graph['model']}: {_asked(graph)} cannot be met."
     if graph["peak_memory"] is None:
@@ -176,20 +215,31 @@ def miss(record: Mapping[str, Sequence[Row]]) -> str:
     gradients = sum(row["bytes"] for row in record["peaks"] if row["kind"] == "gradients")
     others = [row for row in record["peaks"] if row["kind"] != "gradients"]
     lowest = graph["predicted_peak_bytes"]
-    remedy = "" if graph["solver"] == "peak" else ", try solver='peak'"
+    solver = "" if graph["solver"] == "peak" else ", try solver='peak'"
+    batch = "declare a lower maximum" if graph["planned_for"] == "declared maximum" else _SMALLER
     return (
         f"{opening} The lowest reachable peak is {format_bytes(lowest, round_up=True)} "
-        f"({lowest} bytes). It is set by {format_bytes(gradients)} of parameter gradients and by: "
-        f"{_largest(others, 'kind') or 'scratch memory'}. "
-        f"Raise peak_memory{remedy}, or use a smaller batch."
+        f"({lowest} bytes). It is set by {format_bytes(gradients)} of gradients and by: "
+        f"{_largest(others, 'kind') or 'nothing else'}. "
+        f"Raise peak_memory to that{solver}, or {_lesser(graph['peak_memory'], parameters, batch)}."
+    )
+
+
+def _lesser(limit: int, parameter_gradients: int, batch: str) -> str:
+    if parameter_gradients < limit:
+        return batch
+    return (
+        f"train fewer parameters: their gradients take {format_bytes(parameter_gradients)} "
+        "at any batch size"
     )
 
 
 def _largest(rows: Sequence[Row], detail: str) -> str:
     ranked = sorted((row for row in rows if row["bytes"]), key=lambda row: -row["bytes"])
     named = [
-        f"{row['node']} in {row['module'] or 'the top module'} "
-        f"({format_bytes(row['bytes'])}, {row[detail]})"
+        row["node"]
+        + ("" if row["node"] == UNNAMED_BYTES else f" in {row['module'] or 'the top module'}")
+        + f" ({format_bytes(row['bytes'])}, {row[detail]})"
         for row in ranked[:_MOST_NAMED]
     ]
     if rest := ranked[_MOST_NAMED:]:

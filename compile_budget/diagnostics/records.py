@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from compile_budget.config.options import Options
 from compile_budget.device import device_at
+from compile_budget.diagnostics import messages
 from compile_budget.diagnostics.decisions import Decisions
 from compile_budget.log import Row, new_id
 from compile_budget.partition.choice import Choice, Request
@@ -63,7 +64,7 @@ def failure_record(request: Request, device: torch.device, note: str) -> Record:
     return record_of({"graphs": [_setup(request.options, device) | {"fits": False}]}, request, note)
 
 
-def step_row(name: str, options: Options, device: torch.device, step_id: str) -> Row:
+def step_row(name: str, options: Options, device: torch.device, step_id: str | None) -> Row:
     return _run(name) | _setup(options, device) | {"run_id": run_id(), "step_id": step_id}
 
 
@@ -116,8 +117,7 @@ def _seconds_as_booleans(choice: Choice) -> float:
 
 
 def _rewrite_row(choice: Choice, name: str) -> Row:
-    note = choice.rewrites.get(name, "the solver chose a plan without it")
-    note = "plain compile's own graphs run" if choice.is_plain else note
+    note = "plain compile's own graphs run" if choice.is_plain else choice.rewrites[name]
     places, reason = (note, None) if isinstance(note, int) else (0, note)
     return {"rewrite": name, "places": places, "reason": reason}
 
@@ -137,12 +137,18 @@ def _timeline_rows(choice: Choice, memory: Bytes) -> list[Row]:
 
 
 def _peak_rows(choice: Choice, memory: Bytes) -> list[Row]:
-    rows, names = [], choice.request.capture.names
-    for value, kind in live_in(choice.plan, int(memory.argmax())):
+    """They add up to the peak, and by kind to the timeline's figures."""
+    plan, slot, names = choice.plan, int(memory.argmax()), choice.request.capture.names
+    left = {kind: int(sizes[slot]) for kind, sizes in timeline(plan, memory).items()}
+    rows = []
+    for value, kind in live_in(plan, slot):
         node = choice.translation.value_nodes[value]
-        size = choice.plan.graph.sizes[value]
-        rows.append({"node": node.name, "module": names.of(node), "kind": kind, "bytes": size})
-    return rows
+        # The code may have freed or overwritten what the simulator still holds.
+        if size := min(plan.graph.sizes[value], left[kind]):
+            rows.append({"node": node.name, "module": names.of(node), "kind": kind, "bytes": size})
+            left[kind] -= size
+    unnamed = {"node": messages.UNNAMED_BYTES, "module": ""}
+    return rows + [unnamed | {"kind": kind, "bytes": size} for kind, size in left.items() if size]
 
 
 def _knapsack_rows(choice: Choice) -> list[Row]:

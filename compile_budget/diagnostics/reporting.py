@@ -7,12 +7,14 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+import torch
+
 from compile_budget.capture.frame import Capture
 from compile_budget.config.options import Options
 from compile_budget.diagnostics import messages
-from compile_budget.diagnostics.records import Record, record_of
+from compile_budget.diagnostics.records import Record, record_of, step_row
 from compile_budget.errors import BudgetError
-from compile_budget.log import append
+from compile_budget.log import append, new_id
 from compile_budget.partition.choice import Request
 from compile_budget.passes.rules import matches
 from compile_budget.state import state
@@ -51,6 +53,15 @@ def complain(options: Options, name: str, message: str) -> None:
     logger.warning("%s: %s", name, message)
 
 
+def log_doubt(
+    name: str, options: Options, device: torch.device, graph_ids: Sequence[str], note: str
+) -> None:
+    row = step_row(name, options, device, new_id())
+    append(
+        options.log_dir, {"steps": [row | {"fits": False, "graph_ids": graph_ids, "note": note}]}
+    )
+
+
 def is_news(owners: Sequence[object], topic: object) -> bool:
     """True once for a model, however many graphs it has."""
     told = [state.told.setdefault(owner, []) for owner in owners]
@@ -69,7 +80,9 @@ def report(request: Request, verdict: Verdict, tables: Record) -> Record:
         unsure = messages.no_room_to_try(verdict.kernels_without_room)
     record = record_of(tables, request, request.doubt or unsure)
     _warn_of_unmatched_patterns(options, request.capture, record)
-    publish(record, options, is_missed=not verdict.fits and request.step_fits)
+    publish(
+        record, options, not verdict.fits and request.step_fits, request.capture.parameter_bytes
+    )
     doubt = request.doubt if request.step_fits else None
     if doubt and (is_news(owners, (options, doubt)) or options.on_miss == "error"):
         complain(options, request.name, doubt)
@@ -94,13 +107,13 @@ def _blind_spots(request: Request, verdict: Verdict) -> Iterator[str]:
         yield messages.no_room_for_a_loss(verdict.loss_without_room)
 
 
-def publish(record: Record, options: Options, is_missed: bool) -> None:
+def publish(record: Record, options: Options, is_missed: bool, parameter_bytes: int) -> None:
     append(options.log_dir, record)
     logger.info("%s", messages.summary(record["graphs"][0]))
     if is_missed:
         if options.on_miss == "error":
-            raise BudgetError(messages.miss(record))
-        logger.warning("%s", messages.miss(record))
+            raise BudgetError(messages.miss(record, parameter_bytes))
+        logger.warning("%s", messages.miss(record, parameter_bytes))
 
 
 def _warn_of_unmatched_patterns(options: Options, capture: Capture, record: Record) -> None:

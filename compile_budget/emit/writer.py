@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
+from torch._functorch._aot_autograd.descriptors import PlainAOTOutput
 from torch.fx._lazy_graph_module import _make_graph_module
 
 from compile_budget.capture.joint import Joint, Modules
 from compile_budget.device.layout import Layout
 from compile_budget.emit.safety import ORIGIN_KEY, check_partition
 from compile_budget.ir.hazards import is_tagged_random
+from compile_budget.ir.nodes import base_of
 from compile_budget.ir.ops import FENCE, accumulate_in_place
 from compile_budget.partition.choice import Choice
 from compile_budget.passes.masks import as_bytes, as_mask
@@ -25,6 +27,18 @@ class Partition(NamedTuple):
     modules: Modules
     choice: Choice | None = None  # None if there was nothing to plan
     warnings: Sequence[str] = ()
+    saved_outputs: Sequence[int] = ()  # the Dynamo graph's outputs whose memory the backward reads
+
+
+def saved_outputs(joint: Joint, forward: fx.GraphModule) -> list[int]:
+    results: Any = forward.graph.output_node().args[0]
+    bases = [isinstance(node, fx.Node) and base_of(node) for node in results]
+    saved = {
+        base for base in bases[joint.forward_output_count :] if base and base.op == "call_function"
+    }
+    descriptions = joint.module.graph.output_node().meta.get("desc", ())
+    pairs = zip(bases[: joint.forward_output_count], descriptions, strict=False)
+    return [each.idx for base, each in pairs if base in saved and isinstance(each, PlainAOTOutput)]
 
 
 def emit(translation: Translation, plan: Plan) -> Modules:

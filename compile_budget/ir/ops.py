@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import fx
+from torch.utils._pytree import tree_leaves
+
+from compile_budget.ir.kinds import is_free
+from compile_budget.ir.nodes import base_of
 
 # Marks an `addmm` that should write over its first argument, if nothing else reads that.
 ACCUMULATES_KEY = "compile_budget_accumulates"
+# Marks a scatter that we gave a total, which Inductor then writes into.
+SCATTERS_INTO_KEY = "compile_budget_scatters_into"
 
 
 def _add_in_place(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
@@ -29,13 +36,34 @@ ADD_PRODUCT_IN_PLACE = torch.ops.compile_budget.add_product_.default
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, ADD_PRODUCT)
 
 
+def writes_in_place(node: fx.Node) -> bool:
+    """Of the writes that are our doing."""
+    return node.target is ADD_PRODUCT or SCATTERS_INTO_KEY in node.meta
+
+
+def other_reader(writer: fx.Node, total: fx.Node, twins: Iterable[fx.Node] = ()) -> fx.Node | None:
+    """What reads the memory of `total`, other than the writer's one argument that it writes into.
+
+    Even an earlier reader counts, as Inductor may inline it into the writer or a later kernel.
+    `twins` are the nodes that may yet be merged with the total's.
+    """
+    aliases = [*dict.fromkeys([base_of(total), *twins])]
+    for alias in aliases:
+        for user in alias.users:
+            if user.op == "call_function" and base_of(user) is base_of(alias):
+                aliases.append(user)
+            elif user is writer:
+                if alias is not total or tree_leaves((user.args, user.kwargs)).count(total) > 1:
+                    return user
+            elif user.target is not FENCE and not is_free(user):
+                return user
+    return None
+
+
 def owns_its_total(node: fx.Node) -> bool:
     """Merged with an equal sum, or saved, a total has other readers and must stay as it is."""
-    if ACCUMULATES_KEY not in node.meta:
-        return False
-    total: Any = node.args[0]
-    readers = [user for user in total.users if user.target is not FENCE]
-    return total.target in _PRODUCTS and readers == [node] and total not in node.args[1:]
+    total: Any = node.args[0] if ACCUMULATES_KEY in node.meta else None
+    return total is not None and total.target in _PRODUCTS and not other_reader(node, total)
 
 
 def accumulate_in_place(graph: fx.Graph) -> None:

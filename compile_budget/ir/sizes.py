@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 from compile_budget.device import device_at, main_device
 from compile_budget.device.layout import Layout
@@ -53,11 +53,17 @@ def planned_sizes(sizes: Sequence[tuple[torch.SymInt, int]]) -> Iterator[None]:
         _planned.reset(token)
 
 
+def is_ragged(size: Any) -> bool:
+    return isinstance(size, torch.SymInt) and size.node.is_nested_int()
+
+
 def concrete(number: Any) -> int:
     """The size that is planned for; for a data-dependent size, its upper bound."""
     if not isinstance(number, torch.SymInt):
         return int(number)
     planned, node = _planned.get(), number.node
+    if is_ragged(number):
+        return 1  # The values of a nested tensor are an input of their own, with a real size.
     if planned is None:
         return _evaluated(node, {}) if node.hint is None else int(node.hint)
     if node.expr not in planned.known:
@@ -82,8 +88,8 @@ def _upper_bound(shape_env: Any, symbol: Any) -> int | None:
 
 
 def sizes_of(tensor: torch.Tensor) -> Sequence[Any]:
-    """torch's annotations say that these are always integers."""
-    return tensor.shape
+    """Some may be symbols. A nested tensor's are those of the values that it holds."""
+    return tensor._values.shape if tensor.layout is torch.jagged else tensor.shape  # type: ignore[attr-defined]
 
 
 def has_guessed_sizes(graph: fx.Graph) -> bool:
@@ -151,3 +157,9 @@ def allocated_bytes(layout: Layout) -> int:
 
 def device_of(values: Iterable[Any]) -> Device:
     return main_device(x.device for x in values if isinstance(x, torch.Tensor))
+
+
+def gradient_bytes(values: Iterable[Any]) -> int:
+    """Of the parameters among them that are trained, each one once."""
+    trained = {x for x in values if isinstance(x, nn.Parameter) and x.requires_grad}
+    return sum(layout_of(getattr(x, "_local_tensor", x)).touched_bytes for x in trained)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import numbers
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -35,14 +35,18 @@ def _whole(what: str, number: Any) -> int:
 
 
 def checked(weights: Iterable[int], values: Iterable[float], capacity: int) -> Items:
+    for name, given in (("weights", weights), ("values", values)):
+        if not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0:
+            raise UsageError(f"{name} must be a list with a number for each item, got {given!r}.")
     sizes = [_whole("Each weight", weight) for weight in weights]
-    worths = list(values)
+    worths: list[Any] = list(values)
     if len(sizes) != len(worths):
         raise UsageError(
             f"Got {len(sizes)} weights and {len(worths)} values. Give one of each per item."
         )
     for worth in worths:
-        if not isinstance(worth, numbers.Real) or not 0 <= float(worth) < math.inf:
+        is_number = isinstance(worth, numbers.Real)
+        if not (is_number and 0 <= worth <= sys.float_info.max):
             raise UsageError(f"Each value must be a finite number of 0 or more, got {worth!r}.")
     if sum(sizes) > MOST_WEIGHT:
         raise UsageError("The weights add up to more than 2**62. Use a larger unit.")

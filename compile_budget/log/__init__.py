@@ -11,6 +11,7 @@ from typing import Any
 
 logger = logging.getLogger(__name__)
 Row = dict[str, Any]
+_ROWS_AT_ONCE, _SECONDS_BETWEEN_BATCHES = 32, 60
 
 
 def new_id() -> str:
@@ -36,3 +37,24 @@ def append(log_dir: Path | None, tables: Mapping[str, Sequence[Row]]) -> None:
             log_dir,
             error,
         )
+
+
+class Batches:
+    """For a table that may get a row at every step. The first rows are written at once."""
+
+    def __init__(self, table: str) -> None:
+        self._table, self._count, self._written_at = table, 0, 0.0
+        self._rows: dict[Path | None, list[Row]] = {}
+
+    def add(self, log_dir: Path | None, row: Row, is_urgent: bool) -> None:
+        self._rows.setdefault(log_dir, []).append(row)
+        self._count += 1
+        is_due = time.monotonic() - self._written_at > _SECONDS_BETWEEN_BATCHES
+        if is_urgent or is_due or self._count <= _ROWS_AT_ONCE:
+            self.flush()
+
+    def flush(self) -> None:
+        self._written_at = time.monotonic()
+        while self._rows:
+            log_dir, rows = self._rows.popitem()
+            append(log_dir, {self._table: rows})

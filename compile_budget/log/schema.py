@@ -64,6 +64,17 @@ _COLUMNS = {
         "graph_ids": _TEXTS,
         "note": _TEXT,
     },
+    "measured_steps": {"run_id": _TEXT, "step_id": _TEXT}
+    | {column: _SETUP[column] for column in (*_OF_A_STEP, "activation_memory_budget")}
+    | {
+        "rank": _INT,
+        "graph_ids": _TEXTS,
+        "shapes": _TEXT,
+        "peak_bytes": _INT,
+        "inside_bytes": _INT,
+        "outside_bytes": _INT,
+        "note": _TEXT,
+    },
     "decisions": _GRAPH
     | {
         "position": _INT,

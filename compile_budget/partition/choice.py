@@ -51,6 +51,12 @@ class Request:
     def name(self) -> str:
         return self.options.name or self.capture.name
 
+    @property
+    def limits_what_is_kept(self) -> bool:
+        """Under a share, if other graphs or calls run while this one waits for its backward."""
+        capture = self.capture
+        return self.options.peak_memory is None and (capture.is_part or capture.is_stackable)
+
 
 @dataclass(frozen=True)
 class Choice:

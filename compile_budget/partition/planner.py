@@ -11,10 +11,10 @@ from typing import Any
 from torch import fx
 
 from compile_budget.capture.joint import Joint
-from compile_budget.config.options import PEAK, Options
+from compile_budget.config.options import LARGEST_LIMIT, PEAK, Options
 from compile_budget.partition.choice import Choice, Request, Retry
 from compile_budget.partition.knapsack_cut import Instance, KnapsackPlanner
-from compile_budget.passes import LOSS_IN_CHUNKS, Notes, rewritten
+from compile_budget.passes import LOSS_IN_CHUNKS, REWRITES, Notes, rewritten
 from compile_budget.passes.interface import Context, Phase
 from compile_budget.planning.candidates import (
     Candidates,
@@ -26,6 +26,7 @@ from compile_budget.planning.footprint import (
     Footprint,
     ShiftedFrontier,
     at_turn,
+    footprint_of,
     holding,
     incoming_bytes,
 )
@@ -55,9 +56,9 @@ class Variant:
         self.simulator = Simulator(self.translation.graph)
         self.plain = plan_saving(self.simulator, self.translation.plain_saved)
         self.knapsack = KnapsackPlanner(self.translation, self.simulator, self.plain)
-        self.loss_bytes = 0
-        if not self.translation.returns_a_loss:
-            self.loss_bytes = _COPIES_IN_A_LOSS * incoming_bytes(self.plain)
+        self.loss_bytes = _COPIES_IN_A_LOSS * incoming_bytes(self.plain)
+        if self.translation.returns_a_loss:
+            self.loss_bytes = _COPIES_IN_A_LOSS * self.translation.bytes_without_a_loss
 
     @functools.cached_property
     def unfenced(self) -> Plan:
@@ -146,8 +147,11 @@ class Planner:
         (plan, *others), instance = self._own_plans(request)
         variant = traced if plan.graph.ops is traced.plain.graph.ops else self._variants[-1]
         has_rival = request.options.solver == PEAK and not request.is_lean
+        has_rival &= not (request.limits_what_is_kept and request.capture.is_block)
+        is_weighed = request.options.solver == PEAK
+        why_not = "a plan without it is as good" if is_weighed else "it needs solver='peak'"
         return replace(
-            self._choice(request, variant, plan, instance),
+            self._choice(request, variant, plan, instance, why_not),
             plain=traced.unfenced,
             plain_floor=traced.plain_floor if has_rival else None,
             runner_up=others[0].peak if others else None,
@@ -161,11 +165,17 @@ class Planner:
         )
         if (saved_limit := self._saved_limit(request.options)) is not None:
             _, instance = variant.knapsack.within_bytes(request.options.solver, saved_limit)
-        return self._choice(request, variant, plan, instance)
+        return self._choice(request, variant, plan, instance, "plain compile's saved set is used")
 
     def _choice(
-        self, request: Request, variant: Variant, plan: Plan, instance: Instance | None
+        self,
+        request: Request,
+        variant: Variant,
+        plan: Plan,
+        instance: Instance | None,
+        why_not: str,
     ) -> Choice:
+        """`why_not` is the reason for any rewrite that the variant lacks and that gave none."""
         return Choice(
             request=request,
             translation=variant.translation,
@@ -176,7 +186,7 @@ class Planner:
             candidates={solver: self._candidates(solver) for solver in request.solvers},
             loss_bytes=self.traced.loss_bytes,
             loss_chunks=variant.loss_chunks,
-            rewrites=variant.rewrites | self._declined,
+            rewrites={each.name: why_not for each in REWRITES} | variant.rewrites | self._declined,
             warnings=self._warnings,
         )
 
@@ -200,6 +210,10 @@ class Planner:
         if (budget := options.activation_memory_budget) is not None:
             lowest = min(each.frontier.lowest().peak for each in self._trusted(retry))
             share = lowest + int(budget * max(traced.unfenced.peak - lowest, 0))
+            if request.limits_what_is_kept:
+                return [
+                    self._keeping_less(budget, LARGEST_LIMIT if request.capture.is_block else share)
+                ], None
             return self._ranked(share, retry, lambda x: x.frontier.fastest_within(share)), None
         limit = options.peak_memory if retry.peak is None else retry.peak
         assert limit is not None
@@ -207,6 +221,23 @@ class Planner:
             return self._ranked(limit, retry, lambda each: each.fastest_within(limit)), None
         plan, instance = traced.knapsack.within_peak(options.solver, limit, traced.loss_bytes)
         return [plan], instance
+
+    def _keeping_less(self, budget: float, most: int) -> Plan:
+        """No worse in any part of its footprint than a knapsack's plan, and at 0 the leanest."""
+        traced, given = self.traced, incoming_bytes(self.traced.plain)
+        rival, _ = traced.knapsack.within_bytes("dp", int(budget * traced.plain.saved_bytes))
+        kept, forward, backward = footprint_of(rival, given)
+        most = most if budget else 0
+        bounds = Footprint(kept, min(forward, most), min(backward, most))
+        groups = [PeakCandidates(each.plain) for each in self._variants]
+        plans = [rival, *(each.within(bounds, given) for each in groups)]
+
+        def rank(plan: Plan) -> tuple[float, ...]:
+            used = footprint_of(plan, given)
+            over = max(used.forward - bounds.forward, used.backward - bounds.backward, 0)
+            return max(used.kept - kept * bool(budget), 0), over, plan.seconds
+
+        return min([*plans, *(each.leanest for each in groups)], key=rank)
 
     def _trusted(self, retry: Retry) -> list[Variant]:
         return [each for each in self._variants if each.loss_chunks != retry.misjudged_chunks]

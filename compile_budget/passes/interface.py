@@ -36,5 +36,5 @@ Needs = Mapping[str, Callable[[fx.Graph, Context], bool]]
 class Rewrite(NamedTuple):
     name: str
     phase: Phase
-    apply: Callable[[fx.Graph, Context], tuple[fx.Graph, int]]  # and in how many places
+    apply: Callable[[fx.Graph, Context], tuple[fx.Graph, int]]  # and its places, or chunks
     needs: Needs

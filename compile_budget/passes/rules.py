@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from fnmatch import fnmatchcase
 
 import torch
 from torch import fx
+from torch._functorch import config as aot_config
 from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch.utils.checkpoint import CheckpointPolicy
 
+from compile_budget.errors import UsageError
 from compile_budget.ir.hazards import SNAPSHOT_KEY, Hazard, hazard_of
 from compile_budget.ir.nodes import (
     RULE_KEY,
@@ -90,6 +92,22 @@ def apply_patterns(
         for pattern, option, policy in rules:
             if matches(names.of(node), pattern):
                 _rule(node, policy, f"its module matches the {option} pattern {pattern!r}")
+
+
+def keep_offloaded(graph: fx.Graph) -> Iterator[str]:
+    """No plan moves a value to the host. Yields what the user must know of that."""
+    for node in graph.nodes:
+        policy = getattr(node.meta.get("recompute"), "name", "")
+        if policy == "MUST_CPU_OFFLOAD" or (
+            node.meta.get("should_offload") and aot_config.enable_activation_offloading
+        ):
+            raise UsageError(
+                f"Your checkpointing asks to offload {node.name} to the CPU, which this backend "
+                "cannot do. Save or recompute it, or ask with PREFER_CPU_OFFLOAD."
+            )
+        if policy == "PREFER_CPU_OFFLOAD":
+            _rule(node, CheckpointPolicy.MUST_SAVE, "your checkpointing prefers to offload it")
+            yield "What your checkpointing marks PREFER_CPU_OFFLOAD is saved on its device."
 
 
 def keep_hazards(graph: fx.Graph) -> None:

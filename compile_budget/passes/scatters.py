@@ -9,30 +9,41 @@ from torch import fx
 
 from compile_budget.ir.kinds import SCATTERS
 from compile_budget.ir.nodes import base_of, call_like, is_backward, op_name
+from compile_budget.ir.ops import SCATTERS_INTO_KEY, other_reader, writes_in_place
 from compile_budget.ir.sizes import layout_of
 from compile_budget.passes.interface import Context, Declined
 
 aten = torch.ops.aten
 
 
-def scatter_into_sums(graph: fx.Graph, _: Context) -> tuple[fx.Graph, int]:
+def scatter_into_sums(graph: fx.Graph, context: Context) -> tuple[fx.Graph, int]:
     """Turn `gradient + scatter(zeros)` into `scatter(gradient)`, which Inductor does in place.
 
     An embedding that is tied to the output layer otherwise has two whole gradients at once.
     """
     size, reason = len(graph.nodes), "no gradient is added to a scatter into zeros"
+    if not context.fuses:
+        reason += ", and an embedding's gradient is one only under compiler='inductor'"
+    twins: dict[fx.Node, list[fx.Node]] = {}
     for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
         if not is_backward(node) or node.kwargs or len(node.all_input_nodes) != 2:
             continue
         for scatter, other in (node.all_input_nodes, node.all_input_nodes[::-1]):
             is_sum = _adds_into_zeros(scatter) and _alike(node, scatter, other)
-            if is_sum and _may_read(scatter, base_of(other)):
-                reason = f"{scatter.name} would write into what it reads"
-            elif is_sum:
+            if not is_sum or base_of(other).op != "call_function":
+                continue
+            twins = twins or _equal_nodes(graph)
+            if reader := other_reader(node, other, twins[base_of(other)]):
+                reason = f"{scatter.name} would overwrite {other.name}, which {reader.name} reads"
+            elif not _needs_the_gradient(other):
+                reason = f"{other.name} could be saved or made twice, so it cannot be overwritten"
+            else:
                 node.prepend(scatter)
                 scatter.update_arg(0, other)
+                scatter.meta[SCATTERS_INTO_KEY] = True
                 node.replace_all_uses_with(scatter)
                 graph.erase_node(node)
+                twins = {}
                 break
     if len(graph.nodes) == size:
         raise Declined(reason)
@@ -40,12 +51,12 @@ def scatter_into_sums(graph: fx.Graph, _: Context) -> tuple[fx.Graph, int]:
 
 
 def unmask_scatters(graph: fx.Graph) -> None:
-    """Write masked scatters as plain ones, which Inductor turns into true mutations.
+    """Write our masked scatters as plain ones, which Inductor turns into true mutations.
 
     A masked one starts with a copy, which Inductor cannot spare if the total was summed in place.
     """
     masked = aten._unsafe_masked_index_put_accumulate.default
-    for node in graph.find_nodes(op="call_function", target=masked):
+    for node in filter(writes_in_place, graph.find_nodes(op="call_function", target=masked)):
         args: Any = node.args
         total, mask, indices, values = args
         example = values.meta["val"]
@@ -59,6 +70,7 @@ def unmask_scatters(graph: fx.Graph) -> None:
                 for index, size in zip(indices, total.meta["val"].shape, strict=False)
             ]
             plain = call_like(node, aten._unsafe_index_put.default, total, safe, kept, True)
+        plain.meta[SCATTERS_INTO_KEY] = True
         node.replace_all_uses_with(plain)
         graph.erase_node(node)
 
@@ -77,16 +89,25 @@ def _adds_into_zeros(node: fx.Node) -> bool:
     return op_name(start) == "full" and start.args[1:2] == (0,)
 
 
-def _may_read(scatter: fx.Node, total: fx.Node) -> bool:
-    """It must not write into what it reads. Equal ops count, as PyTorch merges them later."""
-    seen, stack = set(), list(scatter.all_input_nodes)
+def _equal_nodes(graph: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
+    """For each node, all that compute the same. PyTorch merges them after us."""
+    groups: dict[str, list[fx.Node]] = {}
+    found: dict[fx.Node, list[fx.Node]] = {}
+    for node in graph.nodes:
+        arguments = fx.map_arg((node.args, node.kwargs), lambda source: found[source][0])
+        found[node] = groups.setdefault(f"{node.op} {node.target} {arguments}", [])
+        found[node].append(node)
+    return found
+
+
+def _needs_the_gradient(node: fx.Node) -> bool:
+    """Such a value is made once, in the backward."""
+    seen, stack = set(), [node]
     while stack:
-        node = stack.pop()
-        if node is total or (node.target == total.target and _alike(node, total)):
+        if (source := stack.pop()).op == "placeholder" and source.name.startswith("tangents"):
             return True
-        sources = [source for source in node.all_input_nodes if source not in seen]
-        seen.update(sources)
-        stack += sources
+        stack += [each for each in source.all_input_nodes if each not in seen]
+        seen.update(source.all_input_nodes)
     return False
 
 

@@ -28,10 +28,11 @@ logger = logging.getLogger(__name__)
 
 class Attempt(NamedTuple):
     compiled: Compiled
-    # These three are cached with the code. There is no verdict if nothing was planned.
+    # These four are cached with the code. There is no verdict if nothing was planned.
     verdict: Verdict | None
     tables: Record
     warnings: Sequence[str]
+    saved_outputs: Sequence[int]
     choice: Choice | None = None  # None also if the code came from the cache
     failure: str | None = None
 
@@ -40,12 +41,14 @@ def compile_until_it_fits(
     module: fx.GraphModule, inputs: Sequence[Any], request: Request, choose: Choose
 ) -> Attempt:
     attempts: list[Attempt] = []
-    has_begun = False
+    culprit = None
 
     def partitioner(asked: Request, joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Partition:
-        nonlocal has_begun
-        has_begun = True
-        return partition(asked, choose, joint, *args, **kwargs)
+        nonlocal culprit
+        culprit = "The planner"
+        made = partition(asked, choose, joint, *args, **kwargs)
+        culprit = "Compiling the plan"
+        return made
 
     def attempt(retry: Retry, number: int = 0) -> Attempt:
         asked = replace(request, retry=retry)
@@ -59,12 +62,12 @@ def compile_until_it_fits(
         is_final = isinstance(error, (UsageError, UnsupportedTorchError)) or is_dynamos_signal(
             error
         )
-        if is_final or not (attempts or has_begun):
+        if is_final or not (attempts or culprit):
             raise
-        logger.debug("The planner failed.", exc_info=True)
-        failure = messages.cause_of(error)
+        logger.debug("%s failed.", culprit, exc_info=True)
+        failure = f"{culprit or 'Compiling'} failed on this graph ({messages.cause_of(error)})."
         if attempts:
-            logger.warning("Keeping an earlier plan, as compiling another failed. %s", failure)
+            logger.warning("%s: %s An earlier plan is used.", request.name, failure)
         else:
             attempts.append(attempt(Retry(failure=failure))._replace(failure=failure))
     best = _best(attempts)
@@ -73,8 +76,8 @@ def compile_until_it_fits(
     compiled, verdict = best.compiled, best.verdict
     if verdict and verdict.overwritten is not None:
         compiled = retainable(compiled, verdict.overwritten)
-    if verdict and verdict.saved_outputs:
-        compiled = checked_for_overwrites(compiled, verdict.saved_outputs, request.name)
+    if best.saved_outputs:
+        compiled = checked_for_overwrites(compiled, best.saved_outputs, request.name)
     return best._replace(compiled=compiled)
 
 
@@ -122,7 +125,8 @@ def _attempt(
     choice = next((each.choice for each in code.partitions if each.choice), None)
     verdict = verdict_on(choice, code.halves, number) if choice else None
     tables = tables_of(choice, verdict) if choice and verdict else {}
-    notes = verdict, tables, [warning for each in code.partitions for warning in each.warnings]
+    warnings = [warning for each in code.partitions for warning in each.warnings]
+    notes = verdict, tables, warnings, [i for each in code.partitions for i in each.saved_outputs]
     # Another process may have the memory that this one lacked.
     if not (verdict and verdict.is_in_doubt):
         entry.keep(notes)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import logging
 import pickle
 import uuid
 from collections.abc import Iterator
@@ -29,6 +30,8 @@ from compile_budget.device.layout import Layout
 from compile_budget.ir.provenance import source_line
 from compile_budget.ir.sizes import Layouts
 from compile_budget.partition.choice import Request
+
+logger = logging.getLogger(__name__)
 
 
 def without_the_cache() -> Any:
@@ -55,13 +58,19 @@ class CacheEntry:
                 name = hashlib.sha256(f"{key} {self._key}".encode()).hexdigest()
                 self._path = Path(cache_dir(), "compile_budget", f"{name}.pickle")
                 if self._path.exists():
-                    self._token, self.notes = pickle.loads(self._path.read_bytes())
+                    self._read(self._path)
             return key + self._token, explanation
 
         with CACHE_KEY.replaced_by(our_key):
             yield
         if self._path is None and counts["autograd_cache_hit"] > hits:
             raise CACHE_KEY.never_called()
+
+    def _read(self, path: Path) -> None:
+        try:
+            self._token, self.notes = pickle.loads(path.read_bytes())
+        except Exception as error:  # Damaged bytes can raise anything. `keep` replaces them.
+            logger.info("Planning anew, as %s is damaged: %r", path, error)
 
     def keep(self, notes: Any) -> None:
         if self._path is not None:
@@ -86,6 +95,7 @@ def _key_of(module: fx.GraphModule, request: Request) -> str:
         (
             (_source_digest(), options, request.quota, request.is_lean, request.retry),
             (origins, names.owners, names.root_path, request.capture.exposed_buffers),
+            (request.capture.is_part, request.capture.is_stackable, request.capture.is_block),
             [leaf for leaf in leaves if isinstance(leaf, (Layout, int))],
             [(device.label, device.kernel_settings()) for device in dict.fromkeys(devices)],
         )

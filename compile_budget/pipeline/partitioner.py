@@ -14,11 +14,12 @@ from torch import fx
 from compile_budget.capture.joint import Joint, Modules, prepare
 from compile_budget.compat.autograd import real_tensors
 from compile_budget.diagnostics import messages
-from compile_budget.emit.writer import Partition, as_pytorch_would, emit
+from compile_budget.emit.writer import Partition, as_pytorch_would, emit, saved_outputs
 from compile_budget.partition.choice import Choice, Request
 from compile_budget.partition.planner import Planner
 from compile_budget.passes import Notes, rewritten, rules
 from compile_budget.passes.interface import Context, Phase
+from compile_budget.pipeline.plain import is_plain_from_the_start
 
 Choose = Callable[[Planner, Request], Choice]
 
@@ -37,15 +38,16 @@ def partition(
         return prepare(module, inputs, **kwargs)
 
     if "desc" not in graph.output_node().meta:
-        return Partition(_unplanned(prepared(module, False)), warnings=[messages.NESTED_REGION])
+        return _unplanned(prepared(module, False))._replace(warnings=[messages.NESTED_REGION])
     with _without_garbage_collection():
         changing = rules.overwritten_inputs(graph, request.capture.exposed_buffers)
         rules.snapshot_inputs(graph, changing)
         if request.retry.failure:
-            return Partition(_unplanned(prepared(module, False)))
+            return _unplanned(prepared(module, False))
+        warnings = [*rules.keep_offloaded(graph)]
         notes: Notes = {}
         as_given = None
-        if not (options.is_unbudgeted or request.retry.plain):
+        if not is_plain_from_the_start(request):
             given = copy.deepcopy(graph)
             _, notes = rewritten(Phase.TRACED, graph, Context(options.compiler == "inductor"))
             if any(isinstance(note, int) for note in notes.values()):
@@ -54,18 +56,23 @@ def partition(
         if not isinstance(joint, Joint):
             return Partition(joint)
 
-        warnings = []
         if joint.region_budget is not None and options.peak_memory is not None:
             warnings.append(messages.region_budget_overridden(joint.region_budget))
         with real_tensors():
             choice = choose(Planner(joint, options, notes, as_given), request)
         modules = choice.plain_modules or emit(choice.translation, choice.plan)
-        return Partition(modules, choice, [*warnings, *choice.warnings])
+        warnings += choice.warnings
+        return Partition(
+            modules, choice, warnings, saved_outputs(choice.translation.joint, modules[0])
+        )
 
 
-def _unplanned(joint: Joint | Modules) -> Modules:
+def _unplanned(joint: Joint | Modules) -> Partition:
     """What plain compile saves, made safe."""
-    return as_pytorch_would(joint, joint.cut(bans=2)[0]) if isinstance(joint, Joint) else joint
+    if not isinstance(joint, Joint):
+        return Partition(joint)
+    modules = as_pytorch_would(joint, joint.cut(bans=2)[0])
+    return Partition(modules, saved_outputs=saved_outputs(joint, modules[0]))
 
 
 @contextmanager

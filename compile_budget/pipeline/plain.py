@@ -1,4 +1,4 @@
-"""The one place that decides whether a graph runs as plain compile's."""
+"""The one place that decides whether a compile is of plain compile's own graphs."""
 
 from __future__ import annotations
 
@@ -35,12 +35,17 @@ def choose(planner: Planner, request: Request) -> Choice:
         return replace(choice, warnings=[*choice.warnings, warning])
 
 
+def is_plain_from_the_start(request: Request) -> bool:
+    """Such a graph needs no rewrites."""
+    return request.options.is_unbudgeted or bool(request.retry.plain)
+
+
 def _is_plain_enough(traced: Variant, request: Request) -> bool:
     options, limit = request.options, request.options.peak_memory
-    if options.is_unbudgeted or options.solver != PEAK or request.is_lean:
-        return options.is_unbudgeted
-    if request.retry.plain is not None:
-        return request.retry.plain
+    if is_plain_from_the_start(request):
+        return True
+    if options.solver != PEAK or request.is_lean or request.retry.plain is False:
+        return False
     if quota := request.quota:
         (held,) = holding([traced.plain], quota.held)
         return footprint_of(held, quota.given).within(quota.bounds)
@@ -52,7 +57,8 @@ def _gains_nothing(own: Choice) -> bool:
     """Such a share is seldom worth two compiles."""
     request = own.request
     is_share = request.options.peak_memory is None and own.plain_floor is not None
-    return is_share and request.retry.plain is None and own.plan.peak >= own.plain.peak
+    is_no_lower = own.plan.peak >= own.plain.peak and not request.limits_what_is_kept
+    return is_share and request.retry.plain is None and is_no_lower
 
 
 def _pytorchs_own(variant: Variant) -> Modules | None:

@@ -100,7 +100,12 @@ def _hoist_leaves(ops: Sequence[Op], order: Sequence[int]) -> list[int]:
     for index in order:
         if index not in leaves:
             # A kernel placed inside a fusible run would split it, so it waits for the next one.
-            if ops[index].kind is Kind.KERNEL:
+            # Not so a running total's: all its later terms would pile up behind it.
+            is_overdue = any(
+                kernel < index and any(ops[child].kind is Kind.KERNEL for child in children[kernel])
+                for kernel in ready_kernels
+            )
+            if is_overdue or ops[index].kind is Kind.KERNEL:
                 place_ready_kernels()
             place(index)
     place_ready_kernels()

@@ -1,4 +1,4 @@
-"""Monitor one real step: which graphs run, in what order, and what else takes memory."""
+"""Follow one real step: which graphs run, in what order, and what else takes memory."""
 
 from __future__ import annotations
 
@@ -42,6 +42,7 @@ class Profile:
         self.graphs: list[ProfiledGraph] = []
         self.marks: list[Mark] = []
         self.readings: dict[torch.device, list[tuple[int, int]]] = {}
+        gc.collect()  # Or the next line could freeze garbage.
         self._meter, self._leftovers = Meter(), Leftovers()
         self._is_running = False
 
@@ -180,17 +181,26 @@ class _Leftover:
         return gradient is None or not self.is_in_place or gradient._version != self.version
 
 
+def _all_parameters() -> list[nn.Parameter]:
+    """Those outside every compiled graph count too, and only the collector knows them all."""
+    was_frozen = gc.get_freeze_count() > 0
+    gc.unfreeze()  # It does not list what is frozen.
+    tensors = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
+    if was_frozen:
+        gc.freeze()
+    return [tensor for tensor in tensors if isinstance(tensor, nn.Parameter)]
+
+
 class Leftovers:
     """Gradients that earlier steps left, which this step would otherwise have had to allocate."""
 
     def __init__(self) -> None:
-        # Parameters outside every compiled graph count too, and only the collector knows them all.
-        parameters = (item for item in gc.get_objects() if issubclass(type(item), nn.Parameter))
-        pairs = [(p, p.grad) for p in parameters if p.is_leaf and type(p.grad) is torch.Tensor]
+        pairs = [(p, p.grad) for p in _all_parameters() if p.is_leaf and p.grad is not None]
+        local = [(p, grad, getattr(grad, "_local_tensor", grad)) for p, grad in pairs]
         self._all = [
-            _Leftover(p, weakref.ref(grad), grad._version, grad.device, grad.nbytes)
-            for p, grad in pairs
-            if grad.layout is torch.strided
+            _Leftover(p, weakref.ref(grad), grad._version, shard.device, shard.nbytes)
+            for p, grad, shard in local
+            if shard.layout is torch.strided
         ]
         # The profiler may or may not report freeing them, so on a CPU they are not freed yet.
         self._held = [grad for _, grad in pairs if grad.is_cpu]

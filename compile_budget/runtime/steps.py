@@ -8,10 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from torch import nn
+
 from compile_budget.config.options import checked
 from compile_budget.diagnostics import messages
 from compile_budget.diagnostics.records import step_row
 from compile_budget.errors import BudgetError, UsageError
+from compile_budget.ir.sizes import gradient_bytes
 from compile_budget.log import Row, append, new_id
 from compile_budget.planning.footprint import Footprint, footprint_of, holding, without_slack
 from compile_budget.planning.intervals import Event, Intervals, intervals_of, most_live
@@ -69,9 +72,11 @@ def plan_step(step: Callable[[], Any], peak_memory: Any) -> StepPlan:
     append(options[0].log_dir, {"steps": [found.row]})
     logger.info("%s", messages.step_summary(found.row))
     if not found.limit.fits:
+        models = (owner for owner in owners if isinstance(owner, nn.Module))
+        trained = gradient_bytes(parameter for model in models for parameter in model.parameters())
         if any(each.on_miss == "error" for each in options):
-            raise BudgetError(messages.step_miss(found.row))
-        logger.warning("%s", messages.step_miss(found.row))
+            raise BudgetError(messages.step_miss(found.row, trained))
+        logger.warning("%s", messages.step_miss(found.row, trained))
     calls = tuple(graph.calls for graph in graphs)
     return StepPlan(result, found.limit.fits, found.row["predicted_peak_bytes"], calls)
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from datetime import datetime, timezone
 from functools import partial
 
 import numpy as np
@@ -21,6 +22,7 @@ from compile_budget.device import device_at
 from compile_budget.diagnostics import messages
 from compile_budget.diagnostics.records import Record, record_of, tables_of
 from compile_budget.diagnostics.reporting import publish
+from compile_budget.ir.sizes import gradient_bytes
 from compile_budget.log import Row
 from compile_budget.log.schema import CHECKPOINT, EAGER, PLAIN
 from compile_budget.partition.choice import Choice, Request, Retry
@@ -70,9 +72,9 @@ def _planned(planner: Planner, request: Request, options: Options) -> Record | E
     note = messages.SEVERAL if request.capture.is_part and options.peak_memory else None
     try:
         choice = choose(planner, request)
+        return record_of(tables_of(choice, verdict_on(choice)), request, note)
     except Exception as error:  # It belongs to that set-up, not to the one being compiled.
         return error
-    return record_of(tables_of(choice, verdict_on(choice)), request, note)
 
 
 @dataclass
@@ -162,7 +164,8 @@ class Comparison:
                     publish(
                         record,
                         options,
-                        is_missed=not (_graph(record)["fits"] or _graph(record)["note"]),
+                        not (_graph(record)["fits"] or _graph(record)["note"]),
+                        gradient_bytes(self.workload.model.parameters()),
                     )
                 compile_only = ("compile_seconds", "compile_rss_bytes", "solve_rss_bytes")
                 return row | dict.fromkeys(compile_only) | totals(records)
@@ -229,7 +232,11 @@ def _with_memory_of(planned: Record, original: Record) -> Record:
     tables = {
         table: [row | graph_id for row in original[table]] for table in ("timelines", "peaks")
     }
-    return planned | tables | {"graphs": [_graph(planned) | read]}
+    return (
+        planned
+        | tables
+        | {"graphs": [_graph(planned) | read | {"created": datetime.now(timezone.utc)}]}
+    )
 
 
 def _fingerprint(records: Sequence[Record]) -> tuple[str, ...]:

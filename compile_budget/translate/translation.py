@@ -24,6 +24,8 @@ from compile_budget.planning.graph import Kind, Op, Policy, Value
 from compile_budget.planning.ordering import arrange
 from compile_budget.translate.describe import OpDescriber
 
+_COPIES = ("convert_element_type", "_to_copy", "clone")
+
 
 class Translation:
     """The planner's graph, and what its numbers stand for."""
@@ -84,6 +86,24 @@ class Translation:
             and isinstance(node, fx.Node)
             and isinstance(self.layouts[node], Layout)
         }
+
+    @functools.cached_property
+    def bytes_without_a_loss(self) -> int:
+        """Of outputs with gradients that no scalar output is made from, as beside `aux_loss`."""
+        tangents = [n for n in self.value_nodes if n.op == "placeholder"]
+        shapes = {x.shape for x in tensors_in([self.layouts[node] for node in tangents])}
+        outputs = [node for node in self.returned.values() if self.layouts[node].shape in shapes]
+        feeding = {node for node in outputs if self.layouts[node].elements == 1}
+        for node in reversed(self.joint.module.graph.nodes):
+            feeding.update(node.all_input_nodes if node in feeding else ())
+
+        def feeds(node: fx.Node) -> bool:
+            """Casts and copies of the loss's input stand for it."""
+            while node not in feeding and (is_view(node) or op_name(node) in _COPIES):
+                node = node.all_input_nodes[0]
+            return node in feeding
+
+        return sum(allocated_bytes(self.layouts[node]) for node in outputs if not feeds(node))
 
     @functools.cached_property
     def masks(self) -> frozenset[int]:

@@ -38,7 +38,6 @@ class Verdict:
     retry: Retry | None
     is_worth_trying_plain: bool  # it might meet the limit, or peak no higher than this
     overwritten: Sequence[int] | None  # the saved tensors that the backward writes over
-    saved_outputs: list[int]  # the Dynamo graph's outputs whose memory the backward reads
     bytes_beside_the_loss: int  # of outputs, such as logits, if the graph computes its own loss
     loss_without_room: int
     has_guessed_sizes: bool
@@ -79,7 +78,6 @@ def verdict_on(choice: Choice, halves: Sequence[Half] = (), attempt: int = 0) ->
     may_plain_win = floor is not None and (
         floor.within(quota.bounds) or excess > 0 if quota else max(floor) <= max(peak, limit or 0)
     )
-    saved = plan.saved | (translation.plain_saved if choice.is_plain else frozenset())
     return Verdict(
         device=translation.device.place,
         memory=memory,
@@ -87,14 +85,11 @@ def verdict_on(choice: Choice, halves: Sequence[Half] = (), attempt: int = 0) ->
         fits=fits,
         excess=excess,
         is_plain=choice.is_plain,
-        rank=(*rank, not choice.is_plain),
+        rank=(*rank, choice.is_plain == choice.request.limits_what_is_kept),
         retry=_retry(choice, peak, over, crowds_a_loss, attempt),
         is_worth_trying_plain=may_plain_win,
         overwritten=halves[-1].overwritten if count or why_uncounted else None,
-        saved_outputs=[
-            i for i, x in translation.returned.items() if translation.storages([x]) & saved
-        ],
-        bytes_beside_the_loss=incoming_bytes(plan) if translation.returns_a_loss else 0,
+        bytes_beside_the_loss=incoming_bytes(plan) if not choice.loss_bytes else 0,
         loss_without_room=choice.loss_bytes if crowds_a_loss else 0,
         has_guessed_sizes=has_guessed_sizes(translation.joint.module.graph),
         untried_kernels=sorted(translation.describer.nested.union(count.unknown if count else ())),

@@ -151,6 +151,7 @@ class TestWithoutCode:
         assert_same_step(LanguageModel(in_another_layout), tokens())
         assert warnings_in(caplog) == []
 
+    @pytest.mark.falls_back
     def test_a_failed_rewrite_is_named_and_the_budget_still_applies(self, monkeypatch, caplog):
         monkeypatch.setattr(rewrite, "logits_in", lambda *_: 1 / 0)
         assert_same_step(LanguageModel(), tokens())

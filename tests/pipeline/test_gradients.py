@@ -141,6 +141,7 @@ def test_a_custom_op_is_never_rerun_and_its_unknown_cost_is_flagged(solver):
         ("snapshot_inputs", "updated_buffer", "after the forward overwrote it"),
     ],
 )
+@pytest.mark.falls_back
 def test_the_safety_check_stands_behind_each_rule(rule, fault, message, monkeypatch, caplog):
     monkeypatch.setattr(rules, rule, lambda *_: None)
     FAULTS[fault]("cpu", budget=0, solver="dp")

@@ -187,14 +187,6 @@ def test_knapsacks_take_a_limit_too_and_do_not_beat_peak(solver):
         assert last_graph()["estimated_seconds"] <= theirs["estimated_seconds"]
 
 
-def test_a_limit_that_plain_compile_meets_costs_nothing():
-    model = Transformer()
-    budgeted(model, peak_memory="1GiB")(model.batch())
-    graph = last_graph()
-    assert (graph["recompute_seconds"], graph["recomputed_flops"]) == (0, 0)
-    assert graph["saved_bytes"] == graph["plain_saved_bytes"]
-
-
 def test_at_budget_one_convolutions_keep_plain_compiles_copies_of_their_weights():
     model = nn.Sequential(nn.Conv2d(64, 64, 3), nn.ReLU(), nn.Conv2d(64, 64, 3))
     x = torch.randn(2, 64, 8, 8)
@@ -312,6 +304,7 @@ def test_a_kernel_whose_scratch_is_unknown_is_named(caplog):
     assert "matrix_exp" in warning
 
 
+@pytest.mark.falls_back
 def test_code_that_cannot_be_counted_is_not_said_to_fit(monkeypatch):
     monkeypatch.setattr(verdict, "count_of", lambda *_: 1 / 0)
     model = Transformer(1)

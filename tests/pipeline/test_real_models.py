@@ -232,6 +232,7 @@ def fail(*_, **__):
     ids=["plan", "emit"],
 )
 @torch._functorch.config.patch(enable_autograd_cache=False)
+@pytest.mark.falls_back
 def test_a_planner_that_fails_leaves_right_gradients_a_warning_and_a_log(
     site, solver, compiler, monkeypatch, caplog
 ):
@@ -246,6 +247,7 @@ def test_a_planner_that_fails_leaves_right_gradients_a_warning_and_a_log(
     assert not graph["fits"]
 
 
+@pytest.mark.falls_back
 def test_a_planner_that_fails_is_an_error_if_a_miss_is(monkeypatch):
     monkeypatch.setattr(partitioner, "Planner", fail)
     model = Transformer(1)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import importlib
 import inspect
-import runpy
 import sys
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -192,7 +193,12 @@ def _namespace(source: str) -> dict[str, Any]:
         if not path.is_file():
             raise UsageError(f"There is no file {source}. Give {_FORMS}.")
         sys.path.insert(0, str(path.parent))
-        return runpy.run_path(str(path), run_name="compile_budget_workload")
+        # Dynamo imports a function's module by its name, so that must last and be the file's own.
+        name = f"compile_budget_workload_{uuid.uuid4().hex}"
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(path)
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        return vars(module)
     sys.path.insert(0, str(Path.cwd()))
     try:
         return vars(importlib.import_module(source))

@@ -1,0 +1,87 @@
+"""Frames that Dynamo would run uncompiled, of which it tells no backend."""
+
+from __future__ import annotations
+
+import threading
+from types import CodeType
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch._dynamo.eval_frame import innermost_backend
+
+from compile_budget.compat.patches import COMPILE_FRAME, CONVERT_FRAME, RECOMPILE_LIMIT
+
+_DEFAULT_RECOMPILE_LIMIT = 8
+# Of the reasons for which a frame is not even traced, those that concern the user's own code.
+_UNTRACED = ("dispatch mode", "tracing is disabled")
+
+
+class Skipped(NamedTuple):
+    code: CodeType
+    cause: str
+    limit: str | None = None  # the name of the setting that was exceeded
+
+
+class Listener(Protocol):
+    """`backend` is the object that stands for a `torch.compile` call."""
+
+    def has_a_limit(self, backend: Any) -> bool: ...
+
+    def skipped(self, backend: Any, frame: Skipped) -> None: ...
+
+
+class _Converting(threading.local):
+    backend: Any = None
+    error: Exception | None = None
+    limit: str | None = None
+
+
+def listen(listener: Listener) -> None:
+    """Other backends' frames pass through unchanged."""
+    convert, compile_frame = CONVERT_FRAME.current(), COMPILE_FRAME.current()
+    exceeds, now = RECOMPILE_LIMIT.current(), _Converting()
+
+    def converted(self: Any, frame: Any, *args: Any) -> Any:
+        before = vars(now).copy()
+        now.backend, now.error, now.limit = innermost_backend(self), None, None
+        try:
+            result = convert(self, frame, *args)
+            if result.guarded_code is None and (skipped := _why(frame.f_code, result, now)):
+                listener.skipped(now.backend, skipped)
+            return result
+        finally:
+            vars(now).clear()
+            vars(now).update(before)
+
+    def compiled(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return compile_frame(*args, **kwargs)
+        except Exception as error:
+            now.error = error
+            raise
+
+    def exceeded(*args: Any) -> tuple[bool, str]:
+        config = torch._dynamo.config
+        found = exceeds(*args)
+        is_default = config.recompile_limit == _DEFAULT_RECOMPILE_LIMIT
+        if found[0] and is_default and listener.has_a_limit(now.backend):
+            # One more compile is cheaper than running out of memory.
+            with config.patch(recompile_limit=config.accumulated_recompile_limit):
+                found = exceeds(*args)
+        now.limit = found[1] or None
+        return found
+
+    CONVERT_FRAME.replace_for_good(converted)
+    COMPILE_FRAME.replace_for_good(compiled)
+    RECOMPILE_LIMIT.replace_for_good(exceeded)
+
+
+def _why(code: CodeType, result: Any, now: _Converting) -> Skipped | None:
+    if now.limit:
+        return Skipped(code, f"it has reached torch._dynamo.config.{now.limit}", limit=now.limit)
+    if error := now.error:
+        cause = getattr(error, "inner_exception", error)
+        first_line = str(cause).strip().partition("\n")[0]
+        return Skipped(code, f"{type(cause).__name__}: {first_line}")
+    reason = getattr(result, "skip_reason", None) or ""  # from torch 2.13 on
+    return Skipped(code, reason) if any(words in reason for words in _UNTRACED) else None
