@@ -1,0 +1,200 @@
+"""Real steps are measured while they train, and held against the limit."""
+
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from support import budgeted, peak_of, table, warnings_in
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import compile_budget
+from compile_budget.log.plans import graph_plans
+from compile_budget.log.reader import Log
+from compile_budget.state import state
+
+MIB = 1 << 20
+
+
+class Net(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(32, 64), nn.Tanh(), nn.Linear(64, 64), nn.GELU())
+
+    def forward(self, x):
+        return super().forward(x).square().mean()
+
+
+@pytest.fixture
+def model(device):
+    return Net().to(device)
+
+
+@pytest.fixture
+def x(device):
+    return torch.randn(512, 32, device=device)
+
+
+def train(model, forward, x, steps=1, between=lambda: None):
+    for _ in range(steps):
+        model.zero_grad()
+        loss = forward(x)
+        held = between()
+        loss.backward()
+        del held, loss
+    model.zero_grad()
+
+
+def measured():
+    state.measured_rows.flush()
+    return table("measured_steps").sort_values("created")
+
+
+def ballast(x, size=8 * MIB):
+    return lambda: torch.empty(size, dtype=torch.uint8, device=x.device)
+
+
+@pytest.mark.parametrize("options", [{"peak_memory": "1MiB"}, {"budget": 0.3}])
+def test_a_plain_run_logs_its_real_peak_beside_the_predicted(options, model, x, caplog):
+    forward = budgeted(model, **options)
+    train(model, forward, x, 3)
+    real = peak_of(lambda: train(model, forward, x), x.device.type)
+    (row,) = measured().to_dict("records")
+    (graph,) = table("graphs").to_dict("records")
+    assert row["peak_bytes"] == real
+    assert row["predicted_peak_bytes"] == graph["predicted_peak_bytes"]
+    assert ([*row["graph_ids"]], row["shapes"]) == ([graph["graph_id"]], "512x32")
+    assert row["fits"] is (True if "peak_memory" in options else None)
+    assert not warnings_in(caplog)
+
+
+def test_each_new_shape_is_measured_once(model, x):
+    forward = budgeted(model, dynamic=True, peak_memory="4MiB")
+    for rows in (512, 100, 512, 300, 100):
+        train(model, forward, x[:rows].clone())
+    found = measured()
+    assert found["shapes"].tolist() == ["512x32", "100x32", "300x32"]
+    assert found["peak_bytes"].rank().tolist() == [3, 1, 2]
+
+
+def test_a_miss_outside_the_graph_is_told_once_and_overrules_the_log(model, x, caplog):
+    train(model, budgeted(model, peak_memory="2MiB"), x, 4, ballast(x))
+    (warning,) = warnings_in(caplog)
+    assert "inside compiled graphs and 8.00 MiB outside" in warning
+    row = measured().iloc[-1]
+    assert row["fits"] is not None
+    assert not row["fits"]
+    assert row["inside_bytes"] + row["outside_bytes"] == row["peak_bytes"] > 8 * MIB
+    log = Log(Path("compile_budget_logs"))
+    assert not graph_plans(log.rows("graphs"), log.rows("steps"))[0]["fits"]
+
+
+def test_under_on_miss_error_every_step_over_the_limit_raises_and_keeps_its_gradients(model, x):
+    forward = budgeted(model, peak_memory="2MiB", on_miss="error")
+    train(model, forward, x, x.is_cuda, ballast(x))  # A card's first step is not judged.
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="A step was measured at"):
+            train(model, forward, x, 1, ballast(x))
+        assert all(parameter.grad is not None for parameter in model.parameters())
+    train(model, forward, x)
+
+
+def test_a_cache_inside_an_op_is_caught(model, x, caplog):
+    cache = []
+
+    @torch.library.custom_op(f"compile_budget_tests::caches_{x.device.type}", mutates_args=())
+    def caches(x: torch.Tensor) -> torch.Tensor:
+        cache.append(ballast(x)())
+        return x.clone()
+
+    caches.register_fake(torch.empty_like)
+    train(model, budgeted(lambda x: model(caches(x)), peak_memory="2MiB"), x, 2)
+    assert "A step was measured at" in warnings_in(caplog)[-1]
+    assert measured().iloc[-1]["inside_bytes"] > 8 * MIB
+
+
+def test_autograd_grad_is_measured_too(model, x):
+    forward = budgeted(model, peak_memory="2MiB", on_miss="error")
+
+    def step():
+        loss, _held = forward(x), ballast(x)()
+        torch.autograd.grad(loss, [*model.parameters()])
+
+    with pytest.raises(RuntimeError, match="A step was measured at"):
+        [step() for _ in range(2)]
+
+
+def test_a_planned_step_is_measured_whole(model, x, caplog):
+    forward = budgeted(model)
+
+    def step():
+        (forward(x) + forward(x)).backward()
+        model.zero_grad()
+
+    plan = compile_budget.plan_step(step, "4MiB")
+    step(), step()
+    row = measured().iloc[-1]
+    assert row["peak_bytes"] == peak_of(step, x.device.type) <= plan.predicted_peak_bytes
+    assert row["step_id"] == table("steps")["step_id"].item()
+    assert not warnings_in(caplog)
+
+
+def test_the_users_profiler_is_not_disturbed_and_the_log_says_why(model, x):
+    forward = budgeted(model, peak_memory="2MiB")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        train(model, forward, x)
+    assert any(event.name == "aten::tanh" for event in profile.events())
+    train(model, forward, x)
+    assert measured()["note"].iloc[0] == "Not measured: a profiler was running."
+    assert measured()["peak_bytes"].notna().tolist()[-1]
+
+
+def test_a_profiler_may_start_in_the_middle_of_a_measured_step(model, x):
+    loss = budgeted(model, peak_memory="2MiB")(x)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        loss.backward()
+    assert any(event.name == "aten::mm" for event in profile.events())
+    assert measured()["note"].tolist() == ["Not measured: a profiler was running."]
+
+
+def test_the_users_peak_statistics_are_left_alone(model, x):
+    if not x.is_cuda:
+        pytest.skip("only a card keeps statistics")
+    ballast(x, 64 * MIB)()
+    before = torch.cuda.max_memory_allocated()
+    train(model, budgeted(model, peak_memory="2MiB"), x, 3)
+    assert torch.cuda.max_memory_allocated() == before
+    assert measured()["peak_bytes"].notna().all()
+
+
+def test_on_a_card_a_late_miss_is_caught_too(model, x, caplog):
+    if not x.is_cuda:
+        pytest.skip("only a card keeps statistics")
+    forward = budgeted(model, peak_memory="2MiB")
+    train(model, forward, x, 5)
+    torch.cuda.reset_peak_memory_stats()
+    train(model, forward, x, 1, ballast(x))
+    (warning,) = warnings_in(caplog)
+    assert "A step was measured at 8." in warning
+
+
+def test_a_forward_without_a_backward_leaves_nothing_running(model, x):
+    budgeted(model, peak_memory="2MiB")(x)
+    assert not torch.autograd._profiler_enabled()
+    assert "no backward followed" in measured()["note"].item()
+
+
+def test_a_backward_in_another_thread_is_said_not_to_be_measured(model, x):
+    forward = budgeted(model, peak_memory="2MiB")
+    thread = threading.Thread(target=forward(x).backward)
+    thread.start(), thread.join()
+    train(model, forward, x, 2)
+    assert "no backward followed" in measured()["note"].iloc[0]
+    assert measured()["peak_bytes"].notna().iloc[-1]
+    assert not torch.autograd._profiler_enabled()
+
+
+def test_a_reentrant_checkpoint_is_said_not_to_be_measured(model, x):
+    forward = budgeted(model, peak_memory="2MiB")
+    checkpoint(forward, x.requires_grad_(), use_reentrant=True).backward()
+    assert "inside a backward" in measured()["note"].item()
