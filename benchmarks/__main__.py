@@ -11,7 +11,16 @@ from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks import figures, results
 
-PARTS = ("frontier", "logits", "losses", "compiling", "planning", "knapsack", "dashboard")
+PARTS = (
+    "frontier",
+    "logits",
+    "losses",
+    "monitoring",
+    "compiling",
+    "planning",
+    "knapsack",
+    "dashboard",
+)
 CUDA_PARTS = ("breadth", "real_size", "databases")
 
 
@@ -29,7 +38,7 @@ def main() -> None:
         "--models", nargs="+", help="workloads for frontier, or cases for databases"
     )
     parser.add_argument("--rounds", type=positive, help="timed rounds for frontier")
-    parser.add_argument("--device", help="for frontier, logits, losses and compiling")
+    parser.add_argument("--device", help="for frontier, logits, losses, monitoring and compiling")
     parser.add_argument("--jobs", type=positive, default=2, help="processes that compile at once")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(known):

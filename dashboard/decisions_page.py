@@ -7,7 +7,7 @@ import re
 import pandas as pd
 import streamlit as st
 
-from compile_budget.log import Row
+from compile_budget.log import UNNAMED_BYTES, Row
 from compile_budget.log.plans import is_planned, predicted_time_ratio
 from compile_budget.log.reader import Log
 from compile_budget.log.schema import SCHEMAS
@@ -90,8 +90,9 @@ def _show_peak(peaks: pd.DataFrame, peak_bytes: int) -> None:
     }
     peaks = peaks.sort_values("bytes", ascending=False, kind="stable")
     widgets.table(peaks.assign(size=peaks["bytes"] / unit.bytes), columns, tallest=308)
-    listed = int(peaks["bytes"].sum())
-    caption = f"{len(peaks):,} tensors, {format_bytes(listed)} in all."
+    tensors = peaks[peaks["node"] != UNNAMED_BYTES]
+    listed = int(tensors["bytes"].sum())
+    caption = f"{len(tensors):,} tensors, {format_bytes(listed)} in all."
     if 0 < listed < 0.99 * peak_bytes:
         caption += f" Kernels' scratch and buffers add {format_bytes(peak_bytes - listed)}."
     st.caption(caption)

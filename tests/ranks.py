@@ -16,6 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import compile_budget
+from compile_budget.runtime.profile import Leftovers
 
 
 def ours(compiler="eager", **options):
@@ -65,6 +66,13 @@ def whole_step(wrap, compiler="eager", layers=3):
     assert sum(plan.calls) > 1
     assert_trains_like_one_process(model, forward, single, inputs)
     assert measured_peak(model, forward, x) <= limit
+
+    forward(x).backward()
+    held = sum(getattr(p.grad, "_local_tensor", p.grad).nbytes for p in model.parameters())
+    leftovers = Leftovers()
+    leftovers.mark()
+    model.zero_grad()
+    assert leftovers.corrections(x.device, 1) == [(held, held)]
 
 
 class Communicates(nn.Module):

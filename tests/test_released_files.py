@@ -20,9 +20,11 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 import torch
-from support import command, last_graph, measured_peak, warnings_in
+from support import budgeted, command, last_graph, measured_peak, table, warnings_in
 
+import compile_budget
 from compile_budget.log.reader import DETAIL_TABLES, SUMMARY_TABLES, Log
+from compile_budget.log.schema import SCHEMAS
 
 RELEASES = sorted((Path(__file__).parent / "released").iterdir())
 
@@ -84,3 +86,17 @@ def test_a_model_that_was_saved_whole_keeps_its_settings(caplog):
     assert measured_peak(model, compiled, batch) <= 350 << 10
     assert "the step's peak_memory 350.00 KiB" in caplog.text
     assert warnings_in(caplog) == []
+
+
+def test_pandas_reads_a_folder_of_old_and_new_files_whole():
+    before = {folder.name: table(folder.name, "log") for folder in Path("log").iterdir()}
+    model, batch = runpy.run_path("net.py")["build"]()
+    forward = budgeted(model, log_dir="log")
+    compile_budget.plan_step(lambda: forward(batch).backward(), "1MiB")
+    forward(batch).backward()
+    for name, old in before.items():
+        both = table(name, "log")
+        assert [*both.columns] == SCHEMAS[name].names
+        assert both["run_id"].isin(old["run_id"]).sum() == len(old)
+    assert len(table("graphs", "log")) > len(before["graphs"])
+    assert len(Log(Path("log")).rows("measured_steps")) == 1

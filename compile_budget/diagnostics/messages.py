@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from compile_budget.compat.frames import Skipped
-from compile_budget.log import Row
+from compile_budget.log import UNNAMED_BYTES, Row
 from compile_budget.units import format_bytes
 
 _MOST_NAMED = 5
@@ -32,7 +32,6 @@ FIRST_STEP = (
     "A card's first step also tunes kernels and allocates the libraries' lasting workspaces, so "
     "the next step decides whether it fits."
 )
-UNNAMED_BYTES = "scratch and rounding"
 STEP_OVER = "The whole step does not fit peak_memory."
 BELOW_DECLARED = (
     "plan_step measures the batch that it is given, which is smaller than the maximum declared "

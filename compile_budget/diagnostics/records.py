@@ -9,9 +9,8 @@ import torch.distributed as dist
 
 from compile_budget.config.options import Options
 from compile_budget.device import device_at
-from compile_budget.diagnostics import messages
 from compile_budget.diagnostics.decisions import Decisions
-from compile_budget.log import Row, new_id
+from compile_budget.log import UNNAMED_BYTES, Row, new_id
 from compile_budget.partition.choice import Choice, Request
 from compile_budget.passes import REWRITES
 from compile_budget.planning.explain import live_in, timeline
@@ -147,7 +146,7 @@ def _peak_rows(choice: Choice, memory: Bytes) -> list[Row]:
         if size := min(plan.graph.sizes[value], left[kind]):
             rows.append({"node": node.name, "module": names.of(node), "kind": kind, "bytes": size})
             left[kind] -= size
-    unnamed = {"node": messages.UNNAMED_BYTES, "module": ""}
+    unnamed = {"node": UNNAMED_BYTES, "module": ""}
     return rows + [unnamed | {"kind": kind, "bytes": size} for kind, size in left.items() if size]
 
 

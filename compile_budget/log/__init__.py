@@ -11,6 +11,7 @@ from typing import Any
 
 logger = logging.getLogger(__name__)
 Row = dict[str, Any]
+UNNAMED_BYTES = "scratch and rounding"  # in `peaks`, the node of what is no tensor
 _ROWS_AT_ONCE, _SECONDS_BETWEEN_BATCHES = 32, 60
 
 

@@ -19,11 +19,12 @@ from compile_budget.log import Row
 from compile_budget.log.schema import SCHEMAS, VERSION, VERSION_KEY
 
 T = TypeVar("T")
-SUMMARY_TABLES = ("graphs", "steps", "measurements")
+SUMMARY_TABLES = ("graphs", "steps", "measured_steps", "measurements")
 DETAIL_TABLES = ("decisions", "timelines", "peaks", "knapsacks", "rewrites")
 _NEVER_NULL = {
     "graphs": ("run_id", "graph_id", "created", "model", "solver"),
     "steps": ("run_id", "created", "model", "solver"),
+    "measured_steps": ("run_id", "created", "model", "solver"),
     "measurements": ("run_id", "created", "model", "solver", "status"),
 }
 

@@ -94,7 +94,10 @@ def test_a_frame_that_dynamo_gives_up_on_is_told_and_plan_step_counts_it(model, 
     forward(x).backward()
     assert any("Dynamo runs loss" in warning for warning in warnings_in(caplog))
     with pytest.raises(Exception, match="Dynamo runs loss"):
-        torch.compiler.reset(), budgeted(breaks_in_a_loop(model), peak_memory=99, on_miss="error")(x)
+        (
+            torch.compiler.reset(),
+            budgeted(breaks_in_a_loop(model), peak_memory=99, on_miss="error")(x),
+        )
 
 
 def test_a_share_promises_no_limit_and_so_says_nothing(model, caplog):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import budgeted
+from support import budgeted, results
 from torch import nn
 
 
@@ -47,3 +47,15 @@ def test_code_that_writes_over_more_is_not_taken_from_the_cache(model):
 def test_an_output_that_views_another_functions_result(model):
     x = Doubles.apply(torch.randn(16, 32, requires_grad=True))
     assert_two_backwards_match(model, lambda x: (x.view(-1), model(x).square().mean()), x)
+
+
+@pytest.mark.parametrize("budget", [0, 1])
+def test_compiled_autograd(budget, model):
+    x = torch.randn(16, 32)
+    wanted = results(model, lambda x: model(x).square().mean(), x)
+    model.zero_grad()
+    loss = budgeted(lambda x: model(x).square().mean(), budget)(x)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    for name, parameter in model.named_parameters():
+        torch.testing.assert_close(parameter.grad, wanted[name])

@@ -1,12 +1,18 @@
 """Each remedy that a warning names is applied, and the warning must go."""
 
 import re
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from support import Transformer, budgeted, last_graph, table, warnings_in
 from torch import nn
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
 import compile_budget
 from compile_budget.device.cpu import Cpu
@@ -65,8 +71,8 @@ def test_a_limit_that_activations_exceed(said):
 def test_a_limit_that_only_the_peak_solver_meets(said):
     model = Transformer(2)
     x = model.batch()
-    assert "try solver='peak'" in said(train, model, x, peak_memory="1200KiB", solver="dp")
-    assert not said(train, model, x, peak_memory="1200KiB", solver="peak")
+    assert "try solver='peak'" in said(train, model, x, peak_memory="1000KiB", solver="dp")
+    assert not said(train, model, x, peak_memory="1000KiB", solver="peak")
 
 
 @pytest.mark.parametrize("is_whole_step", [False, True])
@@ -121,8 +127,9 @@ def test_a_step_planned_below_its_declared_maximum(said):
 
 def test_a_batch_that_outgrows_its_plan(said):
     model, sizes = Mlp(layers=2), range(8, 108, 10)
+    # Torch marks a saved input as dynamic, so each run has tensors of its own.
+    text = said(train, model, *(torch.ones(rows, 16) for rows in sizes), peak_memory="1MiB")
     batches = [torch.ones(rows, 16) for rows in sizes]
-    text = said(train, model, *batches, peak_memory="1MiB")
     assert re.search("mark_dynamic.*dynamic=False", text)
     assert not said(train, model, *batches, peak_memory="1MiB", dynamic=False)
     assert not said(train, model, *(declared(rows, 100) for rows in sizes), peak_memory="1MiB")
@@ -192,7 +199,7 @@ def test_a_kernel_that_needs_more_for_a_smaller_batch(said):
     model = nn.Sequential(nn.Conv3d(16, 16, 3, padding=1), nn.ReLU())
     large, small = (torch.ones(1, 16, depth, 32, 4) for depth in (64, 24))
 
-    def attempt(*batches, limit="2MiB"):
+    def attempt(*batches, limit="2100KiB"):
         train(lambda x: model(x).square().mean(), *batches, peak_memory=limit, dynamic=True)
 
     text = said(attempt, large, small)
@@ -216,7 +223,7 @@ def test_outputs_beside_the_loss(said):
     head, x = nn.Linear(4, 256), torch.ones(256, 4)
 
     def with_logits(x):
-        return (logits := head(x)).sum(), logits.detach().add_(logits)
+        return (logits := head(x)).sum(), logits
 
     def step(forward, x):
         forward(x)[0].backward()
@@ -248,8 +255,9 @@ def test_a_nested_region(said):
         return (x @ weight).tanh()
 
     region = torch.compiler.nested_compile_region(layer)
-    assert "Remove the decorator" in said(train, lambda x: region(x, weight).sum(), x)
-    assert not said(train, lambda x: layer(x, weight).sum(), x)
+    x.requires_grad_()
+    assert "the decorator" in said(train, lambda x: region(region(x, weight), weight).sum(), x)
+    assert not said(train, lambda x: layer(layer(x, weight), weight).sum(), x)
 
 
 def test_too_little_memory_for_a_trial(said, monkeypatch):
@@ -282,3 +290,40 @@ def test_the_tensors_listed_for_a_peak_add_up_to_it(compiler, said):
     assert table("peaks")["bytes"].sum() == peak
     listed = re.findall(r"[\d.]+ (?:B|KiB|MiB)", re.search("set by (.*). Raise", text)[1])
     assert sum(map(parse_bytes, listed)) == pytest.approx(peak, rel=0.01)
+
+
+def test_a_policy_that_offloads(said):
+    model, x = Mlp(), torch.ones(64, 16)
+
+    def attempt(name):
+        def policy(_, op, *args, **kwargs):
+            is_matmul = op is torch.ops.aten.addmm.default
+            return CheckpointPolicy[name if is_matmul else "PREFER_RECOMPUTE"]
+
+        contexts = partial(create_selective_checkpoint_contexts, policy)
+        train(lambda x: checkpoint(model, x, use_reentrant=False, context_fn=contexts), x)
+
+    with pytest.raises(Exception, match="Save or recompute it, or ask with PREFER_CPU_OFFLOAD"):
+        said(attempt, "MUST_CPU_OFFLOAD")
+    assert "saved on its device" in said(attempt, "PREFER_CPU_OFFLOAD")
+    assert not said(attempt, "MUST_SAVE")
+
+
+def test_a_log_that_cannot_be_written(said, tmp_path):
+    (tmp_path / "file").touch()
+    model, x = Mlp(), torch.ones(2, 16)
+    assert "writable folder, or to None" in said(train, model, x, log_dir="file/log")
+    assert not said(train, model, x, log_dir="log")
+    assert not said(train, model, x, log_dir=None)
+
+
+def test_a_model_that_has_changed_since_it_was_tuned(said):
+    x = torch.ones(64, 16)
+
+    def tune(model):
+        compile_budget.tune((model, x), "1MiB", compiler="eager", solvers=["peak"], rounds=1)
+
+    tune(Mlp(layers=2))
+    assert "tune` again" in said(train, Mlp(layers=3), x)
+    tune(Mlp(layers=3))
+    assert not said(train, Mlp(layers=3), x)

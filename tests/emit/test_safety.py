@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from compile_budget.emit.safety import check_partition
 from compile_budget.errors import UnsafePartitionError
+from compile_budget.ir.ops import ADD_PRODUCT, SCATTERS_INTO_KEY
 
 aten = torch.ops.aten
 
@@ -64,3 +67,31 @@ def test_a_side_effect_happens_once(compiler, capfd):
 
     budgeted(prints, 0, compiler)(torch.randn(16, 8)).backward()
     assert capfd.readouterr().out.count("once") == 1
+
+
+def scatter_into(graph, total, values):
+    node = graph.call_function(aten.index_put.default, (total, [], values, True))
+    node.meta[SCATTERS_INTO_KEY] = True
+    return node
+
+
+def add_product_to(graph, total, values):
+    return graph.call_function(ADD_PRODUCT, (total, values, values))
+
+
+@pytest.mark.parametrize("write", [scatter_into, add_product_to])
+@pytest.mark.parametrize("views", [0, 1, 2])
+@pytest.mark.parametrize("reader", ["none", "the writer", "earlier", "later", "the caller"])
+def test_what_is_overwritten_has_no_other_reader(reader, views, write):
+    graph = fx.Graph()
+    x = graph.placeholder("x")
+    alias = total = graph.call_function(aten.mm.default, (x, x))
+    for _ in range(views):
+        alias = graph.call_function(aten.t.default, (alias,))
+    outputs = [graph.call_function(aten.sin.default, (alias,))] if reader == "earlier" else []
+    outputs += [write(graph, total, alias if reader == "the writer" else x)]
+    outputs += [graph.call_function(aten.sin.default, (alias,))] if reader == "later" else []
+    graph.output(outputs + [alias] * (reader == "the caller"))
+    refusal = pytest.raises(UnsafePartitionError, match="would overwrite mm")
+    with nullcontext() if reader == "none" else refusal:
+        check_partition(graph_calling(aten.sin.default), graph)

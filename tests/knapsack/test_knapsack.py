@@ -110,6 +110,8 @@ def test_pytorchs_solvers_are_selectable(name):
         (([-1], [1], 2), "whole number"),
         (([1], [1], -2), "capacity"),
         (([1], [float("nan")], 2), "finite"),
+        ((None, None, 3), "weights"),
+        (([1], [10**400], 3), "finite"),
         (([1, 2], [1], 2), "one of each"),
         (([2**62, 1], [1, 1], 2), "larger unit"),
         (([1], [1], 2, "peak"), "Choose from: greedy, dp"),

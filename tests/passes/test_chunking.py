@@ -221,3 +221,11 @@ def test_returned_logits_cost_little_more_than_one_copy_once_dropped():
     assert measured_peak(model, lambda x: forward(x)[0], batch) <= limit
     given = results(model, lambda x: forward(x)[0], batch)
     torch.testing.assert_close(given, results(model, lambda x: model(x)[0], batch))
+
+
+def test_a_lone_head_is_within_its_limit_from_the_first_call():
+    head, x, labels = nn.Linear(WIDTH, 400), torch.randn(4096, WIDTH), torch.randint(400, (4096,))
+    limit = len(x) * 400 * 4 // 2
+    options = {"compiler": "inductor", "peak_memory": limit, "on_miss": "error"}
+    forward = budgeted(lambda x: cross_entropy(head(x), labels), **options)
+    assert measured_peak(head, forward, x, is_first_call=True) <= limit

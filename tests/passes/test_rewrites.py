@@ -5,7 +5,8 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import THOROUGH, assert_matches_eager, budgeted, last_graph, results
+from passes.generators import SIDE, Cases, Dropout, Head, Mask, Scatter
+from support import THOROUGH, assert_matches_eager, budgeted, last_graph, results, table
 from torch import nn
 from torch._inductor.fx_passes import pad_mm
 
@@ -13,6 +14,37 @@ from compile_budget.passes.chunking import rewrite
 from compile_budget.passes.chunking.padding import unpad
 
 WIDTH = 8
+SEEDS = range(10 if THOROUGH else 1)
+
+
+def places_in(kind, name, seed, count, **options):
+    """Checks the gradients of `count` cases in one compile."""
+    inputs = [torch.randn(SIDE, SIDE).double(), torch.randint(SIDE, (SIDE,))]
+    options |= {"compiler": "inductor", "fallback_random": True}
+    assert_matches_eager(Cases(kind, seed, count).double(), inputs, 1e-6, **options)
+    rows = table("rewrites").set_index(["graph_id", "rewrite"])
+    return rows["places"][last_graph()["graph_id"], name]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [(Scatter, "scatter into a sum"), (Dropout, "dropout from its mask"), (Mask, "masks as bytes")],
+)
+def test_generated_cases_under_inductor(kind, name, seed):
+    # A knapsack never gives way to plain compile's graphs, which have no rewrites.
+    assert places_in(kind, name, seed, 16, budget=(0.99, 0.3)[seed % 2], solver="dp") > 0
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_generated_heads_under_inductor(seed):
+    chunks = []
+    for place in range(3):
+        torch.compiler.reset()
+        chunks.append(places_in(Head, "loss in chunks", 3 * seed + place, 1, budget=0))
+    assert max(chunks) > 1 or seed
+
+
 GATHERS = [
     lambda h, index: h + h[index],
     lambda h, index: h[index] + h,

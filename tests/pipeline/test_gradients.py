@@ -3,11 +3,20 @@ import re
 import pytest
 import torch
 from faults import FAULTS, WIDTH, UpdatesInput
-from support import Transformer, assert_matches_eager, budgeted, last_decisions, some_of
+from support import (
+    COMPILERS,
+    Transformer,
+    assert_matches_eager,
+    budgeted,
+    last_decisions,
+    results,
+    some_of,
+)
 from torch import nn
 
 from compile_budget.config.options import SOLVERS
 from compile_budget.passes import rules
+from compile_budget.pipeline import partitioner
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -146,3 +155,34 @@ def test_the_safety_check_stands_behind_each_rule(rule, fault, message, monkeypa
     monkeypatch.setattr(rules, rule, lambda *_: None)
     FAULTS[fault]("cpu", budget=0, solver="dp")
     assert re.search(f"The planner failed.*{message}", caplog.text)
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+def test_two_equal_calls_of_a_custom_op_stay_two(compiler):
+    x = torch.zeros(64, requires_grad=True)
+    assert budgeted(lambda x: noisy(x) - noisy(x), 0, compiler)(x).abs().sum() > 0
+
+
+@pytest.mark.falls_back
+def test_the_fallback_too_refuses_an_overwritten_output_under_inductor(monkeypatch, caplog):
+    monkeypatch.setattr(partitioner, "Planner", lambda *_: 1 / 0)
+    linear = nn.Linear(WIDTH, WIDTH)
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        forward = budgeted(lambda x: (h := linear(x), h.square().sum()), 0, "inductor")
+        hidden, loss = forward(torch.randn(4, 8, WIDTH))
+    assert "The planner failed" in caplog.text
+    hidden.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+def test_a_jagged_tensor(compiler):
+    layer = nn.Linear(8, 8)
+    x = torch.nested.nested_tensor([torch.randn(3, 8), torch.randn(5, 8)], layout=torch.jagged)
+
+    def loss():
+        return layer(x).relu().values().square().sum()
+
+    forward = budgeted(loss, compiler=compiler, peak_memory="1MiB", on_miss="error")
+    torch.testing.assert_close(results(layer, forward), results(layer, loss))

@@ -24,6 +24,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from compile_budget.config.options import OWN_KNAPSACKS
+from compile_budget.partition.choice import Retry
+from compile_budget.pipeline import attempts
 from compile_budget.planning import simulator
 from compile_budget.planning.fusion import fused_cost
 from compile_budget.verify import verdict
@@ -233,6 +235,24 @@ def test_the_limit_holds_even_if_the_simulator_is_wrong_about_inductor(monkeypat
     assert "Planning again" in caplog.text
     assert last_graph()["fits"]
     assert peak <= limit
+
+
+@pytest.mark.falls_back
+def test_a_later_compile_that_fails_leaves_the_earlier_plan(monkeypatch, caplog):
+    compile_graph, calls = attempts.compile_graph, []
+
+    def only_once(*args):
+        calls.append(args)
+        return compile_graph(*args) if len(calls) == 1 else 1 / 0
+
+    monkeypatch.setattr(attempts, "compile_graph", only_once)
+    monkeypatch.setattr(verdict, "_retry", lambda *_: Retry(peak=0))
+    model = Transformer(2)
+    assert_matches_eager(model, [model.batch()], budget=0.3)
+    (warning,) = warnings_in(caplog)
+    assert "An earlier plan is used" in warning
+    assert "planner" not in warning
+    assert last_graph()["saved_bytes"] < last_graph()["plain_saved_bytes"]
 
 
 @pytest.mark.parametrize("solver", ["peak", "dp"])

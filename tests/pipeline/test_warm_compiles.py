@@ -8,6 +8,7 @@ import torch
 from support import Transformer, budgeted, last_graph, results, table, warnings_in
 from torch import nn
 from torch._dynamo.utils import counters
+from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
 
 from compile_budget.errors import BudgetError
 from compile_budget.pipeline import caching
@@ -109,11 +110,27 @@ def test_a_dynamic_graph_is_planned_for_this_runs_batch():
     assert peaks[0] == peaks[2] < peaks[1]
 
 
-def test_code_whose_notes_are_gone_is_not_used():
+def test_code_whose_notes_are_gone_or_damaged_is_planned_anew():
     model, x = Small(), torch.randn(64, 8)
     with mock.patch.object(caching, "write_atomic", wraps=caching.write_atomic) as write:
         anew(model, peak_memory="1MiB")(x)
-    Path(write.call_args.args[0]).unlink()
+    notes = Path(write.call_args.args[0])
+    for damage in (notes.unlink, lambda: notes.write_bytes(b""), lambda: notes.write_text("text")):
+        damage()
+        anew(model, peak_memory="1MiB")(x)
+        assert not was_warm()
     anew(model, peak_memory="1MiB")(x)
-    assert not was_warm()
-    assert len(table("graphs")) == 2
+    assert was_warm()
+    assert table("graphs")["checked_against_code"].tolist() == [True] * 5
+
+
+def test_a_shipped_cache_is_counted_as_cold_code_is(tmp_path):
+    model, x = Small(), torch.randn(64, 8)
+    anew(model, peak_memory=100)(x).sum().backward()
+    artifacts, _ = torch.compiler.save_cache_artifacts()
+    with temporary_cache_dir(str(tmp_path / "another machine")):
+        torch.compiler.load_cache_artifacts(artifacts)
+        anew(model, peak_memory=100)(x)
+    assert counters["inductor"]["fxgraph_cache_hit"]
+    cold, shipped = table("graphs")[["fits", "checked_against_code", "predicted_peak_bytes"]].values
+    assert [*cold] == [*shipped] == [False, True, cold[2]]

@@ -1,4 +1,5 @@
 import copy
+import gc
 
 import pytest
 import torch
@@ -230,6 +231,13 @@ def test_says_when_there_is_no_room_for_the_loss(caplog):
     assert "The loss is computed outside this graph" in warning
 
 
+def test_an_auxiliary_loss_is_not_taken_for_the_loss(caplog):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1024)), torch.randn(256, 4)
+    budgeted(lambda x: (model[1](h := model[0](x)), h.square().mean()), peak_memory="3MiB")(x)
+    (warning,) = warnings_in(caplog)
+    assert "The loss is computed outside this graph" in warning
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -252,8 +260,10 @@ def test_a_step_that_departs_from_its_plan_is_told_once(change, message, caplog)
     assert message in warning
 
 
-@pytest.mark.parametrize("order", ["fb", "zfb", "fzb"])
-def test_gradients_from_an_earlier_step_do_not_hide_their_memory(order):
+@pytest.mark.parametrize(
+    ("order", "freezes"), [("fb", False), ("zfb", False), ("fzb", False), ("fb", True)]
+)
+def test_gradients_from_an_earlier_step_do_not_hide_their_memory(order, freezes):
     model = by_block(Stack(4, width=128), **ours())
     x = model.batch(4, 64)
 
@@ -267,6 +277,8 @@ def test_gradients_from_an_earlier_step_do_not_hide_their_memory(order):
 
     measured_peak(model, model, x)
     model(x).backward()
+    if freezes:
+        gc.freeze()
     plan = compile_budget.plan_step(step, "7MiB")
     assert plan.fits
     assert measured_peak(model, model, x) <= plan.predicted_peak_bytes

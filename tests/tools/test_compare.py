@@ -199,3 +199,19 @@ def test_a_model_without_blocks_skips_the_checkpointing_baseline():
     assert table("measurements").set_index("solver").loc["checkpoint", "status"] == "skipped"
     assert not list(find_blocks(nn.Linear(4, 4)))
     assert len(list(find_blocks(Transformer(5)))) == 5
+
+
+def test_a_files_own_class_with_a_graph_break_has_a_checkpointing_baseline():
+    workload = write_workload("""
+class Net(nn.Sequential):
+    def forward(self, x):
+        for block in self:
+            x = block(x)
+        torch._dynamo.graph_break()
+        return nn.functional.gelu(x)
+
+def build():
+    return Net(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(3))), torch.ones(4, 8)
+""")
+    assert compare(workload, "--solvers=dp", "--budgets=0.5").exit_code == 0
+    assert table("measurements").set_index("solver")["status"]["checkpoint"] == "ok"

@@ -1,0 +1,196 @@
+"""For each rewrite, small random graphs with its pattern or something close to it."""
+
+import random
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+SIDE = 8
+
+
+class Case(nn.Module):
+    """Draws one entry from each of its class's `PARTS`."""
+
+    PARTS = ()
+
+    def __init__(self, seed):
+        super().__init__()
+        rng = random.Random(seed)
+        self.parts = [rng.choice(part) for part in self.PARTS]
+        self.before, self.after = nn.Linear(SIDE, SIDE), nn.Linear(SIDE, SIDE)
+
+
+class Cases(nn.ModuleList):
+    def __init__(self, kind, seed, count):
+        super().__init__(kind(seed * count + place) for place in range(count))
+
+    def forward(self, x, index):
+        return sum(case(x, index) for case in self)
+
+
+_SOURCES = [
+    lambda m, x: m.before(x),
+    lambda m, x: m.before(x).tanh(),
+    lambda m, x: m.before(x).t(),
+    lambda m, x: m.before.weight,
+    lambda m, x: m.before.bias.expand(SIDE, SIDE),
+]
+_LOOKUPS = [
+    lambda h, index: h[index],
+    lambda h, index: h[:, index],
+    lambda h, index: h.t()[index],
+    lambda h, index: h[index][index],
+    lambda h, index: h[index] + h[index.flip(0)],
+    lambda h, index: F.embedding(index, h),
+    lambda h, index: F.embedding(index, h, padding_idx=1),
+    lambda h, index: h.index_select(0, index),
+    lambda h, index: h.gather(0, index[:, None].expand_as(h)),
+    lambda h, index: h.flatten()[index].expand_as(h),
+]
+_OTHER_USES = [
+    lambda h, x: h,
+    lambda h, x: h.t(),
+    lambda h, x: h * 2,
+    lambda h, x: h.sin(),
+    lambda h, x: x @ h,
+    lambda h, x: F.linear(x, h),
+    lambda h, x: h.view_as(h) + h,
+]
+_JOINS = [torch.add, torch.sub, torch.mul, lambda a, b: a * 2 + b * 2, lambda a, b: b + a.cos()]
+
+
+class Scatter(Case):
+    """One value is looked up and also used whole, so its gradient is a sum with a scatter."""
+
+    PARTS = (_SOURCES, _LOOKUPS, _OTHER_USES, _JOINS, [False, True])
+
+    def forward(self, x, index):
+        source, look_up, use, join, is_looked_up_first = self.parts
+        h = source(self, x)
+        if is_looked_up_first:
+            return self.after(join(look_up(h, index), use(h, x))).square().mean()
+        return self.after(join(use(h, x), look_up(h, index))).square().mean()
+
+
+class Dropout(Case):
+    PARTS = (
+        # Numbers are drawn in memory order, which Inductor may change.
+        [_SOURCES[0], _SOURCES[1], _SOURCES[3]],
+        [0.0, 0.3, 0.3, 0.9, 1.0],
+        [True, True, True, False],
+        [
+            lambda h, result, mask: result,
+            lambda h, result, mask: result.square() + h,
+            lambda h, result, mask: result.t() * mask,
+            lambda h, result, mask: h * mask,
+            lambda h, result, mask: result.detach() * h,
+            lambda h, result, mask: torch.native_dropout(h, 0.3, True)[0] - result,
+        ],
+        [False, False, False, True],
+    )
+
+    def forward(self, x, index):
+        source, probability, is_training, use, is_checkpointed = self.parts
+
+        def region(h):
+            return use(h, *torch.native_dropout(h, probability, is_training))
+
+        h = source(self, x)
+        h = checkpoint(region, h, use_reentrant=False) if is_checkpointed else region(h)
+        return self.after(h).square().mean()
+
+
+def _attend(h, mask):
+    allowed = mask | torch.eye(SIDE, dtype=torch.bool)
+    return F.scaled_dot_product_attention(*[h[None, None]] * 3, allowed)[0, 0]
+
+
+class Mask(Case):
+    """A mask is made, a matmul runs, and then loops or library kernels read the mask."""
+
+    _READERS = (
+        lambda h, mask: h * mask,
+        lambda h, mask: h.masked_fill(mask, 0.5),
+        lambda h, mask: h.where(~mask, h.sin()),
+        lambda h, mask: h * mask.sum(0),
+        lambda h, mask: h * mask.any(1, keepdim=True),
+        lambda h, mask: h * mask.cumsum(1),
+        lambda h, mask: h * (mask + mask.t()),
+        lambda h, mask: h * mask.view(torch.uint8),
+        lambda h, mask: h * torch.cat([mask[4:], mask[:4]]),
+        lambda h, mask: h.index_put([mask], h.new_ones(())),
+        _attend,
+    )
+    PARTS = (
+        [
+            lambda h, index: h > 0.1,
+            lambda h, index: (h > 0.1) ^ (h.t() < 0.2),
+            lambda h, index: (h > 0.1).t(),
+            lambda h, index: (h[0] > 0.1).expand_as(h),
+            lambda h, index: (h > 0.1)[index],
+            lambda h, index: h.relu().bool(),
+            lambda h, index: index[:, None] >= index,
+        ],
+        _READERS,
+        _READERS,
+    )
+
+    def forward(self, x, index):
+        make, first, second = self.parts
+        mask = make(h := self.before(x), index)
+        return second(self.after(first(h, mask)), mask).square().mean()
+
+
+def _picked(logits, labels):
+    return logits.log_softmax(-1).gather(-1, labels[..., None])[..., 0]
+
+
+def _entropy(logits, labels, **options):
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), **options)
+
+
+class Head(Case):
+    """A graph has one projection in chunks, so these take a compile each."""
+
+    PARTS = (
+        [
+            *[lambda logits: logits] * 3,
+            lambda logits: 5 * (logits / 5).tanh(),
+            lambda logits: logits - logits.amax(-1, keepdim=True),
+            lambda logits: logits * torch.arange(logits.shape[1]).cos()[:, None],
+            lambda logits: logits + torch.arange(logits.shape[2]).sin(),
+            lambda logits: logits - logits.mean(1, keepdim=True),  # The rest mix rows.
+            lambda logits: logits.roll(1, 1),
+        ],
+        [
+            _entropy,
+            lambda logits, labels: _entropy(logits, labels, ignore_index=3, reduction="sum") / 99,
+            lambda logits, labels: _entropy(logits, labels, label_smoothing=0.1),
+            lambda logits, labels: _entropy(logits, labels) + logits.logsumexp(-1).square().mean(),
+            lambda logits, labels: -(_picked(logits, labels) * (labels % 2)).mean(),
+            lambda logits, labels: _picked(logits, labels).mean(1).diff().sigmoid().mean(),
+            lambda logits, labels: _entropy(logits[:, :-1], labels[:, 1:]),
+        ],
+        ["bias", "no bias", "tied", "frozen", "used twice"],
+        [(3, 67), (2, 64), (4, 101), (2, SIDE * 9)],
+    )
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        *_, self.form, shape = self.parts
+        self.embedding = nn.Embedding(101, SIDE)
+        self.head = nn.Linear(SIDE, 101, bias=self.form == "bias")
+        self.head.requires_grad_(self.form != "frozen")
+        if self.form == "tied":
+            self.head.weight = self.embedding.weight
+        self.register_buffer("tokens", torch.randint(101, shape))
+
+    def forward(self, x, index):
+        transform, loss, *_ = self.parts
+        hidden, labels = self.before(self.embedding(self.tokens)).tanh(), self.tokens.roll(1, 1)
+        total = loss(transform(self.head(hidden)), labels)
+        if self.form == "used twice":
+            total = total + _entropy(self.head(self.after(hidden)), labels)
+        return total
