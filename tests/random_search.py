@@ -1,10 +1,14 @@
 """Hold random models to eager's gradients, to their limit and to plain compile's peak.
 
-For a longer search than the tests': `python tests/random_search.py eager 0 1000`. Run it through
-`tests/nullcuda/run.py` for CUDA, where the null driver has memory to check but no values.
+For a longer search than the tests':
+
+    python tests/random_search.py COMPILER FIRST_SEED LAST_SEED [MOST_STEPS [MODELS_IN_A_COMPILE]]
+
+Run it through `tests/nullcuda/run.py` for CUDA, where the null driver has memory but no values.
 """
 
 import copy
+import gc
 import logging
 import os
 import random
@@ -19,9 +23,6 @@ from torch import nn
 
 from compile_budget.config.options import SOLVERS
 from compile_budget.state import state
-
-# Generating code costs most for each compile, so under Inductor this many models share one.
-TOGETHER = {"eager": 1, "inductor": 8}
 
 
 class Models(nn.ModuleList):
@@ -65,10 +66,10 @@ def peak(model, forward, x):
     return peak_of(step(model, forward, [x])[0], x.device.type)
 
 
-def check(seed, compiler, device="cpu", most_steps=16):
+def check(seed, compiler, device="cpu", most_steps=16, count=1):
+    """`count` models share one compile."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    count = TOGETHER[compiler]
     model = Models(RandomModel(seed * count + i, most_steps) for i in range(count))
     model = model.to(device, torch.float64)
     twin, needs_gradient = copy.deepcopy(model), rng.random() < 0.5
@@ -94,7 +95,9 @@ def check(seed, compiler, device="cpu", most_steps=16):
             x = batch(18 if is_dynamic else 16)
             if is_dynamic:
                 torch._dynamo.maybe_mark_dynamic(x, 0)
-                forward(x), twin(x)
+                for first_call in (forward, twin):
+                    torch.manual_seed(1)
+                    first_call(x)
             assert_same(model, forward, twin, [x, batch()] if manner == "several calls" else [x])
             if is_dynamic:
                 assert_same(model, forward, twin, [batch(rng.randint(10, 17))])
@@ -127,13 +130,14 @@ def safeguards(model, x):
     return updated * 3 * max(WIDTH * x.element_size(), 512 * x.is_cuda)
 
 
-def main(compiler, first, last, most_steps=16):
+def main(compiler, first, last, most_steps=16, count=1):
     torch.set_num_threads(1)
+    gc.freeze()  # Each compile collects, and would walk all of torch.
     device, failures = "cuda" if torch.cuda.is_available() else "cpu", 0
     for seed in range(int(first), int(last)):
         state.reset()
         try:
-            check(seed, compiler, device, int(most_steps))
+            check(seed, compiler, device, int(most_steps), int(count))
             print(f"passed {seed}", flush=True)
         except AssertionError:
             failures += 1

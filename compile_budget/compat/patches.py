@@ -55,6 +55,8 @@ MINIMUM_CUT = Patch("networkx", "minimum_cut")
 CACHE_KEY = Patch("torch._functorch._aot_autograd.autograd_cache", "autograd_cache_key")
 # A limit on the memory that Inductor takes to time a padded matmul.
 SHOULD_PAD = Patch("torch._inductor.fx_passes.pad_mm", "should_pad")
+# A check that a put is not done in place when it reads its own target.
+WRITTEN_IN_PLACE = Patch("torch._inductor.fx_passes.reinplace", "inplaceable_ops")
 # A list of the memory pools that CUDA graphs are using.
 REPLAY = Patch("torch.cuda.CUDAGraph", "replay")
 # Overrides of Inductor's config that hold in every thread.
@@ -75,4 +77,5 @@ RECOMPILE_LIMIT = Patch("torch._dynamo.convert_frame", "exceeds_recompile_limit"
 PATCHES = (
     *(CHOOSE_SAVED, RANDOM_OPS, MINIMUM_CUT, CACHE_KEY, SHOULD_PAD, REPLAY, INDUCTOR_BACKEND),
     *(RUN_BACKWARD, *PROFILER_STARTS, CONVERT_FRAME, COMPILE_FRAME, RECOMPILE_LIMIT),
+    WRITTEN_IN_PLACE,
 )

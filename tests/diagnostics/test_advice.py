@@ -196,16 +196,19 @@ def test_a_step_that_was_measured_over_its_limit(said):
 
 
 def test_a_kernel_that_needs_more_for_a_smaller_batch(said):
-    model = nn.Sequential(nn.Conv3d(16, 16, 3, padding=1), nn.ReLU())
-    large, small = (torch.ones(1, 16, depth, 32, 4) for depth in (64, 24))
+    model = nn.Conv3d(16, 16, 3, padding=1)
+    large, small = (torch.ones(1, 16, depth, 32, 8) for depth in (64, 24))
 
-    def attempt(*batches, limit="2100KiB"):
-        train(lambda x: model(x).square().mean(), *batches, peak_memory=limit, dynamic=True)
+    def attempt(last, limit="6MiB"):
+        forward = budgeted(lambda x: model(x).square().mean(), peak_memory=limit)
+        assert compile_budget.plan_step(lambda: forward(large).backward()).fits
+        for x in (large, large[:, :, :48].clone(), last):
+            forward(x).backward()
 
-    text = said(attempt, large, small)
+    text = said(attempt, small)
     assert "Pad batches to the planned size" in text
-    assert not said(attempt, large, F.pad(small, (0, 0, 0, 0, 0, 40)))
-    assert not said(attempt, large, small, limit=size_after("raise peak_memory to", text))
+    assert not said(attempt, F.pad(small, (0, 0, 0, 0, 0, 40)))
+    assert not said(attempt, small, size_after("raise peak_memory to", text))
 
 
 def test_a_loss_outside_the_graph(said):

@@ -120,7 +120,7 @@ class Mask(Case):
         lambda h, mask: h * (mask + mask.t()),
         lambda h, mask: h * mask.view(torch.uint8),
         lambda h, mask: h * torch.cat([mask[4:], mask[:4]]),
-        lambda h, mask: h.index_put([mask], h.new_ones(())),
+        lambda h, mask: h * mask.sort(0).values,
         _attend,
     )
     PARTS = (

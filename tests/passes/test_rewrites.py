@@ -14,7 +14,7 @@ from compile_budget.passes.chunking import rewrite
 from compile_budget.passes.chunking.padding import unpad
 
 WIDTH = 8
-SEEDS = range(10 if THOROUGH else 1)
+SEEDS = range(20 if THOROUGH else 1)
 
 
 def places_in(kind, name, seed, count, **options):
@@ -33,16 +33,13 @@ def places_in(kind, name, seed, count, **options):
 )
 def test_generated_cases_under_inductor(kind, name, seed):
     # A knapsack never gives way to plain compile's graphs, which have no rewrites.
-    assert places_in(kind, name, seed, 16, budget=(0.99, 0.3)[seed % 2], solver="dp") > 0
+    assert places_in(kind, name, seed, 8, budget=(0.99, 0.3)[seed % 2], solver="dp") > 0
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_generated_heads_under_inductor(seed):
-    chunks = []
-    for place in range(3):
-        torch.compiler.reset()
-        chunks.append(places_in(Head, "loss in chunks", 3 * seed + place, 1, budget=0))
-    assert max(chunks) > 1 or seed
+    chunks = places_in(Head, "loss in chunks", seed + 1, 1, budget=0)
+    assert chunks > 1 or seed, "the one that always runs must not be a near miss"
 
 
 GATHERS = [

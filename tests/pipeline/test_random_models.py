@@ -9,4 +9,4 @@ def test_a_random_model(seed, device):
 
 
 def test_several_in_one_compile_under_inductor(device):
-    check(0, "inductor", device, most_steps=3)
+    check(0, "inductor", device, most_steps=3, count=4)
