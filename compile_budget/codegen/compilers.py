@@ -27,7 +27,7 @@ from compile_budget.capture.joint import Modules
 from compile_budget.codegen.lowerings import FENCED_SETTINGS, fenced_choices
 from compile_budget.codegen.padding import timed_within
 from compile_budget.compat.autograd import keep_saved_tensors_intact
-from compile_budget.compat.inductor import puts_apart_from_their_sources
+from compile_budget.compat.inductor import without_known_faults
 from compile_budget.compat.patches import unsupported
 from compile_budget.config.options import LARGEST_LIMIT, Options
 from compile_budget.emit.writer import Partition
@@ -39,7 +39,7 @@ from compile_budget.scratch.workspace import MOST_FOR_TRIALS
 
 Compiled = Callable[..., Any]
 # Part of Inductor's cache key. Raise it whenever fences come to mean something else.
-_FENCES_VERSION = "compile_budget fences 5"
+_FENCES_VERSION = "compile_budget fences 6"
 _WITHOUT_REUSE = FENCED_SETTINGS | {"inplace_buffers": False}
 
 
@@ -177,7 +177,7 @@ class _Run:
         allowance = LARGEST_LIMIT if options.is_unbudgeted else MOST_FOR_TRIALS
         if options.peak_memory and not (request.quota or request.is_lean):
             allowance = options.peak_memory
-        with timed_within(allowance), puts_apart_from_their_sources():
+        with timed_within(allowance), without_known_faults():
             return compile_fx(module, inputs, self._compile_and_note, settings)
 
     def _compile_and_note(

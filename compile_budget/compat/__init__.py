@@ -42,6 +42,7 @@ _NEEDED = {
     "torch._inductor.choices": ("InductorChoices",),
     "torch._inductor.compile_fx": ("compile_fx", "compile_fx_inner"),
     "torch._inductor.custom_graph_pass": ("CustomPartitionerFn",),
+    "torch._inductor.dependencies": ("MemoryDep",),
     "torch._inductor.fx_utils": ("get_node_storage",),
     "torch._inductor.lowering": ("fallback_handler", "fallbacks", "lowerings"),
     "torch._inductor.output_code": ("CompiledFxGraph",),

@@ -2,27 +2,42 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import fx
+from torch._inductor.dependencies import MemoryDep
 from torch._inductor.fx_utils import get_node_storage
 
-from compile_budget.compat.patches import WRITTEN_IN_PLACE
+from compile_budget.compat.patches import RESIZE_LOOP, RESIZING_KEEPS_ORDER, WRITTEN_IN_PLACE
 
 _PUTS = (torch.ops.aten.index_put.default, torch.ops.aten._unsafe_index_put.default)
 
 
-def puts_apart_from_their_sources() -> AbstractContextManager[Any]:
-    """Inductor does `h.index_add(0, index, h)` in place, and so reads what it has overwritten."""
-    ops = WRITTEN_IN_PLACE.current()
+@contextmanager
+def without_known_faults() -> Iterator[None]:
+    ops, resize = WRITTEN_IN_PLACE.current(), RESIZE_LOOP.current()
     checked = {put: replace(ops[put], extra_check=_reads_elsewhere) for put in _PUTS}
-    return WRITTEN_IN_PLACE.replaced_by(ops | checked)
+
+    def resize_in_order(loop: Any, *args: Any, **kwargs: Any) -> None:
+        waits_for = [read for read in loop.read_writes.reads if not isinstance(read, MemoryDep)]
+        resize(loop, *args, **kwargs)
+        for read in waits_for:
+            loop.add_fake_dep(read)
+        loop.set_read_writes(loop.read_writes.rename(loop.mutation_renames))
+
+    with (
+        WRITTEN_IN_PLACE.replaced_by(ops | checked),
+        RESIZE_LOOP.replaced_by(resize if RESIZING_KEEPS_ORDER else resize_in_order),
+    ):
+        yield
 
 
 def _reads_elsewhere(node: fx.Node) -> bool:
+    """Inductor does `h.index_add(0, index, h)` in place, and reads what it has overwritten."""
     target: Any = node.args[0]
     sources: list[fx.Node] = []
     fx.map_arg((node.args[1:], node.kwargs), sources.append)

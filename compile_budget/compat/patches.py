@@ -16,6 +16,8 @@ _RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
 FREES_TANGENTS = _RELEASE >= (2, 13)
 # Before 2.13, Inductor hands a convolution's backward mixed layouts, which it copies unseen.
 MAY_CHANGE_LAYOUTS = _RELEASE >= (2, 13)
+# Before 2.14, a CPU loop that is resized to be fused forgets the writes that it must wait for.
+RESIZING_KEEPS_ORDER = _RELEASE >= (2, 14)
 # From 2.12 on, opaque objects travel to the backward in a list of their own.
 SAVES_OPAQUE_APART = _RELEASE >= (2, 12)
 
@@ -44,7 +46,7 @@ class Patch(NamedTuple):
         return unsupported(f"a call of {self.owner}.{self.name}")
 
 
-# All of 2.11 to 2.14 need each of these. Its comment says what would retire it.
+# Each one's comment says what would retire it.
 # An entry point for the partitioner's steps before it chooses what to save.
 CHOOSE_SAVED = Patch("torch._functorch.partitioners", "choose_saved_values_set")
 # A search for repeated ops that goes by their tags.
@@ -57,6 +59,8 @@ CACHE_KEY = Patch("torch._functorch._aot_autograd.autograd_cache", "autograd_cac
 SHOULD_PAD = Patch("torch._inductor.fx_passes.pad_mm", "should_pad")
 # A check that a put is not done in place when it reads its own target.
 WRITTEN_IN_PLACE = Patch("torch._inductor.fx_passes.reinplace", "inplaceable_ops")
+# See `RESIZING_KEEPS_ORDER`.
+RESIZE_LOOP = Patch("torch._inductor.scheduler.SchedulerNode", "recompute_size_and_body")
 # A list of the memory pools that CUDA graphs are using.
 REPLAY = Patch("torch.cuda.CUDAGraph", "replay")
 # Overrides of Inductor's config that hold in every thread.
@@ -77,5 +81,5 @@ RECOMPILE_LIMIT = Patch("torch._dynamo.convert_frame", "exceeds_recompile_limit"
 PATCHES = (
     *(CHOOSE_SAVED, RANDOM_OPS, MINIMUM_CUT, CACHE_KEY, SHOULD_PAD, REPLAY, INDUCTOR_BACKEND),
     *(RUN_BACKWARD, *PROFILER_STARTS, CONVERT_FRAME, COMPILE_FRAME, RECOMPILE_LIMIT),
-    WRITTEN_IN_PLACE,
+    *(WRITTEN_IN_PLACE, RESIZE_LOOP),
 )
