@@ -20,6 +20,7 @@ from torch import nn
 from compile_budget.config.options import KNAPSACKS
 
 
+@pytest.mark.slow
 def test_resolves_by_name_and_prints_one_line_by_default():
     result = run_python(
         "import torch\n"
@@ -110,6 +111,7 @@ def test_inductor_options_pass_through():
     assert len(seen) == 2
 
 
+@pytest.mark.slow
 def test_budget_one_is_plain_compile():
     model = Transformer(1)
     x = model.batch()
@@ -119,6 +121,7 @@ def test_budget_one_is_plain_compile():
 
 
 @pytest.mark.parametrize("solver", KNAPSACKS)
+@pytest.mark.slow
 def test_knapsack_solvers_keep_real_saved_bytes_within_the_budget(solver):
     model = Transformer(2)
     x = model.batch()
@@ -175,6 +178,7 @@ def test_a_nested_compile_region_trains_and_is_said_to_be_out_of_reach(compiler,
     assert "nested_compile_region" in caplog.text
 
 
+@pytest.mark.slow
 def test_retain_graph_after_an_ordinary_backward():
     model = Transformer(1)
     forward, x = budgeted(model, compiler="inductor", peak_memory="900KiB"), model.batch()

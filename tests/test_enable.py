@@ -16,6 +16,7 @@ def undone():
     compile_budget.disable()
 
 
+@pytest.mark.slow
 def test_the_budget_follows_enable_and_disable_also_for_a_model_compiled_before():
     model = nn.Sequential(*(nn.Sequential(nn.Linear(32, 32), nn.Tanh()) for _ in range(6)))
     forward, x = torch.compile(lambda x: model(x).square().mean()), torch.randn(512, 32)

@@ -10,6 +10,8 @@ from test_steps import Broken
 
 import compile_budget
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = ROOT / "examples"
 
 

@@ -12,6 +12,8 @@ import torch
 from browser import CHROMIUM, opened, shows
 from support import ROOT, table
 
+pytestmark = pytest.mark.slow
+
 MODEL = """
 import torch
 from torch import nn

@@ -13,6 +13,8 @@ from support import ROOT, Transformer, command, table
 
 import compile_budget
 
+pytestmark = pytest.mark.slow
+
 README = (ROOT / "README.md").read_text()
 STEP = 'torch.compile(model, backend="budgeted", options=options)(**batch).loss.backward()'
 Output = namedtuple("Output", "loss")

@@ -13,6 +13,7 @@ def model():
     return nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.Tanh()) for _ in range(4)))
 
 
+@pytest.mark.slow
 def test_a_ninth_shape_is_planned_like_the_first(model, caplog):
     def loss(x):
         return model(x).square().mean()

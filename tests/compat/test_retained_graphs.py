@@ -5,6 +5,8 @@ import torch
 from support import budgeted, results
 from torch import nn
 
+pytestmark = pytest.mark.slow
+
 
 class Doubles(torch.autograd.Function):
     @staticmethod

@@ -13,9 +13,11 @@ from playwright.sync_api import expect
 from support import CLI, budgeted, last_decisions, last_graph, run, table
 from torch import nn
 
-from compile_budget.log import append
+from compile_budget.log import UNNAMED_BYTES, append
 from compile_budget.tools.report import print_report
 from compile_budget.units import format_bytes
+
+pytestmark = pytest.mark.slow
 
 MARKUP = "=**b**<i>![x](x)"
 LOG = Path("compile_budget_logs")
@@ -64,7 +66,7 @@ def explore_decisions(page):
     listed = nodes.query("bytes > 0 and decision in ('saved', 'recomputed')")
     go_to(page, "Decisions")
     shows(page, format_bytes(graph["saved_bytes"]), f"{len(listed)} of {len(nodes)} nodes")
-    shows(page, f"{len(table('peaks'))} tensors")
+    shows(page, f"{table('peaks')['node'].ne(UNNAMED_BYTES).sum()} tensors")
     timeline, layer_map = (page.get_by_test_id("stVegaLiteChart").nth(i) for i in range(2))
     for text in ("backward", "limit", "temporaries"):
         expect(timeline).to_contain_text(text)

@@ -19,6 +19,8 @@ from compile_budget.device.cpu import Cpu
 from compile_budget.partition import planner
 from compile_budget.units import parse_bytes
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def said(caplog):

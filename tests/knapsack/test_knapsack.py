@@ -84,6 +84,7 @@ def test_says_when_weights_were_rounded(solver):
     assert solve([(6 << 30) + 1, 5 << 30, 5 << 30], [7, 5, 5], 10 << 30, solver).approximate
 
 
+@pytest.mark.slow
 def test_dp_refuses_a_huge_table_and_hirschberg_needs_little_memory():
     generator = np.random.default_rng(0)
     instance = generator.integers(1, 2000, 2000), generator.random(2000), 1_000_000 - 1

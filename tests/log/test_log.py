@@ -66,6 +66,7 @@ def test_the_logged_knapsack_can_be_solved_again():
         (Transformer, "inductor", 0.4),
     ],
 )
+@pytest.mark.slow
 def test_a_knapsack_plans_figures_are_true(build, compiler, budget):
     model = build()
     forward, x = budgeted(model, budget, compiler, solver="dp"), model.batch()
@@ -140,12 +141,13 @@ def test_no_log_dir_writes_nothing(tmp_path):
 WRITER = """
 import os
 from pathlib import Path
-from compile_budget.log.writer import append
+from compile_budget.log import append
 for _ in range(2000):
     append(Path("log"), {"decisions": [{"node": os.urandom(16).hex()} for _ in range(2000)]})
 """
 
 
+@pytest.mark.slow
 def test_concurrent_writers_that_get_killed_leave_whole_tables():
     writers = [subprocess.Popen([sys.executable, "-c", WRITER]) for _ in range(3)]
     try:

@@ -117,6 +117,7 @@ class TestWithoutCode:
             *(masked_by_hand, soft_targets, with_accuracy),
         ],
     )
+    @pytest.mark.slow
     def test_a_loss_by_rows_is_chunked_and_keeps_its_gradients(self, loss):
         assert_same_step(LanguageModel(loss), tokens())
         assert last_graph()["loss_chunks"] == CHUNKS
@@ -127,6 +128,7 @@ class TestWithoutCode:
         assert last_graph()["loss_chunks"] == 1
 
     @pytest.mark.parametrize("batch", [(1, WIDTH), (1, CLASSES), (1, 200), (200, 1)])
+    @pytest.mark.slow
     def test_sizes_that_look_like_each_other(self, batch):
         assert_same_step(LanguageModel(tied=True), tokens(*batch))
 
@@ -195,6 +197,7 @@ class TestWithoutCode:
         assert last_graph()[["loss_chunks", "recompute_seconds"]].tolist() == [1, 0]
 
 
+@pytest.mark.slow
 def test_the_step_needs_less_than_its_logits():
     model, batch = LanguageModel(tied=True, classes=MANY_CLASSES), tokens(8, 128)
     limit = batch.numel() * MANY_CLASSES * 4 // 2
@@ -204,6 +207,7 @@ def test_the_step_needs_less_than_its_logits():
     assert measured_peak(model, forward, batch) <= last_graph()["predicted_peak_bytes"] <= limit
 
 
+@pytest.mark.slow
 def test_a_tied_embedding_has_one_gradient_at_a_time():
     model, batch = LanguageModel(tied=True, classes=MANY_CLASSES), tokens(2, 24)
     model.embedding.padding_idx = int(batch[0, 0])
@@ -213,6 +217,7 @@ def test_a_tied_embedding_has_one_gradient_at_a_time():
     assert measured_peak(model, forward, batch) < 2 * model.head.weight.nbytes
 
 
+@pytest.mark.slow
 def test_returned_logits_cost_little_more_than_one_copy_once_dropped():
     model, batch = LanguageModel(returns_logits=True, classes=MANY_CLASSES), tokens(8, 128)
     limit = batch.numel() * MANY_CLASSES * 6
@@ -223,6 +228,7 @@ def test_returned_logits_cost_little_more_than_one_copy_once_dropped():
     torch.testing.assert_close(given, results(model, lambda x: model(x)[0], batch))
 
 
+@pytest.mark.slow
 def test_a_lone_head_is_within_its_limit_from_the_first_call():
     head, x, labels = nn.Linear(WIDTH, 400), torch.randn(4096, WIDTH), torch.randint(400, (4096,))
     limit = len(x) * 400 * 4 // 2

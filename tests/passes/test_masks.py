@@ -1,3 +1,4 @@
+import pytest
 import torch
 from support import budgeted, held_by_autograd, last_graph, measured_peak, results
 from torch import nn
@@ -5,6 +6,8 @@ from torch.utils.checkpoint import checkpoint
 
 from compile_budget.emit import writer
 from compile_budget.translate.translation import Translation
+
+pytestmark = pytest.mark.slow
 
 
 class Masked(nn.Module):

@@ -13,6 +13,8 @@ from torch._inductor.fx_passes import pad_mm
 from compile_budget.passes.chunking import rewrite
 from compile_budget.passes.chunking.padding import unpad
 
+pytestmark = pytest.mark.slow
+
 WIDTH = 8
 SEEDS = range(20 if THOROUGH else 1)
 

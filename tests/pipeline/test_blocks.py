@@ -8,6 +8,8 @@ from support import Transformer, budgeted, measured_peak, only_if_thorough, resu
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+pytestmark = pytest.mark.slow
+
 
 class Checkpointed(nn.Sequential):
     def forward(self, x):

@@ -37,6 +37,7 @@ def test_under_inductor(fault):
 
 
 @pytest.mark.parametrize("solver", ["peak", "dp"])
+@pytest.mark.slow
 def test_dropout_draws_what_eager_draws(solver):
     model = Transformer(dropout=0.3)
     assert_matches_eager(model, [model.batch()], budget=0, solver=solver)
@@ -90,6 +91,7 @@ class OverwritesAfterABreak(nn.Module):
         ("inductor", (4, 64, WIDTH), nn.Identity()),
     ],
 )
+@pytest.mark.slow
 def test_outputs_and_buffers_may_be_overwritten_after_a_graph_break(compiler, shape, noise):
     for solver, budget in (("peak", 0.5), ("dp", 0)):
         torch.compiler.reset()

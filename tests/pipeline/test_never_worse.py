@@ -15,6 +15,8 @@ from support import (
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+pytestmark = pytest.mark.slow
+
 
 class TwoPasses(nn.Sequential):
     def __init__(self):

@@ -30,6 +30,8 @@ from compile_budget.planning import simulator
 from compile_budget.planning.fusion import fused_cost
 from compile_budget.verify import verdict
 
+pytestmark = pytest.mark.slow
+
 
 class UsedTwice(Transformer):
     def forward(self, x):

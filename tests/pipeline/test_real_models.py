@@ -21,6 +21,8 @@ from compile_budget.emit import writer
 from compile_budget.pipeline import partitioner
 from compile_budget.planning.frontier import Frontier
 
+pytestmark = pytest.mark.slow
+
 WIDTH = 16
 
 

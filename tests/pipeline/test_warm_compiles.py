@@ -13,6 +13,8 @@ from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
 from compile_budget.errors import BudgetError
 from compile_budget.pipeline import caching
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def cold_cache(tmp_path):
@@ -128,7 +130,7 @@ def test_a_shipped_cache_is_counted_as_cold_code_is(tmp_path):
     model, x = Small(), torch.randn(64, 8)
     anew(model, peak_memory=100)(x).sum().backward()
     artifacts, _ = torch.compiler.save_cache_artifacts()
-    with temporary_cache_dir(str(tmp_path / "another machine")):
+    with temporary_cache_dir(str(tmp_path / "elsewhere")):
         torch.compiler.load_cache_artifacts(artifacts)
         anew(model, peak_memory=100)(x)
     assert counters["inductor"]["fxgraph_cache_hit"]

@@ -77,6 +77,7 @@ def test_timeline_kinds_add_up(plan):
 
 @settings(max_examples=25)
 @given(SEEDS, st.sampled_from([6, 14, 80]))
+@pytest.mark.slow
 def test_a_lower_limit_never_gives_a_higher_peak(seed, size):
     frontier, plain = frontier_of(random_graph(seed, size))
     limits = np.linspace(0, plain.peak - 1, 30).astype(int).tolist()
@@ -100,6 +101,7 @@ def test_the_plan_does_not_depend_on_earlier_questions(seed, share):
 
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("seed", range(25))
+@pytest.mark.slow
 def test_within_two_percent_of_an_exhaustive_search(seed, fused):
     graph = random_graph(seed, size=9, fused=fused)
     simulator, values = Simulator(graph), graph.forward_values

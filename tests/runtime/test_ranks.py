@@ -1,6 +1,8 @@
 import pytest
 from support import ROOT, TORCHRUN, run, table
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("cases", [("ddp", "fsdp"), ("collectives", "ddp-inductor")], ids=" ".join)
 def test_two_ranks(cases):

@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 import compile_budget
 from compile_budget.device import device_at
 
+pytestmark = pytest.mark.slow
+
 
 class Block(nn.Module):
     def __init__(self, width, dropout):

@@ -17,6 +17,8 @@ from compile_budget.tools.bench import models
 from compile_budget.tools.bench.compiling import find_blocks
 from compile_budget.tools.bench.workloads import Sizing, find
 
+pytestmark = pytest.mark.slow
+
 QUICK = ["--compiler=eager", "--rounds=3"]
 
 

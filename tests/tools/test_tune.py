@@ -27,6 +27,8 @@ from compile_budget.config.tuned import read_entries
 from compile_budget.tools import search
 from compile_budget.tools.tuning import largest_batch
 
+pytestmark = pytest.mark.slow
+
 FILE = Path("compile_budget.toml")
 QUICK = {"compiler": "eager", "rounds": 3, "solvers": ["peak"]}
 
