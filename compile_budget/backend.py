@@ -122,10 +122,12 @@ class _Limits:
 
     def skipped(self, backend: Any, frame: Skipped) -> None:
         # Under `plan_step`, what runs uncompiled is measured.
-        if current_profile() or not torch.is_grad_enabled() or not (found := _limited(backend)):
+        if current_profile() or not (found := _limited(backend)):
             return
         (options, is_planned), models = found, running_models()
-        if is_planned and not frame.limit:
+        # Giving up is for good, so it matters under `no_grad` too, if training runs this code.
+        may_train = torch.is_grad_enabled() or not is_inductor(backend) or _is_trained(models)
+        if (is_planned and not frame.limit) or not may_train:
             return
         message = messages.left_uncompiled(frame)
         name = options.name or (type(models[0]).__name__ if models else frame.code.co_name)
@@ -153,6 +155,10 @@ def _limited(backend: Any) -> tuple[Options, bool] | None:
     if step:
         options = replace(options, activation_memory_budget=None, peak_memory=step.peak_memory)
     return (options, step is not None) if options.peak_memory else None
+
+
+def _is_trained(models: Sequence[nn.Module]) -> bool:
+    return any(parameter.requires_grad for model in models for parameter in model.parameters())
 
 
 def _identities(models: Sequence[nn.Module]) -> list[Identity]:

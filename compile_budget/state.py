@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import threading
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from compile_budget.backend import Enabled
     from compile_budget.device.protocol import Scratch
     from compile_budget.runtime.monitor import Monitor
-    from compile_budget.runtime.window import Window
+    from compile_budget.runtime.window import ExactWindow, Window
 
 
 class _ThisThread(threading.local):
@@ -24,7 +24,9 @@ class _ThisThread(threading.local):
         # The autograd nodes whose backward has not yet run.
         self.waiting: WeakKeyDictionary[Any, Monitor] = WeakKeyDictionary()
         self.window: Window | None = None  # around the step that is being measured
-        self.wants_a_whole_step = False  # the last window opened in the middle of one
+        self.steps_to_measure = 0  # even if their first call is not new
+        self.is_in_a_forward = False  # no backward has begun since the last call
+        self.outputs: list[ref[Any]] = []  # of the last call
 
 
 class State:
@@ -37,6 +39,8 @@ class State:
         self.thread = _ThisThread()
         self.measured_rows = Batches("measured_steps")
         self.profiling = threading.Lock()  # held by the one window that hooks into torch
+        self.profiled: ExactWindow | None = None  # that window
+        self.warm_devices: set[str] = set()  # which have run a whole step
 
     def reset(self) -> None:
         """Compiled code rests on the rest, so it goes too."""

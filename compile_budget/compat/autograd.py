@@ -12,6 +12,10 @@ from torch._dispatch.python import no_python_dispatcher
 from torch._dynamo import compiled_autograd
 from torch._guards import TracingContext
 from torch._inductor.utils import clone_preserve_strides
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.utils._python_dispatch import _disable_current_modes
 
 from compile_budget.compat.patches import PROFILER_STARTS, RUN_BACKWARD, unsupported
@@ -57,6 +61,10 @@ def is_in_a_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def retains_the_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def wrap_backward(node: Any, wrapper: Callable[[Any, Any, list[Any]], Any]) -> None:
     """For every node of this graph. `wrapper` gets the backward, the node and its inputs."""
     function = node._forward_cls
@@ -73,7 +81,7 @@ def retainable(compiled: Callable[..., Any], overwritten: Sequence[int]) -> Call
     def on_copies(backward: Any, node: Any, inputs: list[Any]) -> Any:
         nonlocal was_called
         was_called = True
-        if torch._C._autograd._get_current_graph_task_keep_graph():
+        if retains_the_graph():
             for position in overwritten:
                 inputs[position] = clone_preserve_strides(inputs[position])
         return backward(node, inputs)
@@ -126,4 +134,14 @@ def told_of(
         for patch in (RUN_BACKWARD, *PROFILER_STARTS):
             stand_in = torch.compiler.disable(ending if patch is RUN_BACKWARD else starting)
             stack.enter_context(patch.replaced_by(functools.partial(stand_in, patch.current())))
+        yield
+
+
+@contextmanager
+def told_of_optimizers(step: Callable[[bool], None]) -> Iterator[None]:
+    """`step` is called before and after each optimizer's, and told whether that has ended."""
+    with (
+        register_optimizer_step_pre_hook(torch.compiler.disable(lambda *_: step(False))),
+        register_optimizer_step_post_hook(torch.compiler.disable(lambda *_: step(True))),
+    ):
         yield

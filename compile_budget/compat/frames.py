@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple, Protocol
 
@@ -14,6 +15,8 @@ from compile_budget.compat.patches import COMPILE_FRAME, CONVERT_FRAME, RECOMPIL
 _DEFAULT_RECOMPILE_LIMIT = 8
 # Of the reasons for which a frame is not even traced, those that concern the user's own code.
 _UNTRACED = ("dispatch mode", "tracing is disabled")
+TORCHS_OWN = "Dynamo does not start in one of torch's own modules"
+_LAYERS = Path(torch.nn.modules.__file__).parent
 
 
 class Skipped(NamedTuple):
@@ -83,5 +86,8 @@ def _why(code: CodeType, result: Any, now: _Converting) -> Skipped | None:
         cause = getattr(error, "inner_exception", error)
         first_line = str(cause).strip().partition("\n")[0]
         return Skipped(code, f"{type(cause).__name__}: {first_line}")
+    if code.co_name == "forward" and (file := Path(code.co_filename)).parent == _LAYERS:
+        # A container computes nothing itself, and its children come here in their turn.
+        return None if file.stem == "container" else Skipped(code, TORCHS_OWN)
     reason = getattr(result, "skip_reason", None) or ""  # from torch 2.13 on
     return Skipped(code, reason) if any(words in reason for words in _UNTRACED) else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -35,14 +36,16 @@ def memory_events() -> Iterator[list[Any]]:
         ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig()
     )
     events: list[Any] = []
+    threads, owner = [], threading.current_thread()
     torch.autograd._enable_profiler_legacy(config)
     # Otherwise every op is recorded too, those of a compile included.
     torch.autograd._enable_record_function(False)
     try:
         yield events
     finally:
-        torch.autograd._enable_record_function(True)
-        threads = torch.autograd._disable_profiler_legacy()
+        if owner.is_alive():  # Otherwise the profiler has ended with it.
+            torch.autograd._enable_record_function(True)
+            threads = torch.autograd._disable_profiler_legacy()
     events += [e for t in threads for e in t if e.kind() == "memory_alloc" or is_mark(e)]
     if len(threads) > 1 and events:
         events.sort(key=events[0].cpu_elapsed_us)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from compile_budget.compat.frames import Skipped
+from compile_budget.compat.frames import TORCHS_OWN, Skipped
 from compile_budget.log import UNNAMED_BYTES, Row
 from compile_budget.units import format_bytes
 
@@ -29,8 +29,8 @@ NESTED_REGION = (
     "saves, and its temporaries are not counted. Remove the decorator to have it planned."
 )
 FIRST_STEP = (
-    "A card's first step also tunes kernels and allocates the libraries' lasting workspaces, so "
-    "the next step decides whether it fits."
+    "A graph's first step on a card also tunes kernels and allocates the libraries' lasting "
+    "workspaces, so the next step decides whether it fits."
 )
 STEP_OVER = "The whole step does not fit peak_memory."
 BELOW_DECLARED = (
@@ -121,19 +121,20 @@ def measured_over(
         text += (
             f": {format_bytes(inside)} inside compiled graphs and {format_bytes(outside)} outside"
         )
-    raised = f"raise peak_memory to {format_bytes(peak, round_up=True)}"
     if is_smaller and (inside or 0) > limit:
         return (
             f"{text}. A kernel needs more for this batch than for the larger one that was planned. "
-            f"Pad batches to the planned size, or {raised}."
+            "Pad batches to the planned size."
         )
     again = "on a step like this one" if is_planned else "so that the whole step is counted"
-    return f"{text}. Call {_PLAN_STEP} {again}, or {raised}."
+    return f"{text}. Call {_PLAN_STEP} {again}."
 
 
 def left_uncompiled(frame: Skipped) -> str:
     code = frame.code
     remedy = f"Remove the cause, or call {_PLAN_STEP}, which counts uncompiled code."
+    if frame.cause == TORCHS_OWN:
+        remedy = "Use module = torch.compile(module, ...) in place of module.compile(...)."
     if frame.limit:
         remedy = "Raise that setting, or compile with dynamic=True."
     return (

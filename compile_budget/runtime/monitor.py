@@ -6,7 +6,8 @@ import functools
 import math
 import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ from compile_budget.log import Row
 from compile_budget.partition.choice import Request
 from compile_budget.runtime.window import (
     IN_A_BACKWARD,
+    ExactWindow,
     Measurement,
     Span,
     Window,
@@ -33,12 +35,21 @@ from compile_budget.state import state
 
 # A higher peak than the one that the user was told of is news again.
 _NEWS = 1.1
+# A shape that was first seen in the middle of a step may come again within this many.
+_STEPS_TO_WAIT = 8
+_MOST_TRIES = 3
+_MIDWAY = "the new shape came in the middle of a step, so the next steps are measured"
 
 
 class Call(NamedTuple):
     monitor: Monitor
     sizes: tuple[int, ...]  # the dynamic ones
     shapes: Sequence[tuple[int, ...]]
+    accumulates: bool  # into gradients that the limit counts
+
+    @property
+    def kind(self) -> Hashable:
+        return self.sizes, self.accumulates
 
 
 class Monitor:
@@ -55,7 +66,9 @@ class Monitor:
         self.told_peak = (
             (self.predicted or 0) * (not self.step_id) if request.step_fits else math.inf
         )
-        self.measured: dict[tuple[int, ...], int] = {}  # the highest peak, by the dynamic sizes
+        self.measured: dict[Hashable, int] = {}  # the highest peak, by the kind of call
+        self.tries: Counter[Hashable] = Counter()  # that gave no figure for a whole step
+        self._trained: list[int] | None = None  # positions among the arguments
         self.backwards, self._is_wrapped = 0, False
         self._batch = [*request.capture.sizes]
         self._dynamic = [
@@ -78,6 +91,7 @@ class Monitor:
                     window.close("the forward failed")
                 raise
             self._after(backward_node(outputs, args), window)
+            state.thread.outputs = [weakref.ref(x) for x in outputs if type(x) is torch.Tensor]
             return outputs
 
         return run
@@ -86,54 +100,68 @@ class Monitor:
         planned = [size for *_, size in self._dynamic]
         return planned != [*sizes] and all(map(operator.le, sizes, planned))
 
+    @property
+    def _is_of_use(self) -> bool:
+        return bool(self.options.peak_memory or self.options.log_dir)
+
+    def _call_of(self, args: Sequence[Any]) -> Call:
+        if self._trained is None:
+            parameters = (i for i, x in enumerate(args) if isinstance(x, torch.nn.Parameter))
+            self._trained = [i for i in parameters if args[i].requires_grad]
+        is_planned = self.step_id is not None
+        return Call(
+            self,
+            tuple(sizes_given(args[position])[axis] for position, axis, _ in self._dynamic),
+            [sizes_given(args[position]) for position in self._batch],
+            is_planned and any(args[i].grad is not None for i in self._trained[:1]),
+        )
+
     def _before(self, args: Sequence[Any]) -> Window | None:
-        sizes = tuple(sizes_given(args[position])[axis] for position, axis, _ in self._dynamic)
-        call = Call(self, sizes, [sizes_given(args[position]) for position in self._batch])
-        window = open_window()
+        call, window, thread = self._call_of(args), open_window(), state.thread
+        is_new = self._is_of_use and call.kind not in self.measured
         if is_in_a_backward():  # A checkpoint replays a call that was already counted.
-            if not (window or sizes in self.measured):
+            if is_new and not window:
                 _log([call], Measurement(None, why_not=IN_A_BACKWARD))
         else:
-            live = [*state.thread.waiting.values()]
+            live = [*thread.waiting.values()]
             if self.is_checked:
-                self._check(sizes, [each for each in live if each.is_checked])
+                self._check(call.sizes, [each for each in live if each.is_checked])
+            is_first = not (live and thread.is_in_a_forward)
             if window and (window.has_turned or not live):
                 window.close()
-            window = open_window() or self._opened(call, is_first=not live)
-            if window:
+            if window := open_window() or self._opened(call, is_new, is_first):
                 window.calls.append(call)
-            state.thread.wants_a_whole_step |= bool(
-                window and not window.is_exact and live and self._is_new(call)
-            )
+            if is_new and not is_first and not (window and window.is_exact and window.is_whole):
+                thread.steps_to_measure = _STEPS_TO_WAIT
+            if isinstance(window, ExactWindow):
+                for position in self._trained or ():
+                    window.inherited.add_gradient(args[position], self.step_id is not None)
         if window:
             window.mark(Span.OUTSIDE)
         return window
 
-    def _is_new(self, call: Call) -> bool:
-        is_of_use = self.options.peak_memory or self.options.log_dir
-        return bool(is_of_use) and call.sizes not in self.measured
-
-    def _opened(self, call: Call, is_first: bool) -> Window | None:
-        thread = state.thread
-        thread.window = None
-        if self._is_new(call) or (is_first and thread.wants_a_whole_step):
-            found = exact_window(self.device, _judge)
-            if isinstance(found, Window):
-                thread.window, thread.wants_a_whole_step = found, not is_first
-                return found
-            _log([call], Measurement(None, why_not=found))
-        if self.device.keeps_statistics and (self.options.peak_memory or self.options.log_dir):
-            thread.window = Window(self.device, _judge)
+    def _opened(self, call: Call, is_new: bool, is_first: bool) -> Window | None:
+        thread, window = state.thread, None
+        if is_new or (is_first and thread.steps_to_measure):
+            thread.steps_to_measure = max(thread.steps_to_measure - is_first, 0)
+            if isinstance(found := exact_window(self.device, _judge), str):
+                _log([call], Measurement(None, why_not=found))
+            else:
+                window, found.is_whole = found, is_first
+                for output in thread.outputs if is_first else ():
+                    found.inherited.add_output(output())
+        is_free = self.device.keeps_statistics and self._is_of_use
+        thread.window = window or (Window(self.device, _judge) if is_free else None)
         return thread.window
 
     def _after(self, node: Any, window: Window | None) -> None:
         if window:
             window.mark(Span.INSIDE)
-        if node is None or not (window or self.is_checked):
+        if node is None or not (window or self.is_checked or self._is_of_use):
             return
-        waiting = state.thread.waiting
-        waiting[node] = self
-        node.register_prehook(functools.partial(_turn, waiting, weakref.ref(node), window))
+        thread = state.thread
+        thread.waiting[node], thread.is_in_a_forward = self, True
+        node.register_prehook(functools.partial(_turn, vars(thread), weakref.ref(node), window))
         if window and window.is_exact:
             window.follow(node)
             node.budget_window = window
@@ -156,8 +184,10 @@ class Monitor:
 
 
 @torch.compiler.disable
-def _turn(waiting: Any, reference: Any, window: Window | None, _: Any) -> None:
-    if monitor := waiting.pop(reference(), None):
+def _turn(thread: dict[str, Any], reference: Any, window: Window | None, _: Any) -> None:
+    """`thread` is the state of the forward's thread. A card's backward runs in another."""
+    thread["is_in_a_forward"] = False
+    if monitor := thread["waiting"].pop(reference(), None):
         monitor.backwards += 1
     if window and window.is_open:
         window.turn()
@@ -176,20 +206,24 @@ def _judge(window: Window, found: Measurement) -> None:
     limited = [each for each in monitors if each.options.peak_memory]
     first = min(limited, key=lambda each: each.options.peak_memory or 0, default=monitors[0])
     peak, limit = found.peak, first.options.peak_memory
-    if peak is None:
-        return _log(calls, found)
-    is_over = peak > (limit or peak)
-    if is_over and not first.device.is_host and any(each.backwards <= 1 for each in monitors):
-        return _log(calls, found._replace(why_not=messages.FIRST_STEP))
-    highest = first.measured.get(calls[0].sizes, 0)
-    if window.is_exact or peak > highest:
-        _log(calls, found, first)
-    # An error is raised again at the next step, so that step must be measured too.
-    if window.is_exact and not (is_over and first.options.on_miss == "error"):
+    is_over = peak is not None and peak > (limit or peak)
+    is_first_step = first.device.label not in state.warm_devices
+    if peak is None or not (is_over or window.is_whole):
         for call in calls:
-            call.monitor.measured.setdefault(call.sizes, peak)
-    elif calls[0].sizes in first.measured:
-        first.measured[calls[0].sizes] = max(peak, highest)
+            call.monitor.tries[call.kind] += 1
+            if call.monitor.tries[call.kind] == _MOST_TRIES:
+                call.monitor.measured.setdefault(call.kind, 0)
+        return _log(calls, found if peak is None else Measurement(None, why_not=_MIDWAY))
+    state.warm_devices.add(first.device.label)
+    if is_over and not first.device.is_host and (is_first_step or _may_be_tuning(calls, found)):
+        return _log(calls, found._replace(why_not=messages.FIRST_STEP))
+    if peak > first.measured.get(calls[0].kind, 0) or any(map(_is_unmeasured, calls)):
+        _log(calls, found, first)
+    for call in calls:
+        if is_over and first.options.on_miss == "error":  # The next such step must raise too.
+            call.monitor.measured.pop(call.kind, None)
+        elif window.is_exact or not _is_unmeasured(call):
+            call.monitor.measured[call.kind] = max(peak, call.monitor.measured.get(call.kind, 0))
     if limit and is_over and (peak > first.told_peak or first.options.on_miss == "error"):
         is_smaller = len(calls) == 1 and first.is_smaller_than_planned(calls[0].sizes)
         is_planned = first.step_id is not None
@@ -198,6 +232,19 @@ def _judge(window: Window, found: Measurement) -> None:
         for each in limited:
             each.told_peak = _NEWS * peak
         complain(first.options, first.name, message)
+
+
+def _is_unmeasured(call: Call) -> bool:
+    return call.kind not in call.monitor.measured
+
+
+def _may_be_tuning(calls: Sequence[Call], found: Measurement) -> bool:
+    """Whether a new graph's trials of its kernels can explain a step over the limit."""
+    monitors = [call.monitor for call in calls]
+    if not any(each.backwards <= 1 and each.options.compiler == "inductor" for each in monitors):
+        return False
+    outside = 0 if found.inside is None else (found.peak or 0) - found.inside
+    return all(outside <= (each.options.peak_memory or outside) for each in monitors)
 
 
 def _log(calls: Sequence[Call], found: Measurement, first: Monitor | None = None) -> None:
@@ -231,6 +278,6 @@ def _departs(topic: str, monitors: Sequence[Monitor], message: str) -> None:
     for each in fresh:
         each.told.add(topic)
     _overrule(fresh, message)
-    state.thread.wants_a_whole_step |= bool(fresh)
+    state.thread.steps_to_measure += bool(fresh)
     if len(fresh) == len(monitors) or first.options.on_miss == "error":
         complain(first.options, first.name, message)

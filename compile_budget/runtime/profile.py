@@ -15,12 +15,8 @@ from typing import Any
 import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
-from compile_budget.compat.autograd import backward_node
+from compile_budget.compat.autograd import backward_node, retains_the_graph, told_of_optimizers
 from compile_budget.compat.dynamo import is_compiling
 from compile_budget.device import device_at
 from compile_budget.device.meter import Meter
@@ -51,24 +47,16 @@ class Profile:
             raise UsageError("plan_step is already running. Call it once, around the whole step.")
         torch._dynamo.reset()
         gc.collect()  # Garbage that is freed during the step would hide what the step allocates.
-        hooks = [
-            register(torch.compiler.disable(lambda *_, event=event: self.mark(event)))
-            for register, event in (
-                (register_optimizer_step_pre_hook, Event.OPTIMIZER),
-                (register_optimizer_step_post_hook, Event.OPTIMIZED),
-            )
-        ]
+        events = Event.OPTIMIZER, Event.OPTIMIZED
         token = _current.set(self)
         try:
-            with self._meter.running():
+            with told_of_optimizers(lambda ends: self.mark(events[ends])), self._meter.running():
                 self._is_running = True
                 result = step()
                 self.mark(Event.END)
         finally:
             self._is_running = False
             _current.reset(token)
-            for hook in hooks:
-                hook.remove()
             torch._dynamo.reset()
         for device, readings in self._meter.readings.items():
             pairs = zip(readings, self._leftovers.corrections(device, len(readings)), strict=True)
@@ -136,12 +124,12 @@ def _follow(
         usable = {id(g): g for g in gradients if _is_dense(g) and _layout(g) in layouts}
         graph.given.append(sum(g.numel() * g.element_size() for g in usable.values()))
         graph.alive.append({place for place, storage in storages.items() if not storage.expired()})
-        is_retained = torch._C._autograd._get_current_graph_task_keep_graph()
+        is_retained = retains_the_graph()
         mark(Event.RETAINED_BACKWARD if is_retained else Event.BACKWARD)
 
     def after(*_: Any) -> None:
         mark(Event.RETURNED)
-        if not torch._C._autograd._get_current_graph_task_keep_graph():
+        if not retains_the_graph():
             inputs.clear()
             release()
 

@@ -9,14 +9,22 @@ from contextlib import ExitStack, contextmanager
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from compile_budget.compat.autograd import after_this_backward, is_in_a_backward, told_of
+from compile_budget.compat.autograd import (
+    after_this_backward,
+    is_in_a_backward,
+    retains_the_graph,
+    told_of,
+    told_of_optimizers,
+)
 from compile_budget.compat.dynamo import is_compiling
 from compile_budget.device.meter import Reading, add_mark, is_profiled, memory_events, readings_of
 from compile_budget.device.protocol import Device
+from compile_budget.runtime.inherited import Inherited
 from compile_budget.state import state
 
 UNDER_A_PROFILER = "a profiler was running"
 IN_A_BACKWARD = "the graph was called inside a backward, as under a reentrant checkpoint"
+_SEVERAL_CARDS = "several cards were in use"
 _NO_BACKWARD = "no backward followed in the same thread"
 
 
@@ -25,7 +33,7 @@ class Span(Enum):
 
     OUTSIDE = auto()
     INSIDE = auto()
-    COMPILE = auto()
+    LEFT_OUT = auto()  # a compile, or an optimizer's step
 
 
 class Measurement(NamedTuple):
@@ -44,10 +52,11 @@ class Window:
         self.calls: list[Any] = []
         self.has_turned = False  # a backward of one of its calls has begun
         self.is_open = True
+        self.is_whole = True  # it opened at the step's first call
         self._before = device.statistics()
 
     def mark(self, span: Span) -> None:
-        if span is Span.COMPILE:
+        if span is Span.LEFT_OUT:
             self.is_open = False  # What a compile allocates cannot be told from the step's own.
 
     def follow(self, node: Any) -> None:
@@ -55,7 +64,8 @@ class Window:
 
     def turn(self) -> None:
         if not self.has_turned:
-            after_this_backward(self.close)
+            # Behind the callbacks that are queued later, such as DDP's, since it may raise.
+            after_this_backward(lambda: after_this_backward(self.close))
         self.has_turned = True
 
     def make_way(self) -> None:
@@ -75,17 +85,28 @@ class ExactWindow(Window):
 
     def __init__(self, device: Device, done: Callable[[Window, Measurement], None]) -> None:
         super().__init__(device, done)
+        self.thread, self.inherited = threading.current_thread(), Inherited(device)
         self._spans: list[Span] = []
-        self._thread, self._alive, self._is_blind = threading.current_thread(), 0, False
+        self._readings: list[Reading] = []
+        self._alive, self._told = 0, -1
+        self._is_blind = self._is_retained = False
+        self._start()
+
+    def _start(self) -> None:
+        """The caller has acquired `state.profiling`."""
         with ExitStack() as stack:
             stack.callback(state.profiling.release)
+            stack.callback(setattr, state, "profiled", None)
             stack.enter_context(told_of(self._backward_ended, self.make_way))
+            stack.enter_context(told_of_optimizers(self._around_an_optimizer))
             self._events = stack.enter_context(memory_events())
             self._stack = stack.pop_all()
+        self.is_open, self._is_in_its_backward, state.profiled = True, False, self
 
     def mark(self, span: Span) -> None:
         if self.is_open and is_profiled():
             self._spans.append(span)
+            self.inherited.mark()
             add_mark()
         else:
             self._is_blind = True
@@ -95,7 +116,8 @@ class ExactWindow(Window):
         weakref.finalize(node, self._released).atexit = False
 
     def turn(self) -> None:
-        self.has_turned = True
+        self.has_turned = self._is_in_its_backward = True
+        self._is_retained = retains_the_graph()
         self.mark(Span.OUTSIDE)
 
     def make_way(self) -> None:
@@ -103,33 +125,56 @@ class ExactWindow(Window):
 
     def close(self, why_not: str | None = None) -> None:
         # The profiler belongs to the thread's state, which a backward sets aside while it runs.
-        if not self.is_open or threading.current_thread() is not self._thread or is_in_a_backward():
+        is_anothers = self.thread.is_alive() and threading.current_thread() is not self.thread
+        if not self.is_open or is_anothers or is_in_a_backward():
             return
         self.mark(Span.OUTSIDE)
         self.is_open = False
         self._stack.close()
+        try:
+            if self._is_in_its_backward or not self.has_turned:
+                self._report(why_not)
+        finally:
+            if not (self._is_in_its_backward and self._is_retained):
+                self.inherited = Inherited(self.device)
+
+    def _report(self, why_not: str | None) -> None:
         why_not = why_not or (_NO_BACKWARD if self._is_blind or not self.has_turned else None)
         size_of = self.device.event_bytes()
         if why_not or size_of is None:
-            self._done(self, Measurement(None, why_not=why_not or "several cards were in use"))
-        else:
-            self._done(self, _peak_of(self._spans, readings_of(self._events, size_of)))
+            self._is_retained = False
+            return self._done(self, Measurement(None, why_not=why_not or _SEVERAL_CARDS))
+        start = self._readings[-1].level if self._readings else 0
+        for peak, level in readings_of(self._events, size_of):
+            self._readings.append(Reading(start + peak, start + level))
+        readings = [self.inherited.corrected(each, i) for i, each in enumerate(self._readings)]
+        found = _peak_of(self._spans, readings)
+        if (found.peak or 0) > self._told:
+            self._told = found.peak or 0
+            self._done(self, found)
 
     def _backward_ended(self, has_succeeded: bool) -> None:
-        if self.has_turned:
+        if self._is_in_its_backward:
             self.close(None if has_succeeded else "the backward failed")
+            # The step goes on if another backward follows.
+            if self._is_retained and not self.is_open and state.profiling.acquire(blocking=False):
+                self._start()
+
+    def _around_an_optimizer(self, has_ended: bool) -> None:
+        if threading.current_thread() is self.thread or is_in_a_backward():
+            self.mark(Span.LEFT_OUT if has_ended else Span.OUTSIDE)
 
     def _released(self) -> None:
         self._alive -= 1
         # After a backward, closing may raise a miss, which a finalizer would lose.
-        if not (self._alive or self.has_turned or is_compiling()):
+        if not (self._alive or self._is_in_its_backward or is_compiling()):
             self.close()
 
 
 def _peak_of(spans: Sequence[Span], readings: Sequence[Reading]) -> Measurement:
     most = inside_then = ours = zero = before = 0
     for span, (peak, level) in zip(spans, readings, strict=True):
-        if span is Span.COMPILE:
+        if span is Span.LEFT_OUT:
             zero += level - before
         elif peak - zero > most:
             most, inside_then = peak - zero, ours + (peak - before) * (span is Span.INSIDE)
@@ -138,12 +183,14 @@ def _peak_of(spans: Sequence[Span], readings: Sequence[Reading]) -> Measurement:
     return Measurement(most, min(max(inside_then, 0), most))
 
 
-def exact_window(device: Device, done: Callable[[Window, Measurement], None]) -> Window | str:
+def exact_window(device: Device, done: Callable[[Window, Measurement], None]) -> ExactWindow | str:
     """Or why there can be none."""
     if is_profiled():
         return UNDER_A_PROFILER
     if device.event_bytes() is None:
         return f"allocations on {device.place} cannot be followed"
+    if (other := state.profiled) and not other.thread.is_alive():
+        other.close()
     if not state.profiling.acquire(blocking=False):
         return "a step in another thread was being measured"
     return ExactWindow(device, done)
@@ -163,4 +210,4 @@ def left_out() -> Iterator[None]:
         yield
     finally:
         if window:
-            window.mark(Span.COMPILE)
+            window.mark(Span.LEFT_OUT)

@@ -1,5 +1,7 @@
 """Under a limit, nothing runs uncompiled in silence."""
 
+import copy
+
 import pytest
 import torch
 from support import budgeted, measured_peak, table, warnings_in
@@ -104,3 +106,20 @@ def test_a_frame_that_dynamo_gives_up_on_is_told_and_plan_step_counts_it(model, 
 def test_a_share_promises_no_limit_and_so_says_nothing(model, caplog):
     budgeted(breaks_in_a_loop(model), 0.5)(torch.ones(8, 16)).backward()
     assert not warnings_in(caplog)
+
+
+def test_giving_up_during_an_evaluation_is_told_since_training_follows(model, caplog):
+    forward = budgeted(breaks_in_a_loop(model), peak_memory="1MiB")
+    with torch.no_grad():
+        forward(torch.ones(8, 16))
+    assert any("Dynamo runs loss" in warning for warning in warnings_in(caplog))
+
+
+def test_compiling_one_of_torchs_modules_in_place_is_told_and_the_remedy_works(model, caplog):
+    twin, x = copy.deepcopy(model), torch.ones(8, 16)
+    model.compile(backend="budgeted", options={"peak_memory": "1MiB", "compiler": "eager"})
+    model(x).sum().backward()
+    (warning,) = warnings_in(caplog)
+    assert "Use module = torch.compile(module, ...)" in warning
+    budgeted(twin, peak_memory="1MiB", on_miss="error")(x).sum().backward()
+    assert table("graphs")["fits"].item()

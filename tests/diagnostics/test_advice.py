@@ -192,8 +192,6 @@ def test_a_step_that_was_measured_over_its_limit(said):
 
     text = said(train, model, x, between=ballast, peak_memory="1MiB")
     assert re.search("A step was measured at.*plan_step", text)
-    raised = size_after("raise peak_memory to", text)
-    assert not said(train, model, x, between=ballast, peak_memory=raised)
     assert not said(planned, model, x, "1MiB", step)
 
 
@@ -201,8 +199,8 @@ def test_a_kernel_that_needs_more_for_a_smaller_batch(said):
     model = nn.Conv3d(16, 16, 3, padding=1)
     large, small = (torch.ones(1, 16, depth, 32, 8) for depth in (64, 24))
 
-    def attempt(last, limit="6MiB"):
-        forward = budgeted(lambda x: model(x).square().mean(), peak_memory=limit)
+    def attempt(last):
+        forward = budgeted(lambda x: model(x).square().mean(), peak_memory="6MiB")
         assert compile_budget.plan_step(lambda: forward(large).backward()).fits
         for x in (large, large[:, :, :48].clone(), last):
             forward(x).backward()
@@ -210,7 +208,6 @@ def test_a_kernel_that_needs_more_for_a_smaller_batch(said):
     text = said(attempt, small)
     assert "Pad batches to the planned size" in text
     assert not said(attempt, F.pad(small, (0, 0, 0, 0, 0, 40)))
-    assert not said(attempt, small, size_after("raise peak_memory to", text))
 
 
 def test_a_loss_outside_the_graph(said):

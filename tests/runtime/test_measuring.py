@@ -198,3 +198,81 @@ def test_a_reentrant_checkpoint_is_said_not_to_be_measured(model, x):
     forward = budgeted(model, peak_memory="2MiB")
     checkpoint(forward, x.requires_grad_(), use_reentrant=True).backward()
     assert "inside a backward" in measured()["note"].item()
+
+
+def test_a_shape_that_comes_only_once_is_judged(model, x):
+    forward = budgeted(model, dynamic=False, peak_memory="2MiB", on_miss="error")
+    train(model, forward, x)
+    with pytest.raises(RuntimeError, match="A step was measured at"):
+        train(model, forward, x[:100], 1, ballast(x))
+
+
+def test_a_new_shape_in_a_later_graph_is_measured_with_the_whole_step(model, x):
+    first, second = budgeted(model[0], 0.5), budgeted(model[2], 0.5, dynamic=True)
+
+    def step(rows):
+        (first(x).tanh().sum() + second(x.new_ones(rows, 64)).sum()).backward()
+        model.zero_grad()
+
+    for rows in (100, 100, 90, 100, 90):
+        step(rows)
+    assert "in the middle of a step" in measured()["note"].dropna().item()
+    assert measured()["peak_bytes"].iloc[-1] == peak_of(lambda: step(90), x.device.type)
+
+
+def test_a_second_backward_is_part_of_the_step(model, x):
+    forward = budgeted(model, peak_memory="2MiB", on_miss="error")
+
+    def step():
+        loss = forward(x)
+        loss.backward(retain_graph=True)
+        _held = ballast(x)()
+        loss.backward()
+
+    train(model, budgeted(lambda x: model[0](x).sum()), x)  # A card's first step is not judged.
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"measured at 8\."):
+            step()
+    assert not torch.autograd._profiler_enabled()
+
+
+def test_what_the_last_step_left_hides_nothing_as_it_is_freed(model, x):
+    peaks = []
+    for is_tidy in (True, False):
+        forward = budgeted(model[0], dynamic=True, name=str(is_tidy))
+        for rows in (512, 511, 510):
+            output = forward(x[:rows].clone())
+            model.zero_grad()
+            output.sin().cos().sum().backward()
+            if is_tidy:
+                del output
+                model.zero_grad()
+        peaks.append(measured()["peak_bytes"].iloc[-1])
+    assert peaks[1] == pytest.approx(peaks[0], rel=0.005)
+
+
+def test_a_planned_step_counts_the_gradients_so_far(device, caplog):
+    model, x = nn.Linear(512, 512).to(device), torch.ones(2, 512, device=device)
+    forward = budgeted(lambda x: model(x).sum())
+    compile_budget.plan_step(lambda: forward(x).backward(), "1.5MiB")
+    train(model, forward, x, 2)
+    assert not warnings_in(caplog)
+    for _ in range(2):
+        forward(x).backward()
+    assert "A step was measured at 2.0" in warnings_in(caplog)[0]
+
+
+def test_an_optimizer_inside_the_backward_is_not_counted(device, caplog):
+    model, x = nn.Linear(512, 512, bias=False).to(device), torch.ones(2, 512, device=device)
+    optimizer = torch.optim.Adam(model.parameters())
+    model.weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    train(model, budgeted(lambda x: model(x).sum(), peak_memory="2.1MiB"), x)
+    assert measured()["peak_bytes"].item() < 1.1 * MIB
+
+
+def test_a_thread_that_ends_in_a_step_does_not_stop_the_measuring(model, x):
+    forward, kept = budgeted(model, peak_memory="2MiB"), []
+    thread = threading.Thread(target=lambda: kept.append(forward(x)))
+    thread.start(), thread.join()
+    train(model, forward, x)
+    assert measured()["peak_bytes"].notna().iloc[-1]
