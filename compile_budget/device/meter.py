@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -70,15 +71,22 @@ class Reading(NamedTuple):
     level: int
 
 
-def readings_of(events: Sequence[Any], size_of: Callable[[Any], int]) -> list[Reading]:
-    readings, peak, level = [], 0, 0
+def changes_between_marks(events: Sequence[Any], size_of: Callable[[Any], int]) -> list[list[int]]:
+    spans: list[list[int]] = [[]]
     for event in events:
-        level += size_of(event)
-        peak = max(peak, level)
         if is_mark(event):
-            readings.append(Reading(peak, level))
-            peak = level
-    return readings
+            spans.append([])
+        elif size := size_of(event):
+            spans[-1].append(size)
+    return spans[:-1]
+
+
+def readings_of(events: Sequence[Any], size_of: Callable[[Any], int]) -> list[Reading]:
+    readings = [Reading(0, 0)]
+    for changes in changes_between_marks(events, size_of):
+        levels = [*accumulate(changes, initial=readings[-1].level)]
+        readings.append(Reading(max(levels), levels[-1]))
+    return readings[1:]
 
 
 class Meter:

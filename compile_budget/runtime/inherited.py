@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -46,18 +48,20 @@ class Inherited:
             each.marks += each.marks == self._marks and each.is_there()
         self._marks += 1
 
-    def corrected(self, reading: Reading, mark: int) -> Reading:
-        """The peak of the span in which one is freed may come before that or after."""
-        before, after = self._missing_at(mark - 1), self._missing_at(mark)
-        level = reading.level + after
-        return Reading(max(reading.peak + min(before, after), level), level)
-
-    def _missing_at(self, mark: int) -> int:
-        is_freed = not self._device.is_host
-        return sum(
-            each.bytes * (each.is_counted if mark < each.marks else is_freed)
-            for each in self._tensors.values()
-        )
+    def readings(self, spans: Sequence[Sequence[int]]) -> Iterator[Reading]:
+        """From the allocator's changes between marks."""
+        tensors = self._tensors.values()
+        level = sum(each.bytes for each in tensors if each.is_counted)
+        for mark, span in enumerate(spans):
+            changes = [*span]
+            for each in (each for each in tensors if each.marks == mark):
+                if self._device.is_host:
+                    changes += [-each.bytes] * each.is_counted
+                elif not each.is_counted:
+                    _drop_free_of(each.bytes, changes)
+            levels = [*accumulate(changes, initial=level)]
+            level = levels[-1]
+            yield Reading(max(levels), level)
 
     def _add(self, tensor: torch.Tensor, is_counted: bool, is_there: Callable[[], bool]) -> None:
         found = _Tensor(tensor.nbytes, is_counted, is_there, self._marks)
@@ -67,3 +71,16 @@ class Inherited:
     def _is_plain(self, tensor: Any) -> bool:
         is_dense = type(tensor) is torch.Tensor and tensor.layout is torch.strided
         return is_dense and tensor.device.type == self._device.place.type
+
+
+def _drop_free_of(size: int, changes: list[int]) -> None:
+    """Events have no address. It is the first free, closest in size, of a block from before."""
+    made: Counter[int] = Counter()
+    older = []
+    for place, change in enumerate(changes):
+        if change > 0 or made[-change]:
+            made[abs(change)] += 1 if change > 0 else -1
+        elif -change >= size:
+            older.append((-change, place))
+    if older:
+        del changes[min(older)[1]]

@@ -133,6 +133,7 @@ class Monitor:
                 window.calls.append(call)
             if is_new and not is_first and not (window and window.is_exact and window.is_whole):
                 thread.steps_to_measure = _STEPS_TO_WAIT
+                _log([call], Measurement(None, why_not=_MIDWAY))
             if isinstance(window, ExactWindow):
                 for position in self._trained or ():
                     window.inherited.add_gradient(args[position], self.step_id is not None)
@@ -213,7 +214,7 @@ def _judge(window: Window, found: Measurement) -> None:
             call.monitor.tries[call.kind] += 1
             if call.monitor.tries[call.kind] == _MOST_TRIES:
                 call.monitor.measured.setdefault(call.kind, 0)
-        return _log(calls, found if peak is None else Measurement(None, why_not=_MIDWAY))
+        return _log(calls, found) if peak is None else None
     state.warm_devices.add(first.device.label)
     if is_over and not first.device.is_host and (is_first_step or _may_be_tuning(calls, found)):
         return _log(calls, found._replace(why_not=messages.FIRST_STEP))

@@ -17,7 +17,13 @@ from compile_budget.compat.autograd import (
     told_of_optimizers,
 )
 from compile_budget.compat.dynamo import is_compiling
-from compile_budget.device.meter import Reading, add_mark, is_profiled, memory_events, readings_of
+from compile_budget.device.meter import (
+    Reading,
+    add_mark,
+    changes_between_marks,
+    is_profiled,
+    memory_events,
+)
 from compile_budget.device.protocol import Device
 from compile_budget.runtime.inherited import Inherited
 from compile_budget.state import state
@@ -87,7 +93,7 @@ class ExactWindow(Window):
         super().__init__(device, done)
         self.thread, self.inherited = threading.current_thread(), Inherited(device)
         self._spans: list[Span] = []
-        self._readings: list[Reading] = []
+        self._changes: list[list[int]] = []  # in each span
         self._alive, self._told = 0, -1
         self._is_blind = self._is_retained = False
         self._start()
@@ -144,11 +150,8 @@ class ExactWindow(Window):
         if why_not or size_of is None:
             self._is_retained = False
             return self._done(self, Measurement(None, why_not=why_not or _SEVERAL_CARDS))
-        start = self._readings[-1].level if self._readings else 0
-        for peak, level in readings_of(self._events, size_of):
-            self._readings.append(Reading(start + peak, start + level))
-        readings = [self.inherited.corrected(each, i) for i, each in enumerate(self._readings)]
-        found = _peak_of(self._spans, readings)
+        self._changes += changes_between_marks(self._events, size_of)
+        found = _peak_of(self._spans, [*self.inherited.readings(self._changes)])
         if (found.peak or 0) > self._told:
             self._told = found.peak or 0
             self._done(self, found)
