@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import sys
 import threading
-from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple, Protocol
 
@@ -16,7 +16,6 @@ _DEFAULT_RECOMPILE_LIMIT = 8
 # Of the reasons for which a frame is not even traced, those that concern the user's own code.
 _UNTRACED = ("dispatch mode", "tracing is disabled")
 TORCHS_OWN = "Dynamo does not start in one of torch's own modules"
-_LAYERS = Path(torch.nn.modules.__file__).parent
 
 
 class Skipped(NamedTuple):
@@ -49,7 +48,7 @@ def listen(listener: Listener) -> None:
         now.backend, now.error, now.limit = innermost_backend(self), None, None
         try:
             result = convert(self, frame, *args)
-            if result.guarded_code is None and (skipped := _why(frame.f_code, result, now)):
+            if result.guarded_code is None and (skipped := _why(frame, result, now)):
                 listener.skipped(now.backend, skipped)
             return result
         finally:
@@ -79,15 +78,18 @@ def listen(listener: Listener) -> None:
     RECOMPILE_LIMIT.replace_for_good(exceeded)
 
 
-def _why(code: CodeType, result: Any, now: _Converting) -> Skipped | None:
+def _why(frame: Any, result: Any, now: _Converting) -> Skipped | None:
+    code, module = frame.f_code, str(frame.f_globals.get("__name__"))
     if now.limit:
         return Skipped(code, f"it has reached torch._dynamo.config.{now.limit}", limit=now.limit)
     if error := now.error:
         cause = getattr(error, "inner_exception", error)
         first_line = str(cause).strip().partition("\n")[0]
         return Skipped(code, f"{type(cause).__name__}: {first_line}")
-    if code.co_name == "forward" and (file := Path(code.co_filename)).parent == _LAYERS:
+    if code.co_name == "forward" and module.startswith("torch.nn.modules."):
         # A container computes nothing itself, and its children come here in their turn.
-        return None if file.stem == "container" else Skipped(code, TORCHS_OWN)
+        return None if module.endswith(".container") else Skipped(code, TORCHS_OWN)
+    if module.partition(".")[0] in {"torch", *sys.stdlib_module_names}:
+        return None
     reason = getattr(result, "skip_reason", None) or ""  # from torch 2.13 on
     return Skipped(code, reason) if any(words in reason for words in _UNTRACED) else None

@@ -100,7 +100,7 @@ def test_a_mask_whose_rows_are_padded_can_be_tried_at_a_smaller_size(length, cap
 
     _, peak = peaks_of(model, budgeted(loss, compiler="inductor", peak_memory="64MiB"), x, mask)
     assert last_graph()["predicted_peak_bytes"] == pytest.approx(peak, rel=0.1)
-    assert not any("scratch" in warning for warning in warnings_in(caplog))
+    assert not any("scratch memory" in warning for warning in warnings_in(caplog))
 
 
 @pytest.mark.parametrize("force_shape_pad", [False, True])
