@@ -1,3 +1,4 @@
+import functools
 import gc
 import logging
 import math
@@ -12,6 +13,7 @@ import pytest
 import torch
 from hypothesis import settings
 from support import FALLBACK
+from torch._inductor.async_compile import AsyncCompile
 
 from compile_budget.state import state
 
@@ -23,6 +25,15 @@ os.environ["OMP_NUM_THREADS"] = "1"
 # pytest listens to each logger that does not propagate, and torch would print every graph for it.
 logging.getLogger("torch.__trace").propagate = True
 logging.getLogger("torch.__trace").disabled = True
+
+
+def built_on_first_call(compiler, *source, build=AsyncCompile.cpp_pybinding):
+    """Most of a test's time is the C++ compiler's, and the code of a plan that loses never runs."""
+    kernel = functools.cache(lambda: build(compiler, *source))
+    return lambda *args: kernel()(*args)
+
+
+AsyncCompile.cpp_pybinding = built_on_first_call
 
 
 def pytest_collection_finish():
