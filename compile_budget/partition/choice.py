@@ -10,7 +10,7 @@ import torch
 
 from compile_budget.capture.frame import Capture
 from compile_budget.capture.joint import Modules
-from compile_budget.config.options import Options
+from compile_budget.config.options import PEAK, Options
 from compile_budget.partition.knapsack_cut import Instance
 from compile_budget.passes import Notes
 from compile_budget.planning.candidates import Candidates
@@ -56,6 +56,13 @@ class Request:
         """Under a share, if other graphs or calls run while this one waits for its backward."""
         capture = self.capture
         return self.options.peak_memory is None and (capture.is_part or capture.is_stackable)
+
+    @property
+    def keeps_the_least(self) -> bool:
+        """A block at a share of 0, with no pattern to say otherwise."""
+        options = self.options
+        is_least = options.activation_memory_budget == 0 and options.solver == PEAK
+        return is_least and self.limits_what_is_kept and not (options.save or options.recompute)
 
 
 @dataclass(frozen=True)

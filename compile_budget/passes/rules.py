@@ -23,7 +23,7 @@ from compile_budget.ir.nodes import (
     must_recompute,
 )
 from compile_budget.ir.provenance import ModuleNames
-from compile_budget.ir.sizes import layout_of
+from compile_budget.ir.sizes import device_of, layout_of
 
 aten = torch.ops.aten
 OVERWRITTEN_KEY = "compile_budget_overwritten"  # on an input that changes before the backward
@@ -108,6 +108,16 @@ def keep_offloaded(graph: fx.Graph) -> Iterator[str]:
         if policy == "PREFER_CPU_OFFLOAD":
             _rule(node, CheckpointPolicy.MUST_SAVE, "your checkpointing prefers to offload it")
             yield "What your checkpointing marks PREFER_CPU_OFFLOAD is saved on its device."
+
+
+def redraw_dropout(graph: fx.Graph) -> None:
+    """As under a checkpoint, keep the generator's state in place of a mask that is larger."""
+    for node in graph.find_nodes(op="call_function", target=aten.native_dropout.default):
+        mask = node.meta["val"][1]
+        is_large = layout_of(mask).bytes > 2 * device_of([mask]).rng_state_bytes
+        if is_large and hazard_of(node) and not is_backward(node) and "recompute" not in node.meta:
+            for part in (node, *node.users):
+                part.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
 
 
 def keep_hazards(graph: fx.Graph) -> None:

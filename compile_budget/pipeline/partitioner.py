@@ -45,6 +45,8 @@ def partition(
         if request.retry.failure:
             return _unplanned(prepared(module, False))
         warnings = [*rules.keep_offloaded(graph)]
+        if request.keeps_the_least and not is_plain_from_the_start(request):
+            rules.redraw_dropout(graph)
         notes: Notes = {}
         as_given = None
         if not is_plain_from_the_start(request):

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from passes import generators
 from passes.generators import SIDE, Cases, Dropout, Head, Mask, Scatter
 from support import THOROUGH, assert_matches_eager, budgeted, last_graph, results, table
 from torch import nn
@@ -42,6 +43,20 @@ def test_generated_cases_under_inductor(kind, name, seed):
 def test_generated_heads_under_inductor(seed):
     chunks = places_in(Head, "loss in chunks", seed + 1, 1, budget=0)
     assert chunks > 1 or seed, "the one that always runs must not be a near miss"
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_generated_dropout_that_a_block_draws_again_under_inductor(seed, monkeypatch):
+    monkeypatch.setattr(generators, "SIDE", 128)
+    model, x = Cases(Dropout, seed, 3).double(), torch.randn(128, 128).double().requires_grad_()
+
+    def block(x):
+        return x.sin() * model(x, None)
+
+    forward = budgeted(block, 0, "inductor", fallback_random=True)
+    given, wanted = (results(model, lambda x, f=f: f(f(x)).sum(), x) for f in (forward, block))
+    torch.testing.assert_close(given, wanted, rtol=1e-6, atol=1e-6)
+    assert "rng_state" in set(table("decisions")["op"])
 
 
 GATHERS = [

@@ -24,15 +24,16 @@ def by_block(model, compile_block):
 
 
 @pytest.mark.parametrize(
-    ("compiler", "share"),
+    ("compiler", "share", "dropout"),
     [
-        *(("eager", share) for share in (0, 0.2, 0.5, 0.8)),
-        ("inductor", 0),
-        *(pytest.param("inductor", share, marks=only_if_thorough) for share in (0.2, 0.5)),
+        *(("eager", share, 0) for share in (0, 0.2, 0.5, 0.8)),
+        *(("eager", share, 0.1) for share in (0, 0.3)),
+        ("inductor", 0, 0),
+        *(pytest.param("inductor", share, 0, marks=only_if_thorough) for share in (0.2, 0.5)),
     ],
 )
-def test_peak_does_as_well_as_dp_and_at_0_as_checkpointing(compiler, share):
-    model = Transformer(8)
+def test_peak_does_as_well_as_dp_and_at_0_as_checkpointing(compiler, share, dropout):
+    model = Transformer(8, dropout=dropout)
     x = model.batch().requires_grad_()
     ours, *rivals = (
         lambda block: budgeted(block, share, compiler),
