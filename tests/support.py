@@ -126,6 +126,7 @@ def peak_of(step, device="cpu"):
 def measured_peak(model, forward, *inputs, is_first_call=False):
     """Of the second step, unless the first is asked for, which includes the compile."""
     if not is_first_call:
+        model.zero_grad()
         forward(*inputs).backward()
     model.zero_grad()
     peak = peak_of(lambda: forward(*inputs).backward(), inputs[0].device.type)
