@@ -51,7 +51,7 @@ def main() -> None:
                 process.submit(measure, arguments).result()
     stored = results.load()
     figures.rewrite(stored)
-    if not set(arguments.parts) & set(CUDA_PARTS):
+    if "frontier" in (arguments.parts or PARTS) or "none" in arguments.parts:
         from benchmarks import chart  # The CUDA environment has no matplotlib.
 
         chart.draw(stored["frontier"], results.ROOT / "docs" / "frontier.png")

@@ -4,6 +4,7 @@ import argparse
 import copy
 import tempfile
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -29,14 +30,17 @@ def compiled(workload: Any, is_by_block: bool, is_watched: bool, **options: Any)
     """Each gets modules of its own, since a step's plan belongs to them, but shares the weights."""
     shared = {id(parameter): parameter for parameter in workload.model.parameters()}
     model = copy.deepcopy(workload.model, shared)
-    for part in model if is_by_block else [model]:
-        part.compile(backend="budgeted", options={"peak_memory": "1GiB", **options})
+    budgeted = partial(
+        torch.compile, backend="budgeted", options={"peak_memory": "1GiB", **options}
+    )
+    model = nn.Sequential(*map(budgeted, model)) if is_by_block else budgeted(model)
     compile_budget.plan_step(lambda: workload.step(model))
 
     def warm_up() -> None:
         bare = mock.patch.object(Monitor, "around", lambda _, function: function)
         with nullcontext() if is_watched else bare:
             for _ in range(3):
+                workload.clear_gradients()
                 workload.step(model)
 
     return model, warm_up
