@@ -7,7 +7,7 @@ import math
 import operator
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -108,9 +108,9 @@ class Monitor:
             if is_new and not window:
                 log_step([call], Measurement(None, why_not=IN_A_BACKWARD))
         else:
-            live = [*thread.waiting.values()]
+            live = Counter(thread.waiting.values())
             if self.is_checked:
-                self._check(call.sizes, [each for each in live if each.is_checked])
+                self._check(call.sizes, {each: n for each, n in live.items() if each.is_checked})
             is_first = not (live and thread.is_in_a_forward)
             if window and (window.has_turned or not live):
                 window.close()
@@ -155,14 +155,15 @@ class Monitor:
                 wrap_backward(node, _marked_backward)
                 self._is_wrapped = True
 
-    def _check(self, sizes: Sequence[int], live: Sequence[Monitor]) -> None:
+    def _check(self, sizes: Sequence[int], live: Mapping[Monitor, int]) -> None:
         for size, (*_, planned) in zip(sizes, self._dynamic, strict=True):
             if size > planned and self.options.peak_memory:
                 departs("size", [self], messages.outgrown(planned, size, self.step_id is not None))
         strangers = any(other.step_id is None or other.step_id != self.step_id for other in live)
         # The static and dynamic forms of a graph share one quota.
         most_live = self.quota.most_live if self.quota else 1
-        if strangers or sum(other.quota == self.quota for other in live) >= most_live:
+        calls = sum(n for other, n in live.items() if other is self or other.quota == self.quota)
+        if strangers or calls >= most_live:
             limited = [each for each in dict.fromkeys([self, *live]) if each.options.peak_memory]
             is_planned = any(each.step_id is not None for each in limited)
             if limited:
