@@ -6,6 +6,7 @@ from torch import fx
 
 from compile_budget.passes.chunking.rewrite import chunk_the_loss
 from compile_budget.passes.interface import Context, Declined, Needs, Phase, Rewrite
+from compile_budget.passes.lookups import sum_looked_up_rows
 from compile_budget.passes.masks import is_on_a_cpu, mark_masks, replay_dropout_from_masks
 from compile_budget.passes.scatters import scatter_into_sums
 
@@ -15,6 +16,7 @@ _A_LOSS: Needs = {"the graph returns no loss": lambda _, context: context.return
 _A_CPU: Needs = {"only a CPU is slow at booleans": lambda graph, _: is_on_a_cpu(graph)}
 REWRITES = (
     Rewrite("dropout from its mask", Phase.TRACED, replay_dropout_from_masks, {}),
+    Rewrite("embedding by rows", Phase.TRACED, sum_looked_up_rows, _INDUCTOR),
     Rewrite("scatter into a sum", Phase.TRACED, scatter_into_sums, {}),
     Rewrite(LOSS_IN_CHUNKS, Phase.VARIANT, chunk_the_loss, {**_INDUCTOR, **_A_LOSS}),
     Rewrite("masks as bytes", Phase.PREPARED, mark_masks, {**_INDUCTOR, **_A_CPU}),

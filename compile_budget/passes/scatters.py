@@ -29,7 +29,7 @@ def scatter_into_sums(graph: fx.Graph, context: Context) -> tuple[fx.Graph, int]
         if not is_backward(node) or node.kwargs or len(node.all_input_nodes) != 2:
             continue
         for scatter, other in (node.all_input_nodes, node.all_input_nodes[::-1]):
-            is_sum = _adds_into_zeros(scatter) and _alike(node, scatter, other)
+            is_sum = adds_into_zeros(scatter) and _alike(node, scatter, other)
             if not is_sum or base_of(other).op != "call_function":
                 continue
             twins = twins or _equal_nodes(graph)
@@ -66,7 +66,7 @@ def unmask_scatters(graph: fx.Graph) -> None:
             kept = call_like(node, aten.where.self, mask, values, zero)
             # Where the mask is false, an index may be out of range.
             safe = [
-                index and _clamped(node, index, size)
+                index and clamped(node, index, size)
                 for index, size in zip(indices, total.meta["val"].shape, strict=False)
             ]
             plain = call_like(node, aten._unsafe_index_put.default, total, safe, kept, True)
@@ -75,12 +75,12 @@ def unmask_scatters(graph: fx.Graph) -> None:
         graph.erase_node(node)
 
 
-def _clamped(like: fx.Node, index: fx.Node, size: int) -> fx.Node:
+def clamped(like: fx.Node, index: fx.Node, size: int) -> fx.Node:
     raised = call_like(like, aten.clamp_min.default, index, -size)
     return call_like(like, aten.clamp_max.default, raised, size - 1)
 
 
-def _adds_into_zeros(node: fx.Node) -> bool:
+def adds_into_zeros(node: fx.Node) -> bool:
     name = op_name(node)
     accumulates = name.endswith("accumulate") or node.args[3:] == (True,)
     if not (name in SCATTERS and accumulates and len(node.users) == 1):

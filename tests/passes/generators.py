@@ -74,6 +74,42 @@ class Scatter(Case):
         return self.after(join(use(h, x), look_up(h, index))).square().mean()
 
 
+class Lookup(Case):
+    """A narrow table's gradient. All terms are small whole numbers, so every sum is exact."""
+
+    PARTS = (
+        [torch.bfloat16, torch.bfloat16, torch.float16, torch.float32],
+        [40 * SIDE, 40 * SIDE, SIDE],
+        [
+            lambda index: index,
+            lambda index: index * 0 + 1,
+            lambda index: (index[:, None] + index).t() % SIDE,
+            lambda index: index.int()[1:],
+            lambda index: index[0],
+        ],
+        [
+            lambda table, index: F.embedding(index, table),
+            lambda table, index: F.embedding(index, table, padding_idx=1),
+            lambda table, index: F.embedding(index, table) + F.embedding(index // 2, table),
+            lambda table, index: F.embedding(index, table * 2),
+            lambda table, index: F.embedding(index, table.float()),
+            lambda table, index: table[index[None]],
+        ],
+        [False, True],
+    )
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        dtype, rows, *_ = self.parts
+        self.table = nn.Parameter(torch.randint(-1, 2, (rows, 3)).to(dtype))
+
+    def forward(self, x, index):
+        *_, spread, look_up, is_tied = self.parts
+        found = look_up(self.table, spread(index)).float()
+        total = (found * (found.detach().cumsum(0) % 3 - 1)).sum()
+        return total + (self.table @ self.table.detach()[:2].t()).float().sum() * is_tied
+
+
 class Dropout(Case):
     PARTS = (
         # Numbers are drawn in memory order, which Inductor may change.

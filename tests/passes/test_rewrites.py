@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from passes import generators
-from passes.generators import SIDE, Cases, Dropout, Head, Mask, Scatter
+from passes.generators import SIDE, Cases, Dropout, Head, Lookup, Mask, Scatter
 from support import THOROUGH, assert_matches_eager, budgeted, last_graph, results, table
 from torch import nn
 from torch._inductor.fx_passes import pad_mm
@@ -37,6 +37,18 @@ def places_in(kind, name, seed, count, **options):
 def test_generated_cases_under_inductor(kind, name, seed):
     # A knapsack never gives way to plain compile's graphs, which have no rewrites.
     assert places_in(kind, name, seed, 8, budget=(0.99, 0.3)[seed % 2], solver="dp") > 0
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_generated_lookups_under_inductor(seed):
+    model, index = Cases(Lookup, seed, 8), torch.randint(SIDE, (SIDE + 1,))
+    forward = budgeted(model, 0.99, "inductor", solver="dp")
+    if seed % 2 == 0:
+        torch._dynamo.maybe_mark_dynamic(index, 0)
+    for batch in (index, index[:5]):
+        given, wanted = (results(model, lambda f=f, x=batch: f(None, x)) for f in (forward, model))
+        torch.testing.assert_close(given, wanted, rtol=0, atol=0)
+    assert table("rewrites").query("rewrite == 'embedding by rows'")["places"].min() > 0
 
 
 @pytest.mark.parametrize("seed", SEEDS)
