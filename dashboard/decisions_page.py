@@ -33,9 +33,10 @@ def show(log: Log) -> None:
         st.text(plan["note"] or "")
         return
     _show_totals(plan, plan_data.verdict(plan, log.rows("measurements")))
+    hand_overs = log.details("hand_overs", plan["graph_id"])
     left, right = st.columns([11, 9], gap="medium")
     with left:
-        _show_timeline(plan, log.details("timelines", plan["graph_id"]))
+        _show_timeline(plan, log.details("timelines", plan["graph_id"]), hand_overs)
     with right:
         _show_peak(log.details("peaks", plan["graph_id"]), plan["predicted_peak_bytes"])
     decisions = log.details("decisions", plan["graph_id"])
@@ -64,7 +65,7 @@ def _show_totals(plan: Row, verdict: str) -> None:
         st.caption("This graph is one part of a step with a single limit. Figures are its own.")
 
 
-def _show_timeline(plan: Row, timeline: pd.DataFrame) -> None:
+def _show_timeline(plan: Row, timeline: pd.DataFrame, hand_overs: pd.DataFrame) -> None:
     st.subheader("Memory through the step", anchor=False)
     if timeline.empty:
         st.warning("The log has no readable timeline for this plan.")
@@ -73,7 +74,10 @@ def _show_timeline(plan: Row, timeline: pd.DataFrame) -> None:
     steps = plan_data.timeline_steps(timeline, unit)
     lines = plan_data.reference_lines(plan, unit)
     top = plan_charts.highest(steps, lines)
-    chart(plan_charts.timeline(steps, lines, unit, top))
+    stages = plan_data.stages_frame(hand_overs, unit)
+    chart(plan_charts.timeline(steps, lines, stages, unit, top))
+    if len(stages):
+        st.caption(f"◆ The backward hands its gradients over in {len(stages):,} stages.")
     if (lines["size"] > top).any():
         highest = format_bytes(round(lines["size"].max() * unit.bytes))
         st.caption(f"The dashed line is off the chart, at {highest}.")

@@ -79,7 +79,9 @@ def _show_timelines(log: Log, a: Row, b: Row) -> None:
         verdict = plan_data.verdict(plan, log.rows("measurements"))
         with place:
             st.text(f"{'AB'[index]}: {plan_data.label_of(plan)}, {verdict}")
-            chart(plan_charts.timeline(steps[index], lines[index], unit, top))
+            hand_overs = log.details("hand_overs", (a, b)[index]["graph_id"])
+            stages = plan_data.stages_frame(hand_overs, unit)
+            chart(plan_charts.timeline(steps[index], lines[index], stages, unit, top))
             if plan["note"]:
                 st.text(plan["note"])
 

@@ -21,7 +21,9 @@ def highest(steps: pd.DataFrame, lines: pd.DataFrame) -> float:
     return max([peak, *lines["size"][lines["size"] <= 8 * peak]])
 
 
-def timeline(steps: pd.DataFrame, lines: pd.DataFrame, unit: Unit, top: float) -> Spec:
+def timeline(
+    steps: pd.DataFrame, lines: pd.DataFrame, stages: pd.DataFrame, unit: Unit, top: float
+) -> Spec:
     first, last = int(steps["step"].min()), int(steps["step"].max())
     x = number(
         "step",
@@ -64,6 +66,8 @@ def timeline(steps: pd.DataFrame, lines: pd.DataFrame, unit: Unit, top: float) -
             tooltip=tooltip,
         ),
     ]
+    if len(stages):
+        layers.append(_hand_overs(x, unit))
     lines = lines[lines["size"] <= top]
     if len(lines):
         layers.append(_reference_lines(lines, y))
@@ -73,9 +77,20 @@ def timeline(steps: pd.DataFrame, lines: pd.DataFrame, unit: Unit, top: float) -
         340,
         steps=steps,
         lines=lines,
+        stages=stages,
         turn=pd.DataFrame({"step": backward.head(1) - 0.5}),
         peak=steps.loc[[steps["total"].idxmax()]],
     )
+
+
+def _hand_overs(x: Spec, unit: Unit) -> Spec:
+    mark = {"type": "point", "shape": "diamond", "filled": True, "color": GREY, "size": 45}
+    tooltip = [
+        number("stage", "Stage"),
+        number("size", f"Gradients handed over ({unit.name})", format=",.2f"),
+        category("largest", "Largest"),
+    ]
+    return layer("stages", mark, x=x, y={"value": 22}, tooltip=tooltip)
 
 
 def _reference_lines(lines: pd.DataFrame, y: Spec) -> Spec:

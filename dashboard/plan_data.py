@@ -80,6 +80,17 @@ def timeline_steps(timeline: pd.DataFrame, unit: Unit) -> pd.DataFrame:
     return steps[["step", "phase", "node"]].assign(**sizes).reset_index(drop=True)
 
 
+def stages_frame(hand_overs: pd.DataFrame, unit: Unit) -> pd.DataFrame:
+    """One row for each stage that the timeline counts on, named after its largest gradient."""
+    planned = hand_overs[hand_overs["is_planned"]]
+    by_stage = planned.sort_values("bytes", ascending=False, kind="stable").groupby("stage")
+    return by_stage.agg(
+        step=("step", "first"),
+        size=("bytes", lambda sizes: sizes.sum() / unit.bytes),
+        largest=("parameter", "first"),
+    ).reset_index()
+
+
 def layer_of(module: str) -> str:
     """`model.layers.3.mlp.up` is in `model.layers.3`. A module outside any list is its own."""
     match = _UP_TO_FIRST_INDEX.match(module)

@@ -14,11 +14,12 @@ import os
 import random
 import sys
 import traceback
+from contextlib import nullcontext
 from logging.handlers import BufferingHandler
 
 import torch
 from random_models import WIDTH, RandomModel
-from support import FALLBACK, budgeted, peak_of
+from support import FALLBACK, budgeted, every_stage, peak_of, spoiling_hooks
 from torch import nn
 
 from compile_budget.config.options import SOLVERS
@@ -62,6 +63,24 @@ def assert_same(model, forward, twin, batches):
         torch.testing.assert_close(given(), wanted(), rtol=1e-6, atol=1e-6)
 
 
+def assert_same_when_handed_over(model, forward, twin, x):
+    """Two micro-batches, and then hooks that spoil what they are given."""
+    found = []
+    for each, run in ((model, forward), (twin, twin)):
+        each.zero_grad()
+        torch.manual_seed(1)
+        for batch in (x, x.detach().cos().requires_grad_(x.requires_grad)):
+            run(batch).backward()
+        found.append([p.grad for p in each.parameters()])
+        each.zero_grad()
+        with spoiling_hooks(each) if each is model else nullcontext({}) as gradients:
+            run(x).backward()
+        left = {name: p.grad for name, p in each.named_parameters() if p.grad is not None}
+        found[-1].append(gradients | left)
+    if "NULL_CUDA" not in os.environ:
+        torch.testing.assert_close(*found, rtol=1e-6, atol=1e-6)
+
+
 def peak(model, forward, x):
     return peak_of(step(model, forward, [x])[0], x.device.type)
 
@@ -90,7 +109,10 @@ def check(seed, compiler, device="cpu", most_steps=16, count=1):
     logging.getLogger("compile_budget").addHandler(said)
     try:
         # Dynamo itself fails on a dynamic float that two checkpointed regions read.
-        with torch._dynamo.config.patch(specialize_float=True):
+        with (
+            torch._dynamo.config.patch(specialize_float=True),
+            every_stage() if seed % 2 == 0 else nullcontext(),
+        ):
             forward = budgeted(model, compiler=compiler, **options)
             x = batch(18 if is_dynamic else 16)
             if is_dynamic:
@@ -101,6 +123,7 @@ def check(seed, compiler, device="cpu", most_steps=16, count=1):
             assert_same(model, forward, twin, [x, batch()] if manner == "several calls" else [x])
             if is_dynamic:
                 assert_same(model, forward, twin, [batch(rng.randint(10, 17))])
+            assert_same_when_handed_over(model, forward, twin, x)
             ours = peak(model, forward, x)
             messages = [record.getMessage() for record in said.buffer]
             assert not any(map(FALLBACK.search, messages)), messages

@@ -7,13 +7,15 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from support import Transformer, measured_peak, table
+from support import Transformer, every_stage, measured_peak, table
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.distributed import _functional_collectives as collectives
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import compile_budget
 from compile_budget.runtime.profile import Leftovers
@@ -120,7 +122,37 @@ def share_under_ddp_and_inductor():
     )
 
 
+def in_stages():
+    """DDP's graph is left whole, so only stages can start a reduction before its end."""
+    single = Transformer()
+    inputs, model = batches(single), copy.deepcopy(single)
+    with every_stage():
+        assert_trains_like_one_process(model, fsdp(model, **ours()), copy.deepcopy(single), inputs)
+
+    model, events = copy.deepcopy(single), []
+
+    def reduced(group, bucket):
+        events.append("bucket")
+        return allreduce_hook(group, bucket)
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            events.append(str(op))
+            return op(*args, **kwargs or {})
+
+    forward = ddp(model, **ours())
+    forward._orig_mod.register_comm_hook(None, reduced)
+    with every_stage(), torch._dynamo.config.patch(optimize_ddp=False):
+        assert_trains_like_one_process(model, forward, single, inputs)
+        loss = forward(inputs[0])
+    events.clear()
+    with Watching():
+        loss.backward()
+    assert "aten.mm.default" in events[events.index("bucket") :]
+
+
 CASES = {
+    "stages": in_stages,
     "ddp": lambda: whole_step(ddp),
     "fsdp": lambda: whole_step(fsdp),
     "collectives": collectives_with_other_plans_and_caches,

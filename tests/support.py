@@ -7,7 +7,8 @@ import os
 import re
 import subprocess
 import sys
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from unittest import mock
@@ -18,6 +19,7 @@ import torch
 from torch import nn
 
 from compile_budget import cli
+from compile_budget.verify import count
 
 ROOT = Path(__file__).parent.parent
 CLI = [sys.executable, "-c", "from compile_budget.cli import main; main()"]
@@ -55,6 +57,13 @@ def last_graph():
 def last_decisions():
     decisions = table("decisions")
     return decisions[decisions["graph_id"] == last_graph()["graph_id"]]
+
+
+def last_stages():
+    """How many the plan has, or why it has one."""
+    rows = table("rewrites").set_index(["graph_id", "rewrite"])
+    row = rows.loc[last_graph()["graph_id"], "backward in stages"]
+    return row["places"] or row["reason"]
 
 
 def warnings_in(caplog):
@@ -108,6 +117,48 @@ def assert_matches_eager(model, inputs, tolerance=1e-4, **options):
     wanted = results(twin, twin, *inputs)
     given = results(model, budgeted(model, **options), *inputs)
     torch.testing.assert_close(given, wanted, rtol=tolerance, atol=tolerance)
+
+
+@contextmanager
+def every_stage():
+    """Graphs that are compiled inside pause wherever they can, in each call."""
+    counted = count.count_of
+
+    def count_of(choice, halves, outlets, allowance):
+        found = counted(choice, halves, outlets, allowance)
+        if outlets is None:
+            return found
+        pauses = count.dry_step(choice.translation, choice.plan.graph, outlets, *halves).pauses
+        groups = tuple(tuple(pause.bytes) for pause in pauses[:-1])
+        return found._replace(stages=found.stages._replace(planned=groups))
+
+    with (
+        mock.patch("compile_budget.verify.verdict.count_of", count_of),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield
+
+
+@contextmanager
+def spoiling_hooks(model):
+    """Yields the gradients. Whatever reads one or its weight after the hook gets NaN."""
+    found, weights = {}, {name: p.detach().clone() for name, p in model.named_parameters()}
+
+    def spoil(name, parameter):
+        if parameter.grad is not None:
+            assert name not in found
+            found[name] = parameter.grad.clone()
+            parameter.grad.fill_(torch.nan)
+            parameter.detach().fill_(torch.nan)
+            parameter.grad = None
+
+    with ExitStack() as stack:
+        for name, p in model.named_parameters():
+            if p.requires_grad:
+                stack.enter_context(p.register_post_accumulate_grad_hook(partial(spoil, name)))
+        yield found
+    for name, p in model.named_parameters():
+        p.detach().copy_(weights[name])
 
 
 def peak_of(step, device="cpu"):

@@ -29,6 +29,7 @@ def assert_trained_within_the_budget(output):
     [
         ("llama", "transformers", "eager"),
         ("blocks", "torch", "inductor"),
+        ("in_backward", "torch", "eager"),
         ("lightning", "lightning", "eager"),
         ("trainer", "accelerate", "eager"),
     ],

@@ -21,7 +21,11 @@ from compile_budget.capture.signature import (
 from compile_budget.compat.dynamo import compile_call, frames
 from compile_budget.ir.provenance import ModuleNames, dotted
 from compile_budget.ir.sizes import concrete, gradient_bytes, sizes_of
+from compile_budget.planning.graph import Freed
 from compile_budget.planning.quotas import Signature
+
+# What Adam takes to update one weight, unless it is fused.
+_COPIES_IN_A_HOOK = 2
 
 
 @dataclass(frozen=True)
@@ -39,10 +43,17 @@ class Capture:
     is_part: bool  # other code of the same step holds activations too
     is_stackable: bool  # it returns what it could take again, so it may be one of many calls
     is_block: bool  # one of many, whose own peak matters less than what each keeps
-    parameter_bytes: int  # of those that get a gradient
+    parameters: Mapping[int, str]  # the names of those that get a gradient, by their position
+    parameter_bytes: int
+    hooked: Freed  # those with a hook that runs once their gradient is accumulated
     batch: Sequence[torch.Tensor]  # the traced inputs that are not parameters or buffers
     sizes: Mapping[int, Sequence[Any]]  # the batch's, as traced, by the position of the input
     declared_sizes: Sequence[tuple[torch.SymInt, int]]  # from mark_dynamic(max=...)
+
+    def by_position(self, ranked: Freed) -> Freed:
+        """From ranks among the trained parameters to positions among the inputs."""
+        positions = dict(enumerate(self.parameters))
+        return tuple((positions[rank], size) for rank, size in ranked if rank in positions)
 
     @property
     def shapes(self) -> str:
@@ -116,6 +127,10 @@ def capture_of(module: fx.GraphModule, inputs: Sequence[Any]) -> Capture:
     is_part = ends_in_break or has_history or is_inside
     is_small = model is not None and _trainable(models[0]) >= 2 * _trainable(model) and is_inside
     is_stackable = _is_stackable(module)
+    trained = {
+        i: x for i, x in enumerate(inputs) if isinstance(x, nn.Parameter) and x.requires_grad
+    }
+    named = {} if model is None else {id(x): name for name, x in model.named_parameters()}
     return Capture(
         name=_name(model, tracer),
         step_name=_name(models[0] if models else None, tracer),
@@ -127,7 +142,13 @@ def capture_of(module: fx.GraphModule, inputs: Sequence[Any]) -> Capture:
         is_part=is_part,
         is_stackable=is_stackable,
         is_block=is_small or (is_part and is_stackable),
+        parameters={i: named.get(id(x)) or dotted(sources[i]) for i, x in trained.items()},
         parameter_bytes=gradient_bytes(inputs),
+        hooked=tuple(
+            (position, _COPIES_IN_A_HOOK * gradient_bytes([parameter]))
+            for position, parameter in trained.items()
+            if parameter._post_accumulate_grad_hooks
+        ),
         batch=[*batch_inputs(module).values()],
         sizes=batch_sizes(module),
         declared_sizes=list(_declared_sizes(tracer)),

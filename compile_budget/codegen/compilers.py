@@ -86,6 +86,13 @@ def compile_graph(
     return code
 
 
+def interpreted(module: fx.GraphModule, inputs: Any) -> Any:
+    """It shows its source and its entry point under the names that Inductor's code does."""
+    compiled: Any = boxed_nop(module, inputs)
+    compiled.source_code, compiled.current_callable = module.code, module.forward
+    return compiled
+
+
 def stock_backend(budget: float, compiler: str) -> Callable[..., Compiled]:
     """Unmodified PyTorch under its own `activation_memory_budget`."""
 
@@ -110,6 +117,20 @@ def _settings(options: Options) -> dict[str, Any]:
         if settings.get(key, value) != value and not options.is_unbudgeted:
             raise UsageError(f"{key}={settings[key]} would undo the memory plan. Remove it.")
     return dict(settings)
+
+
+def why_one_stage(options: Options) -> str | None:
+    """What in the settings keeps a backward from pausing."""
+    if torch._dynamo.config.compiled_autograd:
+        return "compiled autograd runs the backward"
+    if options.compiler == "eager":
+        return None
+    with inductor_config.patch(_settings(options)):
+        if inductor_config.triton.cudagraphs:
+            return "a CUDA graph cannot pause"
+        if inductor_config.cpp_wrapper or inductor_config.fx_wrapper:
+            return "Inductor's wrapper is not in Python"
+    return None
 
 
 def require_cpp_compiler() -> None:
@@ -165,7 +186,7 @@ class _Run:
         for view in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
             for node in module.graph.find_nodes(op="call_function", target=view):
                 node.target = torch.ops.aten.reshape.default
-        self.halves.append(Half(module.graph, boxed_nop(module, inputs)))
+        self.halves.append(Half(module.graph, interpreted(module, inputs)))
         return self.halves[-1].compiled
 
     def inductor(self, module: fx.GraphModule, inputs: Sequence[Any], request: Request) -> Any:

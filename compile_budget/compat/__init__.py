@@ -30,11 +30,13 @@ _NEEDED = {
     ),
     "torch._functorch._aot_autograd.descriptors": (
         "ForwardTokenAOTOutput",
+        "GradAOTOutput",
         "InputMutationAOTOutput",
+        "PlainAOTInput",
         "PlainAOTOutput",
     ),
     "torch._functorch.config": ("enable_autograd_cache", "force_non_lazy_backward_lowering"),
-    "torch._dynamo.compiled_autograd": ("in_compiled_autograd_region",),
+    "torch._dynamo.compiled_autograd": ("compiled_autograd_enabled", "in_compiled_autograd_region"),
     "torch._dynamo.eval_frame": ("innermost_backend",),
     "torch._dynamo.backends.common": ("aot_autograd",),
     "torch._dynamo.backends.debugging": ("boxed_nop",),
@@ -46,7 +48,11 @@ _NEEDED = {
     "torch._inductor.fx_utils": ("get_node_storage",),
     "torch._inductor.lowering": ("fallback_handler", "fallbacks", "lowerings"),
     "torch._inductor.output_code": ("CompiledFxGraph",),
-    "torch._inductor.utils": ("clone_preserve_strides", "get_donated_idxs"),
+    "torch._inductor.utils": (
+        "align_inputs_from_check_idxs",
+        "clone_preserve_strides",
+        "get_donated_idxs",
+    ),
     "torch._inductor.pattern_matcher": ("stable_topological_sort",),
     "torch.autograd": ("_disable_profiler_legacy", "_enable_profiler_legacy"),
 }
@@ -55,7 +61,11 @@ _ATTRIBUTES = {
     "torch._dynamo.output_graph": ("_dynamo_source", "compile_subgraph_reason", "tracked_fakes"),
     "torch._dynamo.symbolic_convert": ("current_tx", "f_locals"),
     "torch.fx.experimental.symbolic_shapes": ("constraint_sizes",),
-    "torch._functorch._aot_autograd.runtime_wrappers": ("_backward_impl", "bw_donated_idxs"),
+    "torch._functorch._aot_autograd.runtime_wrappers": (
+        "_backward_impl",
+        "bw_donated_idxs",
+        "compiled_bw",
+    ),
 }
 
 

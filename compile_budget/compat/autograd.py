@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from torch._dispatch.python import no_python_dispatcher
 from torch._dynamo import compiled_autograd
 from torch._guards import TracingContext
-from torch._inductor.utils import clone_preserve_strides
+from torch._inductor.utils import align_inputs_from_check_idxs, clone_preserve_strides
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -65,6 +66,29 @@ def retains_the_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def will_run(node: Any) -> bool:
+    """Whether this backward needs the node, as it may not with `inputs=`."""
+    return bool(torch._C._will_engine_execute_node(node))
+
+
+def is_autograd_compiled() -> bool:
+    """It traces the backward's graph, and runs none of our code."""
+    module: Any = compiled_autograd
+    return bool(module.compiled_autograd_enabled or module.in_compiled_autograd_region)
+
+
+def with_entry_point(node: Any, remade: Callable[[Any, str], Any]) -> Any:
+    """The node's compiled backward, with a function that is made from its own and its source."""
+    compiled = inspect.unwrap(node._forward_cls.compiled_bw)
+    function = compiled.current_callable
+    if not (outer := inspect.getclosurevars(function).nonlocals if function.__closure__ else {}):
+        return remade(function, compiled.source_code)
+    inner = remade(outer["model"], compiled.source_code)
+    return align_inputs_from_check_idxs(
+        inner, outer["inputs_to_check"], outer["mutated_input_idxs"]
+    )
+
+
 def wrap_backward(node: Any, wrapper: Callable[[Any, Any, list[Any]], Any]) -> None:
     """For every node of this graph. `wrapper` gets the backward, the node and its inputs."""
     function = node._forward_cls
@@ -88,8 +112,7 @@ def retainable(compiled: Callable[..., Any], overwritten: Sequence[int]) -> Call
 
     @torch.compiler.disable
     def require_the_call(_: Any) -> None:
-        # Compiled autograd traces the backward's graph, and runs none of our code.
-        if not compiled_autograd.in_compiled_autograd_region:
+        if not is_autograd_compiled():
             after_this_backward(check)
 
     def check() -> None:

@@ -128,6 +128,7 @@ def _tuned(table: Mapping[str, Any]) -> Tuned:
             given=_counts([graph["given"]])[0],
             most_live=_counts([graph["most_live"]])[0],
             held=_counts(graph["held"]),
+            freed=tuple((rank, size) for rank, size in map(_counts, graph.get("freed", ()))),
         )
         for graph in table["graphs"]
     )
@@ -204,7 +205,8 @@ def _tuned_table() -> Any:
 def _tuned_values(tuned: Tuned) -> dict[str, Any]:
     graphs = tomlkit.array().multiline(True)
     for quota in tuned.limit.quotas:
-        fields = {**quota.signature._asdict(), "room": quota.bounds, "given": quota.given}
+        fields = {**quota.signature._asdict(), "room": quota.bounds[:3], "given": quota.given}
+        fields |= {"room": quota.bounds, "freed": quota.freed} if quota.freed else {}
         graphs.append(_inline(fields | {"most_live": quota.most_live, "held": quota.held}))
     return {
         "workload": tuned.workload,

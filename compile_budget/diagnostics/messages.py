@@ -64,8 +64,11 @@ def _peaks(plan: Row) -> str:
     )
 
 
-def summary(graph: Row) -> str:
+def summary(record: Mapping[str, Sequence[Row]]) -> str:
+    (graph,) = record["graphs"]
+    stages = max((row["stage"] for row in record["hand_overs"] if row["is_planned"]), default=1)
     chunks = f", loss in {graph['loss_chunks']} chunks" if graph["loss_chunks"] > 1 else ""
+    chunks += f", backward in {stages} stages" if stages > 1 else ""
     return (
         f"{graph['model']}: solver {graph['solver']}, {_asked(graph)}: "
         f"saves {format_bytes(graph['saved_bytes'])}, {_peaks(graph)}, estimated extra time "
@@ -230,7 +233,7 @@ def _lesser(limit: int, parameter_gradients: int, batch: str) -> str:
         return batch
     return (
         f"train fewer parameters: their gradients take {format_bytes(parameter_gradients)} "
-        "at any batch size"
+        "at any batch size, unless hooks update and free them during the backward"
     )
 
 

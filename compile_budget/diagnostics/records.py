@@ -10,14 +10,17 @@ import torch.distributed as dist
 from compile_budget.config.options import Options
 from compile_budget.device import device_at
 from compile_budget.diagnostics.decisions import Decisions
+from compile_budget.ir.nodes import input_position
 from compile_budget.log import UNNAMED_BYTES, Row, new_id
 from compile_budget.partition.choice import Choice, Request
 from compile_budget.passes import REWRITES
 from compile_budget.planning.explain import live_in, timeline
-from compile_budget.planning.simulator import Bytes
+from compile_budget.planning.simulator import Bytes, Plan
+from compile_budget.verify.staging import Stages
 from compile_budget.verify.verdict import Verdict
 
 Record = dict[str, list[Row]]
+IN_STAGES = "backward in stages"
 _OWN_RUN_ID = new_id()
 
 
@@ -36,13 +39,18 @@ def _is_distributed() -> bool:
 
 def tables_of(choice: Choice, verdict: Verdict) -> Record:
     """The columns that come from the plan, and are the same in every run that makes it."""
-    names = choice.request.capture.names
+    names, stages = choice.request.capture.names, verdict.stages
+    plan = choice.plan.in_stages(stages.planned) if stages else choice.plan
     return {
         "decisions": Decisions(choice.translation, choice.plan, names).rows(),
-        "timelines": _timeline_rows(choice, verdict.memory),
-        "peaks": _peak_rows(choice, verdict.memory),
+        "timelines": _timeline_rows(choice, plan, verdict.memory),
+        "peaks": _peak_rows(choice, plan, verdict.memory),
+        "hand_overs": _hand_over_rows(choice, stages) if stages else [],
         "knapsacks": _knapsack_rows(choice),
-        "rewrites": [_rewrite_row(choice, rewrite.name) for rewrite in REWRITES],
+        "rewrites": [
+            *(_rewrite_row(choice, x.name) for x in REWRITES),
+            _stages_row(choice, stages),
+        ],
         # Last, so that a graph that is listed has all its details.
         "graphs": [_graph_row(choice, verdict)],
     }
@@ -121,9 +129,36 @@ def _rewrite_row(choice: Choice, name: str) -> Row:
     return {"rewrite": name, "places": places, "reason": reason}
 
 
-def _timeline_rows(choice: Choice, memory: Bytes) -> list[Row]:
-    plan, nodes = choice.plan, choice.translation.op_nodes
-    parts = {f"{kind}_bytes": sizes.tolist() for kind, sizes in timeline(plan, memory).items()}
+def _stages_row(choice: Choice, stages: Stages | None) -> Row:
+    if stages and stages.planned:
+        return {"rewrite": IN_STAGES, "places": len(stages.planned) + 1, "reason": None}
+    reason = "only a call that adds to gradients has several" if stages and stages.optional else ""
+    reason = choice.request.why_one_stage or reason or "one stage is enough"
+    return {"rewrite": IN_STAGES, "places": 0, "reason": reason}
+
+
+def _hand_over_rows(choice: Choice, stages: Stages) -> list[Row]:
+    """The last stage has whatever the others left."""
+    plan, names = choice.plan, choice.request.capture.parameters
+    if not (groups := stages.planned or stages.optional):
+        return []
+    ends = [*plan.stage_ends(groups), len(plan.memory) - 1]
+    numbers = {parameter: number for number, group in enumerate(groups) for parameter in group}
+    translation = choice.translation
+    layouts = {input_position(x): translation.layouts[x] for x in translation.joint.info.inputs}
+    staged = (
+        (numbers.get(x, len(groups)), x) for x in stages.outlets.takers.values() if x in names
+    )
+    return [
+        {"stage": number + 1, "step": ends[number], "parameter": names[parameter]}
+        | {"bytes": layouts[parameter].touched_bytes, "is_planned": bool(stages.planned)}
+        for number, parameter in sorted(staged)
+    ]
+
+
+def _timeline_rows(choice: Choice, plan: Plan, memory: Bytes) -> list[Row]:
+    nodes, kinds = choice.translation.op_nodes, timeline(plan, memory)
+    parts = {f"{kind}_bytes": sizes.tolist() for kind, sizes in kinds.items()}
     rows = []
     for slot, total in enumerate(memory.tolist()):
         last_node = nodes[plan.schedule.steps[plan.schedule.slot_first_step[slot + 1] - 1]]
@@ -135,9 +170,9 @@ def _timeline_rows(choice: Choice, memory: Bytes) -> list[Row]:
     return rows
 
 
-def _peak_rows(choice: Choice, memory: Bytes) -> list[Row]:
+def _peak_rows(choice: Choice, plan: Plan, memory: Bytes) -> list[Row]:
     """They add up to the peak, and by kind to the timeline's figures."""
-    plan, slot, names = choice.plan, int(memory.argmax()), choice.request.capture.names
+    slot, names = int(memory.argmax()), choice.request.capture.names
     left = {kind: int(sizes[slot]) for kind, sizes in timeline(plan, memory).items()}
     rows = []
     for value, kind in live_in(plan, slot):

@@ -109,7 +109,7 @@ def _blind_spots(request: Request, verdict: Verdict) -> Iterator[str]:
 
 def publish(record: Record, options: Options, is_missed: bool, parameter_bytes: int) -> None:
     append(options.log_dir, record)
-    logger.info("%s", messages.summary(record["graphs"][0]))
+    logger.info("%s", messages.summary(record))
     if is_missed:
         if options.on_miss == "error":
             raise BudgetError(messages.miss(record, parameter_bytes))

@@ -13,8 +13,9 @@ from torch.fx._lazy_graph_module import _make_graph_module
 
 from compile_budget.capture.joint import Joint, Modules
 from compile_budget.device.layout import Layout
+from compile_budget.emit.outlets import Outlets
 from compile_budget.emit.safety import ORIGIN_KEY, check_partition
-from compile_budget.ir.hazards import is_tagged_random
+from compile_budget.ir.hazards import is_tagged_random, is_view
 from compile_budget.ir.nodes import base_of
 from compile_budget.ir.ops import FENCE, accumulate_in_place
 from compile_budget.partition.choice import Choice
@@ -28,6 +29,7 @@ class Partition(NamedTuple):
     choice: Choice | None = None  # None if there was nothing to plan
     warnings: Sequence[str] = ()
     saved_outputs: Sequence[int] = ()  # the Dynamo graph's outputs whose memory the backward reads
+    outlets: Outlets | None = None  # if the backward may run in stages
 
 
 def saved_outputs(joint: Joint, forward: fx.GraphModule) -> list[int]:
@@ -59,10 +61,26 @@ def emit(translation: Translation, plan: Plan) -> Modules:
     nodes = {node.name: node for node in joint.module.graph.nodes}
     forward = _Writer(translation, plan, nodes).write(forward.graph, forward_slots)
     backward = _Writer(translation, plan, nodes).write(backward.graph, backward_slots)
+    _finish_gradients_early(backward.graph)
     for node in backward.graph.nodes:
         if node.op in ("call_function", "get_attr"):
             node.meta["autograd_backward"] = True
     return _checked(joint.finish(forward, backward, reorder=False))
+
+
+def _finish_gradients_early(graph: fx.Graph) -> None:
+    """A result's views were written last. Only once they are made can it be handed over."""
+    views = []
+    for node in reversed([*graph.nodes][:-1]):
+        if not is_view(node):
+            break
+        views.append(node)
+    places = {node: (place, 0) for place, node in enumerate(graph.nodes)}
+    for view in reversed(views):
+        source = max(view.all_input_nodes, key=places.__getitem__)
+        if source.op == "call_function":
+            source.append(view)
+            places[view] = places[source][0], places[source][1] + 1
 
 
 def as_pytorch_would(joint: Joint, saved: Sequence[fx.Node]) -> Modules:

@@ -5,9 +5,12 @@ from __future__ import annotations
 import operator
 from typing import Any
 
+import torch
 from torch import fx
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import CheckpointPolicy
 
 from compile_budget.ir.hazards import is_view
@@ -61,3 +64,16 @@ def base_of(node: fx.Node) -> fx.Node:
             break
         node = source
     return node
+
+
+def input_position(node: fx.Node) -> int | None:
+    """Among the Dynamo graph's inputs, if the node stands for the whole of one."""
+    description = node.meta.get("desc")
+    return description.idx if isinstance(description, PlainAOTInput) else None
+
+
+def storage_of(placeholder: fx.Node) -> Any:
+    """Equal for inputs that share memory, such as a weight and its detached self."""
+    value: Any = placeholder.meta.get("val")
+    is_dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
+    return StorageWeakRef(value.untyped_storage()) if is_dense else placeholder.name

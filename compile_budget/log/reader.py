@@ -20,7 +20,7 @@ from compile_budget.log.schema import SCHEMAS, VERSION, VERSION_KEY
 
 T = TypeVar("T")
 SUMMARY_TABLES = ("graphs", "steps", "measured_steps", "measurements")
-DETAIL_TABLES = ("decisions", "timelines", "peaks", "knapsacks", "rewrites")
+DETAIL_TABLES = ("decisions", "timelines", "peaks", "knapsacks", "rewrites", "hand_overs")
 _NEVER_NULL = {
     "graphs": ("run_id", "graph_id", "created", "model", "solver"),
     "steps": ("run_id", "created", "model", "solver"),

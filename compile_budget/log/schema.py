@@ -103,6 +103,8 @@ _COLUMNS = {
         "gradients_bytes": _INT,
         "temporaries_bytes": _INT,
     },
+    "hand_overs": _GRAPH
+    | {"stage": _INT, "step": _INT, "parameter": _TEXT, "bytes": _INT, "is_planned": _BOOL},
     "peaks": _GRAPH | {"node": _TEXT, "module": _TEXT, "kind": _TEXT, "bytes": _INT},
     "knapsacks": _GRAPH | {"node": _TEXT, "weight": _INT, "value": _FLOAT, "chosen": _BOOL},
     "rewrites": _GRAPH | {"rewrite": _TEXT, "places": _INT, "reason": _TEXT},

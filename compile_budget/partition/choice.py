@@ -15,6 +15,7 @@ from compile_budget.partition.knapsack_cut import Instance
 from compile_budget.passes import Notes
 from compile_budget.planning.candidates import Candidates
 from compile_budget.planning.footprint import Footprint
+from compile_budget.planning.graph import Freed
 from compile_budget.planning.quotas import Quota
 from compile_budget.planning.simulator import Plan
 from compile_budget.translate.translation import Translation
@@ -30,6 +31,7 @@ class Retry(NamedTuple):
     plain: bool | None = None  # whether to compile PyTorch's own graphs. None: by the estimate.
     misjudged_chunks: int | None = None  # of a variant whose code needed far more than simulated
     failure: str | None = None  # why nothing is planned this time
+    trusts_hooks: bool = False  # to free the gradients, without which the limit is out of reach
 
 
 @dataclass(frozen=True)
@@ -46,10 +48,18 @@ class Request:
     step_fits: bool = True  # if not, `plan_step` has said so
     doubt: str | None = None  # why the step may not fit even if this graph does
     news: str | None = None
+    why_one_stage: str | None = None
 
     @property
     def name(self) -> str:
         return self.options.name or self.capture.name
+
+    @property
+    def freed(self) -> Freed:
+        """What the plan counts on."""
+        if self.quota:
+            return self.capture.by_position(self.quota.freed)
+        return self.capture.hooked if self.retry.trusts_hooks else ()
 
     @property
     def limits_what_is_kept(self) -> bool:

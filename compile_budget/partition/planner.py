@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import time
 from collections.abc import Callable
@@ -13,7 +14,8 @@ from torch import fx
 from compile_budget.capture.joint import Joint
 from compile_budget.config.options import LARGEST_LIMIT, PEAK, Options
 from compile_budget.partition.choice import Choice, Request, Retry
-from compile_budget.partition.knapsack_cut import Instance, KnapsackPlanner
+from compile_budget.partition.knapsack_cut import Instance
+from compile_budget.partition.variant import Variant
 from compile_budget.passes import LOSS_IN_CHUNKS, REWRITES, Notes, rewritten
 from compile_budget.passes.interface import Context, Phase
 from compile_budget.planning.candidates import (
@@ -24,77 +26,15 @@ from compile_budget.planning.candidates import (
 )
 from compile_budget.planning.footprint import (
     Footprint,
-    ShiftedFrontier,
-    at_turn,
     footprint_of,
     holding,
     incoming_bytes,
 )
-from compile_budget.planning.frontier import Frontier
-from compile_budget.planning.saving import plan_saving
-from compile_budget.planning.simulator import Plan, Simulator
-from compile_budget.scratch.workspace import MOST_FOR_TRIALS
-from compile_budget.translate.translation import Translation
+from compile_budget.planning.graph import Freed
+from compile_budget.planning.simulator import Plan
 
-# Beside the output and its gradient, cross-entropy holds two tensors of that size, and
-# `square().mean()` three.
-_COPIES_IN_A_LOSS = 3
-# Logits under this share of plain compile's peak are not worth planning the graph twice for.
-_LEAST_LOGITS = 1 / 32
-
-
-class Variant:
-    """One way to write the joint graph, and the solvers' work on it."""
-
-    def __init__(self, joint: Joint, options: Options, rewrites: Notes) -> None:
-        fuses = options.compiler == "inductor"
-        allowance = min(options.peak_memory or MOST_FOR_TRIALS, MOST_FOR_TRIALS)
-        self.rewrites = rewrites | rewritten(Phase.PREPARED, joint.module.graph, Context(fuses))[1]
-        self.loss_chunks = int(rewrites.get(LOSS_IN_CHUNKS, 1))
-        self.plain_nodes, _ = joint.cut(bans=2)
-        self.translation = Translation(joint, fuses, self.plain_nodes, allowance)
-        self.simulator = Simulator(self.translation.graph)
-        self.plain = plan_saving(self.simulator, self.translation.plain_saved)
-        self.knapsack = KnapsackPlanner(self.translation, self.simulator, self.plain)
-        self.loss_bytes = _COPIES_IN_A_LOSS * incoming_bytes(self.plain)
-        if self.translation.returns_a_loss:
-            self.loss_bytes = _COPIES_IN_A_LOSS * self.translation.bytes_without_a_loss
-
-    @functools.cached_property
-    def unfenced(self) -> Plan:
-        """An estimate for PyTorch's own graphs, whose backward writes over what was saved."""
-        if not self.translation.fuses:
-            return self.plain
-        return replace(
-            self.plain,
-            memory=self.simulator.run(self.plain.drops(), may_overwrite_saved=True).memory,
-        )
-
-    @functools.cached_property
-    def plain_floor(self) -> Footprint:
-        """What PyTorch's own graphs hold at the turn and at the end, in whatever order they run."""
-        graph = self.plain.graph
-        saved = self.translation.plain_saved & self.plain.saved
-        incoming = graph.ops[graph.groups[graph.turn][0]].writes
-        gradients = set(graph.ops[graph.groups[-1][0]].reads).difference(incoming, graph.outputs)
-        parts = (saved - graph.outputs, saved | graph.outputs, gradients)
-        return Footprint(*(sum(graph.sizes[value] for value in part) for part in parts))
-
-    @functools.cached_property
-    def frontier(self) -> Frontier:
-        return Frontier(self.simulator, self.plain)
-
-    @functools.cached_property
-    def _frontier_beside_a_loss(self) -> ShiftedFrontier:
-        return ShiftedFrontier(self.simulator, self.plain, at_turn(self.loss_bytes))
-
-    def fastest_within(self, limit: int) -> Plan:
-        """With room for a loss outside the graph, if there is a plan that leaves it."""
-        if self.loss_bytes:
-            plan = self._frontier_beside_a_loss.fastest_within(limit)
-            if max(plan.peak, plan.memory[plan.turn_slot] + self.loss_bytes) <= limit:
-                return plan
-        return self.frontier.fastest_within(limit)
+# Logits or gradients under this share of plain compile's peak are not worth planning twice for.
+_LEAST_LOGITS = _LEAST_GRADIENTS = 1 / 32
 
 
 class Planner:
@@ -109,24 +49,34 @@ class Planner:
     ) -> None:
         """`as_given` prepares the joint graph without the `rewrites`, if any applied."""
         start = time.perf_counter()
-        self._options, self._as_given = options, as_given
+        self._options = options
+        self._as_given = as_given and functools.cache(lambda: Variant(as_given(), options, {}))
         self.traced = Variant(joint, options, rewrites)
+        self._freed: Freed = ()
         self._declined: Notes = {}
         self._warnings: list[str] = []
         self.shared_seconds = time.perf_counter() - start
 
+    def freeing(self, freed: Freed) -> Planner:
+        """The same, if these gradients are freed as they are handed over."""
+        planner = copy.copy(self)
+        planner.traced, planner._freed = self.traced.freeing(freed), freed
+        planner._variants = [planner.traced, *(x.freeing(freed) for x in self._variants[1:])]
+        planner._declined = self._declined
+        vars(planner).pop("as_given", None)
+        return planner
+
     @functools.cached_property
     def as_given(self) -> Variant:
-        return Variant(self._as_given(), self._options, {}) if self._as_given else self.traced
+        if self._as_given is None:
+            return self.traced
+        return self._as_given().freeing(self._freed)
 
     @functools.cached_property
     def _variants(self) -> list[Variant]:
         """What the peak solver weighs: the graph as traced, and with its loss in chunks."""
-        traced, translation, joint = (
-            self.traced,
-            self.traced.translation,
-            self.traced.translation.joint,
-        )
+        traced, translation = self.traced, self.traced.translation
+        joint = translation.joint
         # The lowest plan holds at least what the step ends with, however much plain compile saves.
         least_bytes = min(int(traced.plain.peak * _LEAST_LOGITS), int(traced.plain.memory[-1]) // 2)
         context = Context(translation.fuses, joint, translation.returns_a_loss, least_bytes)
@@ -152,17 +102,17 @@ class Planner:
         why_not = "a plan without it is as good" if is_weighed else "it needs solver='peak'"
         return replace(
             self._choice(request, variant, plan, instance, why_not),
-            plain=traced.unfenced,
-            plain_floor=traced.plain_floor if has_rival else None,
+            plain=traced.unfenced.handing_over({}),
+            plain_floor=traced.freeing(request.freed).plain_floor if has_rival else None,
             runner_up=others[0].peak if others else None,
         )
 
     def plain(self, request: Request) -> Choice:
         """The plan that saves what plain compile saves."""
         variant, instance = self.as_given, None
-        (plan,) = (
-            holding([variant.plain], request.quota.held) if request.quota else [variant.unfenced]
-        )
+        plan = variant.unfenced
+        if request.quota:
+            (plan,) = holding([variant.plain], request.quota.held, request.freed)
         if (saved_limit := self._saved_limit(request.options)) is not None:
             _, instance = variant.knapsack.within_bytes(request.options.solver, saved_limit)
         return self._choice(request, variant, plan, instance, "plain compile's saved set is used")
@@ -180,7 +130,7 @@ class Planner:
             request=request,
             translation=variant.translation,
             plan=plan,
-            plain=variant.unfenced,
+            plain=variant.unfenced.handing_over({}),
             saved_limit=self._saved_limit(request.options),
             knapsack=instance or variant.knapsack.instance_of(plan),
             candidates={solver: self._candidates(solver) for solver in request.solvers},
@@ -199,17 +149,16 @@ class Planner:
         """The best first."""
         traced, options, retry = self.traced, request.options, request.retry
         if request.is_lean:
-            leanest = [PeakCandidates(each.plain).holding(()).leanest for each in self._variants]
-            return [min(leanest, key=lambda plan: plan.peak)], None
+            return [self._leanest(request)], None
         if quota := request.quota:
-            candidates = self._candidates(options.solver).holding(quota.held)
+            candidates = self._candidates(options.solver).holding(quota.held, request.freed)
             return [candidates.within(retry.bounds or quota.bounds, quota.given)], None
         if (saved_limit := self._saved_limit(options)) is not None:
             plan, instance = traced.knapsack.within_bytes(options.solver, saved_limit)
             return [plan], instance
         if (budget := options.activation_memory_budget) is not None:
             lowest = min(each.frontier.lowest().peak for each in self._trusted(retry))
-            share = lowest + int(budget * max(traced.unfenced.peak - lowest, 0))
+            share = lowest + int(budget * max(traced.unfenced.handing_over({}).peak - lowest, 0))
             if request.limits_what_is_kept:
                 return [
                     self._keeping_less(budget, LARGEST_LIMIT if request.capture.is_block else share)
@@ -222,19 +171,29 @@ class Planner:
         plan, instance = traced.knapsack.within_peak(options.solver, limit, traced.loss_bytes)
         return [plan], instance
 
+    def _leanest(self, request: Request) -> Plan:
+        """For a step that is not yet known, and may or may not free its gradients."""
+        capture = request.capture
+        matter = capture.parameter_bytes > self.traced.plain.peak * _LEAST_GRADIENTS
+        freed = tuple((x, 0) for x in capture.parameters if matter and not request.why_one_stage)
+        groups = (PeakCandidates(each.plain).holding(()) for each in self._variants)
+        plans = [group.leanest_either_way(freed) for group in groups]
+        return min(plans, key=lambda plan: plan.peak + holding([plan], (), freed)[0].peak)
+
     def _keeping_less(self, budget: float, most: int) -> Plan:
         """No worse in any part of its footprint than a knapsack's plan, and at 0 the leanest."""
         traced, given = self.traced, incoming_bytes(self.traced.plain)
         rival, _ = traced.knapsack.within_bytes("dp", int(budget * traced.plain.saved_bytes))
-        kept, forward, backward = footprint_of(rival, given)
+        kept, *peaks = footprint_of(rival, given)
         most = most if budget else 0
-        bounds = Footprint(kept, min(forward, most), min(backward, most))
+        bounds = Footprint(kept, *(min(peak, most) for peak in peaks))
+        bounds = bounds._replace(backward=LARGEST_LIMIT)  # Only `handing` counts the hooks.
         groups = [PeakCandidates(each.plain) for each in self._variants]
         plans = [rival, *(each.within(bounds, given) for each in groups)]
 
         def rank(plan: Plan) -> tuple[float, ...]:
             used = footprint_of(plan, given)
-            over = max(used.forward - bounds.forward, used.backward - bounds.backward, 0)
+            over = max(used.forward - bounds.forward, used.handing - bounds.handing, 0)
             return max(used.kept - kept * bool(budget), 0), over, plan.seconds
 
         return min([*plans, *(each.leanest for each in groups)], key=rank)

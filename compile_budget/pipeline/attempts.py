@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from compile_budget.codegen.compilers import Compiled, compile_graph
+from compile_budget.codegen.compilers import Compiled, compile_graph, why_one_stage
 from compile_budget.compat.autograd import retainable
 from compile_budget.compat.dynamo import is_dynamos_signal
 from compile_budget.diagnostics import messages
@@ -21,6 +21,7 @@ from compile_budget.partition.choice import Choice, Request, Retry
 from compile_budget.pipeline.caching import CacheEntry, without_the_cache
 from compile_budget.pipeline.partitioner import Choose, partition
 from compile_budget.runtime.overwrites import checked_for_overwrites
+from compile_budget.runtime.stages import in_stages
 from compile_budget.verify.verdict import MOST_OWN_PLANS, Verdict, verdict_on
 
 logger = logging.getLogger(__name__)
@@ -41,6 +42,7 @@ def compile_until_it_fits(
     module: fx.GraphModule, inputs: Sequence[Any], request: Request, choose: Choose
 ) -> Attempt:
     attempts: list[Attempt] = []
+    request = replace(request, why_one_stage=why_one_stage(request.options))
     culprit = None
 
     def partitioner(asked: Request, joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Partition:
@@ -74,6 +76,8 @@ def compile_until_it_fits(
     for warning in dict.fromkeys(best.warnings):
         logger.warning("%s", warning)
     compiled, verdict = best.compiled, best.verdict
+    if verdict and verdict.stages and (verdict.stages.planned or verdict.stages.optional):
+        compiled = in_stages(compiled, verdict.stages, request)
     if verdict and verdict.overwritten is not None:
         compiled = retainable(compiled, verdict.overwritten)
     if best.saved_outputs:
@@ -95,7 +99,8 @@ def _attempts(attempt: Callable[..., Attempt]) -> Iterator[Attempt]:
         logger.debug("The code is %d bytes over the limit. Planning again.", verdict.excess)
         retry = verdict.retry
     if all(verdict.is_worth_trying_plain for verdict in verdicts):
-        yield attempt(Retry(plain=True, peak=min(verdict.peak for verdict in verdicts)))
+        lowest = min(verdicts, key=lambda verdict: verdict.peak)
+        yield attempt(Retry(plain=True, peak=lowest.peak, trusts_hooks=lowest.trusts_hooks))
 
 
 def _best(attempts: Sequence[Attempt]) -> Attempt:
@@ -104,7 +109,7 @@ def _best(attempts: Sequence[Attempt]) -> Attempt:
         return attempts[0]
     _, best = min(planned, key=lambda pair: pair[0].rank)
     # Plain compile's counted peak is better than the estimate.
-    counted = [{"plain_peak_bytes": verdict.peak} for verdict, _ in planned if verdict.is_plain]
+    counted = [{"plain_peak_bytes": each.unstaged_peak} for each, _ in planned if each.is_plain]
     row = best.tables["graphs"][0] | next(iter(counted), {})
     return best._replace(tables=best.tables | {"graphs": [row]})
 
@@ -122,8 +127,10 @@ def _attempt(
         code = compile_graph(module, inputs, request, partitioner)
     if entry.notes is not None and not code.partitions:
         return Attempt(code.compiled, *entry.notes)
-    choice = next((each.choice for each in code.partitions if each.choice), None)
-    verdict = verdict_on(choice, code.halves, number) if choice else None
+    choice, outlets = next(
+        ((x.choice, x.outlets) for x in code.partitions if x.choice), (None, None)
+    )
+    verdict = verdict_on(choice, code.halves, outlets, number) if choice else None
     tables = tables_of(choice, verdict) if choice and verdict else {}
     warnings = [warning for each in code.partitions for warning in each.warnings]
     notes = verdict, tables, warnings, [i for each in code.partitions for i in each.saved_outputs]

@@ -6,6 +6,7 @@ import copy
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import fx
 from compile_budget.capture.joint import Joint, Modules, prepare
 from compile_budget.compat.autograd import real_tensors
 from compile_budget.diagnostics import messages
+from compile_budget.emit.outlets import obstacle_in, outlets_of
 from compile_budget.emit.writer import Partition, as_pytorch_would, emit, saved_outputs
 from compile_budget.partition.choice import Choice, Request
 from compile_budget.partition.planner import Planner
@@ -60,13 +62,15 @@ def partition(
 
         if joint.region_budget is not None and options.peak_memory is not None:
             warnings.append(messages.region_budget_overridden(joint.region_budget))
+        request = replace(request, why_one_stage=request.why_one_stage or obstacle_in(joint))
         with real_tensors():
             choice = choose(Planner(joint, options, notes, as_given), request)
         modules = choice.plain_modules or emit(choice.translation, choice.plan)
         warnings += choice.warnings
-        return Partition(
-            modules, choice, warnings, saved_outputs(choice.translation.joint, modules[0])
-        )
+        joint, outlets = choice.translation.joint, None
+        if not choice.request.why_one_stage:
+            outlets = outlets_of(joint, modules, request.capture.parameters)
+        return Partition(modules, choice, warnings, saved_outputs(joint, modules[0]), outlets)
 
 
 def _unplanned(joint: Joint | Modules) -> Partition:

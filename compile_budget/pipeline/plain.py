@@ -10,13 +10,34 @@ from compile_budget.config.options import PEAK
 from compile_budget.emit.writer import as_pytorch_would
 from compile_budget.errors import UnsafePartitionError
 from compile_budget.partition.choice import Choice, Request
-from compile_budget.partition.planner import Planner, Variant
+from compile_budget.partition.planner import Planner
+from compile_budget.partition.variant import Variant
 from compile_budget.planning.footprint import footprint_of, holding
 from compile_budget.planning.graph import Policy
 
 
 def choose(planner: Planner, request: Request) -> Choice:
-    start = time.perf_counter() - planner.shared_seconds
+    """A hook may not free its gradient, so a limit in bytes counts on that only if it must."""
+    start, retry = time.perf_counter() - planner.shared_seconds, request.retry
+    if request.options.is_unbudgeted:
+        request = replace(request, why_one_stage="the budget is 1")
+    has_hooks = request.capture.hooked and not request.why_one_stage
+    if not has_hooks or request.quota or request.is_lean:
+        return _choose(planner, request, start)
+    limit = request.options.peak_memory
+    if limit and not retry.trusts_hooks:
+        if retry.plain:
+            return _choose(planner, request, start)
+        limit = limit if retry.peak is None else retry.peak
+        if planner.traced.plain_floor.backward <= limit:
+            choice = _choose(planner, request, start)
+            if choice.plan.peak <= limit:
+                return choice
+    request = replace(request, retry=retry._replace(trusts_hooks=True))
+    return _choose(planner.freeing(request.freed), request, start)
+
+
+def _choose(planner: Planner, request: Request, start: float) -> Choice:
     budget = planner.traced.translation.joint.region_budget
     # A budget that the model's own code sets overrides a share, as it does in PyTorch.
     if budget is not None and request.options.peak_memory is None:
@@ -47,7 +68,7 @@ def _is_plain_enough(traced: Variant, request: Request) -> bool:
     if options.solver != PEAK or request.is_lean or request.retry.plain is False:
         return False
     if quota := request.quota:
-        (held,) = holding([traced.plain], quota.held)
+        (held,) = holding([traced.plain], quota.held, request.freed)
         return footprint_of(held, quota.given).within(quota.bounds)
     at_the_turn = int(traced.unfenced.memory[traced.plain.turn_slot]) + traced.loss_bytes
     return limit is not None and max(traced.unfenced.peak, at_the_turn) <= limit

@@ -7,6 +7,7 @@ weighs only on itself. So its plans differ in two ways, and no single ladder hol
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Protocol
 
@@ -20,6 +21,7 @@ from compile_budget.planning.footprint import (
     holding,
 )
 from compile_budget.planning.frontier import Frontier
+from compile_budget.planning.graph import Freed
 from compile_budget.planning.mincut import cheapest_saved_set
 from compile_budget.planning.saving import plan_saving
 from compile_budget.planning.simulator import Bytes, Plan, Simulator
@@ -38,7 +40,7 @@ class Candidates(Protocol):
     def within(self, bounds: Footprint, given: int) -> Plan:
         """The fastest plan found that fits. One is found if any of `plans` fits."""
 
-    def holding(self, held: Collection[int]) -> Candidates:
+    def holding(self, held: Collection[int], freed: Freed = ()) -> Candidates:
         """The same for a caller that holds only the outputs at these positions."""
 
 
@@ -59,8 +61,8 @@ class FixedCandidates:
     def within(self, bounds: Footprint, given: int) -> Plan:
         return _best(self.plans, bounds, given)
 
-    def holding(self, held: Collection[int]) -> FixedCandidates:
-        plain, *plans = holding([self.plain, *self.plans], held)
+    def holding(self, held: Collection[int], freed: Freed = ()) -> FixedCandidates:
+        plain, *plans = holding([self.plain, *self.plans], held, freed)
         return FixedCandidates(plain, plans)
 
 
@@ -79,16 +81,16 @@ class JoinedCandidates:
             return self.plain
         return _best([group.within(bounds, given) for group in self._groups], bounds, given)
 
-    def holding(self, held: Collection[int]) -> JoinedCandidates:
-        return JoinedCandidates([group.holding(held) for group in self._groups])
+    def holding(self, held: Collection[int], freed: Freed = ()) -> JoinedCandidates:
+        return JoinedCandidates([group.holding(held, freed) for group in self._groups])
 
 
 class PeakCandidates:
     def __init__(self, plain: Plan) -> None:
         self._simulator, self.plain = Simulator(plain.graph), plain
 
-    def holding(self, held: Collection[int]) -> PeakCandidates:
-        return PeakCandidates(*holding([self.plain], held))
+    def holding(self, held: Collection[int], freed: Freed = ()) -> PeakCandidates:
+        return PeakCandidates(*holding([self.plain], held, freed))
 
     @cached_property
     def _frontier(self) -> Frontier:
@@ -106,6 +108,14 @@ class PeakCandidates:
         """Keeps least, and then peaks lowest: the safest plan while the step is unknown."""
         return self._frontier.lowered_from(self._cuts[-1])[-1]
 
+    def leanest_either_way(self, freed: Freed) -> Plan:
+        """Whether or not these gradients will turn out to be freed."""
+        if not freed:
+            return self.leanest
+        graph = replace(self._simulator.graph, freed=freed)
+        handing = PeakCandidates(Simulator(graph).run(self.plain.drops())).leanest
+        return self._frontier.lowered_from(self._simulator.run(handing.drops()))[-1]
+
     @cached_property
     def plans(self) -> list[Plan]:
         lowered = (plan for cut in self._cuts[1:] for plan in self._frontier.lowered_from(cut))
@@ -116,12 +126,13 @@ class PeakCandidates:
         if needs.within(bounds):
             return self.plain
         # Bounds beyond plain compile's needs would only make the search's steps coarser.
-        kept, forward, backward = (min(size, 2 * max(needs)) for size in bounds)
-        top = max(kept, forward, backward)
+        kept, forward, backward, handing = (min(size, 2 * max(needs)) for size in bounds)
+        top = max(kept, forward, min(backward, handing))
 
         def shift(plan: Plan) -> Bytes:
-            lengths = (plan.turn_slot, 1, len(plan.memory) - plan.turn_slot - 1)
-            return top - np.repeat([forward, kept, backward], lengths) - callers_bytes(plan, given)
+            turn = plan.turn_slot
+            later = np.minimum(backward - plan.spared[turn + 1 :], handing)
+            return top - np.r_[np.full(turn, forward), kept, later] - callers_bytes(plan, given)
 
         fitted = ShiftedFrontier(self._simulator, self.plain, shift).fastest_within(top)
         return _best([fitted, *self.plans], bounds, given)

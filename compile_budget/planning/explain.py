@@ -36,7 +36,8 @@ def timeline(plan: Plan, memory: Bytes) -> dict[str, Bytes]:
     kinds = np.array(copy_kinds(plan), str)
     rest, parts = memory.copy(), {}
     for kind in ("gradients", "saved", "recomputed"):
-        parts[kind] = np.minimum(held_bytes(plan.graph, plan.schedule, kinds == kind), rest)
+        held = held_bytes(plan.graph, plan.schedule, kinds == kind)
+        parts[kind] = (held - plan.handed * (kind == "gradients")).clip(0, rest)
         rest -= parts[kind]
     return parts | {"temporaries": rest}
 
@@ -45,6 +46,7 @@ def live_in(plan: Plan, slot: int) -> list[tuple[int, str]]:
     """The values in memory during a slot, with their kinds, largest first."""
     graph, schedule = plan.graph, plan.schedule
     is_kernel = graph.is_kernel[schedule.steps[schedule.slot_first_step[slot]]]
+    gone = {gradient.value for gradient, last in plan.leaves.items() if last < slot}
     live = [
         (value, kind)
         for value, kind, born, last in zip(
@@ -55,6 +57,7 @@ def live_in(plan: Plan, slot: int) -> list[tuple[int, str]]:
             strict=True,
         )
         if born <= slot <= last and (is_kernel or born < last) and graph.sizes[value]
+        if value not in gone
     ]
     return sorted(live, key=lambda pair: -graph.sizes[pair[0]])
 

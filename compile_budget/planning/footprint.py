@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from compile_budget.planning.frontier import Frontier
+from compile_budget.planning.graph import Freed
 from compile_budget.planning.schedule import Drops
 from compile_budget.planning.simulator import Bytes, Plan, Simulator, held_bytes
 
@@ -18,7 +19,14 @@ class Footprint(NamedTuple):
 
     kept: int  # from the end of the forward to the start of the backward
     forward: int
-    backward: int
+    backward: int  # of a call whose gradients all stay in memory
+    # The backward of a call whose gradients are freed as they are handed over. Bounds that were
+    # stored without it leave it open.
+    handing: int = 1 << 60
+
+    @property
+    def peak(self) -> int:
+        return max(self.kept, self.forward, min(self.backward, self.handing))
 
     def within(self, bounds: Footprint) -> bool:
         return all(used <= allowed for used, allowed in zip(self, bounds, strict=True))
@@ -46,14 +54,15 @@ def callers_bytes(plan: Plan, given: int) -> Bytes:
 
 def footprint_of(plan: Plan, given: int) -> Footprint:
     own, turn = plan.memory - callers_bytes(plan, given), plan.turn_slot
-    return Footprint(int(own[turn]), int(own[:turn].max(initial=0)), int(own[turn + 1 :].max()))
+    backward, handing = (int(each[turn + 1 :].max()) for each in (own + plan.spared, own))
+    return Footprint(int(own[turn]), int(own[:turn].max(initial=0)), backward, handing)
 
 
-def holding(plans: Sequence[Plan], held: Collection[int]) -> list[Plan]:
+def holding(plans: Sequence[Plan], held: Collection[int], freed: Freed = ()) -> list[Plan]:
     """One graph's plans, for a caller that holds only the outputs at these positions."""
     graph = plans[0].graph
     kept = (values for place, values in enumerate(graph.returned) if place in held)
-    simulator = Simulator(replace(graph, released=graph.outputs.difference(*kept)))
+    simulator = Simulator(replace(graph, released=graph.outputs.difference(*kept), freed=freed))
     return [simulator.run(plan.drops()) for plan in plans]
 
 

@@ -1,6 +1,6 @@
 """A training step as ops that read and write storages.
 
-Views are folded into the storage they look at. Parameters and inputs are left out: they
+Views are folded into the storage they look at. Parameters and inputs are no values: they
 are resident whatever the plan does.
 """
 
@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
+from typing import NamedTuple
 
 from compile_budget.planning.costs import Rates
 
@@ -55,6 +56,19 @@ class Op:
     slices: tuple[tuple[int, float], ...] = ()  # values of which only this share is read
 
 
+class Gradient(NamedTuple):
+    """A storage that the step returns."""
+
+    value: int
+    parameters: tuple[int, ...]  # whose gradient it holds, by position among the graph's inputs
+    ops: tuple[int, ...]  # that make or read it, or read one of those parameters
+
+
+# Parameters whose gradients take no memory once they are handed over, because they are added to
+# earlier ones or freed by a hook. Each comes with the bytes that its hand-over takes meanwhile.
+Freed = tuple[tuple[int, int], ...]
+
+
 @dataclass(frozen=True)
 class Graph:
     """`groups` is the step without recomputation, and a group's index is a *time*.
@@ -72,6 +86,18 @@ class Graph:
     reserve: int = 0  # bytes held outside the graph throughout
     returned: tuple[frozenset[int], ...] = ()  # the storages of each tensor that the caller gets
     released: frozenset[int] = frozenset()  # outputs that the caller drops before the backward
+    gradients: tuple[Gradient, ...] = ()
+    freed: Freed = ()
+
+    @cached_property
+    def leaving(self) -> dict[Gradient, int]:
+        """The gradients that are `freed`, with the bytes that the hand-over takes."""
+        scratch = dict(self.freed)
+        return {
+            gradient: max(scratch[parameter] for parameter in gradient.parameters)
+            for gradient in self.gradients
+            if scratch.keys() >= set(gradient.parameters)
+        }
 
     @cached_property
     def sizes(self) -> list[int]:

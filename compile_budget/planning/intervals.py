@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from compile_budget.planning.footprint import Footprint
 
 Integers = NDArray[np.int64]
-KEPT, FORWARD, BACKWARD = range(3)
+KEPT, FORWARD, BACKWARD, HANDING = range(4)
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,9 @@ class Event(Enum):
     COMPILED = auto()
     OPTIMIZER = auto()
     OPTIMIZED = auto()
+    UPDATED = auto()  # an optimizer's step ended inside a backward, so its temporaries count
+    PAUSED = auto()  # a stage of a backward handed its gradients over
+    RESUMED = auto()
     END = auto()
 
 
@@ -60,26 +63,56 @@ class _Running(NamedTuple):
     base: int  # the step's own bytes when it began
 
 
+class Pause(NamedTuple):
+    """What autograd and the hooks did with a stage's gradients, an optimizer's new state aside."""
+
+    freed: int
+    scratch: int
+
+
+def pauses_of(marks: Sequence[Mark], readings: Sequence[tuple[int, int]]) -> dict[int, Pause]:
+    """By the index of the mark with which each began."""
+    pauses = {}
+    start = first = most = state = before = 0
+    for index, (mark, (peak, level)) in enumerate(zip(marks, readings, strict=True)):
+        state += max(level - before, 0) * (mark.event is Event.UPDATED)
+        most, before = max(most, peak - state), level
+        if mark.event is Event.PAUSED:
+            start, first, most, state = index, level, level, 0
+        elif mark.event is Event.RESUMED:
+            pauses[start] = Pause(first + state - level, most - first)
+    return pauses
+
+
 def intervals_of(
-    marks: Sequence[Mark], readings: Sequence[tuple[int, int]], used: Sequence[Footprint]
+    marks: Sequence[Mark],
+    readings: Sequence[tuple[int, int]],
+    used: Sequence[Footprint],
+    backwards: Mapping[int, tuple[int, int]],
 ) -> Intervals:
-    """A reading is the peak since the mark before, and the level. `used` is by the graphs."""
+    """A reading is the peak since the mark before, and the level. `used` is by the graphs.
+
+    `backwards` has, by the index of a staged one's mark, the part of the footprint that it takes,
+    and the bytes that its hand-overs take beyond that.
+    """
     footprints = np.array(used, np.int64)
     waiting: dict[int, int] = {}  # call -> graph
     stack: list[_Running] = []
     bases: dict[bytes, int] = {}
     zero = level_before = 0  # `zero` is the level that the step's bytes are counted from
-    compiling, previous = False, None
+    compiling, is_paused, previous = False, False, None
 
     def uses_now() -> Integers:
         uses = np.zeros_like(footprints)
         uses[:, KEPT] = np.bincount(np.array([*waiting.values()], int), minlength=len(used))
         return uses
 
-    for (event, graph, call), (peak, level) in zip(marks, readings, strict=True):
-        if event is Event.OPTIMIZED and previous is Event.OPTIMIZER:
-            zero += max(level - level_before, 0)
-        elif not compiling:
+    for index, ((event, graph, call), (peak, level)) in enumerate(
+        zip(marks, readings, strict=True)
+    ):
+        is_a_step = event in (Event.OPTIMIZED, Event.UPDATED) and previous is Event.OPTIMIZER
+        zero += max(level - level_before, 0) * is_a_step
+        if not (compiling or is_paused or (is_a_step and event is Event.OPTIMIZED)):
             uses = uses_now()
             if stack:
                 uses[stack[-1].graph, stack[-1].part] += 1
@@ -98,9 +131,12 @@ def intervals_of(
             waiting.pop(call, None)
         elif event in (Event.FORWARD, Event.BACKWARD, Event.RETAINED_BACKWARD):
             own = level - zero - int((uses_now() * footprints).sum())
-            stack.append(_Running(graph, FORWARD if event is Event.FORWARD else BACKWARD, own))
+            part, extra = backwards.get(index, (FORWARD if event is Event.FORWARD else BACKWARD, 0))
+            stack.append(_Running(graph, part, own + extra))
             if event is Event.BACKWARD:
                 waiting.pop(call, None)  # Its backward's footprint includes what it kept.
+        if event in (Event.PAUSED, Event.RESUMED, Event.RETURNED):
+            is_paused = event is Event.PAUSED
         if event in (Event.COMPILE, Event.COMPILED):
             compiling = event is Event.COMPILE
         else:

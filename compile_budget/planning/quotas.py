@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from compile_budget.planning.footprint import Footprint
+from compile_budget.planning.graph import Freed
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -36,6 +37,7 @@ class Quota:
     given: int  # bytes of incoming gradients that the caller makes
     most_live: int  # how many of its calls wait for their backward at once
     held: tuple[int, ...]  # which of the returned tensors the caller holds until the backward
+    freed: Freed = ()  # by rank among the trained parameters, which dynamic sizes do not change
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
 
 from compile_budget.planning.fusion import FusedCost, fused_cost
 from compile_budget.planning.graph import Graph
+from compile_budget.planning.handovers import Ready, ready_slots
 from compile_budget.planning.schedule import Drops, Schedule, build_schedule
 
 Bytes = NDArray[np.int64]
@@ -22,10 +25,53 @@ class Plan:
     schedule: Schedule
     memory: Bytes  # for each slot, the most that is allocated while it runs
     seconds: float
+    # The slot after which each freed gradient is handed over. Solvers take the first possible.
+    leaves: Ready = field(default_factory=dict)
 
     @cached_property
     def peak(self) -> int:
         return int(self.memory.max())
+
+    @cached_property
+    def handed(self) -> Bytes:
+        """Per slot, the bytes of the gradients that have left."""
+        change = np.zeros(len(self.memory) + 1, np.int64)
+        for gradient, slot in self.leaves.items():
+            change[slot + 1] += self.graph.largest_sizes[gradient.value]
+        return change[:-1].cumsum()
+
+    @property
+    def spared(self) -> Bytes:
+        """Per slot, what the hand-overs take off a backward that holds every gradient."""
+        scratch = np.zeros(len(self.memory), np.int64)
+        for gradient, slot in self.leaves.items():
+            scratch[slot] = max(scratch[slot], self.graph.leaving[gradient])
+        return self.handed - scratch
+
+    def handing_over(self, leaves: Ready) -> Plan:
+        if not (leaves or self.leaves):
+            return self
+        plan = replace(self, leaves=leaves)
+        return replace(plan, memory=self.memory + self.spared - plan.spared)
+
+    def stage_ends(self, stages: Sequence[Collection[int]]) -> list[int]:
+        """The slots after which these parameters' gradients can leave, in this order."""
+        ready = ready_slots(self.graph, self.schedule, self.graph.gradients if stages else ())
+        slots = {parameter: slot for each, slot in ready.items() for parameter in each.parameters}
+        ends = (max(slots.get(parameter, 0) for parameter in stage) for stage in stages)
+        return [*accumulate(ends, max, initial=self.turn_slot + 1)][1:]
+
+    def in_stages(self, stages: Sequence[Collection[int]]) -> Plan:
+        """If these parameters' gradients leave together, and the rest at the end."""
+        slots = {
+            x: end
+            for end, stage in zip(self.stage_ends(stages), stages, strict=False)
+            for x in stage
+        }
+        end = len(self.memory) - 1
+        return self.handing_over(
+            {each: max(slots.get(x, end) for x in each.parameters) for each in self.leaves}
+        )
 
     @cached_property
     def turn_slot(self) -> int:
@@ -134,4 +180,5 @@ class Simulator:
             extra.append(cost.extra_bytes)
             seconds += cost.seconds
         memory = held_bytes(graph, schedule) + np.array(extra, np.int64) + graph.reserve
-        return Plan(graph, schedule, memory, seconds)
+        ready = ready_slots(graph, schedule, [*graph.leaving])
+        return Plan(graph, schedule, memory, seconds).handing_over(ready)

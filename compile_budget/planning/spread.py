@@ -11,7 +11,7 @@ from scipy.linalg import block_diag
 from scipy.optimize import Bounds, LinearConstraint, milp
 
 from compile_budget.planning.footprint import Footprint
-from compile_budget.planning.intervals import BACKWARD, FORWARD, KEPT, Integers, Intervals
+from compile_budget.planning.intervals import BACKWARD, FORWARD, HANDING, KEPT, Integers, Intervals
 
 # Nodes, not seconds, so that the answer is the same on every machine.
 _SEARCH = {"node_limit": 2000}
@@ -108,7 +108,7 @@ def _widened(intervals: Intervals, chosen: Integers, wished: Integers, limit: in
         bounds[:] += (direction * times * (1 - 1e-12)).astype(np.int64)
 
     grow((wished - chosen).clip(min=0), most=1)
-    for part in (KEPT, FORWARD, BACKWARD):
+    for part in (KEPT, FORWARD, HANDING, BACKWARD):
         for graph in range(len(bounds)):
             direction = np.zeros_like(bounds)
             direction[graph, part] = 1

@@ -27,10 +27,11 @@ class Call(NamedTuple):
     sizes: tuple[int, ...]  # the dynamic ones
     shapes: Sequence[tuple[int, ...]]
     accumulates: bool  # into gradients that the limit counts
+    has_hooks: bool  # which may free gradients
 
     @property
     def kind(self) -> Hashable:
-        return self.sizes, self.accumulates
+        return self.sizes, self.accumulates, self.has_hooks
 
 
 def judge(window: Window, found: Measurement) -> None:

@@ -21,6 +21,7 @@ from compile_budget.ir.sizes import concrete
 from compile_budget.log import Row
 from compile_budget.partition.choice import Request
 from compile_budget.runtime.judging import Call, departs, judge, log_step
+from compile_budget.runtime.stages import chain_of
 from compile_budget.runtime.window import (
     IN_A_BACKWARD,
     ExactWindow,
@@ -99,6 +100,7 @@ class Monitor:
             tuple(sizes_given(args[position])[axis] for position, axis, _ in self._dynamic),
             [sizes_given(args[position]) for position in self._batch],
             is_planned and any(args[i].grad is not None for i in self._trained[:1]),
+            any(args[i]._post_accumulate_grad_hooks for i in self._trained[:1]),
         )
 
     def _before(self, args: Sequence[Any]) -> Window | None:
@@ -151,6 +153,8 @@ class Monitor:
         if window and window.is_exact:
             window.follow(node)
             node.budget_window = window
+            if chain := chain_of(node):
+                chain.watchers.append(lambda *_: window.mark(Span.INSIDE))
             if not self._is_wrapped:
                 wrap_backward(node, _marked_backward)
                 self._is_wrapped = True

@@ -16,13 +16,19 @@ import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from compile_budget.compat.autograd import backward_node, retains_the_graph, told_of_optimizers
+from compile_budget.compat.autograd import (
+    backward_node,
+    is_in_a_backward,
+    retains_the_graph,
+    told_of_optimizers,
+)
 from compile_budget.compat.dynamo import is_compiling
 from compile_budget.device import device_at
 from compile_budget.device.meter import Meter
 from compile_budget.errors import UsageError
 from compile_budget.planning.intervals import Event, Mark
 from compile_budget.runtime.profiled_graph import ProfiledGraph, merge_dynamic_forms
+from compile_budget.runtime.stages import Moment, chain_of
 
 _current: ContextVar[Profile | None] = ContextVar("compile_budget_profile", default=None)
 
@@ -47,10 +53,9 @@ class Profile:
             raise UsageError("plan_step is already running. Call it once, around the whole step.")
         torch._dynamo.reset()
         gc.collect()  # Garbage that is freed during the step would hide what the step allocates.
-        events = Event.OPTIMIZER, Event.OPTIMIZED
         token = _current.set(self)
         try:
-            with told_of_optimizers(lambda ends: self.mark(events[ends])), self._meter.running():
+            with told_of_optimizers(self._around_an_optimizer), self._meter.running():
                 self._is_running = True
                 result = step()
                 self.mark(Event.END)
@@ -64,11 +69,17 @@ class Profile:
         self.graphs, self.marks = merge_dynamic_forms(self.graphs, self.marks)
         return result
 
-    def mark(self, event: Event, graph: int = -1, call: int = -1) -> None:
+    def mark(self, event: Event, graph: int = -1, call: int = -1) -> int:
+        """Its index."""
         if self._is_running and self._meter.sees_this_thread():
             self.marks.append(Mark(event, graph, call))
             self._meter.mark()
             self._leftovers.mark()
+        return len(self.marks) - 1
+
+    def _around_an_optimizer(self, has_ended: bool) -> None:
+        end = Event.UPDATED if is_in_a_backward() else Event.OPTIMIZED
+        self.mark(end if has_ended else Event.OPTIMIZER)
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
@@ -107,7 +118,7 @@ def _follow(
     graph: ProfiledGraph,
     args: Sequence[Any],
     outputs: Sequence[Any],
-    mark: Callable[..., None],
+    mark: Callable[..., int],
 ) -> None:
     # Another plan may save any input, so they count as the step's own until the backward ends.
     inputs = [tensor.detach() for tensor in args if isinstance(tensor, torch.Tensor)]
@@ -118,6 +129,7 @@ def _follow(
     }
     layouts = {_layout(tensor) for tensor in outputs if isinstance(tensor, torch.Tensor)}
     release = weakref.finalize(node, mark, Event.RELEASED)
+    stages, chain = graph.hand_overs, chain_of(node)
 
     def before(gradients: Sequence[Any]) -> None:
         # Any other gradient is filled in or copied inside the backward.
@@ -125,9 +137,22 @@ def _follow(
         graph.given.append(sum(g.numel() * g.element_size() for g in usable.values()))
         graph.alive.append({place for place, storage in storages.items() if not storage.expired()})
         is_retained = retains_the_graph()
-        mark(Event.RETAINED_BACKWARD if is_retained else Event.BACKWARD)
+        stages.begin(mark(Event.RETAINED_BACKWARD if is_retained else Event.BACKWARD))
+
+    def between(moment: Moment, gradients: dict[int, torch.Tensor]) -> None:
+        if moment is Moment.PAUSED:
+            stages.pause(mark(Event.PAUSED), gradients)
+        elif moment is Moment.RESUMED:
+            stages.resume()
+            mark(Event.RESUMED)
+        else:
+            end()
 
     def after(*_: Any) -> None:
+        if not (chain and chain.is_running):
+            end()
+
+    def end() -> None:
         mark(Event.RETURNED)
         if not retains_the_graph():
             inputs.clear()
@@ -135,6 +160,8 @@ def _follow(
 
     node.register_prehook(before)
     node.register_hook(after)
+    if chain:
+        chain.watchers.append(between)
 
 
 def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:

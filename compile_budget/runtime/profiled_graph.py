@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -14,8 +14,9 @@ from compile_budget.config.options import Options
 from compile_budget.ir.sizes import planned_sizes
 from compile_budget.partition.choice import Choice
 from compile_budget.partition.planner import Planner
-from compile_budget.planning.intervals import Mark
+from compile_budget.planning.intervals import Mark, Pause
 from compile_budget.planning.quotas import Shapes
+from compile_budget.runtime.fates import Fates, HandOvers
 
 
 class ProfiledGraph:
@@ -30,6 +31,7 @@ class ProfiledGraph:
         self.given: list[int] = []
         # For each backward, which of the returned tensors were still in memory.
         self.alive: list[set[int]] = []
+        self.hand_overs = HandOvers([*capture.parameters])
 
     @property
     def device(self) -> torch.device:
@@ -43,6 +45,10 @@ class ProfiledGraph:
     def held(self) -> tuple[int, ...]:
         return tuple(sorted(set.intersection(*self.alive))) if self.alive else ()
 
+    def fates(self, pauses: Mapping[int, Pause]) -> Fates:
+        graph = self.choice.plan.graph
+        return self.hand_overs.fates(pauses, foreseen=graph.ops[graph.groups[-1][0]].workspace)
+
     def count_call(self, args: Sequence[Any]) -> None:
         self.calls += 1
         self._grow_to(tuple(sizes_given(args[position]) for position in self.sizes))
@@ -51,6 +57,7 @@ class ProfiledGraph:
         self.calls += other.calls
         self.given += other.given
         self.alive += other.alive
+        self.hand_overs.backwards |= other.hand_overs.backwards
         self.owners = [*self.owners, *other.owners]
         self._grow_to(other.largest)
 

@@ -17,7 +17,7 @@ from compile_budget.errors import BudgetError, UsageError
 from compile_budget.ir.sizes import gradient_bytes
 from compile_budget.log import Row, append, new_id
 from compile_budget.planning.footprint import Footprint, footprint_of, holding, without_slack
-from compile_budget.planning.intervals import Event, Intervals, intervals_of, most_live
+from compile_budget.planning.intervals import Event, Intervals, intervals_of, most_live, pauses_of
 from compile_budget.planning.quotas import Quota, Signature, StepLimit
 from compile_budget.planning.simulator import Plan
 from compile_budget.planning.spread import Offer, spread
@@ -26,7 +26,7 @@ from compile_budget.runtime.profiled_graph import ProfiledGraph
 from compile_budget.state import state
 
 logger = logging.getLogger(__name__)
-_NOTHING = Footprint(0, 0, 0)
+_NOTHING = Footprint(0, 0, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -121,14 +121,23 @@ def _limit_in_options(graphs: Sequence[ProfiledGraph]) -> int:
 def spread_over(profile: Profile, limit: int, solver: str | None = None, margin: int = 0) -> Spread:
     """Each device gets the limit. `margin` is how far under it to plan."""
     graphs = profile.graphs
+    pauses = {device: pauses_of(profile.marks, each) for device, each in profile.readings.items()}
+    fates = [graph.fates(pauses[graph.device]) for graph in graphs]
+    callers = [
+        (graph.held, graph.choice.request.capture.by_position(each.freed))
+        for graph, each in zip(graphs, fates, strict=True)
+    ]
     candidates = [
-        graph.choice.candidates[solver or graph.options.solver].holding(graph.held)
-        for graph in graphs
+        graph.choice.candidates[solver or graph.options.solver].holding(*caller)
+        for graph, caller in zip(graphs, callers, strict=True)
     ]
     given = [min(graph.given, default=0) for graph in graphs]
     plans = [each.plain for each in candidates]
     bounds = [_NOTHING] * len(graphs)
-    ran = [without_slack(*holding([graph.choice.plan], graph.held)) for graph in graphs]
+    ran = [
+        without_slack(*holding([graph.choice.plan], *caller))
+        for graph, caller in zip(graphs, callers, strict=True)
+    ]
     peaks = []
     for device in dict.fromkeys(graph.device for graph in graphs):
         here = [index for index, graph in enumerate(graphs) if graph.device == device]
@@ -139,20 +148,27 @@ def spread_over(profile: Profile, limit: int, solver: str | None = None, margin:
                 for index, plan in enumerate(chosen)
             ]
 
-        used = footprints(ran)
-        intervals = intervals_of(profile.marks, profile.readings[device], used)
+        backwards = {mark: use for index in here for mark, use in fates[index].backwards.items()}
+        intervals = intervals_of(
+            profile.marks, profile.readings[device], footprints(ran), backwards
+        )
         offers = [[Offer(_NOTHING, 0.0)] for _ in graphs]
         for index in here:
             offers[index] = [
                 Offer(footprint_of(plan, given[index]), plan.seconds * graphs[index].calls)
                 for plan in candidates[index].plans
             ]
-        plain_peak = intervals.peak(footprints(plans))
+        plain_peak = intervals.peak(footprints([plan.in_stages(()) for plan in plans]))
         allotted = spread(intervals, offers, limit - margin)
         for index in here:
             bounds[index] = allotted[index]
             plans[index] = candidates[index].within(bounds[index], given[index])
-        taken = footprints(plans)
+        # A backward gets no more stages than its bound needs, and so may take all of that.
+        at_once = footprints([plan.in_stages(()) for plan in plans])
+        taken = [
+            least._replace(handing=max(least.handing, min(most.handing, bound.handing)))
+            for least, most, bound in zip(footprints(plans), at_once, allotted, strict=True)
+        ]
         peaks.append((intervals.peak(taken), plain_peak, device, intervals, taken))
 
     peak, plain_peak, device, intervals, taken = max(peaks, key=lambda figures: figures[0])
@@ -163,6 +179,7 @@ def spread_over(profile: Profile, limit: int, solver: str | None = None, margin:
             given[index],
             most_live(profile.marks, index),
             graph.held,
+            fates[index].freed,
         )
         for index, graph in enumerate(graphs)
     ]
@@ -199,6 +216,7 @@ def _one_for_each_signature(quotas: Sequence[Quota]) -> tuple[Quota, ...]:
             min(quota.given for quota in group),
             sum(quota.most_live for quota in group),
             tuple(place for place in group[0].held if all(place in quota.held for quota in group)),
+            tuple(pair for pair in group[0].freed if all(pair in quota.freed for quota in group)),
         )
         for signature, group in alike.items()
     )

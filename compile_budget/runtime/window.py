@@ -40,6 +40,7 @@ class Span(Enum):
     OUTSIDE = auto()
     INSIDE = auto()
     LEFT_OUT = auto()  # a compile, or an optimizer's step
+    UPDATE = auto()  # an optimizer's step inside a backward: its temporaries count, its state not
 
 
 class Measurement(NamedTuple):
@@ -165,7 +166,8 @@ class ExactWindow(Window):
 
     def _around_an_optimizer(self, has_ended: bool) -> None:
         if threading.current_thread() is self.thread or is_in_a_backward():
-            self.mark(Span.LEFT_OUT if has_ended else Span.OUTSIDE)
+            step = Span.UPDATE if is_in_a_backward() else Span.LEFT_OUT
+            self.mark(step if has_ended else Span.OUTSIDE)
 
     def _released(self) -> None:
         self._alive -= 1
@@ -177,6 +179,7 @@ class ExactWindow(Window):
 def _peak_of(spans: Sequence[Span], readings: Sequence[Reading]) -> Measurement:
     most = inside_then = ours = zero = before = 0
     for span, (peak, level) in zip(spans, readings, strict=True):
+        zero += max(level - before, 0) * (span is Span.UPDATE)
         if span is Span.LEFT_OUT:
             zero += level - before
         elif peak - zero > most:

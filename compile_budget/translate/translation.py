@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,10 +18,18 @@ from compile_budget.compat.patches import FREES_TANGENTS
 from compile_budget.device import main_device
 from compile_budget.device.layout import Layout
 from compile_budget.ir.hazards import Hazard, hazard_of, is_symbolic, is_view
-from compile_budget.ir.nodes import RULE_KEY, base_of, must_recompute, must_save, op_name
+from compile_budget.ir.nodes import (
+    RULE_KEY,
+    base_of,
+    input_position,
+    must_recompute,
+    must_save,
+    op_name,
+    storage_of,
+)
 from compile_budget.ir.sizes import Layouts, allocated_bytes, tensors_in
 from compile_budget.passes.masks import AS_BYTES_KEY
-from compile_budget.planning.graph import Kind, Op, Policy, Value
+from compile_budget.planning.graph import Gradient, Kind, Op, Policy, Value
 from compile_budget.planning.ordering import arrange
 from compile_budget.translate.describe import OpDescriber
 
@@ -73,7 +82,12 @@ class Translation:
         self._unsize_inlined_constants()
         graph = arrange(self._ops, self._values, forward, [turn, *backward, end], self.device.rates)
         handed_out = tuple(self.storages([node]) for _, node in sorted(self.returned.items()))
-        self.graph = replace(graph, reserve=self._callers_scalars(tangents), returned=handed_out)
+        self.graph = replace(
+            graph,
+            reserve=self._callers_scalars(tangents),
+            returned=handed_out,
+            gradients=self._gradients(gradients, made_by=set(backward), end=end),
+        )
 
     @property
     def returned(self) -> dict[int, fx.Node]:
@@ -234,6 +248,29 @@ class Translation:
         itemsize = max([4, *(layout.dtype.itemsize for layout in layouts)])
         scalar = self.device.rounded(itemsize)
         return scalar if any(not layout.shape for layout in layouts) else 2 * scalar
+
+    def _gradients(
+        self, results: Sequence[Any], made_by: set[int], end: int
+    ) -> tuple[Gradient, ...]:
+        users: dict[Any, list[int]] = defaultdict(list)  # by value, or by an input's storage
+        storages = {node: storage_of(node) for node in self.joint.info.inputs}
+        for index, (node, op) in enumerate(zip(self.op_nodes[:end], self._ops, strict=False)):
+            inputs = map(base_of, node.all_input_nodes if node else ())
+            for used in (*op.writes, *op.reads, *(storages[x] for x in inputs if x in storages)):
+                users[used].append(index)
+        sources: dict[int, list[fx.Node]] = defaultdict(list)
+        for source, result in zip(self.joint.info.inputs, results, strict=False):
+            for value in self._read_by([result]):
+                sources[value].append(source)
+        return tuple(
+            Gradient(
+                value,
+                tuple(position for x in takers if (position := input_position(x)) is not None),
+                (*users[value], *(index for x in takers for index in users[storages[x]])),
+            )
+            for value, takers in sources.items()
+            if users[value][0] in made_by and None not in map(input_position, takers)
+        )
 
     def _largest_restrided(self, gradients: Iterable[Any]) -> int:
         """Autograd copies a gradient that is not laid out like its parameter, or is shared."""

@@ -13,12 +13,15 @@ import numpy as np
 
 from compile_budget.codegen.compilers import Half
 from compile_budget.device.protocol import Change, Device
+from compile_budget.emit.outlets import Outlets
+from compile_budget.partition.choice import Choice
 from compile_budget.planning.footprint import Footprint
+from compile_budget.planning.handovers import peak_with
 from compile_budget.planning.simulator import Bytes, Plan
 from compile_budget.scratch.calls import Call
 from compile_budget.scratch.workspace import Basis, workspace_of
-from compile_budget.translate.translation import Translation
 from compile_budget.verify.dry_run import Event, dry_step
+from compile_budget.verify.staging import Backward, Stages
 
 
 class Count(NamedTuple):
@@ -28,7 +31,9 @@ class Count(NamedTuple):
     turn: int
     backward: int
     least_peak: int  # if the allocator hands out no more than it must
+    unstaged_peak: int  # if every gradient stays
     footprint: Footprint
+    stages: Stages | None
     unknown: frozenset[str]  # kernels whose scratch cannot be found out
     without_room: frozenset[str]  # and those that too little memory was free to try
 
@@ -43,11 +48,11 @@ class Count(NamedTuple):
 
 
 def count_of(
-    translation: Translation, plan: Plan, halves: Sequence[Half], allowance: int, given: int
+    choice: Choice, halves: Sequence[Half], outlets: Outlets | None, allowance: int
 ) -> Count:
-    """Trials may take `allowance`. The caller makes `given` bytes of the incoming gradients."""
-    device, graph = translation.device, plan.graph
-    step = dry_step(translation, graph.released, *halves)
+    """Trials may take `allowance`."""
+    device, graph, quota = choice.translation.device, choice.plan.graph, choice.request.quota
+    step = dry_step(choice.translation, graph, outlets, *halves)
     events, turn, back = step.events, step.turn, step.backward
     levels, least = _levels(events, device), _levels(events, device, has_slack=False)
 
@@ -60,14 +65,33 @@ def count_of(
         scratch = found[key].scratch
         most[index] += device.rounded(scratch.bytes) + device.slack(*scratch)
         least[index] += scratch.bytes
-    for series in (most, least):
-        series[-1] += graph.ops[graph.groups[-1][0]].workspace
+    for each in (most, least):
+        each[-1] += graph.ops[graph.groups[-1][0]].workspace
 
     incoming, held = (_levels(events, device, blocks) for blocks in (step.incoming, step.held))
-    own = most - held - (incoming - max(int(incoming[back]) - given, 0)).clip(min=0)
-    forward, backward = int(most[: turn + 1].max()), int(most[back:].max())
+    given = quota.given if quota else 0
+    callers = held + (incoming - max(int(incoming[back]) - given, 0)).clip(min=0)
+    whole = Backward(step, device, most, levels + graph.reserve)
+    own = whole._replace(peaks=most - callers, levels=whole.levels - callers)
+
+    freed, before = dict(graph.freed), int(most[: back + 1].max())
+    limit = choice.request.options.peak_memory
+    series, aim = (own, quota.bounds.handing) if quota else (whole, max(limit or 0, before))
+    ends = series.ends(freed, aim, is_exact=limit is not None)
+    stages = outlets and Stages(outlets, series.groups(ends), ())
+    if stages and not freed:
+        room = (
+            quota.bounds.backward if quota else limit or 0
+        ) - choice.request.capture.parameter_bytes
+        everything = dict.fromkeys(stages.outlets.readers, 0)
+        optional = series.ends(everything, room if quota else max(room, before), is_exact=False)
+        stages = stages._replace(optional=series.groups(optional))
+
+    forward, backward = int(most[: turn + 1].max()), peak_with(whole.segments(freed), ends)
     kept = int(levels[back] - held[back] - incoming[back])
-    footprint = Footprint(kept, forward, int(own[back:].max()))
+    handing = peak_with(own.segments(freed), ends)
+    footprint = Footprint(kept, forward, int(own.peaks[back:].max()), handing)
+    tight = Backward(step, device, least, _levels(events, device, has_slack=False), False)
     if any(half.is_replayed for half in halves):
         # A CUDA graph's pool is held for good, whatever lies in it.
         pool = device.pool_bytes(_changes(events[:turn]), _changes(events[turn:]))
@@ -81,7 +105,9 @@ def count_of(
         forward=forward,
         turn=int(most[turn : back + 1].max()),
         backward=backward,
-        least_peak=int(least.max()),
+        least_peak=max(int(least[: back + 1].max()), peak_with(tight.segments(freed), ends)),
+        unstaged_peak=max(int(most.max()), backward * (not freed)),
+        stages=stages,
         footprint=footprint,
         unknown=named(Basis.UNKNOWN),
         without_room=named(Basis.NO_ROOM),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +13,14 @@ from torch._inductor.output_code import CompiledFxGraph
 from torch._subclasses import FakeTensorMode
 
 from compile_budget.codegen.compilers import Half
+from compile_budget.codegen.pausing import pausing
 from compile_budget.compat.autograd import real_tensors
 from compile_budget.compat.patches import FREES_TANGENTS
 from compile_budget.device.layout import Layout
 from compile_budget.device.protocol import Change
+from compile_budget.emit.outlets import Outlets
 from compile_budget.ir.sizes import Layouts
+from compile_budget.planning.graph import Graph
 from compile_budget.scratch.calls import Call, with_operands
 from compile_budget.translate.translation import Translation
 from compile_budget.verify.ledger import Ledger, block_of
@@ -27,27 +30,39 @@ Boxed = Callable[[list[Any]], Sequence[Any]]  # it empties the list, so that inp
 _KERNEL_MAKERS = ("async_compile", "triton")
 
 
+class Pause(NamedTuple):
+    """A chance to hand gradients over. The events go on as if it were not taken."""
+
+    events: int  # how many came before
+    bytes: Mapping[int, int]  # by parameter, what dropping its gradient frees
+
+
 class DryStep(NamedTuple):
     events: Sequence[Event]
     turn: int  # how many events the forward has
     backward: int  # how many there are before the backward starts
     held: set[int]  # the blocks of the outputs that the caller holds
     incoming: set[int]  # and of the gradients that the backward starts from
+    pauses: Sequence[Pause]  # The last is the backward's end.
 
 
 def dry_step(
-    translation: Translation, released: frozenset[int], forward: Half, backward: Half
+    translation: Translation, graph: Graph, outlets: Outlets | None, forward: Half, backward: Half
 ) -> DryStep:
-    """The caller drops the outputs whose values are `released`, and holds the others."""
     ledger, layouts = Ledger(translation.device.place), Layouts()
     run_forward, run_backward = (_dry(half.compiled, ledger) for half in (forward, backward))
+    in_stages = outlets and pausing(
+        getattr(run_backward, "current_callable", run_backward),
+        backward.compiled.source_code,
+        outlets,
+    )
     with real_tensors(), FakeTensorMode(allow_non_fake_inputs=True), ledger:
         ledger.expect(forward.graph)
         outputs = run_forward(
             [with_operands(layouts[x], ledger.resident) for x in _inputs(forward)]
         )
         turn = len(ledger.events)
-        held = [outputs[place] for place in _held_places(translation, released)]
+        held = [outputs[place] for place in _held_places(translation, graph.released)]
         held_blocks, given = _blocks(held), _saved(outputs, backward, layouts)
         fresh = [node for node in _inputs(backward) if node not in given]
         given |= {node: with_operands(layouts[node], Layout.blank) for node in fresh}
@@ -57,8 +72,23 @@ def dry_step(
         del outputs
         start = len(ledger.events)
         ledger.expect(backward.graph)
-        held += run_backward(inputs)
-        return DryStep([*ledger.events], turn, start, held_blocks, incoming)
+        pauses = []
+        for gradients in in_stages(inputs) if in_stages else ():
+            pauses.append(_dropped(gradients, dict(graph.freed), ledger.events))
+        held += [] if in_stages else run_backward(inputs)
+        end = pauses[-1].events if pauses else len(ledger.events)
+        pauses = pauses or [Pause(end, {})]
+        return DryStep(ledger.events[:end], turn, start, held_blocks, incoming, pauses)
+
+
+def _dropped(gradients: dict[int, Any], freed: Container[int], events: list[Event]) -> Pause:
+    pause, sizes = len(events), {}
+    # Memory that several share counts for the one that is dropped last.
+    for parameter in sorted(gradients, key=lambda parameter: parameter not in freed):
+        del gradients[parameter]
+        sizes[parameter] = -sum(event.bytes for event in events[pause:] if type(event) is Change)
+        del events[pause:]
+    return Pause(pause, sizes)
 
 
 def _inputs(half: Half) -> list[fx.Node]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,11 +11,14 @@ import numpy as np
 import torch
 
 from compile_budget.codegen.compilers import Half
+from compile_budget.emit.outlets import Outlets
 from compile_budget.ir.sizes import has_guessed_sizes
 from compile_budget.partition.choice import Choice, Retry
 from compile_budget.planning.footprint import Footprint, footprint_of, incoming_bytes
+from compile_budget.planning.handovers import ready_slots
 from compile_budget.planning.simulator import Bytes
 from compile_budget.verify.count import Count, count_of
+from compile_budget.verify.staging import Stages
 
 logger = logging.getLogger(__name__)
 MOST_OWN_PLANS = 4
@@ -30,6 +34,9 @@ class Verdict:
 
     device: torch.device
     memory: Bytes  # for each slot; the simulator's if the code was not counted
+    unstaged_peak: int
+    stages: Stages | None
+    trusts_hooks: bool
     is_counted: bool
     fits: bool
     excess: int  # bytes over the graph's quota, or over `peak_memory`
@@ -54,12 +61,15 @@ class Verdict:
         return bool(self.kernels_without_room or self.why_uncounted)
 
 
-def verdict_on(choice: Choice, halves: Sequence[Half] = (), attempt: int = 0) -> Verdict:
+def verdict_on(
+    choice: Choice, halves: Sequence[Half] = (), outlets: Outlets | None = None, attempt: int = 0
+) -> Verdict:
     """Without `halves`, on the simulator's figures. `attempt` counts our own earlier plans."""
     plan, translation, quota = choice.plan, choice.translation, choice.request.quota
     limit, floor = choice.request.options.peak_memory, choice.plain_floor
-    count, why_uncounted = _counted(choice, halves)
-    memory = count.over(plan) if count else plan.memory
+    count, why_uncounted = _counted(choice, halves, outlets)
+    stages = count.stages if count else _every_stage(choice, outlets)
+    memory = count.over(plan.in_stages(stages.planned if stages else ())) if count else plan.memory
     peak = int(memory.max())
     over = np.array([max(peak - (limit or peak), 0)])
     if quota:
@@ -76,11 +86,14 @@ def verdict_on(choice: Choice, halves: Sequence[Half] = (), attempt: int = 0) ->
     elif limit is None or excess:  # Plain compile has the benefit of a doubt.
         rank = (1, count.least_peak if choice.is_plain and count else peak)
     may_plain_win = floor is not None and (
-        floor.within(quota.bounds) or excess > 0 if quota else max(floor) <= max(peak, limit or 0)
+        floor.within(quota.bounds) or excess > 0 if quota else floor.peak <= max(peak, limit or 0)
     )
     return Verdict(
         device=translation.device.place,
         memory=memory,
+        unstaged_peak=count.unstaged_peak if count else plan.handing_over({}).peak,
+        stages=stages,
+        trusts_hooks=choice.request.retry.trusts_hooks,
         is_counted=count is not None,
         fits=fits,
         excess=excess,
@@ -98,15 +111,29 @@ def verdict_on(choice: Choice, halves: Sequence[Half] = (), attempt: int = 0) ->
     )
 
 
-def _counted(choice: Choice, halves: Sequence[Half]) -> tuple[Count | None, str | None]:
+def _every_stage(choice: Choice, outlets: Outlets | None) -> Stages | None:
+    """For code that is not counted, a stage wherever the simulator has a gradient ready."""
+    plan = choice.plan
+    if outlets is None or not (choice.request.is_lean or plan.leaves):
+        return None
+    groups: dict[int, list[int]] = defaultdict(list)
+    for gradient, slot in ready_slots(plan.graph, plan.schedule, plan.graph.gradients).items():
+        if outlets.readers.keys() >= set(gradient.parameters):
+            groups[slot] += gradient.parameters
+    return Stages(outlets, tuple(tuple(groups[slot]) for slot in sorted(groups)), ())
+
+
+def _counted(
+    choice: Choice, halves: Sequence[Half], outlets: Outlets | None
+) -> tuple[Count | None, str | None]:
     request, plan, quota = choice.request, choice.plan, choice.request.quota
     if request.is_lean or not halves:
         return None, None
     # Without a limit, a trial may take what the step itself is about to.
     allowance = request.options.peak_memory or min(plan.peak, request.retry.peak or plan.peak)
-    allowance, given = (max(quota.bounds), quota.given) if quota else (allowance, 0)
+    allowance = quota.bounds.peak if quota else allowance
     try:
-        return count_of(choice.translation, plan, halves, allowance, given), None
+        return count_of(choice, halves, outlets, allowance), None
     except Exception as error:  # The code is right all the same. Only its peak is in doubt.
         logger.debug("Counting the compiled code failed.", exc_info=True)
         return None, f"{type(error).__name__}: {error}"

@@ -95,6 +95,18 @@ def explore_decisions(page):
     shows(page, re.compile(rf"nodes, [^,]*, in {re.escape(MARKUP)}\.0 and "))
 
 
+def see_the_hand_overs(page):
+    model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(3)))
+    for weight in model.parameters():
+        weight.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
+    budgeted(model, peak_memory=1, name="hooked")(torch.randn(2, 64)).sum().backward()
+    go_to(page, "Decisions")
+    choose(page, "Model", "hooked")
+    shows(page, "hands its gradients over in 3 stages")
+    timeline = page.get_by_test_id("stVegaLiteChart").first
+    expect(timeline.locator(".mark-symbol.role-mark path")).to_have_count(3)
+
+
 def overrule_and_fail(page):
     graph = last_graph()[["run_id", "graph_id", "created", "model", "solver"]].to_dict()
     expect(page.get_by_test_id("stMetricValue").last).to_have_text("fits")
@@ -180,6 +192,7 @@ def test_every_page_in_a_browser(capsys):
         compare_settings(page, capsys)
         diff_two_plans(page)
         solve_again(page)
+        see_the_hand_overs(page)
 
 
 def test_a_busy_port_is_a_plain_error():

@@ -88,13 +88,7 @@ def no_code_generation(monkeypatch):
         for node in module.graph.nodes:
             if node.target is ADD_PRODUCT:
                 node.target = torch.ops.aten.addmm_.default
-        module.recompile()
-
-        def run(args):
-            return module(*args)
-
-        run._boxed_call = True
-        return run
+        return compilers.interpreted(module, inputs)
 
     monkeypatch.setattr(compilers._Run, "_compile_half", staticmethod(run_as_is))
     with torch._functorch.config.patch(enable_autograd_cache=False):

@@ -14,7 +14,7 @@ def notes(loss, budget=0, **options):
     embedding, head = nn.Embedding(200, 8), nn.Linear(8, 200, bias=False)
     head.weight = embedding.weight
     budgeted(lambda x: loss(head(embedding(x).tanh())), budget, **options)(WORDS)
-    rows = table("rewrites").set_index("rewrite")
+    rows = table("rewrites").set_index("rewrite").drop("backward in stages")
     assert rows.index.tolist() == [rewrite.name for rewrite in REWRITES]
     assert ((rows["places"] == 0) == rows["reason"].notna()).all()
     return {name: row.places or row.reason for name, row in rows.iterrows()}

@@ -9,14 +9,14 @@ from compile_budget.planning.intervals import Event, Intervals, Mark, intervals_
 from compile_budget.planning.spread import Offer, spread
 
 SIZES = st.integers(0, 1000)
-OFFERS = st.builds(Offer, st.builds(Footprint, SIZES, SIZES, SIZES), st.integers(1, 50).map(float))
+OFFERS = st.builds(Offer, st.builds(Footprint, *[SIZES] * 4), st.integers(1, 50).map(float))
 
 
 @settings(max_examples=60)
 @given(st.lists(st.lists(OFFERS, min_size=1, max_size=4), min_size=1, max_size=3), st.data())
 def test_rooms_meet_the_limit_and_hold_the_fastest_choice(menus, data):
     rng = np.random.default_rng(data.draw(st.integers(0, 1000)))
-    intervals = Intervals(rng.integers(0, 500, 5), rng.integers(0, 3, (5, len(menus), 3)))
+    intervals = Intervals(rng.integers(0, 500, 5), rng.integers(0, 3, (5, len(menus), 4)))
     limit = data.draw(st.integers(0, 10_000))
     choices = [
         (
@@ -47,6 +47,8 @@ def test_what_an_earlier_step_left_makes_no_room():
         ]
         readings[0] = (0, -old_gradients)
         marks = [Mark(event, 0, 0) for event in levels]
-        return intervals_of(marks, readings, [Footprint(10, 30, 50)]).peak([Footprint(25, 40, 55)])
+        return intervals_of(marks, readings, [Footprint(10, 30, 50, 50)], {}).peak(
+            [Footprint(25, 40, 55, 55)]
+        )
 
     assert peak(0) == peak(40) == 25 + 60

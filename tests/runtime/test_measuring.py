@@ -262,12 +262,12 @@ def test_a_planned_step_counts_the_gradients_so_far(device, caplog):
     assert "A step was measured at 2.0" in warnings_in(caplog)[0]
 
 
-def test_an_optimizer_inside_the_backward_is_not_counted(device, caplog):
+def test_an_optimizer_inside_the_backward_counts_its_temporaries_but_not_its_state(device):
     model, x = nn.Linear(512, 512, bias=False).to(device), torch.ones(2, 512, device=device)
-    optimizer = torch.optim.Adam(model.parameters())
+    optimizer = torch.optim.Adam(model.parameters(), foreach=False)
     model.weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
-    train(model, budgeted(lambda x: model(x).sum(), peak_memory="2.1MiB"), x)
-    assert measured()["peak_bytes"].item() < 1.1 * MIB
+    train(model, budgeted(lambda x: model(x).sum(), peak_memory="3.1MiB"), x)
+    assert 3 * MIB <= measured()["peak_bytes"].item() < 3.1 * MIB
 
 
 def test_a_thread_that_ends_in_a_step_does_not_stop_the_measuring(model, x):

@@ -4,7 +4,9 @@ from support import ROOT, TORCHRUN, run, table
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("cases", [("ddp", "fsdp"), ("collectives", "ddp-inductor")], ids=" ".join)
+@pytest.mark.parametrize(
+    "cases", [("ddp", "fsdp", "stages"), ("collectives", "ddp-inductor")], ids=" ".join
+)
 def test_two_ranks(cases):
     result = run([*TORCHRUN, ROOT / "tests" / "ranks.py", *cases])
     assert result.returncode == 0, result.stderr

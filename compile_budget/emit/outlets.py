@@ -1,0 +1,99 @@
+"""Which of a backward's results go to which of the graph's inputs, and which may leave early."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch._functorch._aot_autograd.descriptors import GradAOTOutput, PlainAOTInput
+
+from compile_budget.capture.joint import Joint, Modules
+from compile_budget.ir.hazards import Hazard, hazard_of
+from compile_budget.ir.nodes import (
+    base_of,
+    destination,
+    input_position,
+    is_backward,
+    must_recompute,
+    storage_of,
+)
+from compile_budget.ir.sizes import device_of
+from compile_budget.passes.rules import OVERWRITTEN_KEY
+
+
+class Outlets(NamedTuple):
+    """Inputs are named by their positions among the Dynamo graph's."""
+
+    takers: Mapping[int, int]  # by position among the results, the input whose gradient it is
+    # For each parameter whose gradient may leave early, the backward's inputs that show its memory.
+    readers: Mapping[int, frozenset[str]]
+    unused: tuple[int, ...]  # trained parameters that get no gradient
+    results: int  # how many the backward has
+    anchor: int  # an input that can be swapped for an alias of it, which no caller would notice
+
+
+def obstacle_in(joint: Joint) -> str | None:
+    """Why this graph's backward must run in one piece."""
+    graph = joint.module.graph
+    values = [node.meta.get("val") for node in graph.nodes]
+    devices = {x.device for x in values if isinstance(x, torch.Tensor) and not x.is_cpu}
+    if len(devices) > 1 or any(
+        getattr(n.target, "namespace", "") == "streams" for n in graph.nodes
+    ):
+        return "the graph uses several devices or streams"
+    for node in graph.nodes:
+        if is_backward(node) and (destination(node) or hazard_of(node) is Hazard.EFFECT):
+            return f"the backward has a side effect, in {node.name}"
+        if hazard_of(node) is Hazard.RANDOM and must_recompute(node) and devices:
+            return f"a checkpoint replays {node.name} from a generator that all calls share"
+    if any(taker is None for _, taker in _gradients(joint)):
+        return "a tensor subclass, or an input that overlaps another, gets a gradient"
+    return None
+
+
+def _gradients(joint: Joint) -> list[tuple[int, int | None]]:
+    output: Any = joint.module.graph.output_node()
+    pairs = list(zip(output.args[0], output.meta["desc"], strict=True))
+    return [
+        (place, each.grad_of.idx if _is_plain_gradient(each) else None)
+        for place, (node, each) in enumerate(pairs[joint.forward_output_count :])
+        if node is not None
+    ]
+
+
+def _is_plain_gradient(description: Any) -> bool:
+    return isinstance(description, GradAOTOutput) and isinstance(description.grad_of, PlainAOTInput)
+
+
+def outlets_of(joint: Joint, modules: Modules, parameters: Collection[int]) -> Outlets | None:
+    """None if no gradient could leave before the end."""
+    forward, backward = (module.graph for module in modules)
+    takers = {place: taker for place, taker in _gradients(joint) if taker is not None}
+    sources = {input_position(node): node for node in joint.info.inputs}
+    made = {node.name: base_of(node) for node in forward.nodes}
+    saved: dict[Any, set[str]] = {}
+    for node in backward.find_nodes(op="placeholder"):
+        if node.name in made and made[node.name].op == "placeholder":
+            saved.setdefault(storage_of(made[node.name]), set()).add(node.name)
+
+    results: Any = backward.output_node().args[0]
+    readers = {
+        taker: frozenset(saved.get(storage_of(sources[taker]), ()))
+        for place, taker in takers.items()
+        if taker in parameters and base_of(results[place]).op == "call_function"
+    }
+    outputs: Any = joint.module.graph.output_node().args[0]
+    shown = {base_of(x) for x in outputs[: joint.forward_output_count] if isinstance(x, fx.Node)}
+    hidden = (
+        taker
+        for taker in readers
+        if sources[taker] not in shown and OVERWRITTEN_KEY not in sources[taker].meta
+    )
+    main = device_of(node.meta.get("val") for node in joint.info.inputs).place
+    anchor = next((x for x in hidden if sources[x].meta["val"].device == main), None)
+    if anchor is None or len(takers) < 2:
+        return None
+    unused = tuple(sorted(set(parameters) - set(takers.values())))
+    return Outlets(takers, readers, unused, len(results), anchor)

@@ -1,0 +1,188 @@
+"""Run a compiled backward in stages, with an autograd node for each.
+
+The graph's own node only sets its backward up. An alias of one parameter leads from there to a
+chain of nodes, and each of those has edges to the inputs whose gradients it returns. The engine
+accumulates a gradient, and runs its hooks, before any node that is older than the one it came from.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from enum import Enum, auto
+from typing import Any
+
+import torch
+
+from compile_budget.codegen.pausing import Pausing, pausing
+from compile_budget.compat.autograd import (
+    backward_node,
+    is_autograd_compiled,
+    will_run,
+    with_entry_point,
+    wrap_backward,
+)
+from compile_budget.compat.dynamo import is_compiling
+from compile_budget.partition.choice import Request
+from compile_budget.verify.staging import Stages
+
+
+class Moment(Enum):
+    PAUSED = auto()  # with the gradients that are about to be handed over
+    RESUMED = auto()
+    ENDED = auto()
+
+
+Watcher = Callable[[Moment, dict[int, torch.Tensor]], None]
+
+
+def chain_of(node: Any) -> Chain | None:
+    return getattr(node, "budget_chain", None)
+
+
+def in_stages(compiled: Callable[..., Any], stages: Stages, request: Request) -> Callable[..., Any]:
+    outlets, names, is_wrapped = stages.outlets, request.capture.parameters, False
+    early = stages.planned or stages.optional
+    # An unused parameter may get a gradient elsewhere, and its hook must wait for our last read.
+    rest = sorted({*outlets.takers.values(), *outlets.unused}.difference(*early))
+    # A stage with nothing to do lets a profile see what became of the last gradients.
+    groups = [*early, *([rest] if rest else []), *[()] * request.is_lean]
+    follows_hooks = request.options.peak_memory is None
+    generator: Pausing | None = None
+
+    def set_up(backward: Any, node: Any, inputs: list[Any]) -> Any:
+        nonlocal generator
+        if not ((chain := chain_of(node)) and chain.is_wanted):
+            return backward(node, inputs)
+        if generator is None:
+            generator = with_entry_point(node, functools.partial(pausing, outlets=outlets))
+        node.maybe_clear_saved_tensors()
+        chain.start(generator(inputs))
+        return [None] * outlets.results
+
+    def is_worth_it(args: Sequence[Any]) -> bool:
+        first = args[early[0][0]]
+        has_hooks = follows_hooks and first._post_accumulate_grad_hooks
+        return bool(stages.planned or has_hooks or (first.is_leaf and first.grad is not None))
+
+    @functools.wraps(compiled)
+    def run(*args: Any) -> Any:
+        nonlocal is_wrapped
+        if is_compiling():
+            return compiled(*args)
+        chain, given = None, list(args)
+        if is_worth_it(args) and torch.is_grad_enabled() and not is_autograd_compiled():
+            chain = Chain(groups, names, outlets.unused)
+            given[outlets.anchor] = chain.linked(args, outlets.anchor)
+        outputs = compiled(*given)
+        if (chain or not is_wrapped) and (node := backward_node(outputs, given)) is not None:
+            if not is_wrapped:  # At once, so that every other wrapper lies around this one.
+                wrap_backward(node, set_up)
+                is_wrapped = True
+            if chain:
+                node.budget_chain = chain
+                node.register_prehook(chain.prepare)
+        return outputs
+
+    return run
+
+
+class Chain:
+    """The stages of one call. The nodes hold it, so it holds them only weakly."""
+
+    def __init__(
+        self, groups: Sequence[Sequence[int]], names: Mapping[int, str], unused: Container[int]
+    ) -> None:
+        self._groups, self._names, self._unused = groups, names, unused
+        self._kinds: dict[int, tuple[torch.Size, torch.dtype, torch.device]] = {}
+        self._nodes: list[weakref.ref[Any]] = []
+        self._parameters: dict[int, torch.Tensor] = {}
+        self._versions: dict[int, int] = {}
+        self._backward: Iterator[dict[int, Any]] | None = None
+        self._made: dict[int, Any] = {}
+        self.is_wanted = False
+        self.watchers: list[Watcher] = []
+
+    @property
+    def is_running(self) -> bool:
+        return self._backward is not None
+
+    def linked(self, args: Sequence[Any], anchor: int) -> torch.Tensor:
+        """The alias of the anchor, through which the graph's node leads to the first stage."""
+        token = args[anchor].detach().new_empty(0)
+        later = None if self._groups[-1] else token.detach().requires_grad_()
+        for number, group in reversed([*enumerate(self._groups)]):
+            inputs = [args[position] for position in group]
+            self._kinds |= {
+                i: (x.shape, x.dtype, x.device) for i, x in zip(group, inputs, strict=True)
+            }
+            later = _Stage.apply(self, number, token if number else args[anchor], later, *inputs)
+            self._nodes.append(weakref.ref(later.grad_fn))
+        self._nodes.reverse()
+        self._parameters = {position: args[position] for position in self._names}
+        assert later is not None
+        return later
+
+    @torch.compiler.disable
+    def prepare(self, _: Any) -> None:
+        """Under `create_graph`, the graph's own node must return gradients that lead back to it."""
+        self._backward, self._made = None, {}
+        is_possible = not (torch.is_grad_enabled() or is_autograd_compiled())
+        self.is_wanted = is_possible and will_run(self._nodes[0]())
+
+    def start(self, backward: Iterator[dict[int, Any]]) -> None:
+        self._backward = backward
+        self._versions = {position: each._version for position, each in self._parameters.items()}
+
+    def stage(self, number: int) -> Sequence[Any]:
+        group = self._groups[number]
+        if self._backward is None:
+            return [self._nothing(position) for position in group]
+        if number:
+            self._tell(Moment.RESUMED, {})
+        for position in self._versions.keys() & group:
+            if self._parameters[position]._version != self._versions[position]:
+                raise RuntimeError(
+                    f"{self._names[position]} has been modified by an inplace operation during the "
+                    "backward, before its gradient was complete. Let each hook update only "
+                    "parameters whose gradients have arrived."
+                )
+        # What is not asked for runs all the same: other ranks may wait for its collectives.
+        is_last = number + 1 == len(self._groups) or not will_run(self._nodes[number + 1]())
+        waits_for = set(group) - self._made.keys()
+        with torch._C._DisableAutocast():
+            while (waits_for or is_last) and (made := next(self._backward, None)) is not None:
+                waits_for -= made.keys()
+                self._made |= {x: y for x, y in made.items() if not is_last or x in group}
+                made.clear()
+        gradients = {position: self._made.pop(position, None) for position in group}
+        if is_last:
+            self._backward, self._made = None, {}
+        self._tell(Moment.ENDED if is_last else Moment.PAUSED, gradients)
+        return [*gradients.values()]
+
+    def _nothing(self, position: int) -> torch.Tensor | None:
+        """Compiled autograd cannot add None to the gradient that the graph's own node returned."""
+        if not is_autograd_compiled() or position in self._unused:
+            return None
+        shape, dtype, device = self._kinds[position]
+        return torch.zeros((), dtype=dtype, device=device).expand(shape)
+
+    def _tell(self, moment: Moment, gradients: dict[int, Any]) -> None:
+        for watcher in self.watchers:
+            watcher(moment, gradients)
+
+
+class _Stage(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, chain: Chain, number: int, carried: torch.Tensor, *_: Any) -> Any:
+        ctx.chain, ctx.number = chain, number
+        ctx.set_materialize_grads(False)
+        return carried.detach()
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(ctx: Any, carried: Any) -> Any:
+        """`carried` is the anchor's gradient, if the graph's own node ran the whole backward."""
+        return None, None, carried, None, *ctx.chain.stage(ctx.number)
