@@ -16,6 +16,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from compile_budget.ir.hazards import is_view
 
 RULE_KEY = "compile_budget_rule"
+STAYS_KEY = "compile_budget_stays"  # on a node of the backward that is not to run sooner
 _RECOMPUTE = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 _SAVE = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
 _INHERITED = ("nn_module_stack", "stack_trace", "custom", "partitioner_tag")

@@ -16,7 +16,7 @@ from compile_budget.config.options import LARGEST_LIMIT, PEAK, Options
 from compile_budget.partition.choice import Choice, Request, Retry
 from compile_budget.partition.knapsack_cut import Instance
 from compile_budget.partition.variant import Variant
-from compile_budget.passes import LOSS_IN_CHUNKS, REWRITES, Notes, rewritten
+from compile_budget.passes import REWRITES, TIED_HEAD_LAST, Notes, rewritten
 from compile_budget.passes.interface import Context, Phase
 from compile_budget.planning.candidates import (
     Candidates,
@@ -62,7 +62,6 @@ class Planner:
         planner = copy.copy(self)
         planner.traced, planner._freed = self.traced.freeing(freed), freed
         planner._variants = [planner.traced, *(x.freeing(freed) for x in self._variants[1:])]
-        planner._declined = self._declined
         vars(planner).pop("as_given", None)
         return planner
 
@@ -74,28 +73,39 @@ class Planner:
 
     @functools.cached_property
     def _variants(self) -> list[Variant]:
-        """What the peak solver weighs: the graph as traced, and with its loss in chunks."""
+        """What the peak solver weighs: the graph as traced, and ways to do its loss in chunks."""
         traced, translation = self.traced, self.traced.translation
         joint = translation.joint
         # The lowest plan holds at least what the step ends with, however much plain compile saves.
         least_bytes = min(int(traced.plain.peak * _LEAST_LOGITS), int(traced.plain.memory[-1]) // 2)
         context = Context(translation.fuses, joint, translation.returns_a_loss, least_bytes)
-        try:
-            graph, notes = rewritten(Phase.VARIANT, joint.module.graph, context)
-            if graph is not joint.module.graph:
+        variants, applied = [traced], traced.rewrites
+        for phase in (Phase.VARIANT, Phase.FURTHER_VARIANT):
+            names = [each.name for each in REWRITES if each.phase is phase]
+            try:
+                graph, notes = rewritten(phase, joint.module.graph, context)
+                if graph is joint.module.graph:
+                    self._declined |= notes
+                    break
                 prepared = joint.prepared_like(fx.GraphModule(joint.module, graph))
-                return [traced, Variant(prepared, self._options, traced.rewrites | notes)]
-        except Exception as error:  # The traced graph can still be held to the budget.
-            notes = {LOSS_IN_CHUNKS: f"chunking it failed. {type(error).__name__}: {error}"}
-            self._warnings.append(f"The loss is left whole, as {notes[LOSS_IN_CHUNKS]}")
-        self._declined = notes
-        return [traced]
+                variants.append(Variant(prepared, self._options, applied := applied | notes))
+            except Exception as error:  # The others can still be held to the budget.
+                reason = f"chunking it failed. {type(error).__name__}: {error}"
+                self._declined |= dict.fromkeys(names, reason)
+                what = "The loss is left whole" if len(variants) == 1 else "A tied head stays first"
+                self._warnings.append(f"{what}, as {reason}")
+                break
+        if len(variants) == 1:
+            self._declined[TIED_HEAD_LAST] = "the loss is not in chunks"
+        return variants
 
     def own(self, request: Request) -> Choice:
         """The solver's plan."""
         traced = self.traced
         (plan, *others), instance = self._own_plans(request)
-        variant = traced if plan.graph.ops is traced.plain.graph.ops else self._variants[-1]
+        variant = traced
+        if plan.graph.ops is not traced.plain.graph.ops:
+            (variant,) = (each for each in self._variants if each.plain.graph.ops is plan.graph.ops)
         has_rival = request.options.solver == PEAK and not request.is_lean
         has_rival &= not (request.limits_what_is_kept and request.capture.is_block)
         is_weighed = request.options.solver == PEAK

@@ -14,6 +14,7 @@ from compile_budget.capture.joint import Joint
 class Phase(Enum):
     TRACED = auto()  # edits the graph as it was traced
     VARIANT = auto()  # makes a copy, which is planned beside the graph
+    FURTHER_VARIANT = auto()  # another copy, if there was a first
     PREPARED = auto()  # marks nodes of each graph that is about to be planned
 
 

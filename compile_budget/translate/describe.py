@@ -15,7 +15,7 @@ from compile_budget.device.layout import Layout
 from compile_budget.device.protocol import Device
 from compile_budget.ir.hazards import TRITON_KERNEL, Hazard, hazard_of
 from compile_budget.ir.kinds import SCATTERS
-from compile_budget.ir.nodes import base_of, must_recompute, op_name
+from compile_budget.ir.nodes import STAYS_KEY, base_of, must_recompute, op_name
 from compile_budget.ir.ops import owns_its_total
 from compile_budget.ir.sizes import Layouts, allocated_bytes, tensors_in
 from compile_budget.planning.graph import Kind, Op
@@ -108,7 +108,7 @@ class OpDescriber:
             cost.flops,
             workspace,
             staging,
-            pure=hazard is None,
+            pure=hazard is None and STAYS_KEY not in node.meta,
             heavy=cost.heavy,
             resident_reads=len(resident),
             aligned=tuple(aligned),

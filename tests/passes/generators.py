@@ -230,3 +230,13 @@ class Head(Case):
         if self.form == "used twice":
             total = total + _entropy(self.head(self.after(hidden)), labels)
         return total
+
+
+class TiedHead(Head):
+    """It has few rows and a deep body, so its gradient is worth making last."""
+
+    PARTS = (*Head.PARTS[:2], ["tied"], [(1, 17), (2, 11), (3, 8)])
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.before = nn.Sequential(nn.Linear(SIDE, 3 * SIDE), nn.GELU(), nn.Linear(3 * SIDE, SIDE))

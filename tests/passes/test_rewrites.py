@@ -1,16 +1,18 @@
 """Generated cases and near misses for the rewrites, under real Inductor."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from passes import generators
-from passes.generators import SIDE, Cases, Dropout, Head, Lookup, Mask, Scatter
+from passes.generators import SIDE, Cases, Dropout, Head, Lookup, Mask, Scatter, TiedHead
 from support import THOROUGH, assert_matches_eager, budgeted, last_graph, results, table
 from torch import nn
 from torch._inductor.fx_passes import pad_mm
 
+from compile_budget.partition.planner import Planner
 from compile_budget.passes.chunking import rewrite
 from compile_budget.passes.chunking.padding import unpad
 
@@ -55,6 +57,17 @@ def test_generated_lookups_under_inductor(seed):
 def test_generated_heads_under_inductor(seed):
     chunks = places_in(Head, "loss in chunks", seed + 1, 1, budget=0)
     assert chunks > 1 or seed, "the one that always runs must not be a near miss"
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_generated_tied_heads_under_inductor(seed, monkeypatch):
+    monkeypatch.setattr(Planner, "_trusted", lambda planner, _: planner._variants[-1:])
+    own = Planner.own
+    monkeypatch.setattr(
+        Planner, "own", lambda *args: replace(own(*args), plain_floor=None, runner_up=None)
+    )
+    places = places_in(TiedHead, "tied head last", seed + 1, 1, budget=0)
+    assert places or seed, "the one that always runs must not be a near miss"
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,8 +17,8 @@ from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.utils.checkpoint import CheckpointPolicy
 
 from compile_budget.ir.hazards import hazard_of
-from compile_budget.ir.nodes import RULE_KEY, call_like
-from compile_budget.ir.ops import ACCUMULATES_KEY
+from compile_budget.ir.nodes import RULE_KEY, STAYS_KEY, call_like, is_backward
+from compile_budget.ir.ops import ACCUMULATES_KEY, SCATTERS_INTO_KEY
 from compile_budget.passes.chunking.logits import (
     Logits,
     Role,
@@ -32,10 +33,47 @@ from compile_budget.passes.scatters import unmask_scatters
 
 aten = torch.ops.aten
 _TAGS = ("recompute", "ac_graph_id", RULE_KEY)
+_LEAST_CLASSES_PER_ROW = 4
 
 
 def chunk_the_loss(graph: fx.Graph, context: Context) -> tuple[fx.Graph, int]:
     """A rewritten copy, and its number of chunks."""
+    graph, logits = _unpadded_copy(graph, context)
+    _chunk(graph, logits, context, late={})
+    return graph, logits.chunks
+
+
+def finish_a_tied_head_last(graph: fx.Graph, context: Context) -> tuple[fx.Graph, int]:
+    """A tied head's gradient would wait through the whole backward for the embedding's.
+
+    In this copy the projection's input waits, and the chunks are made once more at the end.
+    """
+    graph, logits = _unpadded_copy(graph, context)
+    late = {
+        total: sum_
+        for total in logits.totals
+        if total.target is aten.mm.default and is_backward(total) and (sum_ := _later_sum(total))
+    }
+    if not late:
+        raise Declined("the head's gradient is added to no other")
+    if max(shape_of(next(iter(late))) or ()) < _LEAST_CLASSES_PER_ROW * logits.rows.count:
+        raise Declined("the head's gradient is little larger than its input")
+    _chunk(graph, logits, context, late)
+    return graph, len(late)
+
+
+def _later_sum(node: fx.Node) -> fx.Node | None:
+    """Past views and casts."""
+    while len(node.users) == 1:
+        (node,) = node.users
+        if len(node.all_input_nodes) > 1:
+            return (
+                node if node.target is aten.add.Tensor or SCATTERS_INTO_KEY in node.meta else None
+            )
+    return None
+
+
+def _unpadded_copy(graph: fx.Graph, context: Context) -> tuple[fx.Graph, Logits]:
     joint = context.joint
     assert joint is not None
     forward_names = {node.name for node in joint.forward_nodes(())}
@@ -45,7 +83,14 @@ def chunk_the_loss(graph: fx.Graph, context: Context) -> tuple[fx.Graph, int]:
     for product in padded_products(graph):
         if is_widening(product):
             unpad(product)
-    logits = logits_in(graph, forward_names, context.least_bytes)
+    return graph, logits_in(graph, forward_names, context.least_bytes)
+
+
+def _chunk(graph: fx.Graph, logits: Logits, context: Context, late: dict[fx.Node, fx.Node]) -> None:
+    """`late` has the totals that are made just before some node, and not with the others."""
+    joint = context.joint
+    assert joint is not None
+    forward_names = {node.name for node in joint.forward_nodes(())}
     forward = {node for node in graph.nodes if node.name in forward_names}
     incoming_names = {node.name for node in joint.info.tangents_closure}
     for is_forward in (True, False):
@@ -59,10 +104,17 @@ def chunk_the_loss(graph: fx.Graph, context: Context) -> tuple[fx.Graph, int]:
             raise Declined(f"{node.name} lies inside the loss, and must not be moved")
         whole = _ancestors(graph.output_node(), logits.wide) if is_forward else set()
         remade = set() if is_forward else {n for n in logits.wide if n.name not in incoming_names}
-        _rewrite(logits, ends, (logits.wide - whole) | _following(ends, logits), remade)
+        split = (logits.wide - whole) | _following(ends, logits)
+        for total in (end for end in ends if end in late):
+            # With equal bounds, PyTorch would merge these chunks with the others.
+            again = replace(logits, chunks=logits.chunks + 1)
+            _rewrite(again, [total], split, remade, before=late[total])
+            for node in set(graph.nodes).difference(nodes):
+                node.meta[STAYS_KEY] = True
+        if ends := [end for end in ends if end not in late]:
+            _rewrite(logits, ends, split, remade, before=ends[-1].next)
         stable_topological_sort(graph)
     unmask_scatters(graph)
-    return graph, logits.chunks
 
 
 def _ancestors(start: fx.Node, among: frozenset[fx.Node]) -> set[fx.Node]:
@@ -87,11 +139,15 @@ def _following(ends: Sequence[fx.Node], logits: Logits) -> set[fx.Node]:
 
 
 def _rewrite(
-    logits: Logits, ends: Sequence[fx.Node], split: frozenset[fx.Node], remade: set[fx.Node]
+    logits: Logits,
+    ends: Sequence[fx.Node],
+    split: frozenset[fx.Node],
+    remade: set[fx.Node],
+    before: fx.Node,
 ) -> None:
     graph, count, chunks = ends[0].graph, logits.rows.count, logits.chunks
     parts: dict[fx.Node, list[fx.Node]] = {end: [] for end in ends}
-    with graph.inserting_before(ends[-1].next):
+    with graph.inserting_before(before):
         for index in range(chunks):
             bounds = count * index // chunks, count * (index + 1) // chunks
             chunk = _Chunk(logits, split, remade, *bounds)
