@@ -16,12 +16,13 @@ PARTS = (
     "logits",
     "losses",
     "monitoring",
+    "stages",
     "compiling",
     "planning",
     "knapsack",
     "dashboard",
 )
-CUDA_PARTS = ("breadth", "real_size", "databases")
+CUDA_PARTS = ("breadth", "real_size", "whole_steps", "databases")
 
 
 def positive(text: str) -> int:
