@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 from support import ROOT, TORCHRUN, run, table
-from test_steps import Broken
+from runtime.test_steps import Broken
 
 import compile_budget
 
