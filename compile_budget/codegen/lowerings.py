@@ -18,7 +18,8 @@ from torch._inductor.choices import InductorChoices
 from torch._inductor.virtualized import V
 
 from compile_budget.compat.patches import MAY_CHANGE_LAYOUTS
-from compile_budget.ir.ops import ADD_PRODUCT, ADD_PRODUCT_IN_PLACE, FENCE
+from compile_budget.ir.ops import FENCE
+from compile_budget.ir.tiles import TILES, bodies
 
 # A reused buffer stays allocated between its two lives.
 FENCED_SETTINGS = {
@@ -102,12 +103,15 @@ def _fix_layout(box: Any, node: fx.Node, may_follow_convolutions: bool = True) -
         buffer.freeze_layout_with_stride_order(ir.get_stride_order(strides))
 
 
-def _lower_add_product(total: Any, left: Any, right: Any) -> Any:
-    """The graph stays free of mutation until here, after the passes that assume so."""
-    total.realize()
-    _add_in_place(total, left, right)
-    return total
+def _lower_tiles(digest: str, most_rows: int, operands: list[Any], scalars: list[Any]) -> Any:
+    """A body's code is for exactly these strides."""
+    laid_out = []
+    for box, (layout, has_rows) in zip(operands, bodies[digest].operands, strict=True):
+        strides = (*[layout.elements] * has_rows, *layout.strides)
+        laid_out.append(ir.ExternKernel.require_exact_strides(box, strides))
+    return _call_tiles(digest, most_rows, laid_out, scalars)
 
 
-_add_in_place = lowering.fallback_handler(ADD_PRODUCT_IN_PLACE)
-lowering.lowerings[FENCE], lowering.lowerings[ADD_PRODUCT] = _lower_fence, _lower_add_product
+_call_tiles = lowering.fallback_handler(TILES)
+lowering.lowerings[FENCE], lowering.lowerings[TILES] = _lower_fence, _lower_tiles
+lowering.add_layout_constraint(TILES, None)

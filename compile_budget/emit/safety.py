@@ -9,7 +9,7 @@ from torch import fx
 from compile_budget.errors import UnsafePartitionError
 from compile_budget.ir.hazards import Hazard, hazard_of
 from compile_budget.ir.nodes import base_of, destination
-from compile_budget.ir.ops import ADD_PRODUCT, FENCE, other_reader, writes_in_place
+from compile_budget.ir.ops import FENCE, other_reader, writes_in_place
 from compile_budget.passes.rules import OVERWRITTEN_KEY
 
 ORIGIN_KEY = "compile_budget_origin"
@@ -28,10 +28,7 @@ def check_partition(forward: fx.Graph, backward: fx.Graph) -> None:
 
     for node in filter(writes_in_place, (*forward.nodes, *backward.nodes)):
         total = node.all_input_nodes[0]
-        # Inductor itself leaves a graph's inputs alone, but our own op would not.
-        is_input = base_of(total).op != "call_function"
-        if node.target is ADD_PRODUCT and is_input:
-            raise UnsafePartitionError(f"{node.name} would overwrite the input {total.name}.")
+        is_input = base_of(total).op != "call_function"  # which Inductor leaves alone
         if not is_input and (reader := other_reader(node, total)):
             raise UnsafePartitionError(
                 f"{node.name} would overwrite {total.name}, which {reader.name} reads."

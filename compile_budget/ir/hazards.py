@@ -87,7 +87,8 @@ def hazard_of(node: fx.Node) -> Hazard | None:
     if target._schema.name in PURE_OPS:
         has_dropout = any(argument.name == "dropout_p" for argument in target._schema.arguments)
         return Hazard.OPAQUE if has_dropout and not _randomness_is_off(node, target) else None
-    return None if target.namespace in _BUILTIN else Hazard.OPAQUE
+    is_known = target.namespace in _BUILTIN or target._schema.name == "compile_budget::tiles"
+    return None if is_known else Hazard.OPAQUE
 
 
 def _is_pure(node: fx.Node) -> bool:

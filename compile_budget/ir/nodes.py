@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch.fx.node import map_aggregate
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
@@ -14,6 +18,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import CheckpointPolicy
 
 from compile_budget.ir.hazards import is_view
+from compile_budget.ir.symbols import node_for
 
 RULE_KEY = "compile_budget_rule"
 STAYS_KEY = "compile_budget_stays"  # on a node of the backward that is not to run sooner
@@ -24,15 +29,34 @@ _INHERITED = ("nn_module_stack", "stack_trace", "custom", "partitioner_tag")
 
 def call_like(like: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
     """It goes at the graph's insertion point, and is credited to the same line as `like`."""
-    name = f"{like.name}_{target._opname}"
-    node = like.graph.create_node("call_function", target, args, kwargs, name)
-    node.meta = {key: like.meta[key] for key in _INHERITED if key in like.meta}
+    name, graph = f"{like.name}_{target._opname}", like.graph
+    args = map_aggregate(args, lambda x: node_for(x, graph) if isinstance(x, torch.SymInt) else x)
+    node = inherit(graph.create_node("call_function", target, args, kwargs, name), like)
     examples, named = fx.map_arg((args, kwargs), lambda source: source.meta["val"])
     fake_mode = detect_fake_mode([like.meta.get("val"), examples])
     assert fake_mode is not None
-    with fake_mode:
+    with fake_mode, enable_python_dispatcher():
         node.meta["val"] = target(*examples, **named)
     return node
+
+
+def maker_like(like: fx.Node) -> Callable[..., fx.Node]:
+    return functools.partial(call_like, like)
+
+
+def inherit(node: fx.Node, like: fx.Node) -> fx.Node:
+    node.meta |= {key: like.meta[key] for key in _INHERITED if key in like.meta}
+    return node
+
+
+def argument_of(node: fx.Node, name: str, otherwise: Any = None) -> Any:
+    """`otherwise` is for an op that has no such argument."""
+    schema = getattr(node.target, "_schema", None)
+    for place, declared in enumerate(schema.arguments if schema else ()):
+        if declared.name == name:
+            is_given = place < len(node.args)
+            return node.args[place] if is_given else node.kwargs.get(name, declared.default_value)
+    return otherwise
 
 
 def must_recompute(node: fx.Node) -> bool:

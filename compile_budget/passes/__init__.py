@@ -4,22 +4,22 @@ from __future__ import annotations
 
 from torch import fx
 
-from compile_budget.passes.chunking.rewrite import chunk_the_loss, finish_a_tied_head_last
 from compile_budget.passes.interface import Context, Declined, Needs, Phase, Rewrite
 from compile_budget.passes.lookups import sum_looked_up_rows
 from compile_budget.passes.masks import is_on_a_cpu, mark_masks, replay_dropout_from_masks
 from compile_budget.passes.scatters import scatter_into_sums
+from compile_budget.passes.tiling.rewrite import finish_a_tied_head_last, tile_every_region, tile_the_losses
 
-LOSS_IN_CHUNKS, TIED_HEAD_LAST = "loss in chunks", "tied head last"
+LOSS_IN_CHUNKS, REGIONS_IN_TILES = "loss in chunks", "regions in tiles"
 _INDUCTOR: Needs = {"it needs compiler='inductor'": lambda _, context: context.fuses}
-_A_LOSS: Needs = {"the graph returns no loss": lambda _, context: context.returns_a_loss}
 _A_CPU: Needs = {"only a CPU is slow at booleans": lambda graph, _: is_on_a_cpu(graph)}
 REWRITES = (
     Rewrite("dropout from its mask", Phase.TRACED, replay_dropout_from_masks, {}),
     Rewrite("embedding by rows", Phase.TRACED, sum_looked_up_rows, _INDUCTOR),
     Rewrite("scatter into a sum", Phase.TRACED, scatter_into_sums, {}),
-    Rewrite(LOSS_IN_CHUNKS, Phase.VARIANT, chunk_the_loss, {**_INDUCTOR, **_A_LOSS}),
-    Rewrite(TIED_HEAD_LAST, Phase.FURTHER_VARIANT, finish_a_tied_head_last, {}),
+    Rewrite(LOSS_IN_CHUNKS, Phase.VARIANT, tile_the_losses, {}),
+    Rewrite(REGIONS_IN_TILES, Phase.VARIANT, tile_every_region, {}),
+    Rewrite("tied head last", Phase.VARIANT, finish_a_tied_head_last, {}),
     Rewrite("masks as bytes", Phase.PREPARED, mark_masks, {**_INDUCTOR, **_A_CPU}),
 )
 # By a rewrite's name: in how many places it applied, or why it declined.

@@ -12,7 +12,6 @@ from torch._ops import OpOverload
 from compile_budget.device import main_device
 from compile_budget.device.layout import Layout
 from compile_budget.device.protocol import Device
-from compile_budget.ir.ops import ADD_PRODUCT_IN_PLACE
 from compile_budget.ir.sizes import tensors_in
 
 
@@ -48,9 +47,7 @@ class Call:
 
 
 def call_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], results: Any) -> Call:
-    if op is ADD_PRODUCT_IN_PLACE:
-        op, results = torch.ops.aten.addmm.default, args[0]
-    elif op._overloadname == "out" and "out" in kwargs and hasattr(op.overloadpacket, "default"):
+    if op._overloadname == "out" and "out" in kwargs and hasattr(op.overloadpacket, "default"):
         op, results = op.overloadpacket.default, kwargs["out"]
     arguments = {}
     for position, declared in enumerate(op._schema.arguments):

@@ -16,7 +16,6 @@ from compile_budget.device.protocol import Device
 from compile_budget.ir.hazards import TRITON_KERNEL, Hazard, hazard_of
 from compile_budget.ir.kinds import SCATTERS
 from compile_budget.ir.nodes import STAYS_KEY, base_of, must_recompute, op_name
-from compile_budget.ir.ops import owns_its_total
 from compile_budget.ir.sizes import Layouts, allocated_bytes, tensors_in
 from compile_budget.planning.graph import Kind, Op
 from compile_budget.scratch.calls import call_of, with_operands
@@ -87,11 +86,7 @@ class OpDescriber:
                 unread = sum(map(allocated_bytes, tensors_in(result))) - written_bytes
                 workspace += unread + self._device.slack(max(unread, 0))
             workspace -= self._filled_bytes(node)
-            if owns_its_total(node):
-                # Its result takes the place of the total that it read.
-                workspace -= written_bytes + self._device.slack(written_bytes)
-            else:
-                seconds += self.rates.allocation_seconds(written_bytes)
+            seconds += self.rates.allocation_seconds(written_bytes)
             if self.channels_last and "convolution" in op_name(node):
                 copies = sum(x.bytes for x in resident if x.order != _channels_last(x).order)
                 workspace += copies

@@ -7,9 +7,22 @@ from typing import Any
 import torch
 from torch import fx
 
-from compile_budget.passes.chunking.logits import shape_of
-
 aten = torch.ops.aten
+# A padded matmul is faster, so only one that is shaped like an output projection is unpadded.
+_LEAST_WIDENING = 4
+
+
+def shape_of(node: Any) -> tuple[int, ...] | None:
+    """None unless it is a plain tensor of a fixed size."""
+    value = node.meta.get("val") if isinstance(node, fx.Node) else None
+    if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
+        return None
+    return tuple(value.shape) if all(type(size) is int for size in value.shape) else None
+
+
+def is_widening(product: fx.Node) -> bool:
+    sizes = [size for factor in product.args[-2:] for size in shape_of(factor) or (1,)]
+    return max(sizes) >= _LEAST_WIDENING * min(sizes)
 
 
 def padded_products(graph: fx.Graph) -> list[fx.Node]:

@@ -1,0 +1,207 @@
+"""Our op that runs a body of ops on one range of rows after another.
+
+A graph names the body by its digest, so it is described and compiled once, however many layers
+and tiles use it.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch.utils._pytree import tree_map_only
+
+from compile_budget.device.layout import Layout
+
+# Each addition to a 16-bit total rounds it. Up to this many stay within twice one product's error.
+MOST_NARROW_SUMS = 8
+# Tiles of a multiple of this many rows start at addresses that suit vector loads.
+_ALIGNMENT = 16
+FEWEST_ROWS = 4
+ADDING_BLOCKS = 16
+Function = Callable[[list[Any]], Sequence[torch.Tensor]]  # it takes what `Body.__call__` does
+
+
+@dataclass(frozen=True)
+class Ref:
+    """Counts through the tile's rows, the body's scalars, its operands and its steps."""
+
+    index: int
+
+
+class Step(NamedTuple):
+    op: str
+    args: Any
+    kwargs: Any
+
+
+class Operand(NamedTuple):
+    layout: Layout  # of one row, or of the whole if all rows share it
+    has_rows: bool
+
+    def blank(self, rows: Any) -> torch.Tensor:
+        shape, _, dtype, device = self.layout
+        if not self.has_rows:
+            return self.layout.blank()
+        return torch.empty((rows, *shape), dtype=dtype, device=device)
+
+
+class Joining(Enum):
+    """How the tiles' parts make up a result."""
+
+    ROWS = auto()
+    SUM = auto()
+    PRODUCT = auto()  # a sum, of which each part is given as two factors
+
+
+class Result(NamedTuple):
+    joining: Joining
+    layout: Layout  # of one row, or of the total
+    parts: tuple[Ref, ...]
+
+    def blank(self, rows: Any) -> torch.Tensor:
+        return Operand(self.layout, self.joining is Joining.ROWS).blank(rows)
+
+    def adds_up_in(self, tiles: int) -> torch.dtype:
+        dtype = self.layout.dtype
+        is_widened = self.joining is Joining.SUM or tiles > MOST_NARROW_SUMS
+        is_total = self.joining is not Joining.ROWS and dtype.is_floating_point
+        return torch.promote_types(dtype, torch.float32) if is_total and is_widened else dtype
+
+
+@dataclass(frozen=True)
+class Body:
+    scalars: int
+    operands: tuple[Operand, ...]
+    steps: tuple[Step, ...]
+    results: tuple[Result, ...]
+    settings: str  # of the compiler, as its code differs with them
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(repr(self).encode()).hexdigest()[:24]
+
+    def rows_in(self, operands: Sequence[Any]) -> Any:
+        pairs = zip(operands, self.operands, strict=True)
+        return next(x.shape[0] for x, operand in pairs if operand.has_rows)
+
+    def __call__(self, values: list[Any]) -> list[torch.Tensor]:
+        """From the tile's rows, the scalars and the operands, the parts of all results."""
+        return self.module(*values)
+
+    @cached_property
+    def module(self) -> fx.GraphModule:
+        graph = fx.Graph()
+        inputs = range(1 + self.scalars + len(self.operands))
+        nodes = [graph.placeholder(f"input_{index}") for index in inputs]
+        for name, *arguments in self.steps:
+            op = operator.getitem if name == "getitem" else operator.attrgetter(name)(torch.ops)
+            args, kwargs = tree_map_only(Ref, lambda ref: nodes[ref.index], arguments)
+            nodes.append(graph.call_function(op, args, kwargs))
+        graph.output([nodes[ref.index] for result in self.results for ref in result.parts])
+        return fx.GraphModule({}, graph)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Body, (self.scalars, self.operands, self.steps, self.results, self.settings)
+
+
+# By digest. Compiled code may be called at any time, so nothing is removed.
+bodies: dict[str, Body] = {}
+functions: dict[str, Function] = {}  # what runs in a body's place, once it is compiled
+
+
+def most_rows_for(rows: int, tiles: int) -> int:
+    most = -(-rows // tiles)
+    return max(-(-most // _ALIGNMENT) * _ALIGNMENT if most > 4 * _ALIGNMENT else most, FEWEST_ROWS)
+
+
+def bounds_of(rows: int, most_rows: int) -> list[tuple[int, int]]:
+    """A smaller batch takes fewer tiles and never larger ones. The first is the largest."""
+    size = min(most_rows_for(rows, max(-(-rows // most_rows), 1)), most_rows)
+    starts = [*range(0, rows, size)] or [0]
+    if len(starts) > 1 and starts[-1] == rows - 1:
+        starts[-1] -= 1  # A single row would need code of its own.
+    return [*pairwise([*starts, rows])]
+
+
+def run_tiles(
+    body: Body,
+    function: Function,
+    most_rows: int,
+    operands: Sequence[torch.Tensor],
+    scalars: Sequence[int],
+    stop_after: int | None = None,
+) -> list[torch.Tensor]:
+    rows = body.rows_in(operands)
+    bounds = bounds_of(rows, most_rows)
+    results = [result.blank(rows) for result in body.results]
+    totals = [
+        whole if (dtype := result.adds_up_in(len(bounds))) == whole.dtype else _like(whole, dtype)
+        for result, whole in zip(body.results, results, strict=True)
+    ]
+    for start, stop in bounds[:stop_after]:
+        pairs = zip(operands, body.operands, strict=True)
+        tiles = (x[start:stop] if operand.has_rows else x for x, operand in pairs)
+        parts = iter(function([stop - start, *scalars, *tiles]))
+        for result, whole, total in zip(body.results, results, totals, strict=True):
+            _join(result.joining, [next(parts) for _ in result.parts], whole, total, start)
+        del parts  # before the next tile is made
+    for whole, total in zip(results, totals, strict=True):
+        if total is not whole:
+            whole.copy_(total)
+    return results
+
+
+def _like(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=dtype, device=tensor.device)
+
+
+def _join(joining: Joining, parts: Any, whole: Any, total: Any, start: int) -> None:
+    if joining is Joining.ROWS:
+        whole[start : start + len(parts[0])].copy_(parts[0])
+    elif joining is Joining.SUM:
+        (total.add_ if start else total.copy_)(parts[0])
+    elif total is whole and start:
+        torch.addmm(total, *parts, out=total)
+    else:
+        torch.mm(*parts, out=whole)
+        if total is not whole:
+            _add_by_blocks(total, whole, is_first=not start)
+
+
+def _add_by_blocks(total: torch.Tensor, part: torch.Tensor, is_first: bool) -> None:
+    """A CPU first converts an operand of another dtype, all of it at once."""
+    blocks = ADDING_BLOCKS if total.is_cpu else 1
+    for target, source in zip(total.chunk(blocks), part.chunk(blocks), strict=True):
+        if is_first:
+            target.copy_(source)
+        else:
+            target.add_(source.to(target.dtype) if total.is_cpu else source)
+
+
+def _tiles(digest: str, most_rows: int, operands: Any, scalars: Any) -> list[torch.Tensor]:
+    body = bodies[digest]
+    return run_tiles(body, functions.get(digest, body), most_rows, operands, scalars)
+
+
+def _blank_results(digest: str, _: int, operands: Any, scalars: Any) -> list[torch.Tensor]:
+    return [result.blank(bodies[digest].rows_in(operands)) for result in bodies[digest].results]
+
+
+_library = torch.library.Library("compile_budget", "FRAGMENT")
+_library.define("tiles(str body, int most_rows, Tensor[] operands, SymInt[] scalars) -> Tensor[]")
+_library.impl("tiles", _tiles, "CompositeExplicitAutograd")
+torch.library.register_fake("compile_budget::tiles", _blank_results, lib=_library)
+TILES = torch.ops.compile_budget.tiles.default
+
+
+def loops_in(graphs: Iterable[fx.Graph]) -> list[fx.Node]:
+    return [x for graph in graphs for x in graph.find_nodes(op="call_function", target=TILES)]

@@ -1,1 +1,0 @@
-"""An output projection and its loss, some rows at a time."""

@@ -1,0 +1,271 @@
+"""How the rows of an op's result follow from those of its operands, and the other way round."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+
+from compile_budget.ir.hazards import hazard_of
+from compile_budget.ir.nodes import argument_of, op_name
+from compile_budget.ir.sizes import concrete
+from compile_budget.ir.symbols import all_equal, equal, is_static, product, shape_of
+from compile_budget.passes.tiling.rows import Cut, Rows, bounds_of
+
+aten = torch.ops.aten
+RESHAPES = frozenset("view _unsafe_view reshape squeeze unsqueeze".split())
+PRODUCTS = (aten.mm.default, aten.addmm.default)
+FILLED = frozenset("full zeros ones new_zeros new_ones new_full".split())
+_POINTWISE = frozenset(
+    "convert_element_type _to_copy alias detach fma expand copy fill masked_fill zeros_like "
+    "ones_like full_like native_dropout_backward silu_backward gelu_backward threshold_backward "
+    "softplus_backward leaky_relu_backward elu_backward hardtanh_backward mish_backward "
+    "hardswish_backward log_sigmoid_backward gelu silu mish softplus leaky_relu elu hardtanh "
+    "hardswish".split()
+)
+REDUCTIONS = frozenset(
+    "sum mean prod amax amin max min argmax argmin any all var var_mean std logsumexp "
+    "linalg_vector_norm".split()
+)
+# Each works along its `dim`, and treats every other axis alike.
+_ALONG = frozenset(
+    "_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data gather scatter "
+    "scatter_add scatter_reduce cumsum cumprod logcumsumexp sort topk cat slice slice_scatter "
+    "flip rev glu glu_backward prepare_softmax_online".split()
+)
+
+
+class Whole(Enum):
+    """An operand that does not have all the rows' axes."""
+
+    SHARED = auto()  # all rows read the same
+    BROADCAST = auto()  # it has some of the axes, as a weight for each sequence does
+
+
+Needs = dict[fx.Node, Rows | Whole]
+# For each axis of an operand, the result's axis that it runs along, if any.
+Links = list[tuple[fx.Node, list[int | None]]]
+
+
+def tensor_operands(node: fx.Node) -> list[fx.Node]:
+    return [x for x in node.all_input_nodes if not isinstance(x.meta.get("val"), torch.SymInt)]
+
+
+def result_rows(node: fx.Node, operand: fx.Node, rows: Rows) -> Rows | None:
+    """None unless each row of the result comes from the same row of the operand."""
+    if not _is_plain(node):
+        return None
+    if op_name(node) in RESHAPES:
+        found = _reshaped(operand, node, rows)
+    elif _cuts(node) and (axis := _axis(node)) in rows.axes and operand is node.args[0]:
+        found = _narrowed(node, operand, node, rows) if op_name(node) == "slice" else rows
+    elif op_name(node) == "slice_scatter" and operand is node.args[1] and _is_cut(node, rows):
+        found = _widened(node, node, rows)
+    else:
+        links = next((axes for x, axes in _links(node) or () if x is operand), None)
+        axes = [links[axis] for axis in rows.axes] if links else [None]
+        found = None if None in axes else rows.at(axes)
+    return found if found and found.fits(node) else None
+
+
+def needs_of(node: fx.Node, rows: Rows) -> Needs | None:
+    """What it takes to make these rows of the node, or None if it needs more than those rows."""
+    if not (_is_plain(node) and rows.fits(node)):
+        return None
+    name, first = op_name(node), node.args[0] if node.args else None
+    pairs: list[tuple[Any, Any]]
+    if name in FILLED:
+        pairs = []
+    elif name in RESHAPES:
+        assert isinstance(first, fx.Node)
+        pairs = [(first, _reshaped(node, first, rows))]
+    elif name == "slice" and _cuts(node) and _is_cut(node, rows, node):
+        pairs = [(first, _widened(node, first, rows))]
+    elif name == "slice_scatter" and _cuts(node) and _axis(node) in rows.axes:
+        pairs = [(first, rows), (node.args[1], _narrowed(node, node, node.args[1], rows))]
+    elif (links := _links(node)) is None:
+        return None
+    else:
+        pairs = [(x, _operand_rows(node, x, axes, rows)) for x, axes in links]
+    needs = dict(pairs)
+    for operand, need in pairs:
+        if need is None or repr(need) != repr(needs[operand]) or not _can_give(operand, need):
+            return None
+    return needs if name in FILLED or len(needs) == len(tensor_operands(node)) else None
+
+
+def total_needs(node: fx.Node, operand: fx.Node, rows: Rows) -> dict[fx.Node, Rows] | None:
+    """If the node adds up over all rows, as a weight's or a bias's gradient does."""
+    if node.target is aten.mm.default:
+        left, right = node.args
+        needs: Any = {left: rows.at([1]), right: rows.at([0])}
+        is_total = len(needs) == 2 and needs[operand].axes == rows.axes
+        return needs if is_total and is_static(shape_of(node)) else None
+    is_total = node.target is aten.sum.dim_IntList and set(rows.axes) <= reduced_axes(node)
+    return {operand: rows} if is_total else None
+
+
+def reduced_axes(node: fx.Node) -> set[int]:
+    rank = len(shape_of(node.all_input_nodes[0]))
+    given = argument_of(node, "dim", argument_of(node, "dims"))
+    axes = [given] if isinstance(given, int) else given or range(rank)
+    return {axis % max(rank, 1) for axis in axes}
+
+
+def _is_plain(node: fx.Node) -> bool:
+    """A pure op on dense tensors and whole numbers, with sizes that no data decides."""
+    is_op = isinstance(node.target, OpOverload) or node.target is operator.getitem
+    if not is_op or hazard_of(node):
+        return False
+    values = [each.meta.get("val") for each in (node, *tensor_operands(node))]
+    tensors = [x for v in values for x in (v if isinstance(v, (list, tuple)) else [v])]
+    return all(
+        isinstance(x, torch.Tensor)
+        and x.layout is torch.strided
+        and all(type(size) is int or size.node.hint is not None for size in x.shape)
+        for x in tensors
+    )
+
+
+def _can_give(operand: fx.Node, need: Rows | Whole) -> bool:
+    if need is Whole.SHARED:
+        value = operand.meta["val"]
+        return isinstance(value, torch.Tensor) and is_static([*value.shape, *value.stride()])
+    return need is Whole.BROADCAST or need.fits(operand)
+
+
+def _operand_rows(
+    node: fx.Node, operand: fx.Node, links: Sequence[int | None], rows: Rows
+) -> Rows | Whole | None:
+    shape = shape_of(operand)
+    own = {to: axis for axis, to in enumerate(links) if not equal(shape[axis], 1)}
+    found = rows.at(own[axis] for axis in rows.axes if axis in own)
+    if len(found.axes) == len(rows.axes):
+        return found if all_equal(found.sizes(operand), rows.sizes(node)) else None
+    if node.target in PRODUCTS:
+        return None if found.axes else Whole.SHARED
+    if not _is_pointwise(node):
+        return None
+    if not found.axes:
+        return Whole.SHARED
+    return Whole.BROADCAST if found.fits(operand) and not found.is_wide(operand) else None
+
+
+def _is_pointwise(node: fx.Node) -> bool:
+    is_tagged = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return is_tagged or op_name(node) in _POINTWISE or node.target is operator.getitem
+
+
+def _links(node: fx.Node) -> Links | None:
+    name, operands, rank = op_name(node), tensor_operands(node), len(shape_of(node))
+
+    def broadcast(operand: Any) -> tuple[fx.Node, list[int | None]]:
+        return operand, [*range(rank - len(shape_of(operand)), rank)]
+
+    if node.target is operator.getitem:
+        values = operands[0].meta["val"]
+        return [broadcast(operands[0])] if len({x.ndim for x in values}) == 1 else None
+    if _is_pointwise(node):
+        return [*map(broadcast, operands)]
+    if node.target in PRODUCTS:
+        args: Any = node.args
+        return [*map(broadcast, args[:-2]), (args[-2], [0, None]), (args[-1], [None, 1])]
+    if name in ("permute", "t", "transpose"):
+        order = _order(node, rank)
+        return [(operands[0], [order.index(axis) for axis in range(rank)])]
+    if name in REDUCTIONS and len(operands) == 1:
+        given, gone = len(shape_of(operands[0])), reduced_axes(node)
+        kept = [axis for axis in range(given) if axis not in gone or given == rank]
+        return [(operands[0], [None if x in gone else kept.index(x) for x in range(given)])]
+    if name == "constant_pad_nd":
+        pads: Any = node.args[1]
+        along = {rank - 1 - place // 2 for place, pad in enumerate(pads) if pad != 0}
+    elif name in _ALONG and all(len(shape_of(x)) == rank for x in operands):
+        given_axes = argument_of(node, "dim", argument_of(node, "dims"))
+        along = {x % rank for x in ([given_axes] if isinstance(given_axes, int) else given_axes)}
+    else:
+        return None
+    return [(x, [None if axis in along else axis for axis in range(rank)]) for x in operands]
+
+
+def _order(node: fx.Node, rank: int) -> list[int]:
+    args: Any = node.args
+    if op_name(node) == "permute":
+        return [axis % rank for axis in args[1]]
+    order, (first, second) = [*range(rank)], args[1:] or (0, -1)
+    order[first], order[second] = order[second], order[first]
+    return order
+
+
+def _reshaped(source: fx.Node, target: fx.Node, rows: Rows) -> Rows | None:
+    """Both shapes split into runs of equal size. Each run must hold only rows, or none."""
+    before, after = (
+        [(axis, size) for axis, size in enumerate(shape_of(node)) if not equal(size, 1)]
+        for node in (source, target)
+    )
+    moved: dict[int, list[int]] = {}
+    while before and after:
+        old, new = [before.pop(0)], [after.pop(0)]
+        while (gap := _elements(old) - _elements(new)) and (before if gap < 0 else after):
+            (old if gap < 0 else new).append((before if gap < 0 else after).pop(0))
+        if not equal(*(product(size for _, size in run) for run in (old, new))):
+            return None
+        axes = tuple(axis for axis, _ in old)
+        if not set(axes).isdisjoint(rows.axes):
+            place = rows.axes.index(axes[0]) if axes[0] in rows.axes else len(rows.axes)
+            if rows.axes[place : place + len(axes)] != axes:
+                return None
+            moved[axes[0]] = [axis for axis, _ in new]
+    return None if before or after else rows.at(x for a in rows.axes for x in moved.get(a, ()))
+
+
+def _elements(run: Sequence[tuple[int, Any]]) -> int:
+    return int(product(concrete(size) for _, size in run))
+
+
+def _cuts(node: fx.Node) -> bool:
+    return op_name(node) in ("slice", "slice_scatter") and argument_of(node, "step") == 1
+
+
+def _axis(node: fx.Node) -> int:
+    return int(argument_of(node, "dim") % len(shape_of(node)))
+
+
+def _bounds(node: fx.Node) -> tuple[Any, Any]:
+    return bounds_of(argument_of(node, "start"), argument_of(node, "end"))
+
+
+def _narrowed(node: fx.Node, whole: fx.Node, part: Any, rows: Rows) -> Rows:
+    """The rows of the part that the node takes out of the whole, or puts into it."""
+    axis, sizes = _axis(node), tuple(rows.sizes(whole))
+    place, length = rows.axes.index(axis), shape_of(part)[axis]
+    if equal(length, sizes[place]):
+        return rows
+    axes = [each for each in rows.axes if each != axis or not equal(length, 1)]
+    return rows.at(axes)._replace(cuts=(*rows.cuts, Cut(sizes, place, *_bounds(node), length)))
+
+
+def _is_cut(node: fx.Node, rows: Rows, part: Any = None) -> bool:
+    """Whether the node's axis is one of the rows' in the whole of this part."""
+    part = part or node.args[1]
+    is_dropped = rows.cuts and equal(rows.cuts[-1].length, 1)
+    is_single = is_dropped and equal(shape_of(part)[_axis(node)], 1)
+    return _cuts(node) and (_axis(node) in rows.axes or bool(is_single))
+
+
+def _widened(node: fx.Node, whole: Any, rows: Rows) -> Rows | None:
+    part: Any = node if op_name(node) == "slice" else node.args[1]
+    axis = _axis(node)
+    if equal(shape_of(part)[axis], shape_of(whole)[axis]):
+        return rows
+    if not rows.cuts:
+        return None
+    axes = [each for each in rows.axes if each != axis]
+    axes.insert(rows.cuts[-1].place, axis)
+    found = rows.at(axes)._replace(cuts=rows.cuts[:-1])
+    return found if _narrowed(node, whole, part, found).key == rows.key else None

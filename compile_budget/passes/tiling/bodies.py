@@ -1,0 +1,196 @@
+"""Write the ops that make one tile of a loop's results."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import fx
+
+from compile_budget.device.layout import Layout
+from compile_budget.ir.nodes import argument_of, maker_like, must_save, op_name
+from compile_budget.ir.sizes import layout_of
+from compile_budget.ir.symbols import is_static, plain, shape_of
+from compile_budget.ir.tiles import Body, Joining, Operand, Ref, Result, Step
+from compile_budget.passes.tiling.axes import FILLED, PRODUCTS, RESHAPES, Needs, Whole, needs_of
+from compile_budget.passes.tiling.edges import as_list, presence
+from compile_budget.passes.tiling.regions import Region
+from compile_budget.passes.tiling.rows import Rows
+
+aten = torch.ops.aten
+
+
+class _Value:
+    """It becomes a `Ref` once the number of inputs is known."""
+
+
+class BodyWriter:
+    """It asks for rows from the results back. Nodes for the operands go at the insertion point."""
+
+    def __init__(
+        self, region: Region, inside: Collection[fx.Node], whole: Collection[fx.Node], like: fx.Node
+    ) -> None:
+        """`inside` has the narrow nodes to make, and `whole` the wide ones that exist anyway."""
+        self._region, self._inside, self._whole = region, inside, whole
+        self._make = maker_like(like)
+        self._count = _Value()
+        self._scalars: dict[fx.Node, _Value] = {}
+        self._operands: dict[fx.Node, tuple[_Value, Operand]] = {}
+        self._steps: dict[_Value, Step] = {}
+        self._tiles: dict[tuple[Any, str], _Value] = {}
+        self._costs: dict[tuple[fx.Node, str], tuple[int, bool]] = {}
+        self._results: list[tuple[Joining, Layout, list[_Value]]] = []
+        self.made: dict[fx.Node, Rows] = {}
+
+    @property
+    def inputs(self) -> tuple[list[fx.Node], list[fx.Node]]:
+        return [*self._operands], [*self._scalars]
+
+    def add_result(self, node: fx.Node) -> None:
+        value = node.meta["val"]
+        if rows := self._region.rows.get(node):
+            shape = rows.row_shape(node)
+            first = rows.axes[-1]
+            order = [first, *(axis for axis in range(value.ndim) if axis != first)]
+            tile = self._step(aten.permute.default, self._tile(node, rows), order)
+            joining = Joining.ROWS
+            parts = [self._step(aten.reshape.default, tile, [self._count, *shape])]
+        else:
+            shape, joining = shape_of(node), Joining.PRODUCT
+            parts = [self._present(x, need) for x, need in self._region.totals[node].items()]
+            if node.target not in PRODUCTS:
+                joining, dtype = Joining.SUM, value.dtype
+                dtype = torch.promote_types(dtype, torch.float32) if value.is_floating_point() else dtype
+                over = argument_of(node, "dim"), argument_of(node, "keepdim")
+                parts = [self._step(aten.sum.dim_IntList, *parts, *over, dtype=dtype)]
+        self._results.append((joining, _dense(shape, value), parts))
+
+    def body(self, settings: str) -> Body:
+        operands = dict(self._operands.values())
+        values = [self._count, *self._scalars.values(), *operands, *self._steps]
+        refs = {value: Ref(index) for index, value in enumerate(values)}
+
+        def numbered(given: Any) -> Any:
+            if isinstance(given, dict):
+                return {key: numbered(part) for key, part in given.items()}
+            if isinstance(given, (list, tuple)):
+                return (list if isinstance(given, list) else tuple)(map(numbered, given))
+            return refs[given] if isinstance(given, _Value) else given
+
+        return Body(
+            len(self._scalars),
+            tuple(operands.values()),
+            tuple(Step(*numbered(step)) for step in self._steps.values()),
+            tuple(Result(*result[:2], tuple(numbered(result[2]))) for result in self._results),
+            settings,
+        )
+
+    def _step(self, op: Any, *args: Any, **kwargs: Any) -> _Value:
+        name = "getitem" if op is operator.getitem else str(op)
+        self._steps[value := _Value()] = Step(name, args, kwargs)
+        return value
+
+    def _tile(self, node: fx.Node, rows: Rows) -> _Value:
+        if (node, rows.key) not in self._tiles:
+            is_made = node in self._inside or self._cost(node, rows)[1]
+            needs = needs_of(node, rows) if is_made else None
+            self._tiles[node, rows.key] = (
+                self._read(node, rows) if needs is None else self._computed(node, rows, needs)
+            )
+        return self._tiles[node, rows.key]
+
+    def _cost(self, node: fx.Node, rows: Rows) -> tuple[int, bool]:
+        """The bytes of each row that must exist whole for it, and whether the body makes it."""
+        if (node, rows.key) in self._costs:
+            return self._costs[node, rows.key]
+        if node in self._inside or (node in self._region.wide and node not in self._whole):
+            return 0, True
+        value = node.meta["val"]
+        if not isinstance(value, torch.Tensor):
+            return 1 << 60, False
+        found = own, _ = rows.width(node) * value.element_size(), False
+        is_free = node not in self._whole and not must_save(node)
+        if is_free and rows.is_wide(node) and (needs := needs_of(node, rows)) is not None:
+            given = (self._cost(x, need)[0] for x, need in needs.items() if isinstance(need, Rows))
+            found = (needed, True) if (needed := sum(given)) <= own else found
+        return self._costs.setdefault((node, rows.key), found)
+
+    def _read(self, node: fx.Node, rows: Rows) -> _Value:
+        listed = as_list(node, rows, self._make)
+        return self._in_place(listed, rows.tile_shape(node, self._count))
+
+    def _in_place(self, listed: fx.Node, shape: list[Any]) -> _Value:
+        """From a tile of a list of rows to a tile of this shape."""
+        operand = Operand(_dense(shape_of(listed)[1:], listed.meta["val"]), True)
+        tile = self._operands.setdefault(listed, (_Value(), operand))[0]
+        place = shape.index(self._count)
+        tile = self._step(aten.reshape.default, tile, [self._count, *shape[:place], *shape[place + 1 :]])
+        order = [*range(1, place + 1), 0, *range(place + 1, len(shape))]
+        return self._step(aten.permute.default, tile, order)
+
+    def _mask(self, cut: Rows, rows: Rows, node: fx.Node) -> _Value:
+        """Which rows of the node's tile the cuts leave."""
+        key = ("mask", repr((cut.cuts, rows.axes, rank := len(shape_of(node)))))
+        if key not in self._tiles:
+            shape = [self._count if axis == rows.axes[-1] else 1 for axis in range(rank)]
+            listed = presence(cut, node.meta["val"].device, self._make)
+            self._tiles[key] = self._in_place(listed, shape)
+        return self._tiles[key]
+
+    def _present(self, node: fx.Node, rows: Rows) -> _Value:
+        """For a sum over rows, in which those that were cut away must not count."""
+        tile, value = self._tile(node, rows), node.meta["val"]
+        if not rows.cuts:
+            return tile
+        zero = self._step(aten.full.default, [], 0, dtype=value.dtype, device=value.device)
+        return self._step(aten.where.self, self._mask(rows, rows, node), tile, zero)
+
+    def _computed(self, node: fx.Node, rows: Rows, needs: Needs) -> _Value:
+        self.made[node] = rows
+        name, shape, args = op_name(node), rows.tile_shape(node, self._count), node.args
+        tiles = {x: self._operand(x, need, node, rows) for x, need in needs.items()}
+        if name in FILLED:
+            fill = self._given(argument_of(node, "fill_value", int("ones" in name)), {})
+            like = {"dtype": node.meta["val"].dtype, "device": node.meta["val"].device}
+            return self._step(aten.full.default, shape, fill, **like)
+        if name in RESHAPES or name == "expand":
+            op = aten.expand.default if name == "expand" else aten.reshape.default
+            return self._step(op, *tiles.values(), shape)
+        if name in ("slice", "slice_scatter"):
+            source: Any = args[name == "slice_scatter"]
+            part: Any = needs[source]
+            axis = argument_of(node, "dim") % len(shape)
+            if axis in (*rows.axes, *part.axes):
+                tile = self._step(aten.transpose.int, tiles[source], part.axes[-1], rows.axes[-1])
+                if name == "slice" or len(part.cuts) == len(rows.cuts):
+                    return tile
+                return self._step(aten.where.self, self._mask(part, rows, node), tile, tiles[args[0]])
+        return self._step(node.target, *self._given(args, tiles), **self._given(node.kwargs, tiles))
+
+    def _given(self, arguments: Any, tiles: dict[fx.Node, _Value]) -> Any:
+        def given(source: fx.Node) -> Any:
+            if source in tiles:
+                return tiles[source]
+            if is_static([size := source.meta["val"]]):
+                return plain(size)
+            return self._scalars.setdefault(source, _Value())
+
+        return fx.map_arg(arguments, given)
+
+    def _operand(self, source: fx.Node, need: Rows | Whole, node: fx.Node, rows: Rows) -> _Value:
+        if isinstance(need, Rows):
+            return self._tile(source, need)
+        if need is Whole.SHARED:
+            operand = Operand(layout_of(source.meta["val"]), False)
+            return self._operands.setdefault(source, (_Value(), operand))[0]
+        wanted, shape = shape_of(node), shape_of(source)
+        shape = [1] * (len(wanted) - len(shape)) + shape
+        sizes = [wanted[axis] if axis in rows.axes else size for axis, size in enumerate(shape)]
+        return self._read(self._make(aten.expand.default, source, sizes), rows)
+
+
+def _dense(shape: list[int], like: torch.Tensor) -> Layout:
+    strides = torch._prims_common.make_contiguous_strides_for(tuple(shape))
+    return Layout(tuple(shape), tuple(strides), like.dtype, like.device)
