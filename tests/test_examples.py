@@ -5,8 +5,8 @@ import sys
 
 import pytest
 import torch
-from support import ROOT, TORCHRUN, run, table
 from runtime.test_steps import Broken
+from support import ROOT, TORCHRUN, run, table
 
 import compile_budget
 

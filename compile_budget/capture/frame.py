@@ -46,6 +46,9 @@ class Capture:
     parameters: Mapping[int, str]  # the names of those that get a gradient, by their position
     parameter_bytes: int
     hooked: Freed  # those with a hook that runs once their gradient is accumulated
+    # If there are such hooks, the frozen parameters that may be averages of the trained ones.
+    followers: Sequence[int]
+    leaves: Sequence[int]  # the inputs in whose `.grad` autograd may keep what it is given
     batch: Sequence[torch.Tensor]  # the traced inputs that are not parameters or buffers
     sizes: Mapping[int, Sequence[Any]]  # the batch's, as traced, by the position of the input
     declared_sizes: Sequence[tuple[torch.SymInt, int]]  # from mark_dynamic(max=...)
@@ -131,6 +134,10 @@ def capture_of(module: fx.GraphModule, inputs: Sequence[Any]) -> Capture:
         i: x for i, x in enumerate(inputs) if isinstance(x, nn.Parameter) and x.requires_grad
     }
     named = {} if model is None else {id(x): name for name, x in model.named_parameters()}
+    hooked = {position: x for position, x in trained.items() if x._post_accumulate_grad_hooks}
+    shapes = {x.shape for x in hooked.values()}
+    tensors = {position: x for position, x in enumerate(inputs) if isinstance(x, torch.Tensor)}
+    frozen = (i for i, x in tensors.items() if isinstance(x, nn.Parameter) and i not in trained)
     return Capture(
         name=_name(model, tracer),
         step_name=_name(models[0] if models else None, tracer),
@@ -144,11 +151,9 @@ def capture_of(module: fx.GraphModule, inputs: Sequence[Any]) -> Capture:
         is_block=is_small or (is_part and is_stackable),
         parameters={i: named.get(id(x)) or dotted(sources[i]) for i, x in trained.items()},
         parameter_bytes=gradient_bytes(inputs),
-        hooked=tuple(
-            (position, _COPIES_IN_A_HOOK * gradient_bytes([parameter]))
-            for position, parameter in trained.items()
-            if parameter._post_accumulate_grad_hooks
-        ),
+        hooked=tuple((i, _COPIES_IN_A_HOOK * gradient_bytes([x])) for i, x in hooked.items()),
+        followers=[position for position in frozen if inputs[position].shape in shapes],
+        leaves=[position for position, x in tensors.items() if x.is_leaf and x.requires_grad],
         batch=[*batch_inputs(module).values()],
         sizes=batch_sizes(module),
         declared_sizes=list(_declared_sizes(tracer)),

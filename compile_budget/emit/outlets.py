@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -13,13 +14,14 @@ from compile_budget.capture.joint import Joint, Modules
 from compile_budget.ir.hazards import Hazard, hazard_of
 from compile_budget.ir.nodes import (
     base_of,
+    call_like,
     destination,
     input_position,
     is_backward,
     must_recompute,
     storage_of,
 )
-from compile_budget.ir.sizes import device_of
+from compile_budget.ir.sizes import concrete, device_of, layout_of
 from compile_budget.passes.rules import OVERWRITTEN_KEY
 
 
@@ -65,6 +67,31 @@ def _gradients(joint: Joint) -> list[tuple[int, int | None]]:
 
 def _is_plain_gradient(description: Any) -> bool:
     return isinstance(description, GradAOTOutput) and isinstance(description.grad_of, PlainAOTInput)
+
+
+def separate_gradients(joint: Joint, backward: fx.GraphModule, leaves: Collection[int]) -> None:
+    """Autograd would keep two views of one buffer as two `.grad`s, and later add to both."""
+    output = backward.graph.output_node()
+    given: Any = output.args[0]
+    results, taken = [*given], defaultdict(list)
+    for place in (
+        place for place, taker in (_gradients(joint) if leaves else ()) if taker in leaves
+    ):
+        node, value = results[place], results[place].meta["val"]
+        layout = layout_of(value)
+        if value.layout is not torch.strided or layout.bytes != layout.elements * value.itemsize:
+            continue  # Autograd copies it.
+        start = concrete(value.storage_offset()) * value.itemsize
+        spans = taken[base_of(node)]
+        if any(start < last and first < start + layout.bytes for first, last in spans):
+            first_op = next(x for x in backward.graph.nodes if x.op != "placeholder")
+            with backward.graph.inserting_before(max(node.next, first_op)):
+                results[place] = call_like(node, torch.ops.aten.clone.default, node)
+        else:
+            spans.append((start, start + layout.bytes))
+    if results != [*given]:
+        output.args = (tuple(results),)
+        backward.recompile()
 
 
 def outlets_of(joint: Joint, modules: Modules, parameters: Collection[int]) -> Outlets | None:

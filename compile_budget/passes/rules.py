@@ -19,6 +19,7 @@ from compile_budget.ir.nodes import (
     base_of,
     call_like,
     destination,
+    input_position,
     is_backward,
     must_recompute,
 )
@@ -92,6 +93,22 @@ def apply_patterns(
         for pattern, option, policy in rules:
             if matches(names.of(node), pattern):
                 _rule(node, policy, f"its module matches the {option} pattern {pattern!r}")
+
+
+def keep_what_followers_make(
+    graph: fx.Graph, followers: Collection[int], trained: Collection[int]
+) -> None:
+    """Eager's backward does not read a frozen teacher, so a hook is free to update it."""
+    inputs = graph.find_nodes(op="placeholder") if followers else []
+    frozen = {node for node in inputs if input_position(node) in followers}
+    learning = {node for node in inputs if input_position(node) in trained}
+    for node in graph.nodes if frozen else ():
+        if not learning.isdisjoint(node.all_input_nodes):
+            learning.add(node)
+        elif node.op == "call_function" and base_of(node) is node and not is_backward(node):
+            is_read = not frozen.isdisjoint(map(base_of, node.all_input_nodes))
+            if is_read and not must_recompute(node):
+                _keep(node, "it reads a frozen weight that a hook may update")
 
 
 def keep_offloaded(graph: fx.Graph) -> Iterator[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,7 @@ from torch import fx
 from compile_budget.capture.joint import Joint, Modules, prepare
 from compile_budget.compat.autograd import real_tensors
 from compile_budget.diagnostics import messages
-from compile_budget.emit.outlets import obstacle_in, outlets_of
+from compile_budget.emit.outlets import obstacle_in, outlets_of, separate_gradients
 from compile_budget.emit.writer import Partition, as_pytorch_would, emit, saved_outputs
 from compile_budget.partition.choice import Choice, Request
 from compile_budget.partition.planner import Planner
@@ -29,23 +29,23 @@ Choose = Callable[[Planner, Request], Choice]
 def partition(
     request: Request, choose: Choose, module: fx.GraphModule, inputs: Any, **kwargs: Any
 ) -> Partition:
-    options, graph = request.options, module.graph
+    options, capture, graph = request.options, request.capture, module.graph
 
     def prepared(module: fx.GraphModule, has_patterns: bool = True) -> Any:
         if has_patterns:
-            rules.apply_patterns(
-                module.graph, request.capture.names, options.save, options.recompute
-            )
+            rules.apply_patterns(module.graph, capture.names, options.save, options.recompute)
+        if has_patterns and not options.is_unbudgeted:
+            rules.keep_what_followers_make(module.graph, capture.followers, capture.parameters)
         rules.keep_hazards(module.graph)
         return prepare(module, inputs, **kwargs)
 
     if "desc" not in graph.output_node().meta:
-        return _unplanned(prepared(module, False))._replace(warnings=[messages.NESTED_REGION])
+        return _unplanned(prepared(module, False), ())._replace(warnings=[messages.NESTED_REGION])
     with _without_garbage_collection():
-        changing = rules.overwritten_inputs(graph, request.capture.exposed_buffers)
+        changing = rules.overwritten_inputs(graph, capture.exposed_buffers)
         rules.snapshot_inputs(graph, changing)
         if request.retry.failure:
-            return _unplanned(prepared(module, False))
+            return _unplanned(prepared(module, False), capture.leaves)
         warnings = [*rules.keep_offloaded(graph)]
         if request.keeps_the_least and not is_plain_from_the_start(request):
             rules.redraw_dropout(graph)
@@ -68,16 +68,18 @@ def partition(
         modules = choice.plain_modules or emit(choice.translation, choice.plan)
         warnings += choice.warnings
         joint, outlets = choice.translation.joint, None
+        separate_gradients(joint, modules[1], capture.leaves)
         if not choice.request.why_one_stage:
-            outlets = outlets_of(joint, modules, request.capture.parameters)
+            outlets = outlets_of(joint, modules, capture.parameters)
         return Partition(modules, choice, warnings, saved_outputs(joint, modules[0]), outlets)
 
 
-def _unplanned(joint: Joint | Modules) -> Partition:
+def _unplanned(joint: Joint | Modules, leaves: Collection[int]) -> Partition:
     """What plain compile saves, made safe."""
     if not isinstance(joint, Joint):
         return Partition(joint)
     modules = as_pytorch_would(joint, joint.cut(bans=2)[0])
+    separate_gradients(joint, modules[1], leaves)
     return Partition(modules, saved_outputs=saved_outputs(joint, modules[0]))
 
 

@@ -58,6 +58,7 @@ def in_stages(compiled: Callable[..., Any], stages: Stages, request: Request) ->
         if generator is None:
             generator = with_entry_point(node, functools.partial(pausing, outlets=outlets))
         node.maybe_clear_saved_tensors()
+        chain.watch(inputs)
         chain.start(generator(inputs))
         return [None] * outlets.results
 
@@ -99,6 +100,8 @@ class Chain:
         self._nodes: list[weakref.ref[Any]] = []
         self._parameters: dict[int, torch.Tensor] = {}
         self._versions: dict[int, int] = {}
+        self._untrained: set[int] = set()  # the memory of the call's other tensors
+        self._unread: list[tuple[weakref.ref[torch.Tensor], int]] = []
         self._backward: Iterator[dict[int, Any]] | None = None
         self._made: dict[int, Any] = {}
         self.is_wanted = False
@@ -121,6 +124,8 @@ class Chain:
             self._nodes.append(weakref.ref(later.grad_fn))
         self._nodes.reverse()
         self._parameters = {position: args[position] for position in self._names}
+        self._untrained = {_memory_of(x) for i, x in enumerate(args) if i not in self._names} - {0}
+        self._untrained -= {*map(_memory_of, self._parameters.values())}
         assert later is not None
         return later
 
@@ -130,6 +135,14 @@ class Chain:
         self._backward, self._made = None, {}
         is_possible = not (torch.is_grad_enabled() or is_autograd_compiled())
         self.is_wanted = is_possible and will_run(self._nodes[0]())
+
+    def watch(self, inputs: list[Any]) -> None:
+        """The backward gets aliases of what is not trained, and drops each after its last read."""
+        self._unread = []
+        for place, given in enumerate(inputs):
+            if _memory_of(given) in self._untrained:
+                inputs[place] = given.detach()
+                self._unread.append((weakref.ref(inputs[place]), given._version))
 
     def start(self, backward: Iterator[dict[int, Any]]) -> None:
         self._backward = backward
@@ -147,6 +160,13 @@ class Chain:
                     f"{self._names[position]} has been modified by an inplace operation during the "
                     "backward, before its gradient was complete. Let each hook update only "
                     "parameters whose gradients have arrived."
+                )
+        for alias, version in self._unread:
+            if (unread := alias()) is not None and unread._version != version:
+                raise RuntimeError(
+                    f"A frozen weight, buffer or input of shape {tuple(unread.shape)} has been "
+                    "modified by an inplace operation during the backward, which still has to "
+                    "read it. Update it after the backward."
                 )
         # What is not asked for runs all the same: other ranks may wait for its collectives.
         is_last = number + 1 == len(self._groups) or not will_run(self._nodes[number + 1]())
@@ -172,6 +192,11 @@ class Chain:
     def _tell(self, moment: Moment, gradients: dict[int, Any]) -> None:
         for watcher in self.watchers:
             watcher(moment, gradients)
+
+
+def _memory_of(value: Any) -> int:
+    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
+    return value.untyped_storage()._cdata if is_plain else 0
 
 
 class _Stage(torch.autograd.Function):

@@ -196,6 +196,67 @@ def test_a_hook_that_changes_a_weight_too_soon_is_an_error_as_in_eager(staged):
             run(x).backward()
 
 
+def test_a_hook_may_change_a_frozen_weight_only_after_its_last_read(staged):
+    model, forward, twin, x = staged()
+
+    def doubling(each, trigger):
+        return trigger.register_post_accumulate_grad_hook(
+            lambda _: (each.frozen.weight.mul_(2), None)[1]
+        )
+
+    for each, run in ((twin, twin), (model, forward)):
+        with doubling(each, each.layers[0].weight):
+            run(x).backward()
+    torch.testing.assert_close(gradients(model), gradients(twin))
+    for each, run in ((twin, twin), (model, forward)):
+        with doubling(each, each.halves[0]), pytest.raises(RuntimeError, match="by an inplace"):
+            run(x).backward()
+
+
+class Distilling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.student = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(6))
+        self.teacher = copy.deepcopy(self.student).requires_grad_(False)
+
+    def forward(self, x):
+        targets, loss = [layer(x) for layer in self.teacher[::-1]], 0
+        for layer, target in zip(self.student, targets, strict=True):
+            x = layer(x).tanh()
+            loss = loss + (x - target).square().mean()
+        return loss
+
+
+def test_hooks_may_update_a_teacher_that_averages_the_weights():
+    model, x = Distilling(), torch.randn(512, WIDTH)
+    twin = copy.deepcopy(model)
+    for each, run in ((twin, twin), (model, budgeted(model, 0))):
+        for weight, average in zip(
+            each.student.parameters(), each.teacher.parameters(), strict=True
+        ):
+            weight.register_post_accumulate_grad_hook(
+                lambda _, average=average: (average.add_(1), None)[1]
+            )
+        with every_stage():
+            run(x).backward()
+    assert last_stages() > 1
+    torch.testing.assert_close(gradients(model), gradients(twin))
+
+
+@pytest.mark.parametrize(("compiler", "budget"), [("inductor", 0), ("inductor", 1), ("eager", 0)])
+def test_equal_gradients_accumulate_apart(compiler, budget):
+    shifts = nn.ParameterList([torch.randn(WIDTH), torch.randn(WIDTH)])
+    twin, x = copy.deepcopy(shifts), torch.randn(2, 6, WIDTH)
+
+    def loss(shifts):
+        return (x + (shifts[0] + shifts[1])).sin().sum()
+
+    for _ in range(3):
+        budgeted(loss, budget, compiler)(shifts).backward()
+        loss(twin).backward()
+    torch.testing.assert_close(gradients(shifts), gradients(twin))
+
+
 def test_a_hook_that_fails_spoils_no_later_step(staged):
     model, forward, twin, x = staged()
     with (
