@@ -6,6 +6,7 @@ import functools
 import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import networkx
@@ -106,6 +107,16 @@ class Joint:
             partitioners.thread_graphsafe_rng_from_hops(forward, is_backward=False),
             partitioners.thread_graphsafe_rng_from_hops(backward, is_backward=True),
         )
+
+
+def without_a_backward(module: fx.GraphModule) -> Joint:
+    """Enough of a joint graph to be tiled and simulated."""
+    graph = module.graph
+    results: Any = graph.output_node().args[0]
+    inputs = graph.find_nodes(op="placeholder")
+    nodes = [node for node in graph.nodes if node.op != "output"]
+    info = SimpleNamespace(inputs=inputs, required_fw_nodes=nodes, tangents_closure=frozenset())
+    return Joint(module, info, len(results), None, without_a_backward)
 
 
 class _ReadyToChoose(Exception):

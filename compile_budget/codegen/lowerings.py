@@ -20,6 +20,7 @@ from torch._inductor.virtualized import V
 from compile_budget.compat.patches import MAY_CHANGE_LAYOUTS
 from compile_budget.ir.ops import FENCE
 from compile_budget.ir.tiles import TILES, bodies
+from compile_budget.ir.transfers import ARRIVE, ARRIVED, FETCH, SEND, SENT
 
 # A reused buffer stays allocated between its two lives.
 FENCED_SETTINGS = {
@@ -112,6 +113,13 @@ def _lower_tiles(digest: str, most_rows: int, operands: list[Any], scalars: list
     return _call_tiles(digest, most_rows, laid_out, scalars)
 
 
-_call_tiles = lowering.fallback_handler(TILES)
+def _lower_arrived(flat: Any) -> Any:
+    """The graph stays free of mutation until here, after the passes that assume so."""
+    _call_arrive(flat)
+    return flat
+
+
+_call_tiles, _call_arrive = map(lowering.fallback_handler, (TILES, ARRIVE))
 lowering.lowerings[FENCE], lowering.lowerings[TILES] = _lower_fence, _lower_tiles
-lowering.add_layout_constraint(TILES, None)
+lowering.lowerings[ARRIVED] = _lower_arrived
+lowering.lowerings |= {op: lowering.fallback_handler(op) for op in (SEND, SENT, FETCH)}

@@ -35,6 +35,8 @@ def from_environment() -> dict[str, Any]:
 def _value(name: str, text: str) -> Any:
     if name == "activation_memory_budget":
         return number_or_text(text)
+    if name == "lazy_outputs":
+        return {"1": True, "true": True, "0": False, "false": False}.get(text.lower(), text)
     if name in ("save", "recompute"):
         return re.split(r"\s*,\s*", text)
     return None if name == "log_dir" and text.lower() == "none" else text

@@ -53,6 +53,8 @@ class Options:
     name: str | None = None
     log_dir: Path | None = None
     inductor: Mapping[str, Any] = field(default_factory=dict)
+    host_memory: int = 0
+    lazy_outputs: bool = False
 
     def __post_init__(self) -> None:
         if self.compiler == "eager" and (self.inductor or self.mode not in (None, "default")):
@@ -60,6 +62,16 @@ class Options:
                 f"compiler='eager' does not run Inductor, so {', '.join(self.inductor) or 'mode'} "
                 "would have no effect. Remove it, or use compiler='inductor'."
             )
+        if self.host_memory and self.solver != PEAK:
+            raise UsageError(
+                f"The solver {self.solver!r} only saves or recomputes, so host_memory would have "
+                "no effect. Remove it, or use solver='peak'."
+            )
+
+    @property
+    def code(self) -> str:
+        """Equal for options under which equal graphs get equal code."""
+        return repr((self.compiler, self.mode, sorted(self.inductor.items())))
 
     @property
     def is_unbudgeted(self) -> bool:
@@ -91,6 +103,24 @@ def _size(key: str, value: Any) -> int:
             f"'512MiB', got {value!r}. For a share from 0 to 1 use activation_memory_budget."
         )
     return int(size)
+
+
+def _size_or_nothing(key: str, value: Any) -> int:
+    if value == "0" or (_is_number(value) and value == 0):
+        return 0
+    try:
+        return _size(key, value)
+    except UsageError:
+        raise UsageError(
+            f"{key} must be a number of bytes from 0 to 2**60, or text such as '64GiB', "
+            f"got {value!r}."
+        ) from None
+
+
+def _switch(key: str, value: Any) -> bool:
+    if isinstance(value, bool):
+        return value
+    raise UsageError(f"{key} must be True or False, got {value!r}.")
 
 
 def _one_of(*choices: str) -> Callable[[str, Any], str]:
@@ -128,6 +158,8 @@ def _folder(key: str, value: Any) -> Path:
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "activation_memory_budget": _budget,
     "peak_memory": _size,
+    "host_memory": _size_or_nothing,
+    "lazy_outputs": _switch,
     "solver": lambda _, value: canonical_solver(value),
     "compiler": _one_of(*COMPILERS),
     "mode": _one_of(*MODES),
@@ -138,7 +170,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "log_dir": _folder,
 }
 NAMES = tuple(_CHECKS)
-_NEVER_NONE = ("solver", "compiler", "on_miss")
+_NEVER_NONE = ("solver", "compiler", "on_miss", "host_memory", "lazy_outputs")
 
 
 def checked(name: str, value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from operator import methodcaller
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 
 from compile_budget.compat.patches import REPLAY
 from compile_budget.device import pool
+from compile_budget.device.host import CudaLink, Link
 from compile_budget.device.layout import Layout
 from compile_budget.device.meter import Reading, cards
 from compile_budget.device.protocol import Change, Device, Scratch
@@ -38,6 +40,10 @@ class Cuda(Device):
     @property
     def label(self) -> str:
         return f"cuda: {torch.cuda.get_device_name(self.place)}"
+
+    @functools.cached_property
+    def link(self) -> Link:
+        return CudaLink(self.place)
 
     def speedup(self, op: str, dtype: torch.dtype) -> float:
         backends: Any = torch.backends

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from compile_budget.device.host import Link
 from compile_budget.device.meter import Reading
 from compile_budget.errors import UsageError
 from compile_budget.planning import costs
@@ -41,6 +42,11 @@ class Device:
     @property
     def label(self) -> str:
         return self.place.type
+
+    @property
+    def link(self) -> Link | None:
+        """To host memory in which its values can wait."""
+        return None
 
     def speedup(self, op: str, dtype: torch.dtype) -> float:
         """Of a library kernel's arithmetic in this dtype, over `rates.flops`."""

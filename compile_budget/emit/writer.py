@@ -15,9 +15,10 @@ from compile_budget.capture.joint import Joint, Modules
 from compile_budget.device.layout import Layout
 from compile_budget.emit.outlets import Outlets
 from compile_budget.emit.safety import ORIGIN_KEY, check_partition
+from compile_budget.emit.trips import TripWriter
 from compile_budget.ir.hazards import is_tagged_random, is_view
 from compile_budget.ir.nodes import base_of
-from compile_budget.ir.ops import FENCE, accumulate_in_place
+from compile_budget.ir.ops import FENCE
 from compile_budget.partition.choice import Choice
 from compile_budget.passes.masks import as_bytes, as_mask
 from compile_budget.planning.simulator import Plan
@@ -43,7 +44,7 @@ def saved_outputs(joint: Joint, forward: fx.GraphModule) -> list[int]:
     return [each.idx for base, each in pairs if base in saved and isinstance(each, PlainAOTOutput)]
 
 
-def emit(translation: Translation, plan: Plan) -> Modules:
+def emit(translation: Translation, plan: Plan, host_bytes: int = 0) -> Modules:
     joint, turn = translation.joint, plan.turn_slot
     forward_slots, backward_slots = range(turn), range(turn + 1, len(plan.memory) - 1)
     needed = _backward_inputs(translation, plan, backward_slots)
@@ -59,8 +60,8 @@ def emit(translation: Translation, plan: Plan) -> Modules:
         joint.module.graph.erase_node(reader)
 
     nodes = {node.name: node for node in joint.module.graph.nodes}
-    forward = _Writer(translation, plan, nodes).write(forward.graph, forward_slots)
-    backward = _Writer(translation, plan, nodes).write(backward.graph, backward_slots)
+    forward = _Writer(translation, plan, nodes, host_bytes).write(forward.graph, forward_slots)
+    backward = _Writer(translation, plan, nodes, host_bytes).write(backward.graph, backward_slots)
     _finish_gradients_early(backward.graph)
     for node in backward.graph.nodes:
         if node.op in ("call_function", "get_attr"):
@@ -112,8 +113,14 @@ def _backward_inputs(translation: Translation, plan: Plan, slots: range) -> list
             reached.add(node)
             stack += [] if node in translation.op_of else node.all_input_nodes
     saved = sorted(plan.saved - translation.rng_states)
+    # What is fetched from the host is given its shape again.
+    reached.update(node for node in joint.info.inputs if plan.trips and _is_a_size(node))
     inputs = [node for node in joint.info.inputs if node in reached]
     return [*inputs, *(translation.value_nodes[value] for value in saved)]
+
+
+def _is_a_size(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.SymInt)
 
 
 def _may_change_layout(node: fx.Node) -> bool:
@@ -137,7 +144,7 @@ def _broadcast_into_kernels(translation: Translation) -> frozenset[int]:
 class _Writer:
     """Copies joint nodes into one new graph, pointing each reader at the right copy."""
 
-    def __init__(self, translation: Translation, plan: Plan, nodes: dict[str, fx.Node]) -> None:
+    def __init__(self, translation: Translation, plan: Plan, nodes: dict[str, fx.Node], host_bytes: int) -> None:
         self.translation, self.plan, self.nodes = translation, plan, nodes
         self.graph = fx.Graph()
         self.latest: dict[fx.Node, fx.Node] = {}
@@ -146,6 +153,7 @@ class _Writer:
         self.masks = translation.masks
         self.broadcast = _broadcast_into_kernels(translation) if translation.fuses else frozenset()
         self.stored: dict[fx.Node, fx.Node] = {}  # for each mask, the bytes that hold it
+        self.trips = TripWriter(translation, plan, self.latest, host_bytes)
 
     def write(self, signature: fx.Graph, slots: range) -> fx.GraphModule:
         for node in signature.find_nodes(op="placeholder"):
@@ -157,12 +165,17 @@ class _Writer:
                 with (example := placeholder.meta["val"]).fake_mode:
                     placeholder.meta = {"val": example.to(torch.uint8)}
                 self.stored[node], self.latest[node] = placeholder, as_mask(placeholder)
+            elif node in self.trips.nodes:
+                self.trips.take_ticket(node, placeholder)
         for slot in slots:
+            self.trips.write_before(slot)
             self._write_slot(slot)
+        self.trips.write_before(slots.stop)
         output = signature.output_node()
-        results = fx.map_arg(output.args[0], lambda node: self._held(self.nodes[node.name]))
+        tickets = self.trips.tickets if slots.stop == self.plan.turn_slot else {}
+        nodes = fx.map_arg(output.args[0], lambda node: self.nodes[node.name])
+        results = fx.map_arg(nodes, lambda node: tickets.get(node) or self._held(node))
         self.graph.output(results).meta = output.meta
-        accumulate_in_place(self.graph)
         return _make_graph_module(self.translation.joint.module, self.graph)
 
     def _write_slot(self, slot: int) -> None:
@@ -180,6 +193,8 @@ class _Writer:
                 copy += len(writes)
                 continue
             self.latest[node] = self._copy(node)
+            if tiling := self.plan.tilings.get(slot):
+                self.latest[node].update_arg(1, tiling.most_rows)
             for value in writes:
                 result = translation.value_nodes[value]
                 if result is not node and copy not in schedule.spare_copies:

@@ -13,6 +13,7 @@ from compile_budget.capture.joint import Modules
 from compile_budget.config.options import PEAK, Options
 from compile_budget.partition.knapsack_cut import Instance
 from compile_budget.passes import Notes
+from compile_budget.passes.interface import LeftWhole
 from compile_budget.planning.candidates import Candidates
 from compile_budget.planning.footprint import Footprint
 from compile_budget.planning.graph import Freed
@@ -29,7 +30,7 @@ class Retry(NamedTuple):
     peak: int | None = None
     bounds: Footprint | None = None
     plain: bool | None = None  # whether to compile PyTorch's own graphs. None: by the estimate.
-    misjudged_chunks: int | None = None  # of a variant whose code needed far more than simulated
+    misjudged: tuple[int, ...] = ()  # the variants whose code needed far more than simulated
     failure: str | None = None  # why nothing is planned this time
     trusts_hooks: bool = False  # to free the gradients, without which the limit is out of reach
 
@@ -85,8 +86,9 @@ class Choice:
     knapsack: Instance
     candidates: Mapping[str, Candidates]
     loss_bytes: int  # what a loss that is computed outside the graph may take
-    loss_chunks: int
+    variant: int
     rewrites: Notes
+    left_whole: Sequence[LeftWhole]
     warnings: Sequence[str]
     # No compiler can run plain compile's graphs in less. None if they are no rival of this plan.
     plain_floor: Footprint | None = None

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import functools
+import logging
+import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,14 +18,15 @@ from compile_budget.config.options import LARGEST_LIMIT, PEAK, Options
 from compile_budget.partition.choice import Choice, Request, Retry
 from compile_budget.partition.knapsack_cut import Instance
 from compile_budget.partition.variant import Variant
-from compile_budget.passes import REWRITES, TIED_HEAD_LAST, Notes, rewritten
-from compile_budget.passes.interface import Context, Phase
+from compile_budget.passes import REWRITES, Notes
+from compile_budget.passes.interface import Context, Declined, LeftWhole, Phase
 from compile_budget.planning.candidates import (
     Candidates,
     FixedCandidates,
     JoinedCandidates,
     PeakCandidates,
 )
+from compile_budget.planning.easing import eased
 from compile_budget.planning.footprint import (
     Footprint,
     footprint_of,
@@ -33,8 +36,9 @@ from compile_budget.planning.footprint import (
 from compile_budget.planning.graph import Freed
 from compile_budget.planning.simulator import Plan
 
-# Logits or gradients under this share of plain compile's peak are not worth planning twice for.
-_LEAST_LOGITS = _LEAST_GRADIENTS = 1 / 32
+logger = logging.getLogger(__name__)
+# A region or gradients under this share of plain compile's peak are not worth planning twice for.
+_LEAST_REGION = _LEAST_GRADIENTS = 1 / 32
 
 
 class Planner:
@@ -54,6 +58,7 @@ class Planner:
         self.traced = Variant(joint, options, rewrites)
         self._freed: Freed = ()
         self._declined: Notes = {}
+        self._left_whole: dict[str, LeftWhole] = {}
         self._warnings: list[str] = []
         self.shared_seconds = time.perf_counter() - start
 
@@ -73,45 +78,46 @@ class Planner:
 
     @functools.cached_property
     def _variants(self) -> list[Variant]:
-        """What the peak solver weighs: the graph as traced, and ways to do its loss in chunks."""
-        traced, translation = self.traced, self.traced.translation
+        """What the peak solver weighs: the graph as traced, with tiles, and with host memory."""
+        traced, translation, options = self.traced, self.traced.translation, self._options
         joint = translation.joint
         # The lowest plan holds at least what the step ends with, however much plain compile saves.
-        least_bytes = min(int(traced.plain.peak * _LEAST_LOGITS), int(traced.plain.memory[-1]) // 2)
-        context = Context(translation.fuses, joint, translation.returns_a_loss, least_bytes)
+        least_bytes = min(int(traced.plain.peak * _LEAST_REGION), int(traced.plain.memory[-1]) // 2)
+        context = Context(translation.fuses, joint, least_bytes, options.code, self._left_whole)
         variants, applied = [traced], traced.rewrites
-        for phase in (Phase.VARIANT, Phase.FURTHER_VARIANT):
-            names = [each.name for each in REWRITES if each.phase is phase]
+        for name, _, rewrite, _ in (each for each in REWRITES if each.phase is Phase.VARIANT):
             try:
-                graph, notes = rewritten(phase, joint.module.graph, context)
-                if graph is joint.module.graph:
-                    self._declined |= notes
-                    break
+                graph, places = rewrite(joint.module.graph, context)
                 prepared = joint.prepared_like(fx.GraphModule(joint.module, graph))
-                variants.append(Variant(prepared, self._options, applied := applied | notes))
+                variants.append(Variant(prepared, options, applied | {name: places}))
+                applied = applied | {name: places}
+            except Declined as reason:
+                self._declined[name] = str(reason)
             except Exception as error:  # The others can still be held to the budget.
-                reason = f"chunking it failed. {type(error).__name__}: {error}"
-                self._declined |= dict.fromkeys(names, reason)
-                what = "The loss is left whole" if len(variants) == 1 else "A tied head stays first"
-                self._warnings.append(f"{what}, as {reason}")
-                break
-        if len(variants) == 1:
-            self._declined[TIED_HEAD_LAST] = "the loss is not in chunks"
+                logger.debug("%s failed.", name, exc_info=True)
+                self._declined[name] = f"tiling failed. {type(error).__name__}: {error}"
+                self._warnings.append(f"No plan has the rewrite {name!r}, as {self._declined[name]}")
+        if options.host_memory and translation.device.link:
+            lowest = min(reversed(variants), key=lambda each: each.frontier.lowest().peak)
+            variants += lowest.hosting(options.host_memory)
         return variants
 
     def own(self, request: Request) -> Choice:
         """The solver's plan."""
         traced = self.traced
         (plan, *others), instance = self._own_plans(request)
-        variant = traced
-        if plan.graph.ops is not traced.plain.graph.ops:
-            (variant,) = (each for each in self._variants if each.plain.graph.ops is plan.graph.ops)
+        number, variant = 0, traced
+        if plan.graph.values is not traced.plain.graph.values:
+            graphs = (each.plain.graph for each in self._variants)
+            number = [graph.values is plan.graph.values for graph in graphs].index(True)
+            variant = self._variants[number]
         has_rival = request.options.solver == PEAK and not request.is_lean
         has_rival &= not (request.limits_what_is_kept and request.capture.is_block)
         is_weighed = request.options.solver == PEAK
         why_not = "a plan without it is as good" if is_weighed else "it needs solver='peak'"
         return replace(
             self._choice(request, variant, plan, instance, why_not),
+            variant=number,
             plain=traced.unfenced.handing_over({}),
             plain_floor=traced.freeing(request.freed).plain_floor if has_rival else None,
             runner_up=others[0].peak if others else None,
@@ -145,7 +151,8 @@ class Planner:
             knapsack=instance or variant.knapsack.instance_of(plan),
             candidates={solver: self._candidates(solver) for solver in request.solvers},
             loss_bytes=self.traced.loss_bytes,
-            loss_chunks=variant.loss_chunks,
+            variant=0,
+            left_whole=[*self._left_whole.values()],
             rewrites={each.name: why_not for each in REWRITES} | variant.rewrites | self._declined,
             warnings=self._warnings,
         )
@@ -209,13 +216,19 @@ class Planner:
         return min([*plans, *(each.leanest for each in groups)], key=rank)
 
     def _trusted(self, retry: Retry) -> list[Variant]:
-        return [each for each in self._variants if each.loss_chunks != retry.misjudged_chunks]
+        return [each for number, each in enumerate(self._variants) if number not in retry.misjudged]
 
     def _ranked(self, limit: int, retry: Retry, solve: Callable[[Variant], Plan]) -> list[Plan]:
         """The variants' plans: those that fit by their time, and then the others by their peak."""
-        is_easy = self.traced.plain.peak <= limit and retry.misjudged_chunks is None
-        variants = [self.traced] if is_easy else self._trusted(retry)
-        return sorted(map(solve, variants), key=lambda plan: (max(plan.peak, limit), plan.seconds))
+        is_easy = self.traced.plain.peak <= limit and not retry.misjudged
+        plans: list[Plan] = []
+        for variant in [self.traced] if is_easy else self._trusted(retry):
+            fitting = (plan.seconds for plan in plans if plan.peak <= limit)
+            if min(fitting, default=math.inf) > variant.least_seconds:
+                room = max(limit, (plan := solve(variant)).peak) - plan.memory
+                room[plan.turn_slot] -= self.traced.loss_bytes
+                plans.append(eased(plan, room))
+        return sorted(plans, key=lambda plan: (max(plan.peak, limit), plan.seconds))
 
     def _candidates(self, solver: str) -> Candidates:
         if solver == PEAK:

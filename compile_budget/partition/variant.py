@@ -6,11 +6,14 @@ import copy
 import functools
 from dataclasses import replace
 
+import numpy as np
+
 from compile_budget.capture.joint import Joint
-from compile_budget.config.options import Options
+from compile_budget.config.options import LARGEST_LIMIT, Options
 from compile_budget.partition.knapsack_cut import KnapsackPlanner
-from compile_budget.passes import LOSS_IN_CHUNKS, Notes, rewritten
+from compile_budget.passes import Notes, rewritten
 from compile_budget.passes.interface import Context, Phase
+from compile_budget.planning.easing import eased
 from compile_budget.planning.footprint import (
     Footprint,
     ShiftedFrontier,
@@ -18,7 +21,8 @@ from compile_budget.planning.footprint import (
     incoming_bytes,
 )
 from compile_budget.planning.frontier import Frontier
-from compile_budget.planning.graph import Freed
+from compile_budget.planning.graph import Freed, Graph
+from compile_budget.planning.hosting import hosted_sets, with_hosted
 from compile_budget.planning.saving import plan_saving
 from compile_budget.planning.simulator import Plan, Simulator
 from compile_budget.scratch.workspace import MOST_FOR_TRIALS
@@ -34,7 +38,6 @@ class Variant:
         fuses = options.compiler == "inductor"
         allowance = min(options.peak_memory or MOST_FOR_TRIALS, MOST_FOR_TRIALS)
         self.rewrites = rewrites | rewritten(Phase.PREPARED, joint.module.graph, Context(fuses))[1]
-        self.loss_chunks = int(rewrites.get(LOSS_IN_CHUNKS, 1))
         self.plain_nodes, _ = joint.cut(bans=2)
         self.translation = Translation(joint, fuses, self.plain_nodes, allowance)
         self.simulator = Simulator(self.translation.graph)
@@ -46,12 +49,19 @@ class Variant:
 
     def freeing(self, freed: Freed) -> Variant:
         """The same, if these gradients are freed as they are handed over."""
-        if not freed:
-            return self
+        return self._with(replace(self.simulator.graph, freed=freed)) if freed else self
+
+    def hosting(self, host_bytes: int) -> list[Variant]:
+        """The same, with some of what its plans save waiting on the host."""
+        graph = self.simulator.graph
+        sets = hosted_sets(self.frontier.ladder(), self.translation.portable, host_bytes)
+        return [self._with(with_hosted(graph, hosted)) for hosted in sets]
+
+    def _with(self, graph: Graph) -> Variant:
         variant = copy.copy(self)
         for name in vars(self).keys() & vars(Variant).keys():  # the cached properties
             delattr(variant, name)
-        variant.simulator = Simulator(replace(self.simulator.graph, freed=freed))
+        variant.simulator = Simulator(graph)
         variant.plain = variant.simulator.run(self.plain.drops())
         variant.knapsack = KnapsackPlanner(self.translation, variant.simulator, variant.plain)
         return variant
@@ -80,6 +90,12 @@ class Variant:
     @functools.cached_property
     def frontier(self) -> Frontier:
         return Frontier(self.simulator, self.plain)
+
+    @property
+    def least_seconds(self) -> float:
+        """That any plan of it which the search finds takes."""
+        plans = (self.plain, self.frontier.fastest)
+        return min(eased(plan, np.full_like(plan.memory, LARGEST_LIMIT)).seconds for plan in plans)
 
     @functools.cached_property
     def _frontier_beside_a_loss(self) -> ShiftedFrontier:

@@ -65,7 +65,7 @@ def partition(
         request = replace(request, why_one_stage=request.why_one_stage or obstacle_in(joint))
         with real_tensors():
             choice = choose(Planner(joint, options, notes, as_given), request)
-        modules = choice.plain_modules or emit(choice.translation, choice.plan)
+        modules = choice.plain_modules or emit(choice.translation, choice.plan, options.host_memory)
         warnings += choice.warnings
         joint, outlets = choice.translation.joint, None
         separate_gradients(joint, modules[1], capture.leaves)

@@ -17,6 +17,7 @@ from compile_budget.planning.footprint import (
     Footprint,
     ShiftedFrontier,
     callers_bytes,
+    eased_within,
     footprint_of,
     holding,
 )
@@ -119,12 +120,12 @@ class PeakCandidates:
     @cached_property
     def plans(self) -> list[Plan]:
         lowered = (plan for cut in self._cuts[1:] for plan in self._frontier.lowered_from(cut))
-        return [self.plain, *self._frontier.ladder(), *lowered]
+        return [*map(eased_within, (self.plain, *self._frontier.ladder(), *lowered))]
 
     def within(self, bounds: Footprint, given: int) -> Plan:
         needs = footprint_of(self.plain, given)
         if needs.within(bounds):
-            return self.plain
+            return eased_within(self.plain, bounds, given)
         # Bounds beyond plain compile's needs would only make the search's steps coarser.
         kept, forward, backward, handing = (min(size, 2 * max(needs)) for size in bounds)
         top = max(kept, forward, min(backward, handing))
@@ -135,4 +136,4 @@ class PeakCandidates:
             return top - np.r_[np.full(turn, forward), kept, later] - callers_bytes(plan, given)
 
         fitted = ShiftedFrontier(self._simulator, self.plain, shift).fastest_within(top)
-        return _best([fitted, *self.plans], bounds, given)
+        return _best([eased_within(x, bounds, given) for x in (fitted, *self.plans)], bounds, given)

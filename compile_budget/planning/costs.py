@@ -22,6 +22,7 @@ class Rates:
     elements: float
     booleans: float  # stored or loaded by generated code
     mapped_bytes: float  # of large new buffers
+    link: float  # bytes between the device and the host
     launch: float
     # What an element costs, in simple arithmetic operations.
     transcendental_weight: float
@@ -43,6 +44,7 @@ CPU = Rates(
     elements=20e9,
     booleans=1e8,
     mapped_bytes=1.5e9,
+    link=10e9,
     launch=2e-6,
     transcendental_weight=24,
     tanh_weight=64,
@@ -56,6 +58,7 @@ ACCELERATOR = Rates(
     elements=20e12,
     booleans=2.5e12,
     mapped_bytes=math.inf,
+    link=25e9,  # PCIe 4 with 16 lanes
     launch=4e-6,
     transcendental_weight=12,
     tanh_weight=12,

@@ -169,6 +169,9 @@ class Evictor:
                 policy = graph.policies[source]
                 if policy is Policy.INLINE:
                     continue
+                if source in graph.hosted and time > graph.turn:
+                    in_use += sizes[source]
+                    continue
                 traffic = sizes[source] * byte_seconds * share
                 births, deaths = self.births[source], self.deaths[source]
                 place = bisect_left(deaths, time)

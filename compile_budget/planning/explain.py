@@ -37,7 +37,8 @@ def timeline(plan: Plan, memory: Bytes) -> dict[str, Bytes]:
     rest, parts = memory.copy(), {}
     for kind in ("gradients", "saved", "recomputed"):
         held = held_bytes(plan.graph, plan.schedule, kinds == kind)
-        parts[kind] = (held - plan.handed * (kind == "gradients")).clip(0, rest)
+        held -= plan.handed * (kind == "gradients") + plan.away * (kind == "saved")
+        parts[kind] = held.clip(0, rest)
         rest -= parts[kind]
     return parts | {"temporaries": rest}
 
@@ -47,6 +48,7 @@ def live_in(plan: Plan, slot: int) -> list[tuple[int, str]]:
     graph, schedule = plan.graph, plan.schedule
     is_kernel = graph.is_kernel[schedule.steps[schedule.slot_first_step[slot]]]
     gone = {gradient.value for gradient, last in plan.leaves.items() if last < slot}
+    gone |= {x.value for x in plan.trips for each in x.absences if each.leaves < slot < each.returns}
     live = [
         (value, kind)
         for value, kind, born, last in zip(
@@ -103,4 +105,9 @@ def reasons(plan: Plan, name_of: Callable[[int], str]) -> dict[int, str]:
                 if move
                 else "recomputing it would hold at least as much memory, or rerun too long a chain"
             )
+    for value in graph.hosted & plan.saved:
+        result[value] = "it could wait in host memory, but the device has room for it"
+    for trip in plan.trips:
+        rate = _rate(graph.link_seconds(trip.value) * (1 + len(trip.absences)), graph.sizes[trip.value])
+        result[trip.value] = f"it waits in host memory, and its copies take {rate}"
     return result

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from compile_budget.planning.easing import eased
 from compile_budget.planning.frontier import Frontier
 from compile_budget.planning.graph import Freed
 from compile_budget.planning.schedule import Drops
@@ -56,6 +57,18 @@ def footprint_of(plan: Plan, given: int) -> Footprint:
     own, turn = plan.memory - callers_bytes(plan, given), plan.turn_slot
     backward, handing = (int(each[turn + 1 :].max()) for each in (own + plan.spared, own))
     return Footprint(int(own[turn]), int(own[:turn].max(initial=0)), backward, handing)
+
+
+def eased_within(plan: Plan, bounds: Footprint | None = None, given: int = 0) -> Plan:
+    """No part of its footprint rises above its bound, or without bounds at all."""
+    if not (plan.tilings or plan.trips):
+        return plan
+    used = footprint_of(plan, given)
+    kept, forward, backward, handing = np.maximum(used, bounds or used)
+    turn = plan.turn_slot
+    later = np.minimum(backward - plan.spared[turn + 1 :], handing)
+    most = np.r_[np.full(turn, forward), kept, later]
+    return eased(plan, most - plan.memory + callers_bytes(plan, given))
 
 
 def holding(plans: Sequence[Plan], held: Collection[int], freed: Freed = ()) -> list[Plan]:

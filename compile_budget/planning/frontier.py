@@ -48,8 +48,8 @@ class Frontier:
         graph = simulator.graph
         # A small price, so that of two sets that take equally long the smaller one wins.
         saved = cheapest_saved_set(graph, seconds_per_byte=0.25 / graph.rates.bytes)
-        self._fastest = with_free_moves(simulator, plan_saving(simulator, saved), True)
-        self._most_seconds = MOST_SLOWDOWN * self._fastest.seconds
+        self.fastest = with_free_moves(simulator, plan_saving(simulator, saved), True)
+        self._most_seconds = MOST_SLOWDOWN * self.fastest.seconds
         self._pace = _COARSE if len(graph.ops) > _LARGE_GRAPH else _FINE
         self._rungs: list[Plan] = []
         self._cuts: dict[tuple[int, ...], Plan] = {}
@@ -105,7 +105,7 @@ class Frontier:
         return self._bisect(self._rungs[place], self._rungs[place - 1], limit)
 
     def _descend(self) -> Iterator[Plan]:
-        plan, step = self._fastest, self._pace.first_step
+        plan, step = self.fastest, self._pace.first_step
         yield plan
         prices: Prices = {}
         cuts_help = self._pace is _FINE

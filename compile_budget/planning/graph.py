@@ -38,6 +38,15 @@ class Value:
     slack: int = 0  # what the allocator may add
 
 
+class Tiling(NamedTuple):
+    """One way to run a loop over tiles."""
+
+    tiles: int
+    most_rows: int  # in each
+    workspace: int
+    seconds: float
+
+
 @dataclass(frozen=True, slots=True)
 class Op:
     """`seconds` leaves out a fused op's memory traffic, which depends on the plan."""
@@ -54,6 +63,7 @@ class Op:
     resident_reads: int = 0  # how many parameters and inputs it reads
     aligned: tuple[int, ...] = ()  # values read element for element, in the output's order
     slices: tuple[tuple[int, float], ...] = ()  # values of which only this share is read
+    tilings: tuple[Tiling, ...] = ()  # The op's own figures are those of the first.
 
 
 class Gradient(NamedTuple):
@@ -88,6 +98,10 @@ class Graph:
     released: frozenset[int] = frozenset()  # outputs that the caller drops before the backward
     gradients: tuple[Gradient, ...] = ()
     freed: Freed = ()
+    hosted: frozenset[int] = frozenset()  # values that wait on the host, and are never remade
+
+    def link_seconds(self, value: int) -> float:
+        return self.rates.launch + self.sizes[value] / self.rates.link
 
     @cached_property
     def leaving(self) -> dict[Gradient, int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from compile_budget.planning.fusion import FusedCost, fused_cost
-from compile_budget.planning.graph import Graph
+from compile_budget.planning.graph import Graph, Tiling
 from compile_budget.planning.handovers import Ready, ready_slots
 from compile_budget.planning.schedule import Drops, Schedule, build_schedule
+from compile_budget.planning.trips import Trip, away_bytes, trips_of, waiting_seconds
 
 Bytes = NDArray[np.int64]
 
@@ -27,6 +28,14 @@ class Plan:
     seconds: float
     # The slot after which each freed gradient is handed over. Solvers take the first possible.
     leaves: Ready = field(default_factory=dict)
+    slot_seconds: Sequence[float] = ()
+    tilings: Mapping[int, Tiling] = field(default_factory=dict)  # by slot
+    trips: tuple[Trip, ...] = ()
+
+    @cached_property
+    def away(self) -> Bytes:
+        """Per slot, the bytes that wait on the host and not on the device."""
+        return away_bytes(self.graph, self.trips, len(self.memory))
 
     @cached_property
     def peak(self) -> int:
@@ -91,7 +100,12 @@ class Plan:
 
     @property
     def saved_bytes(self) -> int:
-        return sum(self.graph.sizes[value] for value in self.saved)
+        """On the device."""
+        return sum(self.graph.sizes[value] for value in self.saved) - self.host_bytes
+
+    @property
+    def host_bytes(self) -> int:
+        return sum(self.graph.sizes[trip.value] for trip in self.trips)
 
     @cached_property
     def repeats(self) -> list[int]:
@@ -112,6 +126,7 @@ class Plan:
     def digest(self) -> str:
         """Equal for equal plans of one graph."""
         program = repr((self.schedule.steps, self.schedule.last_slot))
+        program += repr((self.tilings, self.trips)) if self.tilings or self.trips else ""
         return hashlib.sha256(program.encode()).hexdigest()[:16]
 
     def drops(self) -> dict[int, list[int]]:
@@ -157,14 +172,17 @@ class Simulator:
         value_of, last = schedule.copy_value, schedule.last_slot
         turn_slot = schedule.time_first_slot[graph.turn]
         extra: list[int] = []
-        seconds = 0.0
+        seconds: list[float] = []
+        tilings: dict[int, Tiling] = {}
         for slot, inputs in enumerate(schedule.slot_inputs):
             index = steps[first_step[slot]]
             if graph.is_kernel[index]:
                 if slot and not graph.is_kernel[steps[first_step[slot - 1]]]:
                     extra[-1] += graph.ops[index].staging
                 extra.append(graph.ops[index].workspace)
-                seconds += graph.ops[index].seconds
+                seconds.append(graph.ops[index].seconds)
+                if graph.ops[index].tilings:
+                    tilings[slot] = graph.ops[index].tilings[0]
                 continue
             is_handed_kept = slot > turn_slot and not may_overwrite_saved
             first_own = first_copy[turn_slot + 1] if is_handed_kept else 0
@@ -178,7 +196,10 @@ class Simulator:
             if cost is None:
                 cost = self._fused[key] = fused_cost(graph, *key)
             extra.append(cost.extra_bytes)
-            seconds += cost.seconds
+            seconds.append(cost.seconds)
         memory = held_bytes(graph, schedule) + np.array(extra, np.int64) + graph.reserve
-        ready = ready_slots(graph, schedule, [*graph.leaving])
-        return Plan(graph, schedule, memory, seconds).handing_over(ready)
+        if trips := trips_of(graph, schedule):
+            memory -= away_bytes(graph, trips, len(memory))
+        total = sum(seconds) + waiting_seconds(graph, trips, seconds)
+        plan = Plan(graph, schedule, memory, total, {}, seconds, tilings, trips)
+        return plan.handing_over(ready_slots(graph, schedule, [*graph.leaving]))

@@ -12,14 +12,16 @@ from typing import Any
 import torch
 from torch import fx
 from torch._functorch._aot_autograd.descriptors import PlainAOTOutput
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from compile_budget.capture.joint import Joint
+from compile_budget.capture.joint import Joint, without_a_backward
 from compile_budget.compat.patches import FREES_TANGENTS
 from compile_budget.device import main_device
 from compile_budget.device.layout import Layout
 from compile_budget.ir.hazards import Hazard, hazard_of, is_symbolic, is_view
 from compile_budget.ir.nodes import (
     RULE_KEY,
+    STAYS_KEY,
     base_of,
     input_position,
     must_recompute,
@@ -31,7 +33,11 @@ from compile_budget.ir.sizes import Layouts, allocated_bytes, tensors_in
 from compile_budget.passes.masks import AS_BYTES_KEY
 from compile_budget.planning.graph import Gradient, Kind, Op, Policy, Value
 from compile_budget.planning.ordering import arrange
+from compile_budget.ir.tiles import TILES
+from compile_budget.planning.saving import plan_saving
+from compile_budget.planning.simulator import Plan, Simulator
 from compile_budget.translate.describe import OpDescriber
+from compile_budget.translate.tilings import LoopCosts
 
 _COPIES = ("convert_element_type", "_to_copy", "clone")
 
@@ -60,6 +66,8 @@ class Translation:
         self.describer = OpDescriber(
             joint.module, self.layouts, self.value_of, self.device, fuses, allowance
         )
+        planning = functools.partial(_plan_of_a_tile, fuses=fuses, allowance=allowance)
+        self._loops = LoopCosts(self.layouts, self.device, planning)
         tangents = [n for n in nodes if n.op == "placeholder" and n in joint.info.tangents_closure]
         incoming = tuple(self._add_value(node, Policy.KEEP) for node in tangents)
         incoming_layouts = tensors_in([self.layouts[node] for node in tangents])
@@ -89,13 +97,39 @@ class Translation:
             gradients=self._gradients(gradients, made_by=set(backward), end=end),
         )
 
+    def node_in(self, plan: Plan, slot: int) -> Any:
+        """Of a kernel."""
+        return self.op_nodes[plan.schedule.steps[plan.schedule.slot_first_step[slot]]]
+
+    @functools.cached_property
+    def portable(self) -> frozenset[int]:
+        """The forward's values that are dense, and of a size that the backward can be told."""
+        graph, inputs = self.graph, (x.meta.get("val") for x in self.joint.info.inputs)
+        known = free_symbols([x for x in inputs if isinstance(x, torch.SymInt)])
+
+        def is_portable(value: int) -> bool:
+            node = self.value_nodes[value]
+            layout, example = self.layouts[node], node.meta.get("val")
+            return (
+                isinstance(layout, Layout)
+                and example.layout is torch.strided
+                and layout.device == self.device.place
+                and 0 < layout.bytes == layout.elements * layout.dtype.itemsize
+                and not (layout.is_broadcast or example.is_conj() or example.is_neg())
+                and free_symbols(example) <= known
+            )
+
+        others = graph.outputs | self.rng_states | self.masks
+        saved = (x for x in graph.forward_values if graph.policies[x] in (Policy.FREE, Policy.KEEP))
+        return frozenset(x for x in saved if x not in others and graph.sizes[x] and is_portable(x))
+
     @property
     def returned(self) -> dict[int, fx.Node]:
         """The tensors that the Dynamo graph returns, by position."""
         output: Any = self.joint.module.graph.output_node()
         return {
             description.idx: node
-            for node, description in zip(output.args[0], output.meta["desc"], strict=True)
+            for node, description in zip(output.args[0], output.meta.get("desc", ()), strict=False)
             if isinstance(description, PlainAOTOutput)
             and isinstance(node, fx.Node)
             and isinstance(self.layouts[node], Layout)
@@ -156,12 +190,21 @@ class Translation:
             )
             self._storages[node] = writes
             written = sum(self._values[value].bytes for value in writes)
-            self.op_of[node] = self._add_op(
-                node, self.describer.describe(node, reads, writes, written)
-            )
+            describe = self._loop if node.target is TILES else self.describer.describe
+            self.op_of[node] = self._add_op(node, describe(node, reads, writes, written))
             if in_forward or in_backward:
                 (forward if in_forward else backward).append(self.op_of[node])
         return forward, backward
+
+    def _loop(
+        self, node: fx.Node, reads: tuple[int, ...], writes: tuple[int, ...], written_bytes: int
+    ) -> Op:
+        tilings, flops = self._loops.of(node)
+        unread = sum(map(allocated_bytes, tensors_in(self.layouts[node]))) - written_bytes
+        tilings = tuple(each._replace(workspace=each.workspace + unread) for each in tilings)
+        *_, workspace, seconds = tilings[0]
+        is_movable = STAYS_KEY not in node.meta
+        return Op(Kind.KERNEL, reads, writes, seconds, flops, workspace, 0, is_movable, tilings=tilings)
 
     def _add_op(self, node: fx.Node | None, op: Op) -> int:
         self.op_nodes.append(node)
@@ -282,6 +325,16 @@ class Translation:
                     largest = max(largest, allocated_bytes(wanted))
                 seen.add(gradient)
         return largest + self.device.slack(largest)
+
+
+def _plan_of_a_tile(module: fx.GraphModule, totals: int, fuses: bool, allowance: int) -> Plan:
+    """Its last outputs are added to totals in place."""
+    translation = Translation(without_a_backward(module), fuses, (), allowance)
+    results: Any = module.graph.output_node().args[0]
+    in_place = translation.storages(results[len(results) - totals :])
+    graph = translation.graph
+    values = tuple(Value(0) if x in in_place else value for x, value in enumerate(graph.values))
+    return plan_saving(Simulator(replace(graph, values=values, reserve=0)), ())
 
 
 def _results(node: fx.Node) -> Iterator[fx.Node]:

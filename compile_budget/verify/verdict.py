@@ -158,7 +158,7 @@ def _retry(
     if choice.is_plain:
         return retry if excess or (crowds_a_loss and not quota) or has_better_runner_up else None
     if has_better_runner_up:
-        return retry._replace(misjudged_chunks=choice.loss_chunks)
+        return retry._replace(misjudged=(*retry.misjudged, choice.variant))
     if excess == 0 or request.is_lean:
         return None
     if quota is None:

@@ -56,6 +56,13 @@ def tile_every_region(graph: fx.Graph, context: Context) -> tuple[fx.Graph, int]
     return found.graph, places
 
 
+def tile_forward(graph: fx.Graph, context: Context) -> fx.Graph:
+    """For a graph without gradients."""
+    found = _found_in_a_copy(graph, context)
+    _tile(found, found.regions, context)
+    return found.graph
+
+
 def finish_a_tied_head_last(graph: fx.Graph, context: Context) -> tuple[fx.Graph, int]:
     """A tied head's gradient would wait through the whole backward for the embedding's.
 

@@ -1,0 +1,101 @@
+"""Compile the body of a loop over tiles, once for any number of rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._guards import TracingContext, tracing
+from torch._inductor import config as inductor_config
+from torch._inductor.compile_fx import compile_fx_inner
+from torch._inductor.virtualized import V
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from compile_budget.compat.autograd import real_tensors
+from compile_budget.compat.inductor import without_known_faults
+from compile_budget.ir.sizes import concrete
+from compile_budget.ir.tiles import Body, bodies, bounds_of, functions, loops_in
+
+# The graph around the loop is what a CUDA graph captures, and only Python can be counted.
+_SETTINGS = {"cpp_wrapper": False, "fx_wrapper": False, "triton.cudagraphs": False}
+# A reused buffer stays allocated between its two lives.
+_SETTINGS |= {"allow_buffer_reuse": False}
+Numbers = tuple[int, ...]  # a tile's rows, and the body's scalars
+
+
+class Use(NamedTuple):
+    """It is cached with the code that has the loop, which holds only the digest."""
+
+    body: Body
+    numbers: Numbers
+
+
+def uses_in(graphs: Sequence[fx.Graph]) -> list[Use]:
+    uses = []
+    for loop in loops_in(graphs):
+        args: Any = fx.map_arg(loop.args, lambda node: node.meta["val"])
+        body = bodies[args[0]]
+        for start, stop in bounds_of(concrete(body.rows_in(args[2])), args[1]):
+            uses.append(Use(body, (stop - start, *map(concrete, args[3]))))
+    distinct = {(use.body.digest, use.numbers): use for use in uses}
+    return sorted(distinct.values(), key=lambda use: use.numbers, reverse=True)
+
+
+def prepare(uses: Sequence[Use], settings: Mapping[str, Any] | None) -> None:
+    """Without Inductor's `settings`, the bodies run op by op."""
+    for body, numbers in uses:
+        bodies.setdefault(body.digest, body)
+        if settings is not None:
+            compiled: Any = functions.setdefault(body.digest, CompiledBody(body, settings))
+            compiled.code_for(numbers)
+
+
+class CompiledBody:
+    """Inductor's code may assume things of the sizes, such as that an index fits 32 bits."""
+
+    def __init__(self, body: Body, settings: Mapping[str, Any]) -> None:
+        self._body, self._settings = body, {**settings, **_SETTINGS}
+        self._codes: list[tuple[Callable[[Numbers], bool], Any]] = []
+        self._chosen: dict[Numbers, Any] = {}
+
+    def __call__(self, values: list[Any]) -> Sequence[torch.Tensor]:
+        return self.code_for(tuple(values[: 1 + self._body.scalars]))(values)
+
+    def code_for(self, numbers: Numbers) -> Any:
+        if numbers not in self._chosen:
+            if not any(suits(numbers) for suits, _ in self._codes):
+                self._codes.append(self._compiled(numbers))
+            self._chosen[numbers] = next(code for suits, code in self._codes if suits(numbers))
+        return self._chosen[numbers]
+
+    def _compiled(self, numbers: Numbers) -> tuple[Callable[[Numbers], bool], Any]:
+        shapes = ShapeEnv()
+        mode = FakeTensorMode(shape_env=shapes)
+        sizes = [_symbol(shapes, f"size_{index}", x) for index, x in enumerate(numbers)]
+        with (
+            real_tensors(),
+            tracing(TracingContext(mode)),
+            V.set_fake_mode(mode),
+            inductor_config.patch(self._settings),
+            without_known_faults(),
+        ):
+            with mode, enable_python_dispatcher():
+                inputs = [*sizes, *(x.blank(sizes[0]) for x in self._body.operands)]
+                module = make_fx(lambda *values: self._body([*values]))(*inputs)
+            module.graph.eliminate_dead_code()
+            module.recompile()
+            code = compile_fx_inner(module, inputs)
+        guards = shapes.produce_guards_expression(sizes) or "True"
+        return lambda given: bool(shapes.evaluate_guards_expression(guards, given)), code
+
+
+def _symbol(shapes: ShapeEnv, name: str, hint: int) -> Any:
+    source = ConstantSource(name)
+    symbol = shapes.create_symbol(hint, source, DimDynamic.DYNAMIC, positive=hint >= 0 or None)
+    return shapes.create_symintnode(symbol, hint=hint, source=source)

@@ -1,0 +1,125 @@
+"""Our ops that carry a flat tensor to the host and back.
+
+What autograd saves in its place is a *ticket*: one byte on the device, on whose storage the
+parcel hangs. So the host's memory is free again exactly when a saved tensor's would be.
+"""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+import torch
+
+from compile_budget.device import device_at
+from compile_budget.device.host import Wait
+from compile_budget.errors import UsageError
+from compile_budget.state import state
+from compile_budget.units import format_bytes
+
+logger = logging.getLogger(__name__)
+
+
+class _Copying:
+    """The device's memory may be reused once it is freed, so even an error must wait for it."""
+
+    def __init__(self, wait: Wait, source: torch.Tensor | None = None) -> None:
+        self._wait, self._source = wait, source
+
+    def __del__(self) -> None:
+        self._wait()
+
+
+class _Parcel:
+    def __init__(self, flat: torch.Tensor, most: int) -> None:
+        self._link: Any = device_at(flat.device).link
+        self._extents = self._link.take(flat.nbytes, most)
+        self.sending: _Copying | None = None
+        if self._extents is None:
+            self._kept = flat.clone()
+            _say_that_it_is_full(most)
+        elif self._extents:
+            self.sending = _Copying(self._link.start(self._link.pairs(self._extents, flat)), flat)
+
+    def fetch_into(self, flat: Any) -> None:
+        if self._extents is None:
+            flat.copy_(self._kept)
+        elif self._extents:
+            copies = [pair[::-1] for pair in self._link.pairs(self._extents, flat)]
+            flat.untyped_storage().arriving = _Copying(self._link.start(copies))
+
+    def __del__(self) -> None:
+        self._link.give_back(getattr(self, "_extents", None) or ())
+
+
+def _say_that_it_is_full(most: int) -> None:
+    if most not in state.full_hosts:
+        state.full_hosts.add(most)
+        logger.warning(
+            "host_memory %s is full, so saved values stay on the device and the limit may not "
+            "hold. Each waiting call of each graph is planned for all of it. Raise host_memory.",
+            format_bytes(most),
+        )
+
+
+def _ticket(like: torch.Tensor, parcel: _Parcel | None = None) -> torch.Tensor:
+    ticket = torch.empty(1, dtype=torch.uint8, device=like.device)
+    if parcel:
+        ticket.untyped_storage().parcel = parcel  # type: ignore[attr-defined]
+    return ticket
+
+
+def _parcel(ticket: torch.Tensor) -> _Parcel:
+    if (parcel := getattr(ticket.untyped_storage(), "parcel", None)) is None:
+        raise UsageError(
+            "host_memory cannot be used under saved-tensor hooks that copy what is saved, such as "
+            "save_on_cpu. Use one or the other."
+        )
+    return parcel  # type: ignore[no-any-return]
+
+
+def _send(flat: torch.Tensor, most: int) -> torch.Tensor:
+    return _ticket(flat, _Parcel(flat.contiguous(), most))
+
+
+def _sent(ticket: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
+    """It takes the tensor again, so that nothing writes over that before."""
+    parcel = _parcel(ticket)
+    parcel.sending = None
+    return _ticket(ticket, parcel)
+
+
+def _blank(ticket: torch.Tensor, elements: Any, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(elements, dtype=dtype, device=ticket.device)
+
+
+def _fetch(ticket: torch.Tensor, elements: int, dtype: torch.dtype) -> torch.Tensor:
+    _parcel(ticket).fetch_into(flat := _blank(ticket, elements, dtype))
+    return flat
+
+
+def _arrive(flat: Any) -> None:
+    flat.untyped_storage().arriving = None
+
+
+def _arrived(flat: torch.Tensor) -> torch.Tensor:
+    _arrive(flat)
+    return flat
+
+
+_library = torch.library.Library("compile_budget", "FRAGMENT")
+
+
+def _defined(schema: str, real: Any, fake: Any) -> Any:
+    name = _library.define(schema)
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"compile_budget::{name}", fake, lib=_library)
+    return getattr(torch.ops.compile_budget, name).default
+
+
+SEND = _defined("send(Tensor flat, int most) -> Tensor", _send, lambda x, _: _ticket(x))
+SENT = _defined("sent(Tensor ticket, Tensor flat) -> Tensor", _sent, lambda x, _: _ticket(x))
+FETCH = _defined("fetch(Tensor ticket, SymInt size, ScalarType dtype) -> Tensor", _fetch, _blank)
+# Its result is its argument. `codegen` lowers it to the next, so that Inductor knows.
+ARRIVED = _defined("arrived(Tensor flat) -> Tensor", _arrived, torch.empty_like)
+ARRIVE = _defined("arrive(Tensor(a!) flat) -> ()", _arrive, lambda _: None)

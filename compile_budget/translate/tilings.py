@@ -1,0 +1,107 @@
+"""What a loop over tiles takes, for each number of tiles that is worth a choice."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch._guards import tracing
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from compile_budget.compat.autograd import real_tensors
+from compile_budget.device.protocol import Device
+from compile_budget.ir.sizes import Layouts
+from compile_budget.ir.tiles import (
+    ADDING_BLOCKS,
+    MOST_NARROW_SUMS,
+    Body,
+    Joining,
+    bodies,
+    bounds_of,
+    most_rows_for,
+)
+from compile_budget.passes.tiling.loops import LOOP_KEY
+from compile_budget.planning.graph import Tiling
+from compile_budget.planning.simulator import Plan
+
+_COUNTS = (1, 2, 4, 8, 16, 32, 64)
+# Each tile reads the weights again. Past this many, more are taken only while that costs little.
+_ALWAYS_WORTH, _LITTLE = 16, 0.1
+_CALL_SECONDS = 1e-4  # of Python, for each tile
+# A graph without gradients, and how many of its last outputs take no memory.
+Planning = Callable[[fx.GraphModule, int], Plan]
+
+
+class _Tile(NamedTuple):
+    """One of them, from which the others follow in proportion."""
+
+    rows: int
+    bytes: int
+    seconds: float
+    flops: int
+
+
+class LoopCosts:
+    def __init__(self, layouts: Layouts, device: Device, planning: Planning) -> None:
+        self._layouts, self._device, self._planning = layouts, device, planning
+        self._of = functools.cache(self._costs)
+
+    def of(self, node: fx.Node) -> tuple[tuple[Tiling, ...], int]:
+        """The tilings, the leanest first, and the loop's FLOPs."""
+        digest, _, operands, scalars = fx.map_arg(node.args, self._layouts.__getitem__)  # type: ignore[misc]
+        rows = bodies[str(digest)].rows_in(operands)  # type: ignore[arg-type]
+        return self._of(digest, rows, tuple(scalars), node.meta[LOOP_KEY].widening)  # type: ignore[arg-type]
+
+    def _costs(
+        self, digest: str, rows: int, scalars: Sequence[int], widening: float
+    ) -> tuple[tuple[Tiling, ...], int]:
+        body, rates = bodies[digest], self._device.rates
+        # Little is gained once a tile holds no more than an edge of its region.
+        counts = [count for count in _COUNTS if count < 2 * max(widening, 2)]
+        tile = self._tile(body, most_rows_for(rows, min(counts[-1], _ALWAYS_WORTH)), scalars)
+        shared = sum(x.layout.touched_bytes for x in body.operands if not x.has_rows)
+        totals = sum(x.layout.bytes for x in body.results if x.joining is not Joining.ROWS)
+        leaving = sum(x.layout.bytes for x in body.results if x.joining is Joining.ROWS)
+        each = min((shared + totals) / rates.bytes, tile.seconds)
+        work = (tile.seconds - each) * rows / tile.rows + 2 * rows * leaving / rates.bytes
+        each += totals / rates.bytes + _CALL_SECONDS
+        tilings = {}
+        for count in counts:
+            if count > _ALWAYS_WORTH and count * each > _LITTLE * work:
+                break
+            bounds = bounds_of(rows, most := most_rows_for(rows, count))
+            size, widened = tile.bytes * bounds[0][1] // tile.rows, self._widened(body, len(bounds))
+            seconds = work + len(bounds) * (each + 3 * widened / rates.bytes)
+            seconds += len(bounds) * rates.allocation_seconds(size // 2) * 2
+            tilings[len(bounds)] = Tiling(len(bounds), most, size + widened, seconds)
+        ordered = sorted(tilings.values(), key=lambda tiling: (tiling.workspace, tiling.seconds))
+        return tuple(ordered), tile.flops * rows // tile.rows
+
+    def _widened(self, body: Body, tiles: int) -> int:
+        """The totals that are added up in a wider dtype than their own."""
+        sizes = [
+            result.layout.elements * dtype.itemsize
+            for result in body.results
+            if (dtype := result.adds_up_in(tiles)) != result.layout.dtype
+        ]
+        is_converted = self._device.is_host and tiles > MOST_NARROW_SUMS
+        converted = max(sizes, default=0) // ADDING_BLOCKS * is_converted
+        return sum(self._device.rounded(x) + self._device.slack(x) for x in sizes) + converted
+
+    def _tile(self, body: Body, rows: int, scalars: Sequence[int]) -> _Tile:
+        products = [result for result in body.results if result.joining is Joining.PRODUCT]
+
+        def run(*operands: Any) -> list[torch.Tensor]:
+            parts = body([rows, *scalars, *operands])
+            refs = [ref for result in body.results for ref in result.parts]
+            made = dict(zip(refs, parts, strict=True))
+            return [*parts, *(torch.mm(*(made[ref] for ref in x.parts)) for x in products)]
+
+        with real_tensors(), tracing(None), FakeTensorMode():
+            module = make_fx(run)(*(operand.blank(rows) for operand in body.operands))
+        plan = self._planning(module, len(products))
+        return _Tile(rows, plan.peak, plan.seconds, plan.graph.flops)
