@@ -16,7 +16,7 @@ from torch.utils.checkpoint import (
 
 import compile_budget
 from compile_budget.device.cpu import Cpu
-from compile_budget.partition import planner
+from compile_budget.partition import variant
 from compile_budget.units import parse_bytes
 
 pytestmark = pytest.mark.slow
@@ -272,7 +272,7 @@ def test_too_little_memory_for_a_trial(said, monkeypatch):
 
 @pytest.mark.falls_back
 def test_a_solver_that_fails(said, monkeypatch):
-    monkeypatch.setattr(planner, "Frontier", lambda *_: 1 / 0)
+    monkeypatch.setattr(variant, "Frontier", lambda *_: 1 / 0)
     assert "Another solver" in said(train, Mlp(), torch.ones(64, 16), budget=0.5)
     assert not said(train, Mlp(), torch.ones(64, 16), budget=0.5, solver="dp")
 
