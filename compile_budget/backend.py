@@ -14,6 +14,7 @@ from torch import fx, nn
 
 from compile_budget.capture.frame import Capture, capture_of, models_in_graph, running_models
 from compile_budget.capture.signature import fingerprint_of
+from compile_budget.capture.tails import NONE_ASKED_FOR, defer_outputs
 from compile_budget.codegen.compilers import Compiled, inductor_option_names, torch_budget
 from compile_budget.compat.dynamo import is_inductor, replace_inductor, settings_of, settled
 from compile_budget.compat.frames import Skipped, listen
@@ -21,7 +22,13 @@ from compile_budget.config.options import LARGEST_LIMIT, Options
 from compile_budget.config.settings import Identity, Settings
 from compile_budget.diagnostics import messages
 from compile_budget.diagnostics.records import Record, failure_record
-from compile_budget.diagnostics.reporting import complain, is_news, log_doubt, report
+from compile_budget.diagnostics.reporting import (
+    complain,
+    is_news,
+    log_doubt,
+    report,
+    report_evaluation,
+)
 from compile_budget.ir.sizes import device_of, planned_sizes
 from compile_budget.log import append
 from compile_budget.partition.choice import Request
@@ -29,6 +36,8 @@ from compile_budget.pipeline import plain
 from compile_budget.pipeline.attempts import compile_until_it_fits
 from compile_budget.pipeline.partitioner import Choose
 from compile_budget.planning.quotas import StepLimit
+from compile_budget.runtime.growth import checked_for_growth
+from compile_budget.runtime.lazy import with_lazy_outputs
 from compile_budget.runtime.monitor import Monitor
 from compile_budget.runtime.profile import Profile, current_profile
 from compile_budget.runtime.profiled_graph import ProfiledGraph
@@ -78,7 +87,15 @@ class Backend:
     records: list[Record] = field(default_factory=list)
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
-        capture = capture_of(module, inputs)
+        deferred = defer_outputs(module) if self.options.lazy_outputs else NONE_ASKED_FOR
+        capture = capture_of(module, inputs, deferred.note)
+        if deferred.obstacle and is_news(capture.owners, deferred.obstacle):
+            name = self.options.name or capture.name
+            logger.warning("%s: %s", name, messages.not_lazy(deferred.obstacle))
+        compiled = self._planned(module, inputs, capture)
+        return with_lazy_outputs(compiled, deferred.tails) if deferred.tails else compiled
+
+    def _planned(self, module: fx.GraphModule, inputs: Sequence[Any], capture: Capture) -> Compiled:
         if profile := current_profile():
             with profile.compiling():
                 return self._compile_for(profile, module, inputs, capture)
@@ -108,6 +125,9 @@ class Backend:
             complain(options, request.name, note)
         elif best.verdict:
             self.records.append(report(request, best.verdict, best.tables))
+        elif best.evaluated:
+            report_evaluation(request, best.evaluated, best.tables)
+            return checked_for_growth(best.compiled, request, best.evaluated.peak)
         else:
             return best.compiled
         device = best.verdict.device if best.verdict else device_of(inputs).place

@@ -41,6 +41,7 @@ class State:
         self.profiling = threading.Lock()  # held by the one window that hooks into torch
         self.profiled: ExactWindow | None = None  # that window
         self.warm_devices: set[str] = set()  # which have run a whole step
+        self.full_hosts: set[int] = set()  # each host_memory that was said to be full
 
     def reset(self) -> None:
         """Compiled code rests on the rest, so it goes too."""

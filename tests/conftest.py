@@ -15,6 +15,8 @@ from hypothesis import settings
 from support import FALLBACK
 from torch._inductor.async_compile import AsyncCompile
 
+from compile_budget.codegen import compilers
+from compile_budget.pipeline import attempts
 from compile_budget.state import state
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -66,3 +68,16 @@ def no_fallback(request):
 @pytest.fixture
 def device():
     return "cpu"
+
+
+@pytest.fixture
+def no_code_generation(monkeypatch):
+    """Inductor's graphs and our plan for them, run op by op."""
+
+    def run_as_is(module, inputs, **_):
+        return compilers.interpreted(module, inputs)
+
+    monkeypatch.setattr(compilers._Run, "_compile_half", staticmethod(run_as_is))
+    monkeypatch.setattr(attempts, "prepare", lambda *_: None)
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        yield

@@ -27,7 +27,7 @@ TORCHRUN = [
     *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
     *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
 ]
-FALLBACK = re.compile("failed on this graph|chunking it failed|could not be counted|Not using PyT")
+FALLBACK = re.compile("failed on this graph|tiling failed|could not be counted|Not using PyT")
 COMPILERS = ["eager", "inductor"]
 # `make test THOROUGH=1` runs every combination. Otherwise a fixed share of them keeps CI short.
 THOROUGH = bool(os.environ.get("THOROUGH"))

@@ -52,11 +52,22 @@ class Capture:
     batch: Sequence[torch.Tensor]  # the traced inputs that are not parameters or buffers
     sizes: Mapping[int, Sequence[Any]]  # the batch's, as traced, by the position of the input
     declared_sizes: Sequence[tuple[torch.SymInt, int]]  # from mark_dynamic(max=...)
+    lazy: int | str  # how many outputs are made only when they are read, or why none is
 
     def by_position(self, ranked: Freed) -> Freed:
         """From ranks among the trained parameters to positions among the inputs."""
         positions = dict(enumerate(self.parameters))
         return tuple((positions[rank], size) for rank, size in ranked if rank in positions)
+
+    @property
+    def dynamic_sizes(self) -> list[tuple[int, int, int]]:
+        """The input's position, the dimension, and the size that is being planned for."""
+        return [
+            (position, dimension, concrete(size))
+            for position, sizes in self.sizes.items()
+            for dimension, size in enumerate(sizes)
+            if isinstance(size, torch.SymInt)
+        ]
 
     @property
     def shapes(self) -> str:
@@ -103,7 +114,7 @@ def models_in_graph() -> list[nn.Module]:
     return list({id(model): model for model in (*running, *roots)}.values())
 
 
-def capture_of(module: fx.GraphModule, inputs: Sequence[Any]) -> Capture:
+def capture_of(module: fx.GraphModule, inputs: Sequence[Any], lazy: int | str) -> Capture:
     tracer, traced = getattr(tls, "current_tx", None), _traced_module()
     model = next(map(_unwrapped, filter(is_compiled, _calls())), traced)
     modules = {} if model is None else dict(model.named_modules())
@@ -157,6 +168,7 @@ def capture_of(module: fx.GraphModule, inputs: Sequence[Any]) -> Capture:
         batch=[*batch_inputs(module).values()],
         sizes=batch_sizes(module),
         declared_sizes=list(_declared_sizes(tracer)),
+        lazy=lazy,
     )
 
 

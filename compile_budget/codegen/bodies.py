@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch._dynamo.source import ConstantSource
 from torch._guards import TracingContext, tracing
 from torch._inductor import config as inductor_config
 from torch._inductor.compile_fx import compile_fx_inner
+from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.virtualized import V
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -56,25 +58,32 @@ def prepare(uses: Sequence[Use], settings: Mapping[str, Any] | None) -> None:
             compiled.code_for(numbers)
 
 
+@dataclass(eq=False)
+class _Code:
+    compiled: Any
+    suits: Callable[[Numbers], bool]
+
+
 class CompiledBody:
     """Inductor's code may assume things of the sizes, such as that an index fits 32 bits."""
 
     def __init__(self, body: Body, settings: Mapping[str, Any]) -> None:
         self._body, self._settings = body, {**settings, **_SETTINGS}
-        self._codes: list[tuple[Callable[[Numbers], bool], Any]] = []
-        self._chosen: dict[Numbers, Any] = {}
+        self._codes: list[_Code] = []
+        self._chosen: dict[Numbers, _Code] = {}
 
     def __call__(self, values: list[Any]) -> Sequence[torch.Tensor]:
-        return self.code_for(tuple(values[: 1 + self._body.scalars]))(values)
+        return self.code_for(values).compiled(values)
 
-    def code_for(self, numbers: Numbers) -> Any:
+    def code_for(self, values: Sequence[Any]) -> _Code:
+        numbers = tuple(values[: 1 + self._body.scalars])
         if numbers not in self._chosen:
-            if not any(suits(numbers) for suits, _ in self._codes):
+            if not any(code.suits(numbers) for code in self._codes):
                 self._codes.append(self._compiled(numbers))
-            self._chosen[numbers] = next(code for suits, code in self._codes if suits(numbers))
+            self._chosen[numbers] = next(code for code in self._codes if code.suits(numbers))
         return self._chosen[numbers]
 
-    def _compiled(self, numbers: Numbers) -> tuple[Callable[[Numbers], bool], Any]:
+    def _compiled(self, numbers: Numbers) -> _Code:
         shapes = ShapeEnv()
         mode = FakeTensorMode(shape_env=shapes)
         sizes = [_symbol(shapes, f"size_{index}", x) for index, x in enumerate(numbers)]
@@ -87,12 +96,12 @@ class CompiledBody:
         ):
             with mode, enable_python_dispatcher():
                 inputs = [*sizes, *(x.blank(sizes[0]) for x in self._body.operands)]
-                module = make_fx(lambda *values: self._body([*values]))(*inputs)
+                module = make_fx(lambda *values: self._body([*values]), select_decomp_table())(*inputs)
             module.graph.eliminate_dead_code()
             module.recompile()
             code = compile_fx_inner(module, inputs)
         guards = shapes.produce_guards_expression(sizes) or "True"
-        return lambda given: bool(shapes.evaluate_guards_expression(guards, given)), code
+        return _Code(code, lambda given: bool(shapes.evaluate_guards_expression(guards, given)))
 
 
 def _symbol(shapes: ShapeEnv, name: str, hint: int) -> Any:

@@ -35,11 +35,13 @@ from compile_budget.errors import UsageError
 from compile_budget.ir.ops import FENCE
 from compile_budget.ir.sizes import device_of
 from compile_budget.partition.choice import Request
+from compile_budget.partition.evaluation import Evaluation
 from compile_budget.scratch.workspace import MOST_FOR_TRIALS
 
 Compiled = Callable[..., Any]
+Evaluator = Callable[[fx.GraphModule], Evaluation | None]
 # Part of Inductor's cache key. Raise it whenever fences come to mean something else.
-_FENCES_VERSION = "compile_budget fences 6"
+_FENCES_VERSION = "compile_budget fences 7"
 _WITHOUT_REUSE = FENCED_SETTINGS | {"inplace_buffers": False}
 
 
@@ -66,6 +68,7 @@ class Code(NamedTuple):
     # Both are empty if the code came from AOTAutograd's cache.
     partitions: Sequence[Partition]  # one more for each nested region
     halves: Sequence[Half]
+    evaluation: Evaluation | None  # if the graph has no gradients
 
 
 def compile_graph(
@@ -73,12 +76,14 @@ def compile_graph(
     inputs: Sequence[Any],
     request: Request,
     partitioner: Callable[..., Partition],
+    evaluator: Evaluator,
 ) -> Code:
-    run = _Run(partitioner)
+    run = _Run(partitioner, evaluator)
     compile_with = run.inductor if request.options.compiler == "inductor" else run.eager
     # The backward is compiled now and not on first use, so that its memory can be counted.
     with aot_config.patch(force_non_lazy_backward_lowering=True):
-        code = Code(compile_with(module, inputs, request), run.partitions, run.halves)
+        compiled = compile_with(module, inputs, request)
+    code = Code(compiled, run.partitions, run.halves, run.evaluation)
     # The compiled function holds on to the run, and must not keep the whole trace alive.
     vars(run).clear()
     if len(code.halves) > 1 and not code.partitions:
@@ -103,7 +108,7 @@ def stock_backend(budget: float, compiler: str) -> Callable[..., Compiled]:
     return backend
 
 
-def _settings(options: Options) -> dict[str, Any]:
+def inductor_settings(options: Options) -> dict[str, Any]:
     """The user's Inductor options, checked the way plain `torch.compile` checks them."""
     try:
         settings = torch._TorchCompileInductorWrapper(
@@ -116,6 +121,11 @@ def _settings(options: Options) -> dict[str, Any]:
     for key, value in FENCED_SETTINGS.items():
         if settings.get(key, value) != value and not options.is_unbudgeted:
             raise UsageError(f"{key}={settings[key]} would undo the memory plan. Remove it.")
+    if options.host_memory and settings.get("triton.cudagraphs", inductor_config.triton.cudagraphs):
+        raise UsageError(
+            "A CUDA graph cannot replay host_memory's copies. Remove host_memory, or use a mode "
+            "without CUDA graphs, such as 'default' or 'max-autotune-no-cudagraphs'."
+        )
     return dict(settings)
 
 
@@ -125,7 +135,7 @@ def why_one_stage(options: Options) -> str | None:
         return "compiled autograd runs the backward"
     if options.compiler == "eager":
         return None
-    with inductor_config.patch(_settings(options)):
+    with inductor_config.patch(inductor_settings(options)):
         if inductor_config.triton.cudagraphs:
             return "a CUDA graph cannot pause"
         if inductor_config.cpp_wrapper or inductor_config.fx_wrapper:
@@ -162,14 +172,21 @@ class _Hook(CustomPartitionerFn):
 class _Run:
     """Collects what AOTAutograd's callbacks make."""
 
-    def __init__(self, partitioner: Callable[..., Partition]) -> None:
-        self._partitioner = partitioner
+    def __init__(self, partitioner: Callable[..., Partition], evaluator: Evaluator) -> None:
+        self._partitioner, self._evaluator = partitioner, evaluator
+        self.evaluation: Evaluation | None = None
         self.partitions: list[Partition] = []
         self.halves: list[Half] = []
 
     def partition(self, *args: Any, **kwargs: Any) -> Modules:
         self.partitions.append(self._partitioner(*args, **kwargs))
         return self.partitions[-1].modules
+
+    def _planned(self, module: fx.GraphModule) -> fx.GraphModule:
+        """No partitioner is called for a graph without gradients."""
+        if not self.partitions:
+            self.evaluation = self._evaluator(module)
+        return self.evaluation.module if self.evaluation else module
 
     def eager(self, module: fx.GraphModule, inputs: Sequence[Any], _: Request) -> Compiled:
         backend = aot_autograd(
@@ -182,6 +199,7 @@ class _Run:
 
     def _interpreted(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         keep_saved_tensors_intact()
+        module = self._planned(module)
         # Some kernels give other strides than they were traced with, and a view would then fail.
         for view in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
             for node in module.graph.find_nodes(op="call_function", target=view):
@@ -191,7 +209,7 @@ class _Run:
 
     def inductor(self, module: fx.GraphModule, inputs: Sequence[Any], request: Request) -> Any:
         options = request.options
-        settings = _settings(options) | {"custom_partitioner_fn": _Hook(self)}
+        settings = inductor_settings(options) | {"custom_partitioner_fn": _Hook(self)}
         if device_of(inputs).is_host:
             with inductor_config.patch(settings):
                 require_cpp_compiler()
@@ -204,7 +222,7 @@ class _Run:
     def _compile_and_note(
         self, module: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any
     ) -> Any:
-        twin = None
+        module, twin = self._planned(module), None
         if inductor_config.cpp_wrapper or inductor_config.fx_wrapper:
             # Only a Python wrapper can be counted. It allocates what the others do.
             in_python = {"cpp_wrapper": False, "fx_wrapper": False}

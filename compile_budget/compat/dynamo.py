@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import fx
+from torch._dynamo.backends.distributed import SubmodCompiler
 from torch._guards import TracingContext
 
 from compile_budget.compat.patches import INDUCTOR_BACKEND
@@ -42,6 +43,14 @@ def compile_call() -> Any:
 def is_compiling() -> bool:
     """DDP runs each bucket's graph on fake tensors while it compiles the next."""
     return TracingContext.try_get() is not None
+
+
+def feeds_compiled_code(module: fx.GraphModule) -> bool:
+    """DDP says that each bucket's graph ends in a break, even the last."""
+    buckets = (x.f_locals for x in frames() if x.f_code is SubmodCompiler.run_node.__code__)
+    if bucket := next(buckets, None):
+        return any(x.op == "call_module" and x > bucket["n"] for x in bucket["n"].graph.nodes)
+    return getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False)
 
 
 def is_dynamos_signal(error: Exception) -> bool:

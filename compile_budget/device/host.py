@@ -77,7 +77,9 @@ class Link:
                 extent = extent._replace(start=self._free.pop().start)
             self._free.append(extent)
 
-    def pairs(self, extents: Sequence[Extent], flat: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    def pairs(
+        self, extents: Sequence[Extent], flat: torch.Tensor
+    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Each extent's memory, with its part of the device's tensor."""
         parts = flat.view(torch.uint8).split([stop - start for _, start, stop in extents])
         memory = (self._slabs[slab][start:stop] for slab, start, stop in extents)

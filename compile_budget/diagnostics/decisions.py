@@ -95,6 +95,8 @@ class Decisions:
         if value not in self.reasons:
             return _UNNEEDED
         decision = "saved" if value in self.plan.saved else "recomputed"
+        if any(trip.value == value for trip in self.plan.trips):
+            return decision, self.reasons[value]
         return decision, self.translation.rules.get(value, self.reasons[value])
 
 

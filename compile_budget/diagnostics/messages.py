@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from compile_budget.compat.frames import TORCHS_OWN, Skipped
+from compile_budget.diagnostics.strategies import loss_chunks
 from compile_budget.log import UNNAMED_BYTES, Row
 from compile_budget.units import format_bytes
 
 _MOST_NAMED = 5
+_NOTABLE = 0.1  # of the peak
 _SMALLER = "use a smaller batch"
 _PLAN_STEP = "compile_budget.plan_step(step, peak_memory=...)"
 SEVERAL = (
@@ -67,12 +69,59 @@ def _peaks(plan: Row) -> str:
 def summary(record: Mapping[str, Sequence[Row]]) -> str:
     (graph,) = record["graphs"]
     stages = max((row["stage"] for row in record["hand_overs"] if row["is_planned"]), default=1)
-    chunks = f", loss in {graph['loss_chunks']} chunks" if graph["loss_chunks"] > 1 else ""
+    hosted = sum({row["node"]: row["bytes"] for row in record["transfers"]}.values())
+    chunks = _tiles(record) + (f", {format_bytes(hosted)} wait on the host" if hosted else "")
     chunks += f", backward in {stages} stages" if stages > 1 else ""
     return (
         f"{graph['model']}: solver {graph['solver']}, {_asked(graph)}: "
         f"saves {format_bytes(graph['saved_bytes'])}, {_peaks(graph)}, estimated extra time "
         f"{graph['recompute_seconds'] * 1e3:.1f} ms ({extra_time_share(graph):.0%}){chunks}"
+    )
+
+
+def _tiles(record: Mapping[str, Sequence[Row]]) -> str:
+    chunks = loss_chunks(record["tiles"])
+    others = {row["region"] for row in record["tiles"] if row["tiles"] > 1 and not row["is_loss"]}
+    text = f", loss in {chunks} chunks" if chunks > 1 else ""
+    return text + (f", {len(others)} region(s) in tiles" if others else "")
+
+
+def evaluation_summary(record: Mapping[str, Sequence[Row]]) -> str:
+    (graph,) = record["evaluations"]
+    return f"{graph['model']} without gradients, {_asked(graph)}: {_peaks(graph)}{_tiles(record)}"
+
+
+def evaluation_miss(record: Mapping[str, Sequence[Row]], returned_bytes: int) -> str:
+    (graph,) = record["evaluations"]
+    lowest = graph["predicted_peak_bytes"]
+    return (
+        f"{_asked(graph)} cannot be met without gradients. The lowest reachable peak is "
+        f"{format_bytes(lowest, round_up=True)} ({lowest} bytes), of which "
+        f"{format_bytes(returned_bytes)} is returned. Raise peak_memory to that, or evaluate "
+        f"a smaller batch.{left_whole(record['left_whole'], lowest)}"
+    )
+
+
+def left_whole(regions: Sequence[Row], peak: int) -> str:
+    """A sentence on the largest, if it matters."""
+    if not regions or (region := regions[0])["bytes"] < _NOTABLE * peak:
+        return ""
+    is_returned = region["op"] == "output"
+    culprit = f" ({region['op']}, {region['source']})" if region["op"] and not is_returned else ""
+    return (
+        f" {region['region']} in {region['module'] or 'the top module'} "
+        f"({format_bytes(region['bytes'])}) cannot be made in tiles, because "
+        f"{region['reason']}{culprit}."
+    ) + (" If that is seldom read, set lazy_outputs=True." if is_returned else "")
+
+
+def not_lazy(reason: str) -> str:
+    return f"lazy_outputs has no effect on a large output, because {reason}."
+
+
+def no_link(device: str) -> str:
+    return (
+        f"host_memory has no effect on {device}. Only a CUDA device's values can wait on the host."
     )
 
 
@@ -84,13 +133,13 @@ def step_summary(step: Row) -> str:
     )
 
 
-def step_miss(step: Row, parameters: int) -> str:
+def step_miss(step: Row, parameters: int, regions: Sequence[Row]) -> str:
     lowest = step["predicted_peak_bytes"]
     return (
         f"{step['model']}: peak_memory {format_bytes(step['peak_memory'])} cannot be met by the "
         f"whole step. The lowest reachable peak is {format_bytes(lowest, round_up=True)} "
         f"({lowest} bytes). Raise peak_memory to that, or "
-        f"{_lesser(step['peak_memory'], parameters, _SMALLER)}."
+        f"{_lesser(step['peak_memory'], parameters, _SMALLER)}.{left_whole(regions, lowest)}"
     )
 
 
@@ -188,8 +237,8 @@ def uncounted(cause: str) -> str:
 def returns_more_than_a_loss(size: int) -> str:
     return (
         f"Outputs other than the loss take {format_bytes(size)}, and as much again for their "
-        "gradients. To spare both, compile a function that returns only the loss. If your loop "
-        f"drops them before backward, {_PLAN_STEP} sees that and spares one."
+        "gradients. To spare both, set lazy_outputs=True or compile a function that returns only "
+        f"the loss. If your loop drops them before backward, {_PLAN_STEP} sees that and spares one."
     )
 
 
@@ -225,6 +274,7 @@ def miss(record: Mapping[str, Sequence[Row]], parameters: int) -> str:
         f"({lowest} bytes). It is set by {format_bytes(gradients)} of gradients and by: "
         f"{_largest(others, 'kind') or 'nothing else'}. "
         f"Raise peak_memory to that{solver}, or {_lesser(graph['peak_memory'], parameters, batch)}."
+        f"{left_whole(record['left_whole'], lowest)}"
     )
 
 

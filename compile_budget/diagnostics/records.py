@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from datetime import datetime, timezone
 
 import torch
@@ -10,17 +11,20 @@ import torch.distributed as dist
 from compile_budget.config.options import Options
 from compile_budget.device import device_at
 from compile_budget.diagnostics.decisions import Decisions
+from compile_budget.diagnostics.strategies import loss_chunks, tile_rows, transfer_rows, whole_rows
 from compile_budget.ir.nodes import input_position
 from compile_budget.log import UNNAMED_BYTES, Row, new_id
 from compile_budget.partition.choice import Choice, Request
-from compile_budget.passes import REWRITES
+from compile_budget.partition.evaluation import Evaluation
+from compile_budget.passes import LOSS_IN_CHUNKS, REWRITES
 from compile_budget.planning.explain import live_in, timeline
 from compile_budget.planning.simulator import Bytes, Plan
+from compile_budget.verify.evaluated import Evaluated
 from compile_budget.verify.staging import Stages
 from compile_budget.verify.verdict import Verdict
 
 Record = dict[str, list[Row]]
-IN_STAGES = "backward in stages"
+IN_STAGES, LAZY_OUTPUTS = "backward in stages", "lazy outputs"
 _OWN_RUN_ID = new_id()
 
 
@@ -41,30 +45,51 @@ def tables_of(choice: Choice, verdict: Verdict) -> Record:
     """The columns that come from the plan, and are the same in every run that makes it."""
     names, stages = choice.request.capture.names, verdict.stages
     plan = choice.plan.in_stages(stages.planned) if stages else choice.plan
+    tiles = tile_rows(choice.translation, choice.plan, names)
     return {
         "decisions": Decisions(choice.translation, choice.plan, names).rows(),
         "timelines": _timeline_rows(choice, plan, verdict.memory),
         "peaks": _peak_rows(choice, plan, verdict.memory),
         "hand_overs": _hand_over_rows(choice, stages) if stages else [],
         "knapsacks": _knapsack_rows(choice),
+        "tiles": tiles,
+        "left_whole": whole_rows(choice.left_whole, names),
+        "transfers": transfer_rows(choice.translation, choice.plan, names),
         "rewrites": [
-            *(_rewrite_row(choice, x.name) for x in REWRITES),
+            *(_rewrite_row(x.name, _note(choice, x.name, tiles)) for x in REWRITES),
             _stages_row(choice, stages),
         ],
         # Last, so that a graph that is listed has all its details.
-        "graphs": [_graph_row(choice, verdict)],
+        "graphs": [_graph_row(choice, verdict) | {"loss_chunks": loss_chunks(tiles)}],
+    }
+
+
+def evaluation_tables(evaluation: Evaluation, evaluated: Evaluated, request: Request) -> Record:
+    names = request.capture.names
+    row = _setup(request.options, evaluated.device) | {
+        "fits": evaluated.fits,
+        "predicted_peak_bytes": evaluated.peak,
+        "plain_peak_bytes": evaluation.plain_peak if evaluation.plan.tilings else evaluated.peak,
+        "checked_against_code": evaluated.is_counted,
+    }
+    return {
+        "tiles": tile_rows(evaluation.translation, evaluation.plan, names),
+        "left_whole": whole_rows(evaluation.left_whole, names),
+        "evaluations": [row],
     }
 
 
 def record_of(tables: Record, request: Request, note: str | None) -> Record:
     """`note` says why the limit may not hold, whatever the graph's own peak."""
-    graph = tables["graphs"][0] | _run(request.name)
+    *_, main = tables
+    graph = tables[main][0] | _run(request.name)
     graph |= {"shapes": request.capture.shapes, "planned_for": request.planned_for}
     graph |= {"step_id": request.step_id, "note": note, "fits": graph["fits"] and not note}
     ids = {"run_id": run_id(), "graph_id": new_id()}
-    return {
-        table: [ids | row for row in rows] for table, rows in (tables | {"graphs": [graph]}).items()
-    }
+    tables = tables | {main: [graph]}
+    if "rewrites" in tables:
+        tables["rewrites"] = [*tables["rewrites"], _rewrite_row(LAZY_OUTPUTS, request.capture.lazy)]
+    return {table: [ids | row for row in rows] for table, rows in tables.items()}
 
 
 def failure_record(request: Request, device: torch.device, note: str) -> Record:
@@ -104,9 +129,8 @@ def _graph_row(choice: Choice, verdict: Verdict) -> Row:
         "estimated_seconds": plan.seconds + as_booleans,
         "recompute_seconds": max(plan.seconds - plain.seconds, 0.0),
         "flops": float(plain.graph.flops),
-        # A chunked graph has ops of its own for making the logits again.
+        # A backward's loop over tiles has ops of its own for making things again.
         "recomputed_flops": float(plan.recomputed_flops + plan.graph.flops - plain.graph.flops),
-        "loss_chunks": choice.loss_chunks,
         "plan_seconds": choice.plan_seconds,
         "checked_against_code": verdict.is_counted,
         "knapsack_capacity": choice.knapsack.capacity,
@@ -123,8 +147,12 @@ def _seconds_as_booleans(choice: Choice) -> float:
     return sum(graph.sizes[value] for value in values if value in masks) / graph.rates.booleans
 
 
-def _rewrite_row(choice: Choice, name: str) -> Row:
+def _note(choice: Choice, name: str, tiles: Sequence[Row]) -> int | str:
     note = "plain compile's own graphs run" if choice.is_plain else choice.rewrites[name]
+    return loss_chunks(tiles) if name == LOSS_IN_CHUNKS and isinstance(note, int) else note
+
+
+def _rewrite_row(name: str, note: int | str) -> Row:
     places, reason = (note, None) if isinstance(note, int) else (0, note)
     return {"rewrite": name, "places": places, "reason": reason}
 

@@ -11,6 +11,7 @@ import torch
 
 from compile_budget.capture.frame import Capture
 from compile_budget.config.options import Options
+from compile_budget.device import device_at
 from compile_budget.diagnostics import messages
 from compile_budget.diagnostics.records import Record, record_of, step_row
 from compile_budget.errors import BudgetError
@@ -18,6 +19,7 @@ from compile_budget.log import append, new_id
 from compile_budget.partition.choice import Request
 from compile_budget.passes.rules import matches
 from compile_budget.state import state
+from compile_budget.verify.evaluated import Evaluated
 from compile_budget.verify.verdict import Verdict
 
 logger, _package = logging.getLogger(__name__), logging.getLogger("compile_budget")
@@ -80,6 +82,9 @@ def report(request: Request, verdict: Verdict, tables: Record) -> Record:
         unsure = messages.no_room_to_try(verdict.kernels_without_room)
     record = record_of(tables, request, request.doubt or unsure)
     _warn_of_unmatched_patterns(options, request.capture, record)
+    has_no_link = options.host_memory and not device_at(verdict.device).link
+    if has_no_link and is_news(owners, "host_memory"):
+        logger.warning("%s: %s", request.name, messages.no_link(str(verdict.device)))
     publish(
         record, options, not verdict.fits and request.step_fits, request.capture.parameter_bytes
     )
@@ -91,6 +96,19 @@ def report(request: Request, verdict: Verdict, tables: Record) -> Record:
     for warning in _blind_spots(request, verdict) if options.peak_memory else ():
         logger.warning("%s: %s", request.name, warning)
     return record
+
+
+def report_evaluation(request: Request, evaluated: Evaluated, tables: Record) -> None:
+    options = request.options
+    unsure = evaluated.why_uncounted and messages.uncounted(evaluated.why_uncounted)
+    record = record_of(tables, request, unsure)
+    append(options.log_dir, record)
+    if record["tiles"]:
+        logger.info("%s", messages.evaluation_summary(record))
+    if not evaluated.fits:
+        complain(options, request.name, messages.evaluation_miss(record, evaluated.returned_bytes))
+    elif unsure:
+        complain(options, request.name, unsure)
 
 
 def _blind_spots(request: Request, verdict: Verdict) -> Iterator[str]:

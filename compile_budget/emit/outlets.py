@@ -73,7 +73,8 @@ def separate_gradients(joint: Joint, backward: fx.GraphModule, leaves: Collectio
     """Autograd would keep two views of one buffer as two `.grad`s, and later add to both."""
     output = backward.graph.output_node()
     given: Any = output.args[0]
-    results, taken = [*given], defaultdict(list)
+    results = [*given]
+    taken: dict[Any, list[Any]] = defaultdict(list)
     for place in (
         place for place, taker in (_gradients(joint) if leaves else ()) if taker in leaves
     ):

@@ -29,7 +29,9 @@ class TripWriter:
         self.nodes = {translation.value_nodes[trip.value] for trip in plan.trips}
         self._flat: dict[fx.Node, fx.Node] = {}
         # By the slot before which each is written. Waits come last, so that copies overlap.
-        self._due: dict[int, list[tuple[int, Callable[[fx.Node], None], fx.Node]]] = defaultdict(list)
+        self._due: dict[int, list[tuple[int, Callable[[fx.Node], None], fx.Node]]] = defaultdict(
+            list
+        )
         for value, made, absences in plan.trips:
             node = translation.value_nodes[value]
             self._due[made + 1].append((0, self._send, node))

@@ -144,7 +144,9 @@ def _broadcast_into_kernels(translation: Translation) -> frozenset[int]:
 class _Writer:
     """Copies joint nodes into one new graph, pointing each reader at the right copy."""
 
-    def __init__(self, translation: Translation, plan: Plan, nodes: dict[str, fx.Node], host_bytes: int) -> None:
+    def __init__(
+        self, translation: Translation, plan: Plan, nodes: dict[str, fx.Node], host_bytes: int
+    ) -> None:
         self.translation, self.plan, self.nodes = translation, plan, nodes
         self.graph = fx.Graph()
         self.latest: dict[fx.Node, fx.Node] = {}

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
-from torch.fx.node import map_aggregate
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
+from torch.fx.node import map_aggregate
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import CheckpointPolicy
 

@@ -32,7 +32,9 @@ class _Copying:
 
 class _Parcel:
     def __init__(self, flat: torch.Tensor, most: int) -> None:
-        self._link: Any = device_at(flat.device).link
+        link = device_at(flat.device).link
+        assert link is not None
+        self._link = link
         self._extents = self._link.take(flat.nbytes, most)
         self.sending: _Copying | None = None
         if self._extents is None:

@@ -19,12 +19,16 @@ from compile_budget.log import Row
 from compile_budget.log.schema import SCHEMAS, VERSION, VERSION_KEY
 
 T = TypeVar("T")
-SUMMARY_TABLES = ("graphs", "steps", "measured_steps", "measurements")
-DETAIL_TABLES = ("decisions", "timelines", "peaks", "knapsacks", "rewrites", "hand_overs")
+SUMMARY_TABLES = ("graphs", "steps", "measured_steps", "evaluations", "measurements")
+DETAIL_TABLES = (
+    *("decisions", "timelines", "peaks", "knapsacks", "rewrites", "hand_overs"),
+    *("tiles", "left_whole", "transfers"),
+)
 _NEVER_NULL = {
     "graphs": ("run_id", "graph_id", "created", "model", "solver"),
     "steps": ("run_id", "created", "model", "solver"),
     "measured_steps": ("run_id", "created", "model", "solver"),
+    "evaluations": ("run_id", "graph_id", "created", "model", "solver"),
     "measurements": ("run_id", "created", "model", "solver", "status"),
 }
 

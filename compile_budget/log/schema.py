@@ -12,6 +12,7 @@ EAGER, PLAIN, CHECKPOINT = BASELINES = ("eager", "torch.compile", "checkpoint")
 _TEXT, _INT, _FLOAT, _BOOL = pa.string(), pa.int64(), pa.float64(), pa.bool_()
 _TEXTS = pa.list_(_TEXT)
 _GRAPH = {"run_id": _TEXT, "graph_id": _TEXT}
+_REGION = {"region": _TEXT, "module": _TEXT, "source": _TEXT, "bytes": _INT}
 _SETUP = {
     "created": pa.timestamp("us", tz="UTC"),
     "model": _TEXT,
@@ -108,6 +109,25 @@ _COLUMNS = {
     "peaks": _GRAPH | {"node": _TEXT, "module": _TEXT, "kind": _TEXT, "bytes": _INT},
     "knapsacks": _GRAPH | {"node": _TEXT, "weight": _INT, "value": _FLOAT, "chosen": _BOOL},
     "rewrites": _GRAPH | {"rewrite": _TEXT, "places": _INT, "reason": _TEXT},
+    "tiles": _GRAPH
+    | _REGION
+    | {"step": _INT, "phase": _TEXT, "is_loss": _BOOL, "rows": _INT, "tiles": _INT}
+    | {"estimated_seconds": _FLOAT},
+    "left_whole": _GRAPH | _REGION | {"op": _TEXT, "reason": _TEXT},
+    "transfers": _GRAPH
+    | {"node": _TEXT, "module": _TEXT, "bytes": _INT}
+    | {"made": _INT, "leaves": _INT, "returns": _INT, "needed": _INT, "estimated_seconds": _FLOAT},
+    "evaluations": _GRAPH
+    | {column: _SETUP[column] for column in (*_OF_A_STEP, "activation_memory_budget")}
+    | {
+        "rank": _INT,
+        "plain_peak_bytes": _INT,
+        "checked_against_code": _BOOL,
+        "shapes": _TEXT,
+        "planned_for": _TEXT,
+        "step_id": _TEXT,
+        "note": _TEXT,
+    },
     "measurements": {"run_id": _TEXT}
     | _SETUP
     | {

@@ -69,7 +69,9 @@ def evaluation_of(module: fx.GraphModule, request: Request) -> Evaluation | None
 def _simulated(module: fx.GraphModule, request: Request) -> Evaluation:
     options = request.options
     allowance = min(options.peak_memory or MOST_FOR_TRIALS, MOST_FOR_TRIALS)
-    translation = Translation(without_a_backward(module), options.compiler == "inductor", (), allowance)
+    translation = Translation(
+        without_a_backward(module), options.compiler == "inductor", (), allowance
+    )
     plan = plan_saving(Simulator(translation.graph), ())
     return Evaluation(translation, plan, plan.peak, (), True)
 

@@ -96,7 +96,9 @@ class Planner:
             except Exception as error:  # The others can still be held to the budget.
                 logger.debug("%s failed.", name, exc_info=True)
                 self._declined[name] = f"tiling failed. {type(error).__name__}: {error}"
-                self._warnings.append(f"No plan has the rewrite {name!r}, as {self._declined[name]}")
+                self._warnings.append(
+                    f"No plan has the rewrite {name!r}, as {self._declined[name]}"
+                )
         if options.host_memory and translation.device.link:
             lowest = min(reversed(variants), key=lambda each: each.frontier.lowest().peak)
             variants += lowest.hosting(options.host_memory)

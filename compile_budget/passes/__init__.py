@@ -8,7 +8,11 @@ from compile_budget.passes.interface import Context, Declined, Needs, Phase, Rew
 from compile_budget.passes.lookups import sum_looked_up_rows
 from compile_budget.passes.masks import is_on_a_cpu, mark_masks, replay_dropout_from_masks
 from compile_budget.passes.scatters import scatter_into_sums
-from compile_budget.passes.tiling.rewrite import finish_a_tied_head_last, tile_every_region, tile_the_losses
+from compile_budget.passes.tiling.rewrite import (
+    finish_a_tied_head_last,
+    tile_every_region,
+    tile_the_losses,
+)
 
 LOSS_IN_CHUNKS, REGIONS_IN_TILES = "loss in chunks", "regions in tiles"
 _INDUCTOR: Needs = {"it needs compiler='inductor'": lambda _, context: context.fuses}

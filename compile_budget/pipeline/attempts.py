@@ -10,18 +10,27 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from compile_budget.codegen.compilers import Compiled, compile_graph, why_one_stage
-from compile_budget.compat.autograd import retainable
+from compile_budget.codegen.bodies import Use, prepare, uses_in
+from compile_budget.codegen.compilers import (
+    Compiled,
+    Evaluator,
+    compile_graph,
+    inductor_settings,
+    why_one_stage,
+)
+from compile_budget.compat.autograd import real_tensors, retainable
 from compile_budget.compat.dynamo import is_dynamos_signal
 from compile_budget.diagnostics import messages
-from compile_budget.diagnostics.records import Record, tables_of
+from compile_budget.diagnostics.records import Record, evaluation_tables, tables_of
 from compile_budget.emit.writer import Partition
 from compile_budget.errors import UnsupportedTorchError, UsageError
 from compile_budget.partition.choice import Choice, Request, Retry
+from compile_budget.partition.evaluation import Evaluation, evaluation_of
 from compile_budget.pipeline.caching import CacheEntry, without_the_cache
 from compile_budget.pipeline.partitioner import Choose, partition
 from compile_budget.runtime.overwrites import checked_for_overwrites
 from compile_budget.runtime.stages import in_stages
+from compile_budget.verify.evaluated import Evaluated, evaluated_from
 from compile_budget.verify.verdict import MOST_OWN_PLANS, Verdict, verdict_on
 
 logger = logging.getLogger(__name__)
@@ -29,8 +38,10 @@ logger = logging.getLogger(__name__)
 
 class Attempt(NamedTuple):
     compiled: Compiled
-    # These four are cached with the code. There is no verdict if nothing was planned.
+    # These six are cached with the code. Only a planned graph with gradients has a verdict.
     verdict: Verdict | None
+    evaluated: Evaluated | None
+    loops: Sequence[Use]
     tables: Record
     warnings: Sequence[str]
     saved_outputs: Sequence[int]
@@ -52,9 +63,18 @@ def compile_until_it_fits(
         culprit = "Compiling the plan"
         return made
 
+    def evaluator(asked: Request, forward: fx.GraphModule) -> Evaluation | None:
+        nonlocal culprit
+        culprit = "The planner"
+        with real_tensors():
+            made = None if asked.retry.failure else evaluation_of(forward, asked)
+        culprit = "Compiling the plan" if made and made.plan.tilings else None
+        return made
+
     def attempt(retry: Retry, number: int = 0) -> Attempt:
         asked = replace(request, retry=retry)
-        return _attempt(module, inputs, asked, partial(partitioner, asked), number)
+        planners = partial(partitioner, asked), partial(evaluator, asked)
+        return _attempt(module, inputs, asked, planners, number)
 
     try:
         for each in _attempts(attempt):
@@ -90,6 +110,8 @@ def _attempts(attempt: Callable[..., Attempt]) -> Iterator[Attempt]:
     retry, own_plans, verdicts = Retry(), 0, []
     while True:
         yield (latest := attempt(retry, own_plans))
+        if latest.evaluated and latest.evaluated.may_go_lower:
+            yield attempt(Retry(peak=0))
         if (verdict := latest.verdict) is None:
             return
         verdicts.append(verdict)
@@ -106,7 +128,7 @@ def _attempts(attempt: Callable[..., Attempt]) -> Iterator[Attempt]:
 def _best(attempts: Sequence[Attempt]) -> Attempt:
     planned = [(attempt.verdict, attempt) for attempt in attempts if attempt.verdict]
     if not planned:
-        return attempts[0]
+        return min(attempts, key=lambda each: each.evaluated.peak if each.evaluated else 0)
     _, best = min(planned, key=lambda pair: pair[0].rank)
     # Plain compile's counted peak is better than the estimate.
     counted = [{"plain_peak_bytes": each.unstaged_peak} for each, _ in planned if each.is_plain]
@@ -118,22 +140,31 @@ def _attempt(
     module: fx.GraphModule,
     inputs: Sequence[Any],
     request: Request,
-    partitioner: Callable[..., Partition],
+    planners: tuple[Callable[..., Partition], Evaluator],
     number: int,
 ) -> Attempt:
     entry = CacheEntry(module, request, number)
     # The notes hold no plans besides the chosen one.
     with without_the_cache() if request.retry.failure or request.solvers else entry.in_use():
-        code = compile_graph(module, inputs, request, partitioner)
-    if entry.notes is not None and not code.partitions:
-        return Attempt(code.compiled, *entry.notes)
+        code = compile_graph(module, inputs, request, *planners)
+    options = request.options
+    settings = inductor_settings(options) if options.compiler == "inductor" else None
+    if entry.notes is not None and not code.halves:
+        prepare((cached := Attempt(code.compiled, *entry.notes)).loops, settings)
+        return cached
+    prepare(loops := uses_in([half.graph for half in code.halves]), settings)
     choice, outlets = next(
         ((x.choice, x.outlets) for x in code.partitions if x.choice), (None, None)
     )
     verdict = verdict_on(choice, code.halves, outlets, number) if choice else None
     tables = tables_of(choice, verdict) if choice and verdict else {}
+    evaluated = None
+    if code.evaluation and not request.solvers:
+        evaluated = evaluated_from(code.evaluation, code.halves[0], request)
+        tables = evaluation_tables(code.evaluation, evaluated, request)
     warnings = [warning for each in code.partitions for warning in each.warnings]
-    notes = verdict, tables, warnings, [i for each in code.partitions for i in each.saved_outputs]
+    saved_outputs = [position for each in code.partitions for position in each.saved_outputs]
+    notes = verdict, evaluated, loops, tables, warnings, saved_outputs
     # Another process may have the memory that this one lacked.
     if not (verdict and verdict.is_in_doubt):
         entry.keep(notes)

@@ -22,7 +22,9 @@ def eased(plan: Plan, room: Bytes) -> Plan:
     if plan.trips:
         trips = _without_needless(plan, _fetched_ahead(plan, _sent_slowly(plan, room), room), room)
         graph, seconds = plan.graph, plan.slot_seconds
-        spared = waiting_seconds(graph, plan.trips, seconds) - waiting_seconds(graph, trips, seconds)
+        spared = waiting_seconds(graph, plan.trips, seconds) - waiting_seconds(
+            graph, trips, seconds
+        )
         memory = plan.memory + plan.away - away_bytes(graph, trips, len(room))
         plan = replace(plan, trips=tuple(trips), memory=memory, seconds=plan.seconds - spared)
     return _with_fewer_tiles(plan, room) if plan.tilings else plan

@@ -48,7 +48,9 @@ def live_in(plan: Plan, slot: int) -> list[tuple[int, str]]:
     graph, schedule = plan.graph, plan.schedule
     is_kernel = graph.is_kernel[schedule.steps[schedule.slot_first_step[slot]]]
     gone = {gradient.value for gradient, last in plan.leaves.items() if last < slot}
-    gone |= {x.value for x in plan.trips for each in x.absences if each.leaves < slot < each.returns}
+    gone |= {
+        x.value for x in plan.trips for each in x.absences if each.leaves < slot < each.returns
+    }
     live = [
         (value, kind)
         for value, kind, born, last in zip(
@@ -108,6 +110,8 @@ def reasons(plan: Plan, name_of: Callable[[int], str]) -> dict[int, str]:
     for value in graph.hosted & plan.saved:
         result[value] = "it could wait in host memory, but the device has room for it"
     for trip in plan.trips:
-        rate = _rate(graph.link_seconds(trip.value) * (1 + len(trip.absences)), graph.sizes[trip.value])
+        rate = _rate(
+            graph.link_seconds(trip.value) * (1 + len(trip.absences)), graph.sizes[trip.value]
+        )
         result[trip.value] = f"it waits in host memory, and its copies take {rate}"
     return result

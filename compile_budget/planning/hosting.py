@@ -12,7 +12,9 @@ from compile_budget.planning.simulator import Plan
 _SMALL = 64
 
 
-def hosted_sets(ladder: Sequence[Plan], portable: frozenset[int], host_bytes: int) -> list[frozenset[int]]:
+def hosted_sets(
+    ladder: Sequence[Plan], portable: frozenset[int], host_bytes: int
+) -> list[frozenset[int]]:
     """What the fastest plan saves that the host can hold, and that the forward's compute can hide.
 
     A plan's saved set is known to be one from which the rest is remade in little memory.

@@ -61,7 +61,8 @@ def waiting_seconds(graph: Graph, trips: Sequence[Trip], slot_seconds: Sequence[
         copies.append((made + 1, absences[0].leaves + 1, value))
         copies += [(returns, needed, value) for _, returns, needed in absences]
     events = [(copy[is_wait], is_wait, n) for n, copy in enumerate(copies) for is_wait in (0, 1)]
-    starts, ends = np.r_[0, np.cumsum(slot_seconds)].tolist(), {}
+    starts = np.r_[0, np.cumsum(slot_seconds)].tolist()
+    ends: dict[int, float] = {}
     waited = link_free = 0.0
     for slot, is_wait, number in sorted(events):
         now = starts[slot] + waited

@@ -17,7 +17,6 @@ from compile_budget.compat.autograd import backward_node, is_in_a_backward, wrap
 from compile_budget.compat.dynamo import is_compiling
 from compile_budget.device import device_at
 from compile_budget.diagnostics import messages
-from compile_budget.ir.sizes import concrete
 from compile_budget.log import Row
 from compile_budget.partition.choice import Request
 from compile_budget.runtime.judging import Call, departs, judge, log_step
@@ -57,12 +56,7 @@ class Monitor:
         self._trained: list[int] | None = None  # positions among the arguments
         self.backwards, self._is_wrapped = 0, False
         self._batch = [*request.capture.sizes]
-        self._dynamic = [
-            (position, dimension, concrete(size))
-            for position, sizes in request.capture.sizes.items()
-            for dimension, size in enumerate(sizes)
-            if isinstance(size, torch.SymInt)
-        ]
+        self._dynamic = request.capture.dynamic_sizes
 
     def around(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(compiled)

@@ -13,6 +13,7 @@ from torch import nn
 from compile_budget.config.options import checked
 from compile_budget.diagnostics import messages
 from compile_budget.diagnostics.records import step_row
+from compile_budget.diagnostics.strategies import whole_rows
 from compile_budget.errors import BudgetError, UsageError
 from compile_budget.ir.sizes import gradient_bytes
 from compile_budget.log import Row, append, new_id
@@ -74,9 +75,12 @@ def plan_step(step: Callable[[], Any], peak_memory: Any) -> StepPlan:
     if not found.limit.fits:
         models = (owner for owner in owners if isinstance(owner, nn.Module))
         trained = gradient_bytes(parameter for model in models for parameter in model.parameters())
+        regions = (whole_rows(x.choice.left_whole, x.choice.request.capture.names) for x in graphs)
+        largest = max(regions, key=lambda rows: rows[0]["bytes"] if rows else 0)
+        message = messages.step_miss(found.row, trained, largest)
         if any(each.on_miss == "error" for each in options):
-            raise BudgetError(messages.step_miss(found.row, trained))
-        logger.warning("%s", messages.step_miss(found.row, trained))
+            raise BudgetError(message)
+        logger.warning("%s", message)
     calls = tuple(graph.calls for graph in graphs)
     return StepPlan(result, found.limit.fits, found.row["predicted_peak_bytes"], calls)
 

@@ -30,10 +30,10 @@ from compile_budget.ir.nodes import (
     storage_of,
 )
 from compile_budget.ir.sizes import Layouts, allocated_bytes, tensors_in
+from compile_budget.ir.tiles import TILES
 from compile_budget.passes.masks import AS_BYTES_KEY
 from compile_budget.planning.graph import Gradient, Kind, Op, Policy, Value
 from compile_budget.planning.ordering import arrange
-from compile_budget.ir.tiles import TILES
 from compile_budget.planning.saving import plan_saving
 from compile_budget.planning.simulator import Plan, Simulator
 from compile_budget.translate.describe import OpDescriber
@@ -111,7 +111,7 @@ class Translation:
             node = self.value_nodes[value]
             layout, example = self.layouts[node], node.meta.get("val")
             return (
-                isinstance(layout, Layout)
+                isinstance(example, torch.Tensor)
                 and example.layout is torch.strided
                 and layout.device == self.device.place
                 and 0 < layout.bytes == layout.elements * layout.dtype.itemsize
@@ -204,7 +204,9 @@ class Translation:
         tilings = tuple(each._replace(workspace=each.workspace + unread) for each in tilings)
         *_, workspace, seconds = tilings[0]
         is_movable = STAYS_KEY not in node.meta
-        return Op(Kind.KERNEL, reads, writes, seconds, flops, workspace, 0, is_movable, tilings=tilings)
+        return Op(
+            Kind.KERNEL, reads, writes, seconds, flops, workspace, 0, is_movable, tilings=tilings
+        )
 
     def _add_op(self, node: fx.Node | None, op: Op) -> int:
         self.op_nodes.append(node)

@@ -20,7 +20,7 @@ from compile_budget.planning.handovers import peak_with
 from compile_budget.planning.simulator import Bytes, Plan
 from compile_budget.scratch.calls import Call
 from compile_budget.scratch.workspace import Basis, workspace_of
-from compile_budget.verify.dry_run import Event, dry_step
+from compile_budget.verify.dry_run import Event, dry_forward, dry_step
 from compile_budget.verify.staging import Backward, Stages
 
 
@@ -54,17 +54,11 @@ def count_of(
     device, graph, quota = choice.translation.device, choice.plan.graph, choice.request.quota
     step = dry_step(choice.translation, graph, outlets, *halves)
     events, turn, back = step.events, step.turn, step.backward
-    levels, least = _levels(events, device), _levels(events, device, has_slack=False)
-
-    calls = {i: x for i, x in enumerate(events, 1) if isinstance(x, Call) and x.device is device}
-    keys = {index: repr(call) for index, call in calls.items()}
-    distinct = {keys[index]: call for index, call in calls.items()}
-    found = {key: workspace_of(call, allowance) for key, call in distinct.items()}
-    most = levels + graph.reserve
-    for index, key in keys.items():
-        scratch = found[key].scratch
-        most[index] += device.rounded(scratch.bytes) + device.slack(*scratch)
-        least[index] += scratch.bytes
+    levels, (most, least, kernels) = (
+        _levels(events, device),
+        _with_scratch(events, device, allowance),
+    )
+    most += graph.reserve
     for each in (most, least):
         each[-1] += graph.ops[graph.groups[-1][0]].workspace
 
@@ -98,9 +92,6 @@ def count_of(
         pool = pool + graph.reserve if pool else 0
         backward, footprint = max(backward, pool), Footprint(*(max(x, pool) for x in footprint))
 
-    def named(basis: Basis) -> frozenset[str]:
-        return frozenset(str(distinct[key].op) for key in found if found[key].basis is basis)
-
     return Count(
         forward=forward,
         turn=int(most[turn : back + 1].max()),
@@ -109,9 +100,34 @@ def count_of(
         unstaged_peak=max(int(most.max()), backward * (not freed)),
         stages=stages,
         footprint=footprint,
-        unknown=named(Basis.UNKNOWN),
-        without_room=named(Basis.NO_ROOM),
+        unknown=frozenset(kernels[Basis.UNKNOWN]),
+        without_room=frozenset(kernels[Basis.NO_ROOM]),
     )
+
+
+def forward_peak(forward: Half, device: Device, allowance: int) -> int:
+    """Of a graph without gradients."""
+    events = dry_forward(device.place, forward)
+    pool = device.pool_bytes(_changes(events), ()) if forward.is_replayed else None
+    return max(int(_with_scratch(events, device, allowance)[0].max()), pool or 0)
+
+
+def _with_scratch(
+    events: Sequence[Event], device: Device, allowance: int
+) -> tuple[Bytes, Bytes, dict[Basis, set[str]]]:
+    """The most and the least at each event, and the kernels by how their scratch is known."""
+    most, least = _levels(events, device), _levels(events, device, has_slack=False)
+    calls = {i: x for i, x in enumerate(events, 1) if isinstance(x, Call) and x.device is device}
+    keys = {index: repr(call) for index, call in calls.items()}
+    distinct = {keys[index]: call for index, call in calls.items()}
+    found = {key: workspace_of(call, allowance) for key, call in distinct.items()}
+    kernels: dict[Basis, set[str]] = {basis: set() for basis in Basis}
+    for index, key in keys.items():
+        scratch = found[key].scratch
+        most[index] += device.rounded(scratch.bytes) + device.slack(*scratch)
+        least[index] += scratch.bytes
+        kernels[found[key].basis].add(str(calls[index].op))
+    return most, least, kernels
 
 
 def _changes(events: Sequence[Event]) -> list[Change]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from torch._functorch._aot_autograd.descriptors import ForwardTokenAOTOutput
 from torch._inductor.output_code import CompiledFxGraph
 from torch._subclasses import FakeTensorMode
 
+from compile_budget.codegen.bodies import CompiledBody
 from compile_budget.codegen.compilers import Half
 from compile_budget.codegen.pausing import pausing
 from compile_budget.compat.autograd import real_tensors
@@ -20,6 +22,7 @@ from compile_budget.device.layout import Layout
 from compile_budget.device.protocol import Change
 from compile_budget.emit.outlets import Outlets
 from compile_budget.ir.sizes import Layouts
+from compile_budget.ir.tiles import Body, Function, functions
 from compile_budget.planning.graph import Graph
 from compile_budget.scratch.calls import Call, with_operands
 from compile_budget.translate.translation import Translation
@@ -49,7 +52,7 @@ class DryStep(NamedTuple):
 def dry_step(
     translation: Translation, graph: Graph, outlets: Outlets | None, forward: Half, backward: Half
 ) -> DryStep:
-    ledger, layouts = Ledger(translation.device.place), Layouts()
+    ledger, layouts = _ledger(translation.device.place), Layouts()
     run_forward, run_backward = (_dry(half.compiled, ledger) for half in (forward, backward))
     in_stages = outlets and pausing(
         getattr(run_backward, "current_callable", run_backward),
@@ -79,6 +82,29 @@ def dry_step(
         end = pauses[-1].events if pauses else len(ledger.events)
         pauses = pauses or [Pause(end, {})]
         return DryStep(ledger.events[:end], turn, start, held_blocks, incoming, pauses)
+
+
+def dry_forward(place: torch.device, forward: Half) -> Sequence[Event]:
+    """Of a graph without gradients."""
+    ledger, layouts = _ledger(place), Layouts()
+    run = _dry(forward.compiled, ledger)
+    with real_tensors(), FakeTensorMode(allow_non_fake_inputs=True), ledger:
+        ledger.expect(forward.graph)
+        run([with_operands(layouts[x], ledger.resident) for x in _inputs(forward)])
+    return ledger.events
+
+
+def _ledger(place: torch.device) -> Ledger:
+    dry_code = functools.cache(lambda code: _dry(code.compiled, ledger))
+
+    def dry_body(body: Body) -> Function:
+        compiled = functions.get(body.digest)
+        if not isinstance(compiled, CompiledBody):
+            return body
+        return lambda values: dry_code(compiled.code_for(values))(values)
+
+    ledger = Ledger(place, dry_body)
+    return ledger
 
 
 def _dropped(gradients: dict[int, Any], freed: Container[int], events: list[Event]) -> Pause:

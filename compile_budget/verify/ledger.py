@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,8 @@ from compile_budget.device import device_at
 from compile_budget.device.layout import Layout
 from compile_budget.device.protocol import Change
 from compile_budget.ir.sizes import Layouts, described, layout_of
+from compile_budget.ir.tiles import TILES, Body, Function, bodies, run_tiles
+from compile_budget.ir.transfers import ARRIVED
 from compile_budget.scratch.calls import Call, call_of, with_operands
 
 _ITEM = torch.ops.aten._local_scalar_dense.default
@@ -43,8 +45,10 @@ class Ledger(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, place: torch.device) -> None:
+    def __init__(self, place: torch.device, dry: Callable[[Body], Function]) -> None:
+        """`dry` gives what runs in the place of a loop's body."""
         super().__init__()
+        self._dry = dry
         self.events: list[Change | Call] = []
         self.numbers = itertools.count()
         self._place, self._is_paused = place, False
@@ -75,6 +79,11 @@ class Ledger(TorchDispatchMode):
         is_op = isinstance(op, OpOverload)
         if self._is_paused or (is_op and (op.is_view or op.namespace == "prim")):
             return op(*args, **kwargs)
+        if op is TILES:
+            with self:  # Later tiles are no larger than the first, and do what the second does.
+                digest, most_rows, operands, scalars = args
+                body = bodies[digest]
+                return run_tiles(body, self._dry(body), most_rows, operands, scalars, stop_after=2)
         result = self._result(op, args, kwargs)
         given = {id(x.untyped_storage()) for x in tree_leaves((args, kwargs)) if _is_strided(x)}
         made, aside = [], None
@@ -90,7 +99,7 @@ class Ledger(TorchDispatchMode):
             if op.name() == "run_with_rng_state":  # It sets the current state aside.
                 aside = Block(self, 2 * device_at(self._place).rng_state_bytes)
             op, args = args[inner], args[inner + 1 :]
-        if op is not torch.ops.aten._unsafe_view.default:
+        if op is not torch.ops.aten._unsafe_view.default and op.namespace != "compile_budget":
             named = {name: described(value) for name, value in kwargs.items()}
             self.events.append(call_of(op, described(args), named, made))
         del aside
@@ -104,7 +113,7 @@ class Ledger(TorchDispatchMode):
         if isinstance(op, OpOverload):
             if not op._schema.returns:
                 return None
-            if op._opname == "wait_tensor":
+            if op._opname == "wait_tensor" or op is ARRIVED:
                 return args[0]
             if "out" in kwargs and op._overloadname.endswith("out"):
                 return kwargs["out"]

@@ -18,26 +18,28 @@ from compile_budget.ir.symbols import all_equal, equal, is_static, product, shap
 from compile_budget.passes.tiling.rows import Cut, Rows, bounds_of
 
 aten = torch.ops.aten
-RESHAPES = frozenset("view _unsafe_view reshape squeeze unsqueeze".split())
+RESHAPES = {"view", "_unsafe_view", "reshape", "squeeze", "unsqueeze"}
 PRODUCTS = (aten.mm.default, aten.addmm.default)
-FILLED = frozenset("full zeros ones new_zeros new_ones new_full".split())
-_POINTWISE = frozenset(
-    "convert_element_type _to_copy alias detach fma expand copy fill masked_fill zeros_like "
-    "ones_like full_like native_dropout_backward silu_backward gelu_backward threshold_backward "
-    "softplus_backward leaky_relu_backward elu_backward hardtanh_backward mish_backward "
-    "hardswish_backward log_sigmoid_backward gelu silu mish softplus leaky_relu elu hardtanh "
-    "hardswish".split()
-)
-REDUCTIONS = frozenset(
-    "sum mean prod amax amin max min argmax argmin any all var var_mean std logsumexp "
-    "linalg_vector_norm".split()
-)
+FILLED = {"full", "zeros", "ones", "new_zeros", "new_ones", "new_full"}
+_POINTWISE = {
+    *("convert_element_type", "_to_copy", "alias", "detach", "fma", "expand", "copy", "fill"),
+    *("masked_fill", "zeros_like", "ones_like", "full_like", "native_dropout_backward"),
+    *("silu_backward", "gelu_backward", "threshold_backward", "softplus_backward"),
+    *("leaky_relu_backward", "elu_backward", "hardtanh_backward", "mish_backward"),
+    *("hardswish_backward", "log_sigmoid_backward", "gelu", "silu", "mish", "softplus"),
+    *("leaky_relu", "elu", "hardtanh", "hardswish"),
+}
+REDUCTIONS = {
+    *("sum", "mean", "prod", "amax", "amin", "max", "min", "argmax", "argmin", "any", "all"),
+    *("var", "var_mean", "std", "logsumexp", "linalg_vector_norm"),
+}
 # Each works along its `dim`, and treats every other axis alike.
-_ALONG = frozenset(
-    "_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data gather scatter "
-    "scatter_add scatter_reduce cumsum cumprod logcumsumexp sort topk cat slice slice_scatter "
-    "flip rev glu glu_backward prepare_softmax_online".split()
-)
+_ALONG = {
+    *("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"),
+    *("gather", "scatter", "scatter_add", "scatter_reduce", "cumsum", "cumprod", "logcumsumexp"),
+    *("sort", "topk", "cat", "slice", "slice_scatter", "flip", "rev", "glu", "glu_backward"),
+    "prepare_softmax_online",
+}
 
 
 class Whole(Enum):
@@ -62,7 +64,7 @@ def result_rows(node: fx.Node, operand: fx.Node, rows: Rows) -> Rows | None:
         return None
     if op_name(node) in RESHAPES:
         found = _reshaped(operand, node, rows)
-    elif _cuts(node) and (axis := _axis(node)) in rows.axes and operand is node.args[0]:
+    elif _cuts(node) and _axis(node) in rows.axes and operand is node.args[0]:
         found = _narrowed(node, operand, node, rows) if op_name(node) == "slice" else rows
     elif op_name(node) == "slice_scatter" and operand is node.args[1] and _is_cut(node, rows):
         found = _widened(node, node, rows)
@@ -127,7 +129,7 @@ def _is_plain(node: fx.Node) -> bool:
     return all(
         isinstance(x, torch.Tensor)
         and x.layout is torch.strided
-        and all(type(size) is int or size.node.hint is not None for size in x.shape)
+        and all(size.node.hint is not None for size in x.shape if isinstance(size, torch.SymInt))
         for x in tensors
     )
 

@@ -62,7 +62,11 @@ class BodyWriter:
             parts = [self._present(x, need) for x, need in self._region.totals[node].items()]
             if node.target not in PRODUCTS:
                 joining, dtype = Joining.SUM, value.dtype
-                dtype = torch.promote_types(dtype, torch.float32) if value.is_floating_point() else dtype
+                dtype = (
+                    torch.promote_types(dtype, torch.float32)
+                    if value.is_floating_point()
+                    else dtype
+                )
                 over = argument_of(node, "dim"), argument_of(node, "keepdim")
                 parts = [self._step(aten.sum.dim_IntList, *parts, *over, dtype=dtype)]
         self._results.append((joining, _dense(shape, value), parts))
@@ -126,7 +130,9 @@ class BodyWriter:
         operand = Operand(_dense(shape_of(listed)[1:], listed.meta["val"]), True)
         tile = self._operands.setdefault(listed, (_Value(), operand))[0]
         place = shape.index(self._count)
-        tile = self._step(aten.reshape.default, tile, [self._count, *shape[:place], *shape[place + 1 :]])
+        tile = self._step(
+            aten.reshape.default, tile, [self._count, *shape[:place], *shape[place + 1 :]]
+        )
         order = [*range(1, place + 1), 0, *range(place + 1, len(shape))]
         return self._step(aten.permute.default, tile, order)
 
@@ -149,7 +155,8 @@ class BodyWriter:
 
     def _computed(self, node: fx.Node, rows: Rows, needs: Needs) -> _Value:
         self.made[node] = rows
-        name, shape, args = op_name(node), rows.tile_shape(node, self._count), node.args
+        name, shape = op_name(node), rows.tile_shape(node, self._count)
+        args: Any = node.args
         tiles = {x: self._operand(x, need, node, rows) for x, need in needs.items()}
         if name in FILLED:
             fill = self._given(argument_of(node, "fill_value", int("ones" in name)), {})
@@ -166,7 +173,9 @@ class BodyWriter:
                 tile = self._step(aten.transpose.int, tiles[source], part.axes[-1], rows.axes[-1])
                 if name == "slice" or len(part.cuts) == len(rows.cuts):
                     return tile
-                return self._step(aten.where.self, self._mask(part, rows, node), tile, tiles[args[0]])
+                return self._step(
+                    aten.where.self, self._mask(part, rows, node), tile, tiles[args[0]]
+                )
         return self._step(node.target, *self._given(args, tiles), **self._given(node.kwargs, tiles))
 
     def _given(self, arguments: Any, tiles: dict[fx.Node, _Value]) -> Any:

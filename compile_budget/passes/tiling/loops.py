@@ -72,7 +72,9 @@ class Side:
             read = [x for x in node.all_input_nodes if x in inside]
             is_next = region.holds(node) and node not in self._whole and self._has(node)
             is_next &= node.target is operator.getitem or all(map(self._is_passed_on, read))
-            is_next &= node.target not in PRODUCTS or not region.wide.isdisjoint(node.all_input_nodes)
+            is_next &= node.target not in PRODUCTS or not region.wide.isdisjoint(
+                node.all_input_nodes
+            )
             if not later.isdisjoint(node.all_input_nodes) or (read and not is_next):
                 later.add(node)
             elif read or node in wanted:
@@ -91,7 +93,9 @@ class Side:
         """Makes these nodes in one loop. None if that would spare no memory."""
         region, graph, like = self.region, inside[0].graph, inside[-1]
         end = before or like.next
-        results = [x for x in self._read_elsewhere(inside) if isinstance(x.meta["val"], torch.Tensor)]
+        results = [
+            x for x in self._read_elsewhere(inside) if isinstance(x.meta["val"], torch.Tensor)
+        ]
         writer = BodyWriter(region, set(inside), self._whole, like)
         with graph.inserting_before(end):
             for node in results:

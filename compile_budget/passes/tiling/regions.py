@@ -52,7 +52,9 @@ def bytes_of(node: fx.Node) -> int:
     return int(product(map(concrete, shape_of(node))) * node.meta["val"].element_size())
 
 
-def widening_products(graph: fx.Graph, forward: Collection[str], least_bytes: int) -> dict[str, int]:
+def widening_products(
+    graph: fx.Graph, forward: Collection[str], least_bytes: int
+) -> dict[str, int]:
     """By name, the width of their edges. An adapter's matmul only widens back to that."""
     by_rows = defaultdict(list)
     for node in graph.nodes:
@@ -75,12 +77,15 @@ def widening_products(graph: fx.Graph, forward: Collection[str], least_bytes: in
 
 def regions_in(graph: fx.Graph, seeds: dict[str, int]) -> list[Region]:
     """Ops that read wide tensors are rewritten on the way, into forms that rows can follow."""
-    found, carriers = Region(), set()  # A carrier's readers may belong to its region.
+    found = Region()
+    carriers: set[fx.Node] = set()  # Their readers may belong to their region.
     for node in graph.nodes:
         if (edge := seeds.get(node.name)) and has_one_weight(node):
             following = node.next
             simplify(node, Rows((), 0, 0))
-            seeds = seeds | {x.name: edge for x in _between(node, following) if x.target in PRODUCTS}
+            seeds = seeds | {
+                x.name: edge for x in _between(node, following) if x.target in PRODUCTS
+            }
         elif _follow(node, found, carriers):
             pass
         elif edge and needs_of(node, rows := Rows((0,), shape_of(node)[0], edge)) is not None:
@@ -143,11 +148,13 @@ def _drop_what_leads_nowhere(graph: fx.Graph, found: Region) -> None:
     for node in reversed(graph.nodes):
         if node.op == "call_function" and not node.users and not node.is_impure():
             graph.erase_node(node)
-        elif node in found.wide or node not in found.rows or node.target is operator.getitem:
-            continue
-        elif not found.wide.isdisjoint(node.all_input_nodes):
-            continue
-        elif any(user in found.rows and user.target not in PRODUCTS for user in node.users):
+        elif (
+            node in found.wide
+            or node not in found.rows
+            or node.target is operator.getitem
+            or not found.wide.isdisjoint(node.all_input_nodes)
+            or any(user in found.rows and user.target not in PRODUCTS for user in node.users)
+        ):
             continue
         found.rows.pop(node, None)
         found.totals.pop(node, None)

@@ -52,7 +52,9 @@ def tile_every_region(graph: fx.Graph, context: Context) -> tuple[fx.Graph, int]
     found = _found_in_a_copy(graph, context)
     places = _tile(found, found.regions, context)
     if all(loop.meta[LOOP_KEY].is_loss for loop in loops_in([found.graph])):
-        raise Declined(_why_whole(context, "nothing but the loss is wider inside than at its edges"))
+        raise Declined(
+            _why_whole(context, "nothing but the loss is wider inside than at its edges")
+        )
     return found.graph, places
 
 
@@ -145,7 +147,11 @@ def _tile_region(
     for is_forward in (False, True):
         side = Side(region, found.forward, is_forward)
         for reader, node in side.blockers.items():
-            why = "the graph returns" if reader.op == "output" else f"{reader.name} needs all the rows of"
+            why = (
+                "the graph returns"
+                if reader.op == "output"
+                else f"{reader.name} needs all the rows of"
+            )
             _leave_whole(region, context, f"{why} {node.name}", reader)
         for total in side.exits():
             if place := place_of(total):

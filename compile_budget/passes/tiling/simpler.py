@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Callable
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -74,7 +74,9 @@ def _select_scatter(node: Any, _: Rows, make: Make) -> Any:
         whole, part, axis, index = node.args
     if (bounds := _one_of(index)) is None:
         return None
-    return make(aten.slice_scatter.default, whole, make(aten.unsqueeze.default, part, axis), axis, *bounds)
+    return make(
+        aten.slice_scatter.default, whole, make(aten.unsqueeze.default, part, axis), axis, *bounds
+    )
 
 
 def _slice_backward(node: Any, _: Rows, make: Make) -> Any:
@@ -91,7 +93,7 @@ def _split(node: Any, _: Rows, make: Make) -> Any:
     source, axis = node.args[0], argument_of(node, "dim")
     is_unbound = op_name(node) == "unbind"
     stops = [*accumulate(1 if is_unbound else x.shape[axis] for x in node.meta["val"])]
-    parts = (make(aten.slice.Tensor, source, axis, a, b) for a, b in zip([0, *stops], stops))
+    parts = (make(aten.slice.Tensor, source, axis, a, b) for a, b in pairwise([0, *stops]))
     return [make(aten.squeeze.dim, x, axis) if is_unbound else x for x in parts]
 
 
@@ -190,7 +192,8 @@ def _decomposed(node: Any, *_: Any) -> Any:
     def call(*given: Any) -> Any:
         by_source = dict(zip(sources, given, strict=True))
         args, kwargs = fx.map_arg((node.args, node.kwargs), by_source.__getitem__)
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        return [*result] if isinstance(result, tuple) else result
 
     with detect_fake_mode(values), enable_python_dispatcher():  # type: ignore[union-attr]
         traced = make_fx(call)(*values).graph

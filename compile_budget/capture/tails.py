@@ -1,0 +1,202 @@
+"""Cut the ops that make a large output, such as logits, off the end of Dynamo's graph.
+
+The graph returns their small inputs in its place. `runtime.lazy` runs them if the output is read.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch._subclasses import FakeTensor
+
+from compile_budget.compat.dynamo import feeds_compiled_code
+from compile_budget.ir.sizes import concrete
+
+_PRODUCTS = {"linear", "matmul", "mm", "addmm", "einsum"}
+_CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16"}
+_VIEWS = {
+    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "permute", "transpose"),
+    *("t", "T", "mT", "getitem", "contiguous", "detach"),
+}
+_ARITHMETIC = {
+    *("add", "sub", "mul", "div", "truediv", "neg", "clamp", "clip", "tanh", "sigmoid", "softmax"),
+    *("log_softmax", "clone"),
+}
+# What is returned in an output's place needs a gradient buffer too.
+_LEAST_WIDENING = 2
+
+
+class Tail(NamedTuple):
+    module: fx.GraphModule
+    arguments: Sequence[int]  # of its first inputs, the positions among the graph's
+    results: int  # how many more inputs it takes from the end of the graph's outputs
+
+
+class Deferred(NamedTuple):
+    tails: Mapping[tuple[int, ...], Tail]  # by the output's positions
+    note: int | str  # for the log: how many, or why none
+    obstacle: str | None = None  # to deferring a large output
+
+
+NONE_ASKED_FOR = Deferred({}, "lazy_outputs is off")
+
+
+class _MustBeMade(Exception):
+    """The message says why."""
+
+
+def defer_outputs(module: fx.GraphModule) -> Deferred:
+    """It edits the module."""
+    output: Any = module.graph.output_node()
+    results = [*output.args[0]]
+    floats = [x for x in dict.fromkeys(results) if _is_float(x)]
+    tails, extra, obstacle = {}, [], None
+    note = "no output beside a loss is a projection's wide result"
+    for node in floats:
+        if not _is_beside_a_loss(node, floats):
+            continue
+        try:
+            tail, inputs = _cut(module, node, floats)
+        except _MustBeMade as reason:
+            note = obstacle = str(reason)
+        else:
+            tails[tuple(place for place, x in enumerate(results) if x is node)] = tail
+            extra += inputs
+    if tails:
+        gone = {place for places in tails for place in places}
+        output.args = ((*(x for place, x in enumerate(results) if place not in gone), *extra),)
+        module.recompile()
+    return Deferred(tails, len(tails) or note, obstacle)
+
+
+def _example(node: Any) -> Any:
+    return node.meta.get("example_value") if isinstance(node, fx.Node) else None
+
+
+def _is_float(node: Any) -> bool:
+    return isinstance(value := _example(node), torch.Tensor) and value.is_floating_point()
+
+
+def _elements(node: fx.Node) -> int:
+    value = _example(node)
+    return math.prod(map(concrete, value.shape)) if isinstance(value, torch.Tensor) else 0
+
+
+def _name(node: fx.Node) -> str:
+    """Empty for the user's own ops, which may be called anything."""
+    if node.target is getattr:
+        return str(node.args[1])
+    home = getattr(node.target, "__module__", None) or ""
+    is_known = home in (
+        "torch",
+        "torch._C._nn",
+        "torch.nn.functional",
+        "torch.functional",
+        "_operator",
+    )
+    if node.op == "call_method":
+        return str(node.target)
+    return getattr(node.target, "__name__", "") if is_known else ""
+
+
+def _is_beside_a_loss(node: fx.Node, outputs: Collection[fx.Node]) -> bool:
+    """Without one the output is sure to be read."""
+    products = [x for x in _wide_sources(node) if _name(x) in _PRODUCTS]
+    if not any(_widens(product) for product in products):
+        return False
+    made = set(products)
+    for each in node.graph.nodes:
+        if not made.isdisjoint(each.all_input_nodes):
+            made.add(each)
+    small = (x for x in outputs if _LEAST_WIDENING * _elements(x) < _elements(node))
+    return any(x in made or _elements(x) == 1 for x in small)
+
+
+def _widens(product: fx.Node) -> bool:
+    given = (x for x in product.all_input_nodes if not _is_resident(x))
+    return _elements(product) > _LEAST_WIDENING * sum(map(_elements, given))
+
+
+def _is_resident(node: fx.Node) -> bool:
+    """An input of the graph, or a view or a cast of one."""
+    is_view = _name(node) in _VIEWS | _CASTS and all(map(_is_resident, node.all_input_nodes))
+    return node.op == "placeholder" or is_view
+
+
+def _wide_sources(output: fx.Node) -> list[fx.Node]:
+    """Back to the matmuls."""
+    nodes = [output]
+    for node in nodes:
+        for source in () if _name(node) in _PRODUCTS else node.all_input_nodes:
+            is_wide = _LEAST_WIDENING * _elements(source) >= _elements(output)
+            if is_wide and source not in nodes and not _is_resident(source):
+                nodes.append(source)
+    return nodes
+
+
+def _cut(
+    module: fx.GraphModule, output: fx.Node, outputs: Collection[fx.Node]
+) -> tuple[Tail, list[fx.Node]]:
+    """With the nodes that the graph must return for it."""
+    if feeds_compiled_code(module):
+        raise _MustBeMade("more compiled code follows this graph, after a graph break")
+    nodes = _wide_sources(output)
+    for node in nodes:
+        views = (x for x in node.all_input_nodes if _is_resident(x) and x.op != "placeholder")
+        nodes += [view for view in views if view not in nodes]
+    sources = {x for node in nodes for x in node.all_input_nodes}.difference(nodes)
+    given = sorted(x for x in sources if x.op == "placeholder")
+    returned = sorted(sources.difference(given))
+    _check(output, sorted(nodes), [*given, *returned], outputs)
+
+    graph = fx.Graph()
+    made = {x: graph.placeholder(x.name) for x in (*given, *returned)}
+    for node in sorted(nodes):
+        made[node] = _without_autocast(node, made, graph)
+    graph.output(made[output])
+    placeholders = module.graph.find_nodes(op="placeholder")
+    positions = [placeholders.index(node) for node in given]
+    return Tail(fx.GraphModule({}, graph), positions, len(returned)), returned
+
+
+def _check(
+    output: fx.Node,
+    nodes: Sequence[fx.Node],
+    inputs: Sequence[fx.Node],
+    outputs: Collection[fx.Node],
+) -> None:
+    for node in reversed(nodes):
+        if _name(node) not in _PRODUCTS | _CASTS | _VIEWS | _ARITHMETIC or "out" in node.kwargs:
+            raise _MustBeMade(f"{node.name} makes it, and is not known to be safe to put off")
+    values = {x: _example(x) for x in (*nodes, *inputs) if isinstance(_example(x), torch.Tensor)}
+    for node, value in values.items():
+        if value._version:
+            raise _MustBeMade(f"the graph changes {node.name} in place")
+        if not isinstance(value, FakeTensor) or value.layout is not torch.strided:
+            raise _MustBeMade(f"{node.name} is not a plain tensor")
+        if value.device != _example(output).device or value.is_complex():
+            raise _MustBeMade(f"{node.name} is complex, or on another device")
+    storage = _example(output).untyped_storage()
+    if any(x is not output and _example(x).untyped_storage() is storage for x in outputs):
+        raise _MustBeMade("another output shares its memory")
+
+
+def _without_autocast(node: fx.Node, made: Mapping[fx.Node, fx.Node], graph: fx.Graph) -> fx.Node:
+    """The dtypes, and what takes a gradient, are as they were traced."""
+    value = _example(node)
+
+    def operand(source: fx.Node) -> fx.Node:
+        is_other = _is_float(source) and _example(source).dtype != value.dtype
+        return graph.call_method("to", (made[source], value.dtype)) if is_other else made[source]
+
+    if _name(node) in _CASTS:
+        copy = graph.call_method("to", (made[node.all_input_nodes[0]], value.dtype))
+    else:
+        copy = graph.create_node(
+            node.op, node.target, *fx.map_arg((node.args, node.kwargs), operand)
+        )
+    return copy if value.requires_grad else graph.call_method("detach", (copy,))

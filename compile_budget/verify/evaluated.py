@@ -1,0 +1,52 @@
+"""Hold the code of a graph without gradients against the limit."""
+
+from __future__ import annotations
+
+import logging
+from typing import NamedTuple
+
+import torch
+
+from compile_budget.codegen.compilers import Half
+from compile_budget.partition.choice import Request
+from compile_budget.partition.evaluation import Evaluation
+from compile_budget.verify.count import forward_peak
+
+logger = logging.getLogger(__name__)
+
+
+class Evaluated(NamedTuple):
+    """It holds no trace, so it can be cached."""
+
+    device: torch.device
+    peak: int  # the simulator's, if the code was not counted
+    is_counted: bool
+    fits: bool
+    may_go_lower: bool  # It does not fit, and a leaner plan exists.
+    returned_bytes: int
+    why_uncounted: str | None
+
+
+def evaluated_from(evaluation: Evaluation, forward: Half, request: Request) -> Evaluated:
+    device, plan, limit = (
+        evaluation.translation.device,
+        evaluation.plan,
+        request.options.peak_memory,
+    )
+    counted, why_uncounted = None, None
+    try:
+        counted = forward_peak(forward, device, limit) if limit else None
+    except Exception as error:  # The code is right all the same. Only its peak is in doubt.
+        logger.debug("Counting the compiled code failed.", exc_info=True)
+        why_uncounted = f"{type(error).__name__}: {error}"
+    peak = plan.peak if counted is None else counted
+    fits = peak <= (limit or peak)
+    return Evaluated(
+        device=device.place,
+        peak=peak,
+        is_counted=counted is not None,
+        fits=fits,
+        may_go_lower=not (fits or evaluation.is_lowest),
+        returned_bytes=sum(plan.graph.sizes[value] for value in plan.graph.outputs),
+        why_uncounted=why_uncounted,
+    )
