@@ -8,6 +8,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from compile_budget.ir.kinds import flop_formula
+from compile_budget.ir.tiles import TILES, bodies, functions, run_tiles
 
 
 class FlopCounter(TorchDispatchMode):
@@ -23,10 +24,13 @@ class FlopCounter(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is TILES:
+            digest, *operands = args
+            with self:
+                return run_tiles(bodies[digest], functions.get(digest, bodies[digest]), *operands)
         result = op(*args, **(kwargs or {}))
         if isinstance(op, HigherOrderOperator):  # A checkpoint wraps random ops to replay them.
             op, *args = dropwhile(lambda arg: not isinstance(arg, OpOverload), args)
-        is_ours = op.name() == "compile_budget::add_product_"
-        if formula := flop_formula(torch.ops.aten.addmm.default if is_ours else op):
+        if formula := flop_formula(op):
             self.flops += int(formula(*args, **(kwargs or {}), out_val=result))
         return result

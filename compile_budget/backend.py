@@ -110,8 +110,10 @@ class Backend:
         solvers = profile.solvers or [unlimited.solver]
         request = Request(unlimited, capture, is_lean=True, solvers=solvers)
         best = compile_until_it_fits(module, inputs, request, self.choose)
+        if best.failure:  # Its memory then counts as the step's own.
+            logger.warning("%s: %s", request.name, messages.fell_back(best.failure))
         if best.choice is None:
-            return best.compiled  # If the planner failed, its memory counts as the step's own.
+            return best.compiled
         if any(size.node.hint < most for size, most in capture.declared_sizes):
             logger.warning("%s: %s", request.name, messages.BELOW_DECLARED)
         return profile.observed(best.compiled, ProfiledGraph(self.options, best.choice))

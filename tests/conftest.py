@@ -81,3 +81,12 @@ def no_code_generation(monkeypatch):
     monkeypatch.setattr(attempts, "prepare", lambda *_: None)
     with torch._functorch.config.patch(enable_autograd_cache=False):
         yield
+
+
+@pytest.fixture(params=["eager", "decomposed"])
+def op_by_op(request):
+    """Each compiler's name in turn, with no code generated."""
+    if request.param == "eager":
+        return "eager"
+    request.getfixturevalue("no_code_generation")
+    return "inductor"

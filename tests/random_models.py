@@ -105,6 +105,8 @@ STEPS = {
         a + F.embedding((b + m.ramp % 300).argmax(-1), m.linear.weight)
     ),
     "frozen": lambda m, a, b: m.frozen(a),
+    "wide": lambda m, a, b: F.gelu(m.head(a)) @ m.head.weight,
+    "wide gate": lambda m, a, b: (m.head(a) * m.head(b).sigmoid()) @ m.head.weight.detach(),
     "add": lambda m, a, b: a + b,
     "gate": lambda m, a, b: a * b.sigmoid(),
     "tanh": lambda m, a, b: a.tanh(),

@@ -66,6 +66,11 @@ def last_stages():
     return row["places"] or row["reason"]
 
 
+def reasons_for_leaving_whole():
+    is_logged = Path("compile_budget_logs/left_whole").exists()
+    return table("left_whole")["reason"].tolist() if is_logged else []
+
+
 def warnings_in(caplog):
     ours = (record for record in caplog.records if record.name.startswith("compile_budget"))
     return [record.getMessage() for record in ours if record.levelno >= logging.WARNING]

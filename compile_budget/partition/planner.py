@@ -226,7 +226,9 @@ class Planner:
         plans: list[Plan] = []
         for variant in [self.traced] if is_easy else self._trusted(retry):
             fitting = (plan.seconds for plan in plans if plan.peak <= limit)
-            if min(fitting, default=math.inf) > variant.least_seconds:
+            # Under a share only a runner-up shows that the winner was misjudged.
+            may_win = min(fitting, default=math.inf) > variant.least_seconds
+            if may_win or not self._options.peak_memory:
                 room = max(limit, (plan := solve(variant)).peak) - plan.memory
                 room[plan.turn_slot] -= self.traced.loss_bytes
                 plans.append(eased(plan, room))

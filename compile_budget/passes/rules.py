@@ -112,7 +112,7 @@ def keep_what_followers_make(
 
 
 def keep_offloaded(graph: fx.Graph) -> Iterator[str]:
-    """No plan moves a value to the host. Yields what the user must know of that."""
+    """Only `host_memory` moves values to the host. Yields what the user must know of that."""
     for node in graph.nodes:
         policy = getattr(node.meta.get("recompute"), "name", "")
         if policy == "MUST_CPU_OFFLOAD" or (
@@ -120,11 +120,15 @@ def keep_offloaded(graph: fx.Graph) -> Iterator[str]:
         ):
             raise UsageError(
                 f"Your checkpointing asks to offload {node.name} to the CPU, which this backend "
-                "cannot do. Save or recompute it, or ask with PREFER_CPU_OFFLOAD."
+                "cannot promise. Save or recompute it, or ask with PREFER_CPU_OFFLOAD and set "
+                "host_memory."
             )
         if policy == "PREFER_CPU_OFFLOAD":
             _rule(node, CheckpointPolicy.MUST_SAVE, "your checkpointing prefers to offload it")
-            yield "What your checkpointing marks PREFER_CPU_OFFLOAD is saved on its device."
+            yield (
+                "What your checkpointing marks PREFER_CPU_OFFLOAD is saved on its device, unless "
+                "host_memory is set and the plan needs the room."
+            )
 
 
 def redraw_dropout(graph: fx.Graph) -> None:

@@ -111,9 +111,8 @@ def _tune(source: Any, given: Mapping[str, Any], sizing: Sizing, wishes: Wishes)
         raise BudgetError(_why_nothing_fits(found, request.limit))
     options = replace(options, solver=winner.row["solver"])
     chosen = {name: getattr(options, name) for name in PLAN_OPTIONS}
-    written = chosen | {
-        n: getattr(options, n) for n in ("mode", "save", "recompute") if given.get(n)
-    }
+    others = ("mode", "save", "recompute", "host_memory", "lazy_outputs")
+    written = chosen | {name: getattr(options, name) for name in others if given.get(name)}
     if isinstance(given["peak_memory"], str):
         written["peak_memory"] = given["peak_memory"]
     tuned = Tuned(spec, chosen, winner.spread.limit)

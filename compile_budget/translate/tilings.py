@@ -29,8 +29,8 @@ from compile_budget.planning.graph import Tiling
 from compile_budget.planning.simulator import Plan
 
 _COUNTS = (1, 2, 4, 8, 16, 32, 64)
-# Each tile reads the weights again. Past this many, more are taken only while that costs little.
-_ALWAYS_WORTH, _LITTLE = 16, 0.1
+# Each tile reads the weights again. Past this many, none is made smaller than this share of them.
+_ALWAYS_WORTH, _LITTLE = 16, 1 / 4
 _CALL_SECONDS = 1e-4  # of Python, for each tile
 # A graph without gradients, and how many of its last outputs take no memory.
 Planning = Callable[[fx.GraphModule, int], Plan]
@@ -71,10 +71,10 @@ class LoopCosts:
         each += totals / rates.bytes + _CALL_SECONDS
         tilings = {}
         for count in counts:
-            if count > _ALWAYS_WORTH and count * each > _LITTLE * work:
-                break
             bounds = bounds_of(rows, most := most_rows_for(rows, count))
             size, widened = tile.bytes * bounds[0][1] // tile.rows, self._widened(body, len(bounds))
+            if count > _ALWAYS_WORTH and size < _LITTLE * shared:
+                break
             seconds = work + len(bounds) * (each + 3 * widened / rates.bytes)
             seconds += len(bounds) * rates.allocation_seconds(size // 2) * 2
             tilings[len(bounds)] = Tiling(len(bounds), most, size + widened, seconds)

@@ -75,14 +75,9 @@ def scatter_into(graph, total, values):
     return node
 
 
-def add_product_to(graph, total, values):
-    return graph.call_function(ADD_PRODUCT, (total, values, values))
-
-
-@pytest.mark.parametrize("write", [scatter_into, add_product_to])
 @pytest.mark.parametrize("views", [0, 1, 2])
 @pytest.mark.parametrize("reader", ["none", "the writer", "earlier", "later", "the caller"])
-def test_what_is_overwritten_has_no_other_reader(reader, views, write):
+def test_what_is_overwritten_has_no_other_reader(reader, views):
     graph = fx.Graph()
     x = graph.placeholder("x")
     alias = total = graph.call_function(aten.mm.default, (x, x))

@@ -187,9 +187,12 @@ def _entropy(logits, labels, **options):
     return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), **options)
 
 
-class Head(Case):
-    """A graph has one projection in chunks, so these take a compile each."""
+def _as_long_as(rows, index):
+    """Their length is dynamic if the index's is."""
+    return torch.cat([rows, rows[:, : len(index)]], 1) if len(index) != SIDE else rows
 
+
+class Head(Case):
     PARTS = (
         [
             *[lambda logits: logits] * 3,
@@ -197,6 +200,10 @@ class Head(Case):
             lambda logits: logits - logits.amax(-1, keepdim=True),
             lambda logits: logits * torch.arange(logits.shape[1]).cos()[:, None],
             lambda logits: logits + torch.arange(logits.shape[2]).sin(),
+            lambda logits: logits.flip(-1).cumsum(-1) / 50,
+            lambda logits: logits * torch.arange(len(logits)).cos()[:, None, None],
+            lambda logits: logits.where(logits > logits.topk(90).values[..., -1:], -9),
+            lambda logits: torch.cat([logits[:, :2] * 2, logits[:, 2:]], 1),
             lambda logits: logits - logits.mean(1, keepdim=True),  # The rest mix rows.
             lambda logits: logits.roll(1, 1),
         ],
@@ -208,6 +215,12 @@ class Head(Case):
             lambda logits, labels: -(_picked(logits, labels) * (labels % 2)).mean(),
             lambda logits, labels: _picked(logits, labels).mean(1).diff().sigmoid().mean(),
             lambda logits, labels: _entropy(logits[:, :-1], labels[:, 1:]),
+            lambda logits, labels: _entropy(logits[:, 1:][:, :-2], labels[:, 3:]) + logits.mean(),
+            lambda logits, labels: _entropy(logits[:, ::2], labels[:, ::2]),
+            lambda logits, labels: (logits[:, 1:] - logits[:, :-1]).square().mean(),
+            lambda logits, labels: _entropy(logits, labels) + logits[:, -1].sin().mean(),
+            lambda logits, labels: logits.softmax(-1).mean((0, 1)).square().sum() * 100,
+            lambda logits, labels: F.cross_entropy(logits.transpose(1, 2), labels) + logits.max(),
         ],
         ["bias", "no bias", "tied", "frozen", "used twice"],
         [(3, 67), (2, 64), (4, 101), (2, SIDE * 9)],
@@ -225,7 +238,8 @@ class Head(Case):
 
     def forward(self, x, index):
         transform, loss, *_ = self.parts
-        hidden, labels = self.before(self.embedding(self.tokens)).tanh(), self.tokens.roll(1, 1)
+        tokens = _as_long_as(self.tokens, index)
+        hidden, labels = self.before(self.embedding(tokens)).tanh(), tokens.roll(1, 1)
         total = loss(transform(self.head(hidden)), labels)
         if self.form == "used twice":
             total = total + _entropy(self.head(self.after(hidden)), labels)
@@ -240,3 +254,49 @@ class TiedHead(Head):
     def __init__(self, seed):
         super().__init__(seed)
         self.before = nn.Sequential(nn.Linear(SIDE, 3 * SIDE), nn.GELU(), nn.Linear(3 * SIDE, SIDE))
+
+
+class Wide(Case):
+    """Two matmuls widen the rows, and what is made of them is narrowed again."""
+
+    PARTS = (
+        [lambda x: x, lambda x: x[:, 1:], lambda x: x.transpose(0, 1), lambda x: x.flatten(0, 1)],
+        [
+            lambda a, b: F.silu(a) * b,
+            lambda a, b: F.gelu(a) + b.detach(),
+            lambda a, b: F.layer_norm(a, a.shape[-1:]) * b.sigmoid(),
+            lambda a, b: F.glu(torch.cat([a, b], -1)),
+            lambda a, b: torch.stack([a, b], -1).flatten(-2).chunk(2, -1)[0].relu(),
+            lambda a, b: (a.unflatten(-1, (4, -1)).softmax(-2).flatten(-2)) * b,
+            lambda a, b: F.dropout(a.contiguous(), 0.3) * b,
+            lambda a, b: a * (b > 0.1) + b.std(-1, keepdim=True),
+            lambda a, b: a * b[:1],  # The rest mix rows.
+            lambda a, b: a.softmax(0) * b,
+            lambda a, b: a - b.mean(),
+        ],
+        [
+            lambda m, h: m.down(h),
+            lambda m, h: m.down(h) + m.down(h.square()),
+            lambda m, h: m.down(h) * h.mean(-1, keepdim=True),
+            lambda m, h: m.down(h * m.down(h).sum(-1, keepdim=True).tanh()),
+            lambda m, h: m.down(h) + h[..., :SIDE],
+            lambda m, h: h @ m.up.weight,
+            lambda m, h: m.down(m.middle(h).tanh()),
+        ],
+        [(), (), ("up",), ("up", "gate", "down")],
+        [(3, 35), (2, 64), (1, 6 * SIDE), (SIDE, SIDE)],
+    )
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        *_, frozen, shape = self.parts
+        self.up, self.gate = nn.Linear(SIDE, 6 * SIDE), nn.Linear(SIDE, 6 * SIDE, bias=False)
+        self.down, self.middle = nn.Linear(6 * SIDE, SIDE), nn.Linear(6 * SIDE, 6 * SIDE)
+        for name in frozen:
+            getattr(self, name).requires_grad_(False)
+        self.register_buffer("rows", torch.randn(*shape, SIDE))
+
+    def forward(self, x, index):
+        arrange, mix, narrow, *_ = self.parts
+        rows = arrange(self.before(_as_long_as(self.rows, index)))
+        return self.after(narrow(self, mix(self.up(rows), self.gate(rows))) + rows).square().mean()

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import budgeted, last_graph, measured_peak, results, table, warnings_in
+from support import budgeted, last_graph, measured_peak, reasons_for_leaving_whole, results, table, warnings_in
 from torch import nn
 from torch.nn.functional import cross_entropy, kl_div, logsigmoid, pad
 
@@ -158,13 +158,6 @@ def tokens(batch=3, length=67):
     return torch.randint(CLASSES, (batch, length))
 
 
-@pytest.fixture(params=["eager", "inductor's graphs"])
-def compiler(request):
-    if request.param != "eager":
-        request.getfixturevalue("no_code_generation")
-    return request.param.partition("'")[0]
-
-
 def assert_same_step(model, batches, compiler, loss_of=lambda output: output, **options):
     twin, forward = copy.deepcopy(model), budgeted(model, compiler=compiler, **{"budget": 0} | options)
     for batch in batches:
@@ -173,30 +166,30 @@ def assert_same_step(model, batches, compiler, loss_of=lambda output: output, **
         torch.testing.assert_close(given, wanted, rtol=1e-4, atol=1e-5)
 
 
-def assert_in_tiles(model, compiler, dynamic=False):
+def assert_in_tiles(model, op_by_op, dynamic=False):
     batches = [tokens(), tokens(5, 70), tokens(3, 9)] if dynamic else [tokens()]
     assert_same_step(model, batches, compiler, dynamic=dynamic)
-    assert not table("left_whole")["reason"].tolist()
+    assert reasons_for_leaving_whole() == []
     assert table("graphs").sort_values("created")["loss_chunks"].iloc[0] > 2
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("loss", LOSSES)
-def test_a_loss_by_rows_is_tiled_and_keeps_its_gradients(loss, dynamic, compiler):
-    assert_in_tiles(LanguageModel(loss), compiler, dynamic)
+def test_a_loss_by_rows_is_tiled_and_keeps_its_gradients(loss, dynamic, op_by_op):
+    assert_in_tiles(LanguageModel(loss), op_by_op, dynamic)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("model", [Distilled, Preferring, Grouped, TwoHeads])
-def test_a_loss_of_several_heads(model, dynamic, compiler):
-    assert_in_tiles(model(), compiler, dynamic)
+def test_a_loss_of_several_heads(model, dynamic, op_by_op):
+    assert_in_tiles(model(), op_by_op, dynamic)
 
 
-def test_what_mixes_rows_is_named_in_the_log_and_the_warning(compiler, caplog):
+def test_what_mixes_rows_is_named_in_the_log_and_the_warning(op_by_op, caplog):
     model = LanguageModel(across_rows)
-    assert_same_step(model, [tokens()], compiler, budget=None, peak_memory=20_000)
+    assert_same_step(model, [tokens()], op_by_op, budget=None, peak_memory=20_000)
     (row,) = table("left_whole").itertuples()
     assert (row.module, row.op) == ("head", "aten.cumsum.default")
     assert "cumsum needs all the rows" in warnings_in(caplog)[0]
@@ -205,22 +198,22 @@ def test_what_mixes_rows_is_named_in_the_log_and_the_warning(compiler, caplog):
 
 @pytest.mark.parametrize("batch", [(1, WIDTH), (1, CLASSES), (1, 200), (200, 1)])
 @pytest.mark.slow
-def test_sizes_that_look_like_each_other(batch, compiler):
-    assert_same_step(LanguageModel(tied=True), [tokens(*batch)], compiler)
+def test_sizes_that_look_like_each_other(batch, op_by_op):
+    assert_same_step(LanguageModel(tied=True), [tokens(*batch)], op_by_op)
 
 
-def test_a_gradient_that_arrives_through_the_logits_counts(compiler):
+def test_a_gradient_that_arrives_through_the_logits_counts(op_by_op):
     model = LanguageModel(tied=True, returns_logits=True)
-    assert_same_step(model, [tokens()], compiler, lambda x: x[0] + x[1].sin().mean())
+    assert_same_step(model, [tokens()], op_by_op, lambda x: x[0] + x[1].sin().mean())
     assert last_graph()["loss_chunks"] > 2
 
 
-def test_two_tied_heads_with_equal_gradients(compiler):
-    assert_in_tiles(TwoHeads(tied=True), compiler)
+def test_two_tied_heads_with_equal_gradients(op_by_op):
+    assert_in_tiles(TwoHeads(tied=True), op_by_op)
 
 
-def test_logits_in_another_layout(compiler, caplog):
-    assert_same_step(LanguageModel(in_another_layout), [tokens()], compiler)
+def test_logits_in_another_layout(op_by_op, caplog):
+    assert_same_step(LanguageModel(in_another_layout), [tokens()], op_by_op)
     assert warnings_in(caplog) == []
 
 
@@ -232,16 +225,16 @@ def test_a_failed_rewrite_is_named_and_the_budget_still_applies(monkeypatch, cap
     assert last_graph()["saved_bytes"] < last_graph()["plain_saved_bytes"]
 
 
-def test_a_frozen_head(compiler):
+def test_a_frozen_head(op_by_op):
     model = LanguageModel(shifted)
     model.head.requires_grad_(False)
-    assert_in_tiles(model, compiler)
+    assert_in_tiles(model, op_by_op)
 
 
-def test_autocast(compiler):
+def test_autocast(op_by_op):
     model = LanguageModel()
     model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
-    forward, batch = budgeted(model, 0, compiler), tokens()
+    forward, batch = budgeted(model, 0, op_by_op), tokens()
     given, wanted = results(model, forward, batch), results(model, model, batch)
     torch.testing.assert_close(given, wanted, rtol=0.05, atol=5e-4)
     assert last_graph()["loss_chunks"] > 2

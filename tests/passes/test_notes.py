@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import budgeted, table
+from support import budgeted, last_graph, table
 from torch import nn
 
 from compile_budget.passes import REWRITES
@@ -14,7 +14,7 @@ def notes(loss, budget=0, **options):
     embedding, head = nn.Embedding(200, 8), nn.Linear(8, 200, bias=False)
     head.weight = embedding.weight
     budgeted(lambda x: loss(head(embedding(x).tanh())), budget, **options)(WORDS)
-    rows = table("rewrites").set_index("rewrite").drop("backward in stages")
+    rows = table("rewrites").set_index("rewrite").drop(["backward in stages", "lazy outputs"])
     assert rows.index.tolist() == [rewrite.name for rewrite in REWRITES]
     assert ((rows["places"] == 0) == rows["reason"].notna()).all()
     return {name: row.places or row.reason for name, row in rows.iterrows()}
@@ -26,7 +26,7 @@ def cross_entropy(logits):
 
 def test_a_precondition_that_fails_is_the_reason():
     found = notes(cross_entropy)
-    assert found["loss in chunks"] == found["masks as bytes"] == "it needs compiler='inductor'"
+    assert found["embedding by rows"] == found["masks as bytes"] == "it needs compiler='inductor'"
     assert "no native_dropout" in found["dropout from its mask"]
 
 
@@ -37,7 +37,8 @@ def test_plain_compile_has_none():
 @pytest.mark.slow
 def test_those_that_apply_are_counted():
     found = notes(cross_entropy, compiler="inductor")
-    assert (found["loss in chunks"], found["scatter into a sum"]) == (16, 1)
+    assert found["loss in chunks"] == last_graph()["loss_chunks"] > 1
+    assert found["scatter into a sum"] == 1
 
 
 @pytest.mark.slow

@@ -7,14 +7,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from passes import generators
-from passes.generators import SIDE, Cases, Dropout, Head, Lookup, Mask, Scatter, TiedHead
+from passes.generators import SIDE, Cases, Dropout, Head, Lookup, Mask, Scatter, TiedHead, Wide
 from support import THOROUGH, assert_matches_eager, budgeted, last_graph, results, table
 from torch import nn
 from torch._inductor.fx_passes import pad_mm
 
 from compile_budget.partition.planner import Planner
-from compile_budget.passes.chunking import rewrite
-from compile_budget.passes.chunking.padding import unpad
+from compile_budget.passes.tiling import rewrite
+from compile_budget.passes.tiling.padding import unpad
 
 pytestmark = pytest.mark.slow
 
@@ -25,8 +25,10 @@ SEEDS = range(20 if THOROUGH else 1)
 def places_in(kind, name, seed, count, **options):
     """Checks the gradients of `count` cases in one compile."""
     inputs = [torch.randn(SIDE, SIDE).double(), torch.randint(SIDE, (SIDE,))]
+    inputs[1] = inputs[1][:3] if options.get("dynamic") else inputs[1]
     options |= {"compiler": "inductor", "fallback_random": True}
-    assert_matches_eager(Cases(kind, seed, count).double(), inputs, 1e-6, **options)
+    with torch._dynamo.config.patch(specialize_float=True):
+        assert_matches_eager(Cases(kind, seed, count).double(), inputs, 1e-6, **options)
     rows = table("rewrites").set_index(["graph_id", "rewrite"])
     return rows["places"][last_graph()["graph_id"], name]
 
@@ -54,19 +56,17 @@ def test_generated_lookups_under_inductor(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_generated_heads_under_inductor(seed):
-    chunks = places_in(Head, "loss in chunks", seed + 1, 1, budget=0)
-    assert chunks > 1 or seed, "the one that always runs must not be a near miss"
-
-
-@pytest.mark.parametrize("seed", SEEDS)
-def test_generated_tied_heads_under_inductor(seed, monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "name", "count"),
+    [(Head, "loss in chunks", 3), (Wide, "regions in tiles", 4), (TiedHead, "tied head last", 1)],
+)
+def test_generated_tiles_under_inductor(kind, name, count, seed, monkeypatch):
     monkeypatch.setattr(Planner, "_trusted", lambda planner, _: planner._variants[-1:])
     own = Planner.own
     monkeypatch.setattr(
         Planner, "own", lambda *args: replace(own(*args), plain_floor=None, runner_up=None)
     )
-    places = places_in(TiedHead, "tied head last", seed + 1, 1, budget=0)
+    places = places_in(kind, name, seed + 1, count, budget=0, dynamic=seed % 2 == 1)
     assert places or seed, "the one that always runs must not be a near miss"
 
 

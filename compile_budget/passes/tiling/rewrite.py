@@ -143,16 +143,14 @@ def _tile_region(
     found: _Found, region: Region, context: Context, place_of: Callable[[fx.Node], fx.Node | None]
 ) -> bool:
     is_loss, loops = found.is_loss(region), []
+    for is_forward in (True, False):
+        for reader, node in Side(region, found.forward, is_forward).blockers.items():
+            why = f"{reader.name} needs all the rows of"
+            why = "the graph returns" if reader.op == "output" else why
+            _leave_whole(region, context, f"{why} {node.name}", reader)
     # The backward first, as it decides which of the forward's statistics are still read.
     for is_forward in (False, True):
         side = Side(region, found.forward, is_forward)
-        for reader, node in side.blockers.items():
-            why = (
-                "the graph returns"
-                if reader.op == "output"
-                else f"{reader.name} needs all the rows of"
-            )
-            _leave_whole(region, context, f"{why} {node.name}", reader)
         for total in side.exits():
             if place := place_of(total):
                 before = set(found.graph.nodes)

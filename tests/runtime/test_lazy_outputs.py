@@ -1,0 +1,190 @@
+"""Logits that are returned beside a loss, and made only if they are read."""
+
+import copy
+import io
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from support import COMPILERS, budgeted, measured_peak, peak_of, results, table, warnings_in
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+from compile_budget.errors import UsageError
+
+WIDTH, CLASSES = 16, 400
+
+
+class Model(nn.Module):
+    def __init__(self, finish=lambda logits: logits):
+        super().__init__()
+        self.embedding, self.body = nn.Embedding(CLASSES, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.head, self.finish = nn.Linear(WIDTH, CLASSES), finish
+
+    def forward(self, tokens):
+        logits = self.finish(self.head(self.body(self.embedding(tokens)).tanh()))
+        loss = cross_entropy(logits.flatten(0, 1).float(), tokens.roll(1, 1).flatten())
+        return {"loss": loss, "logits": logits}
+
+
+def tokens(batch=4, length=32):
+    return torch.randint(CLASSES, (batch, length))
+
+
+def lazily(model, budget=1, **options):
+    return budgeted(model, budget, lazy_outputs=True, **options)
+
+
+def note():
+    row = table("rewrites").query("rewrite == 'lazy outputs'").iloc[0]
+    return row["places"] or row["reason"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", COMPILERS)
+def test_unread_logits_take_no_memory_and_get_no_gradient_buffer(compiler):
+    model, batch, kept = Model(), tokens(8, 256), []
+    limit = batch.numel() * CLASSES * 4 // 2
+    forward = lazily(model, None, compiler=compiler, peak_memory=limit, on_miss="error")
+
+    def loss_of(batch):
+        output = forward(batch)
+        kept[:] = [output["logits"], output["logits"].detach().double().to(torch.bfloat16)]
+        return output["loss"]
+
+    assert measured_peak(model, loss_of, batch) <= limit
+    wanted = results(model, lambda x: model(x)["loss"], batch)
+    torch.testing.assert_close(results(model, loss_of, batch), wanted)
+    torch.testing.assert_close(kept[0], model(batch)["logits"])
+    torch.testing.assert_close(kept[1], model(batch)["logits"].bfloat16())
+    with torch.no_grad():
+        loss_of(batch)
+        assert peak_of(lambda: loss_of(batch)) <= limit
+    assert note() == 1
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(_, gradient):
+        return 2 * gradient
+
+
+def saved_and_loaded(logits):
+    torch.save(logits.detach(), file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def written_through_an_alias(logits):
+    early = logits.detach().double()
+    logits.detach()[0].zero_()
+    return logits.detach() + early
+
+
+READS = {
+    "argmax": lambda x: x.argmax(-1),
+    "index": lambda x: x[1, :3],
+    "in a list": lambda x: torch.cat([x, x.detach()]),
+    "numpy": lambda x: x.detach().cpu().numpy(),
+    "array": lambda x: np.asarray(x.detach()),
+    "list": lambda x: x.tolist(),
+    "data": lambda x: x.data + 0,
+    "saved": saved_and_loaded,
+    "pickled": lambda x: pickle.loads(pickle.dumps(x.detach())),
+    "copied": lambda x: copy.deepcopy(x.detach()),
+    "dlpack": lambda x: torch.from_dlpack(x.detach()),
+    "in place": lambda x: x.detach().mul_(2).transpose_(0, 1),
+    "alias": written_through_an_alias,
+    "compiled": lambda x: torch.compile(lambda y: y.detach().sin() + 1, backend="aot_eager")(x),
+    "function": Doubled.apply,
+    "sizes": lambda x: (x.shape, x.stride(), x.requires_grad, len(repr(x.detach()))),
+}
+
+
+def test_every_way_to_read_gives_the_value():
+    model, batch = Model(), tokens()
+    forward = lazily(model)
+    for name, read in READS.items():
+        given, wanted = (read(each(batch)["logits"]) for each in (forward, model))
+        torch.testing.assert_close(given, wanted, msg=name)
+    assert note() == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("read", [torch.sin, Doubled.apply, lambda x: x.double().add_(1).square()])
+def test_gradients_flow_through_what_is_read(read, dynamic):
+    model = Model(lambda logits: 3 * torch.tanh(logits / 3).view(len(logits), -1, CLASSES))
+    forward = lazily(model, 0, dynamic=dynamic)
+
+    def loss_of(output):
+        return output["loss"] + read(output["logits"]).mean().float()
+
+    for batch in [tokens(), tokens(3, 17)][: 1 + dynamic]:
+        wanted = results(model, lambda x: loss_of(model(x)), batch)
+        torch.testing.assert_close(results(model, lambda x: loss_of(forward(x)), batch), wanted)
+    assert note() == 1
+
+
+def test_autocast_is_as_in_the_forward_whenever_it_is_read():
+    model, batch = Model(), tokens()
+    with torch.autocast("cpu", torch.bfloat16):
+        given, wanted = lazily(model)(batch)["logits"], model(batch)["logits"]
+    plain = lazily(model)(batch)["logits"]
+    assert torch.equal(given, wanted)
+    with torch.autocast("cpu", torch.bfloat16):
+        plain = plain.clone()
+    assert torch.equal(plain, model(batch)["logits"])
+
+
+def nudge_one_entry(weight):
+    weight.data[7, 3] = weight.data[7, 3].nextafter(weight.new_tensor(9))
+
+
+CHANGES = {
+    "fused optimizer": lambda weight: torch.optim.AdamW([weight], fused=True).step(),
+    "one bit": nudge_one_entry,
+    "signs": lambda weight: weight.data.neg_(),
+    "order": lambda weight: weight.data.copy_(weight.data.flip(1)),
+    "freed": lambda weight: weight.untyped_storage().resize_(0),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_it_is_never_stale(change):
+    model, batch = Model().bfloat16(), tokens()
+    wanted, forward = model(batch)["logits"], lazily(model)
+    early, late = forward(batch), forward(batch)
+    late["loss"].backward()
+    early["logits"].sum()
+    CHANGES[change](model.head.weight)
+    assert torch.equal(early["logits"], wanted)
+    for unread in (late["logits"], late["logits"].float()):
+        with pytest.raises(UsageError, match="have changed since the forward"):
+            unread.sum()
+
+
+@pytest.mark.parametrize(
+    ("finish", "reason"),
+    [
+        (lambda logits: logits.div_(2), "div_ makes it"),
+        (lambda logits: nn.functional.dropout(logits), "not known to be safe"),
+        (lambda logits: (logits[0].zero_(), logits)[1], "in place"),
+    ],
+)
+def test_what_cannot_be_put_off_is_made_and_told_of(finish, reason, caplog):
+    model, batch = Model(finish), tokens()
+    torch.manual_seed(0)
+    given = lazily(model)(batch)
+    torch.manual_seed(0)
+    torch.testing.assert_close(given, model(batch))
+    assert reason in note()
+    assert reason in warnings_in(caplog)[0]
+
+
+def test_logits_without_a_loss_are_simply_made(caplog):
+    assert type(lazily(nn.Linear(WIDTH, CLASSES))(torch.randn(64, WIDTH))) is torch.Tensor
+    assert warnings_in(caplog) == []
