@@ -17,12 +17,13 @@ PARTS = (
     "losses",
     "monitoring",
     "stages",
+    "tiles",
     "compiling",
     "planning",
     "knapsack",
     "dashboard",
 )
-CUDA_PARTS = ("breadth", "real_size", "whole_steps", "databases")
+CUDA_PARTS = ("breadth", "real_size", "whole_steps", "long_context", "databases")
 
 
 def positive(text: str) -> int:

@@ -3,7 +3,6 @@
 from itertools import dropwhile
 from typing import Any
 
-import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 

@@ -55,8 +55,8 @@ class Lora(nn.Module):
     def __init__(self, base: nn.Linear) -> None:
         super().__init__()
         self.base = base
-        self.down = nn.Linear(base.in_features, RANK, bias=False, dtype=torch.bfloat16)
-        self.up = nn.Linear(RANK, base.out_features, bias=False, dtype=torch.bfloat16)
+        self.down = nn.Linear(base.in_features, RANK, bias=False, dtype=base.weight.dtype)
+        self.up = nn.Linear(RANK, base.out_features, bias=False, dtype=base.weight.dtype)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.base(x) + self.up(self.down(x))
@@ -80,9 +80,12 @@ def step_of(job: Job, loss: Callable[[], torch.Tensor]) -> Callable[[], None]:
     def step() -> None:
         loss().backward()
 
-    # Eager drops the mask of unpadded text after a look at its values. Compiled code cannot.
-    unmasked = mock.patch.object(hf.models.llama.modeling_llama, "create_causal_mask", _no_mask)
-    return step if job.is_masked else unmasked(step)
+    return step if job.is_masked else without_a_mask()(step)
+
+
+def without_a_mask() -> Any:
+    """Eager drops the mask of unpadded text after a look at its values. Compiled code cannot."""
+    return mock.patch.object(hf.models.llama.modeling_llama, "create_causal_mask", _no_mask)
 
 
 def _no_mask(*_: Any, **__: Any) -> None:

@@ -171,7 +171,9 @@ def _check(
 ) -> None:
     for node in reversed(nodes):
         if _name(node) not in _PRODUCTS | _CASTS | _VIEWS | _ARITHMETIC or "out" in node.kwargs:
-            raise _MustBeMade(f"{_name(node) or node.name} makes it, and is not known to be safe to put off")
+            raise _MustBeMade(
+                f"{_name(node) or node.name} makes it, and is not known to be safe to put off"
+            )
     values = {x: _example(x) for x in (*nodes, *inputs) if isinstance(_example(x), torch.Tensor)}
     for node, value in values.items():
         if value._version:

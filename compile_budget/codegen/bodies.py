@@ -96,7 +96,9 @@ class CompiledBody:
         ):
             with mode, enable_python_dispatcher():
                 inputs = [*sizes, *(x.blank(sizes[0]) for x in self._body.operands)]
-                module = make_fx(lambda *values: self._body([*values]), select_decomp_table())(*inputs)
+                module = make_fx(lambda *values: self._body([*values]), select_decomp_table())(
+                    *inputs
+                )
             module.graph.eliminate_dead_code()
             module.recompile()
             code = compile_fx_inner(module, inputs)

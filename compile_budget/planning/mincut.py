@@ -61,6 +61,10 @@ def cheapest_saved_set(graph: Graph, seconds_per_byte: float) -> frozenset[int]:
         if index in forward:
             edges.append((SOURCE, node, round(again * _PICOSECONDS)))
 
+    # Terabytes at the highest prices need a coarser unit of time.
+    total = sum(capacity for *_, capacity in edges if capacity != math.inf)
+    if (unit := int(total) // _UNBOUNDED + 1) > 1:
+        edges = [(a, b, x if x == math.inf else x // unit) for a, b, x in edges]
     side = sink_side(first_value + len(sizes), edges)
     assert side is not None, "every edge from the source is finite"
     return frozenset(

@@ -13,6 +13,8 @@ from support import (
     last_decisions,
     last_graph,
     measured_peak,
+    run_python,
+    table,
     warnings_in,
 )
 from torch import nn
@@ -193,3 +195,45 @@ def test_enable_and_a_declared_maximum():
             x = model.batch(32, length).cuda()
             torch._dynamo.mark_dynamic(x, 1, min=32, max=512)
             assert measured_peak(model, forward, x) <= limit
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+def test_values_wait_in_pinned_memory_that_is_bounded_and_reused(compiler):
+    model, limit, most = Transformer(6, 256).cuda(), 230 * MIB, 300 * MIB
+    options = {"peak_memory": limit, "host_memory": most, "on_miss": "error"}
+    forward, x = budgeted(model, compiler=compiler, **options), model.batch(31, 500).cuda()
+    assert max(peaks_of(model, forward, x)) <= limit
+    pinned = torch.cuda.host_memory_stats()["allocated_bytes.current"]
+    forward(x).backward()
+    assert table("transfers").drop_duplicates("node")["bytes"].sum() <= pinned
+    assert pinned == torch.cuda.host_memory_stats()["allocated_bytes.current"] <= most + MIB
+
+
+SANITIZED = """
+import sys, torch
+from torch.cuda import _sanitizer
+from support import Transformer, budgeted, table
+from compile_budget.device.host import CudaLink
+
+model = Transformer(3, 256).cuda()
+x = model.batch(31, 500).cuda()
+forward = budgeted(model, 0, host_memory="1GiB")
+forward(x).backward()
+assert len(table("transfers"))
+torch.cuda.synchronize()
+_sanitizer.CUDASanitizerDispatchMode.ignore_compile_internals = classmethod(lambda _: True)
+_sanitizer.enable_cuda_sanitizer()
+for _ in range(2):
+    forward(x).backward()
+start = CudaLink.start
+CudaLink.start = lambda *args: start(*args) and (lambda: None)
+try:
+    forward(x).backward()
+except _sanitizer.CUDASanitizerErrors:
+    sys.exit(0)
+sys.exit("The sanitizer does not notice when the waits are left out.")
+"""
+
+
+def test_the_sanitizer_finds_no_race_between_copies_and_compute():
+    run_python(SANITIZED)

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from compile_budget.emit.safety import check_partition
 from compile_budget.errors import UnsafePartitionError
-from compile_budget.ir.ops import ADD_PRODUCT, SCATTERS_INTO_KEY
+from compile_budget.ir.ops import SCATTERS_INTO_KEY
 
 aten = torch.ops.aten
 
@@ -84,7 +84,7 @@ def test_what_is_overwritten_has_no_other_reader(reader, views):
     for _ in range(views):
         alias = graph.call_function(aten.t.default, (alias,))
     outputs = [graph.call_function(aten.sin.default, (alias,))] if reader == "earlier" else []
-    outputs += [write(graph, total, alias if reader == "the writer" else x)]
+    outputs += [scatter_into(graph, total, alias if reader == "the writer" else x)]
     outputs += [graph.call_function(aten.sin.default, (alias,))] if reader == "later" else []
     graph.output(outputs + [alias] * (reader == "the caller"))
     refusal = pytest.raises(UnsafePartitionError, match="would overwrite mm")

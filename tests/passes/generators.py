@@ -213,7 +213,7 @@ class Head(Case):
             lambda logits, labels: _entropy(logits, labels, label_smoothing=0.1),
             lambda logits, labels: _entropy(logits, labels) + logits.logsumexp(-1).square().mean(),
             lambda logits, labels: -(_picked(logits, labels) * (labels % 2)).mean(),
-            lambda logits, labels: _picked(logits, labels).mean(1).diff().sigmoid().mean(),
+            lambda logits, labels: _picked(logits, labels).mean(0).diff().sigmoid().mean(),
             lambda logits, labels: _entropy(logits[:, :-1], labels[:, 1:]),
             lambda logits, labels: _entropy(logits[:, 1:][:, :-2], labels[:, 3:]) + logits.mean(),
             lambda logits, labels: _entropy(logits[:, ::2], labels[:, ::2]),

@@ -1,15 +1,25 @@
 """An output projection and its loss, done some rows at a time."""
 
 import copy
+import itertools
 from dataclasses import replace
 
 import pytest
 import torch
-from support import budgeted, last_graph, measured_peak, reasons_for_leaving_whole, results, table, warnings_in
+from support import (
+    budgeted,
+    last_graph,
+    measured_peak,
+    reasons_for_leaving_whole,
+    results,
+    table,
+    warnings_in,
+)
 from torch import nn
 from torch.nn.functional import cross_entropy, kl_div, logsigmoid, pad
 
 import compile_budget
+from compile_budget.ir import tiles
 from compile_budget.passes.tiling import rewrite
 from compile_budget.planning.simulator import Simulator
 
@@ -159,7 +169,10 @@ def tokens(batch=3, length=67):
 
 
 def assert_same_step(model, batches, compiler, loss_of=lambda output: output, **options):
-    twin, forward = copy.deepcopy(model), budgeted(model, compiler=compiler, **{"budget": 0} | options)
+    twin, forward = (
+        copy.deepcopy(model),
+        budgeted(model, compiler=compiler, **{"budget": 0} | options),
+    )
     for batch in batches:
         wanted = results(twin, lambda x: loss_of(twin(x)), batch)
         given = results(model, lambda x: loss_of(forward(x)), batch)
@@ -185,6 +198,33 @@ def test_a_loss_by_rows_is_tiled_and_keeps_its_gradients(loss, dynamic, op_by_op
 @pytest.mark.parametrize("model", [Distilled, Preferring, Grouped, TwoHeads])
 def test_a_loss_of_several_heads(model, dynamic, op_by_op):
     assert_in_tiles(model(), op_by_op, dynamic)
+
+
+def less_its_maximum(logits, labels):
+    return masked_by_hand(logits, labels) + (logits - logits.amax(-1, keepdim=True)).exp().mean()
+
+
+def among_the_likeliest(logits, labels):
+    is_likely = logits - logits.topk(2).values[..., -1:] >= 0
+    return plain_loss(logits.where(is_likely, -3), labels)
+
+
+def with_the_largest_of_all(logits, labels):
+    return plain_loss(logits, labels) + logits.max()
+
+
+@pytest.mark.parametrize("loss", [less_its_maximum, among_the_likeliest, with_the_largest_of_all])
+def test_a_comparison_does_not_rely_on_equal_rounding_in_two_loops(loss, op_by_op, monkeypatch):
+    run_tiles, loops = tiles.run_tiles, itertools.count()
+
+    def rounding_differently(body, function, most_rows, operands, scalars):
+        error = 1 + 1e-13 * next(loops)
+        operands = [x * error if x.shape[-1:] == (WIDTH,) else x for x in operands]
+        return run_tiles(body, function, most_rows, operands, scalars)
+
+    monkeypatch.setattr(tiles, "run_tiles", rounding_differently)
+    assert_same_step(LanguageModel(loss).double(), [tokens()], op_by_op)
+    assert (last_graph()["loss_chunks"] == 1) == (loss is with_the_largest_of_all)
 
 
 def test_what_mixes_rows_is_named_in_the_log_and_the_warning(op_by_op, caplog):

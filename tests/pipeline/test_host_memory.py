@@ -58,7 +58,9 @@ def link(monkeypatch):
 def assert_same_step(model, forward, batch):
     given, wanted = results(model, forward, batch), results(model, model, batch)
     names = ["loss", *dict(model.named_parameters())]
-    torch.testing.assert_close(*([x[n] for n in names] for x in (given, wanted)), rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(
+        *([x[n] for n in names] for x in (given, wanted)), rtol=1e-4, atol=1e-5
+    )
 
 
 @pytest.mark.parametrize("compiler", COMPILERS)
@@ -77,7 +79,9 @@ def test_values_are_right_the_limit_holds_and_the_hosts_memory_is_reused(compile
 def test_it_spares_recomputation(link):
     model, repeated = Transformer(layers=6), []
     for most in (0, "1GiB"):
-        budgeted(model, peak_memory="2.4MiB", host_memory=most, on_miss="error")(model.batch(8, 128))
+        budgeted(model, peak_memory="2.4MiB", host_memory=most, on_miss="error")(
+            model.batch(8, 128)
+        )
         repeated.append(last_graph()["recomputed_flops"])
     assert repeated[1] < repeated[0] / 2
     assert table("decisions")["reason"].str.contains("waits in host memory").any()
@@ -90,7 +94,9 @@ def test_other_layouts_dropout_and_a_retained_graph(link):
     forward, batch = budgeted(model, 0, host_memory="1GiB"), model.batch()
     assert_same_step(model, forward, batch)
     loss = forward(batch)
-    first, second = (torch.autograd.grad(loss, [*model.parameters()], retain_graph=True) for _ in "ab")
+    first, second = (
+        torch.autograd.grad(loss, [*model.parameters()], retain_graph=True) for _ in "ab"
+    )
     torch.testing.assert_close(first, second)
     assert table("transfers")["graph_id"].nunique() == 2
 

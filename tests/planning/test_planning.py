@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 from itertools import combinations, pairwise
 
 import networkx
@@ -11,7 +12,7 @@ from synthetic import random_graph
 from compile_budget.planning.explain import timeline
 from compile_budget.planning.frontier import Frontier
 from compile_budget.planning.graph import Policy
-from compile_budget.planning.mincut import SINK, SOURCE, sink_side
+from compile_budget.planning.mincut import SINK, SOURCE, cheapest_saved_set, sink_side
 from compile_budget.planning.saving import plan_saving
 from compile_budget.planning.simulator import Simulator
 
@@ -134,3 +135,9 @@ def test_minimum_cut_equals_networkx(capacities):
     except networkx.NetworkXUnbounded:
         wanted = None
     assert (side if side is None else set(np.flatnonzero(side))) == wanted
+
+
+def test_a_cut_of_terabytes_at_the_highest_price():
+    graph = random_graph(3, 12)
+    huge = replace(graph, values=tuple(replace(x, bytes=x.bytes << 20) for x in graph.values))
+    assert cheapest_saved_set(huge, 1.0) == cheapest_saved_set(graph, 1.0)

@@ -33,7 +33,7 @@ class BodyWriter:
         self, region: Region, inside: Collection[fx.Node], whole: Collection[fx.Node], like: fx.Node
     ) -> None:
         """`inside` has the narrow nodes to make, and `whole` the wide ones that exist anyway."""
-        self._region, self._inside, self._whole = region, inside, whole
+        self._region, self._inside, self._whole = region, {*inside, *region.remade}, whole
         self._make = maker_like(like)
         self._count = _Value()
         self._scalars: dict[fx.Node, _Value] = {}

@@ -39,6 +39,7 @@ class Region:
     # What is made row by row: the wide nodes, their readers, and statistics that lie between them.
     rows: dict[fx.Node, Rows] = field(default_factory=dict)
     totals: dict[fx.Node, dict[fx.Node, Rows]] = field(default_factory=dict)
+    remade: set[fx.Node] = field(default_factory=set)  # statistics that no loop may read
 
     @property
     def bytes(self) -> int:

@@ -24,6 +24,7 @@ from compile_budget.passes.tiling.axes import PRODUCTS
 from compile_budget.passes.tiling.loops import LOOP_KEY, Side
 from compile_budget.passes.tiling.padding import is_widening, padded_products, unpad
 from compile_budget.passes.tiling.regions import Region, regions_in, widening_products
+from compile_budget.passes.tiling.ties import compared_statistics
 
 aten = torch.ops.aten
 _LEAST_CLASSES_PER_ROW = 4
@@ -143,11 +144,14 @@ def _tile_region(
     found: _Found, region: Region, context: Context, place_of: Callable[[fx.Node], fx.Node | None]
 ) -> bool:
     is_loss, loops = found.is_loss(region), []
-    for is_forward in (True, False):
-        for reader, node in Side(region, found.forward, is_forward).blockers.items():
-            why = f"{reader.name} needs all the rows of"
-            why = "the graph returns" if reader.op == "output" else why
-            _leave_whole(region, context, f"{why} {node.name}", reader)
+    blockers = [
+        x for side in (True, False) for x in Side(region, found.forward, side).blockers.items()
+    ]
+    for reader, node in blockers:
+        why = f"{reader.name} needs all the rows of"
+        why = "the graph returns" if reader.op == "output" else why
+        _leave_whole(region, context, f"{why} {node.name}", reader)
+    region.remade = compared_statistics(region, is_partly_whole=bool(blockers))
     # The backward first, as it decides which of the forward's statistics are still read.
     for is_forward in (False, True):
         side = Side(region, found.forward, is_forward)
