@@ -83,10 +83,10 @@ def no_code_generation(monkeypatch):
         yield
 
 
-@pytest.fixture(params=["eager", "decomposed"])
+@pytest.fixture
 def op_by_op(request):
-    """Each compiler's name in turn, with no code generated."""
-    if request.param == "eager":
+    """A compiler's name, with no code generated. By default it gives Inductor's graphs."""
+    if getattr(request, "param", None) == "eager":
         return "eager"
     request.getfixturevalue("no_code_generation")
     return "inductor"

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, product
 from pathlib import Path
 from unittest import mock
 
@@ -37,6 +37,13 @@ only_if_thorough = pytest.mark.skipif(not THOROUGH, reason="needs THOROUGH=1")
 def some_of(cases, turn, count=1):
     """Successive turns take different cases, so that all are covered between them."""
     return cases if THOROUGH else [cases[(turn + step) % len(cases)] for step in range(count)]
+
+
+def in_turn(name, cases):
+    """Each case with static or dynamic shapes, and with one compiler's graphs or the other's."""
+    ways = [*product([False, True], ["eager", "decomposed"])]
+    chosen = [(case, *way) for turn, case in enumerate(cases) for way in some_of(ways, turn)]
+    return pytest.mark.parametrize((name, "dynamic", "op_by_op"), chosen, indirect=["op_by_op"])
 
 
 def budgeted(model, budget=None, compiler="eager", dynamic=None, **options):

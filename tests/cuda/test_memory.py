@@ -197,11 +197,18 @@ def test_enable_and_a_declared_maximum():
             assert measured_peak(model, forward, x) <= limit
 
 
+def wide_and_mostly_frozen():
+    """Only at such a width does a copy take less time than a matmul."""
+    model = Transformer(4, 2048).cuda().requires_grad_(False)
+    model.blocks[0].norm.requires_grad_()
+    return model
+
+
 @pytest.mark.parametrize("compiler", COMPILERS)
 def test_values_wait_in_pinned_memory_that_is_bounded_and_reused(compiler):
-    model, limit, most = Transformer(6, 256).cuda(), 230 * MIB, 300 * MIB
+    model, limit, most = wide_and_mostly_frozen(), 500 * MIB, 700 * MIB
     options = {"peak_memory": limit, "host_memory": most, "on_miss": "error"}
-    forward, x = budgeted(model, compiler=compiler, **options), model.batch(31, 500).cuda()
+    forward, x = budgeted(model, compiler=compiler, **options), model.batch(8, 500).cuda()
     assert max(peaks_of(model, forward, x)) <= limit
     pinned = torch.cuda.host_memory_stats()["allocated_bytes.current"]
     forward(x).backward()
@@ -215,13 +222,23 @@ from torch.cuda import _sanitizer
 from support import Transformer, budgeted, table
 from compile_budget.device.host import CudaLink
 
-model = Transformer(3, 256).cuda()
-x = model.batch(31, 500).cuda()
-forward = budgeted(model, 0, host_memory="1GiB")
+model = Transformer(4, 2048).cuda().requires_grad_(False)
+x = model.batch(8, 500).cuda().requires_grad_()
+forward = budgeted(model, peak_memory="500MiB", host_memory="1GiB")
 forward(x).backward()
 assert len(table("transfers"))
 torch.cuda.synchronize()
-_sanitizer.CUDASanitizerDispatchMode.ignore_compile_internals = classmethod(lambda _: True)
+Mode = _sanitizer.CUDASanitizerDispatchMode
+check = Mode.__torch_dispatch__
+
+def looking_inside_our_ops(mode, op, types, args=(), kwargs=None):
+    if op.namespace != "compile_budget":
+        return check(mode, op, types, args, kwargs)
+    with mode:
+        return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args)
+
+Mode.__torch_dispatch__ = looking_inside_our_ops
+Mode.ignore_compile_internals = classmethod(lambda _: True)
 _sanitizer.enable_cuda_sanitizer()
 for _ in range(2):
     forward(x).backward()

@@ -23,7 +23,7 @@ def assert_kept(limit, measured, most_error=0.1):
 # With the step's peak above parameters and inputs, in GiB.
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
-    ("job", "limit"), [("3B, all weights, 2 x 4,096", 10), ("8B, LoRA, 1 x 65,536, masked", 36)]
+    ("job", "limit"), [("3B, all weights, 2 x 4,096", 10), ("8B, LoRA, 1 x 65,536, masked", 30)]
 )
 def test_llama_at_its_real_size(job, limit):
     if torch.cuda.mem_get_info()[0] < 2 * limit * GIB:
@@ -44,9 +44,14 @@ def test_a_built_in_model(name, caplog):
     assert warnings_in(caplog) == []
 
 
+LIKE_A_BUILT_IN = ("grouped-query decoder", "encoder", "encoder-decoder", "ViT")
+
+
 def breadth():
     """Each kind once, masked, in one precision or the other."""
     for turn, (name, kind) in enumerate(KINDS.items()):
+        if name in LIKE_A_BUILT_IN and not THOROUGH:
+            continue
         for precision in PRECISIONS if THOROUGH else [PRECISIONS[turn % 2]]:
             yield name, precision, kind.takes_a_mask
 

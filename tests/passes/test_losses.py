@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import (
     budgeted,
+    in_turn,
     last_graph,
     measured_peak,
     reasons_for_leaving_whole,
@@ -181,21 +182,19 @@ def assert_same_step(model, batches, compiler, loss_of=lambda output: output, **
 
 def assert_in_tiles(model, op_by_op, dynamic=False):
     batches = [tokens(), tokens(5, 70), tokens(3, 9)] if dynamic else [tokens()]
-    assert_same_step(model, batches, compiler, dynamic=dynamic)
+    assert_same_step(model, batches, op_by_op, dynamic=dynamic)
     assert reasons_for_leaving_whole() == []
     assert table("graphs").sort_values("created")["loss_chunks"].iloc[0] > 2
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("loss", LOSSES)
+@in_turn("loss", LOSSES)
 def test_a_loss_by_rows_is_tiled_and_keeps_its_gradients(loss, dynamic, op_by_op):
     assert_in_tiles(LanguageModel(loss), op_by_op, dynamic)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("model", [Distilled, Preferring, Grouped, TwoHeads])
+@in_turn("model", [Distilled, Preferring, Grouped, TwoHeads])
 def test_a_loss_of_several_heads(model, dynamic, op_by_op):
     assert_in_tiles(model(), op_by_op, dynamic)
 

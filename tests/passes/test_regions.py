@@ -8,6 +8,7 @@ from support import (
     COMPILERS,
     Transformer,
     budgeted,
+    in_turn,
     last_graph,
     measured_peak,
     peak_of,
@@ -111,8 +112,7 @@ def assert_same_step(model, forward, batch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("layer", [Gated, Fused, NormedInside, Adapted, Checkpointed, TimeFirst])
+@in_turn("layer", [Gated, Fused, NormedInside, Adapted, Checkpointed, TimeFirst])
 def test_a_wide_layer_is_tiled_and_keeps_its_gradients(layer, dynamic, op_by_op):
     model = Net(layer)
     forward = budgeted(model, 0, op_by_op, dynamic)
@@ -202,7 +202,8 @@ class TestWithoutGradients:
         torch.testing.assert_close(forward(batch), model(batch))
         (row,) = table("evaluations").itertuples()
         assert peak_of(lambda: forward(batch)) <= row.predicted_peak_bytes <= limit
-        assert row.fits and row.plain_peak_bytes > 4 * limit
+        assert row.fits
+        assert row.plain_peak_bytes > 4 * limit
 
     @torch.no_grad()
     def test_a_limit_out_of_reach_names_the_output_that_is_too_large(self):

@@ -127,11 +127,13 @@ def _is_plain(node: fx.Node) -> bool:
     values = [each.meta.get("val") for each in (node, *tensor_operands(node))]
     tensors = [x for v in values for x in (v if isinstance(v, (list, tuple)) else [v])]
     return all(
-        isinstance(x, torch.Tensor)
-        and x.layout is torch.strided
-        and all(size.node.hint is not None for size in x.shape if isinstance(size, torch.SymInt))
+        isinstance(x, torch.Tensor) and x.layout is torch.strided and all(map(_is_known, x.shape))
         for x in tensors
     )
+
+
+def _is_known(size: Any) -> bool:
+    return isinstance(size, int) or size.node.hint is not None
 
 
 def _can_give(operand: fx.Node, need: Rows | Whole) -> bool:
