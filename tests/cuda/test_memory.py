@@ -217,7 +217,7 @@ def test_values_wait_in_pinned_memory_that_is_bounded_and_reused(compiler):
 
 
 SANITIZED = """
-import sys, torch
+import os, sys, torch
 from torch.cuda import _sanitizer
 from support import Transformer, budgeted, table
 from compile_budget.device.host import CudaLink
@@ -247,7 +247,7 @@ CudaLink.start = lambda *args: start(*args) and (lambda: None)
 try:
     forward(x).backward()
 except _sanitizer.CUDASanitizerErrors:
-    sys.exit(0)
+    os._exit(0)  # The sanitizer's hooks abort the interpreter's own exit.
 sys.exit("The sanitizer does not notice when the waits are left out.")
 """
 

@@ -44,4 +44,4 @@ def test_those_that_apply_are_counted():
 @pytest.mark.slow
 def test_the_op_that_prevents_one_is_named():
     found = notes(lambda logits: logits.cumsum(0).square().mean(), compiler="inductor")
-    assert found["loss in chunks"].startswith("cumsum needs all the rows of")
+    assert found["regions in tiles"].startswith("cumsum needs all the rows of")
