@@ -66,7 +66,7 @@ def test_generated_tiles_under_inductor(kind, name, count, seed, monkeypatch):
     monkeypatch.setattr(
         Planner, "own", lambda *args: replace(own(*args), plain_floor=None, runner_up=None)
     )
-    places = places_in(kind, name, seed + 1, count, budget=0, dynamic=seed % 2 == 1)
+    places = places_in(kind, name, seed + 2, count, budget=0, dynamic=seed % 2 == 1)
     assert places or seed, "the one that always runs must not be a near miss"
 
 
