@@ -64,7 +64,7 @@ def figures_of(setup: Setup, layers: int | None = None) -> dict[str, float]:
 
         if setup.is_dynamic:
             torch._dynamo.maybe_mark_dynamic(batch["input_ids"], 1)
-        shorter = batch["input_ids"][:, : setup.length // 4 + 1].clone()
+        shorter = batch["input_ids"].new_zeros(1, setup.length // 4 + 1)
         figures = {"total": total_of(step, step, *[lambda: step(shorter)] * setup.is_dynamic)}
         with FlopCounter() as counter:
             step()
@@ -82,7 +82,8 @@ def _inside(context: Any, function: Callable[..., Any], *args: Any) -> Any:
 def measure(arguments: argparse.Namespace) -> None:
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(arguments.jobs, spawn, max_tasks_per_child=1) as pool:
-        found = dict(zip(SETUPS, pool.map(figures_of, SETUPS.values()), strict=True))
+        started = {name: pool.submit(figures_of, SETUPS[name]) for name in reversed(SETUPS)}
+        found = {name: future.result() for name, future in started.items()}
     rows = []
     for name, setup in SETUPS.items():
         figures = found[name]

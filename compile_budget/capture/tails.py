@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 from torch._subclasses import FakeTensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from compile_budget.compat.dynamo import feeds_compiled_code
 from compile_budget.ir.sizes import concrete
@@ -57,9 +58,14 @@ def defer_outputs(module: fx.GraphModule) -> Deferred:
     tails, extra, obstacle = {}, [], None
     note = "no output beside a loss is a projection's wide result"
     for node in floats:
-        if not _is_beside_a_loss(node, floats):
+        products = [x for x in _wide_sources(node) if _name(x) in _PRODUCTS]
+        if not any(map(_widens, products)):
             continue
         try:
+            if feeds_compiled_code(module):
+                raise _MustBeMade("more compiled code follows this graph, after a graph break")
+            if not _is_beside_a_loss(node, products, floats):
+                continue
             tail, inputs = _cut(module, node, floats)
         except _MustBeMade as reason:
             note = obstacle = str(reason)
@@ -103,11 +109,10 @@ def _name(node: fx.Node) -> str:
     return getattr(node.target, "__name__", "") if is_known else ""
 
 
-def _is_beside_a_loss(node: fx.Node, outputs: Collection[fx.Node]) -> bool:
+def _is_beside_a_loss(
+    node: fx.Node, products: Sequence[fx.Node], outputs: Collection[fx.Node]
+) -> bool:
     """Without one the output is sure to be read."""
-    products = [x for x in _wide_sources(node) if _name(x) in _PRODUCTS]
-    if not any(_widens(product) for product in products):
-        return False
     made = set(products)
     for each in node.graph.nodes:
         if not made.isdisjoint(each.all_input_nodes):
@@ -142,8 +147,6 @@ def _cut(
     module: fx.GraphModule, output: fx.Node, outputs: Collection[fx.Node]
 ) -> tuple[Tail, list[fx.Node]]:
     """With the nodes that the graph must return for it."""
-    if feeds_compiled_code(module):
-        raise _MustBeMade("more compiled code follows this graph, after a graph break")
     nodes = _wide_sources(output)
     for node in nodes:
         views = (x for x in node.all_input_nodes if _is_resident(x) and x.op != "placeholder")
@@ -176,15 +179,30 @@ def _check(
             )
     values = {x: _example(x) for x in (*nodes, *inputs) if isinstance(_example(x), torch.Tensor)}
     for node, value in values.items():
-        if value._version:
-            raise _MustBeMade(f"the graph changes {node.name} in place")
         if not isinstance(value, FakeTensor) or value.layout is not torch.strided:
             raise _MustBeMade(f"{node.name} is not a plain tensor")
         if value.device != _example(output).device or value.is_complex():
             raise _MustBeMade(f"{node.name} is complex, or on another device")
-    storage = _example(output).untyped_storage()
-    if any(x is not output and _example(x).untyped_storage() is storage for x in outputs):
+    written = {_storage(x) for node in output.graph.nodes for x in _written_by(node)} - {None}
+    for node in (x for x in values if _storage(x) in written):
+        raise _MustBeMade(f"the graph changes {node.name} in place")
+    if any(x is not output and _storage(x) == _storage(output) for x in outputs):
         raise _MustBeMade("another output shares its memory")
+
+
+def _storage(node: fx.Node) -> StorageWeakRef | None:
+    value = _example(node)
+    is_dense = isinstance(value, FakeTensor) and value.layout is torch.strided
+    return StorageWeakRef(value.untyped_storage()) if is_dense else None
+
+
+def _written_by(node: fx.Node) -> list[fx.Node]:
+    """`.data` has a version counter of its own, and some ops raise none."""
+    name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+    written = [node] if _storage(node) and _example(node)._version else []
+    if node.op.startswith("call") and name.endswith("_") and not name.endswith("__"):
+        fx.map_arg(node.args[:1], written.append)
+    return written
 
 
 def _without_autocast(node: fx.Node, made: Mapping[fx.Node, fx.Node], graph: fx.Graph) -> fx.Node:
@@ -192,7 +210,9 @@ def _without_autocast(node: fx.Node, made: Mapping[fx.Node, fx.Node], graph: fx.
     value = _example(node)
 
     def operand(source: fx.Node) -> fx.Node:
-        is_other = _is_float(source) and _example(source).dtype != value.dtype
+        is_other = (
+            _is_float(source) and _example(source).ndim and _example(source).dtype != value.dtype
+        )
         return graph.call_method("to", (made[source], value.dtype)) if is_other else made[source]
 
     if _name(node) in _CASTS:
@@ -201,4 +221,6 @@ def _without_autocast(node: fx.Node, made: Mapping[fx.Node, fx.Node], graph: fx.
         copy = graph.create_node(
             node.op, node.target, *fx.map_arg((node.args, node.kwargs), operand)
         )
-    return copy if value.requires_grad else graph.call_method("detach", (copy,))
+    # A view that was made under `no_grad` says that it requires a gradient, and passes none on.
+    is_same = any(_example(source) is value for source in node.all_input_nodes)
+    return copy if is_same or value.grad_fn else graph.call_method("detach", (copy,))

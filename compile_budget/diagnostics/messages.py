@@ -18,6 +18,11 @@ SEVERAL = (
     "outside them (a graph break, DDP's buckets, blocks compiled one by one, or two calls before "
     f"backward), so the step may exceed it. Call {_PLAN_STEP} to spread one limit over the step."
 )
+SEVERAL_WITHOUT_GRADIENTS = (
+    "peak_memory is given to each graph alone, but this call without gradients is several graphs "
+    "or runs code outside them, so it may exceed the limit. Remove the graph break, or compile "
+    "the whole model."
+)
 OTHER_STEP = (
     "This step keeps other graphs alive, or more calls of one, than the step that was planned, so "
     f"the limit may not hold. Call {_PLAN_STEP} on this step."

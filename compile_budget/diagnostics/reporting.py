@@ -101,7 +101,10 @@ def report(request: Request, verdict: Verdict, tables: Record) -> Record:
 def report_evaluation(request: Request, evaluated: Evaluated, tables: Record) -> None:
     options = request.options
     unsure = evaluated.why_uncounted and messages.uncounted(evaluated.why_uncounted)
-    record = record_of(tables, request, unsure)
+    # With gradients on it is a frozen part of a step, whose other graphs speak for it.
+    is_part = request.doubt == messages.SEVERAL and not torch.is_grad_enabled()
+    doubt = messages.SEVERAL_WITHOUT_GRADIENTS if is_part else None
+    record = record_of(tables, request, unsure or doubt)
     append(options.log_dir, record)
     if record["tiles"]:
         logger.info("%s", messages.evaluation_summary(record))
@@ -109,6 +112,10 @@ def report_evaluation(request: Request, evaluated: Evaluated, tables: Record) ->
         complain(options, request.name, messages.evaluation_miss(record, evaluated.returned_bytes))
     elif unsure:
         complain(options, request.name, unsure)
+    elif doubt and (
+        is_news(request.capture.owners, (options, doubt)) or options.on_miss == "error"
+    ):
+        complain(options, request.name, doubt)
 
 
 def _blind_spots(request: Request, verdict: Verdict) -> Iterator[str]:

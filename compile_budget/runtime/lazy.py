@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._mode_utils import no_dispatch
@@ -23,12 +23,16 @@ def with_lazy_outputs(
 ) -> Callable[..., Any]:
     @functools.wraps(compiled)
     def run(*args: Any) -> Any:
+        given = {places: [args[x] for x in tail.arguments] for places, tail in tails.items()}
+        # Before the call, in which a custom op could change them unseen.
+        watched = {places: _Watched(inputs) for places, inputs in given.items()}
         outputs = [*compiled(*args)]
         lazy: dict[int, Any] = {}
         for places, tail in reversed([*tails.items()]):
             returned = [outputs.pop() for _ in range(tail.results)][::-1]
-            inputs = [*(args[position] for position in tail.arguments), *returned]
-            value = _run(tail, inputs) if is_compiling() else _deferred(tail, inputs)
+            recipe = _Recipe(tail, (watched[places], _Watched(returned)))
+            inputs = [*given[places], *returned]
+            value = _run(tail, inputs) if is_compiling() else _deferred(recipe, inputs)
             lazy |= dict.fromkeys(places, value)
         for place in sorted(lazy):
             outputs.insert(place, lazy[place])
@@ -43,10 +47,10 @@ def _run(tail: Tail, inputs: Sequence[Any]) -> Any:
         return tail.module(*inputs)
 
 
-def _deferred(tail: Tail, inputs: Sequence[Any]) -> Any:
-    like = tail.module(*tree_map_only(torch.Tensor, _without_values, inputs))
+def _deferred(recipe: _Recipe, inputs: Sequence[Any]) -> Any:
+    like = recipe.tail.module(*tree_map_only(torch.Tensor, _without_values, inputs))
     with torch.set_grad_enabled(like.requires_grad):
-        return _Deferral.apply(tail, like.detach(), *inputs)
+        return _Deferral.apply(recipe, like.detach(), *inputs)
 
 
 def _without_values(tensor: torch.Tensor) -> torch.Tensor:
@@ -57,32 +61,36 @@ def _without_values(tensor: torch.Tensor) -> torch.Tensor:
 def _fingerprint(tensor: torch.Tensor) -> list[torch.Tensor]:
     """Version counters miss writes through `.data`, and those of some fused optimizers.
 
-    The sum of a row's bits shows the smallest change. A weighted sum shows those that cancel in
-    that, as flipped signs and swapped entries do.
+    The sum of a column's bits shows the smallest change. The rows' largest entries show those
+    that cancel in that, as flipped signs and swapped rows do. Neither depends on rounding.
     """
-    tensor = torch.atleast_2d(tensor)
-    integer = _INTEGERS[tensor.element_size()]
-    sums = [tensor.view(integer).sum(-1, dtype=integer)]
-    if tensor.is_floating_point():
-        weights = torch.arange(tensor.shape[-1], device=tensor.device).cos().to(tensor.dtype)
-        with torch.autocast(tensor.device.type, enabled=False):
-            sums.append((tensor @ weights).view(integer))
-    return sums
+    if not tensor.numel() or not tensor.untyped_storage().nbytes():
+        return []
+    tensor, integer = torch.atleast_2d(tensor), _INTEGERS[tensor.element_size()]
+    return [tensor.view(integer).sum(-2, dtype=integer), tensor.amax(-1).view(integer)]
 
 
-class _Recipe:
-    def __init__(self, tail: Tail, inputs: Sequence[Any]) -> None:
-        self.tail, self._inputs = tail, tree_map_only(torch.Tensor, torch.detach, inputs)
+class _Watched:
+    def __init__(self, values: Sequence[Any]) -> None:
+        self.values = tree_map_only(torch.Tensor, torch.detach, values)
         self._fingerprints = self._fingerprints_now()
 
     def _fingerprints_now(self) -> list[torch.Tensor]:
-        tensors = [x for x in self._inputs if isinstance(x, torch.Tensor)]
-        is_freed = any(x.numel() and not x.untyped_storage().nbytes() for x in tensors)
-        return [] if is_freed else [part for x in tensors for part in _fingerprint(x)]
+        tensors = (x for x in self.values if isinstance(x, torch.Tensor))
+        return [part for tensor in tensors for part in _fingerprint(tensor)]
+
+    @property
+    def is_unchanged(self) -> bool:
+        now, before = self._fingerprints_now(), self._fingerprints
+        return len(now) == len(before) and all(map(torch.equal, now, before))
+
+
+class _Recipe(NamedTuple):
+    tail: Tail
+    inputs: Sequence[_Watched]
 
     def check(self) -> None:
-        now = self._fingerprints_now()
-        if not (now and all(map(torch.equal, now, self._fingerprints))):
+        if not all(each.is_unchanged for each in self.inputs):
             raise UsageError(
                 "This output was left unmade by lazy_outputs, and cannot be made now: the weights "
                 "or inputs that it comes from have changed since the forward. Read or clone() it "
@@ -91,13 +99,13 @@ class _Recipe:
 
     def __call__(self) -> Any:
         self.check()
-        return _run(self.tail, self._inputs)
+        return _run(self.tail, [value for each in self.inputs for value in each.values])
 
 
 class _Deferral(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tail: Tail, like: torch.Tensor, *inputs: Any) -> Any:
-        ctx.recipe, ctx.inputs = _Recipe(tail, inputs), inputs
+    def forward(ctx: Any, recipe: _Recipe, like: torch.Tensor, *inputs: Any) -> Any:
+        ctx.recipe, ctx.inputs = recipe, inputs
         device = next(x.device for x in inputs if isinstance(x, torch.Tensor))
         return LazyOutput(_Pending(ctx.recipe), like, device)
 
@@ -155,6 +163,7 @@ class LazyOutput(torch.Tensor):
         layout: Any = {"strides": like.stride(), "dtype": like.dtype, "device": device}
         self = torch.Tensor._make_wrapper_subclass(cls, like.shape, **layout)
         self._pending, self._like = pending, like
+        torch._C._set_throw_on_mutable_data_ptr(self)  # for C++ that takes it without an op
         return self
 
     def _fill(self) -> None:
@@ -170,7 +179,8 @@ class LazyOutput(torch.Tensor):
         kwargs, first = kwargs or {}, args[0] if args else None
         if isinstance(first, cls) and (pending := first._pending) and (make := pending.make):
             if op is aten.detach.default:
-                return cls(pending, first._like, first.device)
+                with torch.inference_mode(first.is_inference()):
+                    return cls(pending, first._like, first.device)
             if op is aten._to_copy.default and kwargs.get("device") in (None, first.device):
                 like = op(first._like, **kwargs | {"device": first._like.device})
                 return cls(_Pending(lambda: op(make(), **kwargs)), like, first.device)

@@ -3,6 +3,7 @@
 import copy
 import itertools
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -20,7 +21,10 @@ from torch import nn
 from torch.nn.functional import cross_entropy, kl_div, logsigmoid, pad
 
 import compile_budget
+from compile_budget.codegen import compilers
 from compile_budget.ir import tiles
+from compile_budget.ir.hazards import is_view
+from compile_budget.ir.sizes import layout_of
 from compile_budget.passes.tiling import rewrite
 from compile_budget.planning.simulator import Simulator
 
@@ -182,7 +186,20 @@ def assert_same_step(model, batches, compiler, loss_of=lambda output: output, **
 
 def assert_in_tiles(model, op_by_op, dynamic=False):
     batches = [tokens(), tokens(5, 70), tokens(3, 9)] if dynamic else [tokens()]
-    assert_same_step(model, batches, op_by_op, dynamic=dynamic)
+    with mock.patch.object(compilers, "interpreted", wraps=compilers.interpreted) as compiled:
+        assert_same_step(model, batches, op_by_op, dynamic=dynamic)
+    made = (
+        node
+        for call in compiled.call_args_list[:2]
+        for node in call.args[0].graph.nodes
+        if not is_view(node)
+    )
+    sizes = {
+        x.name: layout_of(x.meta["val"]).elements
+        for x in made
+        if torch.is_tensor(x.meta.get("val"))
+    }
+    assert [name for name, size in sizes.items() if size > batches[0].numel() * CLASSES // 2] == []
     assert reasons_for_leaving_whole() == []
     assert table("graphs").sort_values("created")["loss_chunks"].iloc[0] > 2
 
@@ -224,6 +241,14 @@ def test_a_comparison_does_not_rely_on_equal_rounding_in_two_loops(loss, op_by_o
     monkeypatch.setattr(tiles, "run_tiles", rounding_differently)
     assert_same_step(LanguageModel(loss).double(), [tokens()], op_by_op)
     assert (last_graph()["loss_chunks"] == 1) == (loss is with_the_largest_of_all)
+
+
+def test_rows_that_are_cut_away_divide_nothing_by_zero():
+    def loss(logits, labels):
+        factors = torch.arange(CLASSES) % (labels[:, 1:, None] + 1)
+        return plain_loss(logits[:, :-1] * factors / 50, labels[:, 1:])
+
+    assert_same_step(LanguageModel(loss), [tokens()], "eager")
 
 
 def test_what_mixes_rows_is_named_in_the_log_and_the_warning(op_by_op, caplog):

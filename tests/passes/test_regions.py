@@ -179,6 +179,18 @@ def test_in_bfloat16_the_error_is_at_most_twice_eagers(compiler):
         assert errors[0] <= 2 * errors[1], name
 
 
+def test_looking_for_regions_adds_no_guard():
+    def loss(x):
+        return model((x @ x.transpose(1, 2)).softmax(-1) @ x)
+
+    model, batch = Net(), rows()
+    torch._dynamo.mark_dynamic(batch, 0)
+    forward = budgeted(loss, 0)
+    for x in (batch, rows(3), rows(5)):
+        forward(x).backward()
+    assert len(table("graphs")) == 1
+
+
 @pytest.mark.parametrize("most_rows", [4, 5, 16, 80, 112])
 def test_tiles_cover_the_rows_and_none_is_larger_than_planned_or_a_single_row(most_rows):
     for count in range(2, 700):
@@ -227,6 +239,15 @@ class TestWithoutGradients:
         assert warnings_in(caplog) == []
         forward(model.batch(8, 640))
         assert "this batch has 640" in warnings_in(caplog)[0]
+
+    @torch.no_grad()
+    def test_a_graph_break_is_told_of(self, caplog):
+        model = Net()
+        budgeted(lambda x: model((x.sin(), torch._dynamo.graph_break())[0]), peak_memory="1GiB")(
+            rows()
+        )
+        (warning,) = warnings_in(caplog)
+        assert "without gradients is several graphs" in warning
 
     @pytest.mark.slow
     def test_after_plan_step(self):

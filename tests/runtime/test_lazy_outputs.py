@@ -100,6 +100,7 @@ READS = {
     "in place": lambda x: x.detach().mul_(2).transpose_(0, 1),
     "alias": written_through_an_alias,
     "compiled": lambda x: torch.compile(lambda y: y.detach().sin() + 1, backend="aot_eager")(x),
+    "inference": torch.inference_mode()(lambda x: x.detach().float().sum(-1)),
     "function": Doubled.apply,
     "sizes": lambda x: (x.shape, x.stride(), x.requires_grad, len(repr(x.detach()))),
 }
@@ -188,3 +189,50 @@ def test_what_cannot_be_put_off_is_made_and_told_of(finish, reason, caplog):
 def test_logits_without_a_loss_are_simply_made(caplog):
     assert type(lazily(nn.Linear(WIDTH, CLASSES))(torch.randn(64, WIDTH))) is torch.Tensor
     assert warnings_in(caplog) == []
+
+
+def assign(weight):
+    weight.data = weight.data * 2
+
+
+@pytest.mark.parametrize(
+    "update", [lambda x: x.data.mul_(2), lambda x: torch._foreach_mul_([x], 2), assign]
+)
+def test_a_weight_that_the_forward_updates_unseen(update):
+    def forward(x, codes):
+        logits = nn.functional.linear(x.tanh(), codes)
+        update(codes)
+        return logits.logsumexp(-1).mean(), logits
+
+    x, codes = torch.randn(64, WIDTH, requires_grad=True), torch.randn(CLASSES, WIDTH)
+    torch.testing.assert_close(lazily(forward)(x, codes.clone()), forward(x, codes.clone()))
+
+
+def test_a_view_without_gradients_and_a_wider_scalar():
+    def forward(x):
+        with torch.no_grad():
+            weight = head.weight.t()
+        logits = x.tanh() @ weight / temperature
+        return logits.logsumexp(-1).mean(), logits
+
+    head, temperature = nn.Linear(WIDTH, CLASSES).bfloat16(), torch.tensor(0.7001)
+    x = torch.randn(64, WIDTH, dtype=torch.bfloat16, requires_grad=True)
+    logits = lazily(forward)(x)[1]
+    assert torch.equal(logits, forward(x)[1])
+    logits.sum().backward()
+    assert head.weight.grad is None
+    assert note() == 1
+
+
+def test_taking_its_memory_without_an_op_is_an_error():
+    forward, batch, other = lazily(Model()), tokens(), torch.zeros(1)
+    with pytest.raises(RuntimeError, match="has no memory yet"):
+        torch.utils.dlpack.to_dlpack(forward(batch)["logits"].detach())
+    other.data = forward(batch)["logits"].detach()
+    with pytest.raises(RuntimeError, match="has no memory yet"):
+        other.sum()
+
+
+def test_a_graph_break_before_the_loss_is_told_of(caplog):
+    lazily(Model(lambda logits: (torch._dynamo.graph_break(), logits)[1]))(tokens())
+    assert "after a graph break" in warnings_in(caplog)[0]

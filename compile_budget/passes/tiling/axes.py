@@ -33,6 +33,7 @@ REDUCTIONS = {
     *("sum", "mean", "prod", "amax", "amin", "max", "min", "argmax", "argmin", "any", "all"),
     *("var", "var_mean", "std", "logsumexp", "linalg_vector_norm"),
 }
+_DIVISIONS = {"div", "floor_divide", "remainder", "fmod"}
 # Each works along its `dim`, and treats every other axis alike.
 _ALONG = {
     *("_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"),
@@ -80,6 +81,8 @@ def needs_of(node: fx.Node, rows: Rows) -> Needs | None:
     if not (_is_plain(node) and rows.fits(node)):
         return None
     name, first = op_name(node), node.args[0] if node.args else None
+    if rows.cuts and name in _DIVISIONS and not node.meta["val"].is_floating_point():
+        return None  # The rows that were cut away are zeros.
     pairs: list[tuple[Any, Any]]
     if name in FILLED:
         pairs = []

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from compile_budget.device.layout import Layout
-from compile_budget.ir.nodes import argument_of, maker_like, must_save, op_name
+from compile_budget.ir.nodes import argument_of, base_of, maker_like, must_save, op_name
 from compile_budget.ir.sizes import layout_of
 from compile_budget.ir.symbols import is_static, plain, shape_of
 from compile_budget.ir.tiles import Body, Joining, Operand, Ref, Result, Step
@@ -116,12 +116,24 @@ class BodyWriter:
             return 1 << 60, False
         found = own, _ = rows.width(node) * value.element_size(), False
         is_free = node not in self._whole and not must_save(node)
-        if is_free and rows.is_wide(node) and (needs := needs_of(node, rows)) is not None:
-            given = (self._cost(x, need)[0] for x, need in needs.items() if isinstance(need, Rows))
-            found = (needed, True) if (needed := sum(given)) <= own else found
+        # Such as the sum of a gradient that is scattered into zeros, which reads no logits.
+        is_stray = (
+            rows.is_thin(node) and node not in self._region.rows and node.target not in PRODUCTS
+        )
+        if (
+            is_free
+            and (rows.is_wide(node) or is_stray)
+            and (needs := needs_of(node, rows)) is not None
+        ):
+            given = [self._cost(x, need) for x, need in needs.items() if isinstance(need, Rows)]
+            needed = sum(size for size, _ in given)
+            is_made = needed <= own if rows.is_wide(node) else any(made for _, made in given)
+            found = (needed, True) if is_made else found
         return self._costs.setdefault((node, rows.key), found)
 
     def _read(self, node: fx.Node, rows: Rows) -> _Value:
+        if rows.is_wide(node) and (base := base_of(node)).op == "call_function":
+            self._region.unmade += [] if node in self._whole else [base]
         listed = as_list(node, rows, self._make)
         return self._in_place(listed, rows.tile_shape(node, self._count))
 

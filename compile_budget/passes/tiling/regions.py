@@ -31,6 +31,9 @@ from compile_budget.passes.tiling.axes import (
 from compile_budget.passes.tiling.rows import Rows
 from compile_budget.passes.tiling.simpler import has_one_weight, simplify
 
+# The gradients of picking from a wide tensor are as wide, and read nothing that is.
+_INTO_ZEROS = ("index_put", "select_scatter", "select_backward", "slice_backward")
+
 
 @dataclass
 class Region:
@@ -40,6 +43,7 @@ class Region:
     rows: dict[fx.Node, Rows] = field(default_factory=dict)
     totals: dict[fx.Node, dict[fx.Node, Rows]] = field(default_factory=dict)
     remade: set[fx.Node] = field(default_factory=set)  # statistics that no loop may read
+    unmade: list[fx.Node] = field(default_factory=list)  # wide nodes that a loop must be given
 
     @property
     def bytes(self) -> int:
@@ -80,6 +84,7 @@ def regions_in(graph: fx.Graph, seeds: dict[str, int]) -> list[Region]:
     """Ops that read wide tensors are rewritten on the way, into forms that rows can follow."""
     found = Region()
     carriers: set[fx.Node] = set()  # Their readers may belong to their region.
+    widths: set[int] = set()
     for node in graph.nodes:
         if (edge := seeds.get(node.name)) and has_one_weight(node):
             following = node.next
@@ -94,8 +99,15 @@ def regions_in(graph: fx.Graph, seeds: dict[str, int]) -> list[Region]:
             found.rows[node] = rows
             found.wide.add(node)
             carriers.add(node)
+            widths.add(shape_of(node)[-1])
+        elif op_name(node) in _INTO_ZEROS and _has_one_of(widths, node):
+            simplify(node, Rows((), 0, 0))
     _drop_what_leads_nowhere(graph, found)
     return _connected(found, carriers)
+
+
+def _has_one_of(widths: Collection[int], node: fx.Node) -> bool:
+    return is_static(last := shape_of(node)[-1:]) and any(size in widths for size in last)
 
 
 def _between(first: fx.Node, last: fx.Node) -> list[fx.Node]:

@@ -166,6 +166,8 @@ def _tile_region(
             inside = side.together(exits)
             loops.append(side.loop(inside, context, is_loss))
             exits = sorted(x for x in exits if x not in inside and not x._erased)
+    for node in region.unmade:
+        _leave_whole(region, context, f"{node.name} cannot be made row by row", node)
     return any(loops)
 
 

@@ -131,7 +131,7 @@ def has_one_weight(node: Any) -> bool:
     if node.target is not aten.bmm.default:
         return False
     right = node.args[1].meta["val"]
-    return is_static(right.shape[1:]) and (equal(right.stride(0), 0) or equal(len(right), 1))
+    return is_static(right.shape[1:]) and (equal(right.stride(0), 0) or equal(right.shape[0], 1))
 
 
 def _reduced_twice(node: Any, rows: Rows, make: Make) -> Any:
