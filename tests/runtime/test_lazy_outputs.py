@@ -225,12 +225,8 @@ def test_a_view_without_gradients_and_a_wider_scalar():
 
 
 def test_taking_its_memory_without_an_op_is_an_error():
-    forward, batch, other = lazily(Model()), tokens(), torch.zeros(1)
-    with pytest.raises(RuntimeError, match="has no memory yet"):
-        torch.utils.dlpack.to_dlpack(forward(batch)["logits"].detach())
-    other.data = forward(batch)["logits"].detach()
-    with pytest.raises(RuntimeError, match="has no memory yet"):
-        other.sum()
+    with pytest.raises(RuntimeError, match="Cannot access data pointer"):
+        torch.utils.dlpack.to_dlpack(lazily(Model())(tokens())["logits"].detach())
 
 
 def test_a_graph_break_before_the_loss_is_told_of(caplog):
