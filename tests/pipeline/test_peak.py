@@ -289,6 +289,9 @@ def test_the_users_checkpoints_and_policies_are_honoured(options):
         wide = decisions[
             decisions["module"].str.contains(r"mlp\.[01]") & (decisions["bytes"] > 1e5)
         ]
+        if wide.empty and matmuls == "recomputed":  # inside the backward's loops
+            assert "backward" in set(table("tiles").query("module.str.contains('mlp')")["phase"])
+            continue
         assert set(wide[wide["op"].str.contains("addmm")]["decision"]) == {matmuls}
         assert set(wide[wide["op"].str.contains("gelu")]["decision"]) == {"recomputed"}
 

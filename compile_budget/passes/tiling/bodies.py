@@ -59,7 +59,8 @@ class BodyWriter:
             parts = [self._step(aten.reshape.default, tile, [self._count, *shape])]
         else:
             shape, joining = shape_of(node), Joining.PRODUCT
-            parts = [self._present(x, need) for x, need in self._region.totals[node].items()]
+            given: Any = zip(node.args, self._region.totals[node], strict=False)
+            parts = [self._present(source, need) for source, need in given]
             if node.target not in PRODUCTS:
                 joining, dtype = Joining.SUM, value.dtype
                 dtype = (

@@ -41,7 +41,8 @@ class Region:
     wide: set[fx.Node] = field(default_factory=set)
     # What is made row by row: the wide nodes, their readers, and statistics that lie between them.
     rows: dict[fx.Node, Rows] = field(default_factory=dict)
-    totals: dict[fx.Node, dict[fx.Node, Rows]] = field(default_factory=dict)
+    # The rows of each total's first arguments, whose nodes another region's loop may replace.
+    totals: dict[fx.Node, list[Rows]] = field(default_factory=dict)
     remade: set[fx.Node] = field(default_factory=set)  # statistics that no loop may read
     unmade: list[fx.Node] = field(default_factory=list)  # wide nodes that a loop must be given
 
@@ -132,7 +133,7 @@ def _follow(node: fx.Node, found: Region, carriers: set[fx.Node]) -> bool:
     if not simplify(node, found.rows[wide[0]]):
         needs = total_needs(node, wide[0], found.rows[wide[0]])
         if needs and _agrees(dict(needs), given, found):
-            found.totals[node] = needs
+            found.totals[node] = [*needs.values()]
     return True
 
 
