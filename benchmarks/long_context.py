@@ -64,12 +64,12 @@ def figures_of(setup: Setup, layers: int | None = None) -> dict[str, float]:
 
         if setup.is_dynamic:
             torch._dynamo.maybe_mark_dynamic(batch["input_ids"], 1)
-        shorter = batch["input_ids"].new_zeros(1, setup.length // 4 + 1)
+        shorter = batch["input_ids"].new_zeros(1, setup.length // 4)
         figures = {"total": total_of(step, step, *[lambda: step(shorter)] * setup.is_dynamic)}
         with FlopCounter() as counter:
             step()
         if setup.total_gib:
-            (figures["needed"],) = pd.read_parquet(f"{log}/graphs")["flops"]
+            figures["needed"] = pd.read_parquet(f"{log}/graphs")["flops"].max()
     pinned = torch.cuda.host_memory_stats().get("allocated_bytes.peak", 0)
     return figures | {"flops": counter.flops, "pinned": pinned}
 

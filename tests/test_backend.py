@@ -82,10 +82,10 @@ def test_a_budget_in_the_models_code_is_followed():
 
 
 @pytest.mark.parametrize("compiler", COMPILERS)
-def test_inference_passes_through(compiler, tmp_path):
+def test_under_a_share_inference_with_nothing_to_tile_passes_through(compiler, tmp_path):
     model, x = nn.Linear(4, 4), torch.randn(2, 4)
     with torch.no_grad():
-        torch.testing.assert_close(budgeted(model, compiler=compiler, peak_memory=1)(x), model(x))
+        torch.testing.assert_close(budgeted(model, 0, compiler)(x), model(x))
     assert not (tmp_path / "compile_budget_logs").exists()
 
 

@@ -76,12 +76,15 @@ def test_every_option_has_a_variable(monkeypatch):
         ON_MISS="error",
         NAME="0.5",
         LOG_DIR="None",
+        HOST_MEMORY="0",
+        LAZY_OUTPUTS="True",
         ACTIVATION_MEMORY_BUDGET="",
     )
     assert tuple(vars(options).values()) == (
         *(None, 6 << 30, "ilp", "inductor", "max-autotune"),
-        *(("*.mlp", "head"), ("*.norm",), "error", "0.5", None, {}),
+        *(("*.mlp", "head"), ("*.norm",), "error", "0.5", None, {}, 0, True),
     )
+    assert options_with(monkeypatch, {"solver": "peak"}, HOST_MEMORY="2GiB").host_memory == 2 << 30
 
 
 def test_options_win_over_variables_and_either_limit_over_the_other(monkeypatch):

@@ -58,7 +58,9 @@ def test_results(result):
 
 
 def test_options_and_solvers():
-    assert_kept_and_documented(options.NAMES, [*OPTIONS.split(), "log_dir"])
+    assert_kept_and_documented(
+        options.NAMES, [*OPTIONS.split(), "log_dir", "host_memory", "lazy_outputs"]
+    )
     names = ["peak", *KNAPSACKS, *(f"torch:{name}" for name in KNAPSACKS)]
     assert {options.canonical_solver(name) for name in names} == set(options.SOLVERS)
 

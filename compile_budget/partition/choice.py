@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from compile_budget.capture.frame import Capture
-from compile_budget.capture.joint import Modules
+from compile_budget.capture.joint import Joint, Modules
 from compile_budget.config.options import PEAK, Options
 from compile_budget.partition.knapsack_cut import Instance
 from compile_budget.passes import Notes
@@ -79,6 +79,7 @@ class Request:
 @dataclass(frozen=True)
 class Choice:
     request: Request
+    traced: Joint  # of which `translation` may be a variant
     translation: Translation
     plan: Plan
     plain: Plan

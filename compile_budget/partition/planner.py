@@ -146,6 +146,7 @@ class Planner:
         """`why_not` is the reason for any rewrite that the variant lacks and that gave none."""
         return Choice(
             request=request,
+            traced=self.traced.translation.joint,
             translation=variant.translation,
             plan=plan,
             plain=variant.unfenced.handing_over({}),

@@ -63,7 +63,7 @@ class ProfiledGraph:
 
     def plan_for_largest(self) -> None:
         if self.largest != self.signature.shapes:
-            request, joint = self.choice.request, self.choice.translation.joint
+            request, joint = self.choice.request, self.choice.traced
             with planned_sizes(paired(self.sizes.values(), self.largest)), real_tensors():
                 self.choice = Planner(joint, request.options, {}).own(request)
             self.signature = self.signature._replace(shapes=self.largest)
