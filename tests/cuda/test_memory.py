@@ -118,6 +118,18 @@ def test_a_head_that_inductor_pads_is_chunked(force_shape_pad):
     assert last_graph()["loss_chunks"] > 1
 
 
+def test_a_loop_over_a_loss_stores_one_tile_of_logits():
+    rows, classes = 8192, 32000
+    model = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, classes, bias=False))
+    model.to("cuda", torch.bfloat16)
+    x = torch.randn(rows, 256, device="cuda", dtype=torch.bfloat16)
+    labels = torch.randint(classes, (rows,), device="cuda")
+    options = {"compiler": "inductor", "peak_memory": "128MiB", "on_miss": "error"}
+    budgeted(lambda x: F.cross_entropy(model(x).float(), labels), **options)(x)
+    (loop,) = table("tiles").query("phase == 'backward'").itertuples()
+    assert loop.bytes < 1.2 * rows // loop.tiles * classes * 2
+
+
 def test_a_product_too_large_to_time_is_timed_smaller_and_as_unaligned(monkeypatch):
     timed = []
 

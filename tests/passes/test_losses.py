@@ -26,6 +26,7 @@ from compile_budget.ir import tiles
 from compile_budget.ir.hazards import is_view
 from compile_budget.ir.sizes import layout_of
 from compile_budget.passes.tiling import rewrite
+from compile_budget.passes.tiling.axes import is_elementwise
 from compile_budget.planning.simulator import Simulator
 
 WIDTH, CLASSES = 16, 101
@@ -192,7 +193,7 @@ def assert_in_tiles(model, op_by_op, dynamic=False):
         node
         for call in compiled.call_args_list[:2]
         for node in call.args[0].graph.nodes
-        if not is_view(node)
+        if not (is_elementwise if op_by_op == "inductor" else is_view)(node)
     )
     sizes = {
         x.name: layout_of(x.meta["val"]).elements

@@ -7,6 +7,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from support import COMPILERS, budgeted, measured_peak, peak_of, results, table, warnings_in
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -232,3 +233,20 @@ def test_taking_its_memory_without_an_op_is_an_error():
 def test_a_graph_break_before_the_loss_is_told_of(caplog):
     lazily(Model(lambda logits: (torch._dynamo.graph_break(), logits)[1]))(tokens())
     assert "after a graph break" in warnings_in(caplog)[0]
+
+
+@pytest.mark.slow
+def test_the_last_of_ddps_buckets_is_lazy_too():
+    dist.init_process_group("gloo", rank=0, world_size=1, store=dist.HashStore())
+    try:
+        model, batch = Model(), tokens()
+        model.body = nn.Sequential(
+            nn.Linear(WIDTH, 640), nn.Linear(640, 640), nn.Linear(640, WIDTH)
+        )
+        forward = lazily(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1))
+        logits = forward(batch)["logits"]
+    finally:
+        dist.destroy_process_group()
+    assert len(table("graphs")) > 1
+    assert type(logits) is not torch.Tensor
+    torch.testing.assert_close(logits, model(batch)["logits"])

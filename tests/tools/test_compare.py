@@ -62,12 +62,12 @@ def test_measures_baselines_and_solvers_and_compiles_each_plan_once(monkeypatch)
 def test_a_failing_set_up_is_recorded_and_the_sweep_goes_on(monkeypatch):
     compile_graph = attempts.compile_graph
 
-    def breaks(module, inputs, request, partitioner):
+    def breaks(module, inputs, request, *planners):
         if request.options.solver == "greedy":
             torch.empty(1 << 50)
         if request.options.solver == "dp":
             raise RuntimeError("[bold]no luck")
-        return compile_graph(module, inputs, request, partitioner)
+        return compile_graph(module, inputs, request, *planners)
 
     monkeypatch.setattr(attempts, "compile_graph", breaks)
     broken = write_workload("def build(): raise KeyError('typo')")
@@ -82,8 +82,8 @@ def test_a_failing_set_up_is_recorded_and_the_sweep_goes_on(monkeypatch):
 def test_wrong_gradients_are_caught_and_named(monkeypatch):
     compile_graph = attempts.compile_graph
 
-    def skews(module, inputs, request, partitioner):
-        code = compile_graph(module, inputs, request, partitioner)
+    def skews(module, inputs, request, *planners):
+        code = compile_graph(module, inputs, request, *planners)
         return code._replace(
             compiled=lambda *args: [y + 0.01 * (y - y.detach()) for y in code.compiled(*args)]
         )

@@ -11,7 +11,7 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 
-from compile_budget.ir.hazards import hazard_of
+from compile_budget.ir.hazards import hazard_of, is_view
 from compile_budget.ir.nodes import argument_of, op_name
 from compile_budget.ir.sizes import concrete
 from compile_budget.ir.symbols import all_equal, equal, is_static, product, shape_of
@@ -161,6 +161,11 @@ def _operand_rows(
     if not found.axes:
         return Whole.SHARED
     return Whole.BROADCAST if found.fits(operand) and not found.is_wide(operand) else None
+
+
+def is_elementwise(node: fx.Node) -> bool:
+    """A compiler that fuses need not store it."""
+    return _is_pointwise(node) or is_view(node) or op_name(node) in FILLED
 
 
 def _is_pointwise(node: fx.Node) -> bool:

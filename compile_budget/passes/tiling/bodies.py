@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -14,7 +14,15 @@ from compile_budget.ir.nodes import argument_of, base_of, maker_like, must_save,
 from compile_budget.ir.sizes import layout_of
 from compile_budget.ir.symbols import is_static, plain, shape_of
 from compile_budget.ir.tiles import Body, Joining, Operand, Ref, Result, Step
-from compile_budget.passes.tiling.axes import FILLED, PRODUCTS, RESHAPES, Needs, Whole, needs_of
+from compile_budget.passes.tiling.axes import (
+    FILLED,
+    PRODUCTS,
+    RESHAPES,
+    Needs,
+    Whole,
+    is_elementwise,
+    needs_of,
+)
 from compile_budget.passes.tiling.edges import as_list, presence
 from compile_budget.passes.tiling.regions import Region
 from compile_budget.passes.tiling.rows import Rows
@@ -26,21 +34,32 @@ class _Value:
     """It becomes a `Ref` once the number of inputs is known."""
 
 
+class _Cost(NamedTuple):
+    bytes: int  # of each row, that must exist whole
+    is_made: bool  # by the body
+    spares_a_buffer: bool = False  # a wide one, that would be stored outside the loop
+
+
 class BodyWriter:
     """It asks for rows from the results back. Nodes for the operands go at the insertion point."""
 
     def __init__(
-        self, region: Region, inside: Collection[fx.Node], whole: Collection[fx.Node], like: fx.Node
+        self,
+        region: Region,
+        inside: Collection[fx.Node],
+        whole: Collection[fx.Node],
+        like: fx.Node,
+        fuses: bool,
     ) -> None:
         """`inside` has the narrow nodes to make, and `whole` the wide ones that exist anyway."""
         self._region, self._inside, self._whole = region, {*inside, *region.remade}, whole
-        self._make = maker_like(like)
+        self._make, self._fuses = maker_like(like), fuses
         self._count = _Value()
         self._scalars: dict[fx.Node, _Value] = {}
         self._operands: dict[fx.Node, tuple[_Value, Operand]] = {}
         self._steps: dict[_Value, Step] = {}
         self._tiles: dict[tuple[Any, str], _Value] = {}
-        self._costs: dict[tuple[fx.Node, str], tuple[int, bool]] = {}
+        self._costs: dict[tuple[fx.Node, str], _Cost] = {}
         self._results: list[tuple[Joining, Layout, list[_Value]]] = []
         self.made: dict[fx.Node, Rows] = {}
 
@@ -99,37 +118,32 @@ class BodyWriter:
 
     def _tile(self, node: fx.Node, rows: Rows) -> _Value:
         if (node, rows.key) not in self._tiles:
-            is_made = node in self._inside or self._cost(node, rows)[1]
+            is_made = node in self._inside or self._cost(node, rows).is_made
             needs = needs_of(node, rows) if is_made else None
             self._tiles[node, rows.key] = (
                 self._read(node, rows) if needs is None else self._computed(node, rows, needs)
             )
         return self._tiles[node, rows.key]
 
-    def _cost(self, node: fx.Node, rows: Rows) -> tuple[int, bool]:
-        """The bytes of each row that must exist whole for it, and whether the body makes it."""
+    def _cost(self, node: fx.Node, rows: Rows) -> _Cost:
         if (node, rows.key) in self._costs:
             return self._costs[node, rows.key]
         if node in self._inside or (node in self._region.wide and node not in self._whole):
-            return 0, True
+            return _Cost(0, True)
         value = node.meta["val"]
         if not isinstance(value, torch.Tensor):
-            return 1 << 60, False
-        found = own, _ = rows.width(node) * value.element_size(), False
-        is_free = node not in self._whole and not must_save(node)
+            return _Cost(1 << 60, False)
+        found, is_wide = _Cost(rows.width(node) * value.element_size(), False), rows.is_wide(node)
         # Such as the sum of a gradient that is scattered into zeros, which reads no logits.
-        is_stray = (
-            rows.is_thin(node) and node not in self._region.rows and node.target not in PRODUCTS
-        )
-        if (
-            is_free
-            and (rows.is_wide(node) or is_stray)
-            and (needs := needs_of(node, rows)) is not None
-        ):
+        is_stray = rows.is_thin(node) and node not in self._region.rows
+        is_free = node not in self._whole and not must_save(node)
+        is_free &= is_wide or (is_stray and node.target not in PRODUCTS)
+        if is_free and (needs := needs_of(node, rows)) is not None:
             given = [self._cost(x, need) for x, need in needs.items() if isinstance(need, Rows)]
-            needed = sum(size for size, _ in given)
-            is_made = needed <= own if rows.is_wide(node) else any(made for _, made in given)
-            found = (needed, True) if is_made else found
+            needed, spares = sum(x.bytes for x in given), any(x.spares_a_buffer for x in given)
+            is_inlined = self._fuses and is_elementwise(node)
+            if needed <= found.bytes if is_wide else spares:
+                found = _Cost(needed, True, spares or (is_wide and not is_inlined))
         return self._costs.setdefault((node, rows.key), found)
 
     def _read(self, node: fx.Node, rows: Rows) -> _Value:

@@ -96,7 +96,7 @@ class Side:
         results = [
             x for x in self._read_elsewhere(inside) if isinstance(x.meta["val"], torch.Tensor)
         ]
-        writer = BodyWriter(region, set(inside), self._whole, like)
+        writer = BodyWriter(region, set(inside), self._whole, like, context.fuses)
         with graph.inserting_before(end):
             for node in results:
                 writer.add_result(node)
