@@ -25,9 +25,11 @@ from compile_budget.ir.sizes import concrete
 from compile_budget.ir.tiles import Body, bodies, bounds_of, functions, loops_in
 
 # The graph around the loop is what a CUDA graph captures, and only Python can be counted.
-_SETTINGS = {"cpp_wrapper": False, "fx_wrapper": False, "triton.cudagraphs": False}
+_SETTINGS: dict[str, Any] = {"cpp_wrapper": False, "fx_wrapper": False, "triton.cudagraphs": False}
 # A reused buffer stays allocated between its two lives.
 _SETTINGS |= {"allow_buffer_reuse": False}
+# Inductor would split a loss's gradient for its many reads, and then not write it over the logits.
+_SETTINGS |= {"realize_acc_reads_threshold": 32}
 Numbers = tuple[int, ...]  # a tile's rows, and the body's scalars
 
 

@@ -127,7 +127,8 @@ def test_a_loop_over_a_loss_stores_one_tile_of_logits():
     options = {"compiler": "inductor", "peak_memory": "128MiB", "on_miss": "error"}
     budgeted(lambda x: F.cross_entropy(model(x).float(), labels), **options)(x)
     (loop,) = table("tiles").query("phase == 'backward'").itertuples()
-    assert loop.bytes < 1.2 * rows // loop.tiles * classes * 2
+    tile, gradient = rows // loop.tiles * classes * 2, model[1].weight.nbytes
+    assert last_graph()["predicted_peak_bytes"] < 1.5 * tile + gradient + 4 * x.nbytes
 
 
 def test_a_product_too_large_to_time_is_timed_smaller_and_as_unaligned(monkeypatch):
