@@ -112,7 +112,6 @@ def first_step(options: Mapping[str, Any]) -> dict[str, str]:
 def compile_rows() -> results.Rows:
     setups = {
         "plain compile's graphs": {"activation_memory_budget": 1},
-        "the lowest plan of `dp`": {"activation_memory_budget": 0, "solver": "dp"},
         "the lowest plan": {"activation_memory_budget": 0},
     }
     with ProcessPoolExecutor(
