@@ -6,7 +6,8 @@ import atexit
 import logging
 import multiprocessing
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from compile_budget.capture.tails import NONE_ASKED_FOR, defer_outputs
 from compile_budget.codegen.compilers import Compiled, inductor_option_names, torch_budget
 from compile_budget.compat.dynamo import is_inductor, replace_inductor, settings_of, settled
 from compile_budget.compat.frames import Skipped, listen
+from compile_budget.compat.recipes import has_own_chunks, trace_recipes
 from compile_budget.config.options import LARGEST_LIMIT, Options
 from compile_budget.config.settings import Identity, Settings
 from compile_budget.diagnostics import messages
@@ -29,6 +31,8 @@ from compile_budget.diagnostics.reporting import (
     report,
     report_evaluation,
 )
+from compile_budget.governor.adoption import adopt_models
+from compile_budget.governor.compiling import compile_governed
 from compile_budget.ir.sizes import device_of, planned_sizes
 from compile_budget.log import append
 from compile_budget.partition.choice import Request
@@ -41,7 +45,7 @@ from compile_budget.runtime.lazy import with_lazy_outputs
 from compile_budget.runtime.monitor import Monitor
 from compile_budget.runtime.profile import Profile, current_profile
 from compile_budget.runtime.profiled_graph import ProfiledGraph
-from compile_budget.runtime.requests import request_for
+from compile_budget.runtime.requests import planned_limit, request_for
 from compile_budget.runtime.window import left_out
 from compile_budget.state import state
 
@@ -99,6 +103,8 @@ class Backend:
         if profile := current_profile():
             with profile.compiling():
                 return self._compile_for(profile, module, inputs, capture)
+        if self.options.device_memory and not planned_limit(capture, self.options):
+            return compile_governed(module, inputs, capture, self.options, self.choose)
         request = request_for(capture, self.options, self.tuned)
         with planned_sizes(request.sizes), left_out():
             return self._compile(module, inputs, request)
@@ -106,7 +112,7 @@ class Backend:
     def _compile_for(
         self, profile: Profile, module: fx.GraphModule, inputs: Sequence[Any], capture: Capture
     ) -> Compiled:
-        unlimited = replace(self.options, activation_memory_budget=None, peak_memory=LARGEST_LIMIT)
+        unlimited = self.options.limited_to(LARGEST_LIMIT)
         solvers = profile.solvers or [unlimited.solver]
         request = Request(unlimited, capture, is_lean=True, solvers=solvers)
         best = compile_until_it_fits(module, inputs, request, self.choose)
@@ -137,14 +143,29 @@ class Backend:
 
 
 class _Limits:
-    """Speaks up for a `peak_memory` when Dynamo would run a frame without us."""
+    """Speaks up for a limit while Dynamo traces, and when it would run a frame without us."""
 
     def has_a_limit(self, backend: Any) -> bool:
         return _limited(backend) is not None
 
+    def is_left_alone(self, backend: Any, code: CodeType) -> bool:
+        return has_own_chunks(code) and self.governs(backend)
+
+    def governs(self, backend: Any) -> bool:
+        found = _limited(backend)
+        return bool(found and found[0].device_memory)
+
+    def found_recipe(self, backend: Any, chunked: str | None) -> None:
+        if is_news(running_models()[:1] or [backend], ("recipe", chunked)):
+            logger.info("%s", messages.own_chunks(chunked) if chunked else messages.OWN_CHECKPOINTS)
+
     def skipped(self, backend: Any, frame: Skipped) -> None:
         # Under `plan_step`, what runs uncompiled is measured.
         if current_profile() or not (found := _limited(backend)):
+            return
+        if found[0].device_memory:  # So it is here, as long as Dynamo has not given up for good.
+            if frame.limit and is_news([backend], frame.code):
+                logger.warning("%s", messages.left_uncompiled(frame, "device_memory"))
             return
         (options, is_planned), models = found, running_models()
         # Giving up is for good, so it matters under `no_grad` too, if training runs this code.
@@ -175,8 +196,8 @@ def _limited(backend: Any) -> tuple[Options, bool] | None:
         if options in (planned := state.planned_steps.get(owner, ((), None)))[0]:
             step = planned[1].limit
     if step:
-        options = replace(options, activation_memory_budget=None, peak_memory=step.peak_memory)
-    return (options, step is not None) if options.peak_memory else None
+        options = options.limited_to(step.peak_memory)
+    return (options, step is not None) if options.peak_memory or options.device_memory else None
 
 
 def _is_trained(models: Sequence[nn.Module]) -> bool:
@@ -188,14 +209,14 @@ def _identities(models: Sequence[nn.Module]) -> list[Identity]:
 
 
 listen(_Limits())
+trace_recipes(_Limits())
 
 
 class Enabled:
     """In force from the moment it is made. Leaving its `with` block restores what came before."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:
-        resolve_settings(given)
-        self.given = given
+        self.given, self.settings = given, resolve_settings(given)
         self._before, self._was_used = state.enabled, False
         _switch_to(self)
 
@@ -213,6 +234,10 @@ class Enabled:
         self._was_used = True
         return compile_with(resolve_settings(self.given).with_inductor(inductor), module, inputs)
 
+    def governs(self, model: nn.Module) -> bool:
+        found = self.settings.for_model(_identities([model] if self.settings.entries else []))
+        return found.options.device_memory is not None
+
     def warn_if_unused(self) -> None:
         if not self._was_used:
             logger.warning(
@@ -224,7 +249,10 @@ class Enabled:
 
 def _switch_to(enabled: Enabled | None) -> None:
     state.enabled = enabled
+    state.stop_governing()
     replace_inductor(enabled.compile if enabled else None)
+    if enabled and enabled.settings.may_limit_a_device:
+        adopt_models(enabled.governs)
 
 
 def disable() -> None:

@@ -13,8 +13,13 @@ from compile_budget.compat.dynamo import replace_inductor
 from compile_budget.log import Batches
 
 if TYPE_CHECKING:
+    import torch
+
     from compile_budget.backend import Enabled
     from compile_budget.device.protocol import Scratch
+    from compile_budget.governor.adoption import Adoption
+    from compile_budget.governor.governor import Governor
+    from compile_budget.governor.recording import Recording
     from compile_budget.runtime.monitor import Monitor
     from compile_budget.runtime.window import ExactWindow, Window
 
@@ -27,6 +32,14 @@ class _ThisThread(threading.local):
         self.steps_to_measure = 0  # even if their first call is not new
         self.is_in_a_forward = False  # no backward has begun since the last call
         self.outputs: list[ref[Any]] = []  # of the last call
+        self.recording: Recording | None = None  # of a lap, under `device_memory`
+
+    def make_way(self) -> None:
+        """For a profiler that is about to start."""
+        if self.window:
+            self.window.make_way()
+        if self.recording:
+            self.recording.make_way()
 
 
 class State:
@@ -41,16 +54,30 @@ class State:
         self.profiling = threading.Lock()  # held by the one window that hooks into torch
         self.profiled: ExactWindow | None = None  # that window
         self.warm_devices: set[str] = set()  # which have run a whole step
+        self.governors: dict[torch.device, Governor] = {}
+        self.adoption: Adoption | None = None
         self.full_hosts: set[int] = set()  # each host_memory that was said to be full
 
     def reset(self) -> None:
         """Compiled code rests on the rest, so it goes too."""
-        if self.thread.window:
-            self.thread.window.make_way()
+        self.thread.make_way()
+        self.stop_governing()
         self.measured_rows.flush()
         vars(self).update(vars(State()))
         replace_inductor(None)
 
+    def stop_governing(self) -> None:
+        while self.governors:
+            self.governors.popitem()[1].close()
+        if self.adoption:
+            self.adoption.close()
+            self.adoption = None
+
+    def flush(self) -> None:
+        self.measured_rows.flush()
+        for governor in self.governors.values():
+            governor.journal.flush()
+
 
 state = State()
-atexit.register(lambda: state.measured_rows.flush())
+atexit.register(lambda: state.flush())

@@ -81,7 +81,7 @@ def _calls() -> list[nn.Module]:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    return isinstance(module, OptimizedModule) or module._compiled_call_impl is not None
+    return isinstance(module, OptimizedModule) or bool(vars(module).get("_compiled_call_impl"))
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:

@@ -37,7 +37,8 @@ _NEEDED = {
     ),
     "torch._functorch.config": ("enable_autograd_cache", "force_non_lazy_backward_lowering"),
     "torch._dynamo.compiled_autograd": ("compiled_autograd_enabled", "in_compiled_autograd_region"),
-    "torch._dynamo.eval_frame": ("innermost_backend",),
+    "torch._dynamo.eval_frame": ("innermost_backend", "skip_code"),
+    "torch._dynamo.types": ("ConvertFrameReturn", "FrameAction", "FrameExecStrategy"),
     "torch._dynamo.backends.common": ("aot_autograd",),
     "torch._dynamo.backends.debugging": ("boxed_nop",),
     "torch._higher_order_ops.triton_kernel_wrap": ("kernel_side_table",),
@@ -59,6 +60,7 @@ _NEEDED = {
 # Attributes of single objects, by the module that sets them. We read some with a default.
 _ATTRIBUTES = {
     "torch._dynamo.output_graph": ("_dynamo_source", "compile_subgraph_reason", "tracked_fakes"),
+    "torch._dynamo.guards": ("add_epilogue_lambda_guard", "closure_vars", "global_scope"),
     "torch._dynamo.symbolic_convert": ("current_tx", "f_locals"),
     "torch.fx.experimental.symbolic_shapes": ("constraint_sizes",),
     "torch._functorch._aot_autograd.runtime_wrappers": (

@@ -14,6 +14,7 @@ from torch._dynamo import compiled_autograd
 from torch._guards import TracingContext
 from torch._inductor.utils import align_inputs_from_check_idxs, clone_preserve_strides
 from torch.optim.optimizer import (
+    Optimizer,
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
@@ -60,6 +61,11 @@ def after_this_backward(callback: Callable[[], None]) -> None:
 
 def is_in_a_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def are_saved_tensors_hooked() -> bool:
+    """As they are inside a checkpoint that runs uncompiled."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def retains_the_graph() -> bool:
@@ -161,10 +167,10 @@ def told_of(
 
 
 @contextmanager
-def told_of_optimizers(step: Callable[[bool], None]) -> Iterator[None]:
+def told_of_optimizers(step: Callable[[bool, Optimizer], None]) -> Iterator[None]:
     """`step` is called before and after each optimizer's, and told whether that has ended."""
     with (
-        register_optimizer_step_pre_hook(torch.compiler.disable(lambda *_: step(False))),
-        register_optimizer_step_post_hook(torch.compiler.disable(lambda *_: step(True))),
+        register_optimizer_step_pre_hook(torch.compiler.disable(lambda x, *_: step(False, x))),
+        register_optimizer_step_post_hook(torch.compiler.disable(lambda x, *_: step(True, x))),
     ):
         yield

@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import fx
 from torch._dynamo.backends.distributed import SubmodCompiler
+from torch._dynamo.symbolic_convert import tls
 from torch._guards import TracingContext
 
 from compile_budget.compat.patches import INDUCTOR_BACKEND
@@ -43,6 +44,22 @@ def compile_call() -> Any:
 def is_compiling() -> bool:
     """DDP runs each bucket's graph on fake tensors while it compiles the next."""
     return TracingContext.try_get() is not None
+
+
+def is_left_to_dynamo() -> bool:
+    """Whether this runs inside a compiled function, or inside one that must not be compiled."""
+    return any(frame.f_globals is vars(torch._dynamo.eval_frame) for frame in frames())
+
+
+def traced_sizes() -> Any:
+    """The `ShapeEnv` of the frame that is being compiled."""
+    return tls.current_tx.output.shape_env
+
+
+def hints_in(shape_env: Any) -> Mapping[Any, Any]:
+    """Each symbol's number in the batch that was traced."""
+    hints = getattr(shape_env, "backed_var_to_val", None)
+    return shape_env.var_to_val if hints is None else hints
 
 
 def feeds_compiled_code(module: fx.GraphModule) -> bool:

@@ -1,20 +1,24 @@
-"""Frames that Dynamo would run uncompiled, of which it tells no backend."""
+"""What Dynamo does with a frame and tells no backend: giving up on it, and guarding its code."""
 
 from __future__ import annotations
 
 import sys
 import threading
+from collections.abc import Callable
 from types import CodeType
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch._dynamo.eval_frame import innermost_backend
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 
+from compile_budget.compat.guards import Guards
 from compile_budget.compat.patches import COMPILE_FRAME, CONVERT_FRAME, RECOMPILE_LIMIT
 
 _DEFAULT_RECOMPILE_LIMIT = 8
 # Of the reasons for which a frame is not even traced, those that concern the user's own code.
 _UNTRACED = ("dispatch mode", "tracing is disabled")
+_SKIP_ALL = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
 TORCHS_OWN = "Dynamo does not start in one of torch's own modules"
 
 
@@ -31,23 +35,45 @@ class Listener(Protocol):
 
     def skipped(self, backend: Any, frame: Skipped) -> None: ...
 
+    def is_left_alone(self, backend: Any, code: CodeType) -> bool:
+        """Whether it, and all that it calls, is to run uncompiled."""
+
 
 class _Converting(threading.local):
     backend: Any = None
     error: Exception | None = None
     limit: str | None = None
+    guarded: Callable[[Guards], None] | None = None
+
+
+_now = _Converting()
+
+
+def converting_backend() -> Any:
+    """The object that stands for the `torch.compile` call whose frame is being traced."""
+    return _now.backend
+
+
+def when_guarded(callback: Callable[[Guards], None]) -> None:
+    """Once the frame is compiled. A later callback replaces it, as Dynamo may start again."""
+    _now.guarded = callback
 
 
 def listen(listener: Listener) -> None:
     """Other backends' frames pass through unchanged."""
     convert, compile_frame = CONVERT_FRAME.current(), COMPILE_FRAME.current()
-    exceeds, now = RECOMPILE_LIMIT.current(), _Converting()
+    exceeds, now = RECOMPILE_LIMIT.current(), _now
 
     def converted(self: Any, frame: Any, *args: Any) -> Any:
         before = vars(now).copy()
-        now.backend, now.error, now.limit = innermost_backend(self), None, None
+        vars(now).clear()
+        now.backend = innermost_backend(self)
         try:
+            if listener.is_left_alone(now.backend, frame.f_code):
+                return ConvertFrameReturn(_SKIP_ALL, apply_to_code=False)
             result = convert(self, frame, *args)
+            if result.guarded_code and now.guarded:
+                now.guarded(Guards(result.guarded_code.guard_manager, frame.f_code, now.backend))
             if result.guarded_code is None and (skipped := _why(frame, result, now)):
                 listener.skipped(now.backend, skipped)
             return result

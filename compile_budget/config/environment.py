@@ -6,7 +6,13 @@ import os
 import re
 from typing import Any
 
-from compile_budget.config.options import LIMITS, NAMES, checked, nearest_name, number_or_text
+from compile_budget.config.options import (
+    NAMES,
+    checked,
+    clashing_limits,
+    nearest_name,
+    number_or_text,
+)
 from compile_budget.errors import UsageError
 
 PREFIX = "COMPILE_BUDGET_"
@@ -26,8 +32,8 @@ def from_environment() -> dict[str, Any]:
             given[name] = checked(name, _value(name, text.strip()))
         except UsageError as error:
             raise UsageError(f"The variable {variable} is not valid: {error}") from error
-    if all(name in given for name in LIMITS):
-        both = " and ".join(PREFIX + name.upper() for name in LIMITS)
+    if clash := clashing_limits(given):
+        both = " and ".join(PREFIX + name.upper() for name in clash)
         raise UsageError(f"The variables {both} exclude each other. Unset one.")
     return given
 

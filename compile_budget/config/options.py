@@ -6,8 +6,9 @@ import difflib
 import math
 import numbers
 import os
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ DEFAULT_LOG_DIR = "compile_budget_logs"
 COMPILERS = ("inductor", "eager")
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 LARGEST_LIMIT = 1 << 60
-LIMITS = ("activation_memory_budget", "peak_memory")
+LIMITS = ("activation_memory_budget", "peak_memory", "device_memory")
+AUTO = "auto"
 PEAK = "peak"
 TORCH_PREFIX = "torch:"
 HIRSCHBERG = "dp_knapsack_sliding_hirschberg"
@@ -40,7 +42,7 @@ def canonical_solver(name: object, choices: Sequence[str] = SOLVERS) -> str:
 
 @dataclass(frozen=True)
 class Options:
-    """Exactly one of `activation_memory_budget` and `peak_memory` is set."""
+    """Exactly one of `LIMITS` is set."""
 
     activation_memory_budget: float | None = None
     peak_memory: int | None = None
@@ -55,6 +57,7 @@ class Options:
     inductor: Mapping[str, Any] = field(default_factory=dict)
     host_memory: int = 0
     lazy_outputs: bool = False
+    device_memory: int | str | None = None  # bytes, a share such as "90%", or `AUTO`
 
     def __post_init__(self) -> None:
         if self.compiler == "eager" and (self.inductor or self.mode not in (None, "default")):
@@ -72,6 +75,11 @@ class Options:
     def code(self) -> str:
         """Equal for options under which equal graphs get equal code."""
         return repr((self.compiler, self.mode, sorted(self.inductor.items())))
+
+    def limited_to(self, peak_memory: int) -> Options:
+        return replace(
+            self, activation_memory_budget=None, peak_memory=peak_memory, device_memory=None
+        )
 
     @property
     def is_unbudgeted(self) -> bool:
@@ -117,6 +125,21 @@ def _size_or_nothing(key: str, value: Any) -> int:
         ) from None
 
 
+def _size_of_a_device(key: str, value: Any) -> int | str:
+    text = value.strip().lower() if isinstance(value, str) else ""
+    share = re.fullmatch(r"(\d+\.?\d*)\s*%", text, re.ASCII)
+    if text == AUTO or (share and 0 < float(share[1]) <= 100):
+        return text
+    size: Any = parse_bytes(text) if text else value
+    # No process fits in less, and 24 or 0.9 is meant as something else.
+    if _is_number(size) and 1024 <= size <= LARGEST_LIMIT:
+        return int(size)
+    raise UsageError(
+        f"{key} must be 'auto', a share of the device such as '90%', or a size from 1KiB to 2**60 "
+        f"bytes such as '24GiB', got {value!r}."
+    )
+
+
 def _switch(key: str, value: Any) -> bool:
     if isinstance(value, bool):
         return value
@@ -158,6 +181,7 @@ def _folder(key: str, value: Any) -> Path:
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "activation_memory_budget": _budget,
     "peak_memory": _size,
+    "device_memory": _size_of_a_device,
     "host_memory": _size_or_nothing,
     "lazy_outputs": _switch,
     "solver": lambda _, value: canonical_solver(value),
@@ -202,14 +226,25 @@ def resolve(
         else:
             raise UsageError(_unknown_key(str(key), inductor_keys))
 
-    if all(key in settings for key in LIMITS):
-        raise UsageError("activation_memory_budget and peak_memory exclude each other. Give one.")
+    if clash := clashing_limits(settings):
+        raise UsageError(f"{' and '.join(clash)} exclude each other. Give one.")
     if not any(key in settings for key in LIMITS):
         budget = DEFAULT_BUDGET if torch_budget == 1 else torch_budget
         settings["activation_memory_budget"] = _budget("PyTorch's activation_memory_budget", budget)
     if "log_dir" not in given:
         settings["log_dir"] = Path(DEFAULT_LOG_DIR).absolute()
-    return Options(**settings, inductor=inductor)
+    return Options(**defaults_under(settings) | settings, inductor=inductor)
+
+
+def clashing_limits(names: Collection[str]) -> list[str]:
+    limits = [name for name in LIMITS if name in names]
+    return limits if len(limits) > 1 else []
+
+
+def defaults_under(limit: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that depend on the kind of limit."""
+    is_whole_device = limit.get("device_memory") is not None
+    return {"lazy_outputs": is_whole_device, "on_miss": "error" if is_whole_device else "warn"}
 
 
 def nearest_name(key: str, names: Collection[str], others: Collection[str] = ()) -> str | None:

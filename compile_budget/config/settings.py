@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from compile_budget.config.environment import from_environment
-from compile_budget.config.options import LIMITS, Options, resolve
+from compile_budget.config.options import LIMITS, Options, defaults_under, resolve
 from compile_budget.config.tuned import FILE_NAME, PLAN_OPTIONS, Entry, read_entries
 from compile_budget.errors import UsageError
 from compile_budget.planning.quotas import StepLimit
@@ -27,7 +27,7 @@ class ForModel(NamedTuple):
 
 
 def layered(*sources: Mapping[str, Any]) -> dict[str, Any]:
-    """Earlier sources win. The two kinds of limit count as one option."""
+    """Earlier sources win. The kinds of limit count as one option."""
     merged: dict[str, Any] = {}
     for source in sources:
         has_limit = any(merged.get(name) is not None for name in LIMITS)
@@ -55,6 +55,11 @@ class Settings:
         options, entries = resolve(stated, inductor_keys, torch_budget), read_entries(path)
         names = {key for key, value in stated.items() if value is not None or key == "log_dir"}
         return cls(options, entries, frozenset(names if entries else ()), path)
+
+    @property
+    def may_limit_a_device(self) -> bool:
+        in_entries = (entry.options.get("device_memory") for entry in self.entries)
+        return bool(self.options.device_memory or any(in_entries))
 
     def with_inductor(self, settings: Mapping[str, Any]) -> Settings:
         options = replace(self.options, inductor={**self.options.inductor, **settings})
@@ -85,7 +90,10 @@ class Settings:
         where = f"[models.{entry.label}] in {self.path}"
         merged = layered(dict.fromkeys(self.stated, True), entry.options)
         used = {key: value for key, value in merged.items() if key not in self.stated}
-        limits: dict[str, Any] = dict.fromkeys(LIMITS) if used.keys() & LIMITS else {}
+        limits: dict[str, Any] = {}
+        if used.keys() & LIMITS:
+            defaults = {x: y for x, y in defaults_under(used).items() if x not in self.stated}
+            limits = dict.fromkeys(LIMITS) | defaults
         try:
             options = replace(self.options, **(limits | used))
         except UsageError as error:

@@ -12,7 +12,7 @@ import tomlkit
 from filelock import FileLock
 from tomlkit.exceptions import TOMLKitError
 
-from compile_budget.config.options import LIMITS, NAMES, checked, nearest_hint
+from compile_budget.config.options import NAMES, checked, clashing_limits, nearest_hint
 from compile_budget.errors import UsageError
 from compile_budget.planning.footprint import Footprint
 from compile_budget.planning.quotas import Quota, Signature, StepLimit
@@ -105,8 +105,8 @@ def _entry(where: str, label: str, table: Mapping[str, Any]) -> Entry:
                 options[key] = checked(key, value)
         except UsageError as error:
             raise UsageError(f"{where}.{key} is not valid: {error}") from error
-    if all(name in options for name in LIMITS):
-        raise UsageError(f"{where}: {' and '.join(LIMITS)} exclude each other. Remove one.")
+    if clash := clashing_limits(options):
+        raise UsageError(f"{where}: {' and '.join(clash)} exclude each other. Remove one.")
     try:
         tuned = _tuned(table["tuned"]) if "tuned" in table else None
     except (KeyError, TypeError, ValueError) as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
@@ -24,6 +25,8 @@ _CGROUP_FIGURES = {
     "": ("memory.max", "memory.current", "inactive_file"),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 }
+# Of free memory. Compiling, Python and the heap's own gaps take the rest.
+_SHARE_FOR_TENSORS = 0.75
 _COLLECTIVES_IN_PLACE = ("all_reduce", "broadcast", "wait_tensor")
 
 
@@ -53,7 +56,15 @@ class Cpu(Device):
         return (given.bytes * ranks,) if isinstance(given, Layout) else None
 
     def free_bytes(self) -> int:
-        return min([psutil.virtual_memory().available, *_free_in_cgroups()])
+        return min([psutil.virtual_memory().available, *(free for _, free in _cgroups())])
+
+    def total_bytes(self) -> int:
+        return min([psutil.virtual_memory().total, *(most for most, _ in _cgroups())])
+
+    def available_bytes(self, allocated: int) -> int:
+        """The ranks on one machine share what is free."""
+        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return allocated + int(self.free_bytes() * _SHARE_FOR_TENSORS / ranks)
 
     def zeros(self, size: int) -> torch.Tensor:
         """All the pages of a private mapping are one page for as long as they are only read."""
@@ -77,8 +88,11 @@ class Cpu(Device):
         return max(accumulate((event.cpu_memory_usage() for event in events), initial=0))
 
 
-def _free_in_cgroups() -> Iterator[int]:
-    """Under each limit from this process's own group up. psutil sees only the machine's."""
+def _cgroups() -> Iterator[tuple[int, int]]:
+    """Each limit from this process's own group up, and what is free under it.
+
+    psutil sees only the machine's.
+    """
     for line in _MEMBERSHIPS.read_text().splitlines() if _MEMBERSHIPS.exists() else ():
         _, controller, path = line.split(":", 2)
         if controller not in _CGROUP_FIGURES:
@@ -90,4 +104,4 @@ def _free_in_cgroups() -> Iterator[int]:
             if limit.exists() and (most := limit.read_text().strip()) != "max":
                 words = (folder / "memory.stat").read_text().split()
                 cache = int(words[words.index(cache_key) + 1])
-                yield max(int(most) - int((folder / use_file).read_text()) + cache, 0)
+                yield int(most), max(int(most) - int((folder / use_file).read_text()) + cache, 0)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from operator import methodcaller
 from typing import Any
 
@@ -32,6 +33,10 @@ _COLLECTIVES = ("_c10d_functional", "_dtensor")
 _DEFAULT_POOL = (0, 0)
 # Inductor runs a graph once, then records it, and replays it from the third call on.
 _CALLS_BEFORE_REPLAY = 2
+# For kernels that are loaded later, and the libraries' own buffers.
+_BESIDE_THE_ALLOCATOR = 512 << 20
+# Free parts of segments that hold a live block. docs/cuda.md has the measurements.
+_LOST_SHARE, _LOST_BYTES = 0.12, 64 << 20
 
 
 class Cuda(Device):
@@ -97,6 +102,32 @@ class Cuda(Device):
             if not segment["active_size"] and segment["segment_pool_id"] == _DEFAULT_POOL
         )
         return max(min(free, share - reserved) + idle, 0)
+
+    def total_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self.place)[1]
+
+    def available_bytes(self, allocated: int) -> int:
+        free, total = torch.cuda.mem_get_info(self.place)
+        share = int(total * torch.cuda.get_per_process_memory_fraction(self.place))
+        beside = min(_BESIDE_THE_ALLOCATOR, total // 50)
+        return min(torch.cuda.memory_reserved(self.place) + free - beside, share)
+
+    def unusable_bytes(self, room: int) -> int:
+        return min(int(room * _LOST_SHARE) + _LOST_BYTES, room // 2)
+
+    @contextmanager
+    def confined_to(self, limit: int) -> Iterator[None]:
+        before = torch.cuda.get_per_process_memory_fraction(self.place)
+        share = min(limit / self.total_bytes(), before)
+        torch.cuda.set_per_process_memory_fraction(share, self.place)
+        self.empty_cache()
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(before, self.place)
+
+    def empty_cache(self) -> None:
+        torch.cuda.empty_cache()
 
     def taken_by(self, kernel: Callable[[], object]) -> Scratch:
         """All that it requests. Unlike its peak, that is the same whatever is cached."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -29,8 +30,7 @@ def memory_events() -> Iterator[list[Any]]:
     This profiler reports the same allocator events as `torch.profiler`, but it belongs to
     one thread, so it can run beside the user's in another, and it prints nothing.
     """
-    if window := state.thread.window:
-        window.make_way()
+    state.thread.make_way()
     if is_profiled():
         raise UsageError("Memory cannot be measured under a profiler. Start the profiler later.")
     config = ProfilerConfig(
@@ -119,3 +119,13 @@ class Meter:
 
 def cards() -> list[torch.device]:
     return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+
+
+def live_objects(*kinds: type) -> list[Any]:
+    """Only the collector knows them all."""
+    was_frozen = gc.get_freeze_count() > 0
+    gc.unfreeze()  # It does not list what is frozen.
+    found = [item for item in gc.get_objects() if issubclass(type(item), kinds)]
+    if was_frozen:
+        gc.freeze()
+    return found

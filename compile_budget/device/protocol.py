@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -74,6 +74,24 @@ class Device:
 
     def free_bytes(self) -> int:
         return 0
+
+    def total_bytes(self) -> int:
+        raise UsageError(f"device_memory needs a CPU or CUDA, not {self.place}. Use peak_memory.")
+
+    def available_bytes(self, allocated: int) -> int:
+        """What this process can hold in all, of which it has allocated so much."""
+        return self.total_bytes()
+
+    def unusable_bytes(self, room: int) -> int:
+        """How much of the room for a step the allocator may lose between its blocks."""
+        return 0
+
+    def confined_to(self, limit: int) -> AbstractContextManager[None]:
+        """Inside, the allocator keeps its cache within the limit too."""
+        return nullcontext()
+
+    def empty_cache(self) -> None:
+        pass
 
     def zeros(self, size: int) -> torch.Tensor:
         """Bytes for a kernel to read."""

@@ -39,6 +39,15 @@ FIRST_STEP = (
     "A graph's first step on a card also tunes kernels and allocates the libraries' lasting "
     "workspaces, so the next step decides whether it fits."
 )
+OWN_CHECKPOINTS = (
+    "The model's checkpoints are planned through: under device_memory they recompute only what the "
+    "limit needs. There is no need to turn them off."
+)
+SAVED_BY_ANOTHER = (
+    "It runs inside an uncompiled checkpoint or under saved-tensor hooks, which decide what is "
+    "kept, so device_memory cannot plan it. Remove those (in Hugging Face's trainers, "
+    "activation_offloading=False), or compile the code that calls the checkpoint."
+)
 STEP_OVER = "The whole step does not fit peak_memory."
 BELOW_DECLARED = (
     "plan_step measures the batch that it is given, which is smaller than the maximum declared "
@@ -187,7 +196,7 @@ def measured_over(
     return f"{text}. Call {_PLAN_STEP} {again}."
 
 
-def left_uncompiled(frame: Skipped) -> str:
+def left_uncompiled(frame: Skipped, limit: str = "peak_memory") -> str:
     code = frame.code
     remedy = f"Remove the cause, or call {_PLAN_STEP}, which counts uncompiled code."
     if frame.cause == TORCHS_OWN:
@@ -196,7 +205,14 @@ def left_uncompiled(frame: Skipped) -> str:
         remedy = "Raise that setting, or compile with dynamic=True."
     return (
         f"Dynamo runs {code.co_name} ({code.co_filename}:{code.co_firstlineno}) uncompiled, so "
-        f"peak_memory does not hold for it: {frame.cause.rstrip('.')}. {remedy}"
+        f"{limit} does not hold for it: {frame.cause.rstrip('.')}. {remedy}"
+    )
+
+
+def own_chunks(function: str) -> str:
+    return (
+        f"{function} works in chunks of its own, so it runs uncompiled. Its memory is measured, "
+        "and the plans leave room for it."
     )
 
 

@@ -81,10 +81,7 @@ def report(request: Request, verdict: Verdict, tables: Record) -> Record:
     elif options.peak_memory and verdict.kernels_without_room:
         unsure = messages.no_room_to_try(verdict.kernels_without_room)
     record = record_of(tables, request, request.doubt or unsure)
-    _warn_of_unmatched_patterns(options, request.capture, record)
-    has_no_link = options.host_memory and not device_at(verdict.device).link
-    if has_no_link and is_news(owners, "host_memory"):
-        logger.warning("%s: %s", request.name, messages.no_link(str(verdict.device)))
+    warn_of_idle_settings(request, verdict, record)
     publish(
         record, options, not verdict.fits and request.step_fits, request.capture.parameter_bytes
     )
@@ -96,6 +93,13 @@ def report(request: Request, verdict: Verdict, tables: Record) -> Record:
     for warning in _blind_spots(request, verdict) if options.peak_memory else ():
         logger.warning("%s: %s", request.name, warning)
     return record
+
+
+def warn_of_idle_settings(request: Request, verdict: Verdict, record: Record) -> None:
+    _warn_of_unmatched_patterns(request.options, request.capture, record)
+    has_no_link = request.options.host_memory and not device_at(verdict.device).link
+    if has_no_link and is_news(request.capture.owners, "host_memory"):
+        logger.warning("%s: %s", request.name, messages.no_link(str(verdict.device)))
 
 
 def report_evaluation(request: Request, evaluated: Evaluated, tables: Record) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from compile_budget.compat.dynamo import hints_in, traced_sizes
 from compile_budget.device import device_at, main_device
 from compile_budget.device.layout import Layout
 from compile_budget.device.protocol import Device
@@ -71,10 +72,14 @@ def concrete(number: Any) -> int:
     return planned.known[node.expr]
 
 
+def planned_value(symbol: Any) -> int:
+    """Of the graph that is being compiled."""
+    planned = _planned.get()
+    return int((planned.symbols if planned else {}).get(symbol, hints_in(traced_sizes())[symbol]))
+
+
 def _evaluated(node: Any, planned: dict[Any, int]) -> int:
-    hints = getattr(node.shape_env, "backed_var_to_val", None)
-    hints = node.shape_env.var_to_val if hints is None else hints
-    known = {}
+    hints, known = hints_in(node.shape_env), {}
     for symbol in node.expr.free_symbols:
         bound = _upper_bound(node.shape_env, symbol) or GUESSED_SIZE
         known[symbol] = planned.get(symbol, hints.get(symbol, bound))

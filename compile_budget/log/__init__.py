@@ -43,7 +43,8 @@ def append(log_dir: Path | None, tables: Mapping[str, Sequence[Row]]) -> None:
 class Batches:
     """For a table that may get a row at every step. The first rows are written at once."""
 
-    def __init__(self, table: str) -> None:
+    def __init__(self, table: str, rows_at_once: int = _ROWS_AT_ONCE) -> None:
+        self._rows_at_once = rows_at_once
         self._table, self._count, self._written_at = table, 0, 0.0
         self._rows: dict[Path | None, list[Row]] = {}
 
@@ -51,7 +52,7 @@ class Batches:
         self._rows.setdefault(log_dir, []).append(row)
         self._count += 1
         is_due = time.monotonic() - self._written_at > _SECONDS_BETWEEN_BATCHES
-        if is_urgent or is_due or self._count <= _ROWS_AT_ONCE:
+        if is_urgent or is_due or self._count <= self._rows_at_once:
             self.flush()
 
     def flush(self) -> None:

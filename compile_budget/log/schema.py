@@ -8,6 +8,8 @@ VERSION = 1
 VERSION_KEY = b"compile_budget_schema_version"
 # The values of `measurements.solver` that are not solvers of ours.
 EAGER, PLAIN, CHECKPOINT = BASELINES = ("eager", "torch.compile", "checkpoint")
+# What a row of `device_steps` divides its predicted peak into.
+DEVICE_PARTS = ("parameters", "state", "other", "gradients", "activations", "outside")
 
 _TEXT, _INT, _FLOAT, _BOOL = pa.string(), pa.int64(), pa.float64(), pa.bool_()
 _TEXTS = pa.list_(_TEXT)
@@ -76,6 +78,12 @@ _COLUMNS = {
         "outside_bytes": _INT,
         "note": _TEXT,
     },
+    "device_steps": {"run_id": _TEXT, "step_id": _TEXT}
+    | {column: _SETUP[column] for column in _OF_A_STEP if column != "peak_memory"}
+    | {"rank": _INT, "batch": _INT, "phase": _TEXT, "shapes": _TEXT, "graph_ids": _TEXTS}
+    | {"replanned": _BOOL, "device_memory": _INT, "device_bytes": _INT, "peak_bytes": _INT}
+    | {f"{part}_bytes": _INT for part in DEVICE_PARTS}
+    | {"note": _TEXT},
     "decisions": _GRAPH
     | {
         "position": _INT,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+from torch import fx
 
 from compile_budget.capture.frame import Capture
 from compile_budget.capture.joint import Joint, Modules
@@ -50,6 +51,7 @@ class Request:
     doubt: str | None = None  # why the step may not fit even if this graph does
     news: str | None = None
     why_one_stage: str | None = None
+    is_governed: bool = False  # under `device_memory`, which needs its memory at other sizes too
 
     @property
     def name(self) -> str:
@@ -61,6 +63,12 @@ class Request:
         if self.quota:
             return self.capture.by_position(self.quota.freed)
         return self.capture.hooked if self.retry.trusts_hooks else ()
+
+    @property
+    def forward_limit(self) -> int | None:
+        """For a graph without gradients."""
+        quota = self.quota if self.is_governed else None
+        return quota.bounds.forward if quota else self.options.peak_memory
 
     @property
     def limits_what_is_kept(self) -> bool:
@@ -83,6 +91,7 @@ class Choice:
     translation: Translation
     plan: Plan
     plain: Plan
+    plain_values: Sequence[fx.Node]  # what the values of `plain` stand for
     saved_limit: int | None  # what a knapsack solver's share comes to
     knapsack: Instance
     candidates: Mapping[str, Candidates]

@@ -43,8 +43,9 @@ def evaluation_of(module: fx.GraphModule, request: Request) -> Evaluation | None
         return None
     whole = _simulated(module, request)
     # A step that calls it was measured with its lowest plan.
-    is_lean = request.is_lean or request.step_id is not None or request.retry.peak is not None
-    limit = 0 if is_lean else options.peak_memory
+    is_in_a_step = request.step_id is not None and not request.is_governed
+    is_lean = request.is_lean or is_in_a_step or request.retry.peak is not None
+    limit = 0 if is_lean else request.forward_limit
     if not has_regions or whole.plan.peak <= (limit or -1):
         return whole._replace(is_lowest=not has_regions)
 
@@ -63,7 +64,8 @@ def evaluation_of(module: fx.GraphModule, request: Request) -> Evaluation | None
         limit = tiled.plan.peak + int((options.activation_memory_budget or 0) * gain)
     plan = eased(tiled.plan, max(limit, tiled.plan.peak) - tiled.plan.memory)
     _set_tiles(tiled.translation, plan)
-    return Evaluation(tiled.translation, plan, whole.plan.peak, whole.left_whole, is_lean)
+    is_lowest = limit <= tiled.plan.peak
+    return Evaluation(tiled.translation, plan, whole.plan.peak, whole.left_whole, is_lowest)
 
 
 def _simulated(module: fx.GraphModule, request: Request) -> Evaluation:

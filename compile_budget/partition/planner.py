@@ -121,6 +121,7 @@ class Planner:
             self._choice(request, variant, plan, instance, why_not),
             variant=number,
             plain=traced.unfenced.handing_over({}),
+            plain_values=traced.translation.value_nodes,
             plain_floor=traced.freeing(request.freed).plain_floor if has_rival else None,
             runner_up=others[0].peak if others else None,
         )
@@ -150,6 +151,7 @@ class Planner:
             translation=variant.translation,
             plan=plan,
             plain=variant.unfenced.handing_over({}),
+            plain_values=variant.translation.value_nodes,
             saved_limit=self._saved_limit(request.options),
             knapsack=instance or variant.knapsack.instance_of(plan),
             candidates={solver: self._candidates(solver) for solver in request.solvers},
@@ -197,7 +199,9 @@ class Planner:
         matter = capture.parameter_bytes > self.traced.plain.peak * _LEAST_GRADIENTS
         freed = tuple((x, 0) for x in capture.parameters if matter and not request.why_one_stage)
         groups = (PeakCandidates(each.plain).holding(()) for each in self._variants)
-        plans = [group.leanest_either_way(freed) for group in groups]
+        # Under `device_memory` it stays in use for the longest batches, so its time counts.
+        keeps_least = not request.is_governed or capture.is_block or capture.is_stackable
+        plans = [group.leanest_either_way(freed, keeps_least) for group in groups]
         return min(plans, key=lambda plan: plan.peak + holding([plan], (), freed)[0].peak)
 
     def _keeping_less(self, budget: float, most: int) -> Plan:

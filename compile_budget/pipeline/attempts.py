@@ -31,6 +31,7 @@ from compile_budget.pipeline.partitioner import Choose, partition
 from compile_budget.runtime.overwrites import checked_for_overwrites
 from compile_budget.runtime.stages import in_stages
 from compile_budget.verify.evaluated import Evaluated, evaluated_from
+from compile_budget.verify.outlook import Outlook, evaluation_outlook, training_outlook
 from compile_budget.verify.verdict import MOST_OWN_PLANS, Verdict, verdict_on
 
 logger = logging.getLogger(__name__)
@@ -38,13 +39,14 @@ logger = logging.getLogger(__name__)
 
 class Attempt(NamedTuple):
     compiled: Compiled
-    # These six are cached with the code. Only a planned graph with gradients has a verdict.
+    # These seven are cached with the code. Only a planned graph with gradients has a verdict.
     verdict: Verdict | None
     evaluated: Evaluated | None
     loops: Sequence[Use]
     tables: Record
     warnings: Sequence[str]
     saved_outputs: Sequence[int]
+    outlook: Outlook | None
     choice: Choice | None = None  # None also if the code came from the cache
     failure: str | None = None
 
@@ -164,7 +166,12 @@ def _attempt(
         tables = evaluation_tables(code.evaluation, evaluated, request)
     warnings = [warning for each in code.partitions for warning in each.warnings]
     saved_outputs = [position for each in code.partitions for position in each.saved_outputs]
-    notes = verdict, evaluated, loops, tables, warnings, saved_outputs
+    outlook = None
+    if request.is_governed and choice and verdict:
+        outlook = training_outlook(choice, verdict)
+    elif request.is_governed and code.evaluation and evaluated:
+        outlook = evaluation_outlook(code.evaluation, evaluated, request.capture)
+    notes = verdict, evaluated, loops, tables, warnings, saved_outputs, outlook
     # Another process may have the memory that this one lacked.
     if not (verdict and verdict.is_in_doubt):
         entry.keep(notes)

@@ -95,7 +95,7 @@ def _key_of(module: fx.GraphModule, request: Request) -> str:
         (
             (_source_digest(), options, request.quota, request.is_lean, request.retry),
             (request.capture.parameters, request.capture.hooked, request.why_one_stage),
-            (request.capture.followers, request.capture.leaves),
+            (request.capture.followers, request.capture.leaves, request.is_governed),
             (origins, names.owners, names.root_path, request.capture.exposed_buffers),
             (request.capture.is_part, request.capture.is_stackable, request.capture.is_block),
             [leaf for leaf in leaves if isinstance(leaf, (Layout, int))],

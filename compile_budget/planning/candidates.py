@@ -109,12 +109,13 @@ class PeakCandidates:
         """Keeps least, and then peaks lowest: the safest plan while the step is unknown."""
         return self._frontier.lowered_from(self._cuts[-1])[-1]
 
-    def leanest_either_way(self, freed: Freed) -> Plan:
+    def leanest_either_way(self, freed: Freed, keeps_least: bool = True) -> Plan:
         """Whether or not these gradients will turn out to be freed."""
         if not freed:
-            return self.leanest
+            return self.leanest if keeps_least else self._frontier.lowest()
         graph = replace(self._simulator.graph, freed=freed)
-        handing = PeakCandidates(Simulator(graph).run(self.plain.drops())).leanest
+        freeing = PeakCandidates(Simulator(graph).run(self.plain.drops()))
+        handing = freeing.leanest_either_way((), keeps_least)
         return self._frontier.lowered_from(self._simulator.run(handing.drops()))[-1]
 
     @cached_property

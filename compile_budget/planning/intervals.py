@@ -89,11 +89,12 @@ def intervals_of(
     readings: Sequence[tuple[int, int]],
     used: Sequence[Footprint],
     backwards: Mapping[int, tuple[int, int]],
+    lowest_level: int = 0,
 ) -> Intervals:
     """A reading is the peak since the mark before, and the level. `used` is by the graphs.
 
     `backwards` has, by the index of a staged one's mark, the part of the footprint that it takes,
-    and the bytes that its hand-overs take beyond that.
+    and the bytes that its hand-overs take beyond that. Frees count down to `lowest_level`.
     """
     footprints = np.array(used, np.int64)
     waiting: dict[int, int] = {}  # call -> graph
@@ -122,7 +123,7 @@ def intervals_of(
             bases[uses.tobytes()] = max(base, bases.get(uses.tobytes(), base))
 
         # Freeing what an earlier step left, such as its gradients, makes no room for this one.
-        zero = min(zero, level)
+        zero = min(zero, level - lowest_level)
         if event in (Event.KEPT, Event.RETURNED):
             stack.pop()
         if event is Event.KEPT:

@@ -42,7 +42,8 @@ def spread(
             chosen = fastest
             break
     wished = np.array([own[0].footprint for own in by_graph], np.int64)
-    return [Footprint(*each) for each in _widened(intervals, chosen, wished, limit).tolist()]
+    bounds = widened(intervals, chosen, wished, limit, range(len(by_graph)))
+    return [Footprint(*each) for each in bounds.tolist()]
 
 
 def _undominated(own: Sequence[Offer]) -> list[Offer]:
@@ -95,21 +96,30 @@ class _Program:
         return None if result.x is None else self._footprints[result.x[:count] > 0.5]
 
 
-def _widened(intervals: Intervals, chosen: Integers, wished: Integers, limit: int) -> Integers:
-    """Hand out the slack, so that each graph can find a plan between two of its offers."""
+def affordable(intervals: Intervals, bounds: Integers, direction: Integers, limit: int) -> float:
+    """How many times `direction` can be added to the bounds."""
+    cost = intervals.needs(direction) - intervals.base
+    slack = limit - intervals.needs(bounds)
+    return float((slack[cost > 0] / cost[cost > 0]).min(initial=np.inf))
+
+
+def widened(
+    intervals: Intervals, chosen: Integers, wished: Integers, limit: int, takers: Sequence[int]
+) -> Integers:
+    """Hand out the slack, so that each graph can find a plan between two of its offers.
+
+    All move towards what they wish alike. What is left then goes to `takers`.
+    """
     bounds = chosen.copy()
 
     def grow(direction: Integers, most: float) -> None:
-        cost = intervals.needs(direction) - intervals.base
-        slack = limit - intervals.needs(bounds)
-        pairs = zip(slack[cost > 0].tolist(), cost[cost > 0].tolist(), strict=True)
-        times = min([most, *(free / used for free, used in pairs)])
+        times = min(most, max(affordable(intervals, bounds, direction, limit), 0))
         # Just under, so that rounding cannot cross the limit.
         bounds[:] += (direction * times * (1 - 1e-12)).astype(np.int64)
 
     grow((wished - chosen).clip(min=0), most=1)
     for part in (KEPT, FORWARD, HANDING, BACKWARD):
-        for graph in range(len(bounds)):
+        for graph in takers:
             direction = np.zeros_like(bounds)
             direction[graph, part] = 1
             wanted = max(wished[graph, part] - bounds[graph, part], 0) + 1

@@ -14,21 +14,18 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from compile_budget.compat.autograd import (
-    backward_node,
     is_in_a_backward,
-    retains_the_graph,
     told_of_optimizers,
 )
 from compile_budget.compat.dynamo import is_compiling
 from compile_budget.device import device_at
-from compile_budget.device.meter import Meter
+from compile_budget.device.meter import Meter, live_objects
 from compile_budget.errors import UsageError
 from compile_budget.planning.intervals import Event, Mark
 from compile_budget.runtime.profiled_graph import ProfiledGraph, merge_dynamic_forms
-from compile_budget.runtime.stages import Moment, chain_of
+from compile_budget.runtime.sightings import followed_call
 
 _current: ContextVar[Profile | None] = ContextVar("compile_budget_profile", default=None)
 
@@ -77,7 +74,7 @@ class Profile:
             self._leftovers.mark()
         return len(self.marks) - 1
 
-    def _around_an_optimizer(self, has_ended: bool) -> None:
+    def _around_an_optimizer(self, has_ended: bool, _: object) -> None:
         end = Event.UPDATED if is_in_a_backward() else Event.OPTIMIZED
         self.mark(end if has_ended else Event.OPTIMIZER)
 
@@ -99,82 +96,9 @@ class Profile:
                 return compiled(*args)
             mark = functools.partial(self.mark, graph=index, call=len(self.marks))
             graph.count_call(args)
-            mark(Event.FORWARD)
-            node = None
-            try:
-                outputs = compiled(*args)
-                node = backward_node(outputs, args)
-            finally:
-                mark(Event.RETURNED if node is None else Event.KEPT)
-            if node is not None:
-                _follow(node, graph, args, outputs, mark)
-            return outputs
+            return followed_call(compiled, args, graph, mark)
 
         return run
-
-
-def _follow(
-    node: Any,
-    graph: ProfiledGraph,
-    args: Sequence[Any],
-    outputs: Sequence[Any],
-    mark: Callable[..., int],
-) -> None:
-    # Another plan may save any input, so they count as the step's own until the backward ends.
-    inputs = [tensor.detach() for tensor in args if isinstance(tensor, torch.Tensor)]
-    storages = {
-        place: StorageWeakRef(tensor.untyped_storage())
-        for place, tensor in enumerate(outputs[position] for position in graph.returned)
-        if _is_plain(tensor)
-    }
-    layouts = {_layout(tensor) for tensor in outputs if isinstance(tensor, torch.Tensor)}
-    release = weakref.finalize(node, mark, Event.RELEASED)
-    stages, chain = graph.hand_overs, chain_of(node)
-
-    def before(gradients: Sequence[Any]) -> None:
-        # Any other gradient is filled in or copied inside the backward.
-        usable = {id(g): g for g in gradients if _is_dense(g) and _layout(g) in layouts}
-        graph.given.append(sum(g.numel() * g.element_size() for g in usable.values()))
-        graph.alive.append({place for place, storage in storages.items() if not storage.expired()})
-        is_retained = retains_the_graph()
-        stages.begin(mark(Event.RETAINED_BACKWARD if is_retained else Event.BACKWARD))
-
-    def between(moment: Moment, gradients: dict[int, torch.Tensor]) -> None:
-        if moment is Moment.PAUSED:
-            stages.pause(mark(Event.PAUSED), gradients)
-        elif moment is Moment.RESUMED:
-            stages.resume()
-            mark(Event.RESUMED)
-        else:
-            end()
-
-    def after(*_: Any) -> None:
-        if not (chain and chain.is_running):
-            end()
-
-    def end() -> None:
-        mark(Event.RETURNED)
-        if not retains_the_graph():
-            inputs.clear()
-            release()
-
-    node.register_prehook(before)
-    node.register_hook(after)
-    if chain:
-        chain.watchers.append(between)
-
-
-def _layout(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.layout is torch.strided and tensor.stride()
-
-
-def _is_plain(value: Any) -> bool:
-    return type(value) is torch.Tensor and value.layout is torch.strided
-
-
-def _is_dense(gradient: Any) -> bool:
-    formats = (torch.contiguous_format, torch.channels_last)
-    return _is_plain(gradient) and any(gradient.is_contiguous(memory_format=f) for f in formats)
 
 
 @dataclass
@@ -196,21 +120,13 @@ class _Leftover:
         return gradient is None or not self.is_in_place or gradient._version != self.version
 
 
-def _all_parameters() -> list[nn.Parameter]:
-    """Those outside every compiled graph count too, and only the collector knows them all."""
-    was_frozen = gc.get_freeze_count() > 0
-    gc.unfreeze()  # It does not list what is frozen.
-    tensors = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
-    if was_frozen:
-        gc.freeze()
-    return [tensor for tensor in tensors if isinstance(tensor, nn.Parameter)]
-
-
 class Leftovers:
     """Gradients that earlier steps left, which this step would otherwise have had to allocate."""
 
     def __init__(self) -> None:
-        pairs = [(p, p.grad) for p in _all_parameters() if p.is_leaf and p.grad is not None]
+        # Those outside every compiled graph count too.
+        parameters = live_objects(nn.Parameter)
+        pairs = [(p, p.grad) for p in parameters if p.is_leaf and p.grad is not None]
         local = [(p, grad, getattr(grad, "_local_tensor", grad)) for p, grad in pairs]
         self._all = [
             _Leftover(p, weakref.ref(grad), grad._version, shard.device, shard.nbytes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -14,24 +14,19 @@ from compile_budget.config.options import Options
 from compile_budget.ir.sizes import planned_sizes
 from compile_budget.partition.choice import Choice
 from compile_budget.partition.planner import Planner
-from compile_budget.planning.intervals import Mark, Pause
+from compile_budget.planning.intervals import Mark
 from compile_budget.planning.quotas import Shapes
-from compile_budget.runtime.fates import Fates, HandOvers
+from compile_budget.runtime.sightings import Sightings
 
 
-class ProfiledGraph:
+class ProfiledGraph(Sightings):
     def __init__(self, options: Options, choice: Choice) -> None:
         """`options` are the user's. `choice` has the lean plan that ran, and the candidates."""
         capture = choice.request.capture
+        super().__init__(sorted(choice.translation.returned), [*capture.parameters])
         self.options, self.choice, self.name = options, choice, options.name or capture.step_name
         self.signature, self.owners, self.sizes = capture.signature, capture.owners, capture.sizes
-        self.returned, self.largest = sorted(choice.translation.returned), self.signature.shapes
-        self.calls = 0
-        # For each backward, the bytes of incoming gradients that the caller made.
-        self.given: list[int] = []
-        # For each backward, which of the returned tensors were still in memory.
-        self.alive: list[set[int]] = []
-        self.hand_overs = HandOvers([*capture.parameters])
+        self.largest, self.calls = self.signature.shapes, 0
 
     @property
     def device(self) -> torch.device:
@@ -40,14 +35,6 @@ class ProfiledGraph:
     @property
     def is_dynamic(self) -> bool:
         return bool(symbols_in(self.sizes.values()))
-
-    @property
-    def held(self) -> tuple[int, ...]:
-        return tuple(sorted(set.intersection(*self.alive))) if self.alive else ()
-
-    def fates(self, pauses: Mapping[int, Pause]) -> Fates:
-        graph = self.choice.plan.graph
-        return self.hand_overs.fates(pauses, foreseen=graph.ops[graph.groups[-1][0]].workspace)
 
     def count_call(self, args: Sequence[Any]) -> None:
         self.calls += 1

@@ -14,11 +14,11 @@ from compile_budget.state import state
 
 
 def request_for(capture: Capture, options: Options, tuned: StepLimit | None) -> Request:
-    step = _planned_limit(capture, options) or tuned
+    step = planned_limit(capture, options) or tuned
     if step is None:
         return _alone(capture, options)
     quota = step.quota_for(capture.signature)
-    options = replace(options, activation_memory_budget=None, peak_memory=step.peak_memory)
+    options = options.limited_to(step.peak_memory)
     if quota is not None and quota.signature.covers(capture.signature):
         sizes = paired(capture.sizes.values(), quota.signature.shapes)
         request = Request(options, capture, quota, sizes=sizes, planned_for="planned step")
@@ -43,7 +43,7 @@ def _alone(capture: Capture, options: Options) -> Request:
     return Request(options, capture, sizes=sizes, planned_for=planned_for, doubt=doubt)
 
 
-def _planned_limit(capture: Capture, options: Options) -> StepLimit | None:
+def planned_limit(capture: Capture, options: Options) -> StepLimit | None:
     plans = [state.planned_steps[owner] for owner in capture.owners if owner in state.planned_steps]
     # Dynamo shares code between models of one class, so a twin's compile serves the planned one.
     plans += [

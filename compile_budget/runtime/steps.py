@@ -126,7 +126,7 @@ def spread_over(profile: Profile, limit: int, solver: str | None = None, margin:
     """Each device gets the limit. `margin` is how far under it to plan."""
     graphs = profile.graphs
     pauses = {device: pauses_of(profile.marks, each) for device, each in profile.readings.items()}
-    fates = [graph.fates(pauses[graph.device]) for graph in graphs]
+    fates = [graph.fates(pauses[graph.device], graph.choice.plan.graph) for graph in graphs]
     callers = [
         (graph.held, graph.choice.request.capture.by_position(each.freed))
         for graph, each in zip(graphs, fates, strict=True)
@@ -192,9 +192,8 @@ def spread_over(profile: Profile, limit: int, solver: str | None = None, margin:
         sum(plan.seconds * graph.calls for plan, graph in zip(chosen, graphs, strict=True))
         for chosen in (plans, [each.plain for each in candidates])
     )
-    options = replace(
-        graphs[0].options, peak_memory=limit, solver=solver or graphs[0].options.solver
-    )
+    options = graphs[0].options.limited_to(limit)
+    options = replace(options, solver=solver or options.solver)
     row = step_row(graphs[0].name, options, device, step.step_id) | {
         "fits": step.fits,
         "predicted_peak_bytes": peak,

@@ -164,7 +164,7 @@ class ExactWindow(Window):
             if self._is_retained and not self.is_open and state.profiling.acquire(blocking=False):
                 self._start()
 
-    def _around_an_optimizer(self, has_ended: bool) -> None:
+    def _around_an_optimizer(self, has_ended: bool, _: object) -> None:
         if threading.current_thread() is self.thread or is_in_a_backward():
             step = Span.UPDATE if is_in_a_backward() else Span.LEFT_OUT
             self.mark(step if has_ended else Span.OUTSIDE)

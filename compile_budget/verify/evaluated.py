@@ -22,17 +22,17 @@ class Evaluated(NamedTuple):
     peak: int  # the simulator's, if the code was not counted
     is_counted: bool
     fits: bool
-    may_go_lower: bool  # It does not fit, and a leaner plan exists.
+    is_lowest: bool
     returned_bytes: int
     why_uncounted: str | None
 
+    @property
+    def may_go_lower(self) -> bool:
+        return not (self.fits or self.is_lowest)
+
 
 def evaluated_from(evaluation: Evaluation, forward: Half, request: Request) -> Evaluated:
-    device, plan, limit = (
-        evaluation.translation.device,
-        evaluation.plan,
-        request.options.peak_memory,
-    )
+    device, plan, limit = evaluation.translation.device, evaluation.plan, request.forward_limit
     counted, why_uncounted = None, None
     try:
         counted = forward_peak(forward, device, limit) if limit else None
@@ -46,7 +46,7 @@ def evaluated_from(evaluation: Evaluation, forward: Half, request: Request) -> E
         peak=peak,
         is_counted=counted is not None,
         fits=fits,
-        may_go_lower=not (fits or evaluation.is_lowest),
+        is_lowest=evaluation.is_lowest,
         returned_bytes=sum(plan.graph.sizes[value] for value in plan.graph.outputs),
         why_uncounted=why_uncounted,
     )

@@ -35,6 +35,7 @@ class Verdict:
     device: torch.device
     memory: Bytes  # for each slot; the simulator's if the code was not counted
     unstaged_peak: int
+    footprint: Footprint | None  # if the code was counted
     stages: Stages | None
     trusts_hooks: bool
     is_counted: bool
@@ -68,7 +69,8 @@ def verdict_on(
     plan, translation, quota = choice.plan, choice.translation, choice.request.quota
     limit, floor = choice.request.options.peak_memory, choice.plain_floor
     count, why_uncounted = _counted(choice, halves, outlets)
-    stages = count.stages if count else _every_stage(choice, outlets)
+    is_staged_by_count = count and not choice.request.is_lean
+    stages = count.stages if count and is_staged_by_count else _every_stage(choice, outlets)
     memory = count.over(plan.in_stages(stages.planned if stages else ())) if count else plan.memory
     peak = int(memory.max())
     over = np.array([max(peak - (limit or peak), 0)])
@@ -92,6 +94,7 @@ def verdict_on(
         device=translation.device.place,
         memory=memory,
         unstaged_peak=count.unstaged_peak if count else plan.handing_over({}).peak,
+        footprint=count.footprint if count else None,
         stages=stages,
         trusts_hooks=choice.request.retry.trusts_hooks,
         is_counted=count is not None,
@@ -127,7 +130,7 @@ def _counted(
     choice: Choice, halves: Sequence[Half], outlets: Outlets | None
 ) -> tuple[Count | None, str | None]:
     request, plan, quota = choice.request, choice.plan, choice.request.quota
-    if request.is_lean or not halves:
+    if (request.is_lean and not request.is_governed) or not halves:
         return None, None
     # Without a limit, a trial may take what the step itself is about to.
     allowance = request.options.peak_memory or min(plan.peak, request.retry.peak or plan.peak)

@@ -1,0 +1,120 @@
+"""Trainer and SFTTrainer on Llama 3.1 8B with LoRA, with one line added, on a card of a given size.
+
+The scripts never call `torch.compile`. Weights are random, so this is for the null driver.
+"""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import pandas as pd
+import peft
+import torch
+import transformers as hf
+
+import compile_budget
+from benchmarks import results
+from benchmarks.real_size import LLAMA_8B, RANK
+from compile_budget.units import GIB
+
+ONE_LINE, AS_IT_IS = "one line", "as it is"
+BATCH, LONGEST, STEPS, ACCUMULATED = 2, 8192, 50, 4
+_LENGTH_STEP = 512
+
+
+def model_of(layers: int) -> Any:
+    config = hf.LlamaConfig(**LLAMA_8B | {"num_hidden_layers": layers, "pad_token_id": 0})
+    with torch.device("cuda"):
+        model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    return peft.get_peft_model(model, peft.LoraConfig(r=RANK, task_type="CAUSAL_LM"))
+
+
+def padded(examples: list[dict[str, int]]) -> dict[str, torch.Tensor]:
+    lengths = torch.tensor([example["length"] for example in examples])
+    mask = (torch.arange(int(lengths.max())) < lengths[:, None]).long()
+    return {"input_ids": mask, "attention_mask": mask, "labels": mask.where(mask > 0, -100)}
+
+
+def settings_in(folder: str) -> dict[str, Any]:
+    quiet = {"save_strategy": "no", "report_to": "none", "disable_tqdm": True}
+    return quiet | {"output_dir": folder, "dataloader_pin_memory": False}
+
+
+def trainer_job(folder: str, layers: int, longest: int, is_checkpointed: bool) -> None:
+    draw = random.Random(0)
+    data = [{"length": draw.randint(16, longest)} for _ in range(BATCH * STEPS * ACCUMULATED - 1)]
+    arguments = hf.TrainingArguments(
+        per_device_train_batch_size=BATCH,
+        per_device_eval_batch_size=BATCH,
+        gradient_accumulation_steps=ACCUMULATED,
+        gradient_checkpointing=is_checkpointed,
+        num_train_epochs=1,
+        eval_strategy="steps",
+        eval_steps=STEPS // 2,
+        bf16=True,
+        remove_unused_columns=False,
+        **settings_in(folder),
+    )
+    training, evaluation = [*data, {"length": longest}], [*data[:15], {"length": longest}]
+    hf.Trainer(model_of(layers), arguments, padded, training, evaluation).train()
+
+
+def sft_job(folder: str, layers: int, length: int) -> None:
+    import datasets
+    import trl
+    from tokenizers import Tokenizer, models
+
+    words = Tokenizer(models.WordLevel({"pad": 0, "end": 1}, "pad"))
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="pad", eos_token="end")
+    data = datasets.Dataset.from_dict({"input_ids": [[1] * length] * 4})
+    arguments = trl.SFTConfig(
+        per_device_train_batch_size=1, max_length=length, max_steps=4, **settings_in(folder)
+    )
+    trl.SFTTrainer(model_of(layers), arguments, train_dataset=data, processing_class=tokenizer).train()
+
+
+def run_here(job: str, setup: str, layers: int, length: int) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        log = os.environ.get("COMPILE_BUDGET_LOG_DIR", f"{folder}/log")
+        try:
+            if setup == ONE_LINE:
+                compile_budget.enable(device_memory="auto", log_dir=log)
+            if job == "Trainer":
+                trainer_job(folder, layers, length, is_checkpointed=setup == AS_IT_IS)
+            else:
+                sft_job(folder, layers, length)
+        except torch.OutOfMemoryError as error:
+            print(error, file=sys.stderr)
+            return {"ends": "out of memory"}
+        finally:
+            compile_budget.disable()
+        found = {
+            "ends": "yes",
+            "allocated": f"{torch.cuda.max_memory_allocated() / GIB:.2f}",
+            "reserved": f"{torch.cuda.max_memory_reserved() / GIB:.2f}",
+        }
+        return found | (_from_the_log(log) if setup == ONE_LINE else {})
+
+
+def _from_the_log(log: str) -> dict[str, Any]:
+    graphs = pd.read_parquet(f"{log}/graphs").sort_values("created")
+    main = graphs[graphs["flops"] > 0.01 * graphs["flops"].max() / LONGEST]
+    repeated = (main["recomputed_flops"] / main["flops"]).map("{:.0%}".format)
+    return {"FLOPs repeated by each compile": ", ".join(repeated)}
+
+
+def run_on(card_gib: int, *arguments: Any) -> dict[str, Any]:
+    command = [sys.executable, "-m", __name__, json.dumps(arguments)]
+    environment = os.environ | {"NULL_GPU_MIB": str(card_gib << 10)}
+    output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True)
+    return json.loads(output.stdout.splitlines()[-1])
+
+
+if __name__ == "__main__":
+    print(json.dumps(run_here(*json.loads(sys.argv[1]))))

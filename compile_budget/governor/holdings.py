@@ -1,0 +1,131 @@
+"""What the process holds on a device, whatever the plans are."""
+
+from __future__ import annotations
+
+import time
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
+
+from compile_budget.device.meter import live_objects
+from compile_budget.device.protocol import Device
+from compile_budget.governor.optimizers import Appetite, appetite_of, local, trained_by
+
+# A census is taken unasked only once this many times its own length has passed.
+_PATIENCE = 200
+_LARGER = 1.05
+
+
+class Holdings:
+    """A census of live tensors. On a CPU it is also the only way to the allocator's total."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self.parameters = self.state = 0  # Buffers count as neither.
+        self.coming_state = 0  # of optimizers that have not stepped
+        self.updating = 0  # the gradients that wait for an optimizer
+        self.temporaries = 0  # of the optimizer that has the most
+        self.remedy: str | None = None  # for those
+        self.is_foreseen = True  # whether `coming_state` is all that is to come
+        self.stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._appetites: weakref.WeakKeyDictionary[Optimizer, Appetite | None]
+        self._appetites = weakref.WeakKeyDictionary()
+        self._trained: list[weakref.ref[torch.Tensor]] = []
+        self._resident, self._elements, self._due = 0, 0, 0.0
+
+    def expire(self) -> None:
+        self._due = 0.0
+
+    @property
+    def trained(self) -> list[torch.Tensor]:
+        return [x for reference in self._trained if (x := reference()) is not None]
+
+    def gradients(self) -> int:
+        gradients = (local(x.grad) for x in self.trained if x.grad is not None)
+        return sum(x.nbytes for x in gradients if x.layout is torch.strided)
+
+    def level(self) -> int:
+        """All that is allocated now."""
+        found = self._device.statistics()
+        return found.level if found else self.count(may_fall=False)
+
+    def resident(self, elements: int = 0) -> int:
+        """All but the gradients, before a batch of this size. A larger one may bring more."""
+        is_larger = self._device.is_host and elements > _LARGER * self._elements
+        if is_larger or time.monotonic() >= self._due:
+            self.count(may_fall=False)
+            self._elements = max(self._elements, elements)
+        found = self._device.statistics()
+        return found.level - self.gradients() if found else self._resident
+
+    def count(self, may_fall: bool) -> int:
+        """What one lap leaves to the next varies, so a CPU's figure is the highest so far."""
+        start = time.monotonic()
+        found = live_objects(torch.Tensor, Optimizer, DistributedDataParallel)
+        parameters = [x for x in found if issubclass(type(x), nn.Parameter) or _is_a_shard(x)]
+        parameters = [x for x in parameters if self._is_here(local(x))]
+        self._trained = [weakref.ref(x) for x in parameters if x.requires_grad and x.is_leaf]
+        self.parameters = self._bytes_of(map(local, parameters))
+        self._count_optimizers([x for x in found if issubclass(type(x), Optimizer)])
+        gradients = [local(x.grad) for x in self.trained if x.grad is not None]
+        wrappers = (x for x in found if issubclass(type(x), DistributedDataParallel))
+        level = self._bytes_of([*found, *gradients]) + sum(map(_bytes_of_buckets, wrappers))
+        self._resident = max(level - self.gradients(), 0 if may_fall else self._resident)
+        self._due = start + _PATIENCE * (time.monotonic() - start)
+        self._elements *= not may_fall
+        return level
+
+    def _count_optimizers(self, found: Iterable[Optimizer]) -> None:
+        # A framework's wrapper has no groups of its own.
+        ours = [x for x in found if "param_groups" in vars(x) and trained_by(x, self._device)]
+        self.state = self._bytes_of(
+            local(x) for each in ours for x in tree_leaves([*each.state.values()])
+        )
+        self.coming_state = self.temporaries = self.updating = 0
+        self.is_foreseen = True
+        for optimizer in ours:
+            if optimizer not in self._appetites:
+                self._appetites[optimizer] = appetite_of(optimizer, self._device)
+            appetite = self._appetites[optimizer]
+            self.is_foreseen &= appetite is not None or optimizer in self.stepped
+            state, temporaries = appetite or (0, 0)
+            self.coming_state += 0 if optimizer.state else state
+            trained = trained_by(optimizer, self._device)
+            waiting = [x for x in trained if not x._post_accumulate_grad_hooks]
+            gradients = sum(local(x).nbytes for x in waiting)
+            if waiting and gradients + temporaries > self.updating + self.temporaries:
+                self.updating, self.temporaries = gradients, temporaries
+                self.remedy = "fused=True" if "fused" in optimizer.defaults else None
+
+    def _is_here(self, value: Any) -> bool:
+        kind = type(value)
+        return (
+            issubclass(kind, torch.Tensor)
+            and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+            and not issubclass(kind, (nn.UninitializedParameter, nn.UninitializedBuffer))
+            and value.layout is torch.strided
+            and value.device == self._device.place
+            and torch._C._has_storage(value)
+            and not torch._is_functional_tensor(value)
+        )
+
+    def _bytes_of(self, values: Iterable[Any]) -> int:
+        storages = (x.untyped_storage() for x in values if self._is_here(x))
+        return sum({x._cdata: self._device.rounded(x.nbytes()) for x in storages}.values())
+
+
+def _is_a_shard(value: Any) -> bool:
+    return issubclass(type(value), torch.Tensor) and vars(value).get("_is_param", False)
+
+
+def _bytes_of_buckets(wrapper: DistributedDataParallel) -> int:
+    """Python sees them only if the gradients are their views."""
+    trained = [x for x in wrapper.parameters() if x.requires_grad]
+    are_seen = wrapper.gradient_as_bucket_view and any(x.grad is not None for x in trained)
+    return 0 if are_seen else sum(local(x).nbytes for x in trained)

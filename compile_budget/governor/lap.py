@@ -1,0 +1,80 @@
+"""One micro-batch, from its first compiled call to the end of its backward."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from compile_budget.governor.forms import Part
+from compile_budget.planning.footprint import Footprint
+from compile_budget.runtime.sightings import Sightings
+from compile_budget.verify.outlook import Values
+
+if TYPE_CHECKING:
+    from compile_budget.governor.recording import Recording
+
+
+class Need(NamedTuple):
+    """At a lap's peak."""
+
+    gradients: int
+    activations: int
+    outside: int
+
+
+class Use(NamedTuple):
+    """A graph's largest call so far."""
+
+    part: Part
+    values: Values
+    elements: int
+    footprint: Footprint
+
+
+@dataclass(eq=False)
+class Lap:
+    resident: int  # all that was allocated at its start, but for gradients
+    gradients: int
+    uses: dict[str, Use] = field(default_factory=dict)  # by graph, in the order of their calls
+    # The autograd nodes whose backward has not yet run, each with its graph.
+    waiting: weakref.WeakKeyDictionary[Any, str] = field(default_factory=weakref.WeakKeyDictionary)
+    first_node: weakref.ref[Any] | None = None
+    is_in_a_call: bool = False
+    has_turned: bool = False  # a backward has begun
+    is_strange: bool = False  # it has left every known pattern
+    decided: dict[Hashable, bool] = field(default_factory=dict)
+    checked: set[Hashable] = field(default_factory=set)
+    history: int = 0  # equal for laps whose calls so far were the same
+    shapes: tuple[tuple[int, ...], ...] = ()
+    recording: Recording | None = None
+    sightings: dict[str, Sightings] = field(default_factory=dict)
+    most_live: dict[str, int] = field(default_factory=dict)  # by graph, as the patterns have it
+    need: Need = Need(0, 0, 0)  # noqa: RUF009
+    is_replanned: bool = False
+    runs_new_code: bool = False
+    has_failed: bool = False
+
+    @property
+    def is_over(self) -> bool:
+        """A graph whose results get no gradient may wait for ever."""
+        first = self.first_node() if self.first_node else None
+        is_done = self.has_turned and (first is None or first not in self.waiting)
+        return bool(self.uses) and not self.is_in_a_call and (is_done or not self.waiting)
+
+    @property
+    def live(self) -> Counter[str]:
+        return Counter(self.waiting.values())
+
+    @property
+    def kept(self) -> int:
+        return sum(self.uses[graph].footprint.kept * calls for graph, calls in self.live.items())
+
+
+def with_use(uses: dict[str, Use], use: Use) -> dict[str, Use]:
+    earlier = uses.get(use.part.graph, use)
+    elements = max(earlier.elements, use.elements)
+    most = Footprint(*map(max, earlier.footprint, use.footprint))
+    return uses | {use.part.graph: use._replace(elements=elements, footprint=most)}

@@ -1,0 +1,88 @@
+"""What an optimizer will allocate, found by letting a twin of it step on tensors without values."""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import _default_to_fused_or_foreach
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from compile_budget.compat.autograd import real_tensors
+from compile_budget.device.protocol import Device
+
+# These read values, or take only sparse gradients.
+_UNTRIED = ("LBFGS", "SparseAdam", "Adafactor")
+
+
+class Appetite(NamedTuple):
+    state: int  # that it has yet to make
+    temporaries: int
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def trained_by(optimizer: Optimizer, device: Device) -> list[torch.Tensor]:
+    return _here((x for group in optimizer.param_groups for x in group["params"]), device)
+
+
+def _here(parameters: Iterable[torch.Tensor], device: Device) -> list[torch.Tensor]:
+    return [x for x in parameters if x.requires_grad and local(x).device == device.place]
+
+
+def appetite_of(optimizer: Optimizer, device: Device) -> Appetite | None:
+    """None for one that is not torch's own, whose step may do anything."""
+    kind: Any = type(optimizer)
+    if not kind.__module__.startswith("torch.optim.") or kind.__name__ in _UNTRIED:
+        return None
+    groups, is_fused = [], True
+    for group in optimizer.param_groups:
+        parameters = _here(group["params"], device)
+        twins = [torch.empty_like(local(x), device="meta").requires_grad_() for x in parameters]
+        for twin in twins:
+            twin.grad = torch.empty_like(twin)
+        foreach = group.get("foreach")
+        if foreach is None:
+            foreach = _default_to_fused_or_foreach(parameters, False)[1]
+        numbers = {key: 1e-3 for key, value in group.items() if isinstance(value, torch.Tensor)}
+        manner = {"foreach": foreach, "fused": None, "capturable": False, "differentiable": False}
+        groups.append(group | numbers | manner | {"params": twins})
+        is_fused &= bool(group.get("fused"))
+    with real_tensors(), _Tally(device) as tally:
+        stand_in = kind(groups)
+        for _ in range(2):
+            inspect.unwrap(kind.step)(stand_in)  # without the hooks
+    state = 0 if optimizer.state else tally.level
+    return Appetite(state, 0 if is_fused else tally.peak - tally.level)
+
+
+class _Tally(TorchDispatchMode):
+    def __init__(self, device: Device) -> None:
+        super().__init__()
+        self._device, self.level, self.peak = device, 0, 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        given = {id(storage) for storage in _storages((args, kwargs))}
+        for storage in (each for each in _storages(result) if id(each) not in given):
+            size = self._device.rounded(storage.nbytes())
+            self._add(size)
+            weakref.finalize(storage, self._add, -size).atexit = False
+        return result
+
+    def _add(self, size: int) -> None:
+        self.level += size
+        self.peak = max(self.peak, self.level)
+
+
+def _storages(values: Any) -> list[torch.UntypedStorage]:
+    tensors = (x for x in tree_leaves(values) if isinstance(x, torch.Tensor) and x.is_meta)
+    return [tensor.untyped_storage() for tensor in tensors]

@@ -1,0 +1,68 @@
+"""A plan's footprint for a batch of another size than the one that it was made for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from compile_budget.planning.footprint import Footprint, callers_bytes, incoming_bytes
+from compile_budget.planning.graph import Value
+from compile_budget.planning.simulator import Bytes, Plan, held_bytes
+
+FIXED = -1  # the class of a value whose size does not follow the batch
+
+
+class Forecast:
+    """Values of one class grow alike. `classes` has a number from 0, or `FIXED`, for each."""
+
+    def __init__(self, plan: Plan, classes: Sequence[int], given: int) -> None:
+        self._turn, self._spared = plan.turn_slot, plan.spared
+        numbers = range(max(classes, default=FIXED) + 1)
+        made_by_caller = min(given / (incoming_bytes(plan) or 1), 1)
+
+        def own_bytes(values: Sequence[Value]) -> Bytes:
+            part = replace(plan, graph=replace(plan.graph, values=tuple(values), reserve=0))
+            callers = callers_bytes(part, int(incoming_bytes(part) * made_by_caller))
+            return held_bytes(part.graph, part.schedule) - part.away - callers
+
+        def of_class(number: int) -> Bytes:
+            pairs = zip(plan.graph.sizes, classes, strict=True)
+            return own_bytes([Value(size * (own == number)) for size, own in pairs])
+
+        tight = own_bytes([Value(size) for size in plan.graph.sizes])
+        self._slack = own_bytes(plan.graph.values) - tight
+        shape = len(numbers), len(plan.memory)
+        self._growing = np.array([*map(of_class, numbers)], float).reshape(shape)
+        self._scratch = np.zeros(shape)
+        extra = plan.memory + plan.spared + plan.away - plan.graph.reserve
+        extra -= held_bytes(plan.graph, plan.schedule)
+        for slot in np.flatnonzero(extra[:-1]).tolist():
+            number, is_kernel = _class_of_slot(plan, classes, slot)
+            if number != FIXED:
+                (self._scratch if is_kernel else self._growing)[number, slot] += extra[slot]
+        own = plan.memory - callers_bytes(plan, given)
+        self._fixed = own - self._slack - self._growing.sum(axis=0) - self._scratch.sum(axis=0)
+
+    def at(
+        self, growth: Sequence[float], has_slack: bool = True, is_replanned: bool = False
+    ) -> Footprint:
+        """A kernel's scratch, or a tile, need not shrink with the batch until it is replanned."""
+        factors = np.array(growth[: len(self._growing)], float)
+        own = self._fixed + has_slack * self._slack + factors @ self._growing
+        own += (factors if is_replanned else factors.clip(min=1)) @ self._scratch
+        turn = self._turn
+        backward, handing = (each[turn + 1 :].max() for each in (own + self._spared, own))
+        parts = own[turn], own[:turn].max(initial=0), backward, handing
+        return Footprint(*(max(round(part), 0) for part in parts))
+
+
+def _class_of_slot(plan: Plan, classes: Sequence[int], slot: int) -> tuple[int, bool]:
+    """That of its largest value, and whether it is a kernel, whose scratch may always grow."""
+    graph, schedule = plan.graph, plan.schedule
+    is_kernel = graph.is_kernel[schedule.steps[schedule.slot_first_step[slot]]]
+    copies = (*schedule.slot_inputs[slot], *range(*schedule.slot_first_copy[slot : slot + 2]))
+    values = [schedule.copy_value[copy] for copy in copies]
+    values = [value for value in values if not is_kernel or classes[value] != FIXED]
+    return classes[max(values, key=graph.sizes.__getitem__)] if values else FIXED, is_kernel
