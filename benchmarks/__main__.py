@@ -23,7 +23,7 @@ PARTS = (
     "knapsack",
     "dashboard",
 )
-CUDA_PARTS = ("breadth", "real_size", "whole_steps", "long_context", "databases")
+CUDA_PARTS = ("breadth", "real_size", "whole_steps", "whole_device", "long_context", "databases")
 
 
 def positive(text: str) -> int:

@@ -4,6 +4,9 @@ The scripts never call `torch.compile`. Weights are random, so this is for the n
 """
 
 import argparse
+import bisect
+import contextlib
+import functools
 import json
 import os
 import random
@@ -12,7 +15,9 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from unittest import mock
 
+import numpy as np
 import pandas as pd
 import peft
 import torch
@@ -21,11 +26,12 @@ import transformers as hf
 import compile_budget
 from benchmarks import results
 from benchmarks.real_size import LLAMA_8B, RANK
+from compile_budget.governor.journal import Journal
 from compile_budget.units import GIB
 
-ONE_LINE, AS_IT_IS = "one line", "as it is"
+ONE_LINE, CHECKPOINTED, DEFAULTS = "one line", "`gradient_checkpointing=True`", "its defaults"
 BATCH, LONGEST, STEPS, ACCUMULATED = 2, 8192, 50, 4
-_LENGTH_STEP = 512
+SFT_LENGTH, _LENGTH_STEP = 26624, 1024
 
 
 def model_of(layers: int) -> Any:
@@ -76,44 +82,76 @@ def sft_job(folder: str, layers: int, length: int) -> None:
     arguments = trl.SFTConfig(
         per_device_train_batch_size=1, max_length=length, max_steps=4, **settings_in(folder)
     )
-    trl.SFTTrainer(model_of(layers), arguments, train_dataset=data, processing_class=tokenizer).train()
+    trl.SFTTrainer(
+        model_of(layers), arguments, train_dataset=data, processing_class=tokenizer
+    ).train()
 
 
 def run_here(job: str, setup: str, layers: int, length: int) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder:
+    laps: list[list[str]] = []
+    lap_ended = Journal.lap_ended
+
+    def noted(journal: Journal, lap: Any, peak: int | None) -> None:
+        laps.append([use.part.graph_id for use in lap.uses.values() if use.part.outlook.trains])
+        lap_ended(journal, lap, peak)
+
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Journal, "lap_ended", noted):
         log = os.environ.get("COMPILE_BUDGET_LOG_DIR", f"{folder}/log")
+        line = (
+            compile_budget.enable(device_memory="auto", log_dir=log) if setup == ONE_LINE else None
+        )
         try:
-            if setup == ONE_LINE:
-                compile_budget.enable(device_memory="auto", log_dir=log)
-            if job == "Trainer":
-                trainer_job(folder, layers, length, is_checkpointed=setup == AS_IT_IS)
-            else:
-                sft_job(folder, layers, length)
+            with line or contextlib.nullcontext():
+                if job == "Trainer":
+                    trainer_job(folder, layers, length, is_checkpointed=setup == CHECKPOINTED)
+                else:
+                    sft_job(folder, layers, length)
         except torch.OutOfMemoryError as error:
             print(error, file=sys.stderr)
             return {"ends": "out of memory"}
-        finally:
-            compile_budget.disable()
-        found = {
-            "ends": "yes",
-            "allocated": f"{torch.cuda.max_memory_allocated() / GIB:.2f}",
-            "reserved": f"{torch.cuda.max_memory_reserved() / GIB:.2f}",
-        }
-        return found | (_from_the_log(log) if setup == ONE_LINE else {})
+        found = {"ends": "yes", "allocated": f"{torch.cuda.max_memory_allocated() / GIB:.2f}"}
+        return found | (_from_the_log(log, [x for x in laps if x]) if line else {})
 
 
-def _from_the_log(log: str) -> dict[str, Any]:
-    graphs = pd.read_parquet(f"{log}/graphs").sort_values("created")
-    main = graphs[graphs["flops"] > 0.01 * graphs["flops"].max() / LONGEST]
-    repeated = (main["recomputed_flops"] / main["flops"]).map("{:.0%}".format)
-    return {"FLOPs repeated by each compile": ", ".join(repeated)}
+def _from_the_log(log: str, laps: list[list[str]]) -> dict[str, Any]:
+    """Of the model's main graph. The first optimizer step is left out of the FLOPs."""
+    graphs = pd.read_parquet(f"{log}/graphs").set_index("graph_id")
+    main = [graphs.loc[graphs.loc[lap, "flops"].idxmax()] for lap in laps]
+    later = main[min(ACCUMULATED, len(main) // 2) :]
+    shares = [graph["recomputed_flops"] / graph["flops"] for graph in later]
+    return {
+        "compiles": len({graph.name for graph in main}),
+        "FLOPs repeated": f"{np.mean(shares):.0%} ({min(shares):.0%}-{max(shares):.0%})",
+    }
 
 
-def run_on(card_gib: int, *arguments: Any) -> dict[str, Any]:
-    command = [sys.executable, "-m", __name__, json.dumps(arguments)]
+def run_on(card_gib: int, job: str, setup: str, length: int, layers: int = 32) -> dict[str, Any]:
+    command = [sys.executable, "-m", __name__, json.dumps([job, setup, layers, length])]
     environment = os.environ | {"NULL_GPU_MIB": str(card_gib << 10)}
     output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True)
-    return json.loads(output.stdout.splitlines()[-1])
+    tokens = length * (BATCH if job == "Trainer" else 1)
+    row = {"script": job, "set-up": setup, "card": card_gib, "most tokens": f"{tokens:,}"}
+    row |= dict.fromkeys(("ends", "allocated", "compiles", "FLOPs repeated"), "")
+    return row | json.loads(output.stdout.splitlines()[-1])
+
+
+def longest_by_default() -> list[dict[str, Any]]:
+    """The longest that ends, and the next."""
+    run = functools.cache(lambda steps: run_on(24, "SFTTrainer", DEFAULTS, steps * _LENGTH_STEP))
+    lengths = range(SFT_LENGTH // _LENGTH_STEP + 1)
+    failing = bisect.bisect(lengths, False, lo=1, key=lambda steps: run(steps)["ends"] != "yes")
+    return [run(failing - 1), run(failing)]
+
+
+def measure(arguments: argparse.Namespace) -> None:
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        tight = pool.submit(run_on, 24, "Trainer", ONE_LINE, LONGEST)
+        roomy = pool.submit(run_on, 141, "Trainer", ONE_LINE, LONGEST)
+        sft = pool.submit(run_on, 24, "SFTTrainer", ONE_LINE, SFT_LENGTH)
+        checkpointed = pool.submit(run_on, 24, "Trainer", CHECKPOINTED, LONGEST)
+        defaults = pool.submit(longest_by_default)
+        rows = [x.result() for x in (checkpointed, tight, roomy)] + defaults.result()
+        results.store("tables", "whole-device", [*rows, sft.result()], "cuda")
 
 
 if __name__ == "__main__":

@@ -95,7 +95,8 @@ class Backend:
         capture = capture_of(module, inputs, deferred.note)
         if deferred.obstacle and is_news(capture.owners, deferred.obstacle):
             name = self.options.name or capture.name
-            logger.warning("%s: %s", name, messages.not_lazy(deferred.obstacle))
+            level = logging.INFO if self.options.device_memory else logging.WARNING  # a default
+            logger.log(level, "%s: %s", name, messages.not_lazy(deferred.obstacle))
         compiled = self._planned(module, inputs, capture)
         return with_lazy_outputs(compiled, deferred.tails) if deferred.tails else compiled
 

@@ -43,6 +43,8 @@ Evaluator = Callable[[fx.GraphModule], Evaluation | None]
 # Part of Inductor's cache key. Raise it whenever fences come to mean something else.
 _FENCES_VERSION = "compile_budget fences 7"
 _WITHOUT_REUSE = FENCED_SETTINGS | {"inplace_buffers": False}
+# This fusion's guards cut the sizes into three ranges, and each would need compiles of its own.
+_FOR_ALL_SIZES = {"triton.mix_order_reduction": False}
 
 
 def inductor_option_names() -> frozenset[str]:
@@ -129,15 +131,22 @@ def inductor_settings(options: Options) -> dict[str, Any]:
     return dict(settings)
 
 
+def replays(options: Options) -> bool:
+    """Whether it asks for CUDA graphs."""
+    settings = inductor_settings(options)
+    is_asked = settings.get("triton.cudagraphs", inductor_config.triton.cudagraphs)
+    return options.compiler == "inductor" and bool(is_asked)
+
+
 def why_one_stage(options: Options) -> str | None:
     """What in the settings keeps a backward from pausing."""
     if torch._dynamo.config.compiled_autograd:
         return "compiled autograd runs the backward"
     if options.compiler == "eager":
         return None
+    if replays(options):
+        return "a CUDA graph cannot pause"
     with inductor_config.patch(inductor_settings(options)):
-        if inductor_config.triton.cudagraphs:
-            return "a CUDA graph cannot pause"
         if inductor_config.cpp_wrapper or inductor_config.fx_wrapper:
             return "Inductor's wrapper is not in Python"
     return None
@@ -210,6 +219,8 @@ class _Run:
     def inductor(self, module: fx.GraphModule, inputs: Sequence[Any], request: Request) -> Any:
         options = request.options
         settings = inductor_settings(options) | {"custom_partitioner_fn": _Hook(self)}
+        if request.is_governed and request.capture.dynamic_sizes:
+            settings = _FOR_ALL_SIZES | settings
         if device_of(inputs).is_host:
             with inductor_config.patch(settings):
                 require_cpp_compiler()

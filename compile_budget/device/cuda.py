@@ -12,6 +12,7 @@ import torch
 
 from compile_budget.compat.patches import REPLAY
 from compile_budget.device import pool
+from compile_budget.device.arena import Arena
 from compile_budget.device.host import CudaLink, Link
 from compile_budget.device.layout import Layout
 from compile_budget.device.meter import Reading, cards
@@ -35,12 +36,13 @@ _DEFAULT_POOL = (0, 0)
 _CALLS_BEFORE_REPLAY = 2
 # For kernels that are loaded later, and the libraries' own buffers.
 _BESIDE_THE_ALLOCATOR = 512 << 20
-# Free parts of segments that hold a live block. docs/cuda.md has the measurements.
-_LOST_SHARE, _LOST_BYTES = 0.12, 64 << 20
+# The gaps between an `Arena`'s blocks, and what is left beside it.
+_LOST_SHARE, _LOST_BYTES = 0.1, 96 << 20
 
 
 class Cuda(Device):
     is_measured = keeps_statistics = True
+    largest_small_block = pool.LARGEST_SMALL
 
     @property
     def label(self) -> str:
@@ -125,6 +127,9 @@ class Cuda(Device):
             yield
         finally:
             torch.cuda.set_per_process_memory_fraction(before, self.place)
+
+    def arranger(self) -> Callable[[int, int, bool], None]:
+        return Arena(self.place).arrange
 
     def empty_cache(self) -> None:
         torch.cuda.empty_cache()

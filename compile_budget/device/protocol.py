@@ -34,6 +34,7 @@ class Device:
     is_measured = False
     keeps_statistics = False
     has_free_zeros = False  # which take no memory until they are written
+    largest_small_block = 0  # up to which the allocator has a pool apart
     rng_state_bytes = 0  # of this device's memory, for a saved generator state
 
     def __init__(self, place: torch.device) -> None:
@@ -89,6 +90,10 @@ class Device:
     def confined_to(self, limit: int) -> AbstractContextManager[None]:
         """Inside, the allocator keeps its cache within the limit too."""
         return nullcontext()
+
+    def arranger(self) -> Callable[[int, int, bool], None] | None:
+        """What readies the allocator's cache for a lap, as `Arena.arrange` does."""
+        return None
 
     def empty_cache(self) -> None:
         pass

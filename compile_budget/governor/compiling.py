@@ -15,11 +15,12 @@ from torch import fx
 
 from compile_budget.capture.frame import Capture
 from compile_budget.capture.signature import symbols_in
-from compile_budget.codegen.compilers import Compiled
+from compile_budget.codegen.compilers import Compiled, replays
 from compile_budget.compat.dynamo import traced_sizes
 from compile_budget.compat.frames import when_guarded
 from compile_budget.compat.guards import Guards
 from compile_budget.config.options import Options
+from compile_budget.device.meter import cards
 from compile_budget.diagnostics import messages
 from compile_budget.diagnostics.records import failure_record, record_of
 from compile_budget.diagnostics.reporting import warn_of_idle_settings
@@ -61,13 +62,19 @@ def compile_governed(
     options: Options,
     choose: Choose,
 ) -> Compiled:
-    governor = governor_of(device_of(inputs))
+    device, plain = (
+        device_of(inputs),
+        replace(options, device_memory=None, activation_memory_budget=1.0),
+    )
+    is_on_a_card = torch.cuda.is_initialized() and any(map(torch.cuda.memory_allocated, cards()))
+    if device.is_host and is_on_a_card and not capture.parameters:  # such as a counter's update
+        return compile_until_it_fits(module, inputs, Request(plain, capture), choose).compiled
+    governor = governor_of(device)
     form = _forms.setdefault(traced_sizes(), Form(is_for_hooks=is_anothers_to_save()))
     when_guarded(functools.partial(governor.guard, form))
     if form.is_for_hooks:
         if _trains(module):
             governor.journal.say_once(f"{capture.name}: {messages.SAVED_BY_ANOTHER}")
-        plain = replace(options, device_memory=None, activation_memory_budget=1.0)
         return compile_until_it_fits(module, inputs, Request(plain, capture), choose).compiled
 
     with _left_out(governor):
@@ -94,6 +101,7 @@ def compile_governed(
         parameters=[*capture.parameters],
         batch=[*capture.sizes],
         is_lean=request.is_lean,
+        is_replayed=replays(options),
         is_lowest=_is_lowest(request, best),
         is_dynamic=bool(symbols_in(capture.sizes.values())),
         values=traced_values(best.outlook.planned),

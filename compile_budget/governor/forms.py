@@ -34,6 +34,7 @@ class Part:
     is_lean: bool  # it was made before the step was known
     is_lowest: bool  # no plan was found that needs less
     is_dynamic: bool
+    is_replayed: bool  # as a CUDA graph, from a pool of its own
     values: Values  # of the coming call
     has_run: bool = False
 

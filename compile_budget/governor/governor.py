@@ -25,6 +25,7 @@ from compile_budget.config.options import Options
 from compile_budget.device.meter import is_profiled
 from compile_budget.device.protocol import Device
 from compile_budget.governor import forms
+from compile_budget.governor.cache import Cache
 from compile_budget.governor.choosing import Decision, Room, decide
 from compile_budget.governor.forms import Form, Part, Sizes
 from compile_budget.governor.holdings import Holdings
@@ -44,7 +45,6 @@ _MOST_REMEMBERED = 1 << 14
 _MOST_MARKS = 1 << 16
 _STEPS_OF_ROOM = 1024  # in the limit, so that small changes of the level change no decision
 _MEASURED_UPDATES = 2  # of each optimizer. Its first also makes its state.
-_TIGHT = 0.5  # of the room
 
 
 def governor_of(device: Device) -> Governor:
@@ -64,6 +64,7 @@ class Governor:
         self.limits = Limits(device, self.holdings)
         self.journal = Journal(device, self.holdings, self.limits)
         self.wish: Decision | None = None  # the last, until a call follows it
+        self._cache = Cache(device, self.holdings, self.lessons)
         self._forms: list[Form] = []
         self._lap: Lap | None = None
         self._last: Lap | None = None
@@ -256,11 +257,7 @@ class Governor:
         self.journal.fall_short(name, options, lap, shortfall)
 
     def _start(self, lap: Lap, use: Use, is_due: bool) -> None:
-        last = self._last
-        is_changed = last is None or lap.checked.isdisjoint(last.checked)
-        if is_changed and sum(lap.need) > _TIGHT * self.room(use.part.options).whole:
-            # Blocks that were cut for other sizes would leave gaps that this lap cannot spare.
-            self.device.empty_cache()
+        self._cache.arrange(lap, use, self.limits.of(use.part.options), self.room(use.part.options))
         alike = self.lessons.patterns(use.part.graph, lap.gradients > 0)
         is_unmeasured = not any(each.was_measured_near(use.elements) for each in alike)
         if is_due or self._measures_next or (is_unmeasured and not is_profiled()):
@@ -295,6 +292,8 @@ class Governor:
                     peak = recording.first_level + max(each.peak for each in readings)
         self.journal.lap_ended(lap, peak)
         lap.recording = None
+        if lap.is_replanned:
+            gc.collect()  # A trace holds the tensors that it was made from.
 
     def _around_an_optimizer(self, has_ended: bool, optimizer: Optimizer) -> None:
         is_in_a_lap = is_in_a_backward() or (self._lap and not self._lap.is_over)

@@ -94,7 +94,10 @@ class Journal:
         row = self._row(first.name, first.options, lap, phase, parts)
         row |= {"note": f"Not measured: {why_blind}." if why_blind else None}
         self._add_measured(first.options, row, peak)
-        if lap.is_replanned and not row["rank"]:
+        is_notable = lap.first_node or any(
+            x.part.outlook.own.plan.tilings for x in lap.uses.values()
+        )
+        if lap.is_replanned and is_notable and not row["rank"]:
             logger.info("%s", _summary(row, lap))
 
     def updated(self, lap: Lap, peak: int, temporaries: int) -> None:
@@ -131,7 +134,7 @@ def _summary(row: Row, lap: Lap) -> str:
     parts = [use.part for use in lap.uses.values()]
     extra = sum(part.outlook.extra_seconds for part in parts)
     share = extra / (sum(part.seconds for part in parts) - extra or 1)
-    kind = "a lean plan" if any(part.is_lean for part in parts) else "a new plan"
+    kind = "a lean plan" if max(parts, key=lambda part: part.seconds).is_lean else "a new plan"
     figure = "predicted" if row["peak_bytes"] is None else "measured"
     return (
         f"{row['model']}: {kind} for {row['phase']} on {row['shapes'].partition(',')[0]}: "

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from compile_budget.planning.footprint import Footprint, callers_bytes, incoming_bytes
-from compile_budget.planning.graph import Value
+from compile_budget.planning.graph import Kind, Op, Value
 from compile_budget.planning.simulator import Bytes, Plan, held_bytes
 
 FIXED = -1  # the class of a value whose size does not follow the batch
@@ -42,6 +42,13 @@ class Forecast:
             number, is_kernel = _class_of_slot(plan, classes, slot)
             if number != FIXED:
                 (self._scratch if is_kernel else self._growing)[number, slot] += extra[slot]
+        # A larger batch takes more tiles, not larger ones: the slot, class, growth and bytes.
+        self._steps: list[tuple[int, int, float, int]] = []
+        for slot, tiling in plan.tilings.items():
+            most, size = _first_op(plan, slot).widening
+            if size and tiling.tiles <= most:
+                number, _ = _class_of_slot(plan, classes, slot)
+                self._steps += [(slot, number, most / tiling.tiles, size)] * (number != FIXED)
         own = plan.memory - callers_bytes(plan, given)
         self._fixed = own - self._slack - self._growing.sum(axis=0) - self._scratch.sum(axis=0)
 
@@ -52,16 +59,22 @@ class Forecast:
         factors = np.array(growth[: len(self._growing)], float)
         own = self._fixed + has_slack * self._slack + factors @ self._growing
         own += (factors if is_replanned else factors.clip(min=1)) @ self._scratch
+        for slot, number, most, size in () if is_replanned else self._steps:
+            own[slot] += size * (factors[number] > most)
         turn = self._turn
         backward, handing = (each[turn + 1 :].max() for each in (own + self._spared, own))
         parts = own[turn], own[:turn].max(initial=0), backward, handing
         return Footprint(*(max(round(part), 0) for part in parts))
 
 
+def _first_op(plan: Plan, slot: int) -> Op:
+    return plan.graph.ops[plan.schedule.steps[plan.schedule.slot_first_step[slot]]]
+
+
 def _class_of_slot(plan: Plan, classes: Sequence[int], slot: int) -> tuple[int, bool]:
     """That of its largest value, and whether it is a kernel, whose scratch may always grow."""
     graph, schedule = plan.graph, plan.schedule
-    is_kernel = graph.is_kernel[schedule.steps[schedule.slot_first_step[slot]]]
+    is_kernel = _first_op(plan, slot).kind is Kind.KERNEL
     copies = (*schedule.slot_inputs[slot], *range(*schedule.slot_first_copy[slot : slot + 2]))
     values = [schedule.copy_value[copy] for copy in copies]
     values = [value for value in values if not is_kernel or classes[value] != FIXED]

@@ -64,6 +64,8 @@ class Op:
     aligned: tuple[int, ...] = ()  # values read element for element, in the output's order
     slices: tuple[tuple[int, float], ...] = ()  # values of which only this share is read
     tilings: tuple[Tiling, ...] = ()  # The op's own figures are those of the first.
+    # The most tiles whose totals stay narrow, and the bytes that the totals of more take.
+    widening: tuple[int, int] = (0, 0)
 
 
 class Gradient(NamedTuple):

@@ -56,6 +56,10 @@ class LoopCosts:
         rows = bodies[str(digest)].rows_in(operands)  # type: ignore[arg-type]
         return self._of(digest, rows, tuple(scalars), node.meta[LOOP_KEY].widening)  # type: ignore[arg-type]
 
+    def widening_of(self, node: fx.Node) -> tuple[int, int]:
+        body, most = bodies[str(node.args[0])], MOST_NARROW_SUMS
+        return most, self._widened(body, most + 1) - self._widened(body, most)
+
     def _costs(
         self, digest: str, rows: int, scalars: Sequence[int], widening: float
     ) -> tuple[tuple[Tiling, ...], int]:

@@ -204,9 +204,8 @@ class Translation:
         tilings = tuple(each._replace(workspace=each.workspace + unread) for each in tilings)
         *_, workspace, seconds = tilings[0]
         is_movable = STAYS_KEY not in node.meta
-        return Op(
-            Kind.KERNEL, reads, writes, seconds, flops, workspace, 0, is_movable, tilings=tilings
-        )
+        op = Op(Kind.KERNEL, reads, writes, seconds, flops, workspace, 0, is_movable)
+        return replace(op, tilings=tilings, widening=self._loops.widening_of(node))
 
     def _add_op(self, node: fx.Node | None, op: Op) -> int:
         self.op_nodes.append(node)
