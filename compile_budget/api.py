@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 def enable(**options: Any) -> AbstractContextManager[None]:
     """Put the budget behind the "inductor" backend, in every thread, from now on.
 
-    It takes the options of the "budgeted" backend. `disable()` undoes it, and so does leaving
+    It takes the options of the "budgeted" backend. With `device_memory`, a model that the script
+    does not compile is compiled too. `disable()` undoes it, and so does leaving
     the block if it is used in a `with` statement.
     """
     from compile_budget.backend import Enabled
@@ -38,16 +39,18 @@ def plan_step(step: Callable[[], Any], peak_memory: int | str | None = None) -> 
     `step` runs forward and backward, and counts as a real step. Later steps follow the plan.
     Without `peak_memory`, the limit is the one that the graphs were compiled with.
     """
+    from compile_budget.governor.limits import room_under
     from compile_budget.runtime import steps
 
-    return steps.plan_step(step, peak_memory)
+    return steps.plan_step(step, peak_memory, room_under)
 
 
 def tune(
     workload: Any,
-    peak_memory: int | str,
+    peak_memory: int | str | None = None,
     *,
     max_batch: bool = False,
+    max_length: bool = False,
     solvers: Sequence[str] = (),
     per_block: bool = False,
     batch_size: int | None = None,
@@ -60,10 +63,18 @@ def tune(
     """Find the fastest setting that fits, print why, and write it to `compile_budget.toml`.
 
     `workload` is a name as on the command line, `(model, inputs)`, `(model, inputs, loss_fn)`,
-    or a function that returns one of these. `options` are the backend's.
+    or a function that returns one of these. `options` are the backend's. The limit is
+    `peak_memory` or the option `device_memory`.
     """
-    given = options | {"peak_memory": "" if peak_memory is None else peak_memory}
+    given = options | {"peak_memory": peak_memory}
+    if peak_memory is None and options.get("device_memory") is None:
+        raise UsageError(
+            "tune needs a limit: device_memory (--device-memory auto), or peak_memory for the "
+            "step alone (--peak-memory 6GiB)."
+        )
     resolve(given)
+    if max_batch and max_length:
+        raise UsageError("max_batch and max_length exclude each other. Fix one of the two sizes.")
     if type(rounds) is not int or rounds < 1:
         raise UsageError(f"rounds must be a whole number of at least 1, got {rounds!r}.")
     names = [
@@ -74,7 +85,8 @@ def tune(
     from compile_budget.tools.bench.workloads import Sizing
 
     sizing = Sizing(batch_size, length, device, dtype)
-    return tuning.tune(workload, given, sizing, tuning.Wishes(names, max_batch, per_block, rounds))
+    wishes = tuning.Wishes(names, max_batch, per_block, rounds, max_length)
+    return tuning.tune(workload, given, sizing, wishes)
 
 
 def solve_knapsack(

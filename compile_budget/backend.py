@@ -6,7 +6,7 @@ import atexit
 import logging
 import multiprocessing
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import CodeType
 from typing import Any
 
@@ -116,6 +116,7 @@ class Backend:
         unlimited = self.options.limited_to(LARGEST_LIMIT)
         solvers = profile.solvers or [unlimited.solver]
         request = Request(unlimited, capture, is_lean=True, solvers=solvers)
+        request = replace(request, has_outlook=profile.has_outlooks)
         best = compile_until_it_fits(module, inputs, request, self.choose)
         if best.failure:  # Its memory then counts as the step's own.
             logger.warning("%s: %s", request.name, messages.fell_back(best.failure))
@@ -123,7 +124,9 @@ class Backend:
             return best.compiled
         if any(size.node.hint < most for size, most in capture.declared_sizes):
             logger.warning("%s: %s", request.name, messages.BELOW_DECLARED)
-        return profile.observed(best.compiled, ProfiledGraph(self.options, best.choice))
+        return profile.observed(
+            best.compiled, ProfiledGraph(self.options, best.choice, best.outlook)
+        )
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], request: Request) -> Compiled:
         options, best = request.options, compile_until_it_fits(module, inputs, request, self.choose)

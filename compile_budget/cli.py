@@ -70,6 +70,11 @@ def _setups(
     variables = from_environment()
     limits: list[dict[str, Any]] = [{LIMITS[0]: number_or_text(text)} for text in budgets]
     limits += [{"peak_memory": text} for text in peaks]
+    if not limits and "device_memory" in variables:
+        raise UsageError(
+            "compare measures forward and backward alone, so COMPILE_BUDGET_DEVICE_MEMORY does not "
+            "apply. Give --peak-memory or --budgets."
+        )
     limits = limits or [{name: variables[name]} for name in LIMITS if name in variables]
     limits = limits or [{LIMITS[0]: float(text)} for text in DEFAULT_BUDGETS]
     shared = {name: value for name, value in variables.items() if name not in LIMITS} | flags
@@ -125,9 +130,17 @@ def compare(
 @app.command()
 def tune(
     workload: Workload,
-    peak_memory: Annotated[str, Option(help="The limit on one step, such as 6GiB.")],
+    device_memory: Annotated[
+        str | None, Option(help="The limit on all that the device holds: auto, 90% or 24GiB.")
+    ] = None,
+    peak_memory: Annotated[
+        str | None, Option(help="Or a limit on forward and backward alone, such as 6GiB.")
+    ] = None,
     max_batch: Annotated[
         bool, Option("--max-batch", help="Find the largest batch that fits, and tune for it.")
+    ] = False,
+    max_length: Annotated[
+        bool, Option("--max-length", help="The same for the length, in multiples of 8.")
     ] = False,
     solvers: Annotated[
         list[str] | None, Option("--solvers", "--solver", help="Comma-separated. [default: all]")
@@ -148,6 +161,7 @@ def tune(
         workload,
         peak_memory,
         max_batch=max_batch,
+        max_length=max_length,
         solvers=_split(solvers),
         per_block=per_block,
         batch_size=batch_size,
@@ -155,7 +169,7 @@ def tune(
         device=device,
         dtype=dtype,
         rounds=rounds,
-        **_given(compiler=compiler, log_dir=log_dir),
+        **_given(compiler=compiler, log_dir=log_dir, device_memory=device_memory),
     )
 
 

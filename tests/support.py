@@ -1,6 +1,7 @@
 """Small models, and ways to run and measure them that do not go through the product."""
 
 import copy
+import gc
 import io
 import logging
 import os
@@ -184,6 +185,20 @@ def peak_of(step, device="cpu"):
         step()
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+
+
+def alive_bytes():
+    """Of all CPU tensors that Python holds."""
+    gc.collect()
+    was_frozen = gc.get_freeze_count()
+    gc.unfreeze()
+    tensors = [x for x in gc.get_objects() if type(x) in (torch.Tensor, nn.Parameter)]
+    if was_frozen:
+        gc.freeze()
+    tensors += [x.grad for x in tensors if x.is_leaf and type(x.grad) is torch.Tensor]
+    dense = (x for x in tensors if x.is_cpu and x.layout is torch.strided)
+    real = (x for x in dense if torch._C._has_storage(x) and not torch._is_functional_tensor(x))
+    return sum({x.untyped_storage()._cdata: x.untyped_storage().nbytes() for x in real}.values())
 
 
 def measured_peak(model, forward, *inputs, is_first_call=False):

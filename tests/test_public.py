@@ -19,19 +19,19 @@ FUNCTIONS = {
     "enable": "options",
     "plan_step": "step peak_memory",
     "solve_knapsack": "weights values capacity solver",
-    "tune": "workload peak_memory max_batch solvers per_block batch_size length device dtype "
-    "rounds options",
+    "tune": "workload peak_memory max_batch max_length solvers per_block batch_size length device "
+    "dtype rounds options",
 }
 RESULTS = {
     StepPlan: "result fits predicted_peak_bytes calls",
-    Tuning: "solver peak_bytes step_seconds max_batch",
+    Tuning: "solver peak_bytes step_seconds max_batch max_length",
 }
 OPTIONS = "peak_memory activation_memory_budget solver compiler mode save recompute on_miss name"
 KNAPSACKS = ["greedy", "dp", "dp_knapsack_sliding_hirschberg", "hirschberg", "ilp"]
 SIZING = "--batch-size --length --device --dtype --compiler --log-dir --peak-memory --solver"
 FLAGS = {
     "compare": f"{SIZING} --solvers --budgets --budget --rounds",
-    "tune": f"{SIZING} --solvers --max-batch --per-block --rounds",
+    "tune": f"{SIZING} --solvers --max-batch --max-length --device-memory --per-block --rounds",
     "check": f"{SIZING} --budget --whole-step --per-block --stock",
     "report": "--json --peak-memory",
     "dashboard": "--port",
@@ -59,7 +59,7 @@ def test_results(result):
 
 def test_options_and_solvers():
     assert_kept_and_documented(
-        options.NAMES, [*OPTIONS.split(), "log_dir", "host_memory", "lazy_outputs"]
+        options.NAMES, [*OPTIONS.split(), "log_dir", "host_memory", "lazy_outputs", "device_memory"]
     )
     names = ["peak", *KNAPSACKS, *(f"torch:{name}" for name in KNAPSACKS)]
     assert {options.canonical_solver(name) for name in names} == set(options.SOLVERS)

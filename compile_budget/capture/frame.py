@@ -43,6 +43,7 @@ class Capture:
     is_part: bool  # other code of the same step holds activations too
     is_stackable: bool  # it returns what it could take again, so it may be one of many calls
     is_block: bool  # one of many, whose own peak matters less than what each keeps
+    likely_calls: int  # of it and of graphs like it, that wait for their backward together
     parameters: Mapping[int, str]  # the names of those that get a gradient, by their position
     parameter_bytes: int
     hooked: Freed  # those with a hook that runs once their gradient is accumulated
@@ -149,6 +150,8 @@ def capture_of(module: fx.GraphModule, inputs: Sequence[Any], lazy: int | str) -
     shapes = {x.shape for x in hooked.values()}
     tensors = {position: x for position, x in enumerate(inputs) if isinstance(x, torch.Tensor)}
     frozen = (i for i, x in tensors.items() if isinstance(x, nn.Parameter) and i not in trained)
+    own = sum(isinstance(x, nn.Parameter) for x in inputs)
+    in_all = len([*models[0].parameters()]) if models else 0
     return Capture(
         name=_name(model, tracer),
         step_name=_name(models[0] if models else None, tracer),
@@ -160,6 +163,7 @@ def capture_of(module: fx.GraphModule, inputs: Sequence[Any], lazy: int | str) -
         is_part=is_part,
         is_stackable=is_stackable,
         is_block=is_small or (is_part and is_stackable),
+        likely_calls=max(round(in_all / (own or in_all or 1)), 1 + is_stackable),
         parameters={i: named.get(id(x)) or dotted(sources[i]) for i, x in trained.items()},
         parameter_bytes=gradient_bytes(inputs),
         hooked=tuple((i, _COPIES_IN_A_HOOK * gradient_bytes([x])) for i, x in hooked.items()),

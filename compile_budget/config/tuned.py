@@ -12,7 +12,7 @@ import tomlkit
 from filelock import FileLock
 from tomlkit.exceptions import TOMLKitError
 
-from compile_budget.config.options import NAMES, checked, clashing_limits, nearest_hint
+from compile_budget.config.options import LIMITS, NAMES, checked, clashing_limits, nearest_hint
 from compile_budget.errors import UsageError
 from compile_budget.planning.footprint import Footprint
 from compile_budget.planning.quotas import Quota, Signature, StepLimit
@@ -153,7 +153,8 @@ def write_entry(
             label = _label(_entries(path, document.unwrap()), model, fingerprint, tuned.workload)
             models = document.setdefault("models", tomlkit.table(is_super_table=True))
             table = models.setdefault(label, tomlkit.table())
-            table.pop("activation_memory_budget", None)
+            for other in set(LIMITS) - options.keys():
+                table.pop(other, None)
             identity = {} if label == model else {"model": model}
             _update(table, {**identity, **options, "fingerprint": fingerprint})
             _update(table.setdefault("tuned", _tuned_table()), _tuned_values(tuned))

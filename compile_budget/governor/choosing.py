@@ -13,8 +13,8 @@ from compile_budget.governor.prospect import Prospect
 MOST_COMPILES = 6
 # Dynamo's own guards may split the sizes in two, and each half needs a plan for its longest batch.
 _HALVES = 2
-# A lean plan's tiles suit batches from this share of its own size, and up to this multiple.
-_SHORTEST, LONGEST = 0.8, 4
+LONGEST = 4  # A plan's tiles suit batches up to this multiple of its own size.
+_AS_LOW = 1.02  # as a plan that is made for this very batch
 # The graphs that come later in a lap can do with a little less than their share.
 _OF_THEIR_SHARE = 0.8
 _NO_GAIN = 0.005  # of the step's time
@@ -107,7 +107,9 @@ def _judge(lessons: Lessons, lap: Lap, room: Room, form: Form, sizes: Sizes) -> 
             suits &= prospect.most_with(footprint, _OF_THEIR_SHARE * shares[-1]) <= room.usable
             is_roomy = is_roomy and is_roomy_for(lessons, lap, uses, part.graph, elements, room)
         stretch = elements / part.outlook.elements_at(part.outlook.planned)
-        is_final &= part.is_lowest and (_SHORTEST <= stretch <= LONGEST or _has_no_choice(part))
+        anew = part.outlook.roughly(elements, known.caller_of(part))
+        is_as_low = stretch <= LONGEST and footprint.peak <= _AS_LOW * anew.peak
+        is_final &= part.is_lowest and (is_as_low or _has_no_choice(part))
         is_strained |= stretch > LONGEST and bool(part.outlook.own.plan.tilings)
         uses = with_use(uses, Use(part, values, elements, footprint))
     share = shares[0] if is_ready else -1.0

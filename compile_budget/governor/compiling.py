@@ -222,6 +222,7 @@ def _request(governor: Governor, capture: Capture, options: Options, aim: _Aim) 
         planned_for=planned_for if symbols_in(capture.sizes.values()) else "static shapes",
         step_id=governor.journal.step_id,
         is_governed=True,
+        has_outlook=True,
     )
 
 

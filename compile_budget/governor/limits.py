@@ -47,3 +47,12 @@ def bytes_of(options: Options, device: Device, allocated: int) -> int:
             *(format_bytes(asked), format_bytes(available), device.place),
         )
     return min(asked, available)
+
+
+def room_under(options: Options, device: Device) -> int:
+    """What `device_memory` leaves for a step's forward, backward and gradients."""
+    holdings = Holdings(device)
+    resident = holdings.resident()
+    limit = bytes_of(options, device, resident + holdings.gradients())
+    room = max(limit - resident - holdings.coming_state, 2)
+    return room - device.unusable_bytes(room)

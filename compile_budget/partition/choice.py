@@ -51,7 +51,8 @@ class Request:
     doubt: str | None = None  # why the step may not fit even if this graph does
     news: str | None = None
     why_one_stage: str | None = None
-    is_governed: bool = False  # under `device_memory`, which needs its memory at other sizes too
+    is_governed: bool = False  # It is under `device_memory`.
+    has_outlook: bool = False  # Its memory for other batches is wanted too.
 
     @property
     def name(self) -> str:

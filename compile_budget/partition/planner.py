@@ -198,11 +198,17 @@ class Planner:
         capture = request.capture
         matter = capture.parameter_bytes > self.traced.plain.peak * _LEAST_GRADIENTS
         freed = tuple((x, 0) for x in capture.parameters if matter and not request.why_one_stage)
-        groups = (PeakCandidates(each.plain).holding(()) for each in self._variants)
-        # Under `device_memory` it stays in use for the longest batches, so its time counts.
-        keeps_least = not request.is_governed or capture.is_block or capture.is_stackable
-        plans = [group.leanest_either_way(freed, keeps_least) for group in groups]
-        return min(plans, key=lambda plan: plan.peak + holding([plan], (), freed)[0].peak)
+        groups = [PeakCandidates(each.plain).holding(()) for each in self._variants]
+        # Under `device_memory` it stays in use for the longest batches, so it must be the lowest.
+        others = capture.likely_calls - 1 if request.is_governed else 0
+        kinds = [False, True][: 1 + bool(others)] if request.is_governed else [True]
+        plans = [group.leanest_either_way(freed, kind) for group in groups for kind in kinds]
+
+        def need(plan: Plan) -> int:
+            kept = footprint_of(plan, 0).kept
+            return plan.peak + holding([plan], (), freed)[0].peak + 2 * others * kept
+
+        return min(plans, key=need)
 
     def _keeping_less(self, budget: float, most: int) -> Plan:
         """No worse in any part of its footprint than a knapsack's plan, and at 0 the leanest."""

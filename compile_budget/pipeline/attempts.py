@@ -167,9 +167,9 @@ def _attempt(
     warnings = [warning for each in code.partitions for warning in each.warnings]
     saved_outputs = [position for each in code.partitions for position in each.saved_outputs]
     outlook = None
-    if request.is_governed and choice and verdict:
+    if request.has_outlook and choice and verdict:
         outlook = training_outlook(choice, verdict)
-    elif request.is_governed and code.evaluation and evaluated:
+    elif request.has_outlook and code.evaluation and evaluated:
         outlook = evaluation_outlook(code.evaluation, evaluated, request.capture)
     notes = verdict, evaluated, loops, tables, warnings, saved_outputs, outlook
     # Another process may have the memory that this one lacked.

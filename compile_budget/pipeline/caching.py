@@ -95,7 +95,8 @@ def _key_of(module: fx.GraphModule, request: Request) -> str:
         (
             (_source_digest(), options, request.quota, request.is_lean, request.retry),
             (request.capture.parameters, request.capture.hooked, request.why_one_stage),
-            (request.capture.followers, request.capture.leaves, request.is_governed),
+            (request.capture.followers, request.capture.leaves),
+            (request.is_governed, request.capture.likely_calls),
             (origins, names.owners, names.root_path, request.capture.exposed_buffers),
             (request.capture.is_part, request.capture.is_stackable, request.capture.is_block),
             [leaf for leaf in leaves if isinstance(leaf, (Layout, int))],

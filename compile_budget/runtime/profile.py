@@ -35,9 +35,9 @@ def current_profile() -> Profile | None:
 
 
 class Profile:
-    def __init__(self, solvers: Sequence[str] = ()) -> None:
+    def __init__(self, solvers: Sequence[str] = (), has_outlooks: bool = False) -> None:
         """Without `solvers`, each graph offers the plans of the one that it was compiled with."""
-        self.solvers = solvers
+        self.solvers, self.has_outlooks = solvers, has_outlooks
         self.graphs: list[ProfiledGraph] = []
         self.marks: list[Mark] = []
         self.readings: dict[torch.device, list[tuple[int, int]]] = {}

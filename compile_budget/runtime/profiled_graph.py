@@ -17,16 +17,17 @@ from compile_budget.partition.planner import Planner
 from compile_budget.planning.intervals import Mark
 from compile_budget.planning.quotas import Shapes
 from compile_budget.runtime.sightings import Sightings
+from compile_budget.verify.outlook import Outlook
 
 
 class ProfiledGraph(Sightings):
-    def __init__(self, options: Options, choice: Choice) -> None:
+    def __init__(self, options: Options, choice: Choice, outlook: Outlook | None) -> None:
         """`options` are the user's. `choice` has the lean plan that ran, and the candidates."""
         capture = choice.request.capture
         super().__init__(sorted(choice.translation.returned), [*capture.parameters])
         self.options, self.choice, self.name = options, choice, options.name or capture.step_name
         self.signature, self.owners, self.sizes = capture.signature, capture.owners, capture.sizes
-        self.largest, self.calls = self.signature.shapes, 0
+        self.largest, self.calls, self.outlook = self.signature.shapes, 0, outlook
 
     @property
     def device(self) -> torch.device:

@@ -10,7 +10,9 @@ from typing import Any
 
 from torch import nn
 
-from compile_budget.config.options import checked
+from compile_budget.config.options import Options, checked
+from compile_budget.device import device_at
+from compile_budget.device.protocol import Device
 from compile_budget.diagnostics import messages
 from compile_budget.diagnostics.records import step_row
 from compile_budget.diagnostics.strategies import whole_rows
@@ -50,7 +52,9 @@ class Spread:
     footprints: Sequence[tuple[Signature, Footprint]]
 
 
-def plan_step(step: Callable[[], Any], peak_memory: Any) -> StepPlan:
+def plan_step(
+    step: Callable[[], Any], peak_memory: Any, room_under: Callable[[Options, Device], int]
+) -> StepPlan:
     if not callable(step):
         raise UsageError(
             "plan_step needs a function with no arguments that runs forward and backward, such as "
@@ -61,9 +65,12 @@ def plan_step(step: Callable[[], Any], peak_memory: Any) -> StepPlan:
     result = profile.run(step)
     require_a_training_step(profile)
     graphs = profile.graphs
-    found = spread_over(profile, limit or _limit_in_options(graphs))
     options = [graph.options for graph in graphs]
     owners = [owner for graph in graphs for owner in graph.owners]
+    if limit is None and all(each.device_memory for each in options):
+        # That limit stays in charge of later steps, as it also follows the batch.
+        limit, owners = room_under(options[0], device_at(graphs[0].device)), []
+    found = spread_over(profile, limit or _limit_in_options(graphs))
     earlier = [state.planned_steps[owner][1] for owner in owners if owner in state.planned_steps]
     if any(_breaks(found, each) for each in earlier):
         logger.warning("%s: %s", graphs[0].name, messages.REPLACED)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from compile_budget.backend import Backend, resolve_settings, settings_for
@@ -11,12 +11,14 @@ from compile_budget.codegen.compilers import stock_backend
 from compile_budget.compat.dynamo import many_variants
 from compile_budget.config.options import Options
 from compile_budget.errors import UsageError
+from compile_budget.governor.limits import room_under
 from compile_budget.log import Row
 from compile_budget.runtime.steps import plan_step
 from compile_budget.tools.bench.compiling import compiled, plain_backend
 from compile_budget.tools.bench.gradients import MOST_TOLERANCE, Referee
 from compile_budget.tools.bench.measure import step_peak
 from compile_budget.tools.bench.workloads import Workload
+from compile_budget.tools.beside import device_limit, room_for_a_step
 from compile_budget.units import format_bytes
 
 
@@ -38,6 +40,9 @@ class Finding:
 def check(workload: Workload, given: Mapping[str, Any], manner: Manner) -> Iterator[Finding]:
     model = workload.model
     options, tuned = settings_for([model], resolve_settings(given))
+    if options.device_memory and not manner.stock:
+        room = room_for_a_step(workload, device_limit(workload, options))
+        options, manner = options.limited_to(max(room, 1)), replace(manner, whole_step=True)
     backend: Any = Backend(options, tuned=tuned)
     if manner.stock:
         if options.activation_memory_budget is None or manner.whole_step or "solver" in given:
@@ -52,7 +57,7 @@ def check(workload: Workload, given: Mapping[str, Any], manner: Manner) -> Itera
         plain = compiled(model, plain_backend(options.compiler), manner.per_block)
         reference = referee.find_reference(manner.per_block, plain)
         if manner.whole_step:
-            plan_step(lambda: workload.step(forward), options.peak_memory)
+            plan_step(lambda: workload.step(forward), options.peak_memory, room_under)
         verdict = referee.judge("budgeted", forward, referee.check.run(forward))
         yield _gradient_finding(verdict, reference.name, min(reference.tolerance, MOST_TOLERANCE))
         if not manner.stock and not backend.records:

@@ -40,6 +40,7 @@ class SearchSpec:
     per_block: bool
     rounds: int
     announce: Callable[[str], None]
+    counts_inputs: bool = False  # The limit falls as they grow.
 
     @property
     def limit(self) -> int:
@@ -66,8 +67,8 @@ class Search:
     winner: Trial | None
 
 
-def profile_of(workload: Workload, request: SearchSpec) -> Profile:
-    profile = Profile(request.solvers)
+def profile_of(workload: Workload, request: SearchSpec, has_outlooks: bool = False) -> Profile:
+    profile = Profile(request.solvers, has_outlooks)
     workload.clear_gradients()
     with many_variants():
         forward = compiled(workload.model, Backend(request.options), request.per_block)
@@ -77,9 +78,9 @@ def profile_of(workload: Workload, request: SearchSpec) -> Profile:
     return profile
 
 
-def search(workload: Workload, request: SearchSpec) -> Search:
+def search(workload: Workload, request: SearchSpec, profile: Profile | None = None) -> Search:
     request.announce("tracing the step and simulating each solver")
-    profile = profile_of(workload, request)
+    profile = profile or profile_of(workload, request)
     simulated = sorted(
         (spread_over(profile, request.limit, solver) for solver in request.solvers),
         key=lambda spread: (

@@ -15,6 +15,7 @@ from compile_budget.log.queries import limit_label, short_name
 from compile_budget.log.schema import PLAIN
 from compile_budget.tools.bench.rows import label_of
 from compile_budget.tools.bench.workloads import Workload
+from compile_budget.tools.beside import Beside, beside
 from compile_budget.tools.search import Search
 from compile_budget.units import MIB, format_bytes
 
@@ -54,26 +55,25 @@ def print_search(out: Console, workload: Workload, found: Search) -> None:
         )
     out.print(table)
     print_measurements(out, f"Measured: {workload.name}", [trial.row for trial in found.trials])
-    out.print(_device_table(workload, found.winner.row["peak_bytes"] if found.winner else None))
+    out.print(
+        _device_table(beside(workload), found.winner.row["peak_bytes"] if found.winner else None)
+    )
 
 
-def _device_table(workload: Workload, peak: int | None) -> Table:
-    """What the limit leaves out, so that a card's size can be turned into a limit."""
-    model = workload.model
-    trainable = sum(p.nbytes for p in model.parameters() if p.requires_grad)
+def _device_table(found: Beside, peak: int | None) -> Table:
     sizes = {
-        "parameters and buffers": sum(x.nbytes for x in (*model.parameters(), *model.buffers())),
-        "inputs": sum(x.nbytes for x in workload.tensors),
-        "optimizer state for Adam (half for SGD with momentum)": 2 * trainable,
+        "parameters and buffers": found.parameters,
+        "inputs": found.inputs,
+        f"optimizer state for {found.optimizer}": found.state,
+        "the optimizer's step: gradients and temporaries": found.gradients + found.temporaries,
     }
-    table = _table("The limit can be your device's memory less these", "", "size")
-    for label, size in (sizes | {"together": sum(sizes.values())}).items():
-        table.add_row(label, format_bytes(size))
-    table.add_row("also, with gradient accumulation: the gradients", format_bytes(trainable))
     if peak is not None:
-        table.add_section()
-        table.add_row("the step's measured peak, gradients included", format_bytes(peak))
-        table.add_row("all that the device must hold", format_bytes(sum(sizes.values()) + peak))
+        sizes["the step's measured peak, gradients included"] = peak
+        sizes["all that the device must hold"] = max(found.resident + peak, found.in_the_update)
+    table = _table("On the device", "", "size")
+    for label, size in sizes.items():
+        table.add_row(label, format_bytes(size))
+    table.add_row("at most this more, with gradient accumulation", format_bytes(found.gradients))
     return table
 
 

@@ -1,5 +1,6 @@
+import copy
 import logging
-import math
+import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import (
+    alive_bytes,
     assert_matches_eager,
     budgeted,
     command,
@@ -24,8 +26,9 @@ from torch import nn
 import compile_budget
 from compile_budget.config.options import SOLVERS
 from compile_budget.config.tuned import read_entries
+from compile_budget.state import state
 from compile_budget.tools import search
-from compile_budget.tools.tuning import largest_batch
+from compile_budget.tools.largest import LARGEST, largest_size
 
 pytestmark = pytest.mark.slow
 
@@ -161,17 +164,86 @@ def test_max_batch_is_the_last_that_fits():
 
 
 @given(st.integers(0, 10**6), st.integers(1, 10**4), st.integers(0, 3), st.integers(1, 10**7))
-def test_the_batch_search_is_exact_and_short(fixed, each, curve, limit):
+def test_the_size_search_is_near_and_short_even_if_predictions_miss_a_square(
+    fixed, each, curve, limit
+):
     def peak(size):
+        return fixed + each * size + curve * size**2
+
+    def probe(size):
         tried.append(size)
-        needed = fixed + each * size + curve * size**2
-        return needed if needed < 3 * limit else math.inf
+        if peak(size) < 3 * limit:
+            return lambda other: fixed + (peak(size) - fixed) * other // size - limit
 
     tried = []
-    size = largest_batch(peak, limit, first=8)
+    size = largest_size(probe, 8, LARGEST)
     assert len(tried) == len(set(tried)) < 30
+    assert curve or peak(8) >= 3 * limit or len(tried) <= 2
     assert size == 0 or peak(size) <= limit
-    assert peak(size + 1) > limit
+    assert peak(int(1.01 * size) + 1) > limit
+
+
+class Attending(nn.Module):
+    """Its scores grow with the square of the length."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(32, 32) for _ in range(3))
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = x + (layer(x) @ x.mT).softmax(-1) @ x
+        return x.square().mean()
+
+
+def attending(batch_size=2, length=32):
+    return Attending(), torch.randn(batch_size, length, 32)
+
+
+@pytest.mark.parametrize("flag", ["batch", "length"])
+def test_the_largest_size_for_a_device_takes_few_compiles_and_then_trains(flag):
+    status, output = command(
+        *("tune", "test_tune:attending", "--device-memory=6MiB", f"--max-{flag}"),
+        *("--compiler=eager", "--rounds=1", "--solver=peak"),
+    )
+    assert status == 0, output
+    assert output.count("[tune] predicting") == 1 <= output.count("[tune] confirming") <= 2
+    size = int(re.search(rf"largest {flag} that fits is (\d+)", output)[1])
+    assert read_entries(FILE)[0].options.keys() == {"device_memory", "solver", "compiler"}
+    keyword = {"batch": "batch_size"}.get(flag, flag)
+    model, x = attending(**{keyword: size})
+    limit = alive_bytes() - x.nbytes - 3168 * 4 + (6 << 20)  # Other tests leave tensors.
+    FILE.write_text(FILE.read_text().replace('"6MiB"', str(limit)))
+    compiled, optimizer = bare(model), torch.optim.AdamW(model.parameters())
+    for _ in range(3):
+        compiled(x).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    state.flush()
+    assert limit - (600 << 10) < table("device_steps")["peak_bytes"].max() <= limit
+    with pytest.raises(RuntimeError, match="No plan fits"):
+        compile_budget.tune(attending, device_memory="6MiB", **QUICK, **{keyword: int(1.1 * size)})
+
+
+class Wasteful(torch.optim.SGD):
+    def step(self):
+        return [torch.zeros(1 << 18), super().step()][1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        (partial(torch.optim.AdamW, foreach=True), r"state 66.50 KiB, .* temporaries 33.25 KiB"),
+        (partial(Wasteful, momentum=0.9), r"state 33.25 KiB, .* temporaries 1.00 MiB"),
+    ],
+)
+def test_the_optimizers_step_is_counted(kind, message):
+    model, x = build(2)
+    optimizer, before = kind(model.parameters()), copy.deepcopy(model.state_dict())
+    with pytest.raises(RuntimeError, match=f"at any batch size.*{message}"):
+        compile_budget.tune((model, x, None, optimizer), device_memory="150KiB", **QUICK)
+    torch.testing.assert_close(model.state_dict(), before)
+    assert not optimizer.state
 
 
 def test_a_tie_in_time_goes_to_the_lower_peak():

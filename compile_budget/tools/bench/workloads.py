@@ -58,6 +58,7 @@ class Workload:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     loss_fn: Callable[[Any], torch.Tensor]
+    optimizer: torch.optim.Optimizer | None = None
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -140,8 +141,8 @@ def find(source: Any, sizing: Sizing) -> Callable[[], Workload]:
         build = _sized(name, source, sizing)
     elif sizing.batch_size or sizing.length:
         raise UsageError(
-            "batch_size, length and max_batch need a function that builds the workload and takes "
-            "them as keywords. Pass that function, not a model and its inputs."
+            "batch_size, length, max_batch and max_length need a function that builds the "
+            "workload and takes the size as a keyword. Pass that, not a model and its inputs."
         )
     else:
         is_tuple = isinstance(source, tuple) and source
@@ -180,8 +181,8 @@ def _sized(spec: str, function: Callable[..., Any], sizing: Sizing) -> Callable[
         inspect.signature(function).bind(**given)
     except TypeError as error:
         raise UsageError(
-            f"Cannot call {spec}: {error}. --batch-size, --max-batch and --length pass the keyword "
-            "arguments batch_size and length; every other parameter needs a default."
+            f"Cannot call {spec}: {error}. --batch-size, --length and their maxima pass the "
+            "keyword arguments batch_size and length; every other parameter needs a default."
         ) from error
     return lambda: function(**given)
 
@@ -207,18 +208,19 @@ def _namespace(source: str) -> dict[str, Any]:
 
 
 def _assemble(spec: str, parts: Any, sizing: Sizing) -> Workload:
-    if not (isinstance(parts, tuple) and len(parts) in (2, 3) and isinstance(parts[0], nn.Module)):
+    given: list[Any] = [*parts] if isinstance(parts, tuple) and len(parts) in (2, 3, 4) else []
+    model, inputs, loss_fn, optimizer = given + [None] * (4 - len(given))
+    if not (isinstance(model, nn.Module) and isinstance(optimizer, torch.optim.Optimizer | None)):
         raise UsageError(
             f"{spec} must give (model, inputs) or (model, inputs, loss_fn), "
-            "where model is a torch.nn.Module."
+            "where model is a torch.nn.Module. An optimizer may follow loss_fn."
         )
-    model, inputs = parts[:2]
     if any(map(is_compiled, model.modules())):
         raise UsageError(
             f"{spec} gives a model that is already compiled. Give the plain model; "
             "--per-block compiles its blocks one by one."
         )
-    loss_fn = parts[2] if len(parts) == 3 else DefaultLoss()
+    loss_fn = DefaultLoss() if loss_fn is None else loss_fn
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UsageError(f"{spec} has nothing to train. Leave at least one parameter unfrozen.")
     dtype = getattr(torch, sizing.dtype) if sizing.dtype else None
@@ -233,6 +235,6 @@ def _assemble(spec: str, parts: Any, sizing: Sizing) -> Workload:
     if spec.startswith("hf:"):
         model.train()
     if isinstance(inputs, Mapping):
-        return Workload(spec, model, (), tree_map(move, dict(inputs)), loss_fn)
+        return Workload(spec, model, (), tree_map(move, dict(inputs)), loss_fn, optimizer)
     args = inputs if isinstance(inputs, (tuple, list)) else (inputs,)
-    return Workload(spec, model, tree_map(move, tuple(args)), {}, loss_fn)
+    return Workload(spec, model, tree_map(move, tuple(args)), {}, loss_fn, optimizer)

@@ -1,0 +1,158 @@
+"""The largest batch or length that fits: predicted from one trace, and then confirmed."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from compile_budget.config.options import PEAK
+from compile_budget.errors import UsageError
+from compile_budget.runtime.profile import Profile
+from compile_budget.runtime.profiled_graph import ProfiledGraph
+from compile_budget.runtime.steps import Spread, spread_over
+from compile_budget.tools.bench.measure import is_out_of_memory
+from compile_budget.tools.bench.workloads import Sizing, Workload, find, left_as_found
+from compile_budget.tools.search import SearchSpec, profile_of
+from compile_budget.verify.outlook import Caller
+
+LARGEST = 1 << 24
+LENGTH_STEP = 8
+_GUESSES_BEFORE_HALVING = 6
+_NEAR_ENOUGH = 1.01
+# A trace with fixed sizes does not show what grows with the square of a length.
+_MOST_STRETCH = 4
+# For any size, the predicted bytes over the limit. It is exact for the size that it was made at.
+Excess = Callable[[int], float]
+
+
+def largest_size(probe: Callable[[int], Excess | None], first: int, most: int) -> int:
+    """0 if none fits. Each probe costs a compile, and gives None if it runs out of memory."""
+    fitting, failing, size, guesses = 0, most + 1, min(first, most), 0
+    while True:
+        excess = probe(size)
+        fitting, failing = (size, failing) if excess and excess(size) <= 0 else (fitting, size)
+        guess, guesses = (fitting + failing) // 2, guesses + (failing <= most)
+        if excess and guesses <= _GUESSES_BEFORE_HALVING:
+            guess = fitting + bisect(range(fitting + 1, failing), 0.0, key=excess)
+        if failing - fitting == 1 or (size == fitting and guess <= fitting * _NEAR_ENOUGH):
+            return fitting
+        size = max(guess, fitting + 1)
+
+
+@dataclass
+class Largest:
+    """`limit_of` gives a workload's `peak_memory`."""
+
+    source: Any
+    sizing: Sizing
+    is_length: bool
+    request: SearchSpec
+    limit_of: Callable[[Workload], int]
+    _confirmed: tuple[int, Workload, Profile] | None = None
+    _changing: list[tuple[int, int]] | None = None  # each tensor and dimension
+    _power: float = 1.0  # of the size, with which the inputs grow
+
+    def load(self, size: int) -> Workload:
+        change: dict[str, Any] = {self._keyword: size}
+        return find(self.source, replace(self.sizing, **change))()
+
+    def at(self, size: int) -> tuple[Workload, Profile | None]:
+        """With its profile, if that was the last one made."""
+        if self._confirmed and self._confirmed[0] == size:
+            return self._confirmed[1:]
+        self._confirmed = None
+        return self.load(size), None
+
+    def find(self, first: int, most: int) -> int:
+        step = LENGTH_STEP if self.is_length else 1
+        start = max(first // step, 2)
+
+        def probe(steps: int) -> Excess | None:
+            excess = self._probe(steps * step, steps // 2 * step)
+            return excess and (lambda other: excess(other * step))
+
+        found = largest_size(probe, start, most // step) * step
+        return max(found, step)
+
+    @property
+    def _keyword(self) -> str:
+        return "length" if self.is_length else "batch_size"
+
+    def _probe(self, size: int, smaller: int) -> Excess | None:
+        """The first is traced with dynamic sizes, and so speaks for all."""
+        self._confirmed, is_first = None, self._changing is None
+        self.request.announce(
+            f"{'predicting from' if is_first else 'confirming'} {self._keyword} {size}"
+        )
+        others = [x.shape for x in self.load(smaller).tensors] if is_first else []
+        try:
+            workload = self.load(size)
+            if is_first:
+                self._mark(workload, others, size / smaller)
+            with left_as_found(workload):
+                profile = profile_of(workload, self.request, has_outlooks=True)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            return None
+        self._confirmed = None if is_first else (size, workload, profile)
+        # No solver goes lower than `peak`, and simulating the others takes longer than it does.
+        solvers = [PEAK] if PEAK in self.request.solvers else self.request.solvers
+        spreads = (spread_over(profile, 0, solver) for solver in solvers)
+        lowest = min(spreads, key=lambda spread: spread.row["predicted_peak_bytes"])
+        peak_at, limit = _curve(profile, lowest), self.limit_of(workload)
+        inputs = sum(x.nbytes for x in workload.tensors) * self.request.counts_inputs
+        is_dynamic = all(graph.is_dynamic for graph in profile.graphs)
+        trusted = _MOST_STRETCH * size if self.is_length and not is_dynamic else LARGEST
+
+        def excess(other: int) -> float:
+            growth = (other / size) ** self._power
+            return peak_at(growth) + inputs * (growth - 1) - limit if other <= trusted else math.inf
+
+        return excess
+
+    def _mark(self, workload: Workload, others: list[torch.Size], ratio: float) -> None:
+        tensors = workload.tensors
+        self._changing = [
+            (place, dimension)
+            for place, (tensor, other) in enumerate(zip(tensors, others, strict=False))
+            for dimension, sizes in enumerate(zip(tensor.shape, other, strict=False))
+            if len(set(sizes)) > 1
+        ]
+        if not self._changing:
+            raise UsageError(
+                f"The workload's inputs do not change with its {self._keyword} argument. Make them "
+                "follow it, or leave out --max-batch and --max-length."
+            )
+        for place, dimension in self._changing:
+            torch._dynamo.maybe_mark_dynamic(tensors[place], dimension)
+        growths = (tensors[place].numel() / others[place].numel() for place, _ in self._changing)
+        self._power = max(round(math.log(max(growths), ratio)), 1)
+
+
+def _curve(profile: Profile, lowest: Spread) -> Callable[[float], float]:
+    """The lowest peak for inputs that are so many times as large. It holds no trace."""
+    intervals, peak = lowest.intervals, lowest.row["predicted_peak_bytes"]
+    # Beside one of several graphs lie the gradients that the others have made.
+    fixed = sum(
+        graph.choice.request.capture.parameter_bytes * graph.calls for graph in profile.graphs
+    )
+    growing = (intervals.base - fixed * (len(profile.graphs) > 1)).clip(min=0)
+    graphs = [(graph.outlook, _caller_of(graph)) for graph in profile.graphs]
+
+    def shape(growth: float) -> float:
+        footprints = [x.roughly(growth * x.elements_at(x.planned), y) for x, y in graphs if x]
+        inside = np.tensordot(intervals.uses, np.array(footprints, float))
+        return float((intervals.base + growing * (growth - 1) + inside).max())
+
+    return lambda growth: peak * (shape(growth) / (shape(1) or 1))
+
+
+def _caller_of(graph: ProfiledGraph) -> Caller:
+    return Caller(graph.held, graph.given_share)
