@@ -1,4 +1,4 @@
-"""Lightning takes a compiled model as it is.
+"""Lightning, which calls the forward from inside the optimizer's step.
 
 python examples/train_lightning.py
 """
@@ -8,13 +8,13 @@ import torch
 from torch.utils.data import DataLoader
 from train_blocks import ByteModel, random_batch
 
+import compile_budget
+
 
 class Task(lightning.LightningModule):
     def __init__(self) -> None:
         super().__init__()
-        self.model = torch.compile(
-            ByteModel(), backend="budgeted", options={"peak_memory": "10MiB"}
-        )
+        self.model = ByteModel()
 
     def training_step(self, tokens: torch.Tensor, step: int) -> torch.Tensor:
         loss = self.model(tokens)
@@ -27,6 +27,8 @@ class Task(lightning.LightningModule):
 
 
 def main() -> None:
+    compile_budget.enable(device_memory="auto")  # the one added line
+
     lightning.seed_everything(0)
     trainer = lightning.Trainer(
         max_epochs=1, devices=1, logger=False, enable_checkpointing=False, enable_progress_bar=False

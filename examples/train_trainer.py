@@ -1,14 +1,16 @@
-"""Fine-tune a pretrained model with Hugging Face Trainer, which only knows "inductor".
+"""Fine-tune with Hugging Face's Trainer and LoRA. The script never mentions `torch.compile`.
 
 python examples/train_trainer.py
 """
 
-from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from peft import LoraConfig, get_peft_model
+from small_job import MODEL, QUIET, passages, print_losses
 from transformers import (
-    AutoModelForSequenceClassification,
+    AutoModelForCausalLM,
     AutoTokenizer,
+    DataCollatorForLanguageModeling,
     Trainer,
     TrainingArguments,
     set_seed,
@@ -16,43 +18,31 @@ from transformers import (
 
 import compile_budget
 
-MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-
 
 def main() -> None:
-    compile_budget.enable(activation_memory_budget=0.5)  # the one added line
+    compile_budget.enable(device_memory="auto")  # the one added line
 
     set_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    model = AutoModelForSequenceClassification.from_pretrained(
-        MODEL, num_labels=2, problem_type="single_label_classification"
-    )
-    # Does a line of this file have a bracket?
-    lines = [line for line in Path(__file__).read_text().splitlines() if line][:32]
-    data = [
-        {
-            **tokenizer(line, padding="max_length", truncation=True, max_length=48),
-            "label": int("(" in line),
-        }
-        for line in lines
-    ]
+    tokenizer.pad_token = tokenizer.eos_token
+    lora = LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True)
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(MODEL), lora)
+    data = [tokenizer(text) for text in passages(8)]
     with TemporaryDirectory() as output_dir:
         arguments = TrainingArguments(
             output_dir,
-            torch_compile=True,
-            per_device_train_batch_size=16,
+            per_device_train_batch_size=2,
+            gradient_accumulation_steps=2,
             max_steps=12,
-            learning_rate=1e-4,
-            logging_steps=4,
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-            dataloader_pin_memory=False,
+            learning_rate=3e-3,
+            eval_strategy="steps",
+            eval_steps=12,
+            **QUIET,
         )
-        trainer = Trainer(model, arguments, train_dataset=data)
+        collator = DataCollatorForLanguageModeling(tokenizer, mlm=False)
+        trainer = Trainer(model, arguments, collator, train_dataset=data, eval_dataset=data)
         trainer.train()
-    for entry in trainer.state.log_history[:-1]:
-        print(f"step {entry['step']:2}  loss {entry['loss']:.3f}")
+    print_losses(trainer)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from support import FALLBACK
 from torch._inductor.async_compile import AsyncCompile
 
 from compile_budget.codegen import compilers
+from compile_budget.device.census import census
 from compile_budget.pipeline import attempts
 from compile_budget.state import state
 
@@ -40,6 +41,7 @@ AsyncCompile.cpp_pybinding = built_on_first_call
 
 def pytest_collection_finish():
     gc.freeze()  # Compiles and measurements collect often, and would walk all of torch each time.
+    census()  # Its first look at frozen objects would freeze a test's own.
 
 
 @pytest.fixture(autouse=True)

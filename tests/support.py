@@ -20,6 +20,7 @@ import torch
 from torch import nn
 
 from compile_budget import cli
+from compile_budget.device.census import census
 from compile_budget.verify import count
 
 ROOT = Path(__file__).parent.parent
@@ -84,11 +85,11 @@ def warnings_in(caplog):
     return [record.getMessage() for record in ours if record.levelno >= logging.WARNING]
 
 
-def run(command, **environment):
+def run(command, timeout=500, **environment):
     paths = [str(ROOT), str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)} | environment
     environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=500)
+    return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=timeout)
 
 
 def command(*arguments):
@@ -190,11 +191,7 @@ def peak_of(step, device="cpu"):
 def alive_bytes():
     """Of all CPU tensors that Python holds."""
     gc.collect()
-    was_frozen = gc.get_freeze_count()
-    gc.unfreeze()
-    tensors = [x for x in gc.get_objects() if type(x) in (torch.Tensor, nn.Parameter)]
-    if was_frozen:
-        gc.freeze()
+    tensors = [x for x in census() if type(x) in (torch.Tensor, nn.Parameter)]
     tensors += [x.grad for x in tensors if x.is_leaf and type(x.grad) is torch.Tensor]
     dense = (x for x in tensors if x.is_cpu and x.layout is torch.strided)
     real = (x for x in dense if torch._C._has_storage(x) and not torch._is_functional_tensor(x))

@@ -75,7 +75,7 @@ class Capture:
         return ", ".join("x".join(str(concrete(size)) for size in sizes_of(x)) for x in self.batch)
 
 
-def _calls() -> list[nn.Module]:
+def running_calls() -> list[nn.Module]:
     """The modules whose call is running, innermost first."""
     code = nn.Module._wrapped_call_impl.__code__
     return [frame.f_locals["self"] for frame in frames() if frame.f_code is code]
@@ -100,7 +100,7 @@ def _traced_module() -> nn.Module | None:
 
 def running_models() -> list[nn.Module]:
     """The outermost first."""
-    models = (*map(_unwrapped, reversed(_calls())), _traced_module())
+    models = (*map(_unwrapped, reversed(running_calls())), _traced_module())
     return list({id(model): model for model in models if model is not None}.values())
 
 
@@ -117,7 +117,7 @@ def models_in_graph() -> list[nn.Module]:
 
 def capture_of(module: fx.GraphModule, inputs: Sequence[Any], lazy: int | str) -> Capture:
     tracer, traced = getattr(tls, "current_tx", None), _traced_module()
-    model = next(map(_unwrapped, filter(is_compiled, _calls())), traced)
+    model = next(map(_unwrapped, filter(is_compiled, running_calls())), traced)
     modules = {} if model is None else dict(model.named_modules())
     by_id = {str(id(child)): path for path, child in modules.items()}
     owner_by_id = {

@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from types import CodeType
 from typing import Any
 
+import torch
+
 Variables = Mapping[str, Any]  # of the frame that is about to run
 _REASON = "compile_budget: device_memory has another plan for this batch"
 
@@ -41,7 +43,8 @@ class Guards:
         """Whether Dynamo's own do. They cannot be asked from inside their own condition."""
         manager, _asking.is_for_dynamos_own = self._manager(), True
         try:
-            return manager is not None and manager.check(variables)
+            with torch._C._EnableTorchFunction():  # as it was before the asking guard began
+                return manager is not None and manager.check(variables)
         finally:
             _asking.is_for_dynamos_own = False
 

@@ -1,4 +1,4 @@
-"""How Dynamo traces a model's own ways to save memory, when a limit on the device is in charge."""
+"""How Dynamo traces a model that was not written for it, under a limit on the device."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from typing import Any, Protocol
 from weakref import WeakSet
 
 from torch._dynamo.exc import Unsupported
+from torch._dynamo.variables import ConstantVariable
 from torch._higher_order_ops.wrap import TagActivationCheckpoint
 
 from compile_budget.compat.frames import converting_backend
-from compile_budget.compat.patches import TRACE_CHECKPOINT, TRACE_FUNCTION
+from compile_budget.compat.patches import TRACE_CHECKPOINT, TRACE_FUNCTION, TRACE_LOGGER
 
 _chunked: WeakSet[CodeType] = WeakSet()  # the forwards that tracing has stopped at
 
@@ -30,6 +31,7 @@ def has_own_chunks(code: CodeType) -> bool:
 def trace_recipes(listener: Listener) -> None:
     """Other backends' frames are traced as before."""
     trace_checkpoint, trace_function = TRACE_CHECKPOINT.current(), TRACE_FUNCTION.current()
+    trace_logger = TRACE_LOGGER.current()
 
     def checkpoint(self: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
         # A `context_fn` may do more than choose what is saved.
@@ -53,6 +55,15 @@ def trace_recipes(listener: Listener) -> None:
             raise Unsupported(f"compile_budget leaves {self.fn_cls.__name__} uncompiled.")
         return trace_function(self, tracer, *args, **kwargs)
 
+    def logger(self: Any, tracer: Any, name: str, args: Any, kwargs: Any) -> Any:
+        """Hugging Face's `warning_once` can be said now. A graph break would expose the logits."""
+        is_fixed = not kwargs and all(each.is_python_constant() for each in args)
+        if not (name.endswith("_once") and is_fixed and listener.governs(converting_backend())):
+            return trace_logger(self, tracer, name, args, kwargs)
+        getattr(self.value, name)(*(each.as_python_constant() for each in args))
+        return ConstantVariable.create(None)
+
+    TRACE_LOGGER.replace_for_good(logger)
     TRACE_CHECKPOINT.replace_for_good(checkpoint)
     TRACE_FUNCTION.replace_for_good(function)
 

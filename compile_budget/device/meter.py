@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -119,13 +118,3 @@ class Meter:
 
 def cards() -> list[torch.device]:
     return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-
-
-def live_objects(*kinds: type) -> list[Any]:
-    """Only the collector knows them all."""
-    was_frozen = gc.get_freeze_count() > 0
-    gc.unfreeze()  # It does not list what is frozen.
-    found = [item for item in gc.get_objects() if issubclass(type(item), kinds)]
-    if was_frozen:
-        gc.freeze()
-    return found

@@ -14,6 +14,7 @@ MOST_COMPILES = 6
 # Dynamo's own guards may split the sizes in two, and each half needs a plan for its longest batch.
 _HALVES = 2
 LONGEST = 4  # A plan's tiles suit batches up to this multiple of its own size.
+_HOPELESS = 2  # times the room
 _AS_LOW = 1.02  # as a plan that is made for this very batch
 # The graphs that come later in a lap can do with a little less than their share.
 _OF_THEIR_SHARE = 0.8
@@ -100,7 +101,8 @@ def _judge(lessons: Lessons, lap: Lap, room: Room, form: Form, sizes: Sizes) -> 
         elements, known = part.outlook.elements_at(values), lessons.graphs[part.graph]
         footprint = known.footprint(part, values)
         prospect = Prospect(lessons, lap, uses, part.graph, elements)
-        need = max(need, sum(prospect.least_with(footprint, may_free=False)))
+        least = footprint if prospect.is_familiar else known.at_least(part, values)
+        need = max(need, sum(prospect.least_with(least, may_free=False)))
         is_ready = is_ready and prospect.is_familiar
         if is_ready:
             shares.append(prospect.share(room.aim))
@@ -108,7 +110,9 @@ def _judge(lessons: Lessons, lap: Lap, room: Room, form: Form, sizes: Sizes) -> 
             is_roomy = is_roomy and is_roomy_for(lessons, lap, uses, part.graph, elements, room)
         stretch = elements / part.outlook.elements_at(part.outlook.planned)
         anew = part.outlook.roughly(elements, known.caller_of(part))
-        is_as_low = stretch <= LONGEST and footprint.peak <= _AS_LOW * anew.peak
+        # The search goes further for a batch that would not fit otherwise.
+        is_as_low = stretch <= _AS_LOW and footprint.peak <= _AS_LOW * anew.peak
+        is_as_low |= stretch <= LONGEST and anew.peak > _HOPELESS * room.whole
         is_final &= part.is_lowest and (is_as_low or _has_no_choice(part))
         is_strained |= stretch > LONGEST and bool(part.outlook.own.plan.tilings)
         uses = with_use(uses, Use(part, values, elements, footprint))

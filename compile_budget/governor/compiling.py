@@ -111,7 +111,7 @@ def compile_governed(
     governor.lessons.graphs.setdefault(part.graph, Known(part, part)).add(part)
     governor.lap().is_replanned = True
     if best.verdict:
-        cover_evaluations(capture.owners)
+        cover_evaluations()
     return governor.around(part, best.compiled)
 
 

@@ -47,6 +47,10 @@ class Part:
     def seconds(self) -> float:
         return self.outlook.own.plan.seconds
 
+    @property
+    def best_caller(self) -> Caller:
+        return Caller(freed=tuple((position, 0) for position in self.parameters))
+
     def by_position(self, ranked: Freed) -> Freed:
         return tuple((self.parameters[rank], size) for rank, size in ranked)
 
@@ -102,11 +106,15 @@ class Known:
     def caller_of(self, part: Part) -> Caller:
         """Until it is seen, the one under which the graph needs the least."""
         if self.held is None:
-            return Caller(freed=tuple((position, 0) for position in part.parameters))
+            return part.best_caller
         return Caller(self.held, self.given, part.by_position(self.freed))
 
     def footprint(self, part: Part, values: Values, has_slack: bool = True) -> Footprint:
         return _footprint(part.outlook, values, self.caller_of(part), has_slack)
+
+    def at_least(self, part: Part, values: Values) -> Footprint:
+        """In a kind of lap that is new, and may free its gradients."""
+        return _footprint(part.outlook, values, part.best_caller, True)
 
     def ends(self, elements: float) -> tuple[Footprint, Footprint]:
         """The leanest plan's footprint, and plain compile's."""

@@ -44,7 +44,9 @@ from compile_budget.state import state
 _MOST_REMEMBERED = 1 << 14
 _MOST_MARKS = 1 << 16
 _STEPS_OF_ROOM = 1024  # in the limit, so that small changes of the level change no decision
+_KINDS_OF_LAP = 256  # by their gradients, up to the size of the parameters
 _MEASURED_UPDATES = 2  # of each optimizer. Its first also makes its state.
+_MOST_OPTIMIZERS = 3  # that are measured. Each parameter may have its own.
 
 
 def governor_of(device: Device) -> Governor:
@@ -69,7 +71,8 @@ class Governor:
         self._lap: Lap | None = None
         self._last: Lap | None = None
         self._remembered: dict[Hashable, Any] = {}
-        self._has_cycled = False  # gradients have been made, and used or added to
+        self._has_cycled = False  # Gradients have been used, or have stopped growing.
+        self._gradients_before = -1  # at the start of the last lap that trained
         self._measures_next = False
         self._update: Recording | None = None  # of an optimizer's step
         self._updates: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
@@ -92,10 +95,10 @@ class Governor:
             self._finish()
         if self._lap is None:
             self._drop_update()
-            self._lap = Lap(self.holdings.resident(), self.holdings.gradients())
-            self._has_cycled |= bool(
-                self._last and self._last.has_turned and not self._lap.gradients
-            )
+            resident, gradients = self.holdings.resident(), self.holdings.gradients()
+            kind = -(-gradients // (self.holdings.parameters // _KINDS_OF_LAP + 1))
+            self._lap = Lap(resident, gradients, kind)
+            self._has_cycled |= gradients <= self._gradients_before
         return self._lap
 
     def recount(self) -> None:
@@ -109,8 +112,7 @@ class Governor:
         lap, limit = self.lap(), self.limits.of(options)
         whole = limit - lap.resident - self.holdings.coming_state
         rounded = max(whole - whole % (limit // _STEPS_OF_ROOM), 0)
-        has_accumulated = self.lessons.has_seen_accumulation
-        is_settled = self.holdings.is_foreseen and (self._has_cycled or has_accumulated)
+        is_settled = self.holdings.is_foreseen and self._has_cycled
         return Room(whole, rounded - self.device.unusable_bytes(rounded), is_settled)
 
     def forms_like(self, form: Form) -> list[Form]:
@@ -152,7 +154,7 @@ class Governor:
             if not lap.uses:
                 lap.resident = self.holdings.resident(form.parts[0].outlook.elements_at(sizes[0]))
             room = self.room(form.parts[0].options)
-            context = key, lap.history, lap.gradients > 0, room[1:]
+            context = key, lap.history, lap.kind, room[1:]
             self.wish = self._recalled(context, lambda: self._decide(form, sizes, variables))
             lap.decided[key] = self.wish.form is form
         return lap.decided[key]
@@ -186,7 +188,7 @@ class Governor:
             finally:
                 lap.is_in_a_call = False
             if (node := backward_node(outputs, args)) is not None:
-                lap.waiting[node] = part.graph
+                lap.waiting[node] = part.graph, lap.checked[part, part.values].kept
                 lap.first_node = lap.first_node or weakref.ref(node)
                 node.register_prehook(functools.partial(_turn, lap, weakref.ref(node)))
                 if lap.recording:
@@ -219,7 +221,7 @@ class Governor:
         self._check(
             lap, use, prospect, any(args[x]._post_accumulate_grad_hooks for x in part.parameters)
         )
-        lap.checked.add(key)
+        lap.checked[key] = use.footprint
         lap.is_in_a_call = True
         lap.is_strange |= not prospect.is_familiar
         lap.most_live[part.graph] = prospect.most_live
@@ -232,15 +234,17 @@ class Governor:
             self._start(lap, use, is_due)
         elif is_due and not lap.recording:
             self._measures_next = True
+        self.holdings.is_fresh = False
         return lap
 
     def _check(self, lap: Lap, use: Use, prospect: Prospect, has_hooks: bool) -> None:
         options = use.part.options
         if prospect.is_familiar:
-            key = use.part, use.values, lap.history, lap.gradients > 0
+            key = use.part, use.values, lap.history, lap.kind
             need = self._recalled(key, lambda: prospect.least_with(use.footprint, has_hooks))
         else:
-            need = prospect.least_with(use.footprint, has_hooks)
+            least = self.lessons.graphs[use.part.graph].at_least(use.part, use.values)
+            need = prospect.least_with(least, has_hooks)
         lap.need = max(lap.need, need, key=sum)
         if sum(need) > self.room(options).whole and not self.journal.was_told(options, need):
             self.recount()
@@ -258,7 +262,7 @@ class Governor:
 
     def _start(self, lap: Lap, use: Use, is_due: bool) -> None:
         self._cache.arrange(lap, use, self.limits.of(use.part.options), self.room(use.part.options))
-        alike = self.lessons.patterns(use.part.graph, lap.gradients > 0)
+        alike = self.lessons.patterns(use.part.graph, lap.kind)
         is_unmeasured = not any(each.was_measured_near(use.elements) for each in alike)
         if is_due or self._measures_next or (is_unmeasured and not is_profiled()):
             self._measures_next = False
@@ -282,6 +286,8 @@ class Governor:
         if not lap.uses:
             return
         self._last, options = lap, next(iter(lap.uses.values())).part.options
+        if lap.has_turned:
+            self._gradients_before = lap.gradients
         if recording := lap.recording:
             readings = recording.close()
             if not lap.has_failed and (lap.has_turned or lap.first_node is None):
@@ -309,12 +315,13 @@ class Governor:
             self.holdings.expire()
             self._has_cycled = True
             self._update_ended()
-        elif not is_in_a_lap:
+        elif not is_in_a_lap and len(self._updates) - bool(count) < _MOST_OPTIMIZERS:
             self._finish()
             self._drop_update()
             # Its state stays for good, and must not pin the large blocks that a lap left.
             self.device.empty_cache()
             self._update = Recording(self.device, self.holdings, lambda _: None)
+            self.holdings.is_fresh = False
 
     def _update_ended(self) -> None:
         if self._update and self._last and self._update.can_close:
@@ -322,6 +329,7 @@ class Governor:
             (reading,) = recording.close()
             if not recording.why_blind:
                 self.holdings.count(may_fall=False)
+                self.holdings.is_fresh = False
                 peak = recording.first_level + reading.peak
                 self.journal.updated(self._last, peak, reading.peak - reading.level)
 

@@ -13,13 +13,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
-from compile_budget.device.meter import live_objects
+from compile_budget.device.census import among, census
 from compile_budget.device.protocol import Device
 from compile_budget.governor.optimizers import Appetite, appetite_of, local, trained_by
 
 # A census is taken unasked only once this many times its own length has passed.
 _PATIENCE = 200
-_LARGER = 1.05
+_LARGER = 1.1
 
 
 class Holdings:
@@ -37,7 +37,8 @@ class Holdings:
         self._appetites: weakref.WeakKeyDictionary[Optimizer, Appetite | None]
         self._appetites = weakref.WeakKeyDictionary()
         self._trained: list[weakref.ref[torch.Tensor]] = []
-        self._resident, self._elements, self._due = 0, 0, 0.0
+        self.is_fresh = False  # Nothing has run since the last census.
+        self._level, self._resident, self._elements, self._due = 0, 0, 0, 0.0
 
     def expire(self) -> None:
         self._due = 0.0
@@ -53,33 +54,35 @@ class Holdings:
     def level(self) -> int:
         """All that is allocated now."""
         found = self._device.statistics()
-        return found.level if found else self.count(may_fall=False)
+        if not (found or self.is_fresh):
+            self.count(may_fall=False)
+        return found.level if found else self._level
 
     def resident(self, elements: int = 0) -> int:
         """All but the gradients, before a batch of this size. A larger one may bring more."""
         is_larger = self._device.is_host and elements > _LARGER * self._elements
-        if is_larger or time.monotonic() >= self._due:
+        if (is_larger and not self.is_fresh) or time.monotonic() >= self._due:
             self.count(may_fall=False)
-            self._elements = max(self._elements, elements)
+        self._elements = max(self._elements, elements * self.is_fresh)
         found = self._device.statistics()
         return found.level - self.gradients() if found else self._resident
 
-    def count(self, may_fall: bool) -> int:
+    def count(self, may_fall: bool) -> None:
         """What one lap leaves to the next varies, so a CPU's figure is the highest so far."""
         start = time.monotonic()
-        found = live_objects(torch.Tensor, Optimizer, DistributedDataParallel)
-        parameters = [x for x in found if issubclass(type(x), nn.Parameter) or _is_a_shard(x)]
+        found = census()
+        parameters = [x for x in among(found, torch.Tensor) if isinstance(x, nn.Parameter)]
         parameters = [x for x in parameters if self._is_here(local(x))]
         self._trained = [weakref.ref(x) for x in parameters if x.requires_grad and x.is_leaf]
         self.parameters = self._bytes_of(map(local, parameters))
-        self._count_optimizers([x for x in found if issubclass(type(x), Optimizer)])
+        self._count_optimizers(among(found, Optimizer))
         gradients = [local(x.grad) for x in self.trained if x.grad is not None]
-        wrappers = (x for x in found if issubclass(type(x), DistributedDataParallel))
+        wrappers = among(found, DistributedDataParallel)
         level = self._bytes_of([*found, *gradients]) + sum(map(_bytes_of_buckets, wrappers))
         self._resident = max(level - self.gradients(), 0 if may_fall else self._resident)
         self._due = start + _PATIENCE * (time.monotonic() - start)
         self._elements *= not may_fall
-        return level
+        self._level, self.is_fresh = level, True
 
     def _count_optimizers(self, found: Iterable[Optimizer]) -> None:
         # A framework's wrapper has no groups of its own.
@@ -118,10 +121,6 @@ class Holdings:
     def _bytes_of(self, values: Iterable[Any]) -> int:
         storages = (x.untyped_storage() for x in values if self._is_here(x))
         return sum({x._cdata: self._device.rounded(x.nbytes()) for x in storages}.values())
-
-
-def _is_a_shard(value: Any) -> bool:
-    return issubclass(type(value), torch.Tensor) and vars(value).get("_is_param", False)
 
 
 def _bytes_of_buckets(wrapper: DistributedDataParallel) -> int:

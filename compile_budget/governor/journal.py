@@ -135,9 +135,10 @@ def _summary(row: Row, lap: Lap) -> str:
     extra = sum(part.outlook.extra_seconds for part in parts)
     share = extra / (sum(part.seconds for part in parts) - extra or 1)
     kind = "a lean plan" if max(parts, key=lambda part: part.seconds).is_lean else "a new plan"
+    shape = "x".join(map(str, max(lap.shapes, key=len, default=())))
     figure = "predicted" if row["peak_bytes"] is None else "measured"
     return (
-        f"{row['model']}: {kind} for {row['phase']} on {row['shapes'].partition(',')[0]}: "
+        f"{row['model']}: {kind} for {row['phase']} on {shape}: "
         f"{figure} peak {format_bytes(row['peak_bytes'] or row['predicted_peak_bytes'])} of "
         f"device_memory {format_bytes(row['device_memory'])}, estimated extra time {share:.0%}"
     )

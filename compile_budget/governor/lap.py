@@ -38,15 +38,18 @@ class Use(NamedTuple):
 class Lap:
     resident: int  # all that was allocated at its start, but for gradients
     gradients: int
+    kind: int  # equal for laps that start with about as many gradients
     uses: dict[str, Use] = field(default_factory=dict)  # by graph, in the order of their calls
-    # The autograd nodes whose backward has not yet run, each with its graph.
-    waiting: weakref.WeakKeyDictionary[Any, str] = field(default_factory=weakref.WeakKeyDictionary)
+    # The autograd nodes whose backward has not yet run, each with its graph and what it keeps.
+    waiting: weakref.WeakKeyDictionary[Any, tuple[str, int]] = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
     first_node: weakref.ref[Any] | None = None
     is_in_a_call: bool = False
     has_turned: bool = False  # a backward has begun
     is_strange: bool = False  # it has left every known pattern
     decided: dict[Hashable, bool] = field(default_factory=dict)
-    checked: set[Hashable] = field(default_factory=set)
+    checked: dict[tuple[Part, Values], Footprint] = field(default_factory=dict)
     history: int = 0  # equal for laps whose calls so far were the same
     shapes: tuple[tuple[int, ...], ...] = ()
     recording: Recording | None = None
@@ -65,12 +68,17 @@ class Lap:
         return bool(self.uses) and not self.is_in_a_call and (is_done or not self.waiting)
 
     @property
+    def is_mixed(self) -> bool:
+        """Whether some graph ran under several plans."""
+        return len({part for part, _ in self.checked}) > len(self.uses)
+
+    @property
     def live(self) -> Counter[str]:
-        return Counter(self.waiting.values())
+        return Counter(graph for graph, _ in self.waiting.values())
 
     @property
     def kept(self) -> int:
-        return sum(self.uses[graph].footprint.kept * calls for graph, calls in self.live.items())
+        return sum(kept for _, kept in self.waiting.values())
 
 
 def with_use(uses: dict[str, Use], use: Use) -> dict[str, Use]:

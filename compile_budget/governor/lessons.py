@@ -34,22 +34,21 @@ class Lessons:
 
     @property
     def has_seen_accumulation(self) -> bool:
-        patterns = (each for own in self._patterns.values() for each in own.values())
-        return any(each.has_gradients and each.backwards for each in patterns)
+        kinds = ({x.kind for x in own.values() if x.backwards} for own in self._patterns.values())
+        return any(len(each) > 1 for each in kinds)
 
-    def patterns(self, first: str, has_gradients: bool | None = None) -> list[Pattern]:
+    def patterns(self, first: str, kind: int | None = None) -> list[Pattern]:
         found = self._patterns[first].values()
-        return [each for each in found if has_gradients in (None, each.has_gradients)]
+        return [each for each in found if kind in (None, each.kind)]
 
     def learn(
         self, lap: Lap, recording: Recording, readings: Sequence[Reading], guess: int
     ) -> None:
         """`guess` stands for what lies outside the graphs, if the recording was blind."""
         graphs, marks = [*lap.uses], recording.marks
-        has_gradients = lap.gradients > 0
         calls = tuple((x.event, graphs[x.graph]) for x in marks if x.event in _CALLS)
         is_cleared = min(recording.gradients) < recording.first_gradients
-        kind = calls, has_gradients, is_cleared
+        kind = calls, lap.kind, is_cleared
         starts = [i for i, mark in enumerate(marks) if mark.event in _CALLS[1:]]
         backwards = self._fates(lap, marks, readings, starts, kind, bool(recording.why_blind))
         by_mark = dict(zip(starts, backwards, strict=True))
@@ -70,10 +69,10 @@ class Lessons:
             outside = np.full_like(outside, guess)
 
         most = {graph: most_live(marks, index) for index, graph in enumerate(graphs)}
-        fresh = Pattern(graphs, has_gradients, found.uses, most, backwards)
+        fresh = Pattern(graphs, lap.kind, found.uses, most, backwards)
         known = self._patterns[graphs[0]]
         pattern = known.setdefault((kind, found.uses.tobytes()), fresh)
-        is_firm = not (recording.why_blind or lap.runs_new_code)
+        is_firm = not (recording.why_blind or lap.runs_new_code or lap.is_mixed)
         elements = {graph: use.elements for graph, use in lap.uses.items()}
         pattern.add(Point(elements, gradients, outside, is_firm, bool(recording.why_blind)))
         for key in [x for x, y in known.items() if x[0] == kind and y is not pattern]:  # type: ignore[index]

@@ -34,8 +34,7 @@ class Prospect:
         first = next(iter(uses), graph)
         self._size = growth * (uses[first].elements if first != graph else elements)
         self._patterns = [each for each in lessons.patterns(first) if graph in each.graphs]
-        has_gradients = lap.gradients > 0
-        self._alike = [each for each in self._patterns if each.has_gradients == has_gradients]
+        self._alike = [each for each in self._patterns if each.kind == lap.kind]
         self._graphs = [*dict.fromkeys([graph, *(x for y in self._patterns for x in y.graphs)])]
 
     @property

@@ -33,6 +33,7 @@ from compile_budget.planning.footprint import (
     holding,
     incoming_bytes,
 )
+from compile_budget.planning.frontier import LAST_RESORT
 from compile_budget.planning.graph import Freed
 from compile_budget.planning.simulator import Plan
 
@@ -208,7 +209,13 @@ class Planner:
             kept = footprint_of(plan, 0).kept
             return plan.peak + holding([plan], (), freed)[0].peak + 2 * others * kept
 
-        return min(plans, key=need)
+        best = min(plans, key=need)
+        room = request.options.peak_memory or LARGEST_LIMIT
+        if request.is_governed and holding([best], (), freed)[0].peak > room:
+            plain = groups[plans.index(best) // len(kinds)].plain
+            deeper = PeakCandidates(plain, LAST_RESORT).leanest_either_way(freed, False)
+            return min(best, deeper, key=need)
+        return best
 
     def _keeping_less(self, budget: float, most: int) -> Plan:
         """No worse in any part of its footprint than a knapsack's plan, and at 0 the leanest."""

@@ -21,7 +21,7 @@ from compile_budget.planning.footprint import (
     footprint_of,
     holding,
 )
-from compile_budget.planning.frontier import Frontier
+from compile_budget.planning.frontier import MOST_SLOWDOWN, Frontier
 from compile_budget.planning.graph import Freed
 from compile_budget.planning.mincut import cheapest_saved_set
 from compile_budget.planning.saving import plan_saving
@@ -87,15 +87,15 @@ class JoinedCandidates:
 
 
 class PeakCandidates:
-    def __init__(self, plain: Plan) -> None:
-        self._simulator, self.plain = Simulator(plain.graph), plain
+    def __init__(self, plain: Plan, slowdown: float = MOST_SLOWDOWN) -> None:
+        self._simulator, self.plain, self._slowdown = Simulator(plain.graph), plain, slowdown
 
     def holding(self, held: Collection[int], freed: Freed = ()) -> PeakCandidates:
         return PeakCandidates(*holding([self.plain], held, freed))
 
     @cached_property
     def _frontier(self) -> Frontier:
-        return Frontier(self._simulator, self.plain)
+        return Frontier(self._simulator, self.plain, self._slowdown)
 
     @cached_property
     def _cuts(self) -> list[Plan]:
@@ -114,7 +114,7 @@ class PeakCandidates:
         if not freed:
             return self.leanest if keeps_least else self._frontier.lowest()
         graph = replace(self._simulator.graph, freed=freed)
-        freeing = PeakCandidates(Simulator(graph).run(self.plain.drops()))
+        freeing = PeakCandidates(Simulator(graph).run(self.plain.drops()), self._slowdown)
         handing = freeing.leanest_either_way((), keeps_least)
         return self._frontier.lowered_from(self._simulator.run(handing.drops()))[-1]
 

@@ -18,8 +18,9 @@ from compile_budget.planning.refill import refilled
 from compile_budget.planning.saving import plan_saving, with_free_moves
 from compile_budget.planning.simulator import Plan, Simulator
 
-# Memory can always be traded for more time, down to quadratic. The search stops here.
-MOST_SLOWDOWN = 2.0
+# Memory can always be traded for more time, down to quadratic. The search stops at the first
+# figure, or at the second if the step could not run at all otherwise.
+MOST_SLOWDOWN, LAST_RESORT = 2.0, 3.0
 _MOST_BATCHES = 6
 _CUT_MARKUP = 1.2
 _SMALL_LIMITS = 8
@@ -43,13 +44,13 @@ def _faster(plan: Plan, rival: Plan, limit: int) -> Plan:
 
 
 class Frontier:
-    def __init__(self, simulator: Simulator, plain: Plan) -> None:
+    def __init__(self, simulator: Simulator, plain: Plan, slowdown: float = MOST_SLOWDOWN) -> None:
         self._simulator, self._plain = simulator, plain
         graph = simulator.graph
         # A small price, so that of two sets that take equally long the smaller one wins.
         saved = cheapest_saved_set(graph, seconds_per_byte=0.25 / graph.rates.bytes)
         self.fastest = with_free_moves(simulator, plan_saving(simulator, saved), True)
-        self._most_seconds = MOST_SLOWDOWN * self.fastest.seconds
+        self._most_seconds = slowdown * self.fastest.seconds
         self._pace = _COARSE if len(graph.ops) > _LARGE_GRAPH else _FINE
         self._rungs: list[Plan] = []
         self._cuts: dict[tuple[int, ...], Plan] = {}

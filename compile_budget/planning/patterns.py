@@ -35,7 +35,7 @@ class Pattern:
     """Laps that call the same graphs in the same order. Their first graph's size stands for all."""
 
     graphs: Sequence[str]
-    has_gradients: bool  # at their start
+    kind: int  # by the gradients that they start with
     uses: Integers
     most_live: Mapping[str, int]
     backwards: Sequence[tuple[int, int]]  # in order, as `intervals_of` takes them

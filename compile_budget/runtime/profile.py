@@ -21,7 +21,8 @@ from compile_budget.compat.autograd import (
 )
 from compile_budget.compat.dynamo import is_compiling
 from compile_budget.device import device_at
-from compile_budget.device.meter import Meter, live_objects
+from compile_budget.device.census import among, census
+from compile_budget.device.meter import Meter
 from compile_budget.errors import UsageError
 from compile_budget.planning.intervals import Event, Mark
 from compile_budget.runtime.profiled_graph import ProfiledGraph, merge_dynamic_forms
@@ -41,7 +42,7 @@ class Profile:
         self.graphs: list[ProfiledGraph] = []
         self.marks: list[Mark] = []
         self.readings: dict[torch.device, list[tuple[int, int]]] = {}
-        gc.collect()  # Or the next line could freeze garbage.
+        gc.collect()  # Garbage has no gradients that this step would make again.
         self._meter, self._leftovers = Meter(), Leftovers()
         self._is_running = False
 
@@ -125,7 +126,7 @@ class Leftovers:
 
     def __init__(self) -> None:
         # Those outside every compiled graph count too.
-        parameters = live_objects(nn.Parameter)
+        parameters = among(census(), nn.Parameter)
         pairs = [(p, p.grad) for p in parameters if p.is_leaf and p.grad is not None]
         local = [(p, grad, getattr(grad, "_local_tensor", grad)) for p, grad in pairs]
         self._all = [

@@ -25,8 +25,9 @@ LARGEST = 1 << 24
 LENGTH_STEP = 8
 _GUESSES_BEFORE_HALVING = 6
 _NEAR_ENOUGH = 1.01
-# A trace with fixed sizes does not show what grows with the square of a length.
-_MOST_STRETCH = 4
+# A trace with fixed sizes does not show what grows with the square of a length. It is trusted only
+# so far, and with that one of so many powers which best explains the probe before.
+_MOST_STRETCH, _POWERS = 4, 21
 # For any size, the predicted bytes over the limit. It is exact for the size that it was made at.
 Excess = Callable[[int], float]
 
@@ -56,6 +57,7 @@ class Largest:
     limit_of: Callable[[Workload], int]
     _confirmed: tuple[int, Workload, Profile] | None = None
     _changing: list[tuple[int, int]] | None = None  # each tensor and dimension
+    _last: tuple[int, float] | None = None  # a size and its lowest peak
     _power: float = 1.0  # of the size, with which the inputs grow
 
     def load(self, size: int) -> Workload:
@@ -109,11 +111,17 @@ class Largest:
         peak_at, limit = _curve(profile, lowest), self.limit_of(workload)
         inputs = sum(x.nbytes for x in workload.tensors) * self.request.counts_inputs
         is_dynamic = all(graph.is_dynamic for graph in profile.graphs)
-        trusted = _MOST_STRETCH * size if self.is_length and not is_dynamic else LARGEST
+        trusted, power = LARGEST, self._power
+        if self.is_length and not is_dynamic:
+            trusted, (before, peak_before) = _MOST_STRETCH * size, self._last or (size, 0.0)
+            powers = np.linspace(power, 2 * power, _POWERS)
+            power = min(powers, key=lambda x: abs(peak_at((before / size) ** x) - peak_before))
+        self._last = size, peak_at(1)
 
         def excess(other: int) -> float:
-            growth = (other / size) ** self._power
-            return peak_at(growth) + inputs * (growth - 1) - limit if other <= trusted else math.inf
+            more_inputs = inputs * ((other / size) ** self._power - 1)
+            over = peak_at((other / size) ** power) + more_inputs - limit
+            return over if other <= trusted else math.inf
 
         return excess
 
