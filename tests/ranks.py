@@ -7,7 +7,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from support import Transformer, every_stage, measured_peak, table
+from support import Transformer, alive_bytes, every_stage, measured_peak, table
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.distributed import _functional_collectives as collectives
@@ -30,13 +30,13 @@ def batches(model):
     return [model.batch(8, length) for length in (64, 48)]
 
 
-def assert_trains_like_one_process(model, forward, single, inputs):
+def assert_trains_like_one_process(model, forward, single, inputs, reference=None):
     optimizers = [torch.optim.SGD(each.parameters(), lr=0.05) for each in (model, single)]
     for _ in range(3):
         for optimizer in optimizers:
             optimizer.zero_grad()
         forward(inputs[dist.get_rank()]).backward()
-        (sum(map(single, inputs)) / len(inputs)).backward()
+        (sum(map(reference or single, inputs)) / len(inputs)).backward()
         for given, wanted in zip(model.parameters(), single.parameters(), strict=True):
             gradient = getattr(given.grad, "full_tensor", given.grad.clone)()
             torch.testing.assert_close(gradient, wanted.grad, rtol=1e-4, atol=1e-5)
@@ -75,6 +75,28 @@ def whole_step(wrap, compiler="eager", layers=3):
     leftovers.mark()
     model.zero_grad()
     assert leftovers.corrections(x.device, 1) == [(held, held)]
+
+
+def whole_device(is_sharded):
+    """Each rank's batches differ in length, and the script compiles nothing."""
+    single = Transformer(4)
+    model, twin, inputs = copy.deepcopy(single), copy.deepcopy(single), batches(single)
+    if is_sharded:
+        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+        forward = [fully_shard(module, mesh=mesh) for module in (*model.blocks, model)][-1]
+    else:
+        forward = DistributedDataParallel(model, bucket_cap_mb=0.1)
+    x, weights = inputs[dist.get_rank()], sum(p.nbytes for p in single.parameters())
+    room = int(0.7 * measured_peak(twin, twin, x))
+    limit = alive_bytes() + 3 * weights + room  # the twin's gradients, DDP's buckets, full tensors
+    log = f"device-{is_sharded}"
+    with compile_budget.enable(device_memory=limit, compiler="eager", log_dir=log):
+        eager = torch.compiler.disable(single.forward)
+        assert_trains_like_one_process(model, forward, single, inputs, eager)
+        model.zero_grad()
+        assert limit - room / 2 < alive_bytes() + measured_peak(model, forward, x) <= limit
+    dist.barrier()
+    assert table("device_steps", log)["fits"].all()
 
 
 class Communicates(nn.Module):
@@ -155,6 +177,8 @@ CASES = {
     "stages": in_stages,
     "ddp": lambda: whole_step(ddp),
     "fsdp": lambda: whole_step(fsdp),
+    "ddp-device": lambda: whole_device(is_sharded=False),
+    "fsdp-device": lambda: whole_device(is_sharded=True),
     "collectives": collectives_with_other_plans_and_caches,
     "ddp-inductor": share_under_ddp_and_inductor,
 }

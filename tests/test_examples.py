@@ -1,27 +1,40 @@
-import functools
 import re
 import runpy
 import sys
+from pathlib import Path
 
 import pytest
-import torch
-from runtime.test_steps import Broken
-from support import ROOT, TORCHRUN, run, table
+from support import ROOT, THOROUGH, TORCHRUN, run, table, warnings_in
 
 import compile_budget
+from compile_budget.device.cpu import Cpu
+from compile_budget.units import MIB
 
 pytestmark = pytest.mark.slow
 
 EXAMPLES = ROOT / "examples"
 
 
-def assert_trained_within_the_budget(output):
+def assert_it_learns(output, to=0.9):
     losses = [float(loss) for loss in re.findall(r"^step +\d+  loss (\S+)$", output, re.MULTILINE)]
     assert len(losses) >= 3
-    assert losses[-1] < 0.9 * losses[0]
-    graphs = table("graphs")
-    assert graphs["fits"].all()
-    assert (graphs["saved_bytes"] < graphs["plain_saved_bytes"]).any()
+    assert losses[-1] < to * losses[0]
+
+
+@pytest.fixture
+def example(monkeypatch, capsys):
+    def output_of(name, needs, compiler="eager"):
+        pytest.importorskip(needs)
+        monkeypatch.setattr(sys, "argv", [name])
+        monkeypatch.setenv("COMPILE_BUDGET_COMPILER", compiler)
+        try:
+            runpy.run_path(str(EXAMPLES / f"train_{name}.py"), run_name="__main__")
+        finally:
+            compile_budget.disable()
+        return capsys.readouterr().out
+
+    monkeypatch.syspath_prepend(EXAMPLES)
+    return output_of
 
 
 @pytest.mark.parametrize(
@@ -30,56 +43,58 @@ def assert_trained_within_the_budget(output):
         ("llama", "transformers", "eager"),
         ("blocks", "torch", "inductor"),
         ("in_backward", "torch", "eager"),
-        ("lightning", "lightning", "eager"),
-        ("trainer", "accelerate", "eager"),
     ],
 )
-def test_example(name, needs, compiler, monkeypatch, capsys):
-    pytest.importorskip(needs)
-    monkeypatch.syspath_prepend(EXAMPLES)
-    monkeypatch.setattr(sys, "argv", [name])
-    monkeypatch.setenv("COMPILE_BUDGET_COMPILER", compiler)
-    try:
-        runpy.run_path(str(EXAMPLES / f"train_{name}.py"), run_name="__main__")
-    finally:
-        compile_budget.disable()
-    assert_trained_within_the_budget(capsys.readouterr().out)
+def test_example(name, needs, compiler, example):
+    assert_it_learns(example(name, needs, compiler))
+    graphs = table("graphs")
+    assert graphs["fits"].all()
+    assert (graphs["saved_bytes"] < graphs["plain_saved_bytes"]).any()
 
 
-def test_the_manuals_trainer_plans_its_whole_step(caplog):
-    pytest.importorskip("accelerate")
-    import transformers
-
-    manual = (ROOT / "docs" / "training.md").read_text()
-    names = {
-        "Trainer": transformers.Trainer,
-        "functools": functools,
-        "compile_budget": compile_budget,
-    }
-    exec(re.search(r"class BudgetedTrainer.*?(?=```)", manual, re.DOTALL)[0], names)
-
-    class Wrapped(Broken):
-        def forward(self, x):
-            return {"loss": super().forward(x)}
-
-    def losses(trainer_class, **arguments):
-        torch.manual_seed(0)
-        model = Wrapped()
-        arguments |= {"max_steps": 4, "logging_steps": 1, "gradient_accumulation_steps": 2}
-        settings = transformers.TrainingArguments(save_strategy="no", use_cpu=True, **arguments)
-        trainer = trainer_class(model, settings, train_dataset=[{"x": x} for x in model.batch(32)])
-        trainer.train()
-        return [entry["loss"] for entry in trainer.state.log_history[:-1]]
-
-    with compile_budget.enable(peak_memory="1500KiB", compiler="eager"):
-        given = losses(names["BudgetedTrainer"], torch_compile=True)
-    assert given == pytest.approx(losses(transformers.Trainer), rel=1e-4)
-    assert table("graphs")["fits"].tolist() == [True, True]
-    assert "plan_step" not in caplog.text
+@pytest.mark.parametrize(
+    ("name", "free"), [("accelerate", 16), ("lightning", 14), ("diffusers", 5)]
+)
+def test_one_line_on_a_machine_with_little_memory(name, free, example, monkeypatch, caplog):
+    monkeypatch.setattr(Cpu, "available_bytes", lambda _, allocated: allocated + free * MIB)
+    assert_it_learns(example(name, needs=name))
+    steps, graphs = table("device_steps"), table("graphs").sort_values("created")
+    assert steps["fits"].all()
+    assert (steps["device_memory"] - steps["peak_bytes"]).min() < free * MIB / 2
+    assert (graphs["saved_bytes"] < graphs["plain_saved_bytes"]).iloc[1]
+    assert not warnings_in(caplog)
 
 
-def test_torchrun():
-    result = run([*TORCHRUN, EXAMPLES / "train_ddp.py"], COMPILE_BUDGET_COMPILER="eager")
+@pytest.mark.parametrize("name", ["trainer", "sft", "dpo"])
+def test_one_line_under_hugging_faces_trainers(name, example, monkeypatch, caplog):
+    """The first layer of the pretrained model is enough to see each trainer's ways."""
+    hf = pytest.importorskip("transformers")
+    if not THOROUGH:
+        import small_job
+
+        model = hf.AutoModelForCausalLM.from_pretrained(small_job.MODEL, n_layer=1)
+        model.save_pretrained("small")
+        hf.AutoTokenizer.from_pretrained(small_job.MODEL).save_pretrained("small")
+        monkeypatch.setattr(small_job, "MODEL", str(Path("small").absolute()))
+    assert_it_learns(example(name, needs="peft" if name == "trainer" else "trl"), to=0.97)
+    steps, graphs = table("device_steps"), table("graphs").sort_values("created")
+    assert steps["fits"].all()
+    assert ("evaluation" in {*steps["phase"]}) == (name == "trainer")
+    assert 2 <= len(graphs) <= 3
+    assert graphs["recompute_seconds"].iloc[-1] == 0
+    assert not warnings_in(caplog)
+
+
+@pytest.mark.parametrize("arguments", [[], ["fsdp"]], ids=["ddp", "fsdp"])
+def test_torchrun(arguments):
+    command = [*TORCHRUN, EXAMPLES / "train_ddp.py", *arguments]
+    result = run(command, COMPILE_BUDGET_COMPILER="eager")
     assert result.returncode == 0, result.stderr
-    assert_trained_within_the_budget(result.stdout)
-    assert table("steps").set_index("rank")["graphs"].gt(1).to_dict() == {0: True, 1: True}
+    assert_it_learns(result.stdout)
+    steps = table("device_steps")
+    assert (steps["fits"].all(), {*steps["rank"]}, {*table("graphs")["rank"]}) == (
+        True,
+        {0, 1},
+        {0},
+    )
+    assert len([*Path("compile_budget_logs").rglob("*.parquet")]) <= 20

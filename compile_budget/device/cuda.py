@@ -12,11 +12,11 @@ import torch
 
 from compile_budget.compat.patches import REPLAY
 from compile_budget.device import pool
-from compile_budget.device.arena import Arena
 from compile_budget.device.host import CudaLink, Link
 from compile_budget.device.layout import Layout
 from compile_budget.device.meter import Reading, cards
 from compile_budget.device.protocol import Change, Device, Scratch
+from compile_budget.device.splitting import Splitting
 from compile_budget.planning import costs
 
 # The names of the two factors. cuBLAS's own workspace is allocated once and stays.
@@ -36,13 +36,12 @@ _DEFAULT_POOL = (0, 0)
 _CALLS_BEFORE_REPLAY = 2
 # For kernels that are loaded later, and the libraries' own buffers.
 _BESIDE_THE_ALLOCATOR = 512 << 20
-# The gaps between an `Arena`'s blocks, and what is left beside it.
-_LOST_SHARE, _LOST_BYTES = 0.1, 96 << 20
+# To gaps in shared segments, and to whole blocks that are larger than was asked for.
+_LOST_SHARE, _LOST_BYTES = 0.04, 192 << 20
 
 
 class Cuda(Device):
     is_measured = keeps_statistics = True
-    largest_small_block = pool.LARGEST_SMALL
 
     @property
     def label(self) -> str:
@@ -115,7 +114,7 @@ class Cuda(Device):
         return min(torch.cuda.memory_reserved(self.place) + free - beside, share)
 
     def unusable_bytes(self, room: int) -> int:
-        return min(int(room * _LOST_SHARE) + _LOST_BYTES, room // 2)
+        return min(int(room * _LOST_SHARE) + _LOST_BYTES, room // 3)
 
     @contextmanager
     def confined_to(self, limit: int) -> Iterator[None]:
@@ -128,8 +127,8 @@ class Cuda(Device):
         finally:
             torch.cuda.set_per_process_memory_fraction(before, self.place)
 
-    def arranger(self) -> Callable[[int, int, bool], None]:
-        return Arena(self.place).arrange
+    def splitting(self) -> Splitting:
+        return Splitting()
 
     def empty_cache(self) -> None:
         torch.cuda.empty_cache()

@@ -10,6 +10,7 @@ import torch
 
 from compile_budget.device.host import Link
 from compile_budget.device.meter import Reading
+from compile_budget.device.splitting import Splitting
 from compile_budget.errors import UsageError
 from compile_budget.planning import costs
 
@@ -34,7 +35,6 @@ class Device:
     is_measured = False
     keeps_statistics = False
     has_free_zeros = False  # which take no memory until they are written
-    largest_small_block = 0  # up to which the allocator has a pool apart
     rng_state_bytes = 0  # of this device's memory, for a saved generator state
 
     def __init__(self, place: torch.device) -> None:
@@ -91,8 +91,8 @@ class Device:
         """Inside, the allocator keeps its cache within the limit too."""
         return nullcontext()
 
-    def arranger(self) -> Callable[[int, int, bool], None] | None:
-        """What readies the allocator's cache for a lap, as `Arena.arrange` does."""
+    def splitting(self) -> Splitting | None:
+        """If its allocator cuts cached blocks up, what can stop that."""
         return None
 
     def empty_cache(self) -> None:

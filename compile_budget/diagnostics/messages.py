@@ -48,6 +48,10 @@ SAVED_BY_ANOTHER = (
     "kept, so device_memory cannot plan it. Remove those (in Hugging Face's trainers, "
     "activation_offloading=False), or compile the code that calls the checkpoint."
 )
+NOTHING_COMPILED = (
+    "Dynamo compiled no part of this model, so device_memory does not hold for it. Run with "
+    "TORCH_LOGS=graph_breaks to see why."
+)
 STEP_OVER = "The whole step does not fit peak_memory."
 BELOW_DECLARED = (
     "plan_step measures the batch that it is given, which is smaller than the maximum declared "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 import types
 import weakref
@@ -20,8 +21,12 @@ from compile_budget.capture.frame import is_compiled, running_calls
 from compile_budget.compat.autograd import is_in_a_backward
 from compile_budget.compat.dynamo import is_left_to_dynamo
 from compile_budget.compat.patches import MODULE_CALL
+from compile_budget.diagnostics import messages
+from compile_budget.diagnostics.reporting import is_news
+from compile_budget.runtime.profile import current_profile
 from compile_budget.state import state
 
+logger = logging.getLogger(__name__)
 _REPEATED_HOOK = "PreTrainedModel.enable_input_require_grads.<locals>.make_inputs_require_grads"
 _PLAIN = (torch.Tensor, bool, int, float, str, type(None))
 
@@ -45,6 +50,7 @@ def _adoption() -> Adoption:
 
 class _Depth(threading.local):
     is_inside = False  # a module's call
+    is_routed = False  # and one that we compile
 
 
 _depth = _Depth()
@@ -118,18 +124,38 @@ def _call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return self._call_impl(*args, **kwargs)
 
 
+def _forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return type(self).forward(self, *args, **kwargs)
+
+
 def _routed_call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling() or _depth.is_inside or not (adoption := state.adoption):
+    """Dynamo may be at work, and would compile any function of ours that this calls."""
+    if torch.compiler.is_compiling() or not (adoption := state.adoption):
         return self._call_impl(*args, **kwargs)
     if torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None:
+        is_torchs_own = type(self).forward.__module__.startswith("torch.nn.modules.")
+        if not (_depth.is_routed and is_torchs_own and self._modules) or "forward" in vars(self):
+            return self._call_impl(*args, **kwargs)
+        # After a graph break, as at FSDP's hooks, it would not start in such a block.
+        vars(self)["forward"] = types.MethodType(_forward, self)
+        try:
+            return self._call_impl(*args, **kwargs)
+        finally:
+            del vars(self)["forward"]
+    if _depth.is_inside:
         return self._call_impl(*args, **kwargs)
     _depth.is_inside = True
     try:
-        if compiled := adoption.route(self, args, kwargs):
-            return compiled(self, *args, **kwargs)
-        return self._call_impl(*args, **kwargs)
+        if (compiled := adoption.route(self, args, kwargs)) is None:
+            return self._call_impl(*args, **kwargs)
+        _depth.is_routed = True
+        result = compiled(self, *args, **kwargs)
+        is_planned = state.governors or state.planned_steps or current_profile()
+        if not is_planned and is_news([self], "ungoverned"):
+            logger.warning("%s: %s", type(self).__name__, messages.NOTHING_COMPILED)
+        return result
     finally:
-        _depth.is_inside = False
+        _depth.is_inside = _depth.is_routed = False
 
 
 skip_code(_routed_call.__code__)

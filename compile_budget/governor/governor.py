@@ -25,7 +25,6 @@ from compile_budget.config.options import Options
 from compile_budget.device.meter import is_profiled
 from compile_budget.device.protocol import Device
 from compile_budget.governor import forms
-from compile_budget.governor.cache import Cache
 from compile_budget.governor.choosing import Decision, Room, decide
 from compile_budget.governor.forms import Form, Part, Sizes
 from compile_budget.governor.holdings import Holdings
@@ -66,7 +65,6 @@ class Governor:
         self.limits = Limits(device, self.holdings)
         self.journal = Journal(device, self.holdings, self.limits)
         self.wish: Decision | None = None  # the last, until a call follows it
-        self._cache = Cache(device, self.holdings, self.lessons)
         self._forms: list[Form] = []
         self._lap: Lap | None = None
         self._last: Lap | None = None
@@ -76,6 +74,7 @@ class Governor:
         self._measures_next = False
         self._update: Recording | None = None  # of an optimizer's step
         self._updates: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._steps_begun = 0  # of optimizers, and not ended
         self._hooks = ExitStack()
         self._hooks.enter_context(told_of_optimizers(self._around_an_optimizer))
 
@@ -85,7 +84,7 @@ class Governor:
             self._lap.has_failed = True
             self._finish()
         self._hooks.close()
-        self.limits.release()
+        self.limits.close()
         self.journal.flush()
         forms.forget()
 
@@ -95,6 +94,7 @@ class Governor:
             self._finish()
         if self._lap is None:
             self._drop_update()
+            self._steps_begun = 0
             resident, gradients = self.holdings.resident(), self.holdings.gradients()
             kind = -(-gradients // (self.holdings.parameters // _KINDS_OF_LAP + 1))
             self._lap = Lap(resident, gradients, kind)
@@ -257,11 +257,16 @@ class Governor:
         if options.on_miss == "error":
             lap.has_failed = True
             self._finish()
-        self.limits.release()
+        else:
+            self.limits.release()
         self.journal.fall_short(name, options, lap, shortfall)
 
     def _start(self, lap: Lap, use: Use, is_due: bool) -> None:
-        self._cache.arrange(lap, use, self.limits.of(use.part.options), self.room(use.part.options))
+        if not use.part.is_replayed:
+            room, is_as_before = self.room(use.part.options), self._last and lap.follows(self._last)
+            self.limits.ready_for(
+                sum(lap.need) / (room.whole or 1), room.is_settled, bool(is_as_before)
+            )
         alike = self.lessons.patterns(use.part.graph, lap.kind)
         is_unmeasured = not any(each.was_measured_near(use.elements) for each in alike)
         if is_due or self._measures_next or (is_unmeasured and not is_profiled()):
@@ -306,6 +311,9 @@ class Governor:
         if is_in_a_lap and self._lap and self._lap.recording:
             end = Event.UPDATED if is_in_a_backward() else Event.OPTIMIZED
             self._lap.recording.mark(end if has_ended else Event.OPTIMIZER)
+        self._steps_begun = max(self._steps_begun + (-1 if has_ended else 1), 0)
+        if self._steps_begun > (not has_ended):  # A subclass calls its parent's step.
+            return
         count = self._updates.get(optimizer, 0)
         if count >= _MEASURED_UPDATES or not trained_by(optimizer, self.device):
             return

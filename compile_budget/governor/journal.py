@@ -13,7 +13,13 @@ from compile_budget.diagnostics.reporting import complain
 from compile_budget.governor.holdings import Holdings
 from compile_budget.governor.lap import Lap, Need
 from compile_budget.governor.limits import Limits
-from compile_budget.governor.shortfall import Shortfall, message_of, parts_of, remedies_for
+from compile_budget.governor.shortfall import (
+    Shortfall,
+    main_shape,
+    message_of,
+    parts_of,
+    remedies_for,
+)
 from compile_budget.log import Batches, Row, append, new_id
 from compile_budget.units import format_bytes
 
@@ -135,7 +141,7 @@ def _summary(row: Row, lap: Lap) -> str:
     extra = sum(part.outlook.extra_seconds for part in parts)
     share = extra / (sum(part.seconds for part in parts) - extra or 1)
     kind = "a lean plan" if max(parts, key=lambda part: part.seconds).is_lean else "a new plan"
-    shape = "x".join(map(str, max(lap.shapes, key=len, default=())))
+    shape = "x".join(map(str, main_shape(lap.shapes)))
     figure = "predicted" if row["peak_bytes"] is None else "measured"
     return (
         f"{row['model']}: {kind} for {row['phase']} on {shape}: "

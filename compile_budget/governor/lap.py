@@ -67,6 +67,10 @@ class Lap:
         is_done = self.has_turned and (first is None or first not in self.waiting)
         return bool(self.uses) and not self.is_in_a_call and (is_done or not self.waiting)
 
+    def follows(self, other: Lap) -> bool:
+        """Whether it starts with a call that the other made."""
+        return next(iter(self.checked)) in other.checked
+
     @property
     def is_mixed(self) -> bool:
         """Whether some graph ran under several plans."""

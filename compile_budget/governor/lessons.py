@@ -32,11 +32,6 @@ class Lessons:
         self._patterns: dict[str, dict[Hashable, Pattern]] = defaultdict(dict)  # by first graph
         self._backwards: dict[Hashable, Sequence[tuple[int, int]]] = {}
 
-    @property
-    def has_seen_accumulation(self) -> bool:
-        kinds = ({x.kind for x in own.values() if x.backwards} for own in self._patterns.values())
-        return any(len(each) > 1 for each in kinds)
-
     def patterns(self, first: str, kind: int | None = None) -> list[Pattern]:
         found = self._patterns[first].values()
         return [each for each in found if kind in (None, each.kind)]

@@ -1,4 +1,4 @@
-"""`device_memory` in bytes."""
+"""`device_memory` in bytes, and the allocator's part in keeping to it."""
 
 from __future__ import annotations
 
@@ -13,13 +13,15 @@ from compile_budget.units import MIB, format_bytes
 logger = logging.getLogger(__name__)
 # What is free varies a little from run to run, and the limit is part of the compile cache's key.
 _STEP = 64 * MIB
+# Shares of the room. A block that was cached for another length may be twice as large as needed.
+_TIGHT, _NO_ROOM_FOR_OLD_BLOCKS = 0.35, 0.5
 
 
 class Limits:
     def __init__(self, device: Device, holdings: Holdings) -> None:
         self._device, self._holdings = device, holdings
         self._found: dict[int | str | None, int] = {}
-        self._confined = ExitStack()
+        self._confined, self._splitting, self._was_tight = ExitStack(), device.splitting(), False
 
     def of(self, options: Options) -> int:
         """It is fixed when it is first asked for. From then on the allocator keeps to it."""
@@ -30,8 +32,22 @@ class Limits:
             self._confined.enter_context(self._device.confined_to(limit))
         return self._found[options.device_memory]
 
+    def ready_for(self, share: float, is_settled: bool, is_as_before: bool) -> None:
+        """Before a lap that needs this share of the room. The first ones make what stays."""
+        self._was_tight |= share > _TIGHT
+        if self._splitting:
+            (self._splitting.stop if self._was_tight or not is_settled else self._splitting.allow)()
+        if share > _NO_ROOM_FOR_OLD_BLOCKS and not is_as_before:
+            self._device.empty_cache()
+
     def release(self) -> None:
+        """The limit is out of reach, and the user goes on."""
         self._confined.close()
+
+    def close(self) -> None:
+        self.release()
+        if self._splitting:
+            self._splitting.allow()
 
 
 def bytes_of(options: Options, device: Device, allocated: int) -> int:

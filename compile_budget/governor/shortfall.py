@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from compile_budget.governor.choosing import Room
@@ -66,7 +66,7 @@ def message_of(
 ) -> str:
     labels = _LABELS | ({} if shortfall.use else {"outside": "the optimizer's temporaries"})
     sizes = (f"{labels[part]} {format_bytes(size)}" for part, size in parts.items())
-    shape = " x ".join(map(str, _main_shape(shortfall)))
+    shape = " x ".join(map(str, main_shape(shortfall.shapes)))
     who = f"A batch of {shape}" if shape else "This batch"
     changes = [*remedies, f"device_memory='{format_bytes(enough, round_up=True)}'"]
     return (
@@ -85,7 +85,7 @@ def remedies_for(
         if holdings.remedy and holdings.temporaries >= excess:
             yield f"{holdings.remedy} in the optimizer"
         return
-    shape = _main_shape(shortfall)
+    shape = main_shape(shortfall.shapes)
     if shape and (size := int(shape[0] * shortfall.most)):
         yield f"a batch size of {size}, with more gradient accumulation"
     if len(shape) in (2, 3) and (length := int(shape[1] * shortfall.most)):
@@ -96,8 +96,8 @@ def remedies_for(
         yield f"host_memory='{format_bytes(4 * kept, round_up=True)}'"
 
 
-def _main_shape(shortfall: Shortfall) -> tuple[int, ...]:
-    return max(shortfall.shapes, key=len, default=())
+def main_shape(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    return max(shapes, key=len, default=())
 
 
 def _beyond_us(shortfall: Shortfall, parts: Mapping[str, int], has_remedies: bool) -> str:

@@ -91,7 +91,7 @@ class PeakCandidates:
         self._simulator, self.plain, self._slowdown = Simulator(plain.graph), plain, slowdown
 
     def holding(self, held: Collection[int], freed: Freed = ()) -> PeakCandidates:
-        return PeakCandidates(*holding([self.plain], held, freed))
+        return PeakCandidates(holding([self.plain], held, freed)[0], self._slowdown)
 
     @cached_property
     def _frontier(self) -> Frontier:

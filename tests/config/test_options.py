@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from compile_budget.config.options import resolve
+from compile_budget.config.options import LIMITS, resolve
 from compile_budget.errors import UsageError
 from compile_budget.units import format_bytes, parse_bytes
 
@@ -55,7 +55,7 @@ JUNK = st.one_of(
 )
 
 
-@given(st.sampled_from(["peak_memory", "solver", "save", "mode", "name", "log_dir", "x"]), JUNK)
+@given(st.sampled_from([*LIMITS[1:], "solver", "save", "mode", "name", "log_dir", "x"]), JUNK)
 def test_any_value_resolves_or_gets_an_error_that_names_the_option(key, value):
     try:
         outcome = repr(resolve({key: value}))

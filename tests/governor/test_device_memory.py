@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import Transformer, alive_bytes, peak_of, table, warnings_in
+from support import Transformer, alive_bytes, only_if_thorough, peak_of, table, warnings_in
 from torch import nn
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils.checkpoint import checkpoint
@@ -83,7 +83,7 @@ def graphs():
 def repeated_flops_at(model, length, optimizer):
     train(model, [length], optimizer)
     (governor,) = state.governors.values()
-    ids = [use.part.graph_id for use in governor._last.uses.values()]
+    ids = [use.part.graph_id for use in (governor._lap or governor._last).uses.values()]
     return graphs().set_index("graph_id").loc[ids, "recomputed_flops"].sum()
 
 
@@ -111,7 +111,7 @@ def test_where_plain_compile_fits_nothing_is_recomputed_after_the_first_step(lim
     assert len(graphs()) == 2
 
 
-@pytest.mark.parametrize("order", ["random", "rising"])
+@pytest.mark.parametrize("order", ["random", pytest.param("rising", marks=only_if_thorough)])
 def test_a_thousand_lengths_take_six_compiles_and_short_ones_recompute_nothing(order, limited):
     lengths = random.Random(0).choices(range(2, 640), k=1000)
     lengths = sorted(lengths) if order == "rising" else lengths
@@ -353,6 +353,14 @@ def test_an_evaluation_of_the_bare_model_keeps_to_the_limit_and_generation_is_le
         assert alive_bytes() + peak_of(lambda: model(x)) <= limit
         assert alive_bytes() + peak_of(lambda: model(x, cache=Cache())) > limit
     assert steps()["phase"].tolist() == ["training", "evaluation"]
+
+
+def test_a_model_of_which_nothing_can_be_compiled_is_named(limited, caplog):
+    model = Net(1)
+    model.forward = torch.compiler.disable(model.forward)
+    limited(64 * MIB)
+    train(model, [8, 8])
+    assert ["compiled no part" in each for each in warnings_in(caplog)] == [True]
 
 
 def test_nothing_stays_on_the_model_or_on_torch(limited):

@@ -5,7 +5,9 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    "cases", [("ddp", "fsdp", "stages"), ("collectives", "ddp-inductor")], ids=" ".join
+    "cases",
+    [("ddp", "fsdp", "stages", "ddp-device", "fsdp-device"), ("collectives", "ddp-inductor")],
+    ids=" ".join,
 )
 def test_two_ranks(cases):
     result = run([*TORCHRUN, ROOT / "tests" / "ranks.py", *cases])

@@ -1,0 +1,92 @@
+"""`device_memory` against what a card's allocator reserves."""
+
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+from governor.test_device_memory import Net, graphs, steps
+from support import only_if_thorough, warnings_in
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import compile_budget
+from compile_budget.state import state
+from compile_budget.units import GIB, MIB
+
+
+@pytest.fixture(autouse=True)
+def no_limit_afterwards():
+    torch.cuda.reset_peak_memory_stats()
+    torch.cuda.reset_accumulated_memory_stats()
+    yield
+    state.reset()
+
+
+def train(model, lengths):
+    optimizer = torch.optim.AdamW(model.parameters())
+    for number, length in enumerate(lengths, 1):
+        model(torch.empty(2, length, model.width, device="cuda").normal_()).backward()
+        if number % 2 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=only_if_thorough)])
+def test_what_is_reserved_stays_within_the_limit_at_any_length(compiler, caplog):
+    limit, draw = torch.cuda.memory_reserved() + 2 * GIB, random.Random(0)
+    with compile_budget.enable(device_memory=limit, compiler=compiler):
+        train(Net(6, 512).cuda(), [int(4 * 6000 ** draw.random()) for _ in range(200)])
+    assert torch.cuda.max_memory_reserved() <= limit
+    assert limit - 500 * MIB < torch.cuda.max_memory_allocated()
+    assert torch.cuda.memory_stats()["max_split_size"] == -1
+    assert len(graphs()) <= 6
+    assert torch.cuda.get_per_process_memory_fraction() == 1
+    assert not warnings_in(caplog)
+
+
+def test_auto_is_what_is_free_and_it_refuses_a_batch_before_the_card_does():
+    model = Net(2, 512).cuda()
+    ballast = torch.empty(torch.cuda.mem_get_info()[0] - 2 * GIB, dtype=torch.uint8, device="cuda")
+    with compile_budget.enable(device_memory="auto", compiler="eager"):
+        train(model, [1000] * 2)
+        with pytest.raises(RuntimeError, match=r"cannot be met.* a length of \d+"):
+            train(model, [150_000])
+    assert torch.cuda.memory_stats()["num_ooms"] == 0
+    assert 1.3 * GIB < steps()["device_memory"].iloc[0] - ballast.nbytes < 2.3 * GIB
+
+
+def test_fsdp2s_own_streams_and_shards_are_counted(caplog):
+    dist.init_process_group("fake", rank=0, world_size=8, store=FakeStore())
+    try:
+        model, mesh = Net(4, 1024).cuda(), init_device_mesh("cuda", (8,))
+        for module in (*model.blocks, model):
+            fully_shard(module, mesh=mesh)
+        limit = torch.cuda.memory_allocated() + 2 * GIB
+        with compile_budget.enable(device_memory=limit, compiler="eager"):
+            train(model, [3000, 6000, 500, 5000, 7000, 100, 7000, 4000])
+    finally:
+        dist.destroy_process_group()
+    assert limit - 800 * MIB < torch.cuda.max_memory_allocated()
+    assert torch.cuda.max_memory_reserved() <= limit
+    shards = sum(parameter.to_local().nbytes for parameter in model.parameters())
+    assert steps()["state_bytes"].iloc[0] == pytest.approx(2 * shards, rel=0.01)
+    assert not warnings_in(caplog)
+
+
+@only_if_thorough
+def test_trainer_with_lora_fits_a_card_on_which_checkpointing_does_not(monkeypatch, tmp_path):
+    pytest.importorskip("peft")
+    from benchmarks import whole_device as job
+
+    monkeypatch.setattr(job, "STEPS", 4)
+    limit = torch.cuda.memory_reserved() + 6 * GIB
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
+    with pytest.raises(torch.OutOfMemoryError):
+        job.trainer_job(tmp_path, 1, job.LONGEST, is_checkpointed=True)
+    with compile_budget.enable(device_memory="auto"):
+        job.trainer_job(tmp_path, 1, job.LONGEST, is_checkpointed=False)
+    assert steps().query("phase == 'evaluation'")["shapes"].str.contains("x8192").any()
+    assert steps()["fits"].all()
+    assert len(graphs()) <= 6
