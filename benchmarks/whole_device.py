@@ -31,7 +31,7 @@ from compile_budget.units import GIB
 
 ONE_LINE, CHECKPOINTED, DEFAULTS = "one line", "`gradient_checkpointing=True`", "its defaults"
 BATCH, LONGEST, STEPS, ACCUMULATED = 2, 8192, 50, 4
-SFT_LENGTH, _LENGTH_STEP = 32768, 1024
+SFT_LENGTH, _LENGTH_STEP = 28672, 1024
 
 
 def model_of(layers: int) -> Any:
