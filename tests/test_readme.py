@@ -46,17 +46,19 @@ def examples():
 
 @pytest.mark.parametrize("source", list(examples()), ids=lambda source: source[:50])
 def test_python(source, monkeypatch):
-    if source != blocks("python")[0]:
+    if source != blocks("python")[1]:
         monkeypatch.setenv("COMPILE_BUDGET_COMPILER", "eager")
     model = WithLoss(1)
     names = {"torch": torch, "model": model, "batch": {"x": model.batch()}}
-    names["train_step"] = lambda batch: torch.compile(model)(**batch).loss.backward()
+    names |= {"batches": [names["batch"]] * 2, "optimizer": torch.optim.AdamW(model.parameters())}
+    before = [parameter.detach().clone() for parameter in model.parameters()]
     try:
         exec(source, names)
     finally:
         compile_budget.disable()
-    assert all(parameter.grad.any() for parameter in model.parameters())
-    assert table("graphs" if "plan_step" not in source else "steps")["fits"].all()
+    for parameter, old in zip(model.parameters(), before, strict=True):
+        assert (parameter != old).any() if "optimizer" in source else parameter.grad.any()
+    assert table("graphs")["fits"].all()
 
 
 def test_commands(monkeypatch):
