@@ -243,7 +243,12 @@ class Enabled:
         return found.options.device_memory is not None
 
     def warn_if_unused(self) -> None:
-        if not self._was_used:
+        if not self._was_used and self.settings.options.device_memory:
+            logger.warning(
+                "Nothing was compiled while enable() was in force, so device_memory had no effect. "
+                "It waits for a call of a module that has parameters to train."
+            )
+        elif not self._was_used:
             logger.warning(
                 "Nothing was compiled while enable() was in force, so its options had no effect. "
                 "torch.compile waits for a model's first call: train before undoing enable(). "

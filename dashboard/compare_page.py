@@ -24,6 +24,12 @@ _MARKS = "Filled marks are measured, and hollow ones are predicted."
 
 def show(log: Log) -> None:
     found = comparisons(log)
+    if not found and log.rows("device_steps"):
+        st.info(
+            "This log's runs were under device_memory, which leaves no settings to compare. "
+            "Decisions has their plans, and `compile-budget report` their memory."
+        )
+        return
     if not found:
         widgets.show_how_to_fill(log, "This log has no runs yet.")
         return

@@ -46,9 +46,10 @@ def is_compiling() -> bool:
     return TracingContext.try_get() is not None
 
 
-def is_left_to_dynamo() -> bool:
-    """Whether this runs inside a compiled function, or inside one that must not be compiled."""
-    return any(frame.f_globals is vars(torch._dynamo.eval_frame) for frame in frames())
+def left_to_dynamo() -> list[str]:
+    """The modules of the running functions that are compiled, or that must not be."""
+    wrappers = (x for x in frames() if x.f_globals is vars(torch._dynamo.eval_frame))
+    return [str(getattr(x.f_locals.get("fn"), "__module__", None)) for x in wrappers]
 
 
 def traced_sizes() -> Any:

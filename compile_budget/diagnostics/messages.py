@@ -46,7 +46,7 @@ OWN_CHECKPOINTS = (
 SAVED_BY_ANOTHER = (
     "It runs inside an uncompiled checkpoint or under saved-tensor hooks, which decide what is "
     "kept, so device_memory cannot plan it. Remove those (in Hugging Face's trainers, "
-    "activation_offloading=False), or compile the code that calls the checkpoint."
+    "activation_offloading=False), or call the checkpoint inside the model's forward."
 )
 NOTHING_COMPILED = (
     "Dynamo compiled no part of this model, so device_memory does not hold for it. Run with "

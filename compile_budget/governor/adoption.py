@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from compile_budget.capture.frame import is_compiled, running_calls
 from compile_budget.compat.autograd import is_in_a_backward
-from compile_budget.compat.dynamo import is_left_to_dynamo
+from compile_budget.compat.dynamo import left_to_dynamo
 from compile_budget.compat.patches import MODULE_CALL
 from compile_budget.diagnostics import messages
 from compile_budget.diagnostics.reporting import is_news
@@ -75,12 +75,12 @@ class Adoption:
         kinds = {type(x) for x in tree_leaves((args, kwargs)) if not isinstance(x, _PLAIN)}
         if not torch.is_grad_enabled():
             # Generation, with its cache and its steps of one token, is no evaluation.
-            if kwargs.get("use_cache") or not kinds <= self._kinds or _is_taken():
+            if kwargs.get("use_cache") or not kinds <= self._kinds or _is_taken(module):
                 return None
             self._adopts(module)
             compile_ = self._evaluators.get(module)
             return compile_ and self._compiled_for(module, compile_)
-        if isinstance(module, OptimizedModule) or (not _is_taken() and self._adopts(module)):
+        if isinstance(module, OptimizedModule) or (not _is_taken(module) and self._adopts(module)):
             self._kinds |= kinds
             self._tidy(module)
             return self._compiled_for(module, torch.compile) if self._adopted.get(module) else None
@@ -149,7 +149,9 @@ def _routed_call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if (compiled := adoption.route(self, args, kwargs)) is None:
             return self._call_impl(*args, **kwargs)
         _depth.is_routed = True
-        result = compiled(self, *args, **kwargs)
+        # A script that did not ask to be compiled may add hooks at any time.
+        with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False):
+            result = compiled(self, *args, **kwargs)
         is_planned = state.governors or state.planned_steps or current_profile()
         if not is_planned and is_news([self], "ungoverned"):
             logger.warning("%s: %s", type(self).__name__, messages.NOTHING_COMPILED)
@@ -161,7 +163,12 @@ def _routed_call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 skip_code(_routed_call.__code__)
 
 
-def _is_taken() -> bool:
+def _is_taken(module: nn.Module) -> bool:
     """By a checkpoint, a transform or a tracer, or by the user's word that it is not to compile."""
+    # torch keeps Dynamo out of some optimizers' steps, which says nothing of their closures.
+    callers = [name for name in left_to_dynamo() if not name.startswith("torch.optim.")]
+    is_trained = torch.is_grad_enabled() and not is_in_a_backward() and not is_compiled(module)
+    if callers == ["torch.utils.checkpoint"] and is_trained and is_news([torch], "checkpoint"):
+        logger.warning("%s: %s", type(module).__name__, messages.SAVED_BY_ANOTHER)
     is_transformed = torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
-    return is_transformed or is_in_a_backward() or is_left_to_dynamo()
+    return is_transformed or is_in_a_backward() or bool(callers)

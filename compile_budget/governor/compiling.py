@@ -139,9 +139,15 @@ def _left_out(governor: Governor) -> Iterator[None]:
 
 def _check_the_optimizer(governor: Governor, capture: Capture, options: Options) -> None:
     """No plan can change what its step needs, so there is no need to wait for one."""
-    need = Need(governor.holdings.updating, 0, governor.holdings.temporaries)
-    if sum(need) > governor.room(options).whole and not governor.journal.was_told(options, need):
-        governor.fall_short(options.name or capture.step_name, options, Shortfall(need))
+    holdings = governor.holdings
+    need, lasting = (
+        Need(holdings.updating, 0, holdings.temporaries),
+        holdings.parameters + holdings.state,
+    )
+    is_over = lasting + holdings.coming_state + sum(need) > governor.limits.of(options)
+    if is_over and not governor.journal.was_told(options, need):
+        shortfall = Shortfall(lasting, need, sum(need))
+        governor.fall_short(options.name or capture.step_name, options, shortfall)
 
 
 def _raising(error: BudgetError) -> Compiled:

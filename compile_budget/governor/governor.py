@@ -35,8 +35,10 @@ from compile_budget.governor.limits import Limits
 from compile_budget.governor.optimizers import trained_by
 from compile_budget.governor.prospect import Prospect
 from compile_budget.governor.recording import Recording
-from compile_budget.governor.shortfall import Shortfall, largest_that_fits
+from compile_budget.governor.shortfall import Shortfall, of_a_lap
+from compile_budget.governor.updates import Updates
 from compile_budget.planning.intervals import Event
+from compile_budget.runtime.lazy import outlast
 from compile_budget.runtime.sightings import Sightings, followed_call
 from compile_budget.state import state
 
@@ -44,8 +46,6 @@ _MOST_REMEMBERED = 1 << 14
 _MOST_MARKS = 1 << 16
 _STEPS_OF_ROOM = 1024  # in the limit, so that small changes of the level change no decision
 _KINDS_OF_LAP = 256  # by their gradients, up to the size of the parameters
-_MEASURED_UPDATES = 2  # of each optimizer. Its first also makes its state.
-_MOST_OPTIMIZERS = 3  # that are measured. Each parameter may have its own.
 
 
 def governor_of(device: Device) -> Governor:
@@ -72,17 +72,18 @@ class Governor:
         self._has_cycled = False  # Gradients have been used, or have stopped growing.
         self._gradients_before = -1  # at the start of the last lap that trained
         self._measures_next = False
-        self._update: Recording | None = None  # of an optimizer's step
-        self._updates: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        self._steps_begun = 0  # of optimizers, and not ended
+        self._updates = Updates(device, self.holdings, self._updated)
+        self._unfinished: list[Lap] = []  # with calls that still wait for a backward
+        self._copies = ExitStack()  # of weights, for lazy outputs that are read after an update
         self._hooks = ExitStack()
         self._hooks.enter_context(told_of_optimizers(self._around_an_optimizer))
 
     def close(self) -> None:
-        self._drop_update()
+        self._updates.drop()
         if self._lap:
             self._lap.has_failed = True
             self._finish()
+        self._copies.close()
         self._hooks.close()
         self.limits.close()
         self.journal.flush()
@@ -93,8 +94,8 @@ class Governor:
         if self._lap and self._lap.is_over and not is_in_a_backward():
             self._finish()
         if self._lap is None:
-            self._drop_update()
-            self._steps_begun = 0
+            self._updates.drop()
+            self._copies.close()
             resident, gradients = self.holdings.resident(), self.holdings.gradients()
             kind = -(-gradients // (self.holdings.parameters // _KINDS_OF_LAP + 1))
             self._lap = Lap(resident, gradients, kind)
@@ -110,10 +111,15 @@ class Governor:
 
     def room(self, options: Options) -> Room:
         lap, limit = self.lap(), self.limits.of(options)
-        whole = limit - lap.resident - self.holdings.coming_state
-        rounded = max(whole - whole % (limit // _STEPS_OF_ROOM), 0)
-        is_settled = self.holdings.is_foreseen and self._has_cycled
+        whole = limit - lap.resident - self.holdings.coming_state - self._unseen_bytes()
+        rounded = max(whole - whole % (limit // _STEPS_OF_ROOM + 1), 0)
+        is_settled = self.holdings.is_foreseen and (self._has_cycled or self._updates.has_seen_one)
         return Room(whole, rounded - self.device.unusable_bytes(rounded), is_settled)
+
+    def _unseen_bytes(self) -> int:
+        """A CPU's census misses what autograd keeps for the calls of earlier laps."""
+        self._unfinished = [each for each in self._unfinished if each.waiting]
+        return sum(each.kept for each in self._unfinished)
 
     def forms_like(self, form: Form) -> list[Form]:
         """The live compiles of the same graphs in the same frame."""
@@ -133,9 +139,8 @@ class Governor:
         form.guards, self.wish = guards, None
         if form.parts:
             self._forms.append(form)
-            self.lap().decided[form, tuple(x.values for x in form.parts), self.lap().is_strange] = (
-                True
-            )
+            lap, sizes = self.lap(), tuple(part.values for part in form.parts)
+            lap.decided[form, sizes, lap.is_strange] = True
         self._remembered.clear()
         guards.add(functools.partial(self._accepts, form))
 
@@ -210,14 +215,16 @@ class Governor:
 
     def _enter(self, part: Part, args: Sequence[Any]) -> Lap:
         lap, known, self.wish = self.lap(), self.lessons.graphs[part.graph], None
-        key = part, part.values
+        key, lap.is_turning = (part, part.values), False
         if key in lap.checked and not lap.is_strange:
             lap.is_in_a_call = True
             return lap
         elements = part.outlook.elements_at(part.values)
         use = Use(part, part.values, elements, known.footprint(*key))
         prospect = Prospect(self.lessons, lap, lap.uses, part.graph, elements)
-        is_first, lap.shapes = not lap.uses, lap.shapes or _shapes(part, args)
+        if is_first := not lap.uses:
+            batch = [args[position] for position in part.batch]
+            lap.shapes, lap.has_a_length = tuple(map(sizes_given, batch)), any(map(_is_text, batch))
         self._check(
             lap, use, prospect, any(args[x]._post_accumulate_grad_hooks for x in part.parameters)
         )
@@ -249,8 +256,8 @@ class Governor:
         if sum(need) > self.room(options).whole and not self.journal.was_told(options, need):
             self.recount()
             if sum(need) > (room := self.room(options)).whole:
-                most = largest_that_fits(self.lessons, lap, use, has_hooks, room)
-                self.fall_short(use.part.name, options, Shortfall(need, lap.shapes, most, use))
+                shortfall = of_a_lap(self.lessons, lap, use, need, has_hooks, room)
+                self.fall_short(use.part.name, options, shortfall)
 
     def fall_short(self, name: str, options: Options, shortfall: Shortfall) -> None:
         lap = self.lap()
@@ -264,9 +271,8 @@ class Governor:
     def _start(self, lap: Lap, use: Use, is_due: bool) -> None:
         if not use.part.is_replayed:
             room, is_as_before = self.room(use.part.options), self._last and lap.follows(self._last)
-            self.limits.ready_for(
-                sum(lap.need) / (room.whole or 1), room.is_settled, bool(is_as_before)
-            )
+            share = sum(lap.need) / (room.whole or 1)
+            self.limits.ready_for(share, room.is_settled, bool(is_as_before))
         alike = self.lessons.patterns(use.part.graph, lap.kind)
         is_unmeasured = not any(each.was_measured_near(use.elements) for each in alike)
         if is_due or self._measures_next or (is_unmeasured and not is_profiled()):
@@ -290,12 +296,14 @@ class Governor:
         self._lap, peak = None, None
         if not lap.uses:
             return
-        self._last, options = lap, next(iter(lap.uses.values())).part.options
+        self._last, options = lap, lap.first.options
         if lap.has_turned:
             self._gradients_before = lap.gradients
+        if lap.waiting and self.device.is_host:
+            self._unfinished.append(lap)
         if recording := lap.recording:
             readings = recording.close()
-            if not lap.has_failed and (lap.has_turned or lap.first_node is None):
+            if lap.is_whole:
                 room = self.limits.of(options) - lap.resident - self.holdings.coming_state
                 self.lessons.learn(lap, recording, readings, guess=max(room // 2, 0))
                 self._remembered.clear()
@@ -311,48 +319,34 @@ class Governor:
         if is_in_a_lap and self._lap and self._lap.recording:
             end = Event.UPDATED if is_in_a_backward() else Event.OPTIMIZED
             self._lap.recording.mark(end if has_ended else Event.OPTIMIZER)
-        self._steps_begun = max(self._steps_begun + (-1 if has_ended else 1), 0)
-        if self._steps_begun > (not has_ended):  # A subclass calls its parent's step.
-            return
-        count = self._updates.get(optimizer, 0)
-        if count >= _MEASURED_UPDATES or not trained_by(optimizer, self.device):
-            return
         if has_ended:
-            self._updates[optimizer] = count + 1
-            self.holdings.stepped.add(optimizer)
-            self.holdings.expire()
-            self._has_cycled = True
-            self._update_ended()
-        elif not is_in_a_lap and len(self._updates) - bool(count) < _MOST_OPTIMIZERS:
+            self._updates.end(optimizer)
+            return
+        if not is_in_a_lap:
             self._finish()
-            self._drop_update()
-            # Its state stays for good, and must not pin the large blocks that a lap left.
-            self.device.empty_cache()
-            self._update = Recording(self.device, self.holdings, lambda _: None)
-            self.holdings.is_fresh = False
+            weights = functools.partial(trained_by, optimizer, self.device)
+            self._copies.enter_context(outlast(weights, self._room_in_an_update))
+        self._updates.begin(optimizer, is_between_laps=not is_in_a_lap)
 
-    def _update_ended(self) -> None:
-        if self._update and self._last and self._update.can_close:
-            recording, self._update = self._update, None
-            (reading,) = recording.close()
-            if not recording.why_blind:
-                self.holdings.count(may_fall=False)
-                self.holdings.is_fresh = False
-                peak = recording.first_level + reading.peak
-                self.journal.updated(self._last, peak, reading.peak - reading.level)
+    def _room_in_an_update(self) -> int:
+        if self._last is None:
+            return 0
+        holdings, limit = self.holdings, self.limits.of(self._last.first.options)
+        taken = holdings.resident() + holdings.gradients()
+        room = limit - taken - holdings.coming_state - holdings.temporaries
+        return room - self.device.unusable_bytes(max(room, 0))
 
-    def _drop_update(self) -> None:
-        """Its optimizer failed, or was given a closure that runs a lap."""
-        if self._update and self._update.can_close:
-            self._update.close()
-            self._update = None
+    def _updated(self, peak: int, temporaries: int) -> None:
+        if self._last:
+            self.journal.updated(self._last, peak, temporaries)
 
 
-def _shapes(part: Part, args: Sequence[Any]) -> tuple[tuple[int, ...], ...]:
-    return tuple(sizes_given(args[position]) for position in part.batch)
+def _is_text(value: Any) -> bool:
+    """Tokens, or a vector for each."""
+    return isinstance(value, torch.Tensor) and value.ndim == 2 + value.is_floating_point()
 
 
 @torch.compiler.disable
 def _turn(lap: Lap, reference: Any, _: Any) -> None:
-    lap.has_turned = True
+    lap.turns, lap.is_turning = lap.turns + (not lap.is_turning), True
     lap.waiting.pop(reference(), None)

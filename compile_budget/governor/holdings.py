@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, MutableMapping
 from typing import Any
 
 import torch
@@ -33,8 +33,10 @@ class Holdings:
         self.temporaries = 0  # of the optimizer that has the most
         self.remedy: str | None = None  # for those
         self.is_foreseen = True  # whether `coming_state` is all that is to come
-        self.stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._appetites: weakref.WeakKeyDictionary[Optimizer, Appetite | None]
+        # By optimizer: the ids of what it trained at its last step, even without a gradient; and
+        # its appetite, with the number of parameters that this was found for.
+        self._stepped: MutableMapping[Optimizer, set[int]] = weakref.WeakKeyDictionary()
+        self._appetites: MutableMapping[Optimizer, tuple[int, Appetite | None]]
         self._appetites = weakref.WeakKeyDictionary()
         self._trained: list[weakref.ref[torch.Tensor]] = []
         self.is_fresh = False  # Nothing has run since the last census.
@@ -42,6 +44,13 @@ class Holdings:
 
     def expire(self) -> None:
         self._due = 0.0
+
+    def has_stepped(self, optimizer: Optimizer) -> None:
+        if self.coming_state or not self.is_foreseen or optimizer not in self._stepped:
+            ids = {*map(id, trained_by(optimizer, self._device))}
+            if ids != self._stepped.get(optimizer):
+                self._stepped[optimizer] = ids
+                self.expire()
 
     @property
     def trained(self) -> list[torch.Tensor]:
@@ -93,13 +102,16 @@ class Holdings:
         self.coming_state = self.temporaries = self.updating = 0
         self.is_foreseen = True
         for optimizer in ours:
-            if optimizer not in self._appetites:
-                self._appetites[optimizer] = appetite_of(optimizer, self._device)
-            appetite = self._appetites[optimizer]
-            self.is_foreseen &= appetite is not None or optimizer in self.stepped
-            state, temporaries = appetite or (0, 0)
-            self.coming_state += 0 if optimizer.state else state
             trained = trained_by(optimizer, self._device)
+            if self._appetites.get(optimizer, (0,))[0] != len(trained):
+                self._appetites[optimizer] = len(trained), appetite_of(optimizer, self._device)
+            _, appetite = self._appetites[optimizer]
+            seen = self._stepped.get(optimizer, ())
+            new = [x for x in trained if id(x) not in seen]
+            self.is_foreseen &= appetite is not None or not new
+            state, temporaries = appetite or (0, 0)
+            coming = sum(local(x).numel() for x in new if x not in optimizer.state)
+            self.coming_state += state * coming // (sum(local(x).numel() for x in trained) or 1)
             waiting = [x for x in trained if not x._post_accumulate_grad_hooks]
             gradients = sum(local(x).nbytes for x in waiting)
             if waiting and gradients + temporaries > self.updating + self.temporaries:

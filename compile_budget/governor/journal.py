@@ -71,11 +71,13 @@ class Journal:
             if shortfall.use.part.outlook.trains
             else EVALUATION
         )
-        parts = parts_of(self._holdings, lap.resident, shortfall.need)
-        total, room = sum(parts.values()), sum(shortfall.need)
-        enough = total + 2 * self._device.unusable_bytes(room) + total // 100
+        parts = parts_of(self._holdings, shortfall.resident, shortfall.need)
+        total = sum(parts.values())
+        enough = total - sum(shortfall.need) + shortfall.enough + lap.resident - shortfall.resident
+        enough += 2 * self._device.unusable_bytes(shortfall.enough) + enough // 100
+        excess = total + lap.resident - shortfall.resident - limit
         can_use_the_host = self._device.link is not None and not options.host_memory
-        remedies = [*remedies_for(shortfall, total - limit, self._holdings, can_use_the_host)]
+        remedies = [*remedies_for(shortfall, excess, self._holdings, can_use_the_host)]
         message = message_of(shortfall, parts, limit, enough, remedies)
         row = self._row(name, options, lap, phase, parts) | {"fits": False, "note": message}
         self._told_peak = max(self._told_peak, int(_NEWS * total))
@@ -84,7 +86,7 @@ class Journal:
         complain(options, name, message)
 
     def lap_ended(self, lap: Lap, peak: int | None) -> None:
-        first = next(iter(lap.uses.values())).part
+        first = lap.first
         self._batches += 1
         self._flush_records()
         why_blind = lap.recording and lap.recording.why_blind
@@ -107,7 +109,7 @@ class Journal:
             logger.info("%s", _summary(row, lap))
 
     def updated(self, lap: Lap, peak: int, temporaries: int) -> None:
-        holdings, first = self._holdings, next(iter(lap.uses.values())).part
+        holdings, first = self._holdings, lap.first
         need = Need(holdings.gradients(), 0, temporaries)
         resident = peak - sum(need)
         row = self._row(first.name, first.options, lap, UPDATE, parts_of(holdings, resident, need))
@@ -144,7 +146,7 @@ def _summary(row: Row, lap: Lap) -> str:
     shape = "x".join(map(str, main_shape(lap.shapes)))
     figure = "predicted" if row["peak_bytes"] is None else "measured"
     return (
-        f"{row['model']}: {kind} for {row['phase']} on {shape}: "
+        f"{row['model']}: {kind} for {row['phase']}{shape and ' on '}{shape}: "
         f"{figure} peak {format_bytes(row['peak_bytes'] or row['predicted_peak_bytes'])} of "
         f"device_memory {format_bytes(row['device_memory'])}, estimated extra time {share:.0%}"
     )

@@ -16,6 +16,9 @@ from compile_budget.verify.outlook import Values
 if TYPE_CHECKING:
     from compile_budget.governor.recording import Recording
 
+# A GAN trains its critic a few times while the generator's call waits.
+_MOST_TURNS = 6
+
 
 class Need(NamedTuple):
     """At a lap's peak."""
@@ -46,12 +49,14 @@ class Lap:
     )
     first_node: weakref.ref[Any] | None = None
     is_in_a_call: bool = False
-    has_turned: bool = False  # a backward has begun
+    turns: int = 0  # how many backwards have begun
+    is_turning: bool = False  # No call has followed the last.
     is_strange: bool = False  # it has left every known pattern
     decided: dict[Hashable, bool] = field(default_factory=dict)
     checked: dict[tuple[Part, Values], Footprint] = field(default_factory=dict)
     history: int = 0  # equal for laps whose calls so far were the same
     shapes: tuple[tuple[int, ...], ...] = ()
+    has_a_length: bool = False  # Its batch is of sequences.
     recording: Recording | None = None
     sightings: dict[str, Sightings] = field(default_factory=dict)
     most_live: dict[str, int] = field(default_factory=dict)  # by graph, as the patterns have it
@@ -61,11 +66,29 @@ class Lap:
     has_failed: bool = False
 
     @property
+    def first(self) -> Part:
+        return next(iter(self.uses.values())).part
+
+    @property
+    def has_turned(self) -> bool:
+        return self.turns > 0
+
+    @property
     def is_over(self) -> bool:
-        """A graph whose results get no gradient may wait for ever."""
-        first = self.first_node() if self.first_node else None
-        is_done = self.has_turned and (first is None or first not in self.waiting)
+        """Any call may wait for ever, as it does if its result is kept and gets no gradient."""
+        is_done = self.turns > (_MOST_TURNS if self._first_call_waits else 0)
         return bool(self.uses) and not self.is_in_a_call and (is_done or not self.waiting)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it can be learnt from."""
+        is_complete = self.first_node is None or (self.has_turned and not self._first_call_waits)
+        return is_complete and not self.has_failed
+
+    @property
+    def _first_call_waits(self) -> bool:
+        first = self.first_node() if self.first_node else None
+        return first is not None and first in self.waiting
 
     def follows(self, other: Lap) -> bool:
         """Whether it starts with a call that the other made."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import logging
 import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -16,12 +17,11 @@ from torch.utils._pytree import tree_leaves
 from compile_budget.compat.autograd import real_tensors
 from compile_budget.device.protocol import Device
 
-# These read values, or take only sparse gradients.
-_UNTRIED = ("LBFGS", "SparseAdam", "Adafactor")
+logger = logging.getLogger(__name__)
 
 
 class Appetite(NamedTuple):
-    state: int  # that it has yet to make
+    state: int  # that its steps make
     temporaries: int
 
 
@@ -39,9 +39,9 @@ def _here(parameters: Iterable[torch.Tensor], device: Device) -> list[torch.Tens
 
 
 def appetite_of(optimizer: Optimizer, device: Device) -> Appetite | None:
-    """None for one that is not torch's own, whose step may do anything."""
+    """None if it cannot be tried. One that is not torch's own may do anything in its step."""
     kind: Any = type(optimizer)
-    if not kind.__module__.startswith("torch.optim.") or kind.__name__ in _UNTRIED:
+    if not kind.__module__.startswith("torch.optim."):
         return None
     groups, is_fused = [], True
     for group in optimizer.param_groups:
@@ -56,12 +56,16 @@ def appetite_of(optimizer: Optimizer, device: Device) -> Appetite | None:
         manner = {"foreach": foreach, "fused": None, "capturable": False, "differentiable": False}
         groups.append(group | numbers | manner | {"params": twins})
         is_fused &= bool(group.get("fused"))
-    with real_tensors(), _Tally(device) as tally:
-        stand_in = kind(groups)
-        for _ in range(2):
-            inspect.unwrap(kind.step)(stand_in)  # without the hooks
-    state = 0 if optimizer.state else tally.level
-    return Appetite(state, 0 if is_fused else tally.peak - tally.level)
+    try:
+        with real_tensors():
+            stand_in = kind(groups)
+            with _Tally(device) as tally:
+                for _ in range(2):
+                    inspect.unwrap(kind.step)(stand_in)  # without the hooks
+    except (RuntimeError, TypeError, ValueError) as error:  # It reads values, or needs a closure.
+        logger.debug("%s's first step will be measured: %s", kind.__name__, error)
+        return None
+    return Appetite(tally.level, 0 if is_fused else tally.peak - tally.level)
 
 
 class _Tally(TorchDispatchMode):

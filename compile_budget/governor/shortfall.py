@@ -26,10 +26,13 @@ _NOTABLE = 0.25
 
 
 class Shortfall(NamedTuple):
-    need: Need
-    shapes: tuple[tuple[int, ...], ...] = ()
-    most: float = 0.0  # of this batch, the share that would fit
+    resident: int
+    need: Need  # at least
+    enough: int  # for the lap, with what may lie outside the graphs
     use: Use | None = None  # None if it is the optimizer's step that does not fit
+    shapes: tuple[tuple[int, ...], ...] = ()
+    has_a_length: bool = False
+    most: float = 0.0  # of this batch, the share that would fit
 
 
 def highest(holds: Callable[[float], bool], low: float, high: float) -> float:
@@ -42,14 +45,20 @@ def highest(holds: Callable[[float], bool], low: float, high: float) -> float:
     return low
 
 
-def largest_that_fits(lessons: Lessons, lap: Lap, use: Use, has_hooks: bool, room: Room) -> float:
+def of_a_lap(
+    lessons: Lessons, lap: Lap, use: Use, need: Need, has_hooks: bool, room: Room
+) -> Shortfall:
     known = lessons.graphs[use.part.graph]
 
-    def fits(share: float) -> bool:
+    def enough_for(share: float) -> int:
         prospect = Prospect(lessons, lap, lap.uses, use.part.graph, use.elements, share)
-        return sum(prospect.least_with(known.ends(share * use.elements)[0], has_hooks)) <= room.aim
+        lean, _ = known.ends(share * use.elements)
+        most = prospect.most_with(lean, 0) if prospect.is_familiar else 0
+        return max(most, sum(prospect.least_with(lean, has_hooks)))
 
-    return _MARGIN * highest(fits, 0, 1)
+    most = _MARGIN * highest(lambda share: enough_for(share) <= room.aim, 0, 1)
+    enough = max(enough_for(1), sum(need))
+    return Shortfall(lap.resident, need, enough, use, lap.shapes, lap.has_a_length, most)
 
 
 def parts_of(holdings: Holdings, resident: int, need: Need) -> dict[str, int]:
@@ -88,7 +97,7 @@ def remedies_for(
     shape = main_shape(shortfall.shapes)
     if shape and (size := int(shape[0] * shortfall.most)):
         yield f"a batch size of {size}, with more gradient accumulation"
-    if len(shape) in (2, 3) and (length := int(shape[1] * shortfall.most)):
+    if shortfall.has_a_length and (length := int(shape[1] * shortfall.most)):
         yield f"a length of {length}"
     plan = shortfall.use.part.outlook.own.plan
     kept = shortfall.use.footprint.kept
@@ -109,6 +118,11 @@ def _beyond_us(shortfall: Shortfall, parts: Mapping[str, int], has_remedies: boo
         )
     if has_remedies:
         return ""
+    if parts["other"] > _NOTABLE * sum(parts.values()):
+        return (
+            " Other tensors include what the step has made before its first compiled call. Call "
+            "the whole model through its forward, so that all of it is planned."
+        )
     return (
         " No batch is small enough. Train fewer parameters, keep them in a narrower dtype, or "
         "update them during the backward."

@@ -76,17 +76,25 @@ class Pattern:
     def least_beside(self, size: float) -> tuple[Integers, Integers]:
         """The gradients, and what is sure to lie outside."""
         point = min(self.points, key=lambda point: abs(self.size_of(point) - size))
-        share = min(size / self.size_of(point), 1) * point.is_firm
-        return point.gradients, (point.outside * share).astype(np.int64)
+        outside = point.outside * min(size / self.size_of(point), 1) * point.is_firm
+        if size > self.size_of(self.points[-1]) and (slope := self._slope()) is not None:
+            outside = outside + slope * (size - self.size_of(point)) * point.is_firm
+        return point.gradients, outside.astype(np.int64)
+
+    def _slope(self) -> np.ndarray | None:
+        """At the largest size."""
+        last = self.points[-1]
+        apart = [x for x in self.points if self.size_of(x) * _APART <= self.size_of(last)]
+        if not (apart and apart[-1].is_firm):
+            return None
+        rise = (last.outside - apart[-1].outside).clip(min=0)
+        return rise / (self.size_of(last) - self.size_of(apart[-1]))
 
     def _beyond(self, size: float) -> np.ndarray:
         last = self.points[-1]
         growth = size / self.size_of(last)
-        apart = [x for x in self.points if self.size_of(x) * _APART <= self.size_of(last)]
-        if last.is_guess or not (apart and apart[-1].is_firm):
+        if last.is_guess or (slope := self._slope()) is None:
             return last.outside * (1 if last.is_guess else growth)
-        rise = (last.outside - apart[-1].outside).clip(min=0)
-        slope = rise / (self.size_of(last) - self.size_of(apart[-1]))
         # Times the growth, as the rise may be a square's.
         return last.outside + slope * (size - self.size_of(last)) * min(growth, 2)
 

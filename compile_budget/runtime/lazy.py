@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +18,28 @@ from compile_budget.errors import UsageError
 
 aten = torch.ops.aten
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_alive: weakref.WeakSet[_Watched] = weakref.WeakSet()  # what outputs that are held come from
+
+
+def outlast(weights: Callable[[], Iterable[torch.Tensor]], room: Callable[[], int]) -> ExitStack:
+    """These weights are about to change. Until the result is closed, outputs have copies of them.
+
+    A copy is far cheaper than making an output that may never be read.
+    """
+    copies = ExitStack()
+    places = {x.data_ptr() for x in weights() if type(x) is torch.nn.Parameter} if _alive else ()
+    for watched in [*_alive]:
+        is_changing = [type(x) is torch.Tensor and x.data_ptr() in places for x in watched.values]
+        pairs = [*zip(watched.values, is_changing, strict=True)]
+        if any(is_changing) and sum(x.nbytes for x, changes in pairs if changes) <= room():
+            copies.callback(_put_back, weakref.ref(watched), watched.values)
+            watched.values = [x.clone() if changes else x for x, changes in pairs]
+    return copies
+
+
+def _put_back(reference: weakref.ref[_Watched], values: Sequence[Any]) -> None:
+    if watched := reference():
+        watched.values = values
 
 
 def with_lazy_outputs(
@@ -26,6 +50,7 @@ def with_lazy_outputs(
         given = {places: [args[x] for x in tail.arguments] for places, tail in tails.items()}
         # Before the call, in which a custom op could change them unseen.
         watched = {places: _Watched(inputs) for places, inputs in given.items()}
+        _alive.update(watched.values())
         outputs = [*compiled(*args)]
         lazy: dict[int, Any] = {}
         for places, tail in reversed([*tails.items()]):

@@ -99,6 +99,11 @@ class Largest:
                 self._mark(workload, others, size / smaller)
             with left_as_found(workload):
                 profile = profile_of(workload, self.request, has_outlooks=True)
+        except IndexError as error:
+            if is_first or not self.is_length:
+                raise
+            self.request.announce(f"the model does not take that length: {error}")
+            return None
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise

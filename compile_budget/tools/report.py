@@ -15,11 +15,12 @@ from rich.table import Table
 from rich.text import Text
 
 from compile_budget.errors import UsageError
-from compile_budget.log import ranking
+from compile_budget.log import Row, ranking
 from compile_budget.log.comparisons import Comparison, comparisons
+from compile_budget.log.devices import device_runs
 from compile_budget.log.queries import command_that_fills
 from compile_budget.log.reader import Log
-from compile_budget.log.schema import SCHEMAS
+from compile_budget.log.schema import DEVICE_PARTS, SCHEMAS
 from compile_budget.log.settings import Setting
 from compile_budget.log.snippets import code_for
 from compile_budget.tools.terminal import console
@@ -32,6 +33,7 @@ def print_report(log_dir: Path, as_json: bool, peak_memory: int | None) -> None:
     _check(log_dir, peak_memory)
     log = Log(log_dir)
     found = comparisons(log)
+    runs = device_runs(log.rows("device_steps"))
     if as_json:
         report = {
             "version": JSON_VERSION,
@@ -39,19 +41,21 @@ def print_report(log_dir: Path, as_json: bool, peak_memory: int | None) -> None:
             "peak_memory": peak_memory,
             "skipped_files": log.skipped(),
             "comparisons": [_as_json(comparison, peak_memory) for comparison in found],
-        }
+        } | ({"device_runs": runs} if runs else {})
         print(json.dumps(report, indent=2, default=lambda created: created.isoformat()))
         return
     for sentence in log.skipped():
         print(f"Left out: {_printable(sentence)}", file=sys.stderr)
     out = console()
-    if not found:
+    if not (found or runs):
         out.out("This log is empty. Train with the backend, or run:")
         out.out(f"  {_printable(command_that_fills(log_dir))}")
     for comparison in found:
         _print_comparison(out, comparison, peak_memory)
     if len(found) > 1:
         out.print(_winners(found, peak_memory))
+    for run in runs:
+        _print_device_run(out, run)
 
 
 def _check(log_dir: Path, peak_memory: int | None) -> None:
@@ -169,6 +173,24 @@ def _print_comparison(out: Console, comparison: Comparison, limit: int | None) -
     verdict = _printable(f"{title}: {choice.winner.label}. {choice.reason}")
     out.out(f"\n{verdict}\n")
     out.out(f"{code_for(choice.winner, comparison.compiler, comparison.per_block)}\n")
+
+
+def _print_device_run(out: Console, run: Row) -> None:
+    title = f"{run['model']} under device_memory {_size(run['device_memory'])}"
+    out.out(_printable(f"{title} on {run['device']}, rank {run['rank']}"), style="bold")
+    peak = _size(run["peak_bytes"]) or "an unmeasured peak"
+    highest = f"{run['phase']} on {run['shapes']} at {peak}"
+    out.out(
+        _printable(
+            f"{run['measured_steps']} step(s) measured, {run['replanned_steps']} planned anew. "
+            f"{'Over the limit' if run['fits'] is False else 'The highest'}: {highest}."
+        )
+    )
+    table = _table([], [*DEVICE_PARTS, "predicted\npeak"])
+    _add_row(table, *(_size(run[f"{x}_bytes"]) for x in (*DEVICE_PARTS, "predicted_peak")))
+    out.print(table)
+    if run["note"]:
+        out.out(_printable(run["note"]))
 
 
 def _winners(found: Sequence[Comparison], limit: int | None) -> Table:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import Transformer, alive_bytes, only_if_thorough, peak_of, table, warnings_in
+from support import Transformer, alive_bytes, command, only_if_thorough, peak_of, table, warnings_in
 from torch import nn
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils.checkpoint import checkpoint
@@ -353,6 +353,100 @@ def test_an_evaluation_of_the_bare_model_keeps_to_the_limit_and_generation_is_le
         assert alive_bytes() + peak_of(lambda: model(x)) <= limit
         assert alive_bytes() + peak_of(lambda: model(x, cache=Cache())) > limit
     assert steps()["phase"].tolist() == ["training", "evaluation"]
+
+
+def test_an_output_that_is_kept_for_good_does_not_keep_the_plans_lean(limited):
+    model = Net(1)
+    limited(64 * MIB)
+    kept = model(model.batch())
+    train(model, [128] * 10)
+    assert kept.requires_grad
+    assert graphs()["recomputed_flops"].iloc[-1] == 0
+    assert not torch.autograd._profiler_enabled()
+
+
+class WithLogits(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Linear(16, 16), nn.Linear(16, 512)
+
+    def forward(self, x):
+        logits = self.head(self.body(x))
+        return logits.logsumexp(-1).mean(), logits
+
+
+def test_logits_can_be_read_after_the_optimizers_step(limited):
+    def logits_of(model):
+        optimizer = torch.optim.SGD(model.parameters(), 1.0)
+        for step in range(4):
+            loss, logits = model(torch.ones(256, 16))
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            yield logits.detach() * 1 if step % 2 else None
+
+    model = WithLogits()
+    wanted = [*logits_of(copy.deepcopy(model))]
+    limited(8 * MIB)
+    torch.testing.assert_close([*logits_of(model)], wanted)
+    assert table("rewrites").query("rewrite == 'lazy outputs'")["places"].all()
+
+
+def test_the_advice_allows_for_a_loss_outside_the_graph(limited):
+    model = nn.Sequential(nn.Linear(16, 256), nn.GELU(), nn.Linear(256, 16))
+    model.batch = lambda size, _: torch.randn(size, 16)
+    loop = {"forward": lambda x: model(x).square().mean(), "lengths": [0, 0]}
+    limit = limited(4 * MIB)
+    train(model, size=8, **loop)
+    with pytest.raises(RuntimeError, match="cannot be met") as error:
+        train(model, size=20000, **loop)
+    size = re.search(
+        r"enough: a batch size of (\d+), with more gradient accumulation; dev", str(error.value)
+    )[1]
+    del error
+    train(model, size=int(size), **loop)
+    assert limit - 2500 * KIB < steps()["peak_bytes"].max() <= limit
+    status, output = command("report")
+    assert (status, "Over the limit: training on 20000x16" in output) == (0, True)
+
+
+def test_state_for_layers_that_are_unfrozen_later_is_foreseen(limited):
+    model = Net(4, 64)
+    weights, optimizer = (
+        sum(p.nbytes for p in model.parameters()),
+        torch.optim.AdamW(model.parameters()),
+    )
+    model.blocks[1:].requires_grad_(False)
+    limited(2 * weights)
+    train(model, [8] * 2, optimizer)
+    model.requires_grad_(True)
+    with pytest.raises(RuntimeError, match=r"optimizer step needs.*optimizer state 2.02 MiB"):
+        train(model, [8], optimizer)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.ASGD, torch.optim.LBFGS])
+def test_torchs_optimizers_that_cannot_be_tried_and_a_hook_that_comes_late(kind, limited):
+    model, calls = Net(1), []
+    optimizer, x = kind(model.parameters(), lr=0.01), model.batch()
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := model(x)).backward()
+        return loss
+
+    limited(8 * MIB)
+    assert optimizer.step(closure) > optimizer.step(closure)
+    assert graphs()["recomputed_flops"].iloc[-1] == 0
+    model.blocks[0].register_forward_hook(lambda *_: calls.append(1))
+    model(x)
+    assert calls == [1]
+
+
+def test_a_checkpoint_around_the_whole_model_is_named(limited, caplog):
+    model = Net(1)
+    limited(8 * MIB)
+    train(model, [8, 8], forward=lambda x: checkpoint(model, x, use_reentrant=False))
+    assert ["inside an uncompiled checkpoint" in each for each in warnings_in(caplog)] == [True]
 
 
 def test_a_model_of_which_nothing_can_be_compiled_is_named(limited, caplog):

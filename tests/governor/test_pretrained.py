@@ -1,4 +1,4 @@
-"""Trainer on a pretrained model, under Inductor, with the allocator watched from outside."""
+"""Trainer on a pretrained model, with the allocator watched from outside."""
 
 import ctypes
 import json
@@ -7,11 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, run, table
+from support import ROOT, THOROUGH, run, table
 
 pytestmark = pytest.mark.slow
 
-STEPS, LIMIT = 30, 420 << 20
+STEPS, LIMIT = 30, 380 << 20
 
 
 def train(is_limited):
@@ -58,7 +58,7 @@ def train(is_limited):
     model = peft.get_peft_model(model, lora)
     trainer = hf.Trainer(model, arguments, collator, data, data[:4], callbacks=[Watching])
     if is_limited:
-        compile_budget.enable(device_memory=LIMIT)
+        compile_budget.enable(device_memory=LIMIT, compiler="inductor" if THOROUGH else "eager")
     trainer.train()
     losses = [x.get("loss", x.get("eval_loss")) for x in trainer.state.log_history[:-1]]
     return {"losses": losses, "peaks": peaks}

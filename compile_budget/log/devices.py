@@ -1,0 +1,30 @@
+"""Runs under `device_memory`, each as its highest step."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from compile_budget.log import Row
+from compile_budget.log.plans import newest_first
+from compile_budget.log.schema import DEVICE_PARTS
+
+_RUN = ("run_id", "step_id", "rank", "model", "device")
+_OF_THE_HIGHEST = ("device_memory", "phase", "shapes", "peak_bytes", "predicted_peak_bytes")
+
+
+def device_runs(steps: Iterable[Row]) -> list[Row]:
+    """The newest first."""
+    runs: dict[tuple[object, ...], list[Row]] = defaultdict(list)
+    for step in newest_first(steps):
+        runs[tuple(step[column] for column in _RUN)].append(step)
+    return [*map(_summary, runs.values())]
+
+
+def _summary(steps: list[Row]) -> Row:
+    highest = max(steps, key=lambda step: (step["fits"] is False, step["peak_bytes"] or 0))
+    columns = (*_RUN, *_OF_THE_HIGHEST, "fits", "note", *(f"{x}_bytes" for x in DEVICE_PARTS))
+    return {column: highest[column] for column in columns} | {
+        "measured_steps": sum(step["peak_bytes"] is not None for step in steps),
+        "replanned_steps": sum(bool(step["replanned"]) for step in steps),
+    }
