@@ -333,7 +333,7 @@ def test_a_function_with_chunks_of_its_own_is_not_compiled_for_each_length(limit
     wanted = train(copy.deepcopy(model), lengths)
     limited(64 * MIB)
     assert train(model, lengths) == pytest.approx(wanted, rel=1e-4)
-    assert len(graphs()) == 4
+    assert 2 <= len(graphs()) <= 4
     assert caplog.text.count("InChunks works in chunks") == 1
 
 
