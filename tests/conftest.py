@@ -39,9 +39,12 @@ def built_on_first_call(compiler, *source, build=AsyncCompile.cpp_pybinding):
 AsyncCompile.cpp_pybinding = built_on_first_call
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Compiles and measurements collect often, and would walk all of torch each time.
-    census()  # Its first look at frozen objects would freeze a test's own.
+def freeze_what_stays():
+    """Compiles and measurements collect often, and would walk all that is imported each time."""
+    if len(gc.get_objects()) > 150_000:
+        gc.collect()
+        gc.freeze()
+        census()  # Its first look at frozen objects would freeze a test's own.
 
 
 @pytest.fixture(autouse=True)
@@ -53,6 +56,7 @@ def fresh_start(tmp_path, monkeypatch):
     state.reset()
     torch.compiler.reset()
     torch.manual_seed(0)
+    freeze_what_stays()
 
 
 @pytest.fixture(autouse=True)

@@ -82,9 +82,11 @@ def test_every_option_has_a_variable(monkeypatch):
     )
     assert tuple(vars(options).values()) == (
         *(None, 6 << 30, "ilp", "inductor", "max-autotune"),
-        *(("*.mlp", "head"), ("*.norm",), "error", "0.5", None, {}, 0, True),
+        *(("*.mlp", "head"), ("*.norm",), "error", "0.5", None, {}, 0, True, None),
     )
     assert options_with(monkeypatch, {"solver": "peak"}, HOST_MEMORY="2GiB").host_memory == 2 << 30
+    whole = options_with(monkeypatch, {"solver": "peak"}, PEAK_MEMORY="", DEVICE_MEMORY="90%")
+    assert (whole.device_memory, whole.peak_memory) == ("90%", None)
 
 
 def test_options_win_over_variables_and_either_limit_over_the_other(monkeypatch):

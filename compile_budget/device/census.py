@@ -35,5 +35,10 @@ def among(found: list[Any], kind: type[Kind]) -> list[Kind]:
     return [item for item in found if issubclass(type(item), kind)]
 
 
+def parameters_among(found: list[Any]) -> list[torch.nn.Parameter]:
+    """A sharded one is of another class, and only says that it is a parameter."""
+    return [x for x in among(found, torch.Tensor) if isinstance(x, torch.nn.Parameter)]
+
+
 def _listed() -> list[Any]:
     return [item for item in gc.get_objects() if issubclass(type(item), _KINDS)]

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
-from compile_budget.device.census import among, census
+from compile_budget.device.census import among, census, parameters_among
 from compile_budget.device.protocol import Device
 from compile_budget.governor.optimizers import Appetite, appetite_of, local, trained_by
 
@@ -80,8 +80,7 @@ class Holdings:
         """What one lap leaves to the next varies, so a CPU's figure is the highest so far."""
         start = time.monotonic()
         found = census()
-        parameters = [x for x in among(found, torch.Tensor) if isinstance(x, nn.Parameter)]
-        parameters = [x for x in parameters if self._is_here(local(x))]
+        parameters = [x for x in parameters_among(found) if self._is_here(local(x))]
         self._trained = [weakref.ref(x) for x in parameters if x.requires_grad and x.is_leaf]
         self.parameters = self._bytes_of(map(local, parameters))
         self._count_optimizers(among(found, Optimizer))

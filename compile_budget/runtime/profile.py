@@ -21,7 +21,7 @@ from compile_budget.compat.autograd import (
 )
 from compile_budget.compat.dynamo import is_compiling
 from compile_budget.device import device_at
-from compile_budget.device.census import among, census
+from compile_budget.device.census import census, parameters_among
 from compile_budget.device.meter import Meter
 from compile_budget.errors import UsageError
 from compile_budget.planning.intervals import Event, Mark
@@ -126,7 +126,7 @@ class Leftovers:
 
     def __init__(self) -> None:
         # Those outside every compiled graph count too.
-        parameters = among(census(), nn.Parameter)
+        parameters = parameters_among(census())
         pairs = [(p, p.grad) for p in parameters if p.is_leaf and p.grad is not None]
         local = [(p, grad, getattr(grad, "_local_tensor", grad)) for p, grad in pairs]
         self._all = [

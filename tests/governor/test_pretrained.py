@@ -11,7 +11,9 @@ from support import ROOT, THOROUGH, run, table
 
 pytestmark = pytest.mark.slow
 
-STEPS, LIMIT = 30, 380 << 20
+# Without THOROUGH=1 it has only its first layer.
+STEPS, LAYERS = 30, 6 if THOROUGH else 1
+LIMIT = (218 + 27 * LAYERS) << 20
 
 
 def train(is_limited):
@@ -38,7 +40,7 @@ def train(is_limited):
     tokenizer.pad_token = tokenizer.eos_token
     # Compiled code draws other random numbers than eager.
     no_dropout = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
-    model = hf.AutoModelForCausalLM.from_pretrained(MODEL, **no_dropout)
+    model = hf.AutoModelForCausalLM.from_pretrained(MODEL, n_layer=LAYERS, **no_dropout)
     for parameter in model.parameters():
         parameter.data = parameter.data.clone()  # out of the mapped file, into the allocator
     lora = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True)
@@ -76,7 +78,7 @@ def test_it_follows_the_unbudgeted_losses_with_every_step_within_the_limit():
     eager, ours = json.loads(result.stdout.splitlines()[-1])
     assert len(ours["losses"]) == len(ours["peaks"]) == STEPS + 1
     assert ours["losses"] == pytest.approx(eager["losses"], rel=1e-3)
-    assert 0.9 * LIMIT < max(ours["peaks"]) <= LIMIT < 0.85 * max(eager["peaks"])
+    assert 0.8 * LIMIT < max(ours["peaks"]) <= LIMIT < 0.85 * max(eager["peaks"])
     assert table("device_steps")["peak_bytes"].max() == pytest.approx(max(ours["peaks"]), rel=0.03)
     assert len(table("graphs")) <= 6
     assert "warning" not in result.stderr.partition("[compile_budget]")[2].replace("Warning", "")

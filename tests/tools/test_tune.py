@@ -17,6 +17,7 @@ from support import (
     command,
     last_graph,
     measured_peak,
+    only_if_thorough,
     results,
     table,
     warnings_in,
@@ -200,7 +201,7 @@ def attending(batch_size=2, length=32):
     return Attending(), torch.randn(batch_size, length, 32)
 
 
-@pytest.mark.parametrize("flag", ["batch", "length"])
+@pytest.mark.parametrize("flag", [pytest.param("batch", marks=only_if_thorough), "length"])
 def test_the_largest_size_for_a_device_takes_few_compiles_and_then_trains(flag):
     status, output = command(
         *("tune", "test_tune:attending", "--device-memory=6MiB", f"--max-{flag}"),
