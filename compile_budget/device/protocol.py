@@ -87,6 +87,10 @@ class Device:
         """How much of the room for a step the allocator may lose between its blocks."""
         return 0
 
+    def least_unusable_bytes(self, room: int) -> int:
+        """A step that cannot spare even this is not tried."""
+        return self.unusable_bytes(room) // 2
+
     def confined_to(self, limit: int) -> AbstractContextManager[None]:
         """Inside, the allocator keeps its cache within the limit too."""
         return nullcontext()

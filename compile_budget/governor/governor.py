@@ -250,12 +250,13 @@ class Governor:
             key = use.part, use.values, lap.history, lap.kind
             need = self._recalled(key, lambda: prospect.least_with(use.footprint, has_hooks))
         else:
-            least = self.lessons.graphs[use.part.graph].at_least(use.part, use.values)
-            need = prospect.least_with(least, has_hooks)
+            freeing = self.lessons.graphs[use.part.graph].at_least(use.part, use.values)
+            need = prospect.least_with(freeing, has_hooks)
         lap.need = max(lap.need, need, key=sum)
-        if sum(need) > self.room(options).whole and not self.journal.was_told(options, need):
+        least = sum(need) + self.device.least_unusable_bytes(sum(need))
+        if least > self.room(options).whole and not self.journal.was_told(options, need):
             self.recount()
-            if sum(need) > (room := self.room(options)).whole:
+            if least > (room := self.room(options)).whole:
                 shortfall = of_a_lap(self.lessons, lap, use, need, has_hooks, room)
                 self.fall_short(use.part.name, options, shortfall)
 

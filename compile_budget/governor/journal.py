@@ -75,10 +75,13 @@ class Journal:
         total = sum(parts.values())
         enough = total - sum(shortfall.need) + shortfall.enough + lap.resident - shortfall.resident
         enough += 2 * self._device.unusable_bytes(shortfall.enough) + enough // 100
-        excess = total + lap.resident - shortfall.resident - limit
+        gaps = self._device.least_unusable_bytes(sum(shortfall.need)) if shortfall.use else 0
+        excess = total + gaps + lap.resident - shortfall.resident - limit
         can_use_the_host = self._device.link is not None and not options.host_memory
         remedies = [*remedies_for(shortfall, excess, self._holdings, can_use_the_host)]
-        message = message_of(shortfall, parts, limit, enough, remedies)
+        message = message_of(
+            shortfall, parts | ({"gaps": gaps} if gaps else {}), limit, enough, remedies
+        )
         row = self._row(name, options, lap, phase, parts) | {"fits": False, "note": message}
         self._told_peak = max(self._told_peak, int(_NEWS * total))
         self._rows.add(options.log_dir, row, is_urgent=True)

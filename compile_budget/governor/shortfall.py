@@ -19,6 +19,7 @@ _LABELS = {
     "gradients": "gradients",
     "activations": "activations",
     "outside": "outside the compiled graphs",
+    "gaps": "the allocator's gaps",
 }
 _HALVINGS = 12
 _MARGIN = 0.95  # A smaller batch's plan is estimated, not made.
