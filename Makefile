@@ -58,6 +58,10 @@ $(VENV)/.benchmarks: pyproject.toml | $(BIN)/pip
 $(CUDA_BIN)/pip:
 	$(PYTHON) -m venv $(CUDA_VENV)
 
+$(CUDA_VENV)/.torch: | $(CUDA_BIN)/pip
+	$(CUDA_BIN)/pip install "$(CUDA_TORCH)"
+	touch $@
+
 $(CUDA_VENV)/.dev: pyproject.toml | $(CUDA_BIN)/pip
 	$(CUDA_BIN)/pip install "$(CUDA_TORCH)" -e ".[models,dev]"
 	touch $@

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, THOROUGH, TORCHRUN, run, table, warnings_in
+from support import ROOT, THOROUGH, TORCHRUN, only_if_thorough, run, table, warnings_in
 
 import compile_budget
 from compile_budget.device.cpu import Cpu
@@ -85,7 +85,9 @@ def test_one_line_under_hugging_faces_trainers(name, example, monkeypatch, caplo
     assert not warnings_in(caplog)
 
 
-@pytest.mark.parametrize("arguments", [[], ["fsdp"]], ids=["ddp", "fsdp"])
+@pytest.mark.parametrize(
+    "arguments", [pytest.param([], marks=only_if_thorough), ["fsdp"]], ids=["ddp", "fsdp"]
+)
 def test_torchrun(arguments):
     command = [*TORCHRUN, EXAMPLES / "train_ddp.py", *arguments]
     result = run(command, COMPILE_BUDGET_COMPILER="eager")

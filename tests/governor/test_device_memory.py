@@ -8,7 +8,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import Transformer, alive_bytes, command, only_if_thorough, peak_of, table, warnings_in
+from support import (
+    Transformer,
+    alive_bytes,
+    command,
+    only_if_thorough,
+    peak_of,
+    some_of,
+    table,
+    warnings_in,
+)
 from torch import nn
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils.checkpoint import checkpoint
@@ -141,7 +150,9 @@ def wide_and_uncompiled(x):
     return x.repeat(1, 1, 4).sin()
 
 
-@pytest.mark.parametrize("how", ["blocks", "graph break", "loss outside", "two calls"])
+@pytest.mark.parametrize(
+    "how", some_of(["blocks", "loss outside", "graph break", "two calls"], 0, 3)
+)
 def test_steps_with_several_graphs_or_code_outside_them(how, limited, caplog):
     model = Net(4, finish=torch.compiler.disable(wide_and_uncompiled) if "break" in how else None)
     model = Net(4, finish=wide_and_uncompiled) if how == "blocks" else model
@@ -185,7 +196,9 @@ def test_what_the_script_allocates_later_takes_room_from_the_plan(limited):
     assert steps()["parameters_bytes"].diff().max() == other_model.weight.nbytes
 
 
-@pytest.mark.parametrize("loop", ["hooks", "cleared after the forward", "zeroed", "no optimizer"])
+@pytest.mark.parametrize(
+    "loop", some_of(["hooks", "cleared after the forward", "zeroed", "no optimizer"], 0, 2)
+)
 def test_loops_in_which_gradients_matter(loop, limited, caplog):
     model = Net(3, 96)
     twin, weights = copy.deepcopy(model), sum(p.nbytes for p in model.parameters())

@@ -1,12 +1,15 @@
 import pytest
-from support import ROOT, TORCHRUN, run, table
+from support import ROOT, TORCHRUN, run, some_of, table
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
     "cases",
-    [("ddp", "fsdp", "stages", "ddp-device", "fsdp-device"), ("collectives", "ddp-inductor")],
+    [
+        ("ddp", "fsdp", "stages", *some_of(["ddp-device", "fsdp-device"], 0)),
+        ("collectives", "ddp-inductor"),
+    ],
     ids=" ".join,
 )
 def test_two_ranks(cases):
