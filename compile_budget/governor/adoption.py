@@ -133,7 +133,8 @@ def _routed_call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling() or not (adoption := state.adoption):
         return self._call_impl(*args, **kwargs)
     if torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None:
-        is_torchs_own = type(self).forward.__module__.startswith("torch.nn.modules.")
+        home = getattr(getattr(type(self), "forward", None), "__module__", None)  # None if scripted
+        is_torchs_own = str(home).startswith("torch.nn.modules.")
         if not (_depth.is_routed and is_torchs_own and self._modules) or "forward" in vars(self):
             return self._call_impl(*args, **kwargs)
         # After a graph break, as at FSDP's hooks, it would not start in such a block.

@@ -22,10 +22,9 @@ from compile_budget.device.protocol import Device
 from compile_budget.governor.holdings import Holdings
 from compile_budget.governor.optimizers import local
 from compile_budget.planning.intervals import Event, Mark
+from compile_budget.runtime.window import SEVERAL_CARDS, UNDER_A_PROFILER
 from compile_budget.state import state
 
-UNDER_A_PROFILER = "a profiler was running"
-SEVERAL_CARDS = "several cards were in use"
 _ELSEWHERE = "a part of the step ran in another thread"
 
 

@@ -30,7 +30,7 @@ from compile_budget.state import state
 
 UNDER_A_PROFILER = "a profiler was running"
 IN_A_BACKWARD = "the graph was called inside a backward, as under a reentrant checkpoint"
-_SEVERAL_CARDS = "several cards were in use"
+SEVERAL_CARDS = "several cards were in use"
 _NO_BACKWARD = "no backward followed in the same thread"
 
 
@@ -150,7 +150,7 @@ class ExactWindow(Window):
         size_of = self.device.event_bytes()
         if why_not or size_of is None:
             self._is_retained = False
-            return self._done(self, Measurement(None, why_not=why_not or _SEVERAL_CARDS))
+            return self._done(self, Measurement(None, why_not=why_not or SEVERAL_CARDS))
         self._changes += changes_between_marks(self._events, size_of)
         found = _peak_of(self._spans, [*self.inherited.readings(self._changes)])
         if (found.peak or 0) > self._told:

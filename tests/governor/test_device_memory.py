@@ -462,6 +462,14 @@ def test_a_checkpoint_around_the_whole_model_is_named(limited, caplog):
     assert ["inside an uncompiled checkpoint" in each for each in warnings_in(caplog)] == [True]
 
 
+def test_a_scripted_layer_runs_as_it_is(limited):
+    model = Net(2)
+    wanted = train(copy.deepcopy(model), [8] * 3)
+    model.blocks[0] = torch.jit.script(model.blocks[0])
+    limited(8 * MIB)
+    assert train(model, [8] * 3) == pytest.approx(wanted, rel=1e-4)
+
+
 def test_a_model_of_which_nothing_can_be_compiled_is_named(limited, caplog):
     model = Net(1)
     model.forward = torch.compiler.disable(model.forward)
