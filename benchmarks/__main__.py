@@ -13,6 +13,7 @@ from benchmarks import figures, results
 
 PARTS = (
     "frontier",
+    "solvers",
     "logits",
     "losses",
     "monitoring",
@@ -23,7 +24,15 @@ PARTS = (
     "knapsack",
     "dashboard",
 )
-CUDA_PARTS = ("breadth", "real_size", "whole_steps", "whole_device", "long_context", "databases")
+CUDA_PARTS = (
+    "breadth",
+    "real_size",
+    "whole_steps",
+    "whole_device",
+    "long_context",
+    "databases",
+    "solvers_real_size",
+)
 
 
 def positive(text: str) -> int:
@@ -37,9 +46,11 @@ def main() -> None:
     known = (*PARTS, *CUDA_PARTS, "none")
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(known))
     parser.add_argument(
-        "--models", nargs="+", help="workloads for frontier, or cases for databases"
+        "--models",
+        nargs="+",
+        help="workloads for frontier, models for solvers, or cases for databases",
     )
-    parser.add_argument("--rounds", type=positive, help="timed rounds for frontier")
+    parser.add_argument("--rounds", type=positive, help="timed rounds for frontier and solvers")
     parser.add_argument("--device", help="for frontier, logits, losses, monitoring and compiling")
     parser.add_argument("--jobs", type=positive, default=2, help="processes that compile at once")
     arguments = parser.parse_args()

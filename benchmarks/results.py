@@ -21,16 +21,16 @@ def store(section: str, name: str, value: Any, device: str | None = None) -> Non
     import torch
 
     from compile_budget.device import device_at
+    from compile_budget.tools.bench.rows import machine
 
-    processor = f"{os.cpu_count()} cores of {torch.cpu.get_capabilities()['cpu_name']}"
     label = device_at(torch.device(device or "cpu")).label
     if device == "cuda" and "NULL_CUDA" in os.environ:
         label = "the null CUDA driver"
-    machine = f"torch {torch.__version__}, {label}, {processor}"
+    where = f"torch {torch.__version__}, {label}, {machine()}"
     with FileLock(FILE.with_suffix(".lock")):
         stored = load()
         stored.setdefault(section, {})[name] = value
-        stored.setdefault("machines", {})[name] = machine
+        stored.setdefault("machines", {})[name] = where
         partial = FILE.with_suffix(".partial")
         partial.write_text(json.dumps(stored, indent=1) + "\n")
         partial.replace(FILE)

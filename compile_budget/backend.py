@@ -136,9 +136,9 @@ class Backend:
             append(options.log_dir, self.records[-1])
             complain(options, request.name, note)
         elif best.verdict:
-            self.records.append(report(request, best.verdict, best.tables))
+            self.records.append(report(request, best.verdict, best.tables, best.warnings))
         elif best.evaluated:
-            report_evaluation(request, best.evaluated, best.tables)
+            report_evaluation(request, best.evaluated, best.tables, best.warnings)
             return checked_for_growth(best.compiled, request, best.evaluated.peak)
         else:
             return best.compiled

@@ -47,6 +47,12 @@ Rounds = Annotated[int, Option(min=1, help="Timed steps for each set-up.")]
 PerBlock = Annotated[bool, Option("--per-block", help="Compile the model's blocks one by one.")]
 LogOption = Annotated[Path | None, Option(help=_LOG_HELP)]
 LogArgument = Annotated[Path | None, Argument(help=_LOG_HELP)]
+Example = Annotated[
+    bool,
+    Option(
+        "--example", help="Open the log of real models in the package, beside LOG_DIR if given."
+    ),
+]
 
 
 def _split(given: list[str] | None) -> list[str]:
@@ -57,11 +63,15 @@ def _given(**flags: Any) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None}
 
 
-def _log_to_read(log_dir: Path | None) -> Path:
+def _logs_to_read(log_dir: Path | None, example: bool) -> list[Path]:
+    from compile_budget.log.folders import EXAMPLE
+
+    if example:
+        return [log_dir, EXAMPLE] if log_dir else [EXAMPLE]
     found = log_dir or resolve(from_environment()).log_dir
     if found is None:
         raise UsageError("COMPILE_BUDGET_LOG_DIR is none. Name the log's folder in the command.")
-    return found
+    return [found]
 
 
 def _setups(
@@ -219,23 +229,27 @@ def report(
     peak_memory: Annotated[
         str | None, Option(help="Name the fastest setting within this limit.")
     ] = None,
+    example: Example = False,
 ) -> None:
     """Print the dashboard's summary of a log."""
     limit = checked("peak_memory", peak_memory)
 
     from compile_budget.tools.report import print_report
 
-    print_report(_log_to_read(log_dir), as_json, limit)
+    first, *others = _logs_to_read(log_dir, example)
+    print_report(first, as_json, limit, *others)
 
 
 @app.command()
 def dashboard(
-    log_dir: LogArgument = None, port: Annotated[int, Option(min=1, max=65535)] = 8501
+    log_dir: LogArgument = None,
+    port: Annotated[int, Option(min=1, max=65535)] = 8501,
+    example: Example = False,
 ) -> None:
     """Serve the dashboard on this machine's loopback address."""
     from compile_budget.tools.serving import serve
 
-    serve(_log_to_read(log_dir), port)
+    serve(_logs_to_read(log_dir, example), port)
 
 
 def main() -> None:

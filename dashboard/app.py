@@ -1,4 +1,4 @@
-"""The script that Streamlit runs. Its one argument is the log's folder."""
+"""The script that Streamlit runs. Its arguments are the log's folders."""
 
 # The Solvers page's child processes import this file too, and must not draw anything.
 if __name__ == "__main__":
@@ -7,4 +7,4 @@ if __name__ == "__main__":
 
     from compile_budget.dashboard.navigation import show
 
-    show(Path(sys.argv[1]))
+    show([*map(Path, sys.argv[1:])])

@@ -19,9 +19,10 @@ _LABEL_PLACE = {
     "dx": {"expr": "datum.is_baseline ? 0 : -11"},
     "dy": {"expr": "datum.is_baseline ? -18 : 14"},
 }
-_NARROW_LEGEND = {"columns": 5}
+_NARROW_LEGEND = {"columns": 3}
+MARKS = "Filled marks are measured, and hollow ones are predicted."
 _DASHES = {"domain": ["measured", "predicted"], "range": [[1, 0], [3, 3]]}
-_ROW_HEIGHT = 64
+_ROW_HEIGHT = 58
 
 
 def _tooltip(unit: Unit) -> list[Spec]:
@@ -68,12 +69,30 @@ def peak_against_time(
     datasets = {"points": points, "labels": point_labels(points)}
     if limit is not None and limit < widest:
         datasets["limit"] = pd.DataFrame({"peak": [limit]})
-        caption = {"color": ALERT, "dx": 5, "baseline": "top", "text": "limit"}
-        layers += [
-            layer("limit", _DASHED | {"color": ALERT}, x=x),
-            layer("limit", _LABEL | caption, x=x, y={"value": 0}),
-        ]
-    return figure(layers, 430, None, **datasets)
+        layers += _limit(x)
+    return figure(layers, 450, None, **datasets)
+
+
+def _limit(x: Spec) -> list[Spec]:
+    caption = {"color": ALERT, "dx": 5, "baseline": "top", "text": "limit"}
+    return [
+        layer("limit", _DASHED | {"color": ALERT}, x=x),
+        layer("limit", _LABEL | caption, x=x, y={"value": 0}),
+    ]
+
+
+def peaks_alone(points: pd.DataFrame, unit: Unit, limit: float | None) -> Spec:
+    widest = 1.14 * points["peak"].max()
+    x = number("peak", _peak_title(points, unit), scale={"domain": [0, widest], "nice": False})
+    y = category("setting", sort=points["setting"].tolist(), axis={"labelLimit": 220})
+    colour = solver_colour(points["solver"]) | {"legend": None}
+    layers = [
+        layer("points", {"type": "bar", "height": {"band": 0.7}}, x=x, y=y, color=colour),
+        layer("points", _LABEL | {"dx": 4}, x=x, y=y, text=number("peak", format=",.1f")),
+        *(_limit(x) if limit and limit < widest else ()),
+    ]
+    drawn = pd.DataFrame({"peak": [limit or 0]})
+    return figure(layers, 70 + 34 * len(points), None, points=points, limit=drawn)
 
 
 def peak_against_budget(points: pd.DataFrame, budget: str, unit: Unit) -> Spec:
@@ -117,20 +136,19 @@ def predicted_against_measured(errors: pd.DataFrame, unit: Unit) -> Spec:
     return figure(layers, 330, _NARROW_LEGEND, errors=errors, diagonal=diagonal)
 
 
-def across_models(best: pd.DataFrame, field: str, title: str, is_left: bool) -> Spec:
-    """Two stand side by side. The left one names the models, and the right one the solvers."""
-    models = list(best["model"].unique())
+def across_models(best: pd.DataFrame, field: str, title: str) -> Spec:
+    """Two stand side by side. The peak's names the models, and the time's the solvers."""
+    models, is_left = list(best["name"].unique()), field == "peak_ratio"
     x = number(
         field,
         title,
         scale={"zero": field == "peak_ratio", "padding": 18, "nice": False},
         axis={"format": ".2f", "grid": True, "orient": "top"},
     )
-    # The end of a long name, such as a path, is the part that tells models apart.
-    axis: Spec = {"labelExpr": "truncate(datum.label, 26, 'left')", "labelLimit": 220}
+    axis: Spec = {"labelExpr": "split(datum.label, '\\n')", "labelLimit": 260}
     axis |= {"grid": True, "tickBand": "extent", "labels": is_left}
     axis |= {"gridColor": GREY, "gridOpacity": 0.5}
-    y = category("model", sort=models, axis=axis, scale={"paddingInner": 0, "paddingOuter": 0})
+    y = category("name", axis=axis, scale={"domain": models, "paddingInner": 0, "paddingOuter": 0})
     solvers = solver_colour(best["solver"])["scale"]["domain"]
     offset = category("solver", scale={"domain": solvers, "range": [8, _ROW_HEIGHT - 10]})
     tooltip = [
@@ -143,8 +161,15 @@ def across_models(best: pd.DataFrame, field: str, title: str, is_left: bool) -> 
     place = {"x": x, "y": y, "yOffset": offset}
     layers = [
         layer("plain", _DASHED, x=x),
-        layer("best", _RING | {"size": 380, "color": GREY}, "datum.winner", **place),
-        solver_marks("best", best["solver"], 0.7, **place, tooltip=tooltip),
+        layer("best", _RING | {"size": 300, "color": GREY}, "datum.winner", **place),
+        solver_marks(
+            "best",
+            best["solver"],
+            0.55,
+            "measured" if is_left else "timed",
+            **place,
+            tooltip=tooltip,
+        ),
     ]
     height = max(56 + _ROW_HEIGHT * len(models), 60 + 28 * len(solvers))
     legend = {"disable": is_left, "orient": "right", "columns": 1, "offset": 16}

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import pandas as pd
 
 from compile_budget.log import Row, ranking
-from compile_budget.log.comparisons import Comparison
+from compile_budget.log.comparisons import IN_TRAINING, MEASURED, MEMORY_ONLY, PREDICTED, Comparison
 from compile_budget.log.queries import short_name
-from compile_budget.log.schema import BASELINES, PLAIN
-from compile_budget.log.settings import Setting
+from compile_budget.log.schema import BASELINES
 
 from .tables import Unit
 
@@ -20,9 +17,7 @@ _TIMES = ("time", "time_q1", "time_q3")
 _LABEL_ROOM = (0.12, 0.06)
 
 
-def settings_frame(
-    comparison: Comparison, choice: ranking.Choice, unit: Unit, limit: int | None
-) -> pd.DataFrame:
+def settings_frame(comparison: Comparison, choice: ranking.Choice, unit: Unit) -> pd.DataFrame:
     frontier, backfires = ranking.frontier(comparison), ranking.backfires(comparison)
     notes = ranking.notes(comparison)
 
@@ -35,10 +30,11 @@ def settings_frame(
             "setting": setting.label,
             "share": setting.activation_memory_budget,
             "limit": scaled(setting.peak_memory),
-            "measured": setting.measured,
-            "basis": _basis(setting),
+            "measured": setting.peak_measured,
+            "basis": "measured" if setting.peak_measured else "predicted",
+            "timing": ("measured" if setting.measured else "estimated") * bool(setting.time_ratio),
             "peak": scaled(setting.peak_bytes),
-            "measured_peak": scaled(setting.peak_bytes) if setting.measured else None,
+            "measured_peak": scaled(setting.peak_bytes) if setting.peak_measured else None,
             "predicted_peak": scaled(setting.predicted_peak_bytes),
             "peak_ratio": comparison.peak_ratio(setting),
             "ms": setting.step_seconds and setting.step_seconds * 1e3,
@@ -46,7 +42,7 @@ def settings_frame(
             "time_q1": setting.time_ratio_q1,
             "time_q3": setting.time_ratio_q3,
             "gradients": setting.gradient_check or "",
-            "result": setting.verdict(limit),
+            "result": setting.verdict(choice.limit),
             "note": notes[setting],
             "sound": setting.is_sound,
             "winner": setting == choice.winner,
@@ -56,10 +52,6 @@ def settings_frame(
         for setting in comparison.settings
     ]
     return pd.DataFrame(rows).astype(dict.fromkeys((*_NUMBERS, *_TIMES), float))
-
-
-def _basis(setting: Setting) -> str:
-    return "measured" if setting.measured else "predicted"
 
 
 def point_labels(points: pd.DataFrame) -> pd.DataFrame:
@@ -87,43 +79,20 @@ def prediction_errors(points: pd.DataFrame) -> pd.DataFrame:
     return both.assign(error=both["predicted_peak"] / both["measured_peak"] - 1)
 
 
-def newest_of_each_model(found: Sequence[Comparison]) -> list[Comparison]:
-    """Among those that have plain compile to be relative to."""
-    newest: dict[str, Comparison] = {}
-    for comparison in found:
-        if comparison.plain and comparison.timed_against == PLAIN:
-            newest.setdefault(comparison.model, comparison)
-    return list(newest.values())
+def provenance(comparison: Comparison) -> str:
+    basis = {
+        MEASURED: "Measured",
+        MEMORY_ONLY: "Memory only: times and gradients are not checked. Measured",
+        IN_TRAINING: "Peaks were measured in training, and times are estimates. Run",
+        PREDICTED: "Nothing was measured. Planned",
+    }[comparison.basis]
+    machine = f" on {comparison.machine}" if comparison.machine else ""
+    return f"{basis}{machine}, {comparison.updated:%Y-%m-%d %H:%M} UTC: {comparison.setup}"
 
 
-def _relative(comparison: Comparison, setting: Setting | None) -> Row:
-    named = ("model", "conditions", "device", "shapes", "dtype", "compiler")
-    where = {name: getattr(comparison, name) or "" for name in named}
-    if setting is None:
-        return where | {"setting": "none", "basis": "", "peak_ratio": None, "time": None}
-    is_relative_to_plain = comparison.timed_against == PLAIN
-    return where | {
-        "solver": short_name(setting.solver),
-        "setting": setting.label,
-        "measured": setting.measured,
-        "basis": _basis(setting),
-        "peak_ratio": comparison.peak_ratio(setting),
-        "time": setting.time_ratio if is_relative_to_plain else None,
-    }
-
-
-def best_of_each_solver(found: Sequence[Comparison], limit: int | None) -> pd.DataFrame:
-    rows = []
-    for comparison in found:
-        choice = ranking.choose(comparison, limit)
-        rows += [
-            _relative(comparison, setting) | {"winner": setting == choice.winner}
-            for setting in choice.best_of_solver
-            if setting.solver != PLAIN or setting == choice.winner
-        ]
-    return pd.DataFrame(rows)
-
-
-def winners(found: Sequence[Comparison], limit: int | None) -> pd.DataFrame:
-    rows = [_relative(each, ranking.choose(each, limit).winner) for each in found]
-    return pd.DataFrame(rows).astype({"peak_ratio": float, "time": float})
+def warnings(comparison: Comparison, choice: ranking.Choice) -> list[str]:
+    """What the backend said of the winner, or of every setting if they come from training."""
+    is_swept = comparison.basis in (MEASURED, MEMORY_ONLY)
+    settings = filter(None, [choice.winner]) if is_swept else comparison.settings
+    said = (f"{each.label}: {text}" for each in settings for text in each.warnings)
+    return [*comparison.warnings, *said]

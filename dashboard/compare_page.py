@@ -9,86 +9,100 @@ import pandas as pd
 import streamlit as st
 
 from compile_budget.log import ranking
-from compile_budget.log.comparisons import Comparison, comparisons
+from compile_budget.log.comparisons import MEMORY_ONLY, PREDICTED, Comparison, comparisons
+from compile_budget.log.folders import EXAMPLE
+from compile_budget.log.queries import PER_STEP, ceiling
 from compile_budget.log.reader import Log
 from compile_budget.log.snippets import code_for
-from compile_budget.units import format_bytes, parse_bytes
 
-from . import compare_charts, compare_data, widgets
-from .tables import Column, Unit, labelled, unit_for
+from . import across_models, address, compare_charts, compare_data, pickers, widgets
+from .tables import Column, Unit, rounded_up, unit_for
 from .widgets import chart
 
-_MOST_MODELS_DRAWN = 12
-_MARKS = "Filled marks are measured, and hollow ones are predicted."
+_VIEWS = {"One model": "one", "Across models": "across"}
 
 
 def show(log: Log) -> None:
     found = comparisons(log)
-    if not found and log.rows("device_steps"):
-        st.info(
-            "This log's runs were under device_memory, which leaves no settings to compare. "
-            "Decisions has their plans, and `compile-budget report` their memory."
-        )
-        return
-    if not found:
+    if not (found or log.rows("graphs") or log.rows("device_steps")):
         widgets.show_how_to_fill(log, "This log has no runs yet.")
         return
-    one, across = st.tabs(["One model", "Across models"], key="view", on_change="rerun")
-    if across.open:
-        with across:
-            _show_across_models(found)
-    else:
-        with one:
-            _show_one_model(found)
+    is_a_survey = EXAMPLE in log.folders and not address.value("model")
+    is_across = (address.value("view") or "across" * is_a_survey) == "across"
+    current = [*_VIEWS][is_across]
+    one, across = st.tabs([*_VIEWS], **address.bound("view", current, _VIEWS.get))
+    address.show("view", _VIEWS[current], stays=True)
+    with across if is_across else one:
+        if is_across:
+            left, right = st.columns([4, 1], vertical_alignment="center")
+            across_models.show(left, found, _ask_limit(right))
+        else:
+            _show_one_model(log, found)
 
 
-def _ask_limit(place: Any) -> str:
-    return place.text_input(
-        "Memory limit",
-        placeholder="such as 6GiB",
-        key="limit",
-        persist_state="session",
-        help="For what forward and backward allocate, without parameters or optimizer state.",
-    )
+def _ask_limit(place: Any) -> int | None:
+    what = "For what forward and backward allocate, without parameters or optimizer state."
+    return pickers.ask_size(place, "Memory limit", "limit", placeholder="such as 6GiB", help=what)
 
 
-def _parsed(text: str) -> int | None:
-    size = parse_bytes(text)
-    if text.strip() and not size:
-        st.error("That limit is not a size, so it is not applied. Write it like 6GiB or 512 MB.")
-    return size or None
+def _pick_comparison(place: Any, found: Sequence[Comparison]) -> Comparison:
+    """The newest, and later ones as they come, unless the reader chose an earlier one."""
+    found = sorted(found, key=lambda comparison: comparison.updated, reverse=True)
+    options = [(each.conditions, each.id) for each in found]
+    index = pickers.pick(place, "Conditions", "run", options)
+    address.show("run", found[index].id, stays=index > 0)
+    if found[index].outdated:
+        st.warning("The model has been run again since, and had changed.")
+        st.button("Show the newest run", on_click=address.choose, args=[["run"]])
+    return found[index]
 
 
-def _show_one_model(found: Sequence[Comparison]) -> None:
-    left, middle, right = st.columns([10, 25, 5])
-    model = widgets.pick_model(left, [comparison.model for comparison in found])
-    options = labelled((each.conditions, each) for each in found if each.model == model)
-    comparison = widgets.pick(middle, "Conditions", options, "conditions")
-    limit = _parsed(_ask_limit(right))
-    choice = ranking.choose(comparison, limit)
+def _show_one_model(log: Log, found: Sequence[Comparison]) -> None:
+    left, middle, right = st.columns([11, 23, 6])
+    model = pickers.pick_model(left, log, stays=None)
+    typed = _ask_limit(right)
+    if not (own := [comparison for comparison in found if comparison.model == model]):
+        st.info("This model ran under device_memory, which leaves no settings to compare.")
+        address.link(st, "Device", "See its memory on the Device page")
+        return
+    comparison = _pick_comparison(middle, own)
+    choice = ranking.choose(comparison, typed)
+    st.text(compare_data.provenance(comparison))
+    widgets.show_warnings(compare_data.warnings(comparison, choice))
     unit = unit_for(setting.peak_bytes for setting in comparison.settings)
-    settings = compare_data.settings_frame(comparison, choice, unit, limit)
+    settings = compare_data.settings_frame(comparison, choice, unit)
     points = settings[settings["sound"]]
 
-    left, right = st.columns([8, 5], gap="medium")
+    left, right = st.columns([7, 5], gap="medium")
     with right.container(border=True):
         _show_choice(comparison, choice)
     if len(points):
         with left:
-            st.subheader("Peak memory against step time", anchor=False)
-            drawn_limit = None if limit is None else limit / unit.bytes
-            reference = comparison.time_reference
-            chart(compare_charts.peak_against_time(points, unit, drawn_limit, reference))
-            st.caption(
-                f"Lower and further left is better. {_MARKS} Bars span the quartiles of the "
-                "timed steps. The line is the frontier, and the ring is the winner."
-            )
-        left, right = st.columns(2, gap="medium")
-        with left:
-            _show_budgets(points, unit)
-        with right:
+            _show_peaks(comparison, points, unit, choice.limit and choice.limit / unit.bytes)
+        budgets = [column for column in ("share", "limit") if points[column].nunique() > 1]
+        *places, last = st.columns(max(len(budgets), 1) + 1, gap="medium")
+        for place, budget in zip(places, budgets, strict=False):
+            with place:
+                _show_budgets(points, budget, unit)
+        with last if budgets else places[0]:
             _show_predictions(points, unit)
     _show_settings(settings, unit)
+
+
+def _show_peaks(
+    comparison: Comparison, points: pd.DataFrame, unit: Unit, limit: float | None
+) -> None:
+    if comparison.basis == MEMORY_ONLY:
+        st.subheader("Peak memory", anchor=False)
+        chart(compare_charts.peaks_alone(points, unit, limit))
+        return
+    st.subheader("Peak memory against step time", anchor=False)
+    chart(compare_charts.peak_against_time(points, unit, limit, comparison.time_reference))
+    times = "Bars span the quartiles of the timed steps." if comparison.measured else ""
+    st.caption(
+        f"Lower and further left is better. {compare_charts.MARKS} "
+        f"{times or 'Times are estimates.'} The line is the frontier, and the ring is the winner."
+    )
 
 
 def _show_choice(comparison: Comparison, choice: ranking.Choice) -> None:
@@ -98,34 +112,31 @@ def _show_choice(comparison: Comparison, choice: ranking.Choice) -> None:
         st.text(choice.reason)
         return
     with st.container(gap="xxsmall"):
-        st.markdown("Winner" if winner.measured else "Predicted winner")
+        st.markdown("Winner" if winner.peak_measured else "Predicted winner")
         st.container(key="winner").text(winner.label)
         st.text(choice.reason)
     left, right = st.columns(2)
-    basis = "Measured" if winner.measured else "Predicted"
-    left.metric(f"{basis} peak", format_bytes(winner.peak_bytes))
-    right.metric(f"{basis} time ratio", f"{winner.time_ratio:.2f}")
-    st.code(code_for(winner, comparison.compiler, comparison.per_block), wrap_lines=True)
-    st.caption(
-        "Times within noise count as a tie, which the lower peak wins."
-        if winner.measured
-        else "Nothing was measured under these conditions. `compile-budget tune` measures."
-    )
+    peak_is = "Measured" if winner.peak_measured else "Predicted"
+    left.metric(f"{peak_is} peak", ceiling(winner.peak_bytes))
+    if winner.time_ratio:
+        time_is = "Measured" if winner.measured else "Estimated"
+        right.metric(f"{time_is} time ratio", f"{winner.time_ratio:.2f}")
+    st.code(code_for(winner, comparison), wrap_lines=True)
+    if winner.graph_ids:
+        address.link(st, "Decisions", "See what its plan does", plan=winner.graph_ids[0])
+    if winner.measured:
+        st.caption("Times within noise count as a tie, which the lower peak wins.")
+    elif comparison.basis == PREDICTED:
+        st.caption("Nothing was measured under these conditions. `compile-budget tune` measures.")
 
 
-def _show_budgets(points: pd.DataFrame, unit: Unit) -> None:
-    budgets = [column for column in ("share", "limit") if points[column].notna().any()]
-    if not budgets:
-        return
-    st.subheader("Peak against budget", anchor=False)
-    for budget in budgets:
-        chart(compare_charts.peak_against_budget(points, budget, unit))
-    if count := int(points["backfires"].sum()):
-        st.caption(f"Red rings mark where a lower budget backfires and needs more memory: {count}.")
-    elif all(points[budget].nunique() == 1 for budget in budgets):
-        st.caption("Try a second budget to see whether a lower one backfires.")
+def _show_budgets(points: pd.DataFrame, budget: str, unit: Unit) -> None:
+    st.subheader(f"Peak against {'budget' if budget == 'share' else budget}", anchor=False)
+    chart(compare_charts.peak_against_budget(points, budget, unit))
+    if count := int(points["backfires"][points[budget].notna()].sum()):
+        st.caption(f"Red rings mark where a lower one backfires and needs more memory: {count}.")
     else:
-        st.caption("No lower budget needed more memory than a higher one.")
+        st.caption("No lower one needed more memory than a higher one.")
 
 
 def _show_predictions(points: pd.DataFrame, unit: Unit) -> None:
@@ -146,55 +157,21 @@ def _show_settings(settings: pd.DataFrame, unit: Unit) -> None:
     st.subheader("All settings", anchor=False)
     columns = {
         "setting": Column("Setting"),
+        "result": Column("Result"),
         "measured_peak": Column(f"Measured ({unit.name})", "%.2f"),
         "predicted_peak": Column(f"Predicted ({unit.name})", "%.2f"),
         "peak_ratio": Column("Peak ratio", "%.2f"),
         "time": Column("Time ratio", "%.2f"),
-        "basis": Column("Ratios are"),
+        "timing": Column("Time is"),
         "ms": Column("Step (ms)", "%.1f"),
         "gradients": Column("Gradients"),
-        "result": Column("Result"),
         "note": Column("Note"),
     }
-    widgets.table(settings, columns, tallest=800)
-    unsound = settings[~settings["sound"] & (settings["note"] != "")]
+    peaks = {name: rounded_up(settings[name]) for name in ("measured_peak", "predicted_peak")}
+    widgets.table(settings.assign(**peaks), columns, tallest=900)
+    if settings["setting"].str.contains(" per step").any():
+        st.caption(PER_STEP)
+    unsound = settings[~settings["sound"]]
     if len(unsound):
         st.caption("Left out of the charts, and never a winner:")
-        st.text("\n".join(unsound["setting"] + ": " + unsound["note"]))
-
-
-def _show_across_models(found: Sequence[Comparison]) -> None:
-    left, right = st.columns([17, 3], vertical_alignment="center")
-    limit = _parsed(_ask_limit(right))
-    target = "half of plain compile's peak" if limit is None else format_bytes(limit)
-    left.subheader("Memory and time, relative to plain compile", anchor=False)
-    left.caption(
-        f"Each mark is a solver's fastest setting within {target}, or else its lowest peak. "
-        f"{_MARKS} The ring is the winner, and the dashed line is plain compile."
-    )
-    newest = compare_data.newest_of_each_model(found)
-    best = compare_data.best_of_each_solver(newest[:_MOST_MODELS_DRAWN], limit)
-    if len(best):
-        left, right = st.columns(2, gap="medium")
-        with left:
-            chart(compare_charts.across_models(best, "peak_ratio", "Peak memory ratio", True))
-        with right:
-            chart(compare_charts.across_models(best, "time", "Step time ratio", False))
-    if best.empty or best["model"].nunique() < len(found):
-        st.caption(
-            f"The charts hold up to {_MOST_MODELS_DRAWN} models, each under its newest conditions "
-            "that have plain compile, measured ones first. The table holds everything."
-        )
-    st.subheader("Winners", anchor=False)
-    columns = {
-        "model": Column("Model"),
-        "setting": Column("Winner"),
-        "peak_ratio": Column("Peak ratio", "%.2f"),
-        "time": Column("Time ratio", "%.2f"),
-        "basis": Column("Figures"),
-        "device": Column("Device"),
-        "shapes": Column("Inputs"),
-        "dtype": Column("Dtype"),
-        "compiler": Column("Compiler"),
-    }
-    widgets.table(compare_data.winners(found, limit), columns, tallest=600)
+        st.text("\n".join(unsound["setting"] + ", " + unsound["result"] + ". " + unsound["note"]))

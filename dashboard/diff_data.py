@@ -2,36 +2,27 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Hashable, Sequence
 
 import pandas as pd
 
 from compile_budget.log import Row
-from compile_budget.log.plans import is_planned, newest_first
+from compile_budget.log.plans import is_planned
 from compile_budget.log.schema import PLAIN
-from compile_budget.log.settings import measured_setting
+from compile_budget.log.settings import Setting
 
 from .plan_data import OTHER_OPS
 from .tables import Unit
 
-# A graph's dtype is not logged, but it shows in the saved size.
-_SAME_GRAPH = (
-    *("model", "device", "compiler", "torch_version"),
-    *("shapes", "flops", "plain_saved_bytes"),
-)
+_SAME_GRAPH = ("model", "device", "compiler", "torch_version", "shapes", "flops", "graph_hash")
 _MOST_OPS_DRAWN = 7
-_ABSENT = {"decision": "absent", "recomputations": 0, "reason": ""}
+_ABSENT = {"decision": "absent", "decided": "not in it", "recomputations": 0, "reason": ""}
 
 
 def _graph_of(plan: Row) -> Hashable:
-    return tuple(plan[column] for column in _SAME_GRAPH)
-
-
-def with_a_partner(plans: Sequence[Row]) -> list[Row]:
-    planned = list(filter(is_planned, plans))
-    counts = Counter(map(_graph_of, planned))
-    return [plan for plan in planned if counts[_graph_of(plan)] > 1]
+    # An older log has no hash, but an edit or another dtype shows in the saved size.
+    size = None if plan["graph_hash"] else plan["plain_saved_bytes"]
+    return is_planned(plan), size, *(plan[column] for column in _SAME_GRAPH)
 
 
 def partners(plan: Row, plans: Sequence[Row]) -> list[Row]:
@@ -44,27 +35,28 @@ def most_unlike(plan: Row, others: Sequence[Row]) -> int:
     return gaps.index(max(gaps))
 
 
-def figures(plan: Row, measurements: Sequence[Row]) -> dict[str, float | None]:
-    """Measured figures count only if this graph was the whole step, timed against plain compile."""
-    alone = [row for row in measurements if row["graph_ids"] == [plan["graph_id"]]]
-    sound = [row for row in newest_first(alone) if measured_setting(row, []).is_sound]
-    measured = sound[0] if sound else {}
-    is_against_plain = measured.get("timed_against") == PLAIN
+def figures(plan: Row, ran: Setting, measurements: Sequence[Row]) -> dict[str, float | None]:
+    """A time counts only if this graph was the whole step, timed against plain compile."""
+    alone = (row for row in measurements if row["graph_ids"] == [plan["graph_id"]])
+    is_timed = ran.measured and any(row["timed_against"] == PLAIN for row in alone)
     return {
         "predicted_peak": plan["predicted_peak_bytes"],
         "saved": plan["saved_bytes"],
         "predicted_seconds": plan["estimated_seconds"],
-        "measured_peak": measured.get("peak_bytes"),
-        "measured_time": measured["time_ratio"] if is_against_plain else None,
+        "measured_peak": ran.peak_bytes if ran.peak_measured and ran.is_sound else None,
+        "measured_time": ran.time_ratio if is_timed and ran.is_sound else None,
     }
 
 
 def flips(a: pd.DataFrame, b: pd.DataFrame) -> pd.DataFrame:
-    """Nodes whose decision or number of reruns differs, leaving out views, which only follow."""
+    """Nodes whose decision or number of reruns differs, leaving out views, which only follow.
+
+    One that a rewrite put into one plan only is listed if it is saved.
+    """
     shared = ["node", "op", "family", "module", "bytes"]
     # One node has another source line or cost once its file has moved or the machine differs.
     unsteady = ["source", "estimated_seconds"]
-    own = ["decision", "recomputations", "reason", *unsteady]
+    own = ["decision", "decided", "recomputations", "reason", *unsteady]
     both = a[[*shared, *own]].merge(b[[*shared, *own]], "outer", shared, suffixes=("_a", "_b"))
     for column in unsteady:
         both[column] = both.pop(f"{column}_b").fillna(both.pop(f"{column}_a"))
@@ -73,11 +65,12 @@ def flips(a: pd.DataFrame, b: pd.DataFrame) -> pd.DataFrame:
     )
     reruns = both["recomputations_b"] - both["recomputations_a"]
     saved = (both["decision_b"] == "saved").astype(int) - (both["decision_a"] == "saved")
-    flipped = (both["decision_a"] != both["decision_b"]) & (both["bytes"] > 0)
+    flipped = (both["decided_a"] != both["decided_b"]) & (both["bytes"] > 0)
+    is_in_both = (both["decision_a"] != "absent") & (both["decision_b"] != "absent")
     changed = both.assign(
         saved_bytes_change=saved * both["bytes"],
         seconds_change=reruns * both["estimated_seconds"],
-    )[flipped | (reruns != 0)]
+    )[(flipped | (reruns != 0)) & (is_in_both | (saved != 0))]
     by_effect = ["saved_bytes_change", "seconds_change"]
     return changed.sort_values(by_effect, key=abs, ascending=False, ignore_index=True)
 
@@ -85,7 +78,7 @@ def flips(a: pd.DataFrame, b: pd.DataFrame) -> pd.DataFrame:
 def with_reruns(decision: pd.Series, recomputations: pd.Series) -> list[str]:
     return [
         f"{what}, {count:.0f} rerun{'s' if count > 1 else ''}"
-        if count > (what == "recomputed")
+        if count > what.startswith("recomputed")
         else what
         for what, count in zip(decision, recomputations, strict=True)
     ]

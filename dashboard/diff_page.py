@@ -2,43 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import pandas as pd
 import streamlit as st
 
 from compile_budget.log import Row
+from compile_budget.log.plans import is_planned, warnings_of
+from compile_budget.log.queries import ceiling, module_label
 from compile_budget.log.reader import Log
 from compile_budget.units import format_bytes
 
-from . import diff_data, plan_charts, plan_data, widgets
+from . import diff_data, moves, pickers, plan_charts, plan_data, widgets
+from .names import short_modules
+from .plan_labels import label_of, outcome
 from .tables import NODE_WIDTH, Column, unit_for
 from .widgets import chart
 
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
-    "predicted_peak": ("Predicted peak", lambda size: format_bytes(int(size))),
+    "predicted_peak": ("Predicted peak", lambda size: ceiling(int(size))),
     "saved": ("Saved for backward", lambda size: format_bytes(int(size))),
     "predicted_seconds": ("Predicted time", lambda seconds: f"{seconds * 1e3:,.1f} ms"),
-    "measured_peak": ("Measured peak", lambda size: format_bytes(int(size))),
+    "measured_peak": ("Measured peak", lambda size: ceiling(int(size))),
     "measured_time": ("Measured time ratio", "{:.2f}".format),
 }
 
 
 def show(log: Log) -> None:
-    plans = diff_data.with_a_partner(widgets.logged_plans(log))
-    if not plans:
-        lack = "A diff needs two plans of one graph, on one device and at one size."
-        widgets.show_how_to_fill(log, lack, "--solvers peak --budgets 0.5,0.2")
+    if not (picked := pickers.pick_plan(log, "Plan A")):
         return
-    model = widgets.pick_model(st.columns([1, 2])[0], [plan["model"] for plan in plans])
-    plans = [plan for plan in plans if plan["model"] == model]
-    left, right = st.columns(2, gap="medium")
-    a = widgets.pick(left, "Plan A", plan_data.plan_labels(plans), "plan")
-    others = diff_data.partners(a, plans)
+    a, plans = picked
+    if not (is_planned(a) and (others := diff_data.partners(a, plans))):
+        lack = "A diff needs two plans of one graph, on one device and at one size."
+        edited = " The model's other plans differ in one of those." * (len(plans) > 1)
+        widgets.show_how_to_fill(log, lack + edited, "--solvers peak --budgets 0.5,0.2")
+        return
     default = diff_data.most_unlike(a, others)
-    b = widgets.pick(right, "Plan B", plan_data.plan_labels(others), "other", default)
-    _show_figures(a, b, log.rows("measurements"))
+    b = pickers.pick_among(st.columns([2, 5])[1], "Plan B", "other", others, default)
+    _show_figures(a, b, log)
     _show_timelines(log, a, b)
+    _show_moves(*(moves.moves_of(plan, log) for plan in (a, b)))
     decisions = [log.details("decisions", plan["graph_id"]) for plan in (a, b)]
     if any(rows.empty for rows in decisions):
         st.warning("The log has no readable decisions for one of these plans.")
@@ -46,8 +49,9 @@ def show(log: Log) -> None:
     _show_flips(diff_data.flips(*map(plan_data.nodes_frame, decisions)))
 
 
-def _show_figures(a: Row, b: Row, measurements: Sequence[Row]) -> None:
-    before, after = (diff_data.figures(plan, measurements) for plan in (a, b))
+def _show_figures(a: Row, b: Row, log: Log) -> None:
+    measurements = log.rows("measurements")
+    before, after = (diff_data.figures(x, outcome(x, log), measurements) for x in (a, b))
     for place, (name, (title, write)) in zip(st.columns(5), _FIGURES.items(), strict=True):
         old, new = before[name], after[name]
         if old is None or new is None:
@@ -76,14 +80,22 @@ def _show_timelines(log: Log, a: Row, b: Row) -> None:
     top = max(map(plan_charts.highest, steps, lines))
     for index, place in enumerate(st.columns(2, gap="medium")):
         plan = (a, b)[index]
-        verdict = plan_data.verdict(plan, log.rows("measurements"))
         with place:
-            st.text(f"{'AB'[index]}: {plan_data.label_of(plan)}, {verdict}")
+            st.text(f"{'AB'[index]}: {label_of(plan)}, {outcome(plan, log).verdict()}")
             hand_overs = log.details("hand_overs", (a, b)[index]["graph_id"])
             stages = plan_data.stages_frame(hand_overs, unit)
             chart(plan_charts.timeline(steps[index], lines[index], stages, unit, top))
-            if plan["note"]:
-                st.text(plan["note"])
+            widgets.show_warnings(warnings_of(plan))
+
+
+def _show_moves(a: pd.DataFrame, b: pd.DataFrame) -> None:
+    if (found := moves.changed(a, b)).empty:
+        return
+    st.subheader("Tiles, hand-overs and the host that differ", anchor=False)
+    unit = unit_for(found["spared"].dropna())
+    rows = moves.with_units(found, unit).assign(place=short_modules(found["module"]))
+    widgets.table(rows, {"plan": Column("In")} | moves.columns(unit), tallest=248)
+    st.caption(moves.EXPLAINED)
 
 
 def _show_flips(flips: pd.DataFrame) -> None:
@@ -92,7 +104,7 @@ def _show_flips(flips: pd.DataFrame) -> None:
         st.info("Both plans save and recompute the same nodes.")
         return
     change = flips["saved_bytes_change"]
-    summary, button = st.columns([6, 1], vertical_alignment="center")
+    summary, button = st.columns([5, 1], vertical_alignment="center")
     summary.text(
         f"{len(flips):,} nodes differ. B saves {(change > 0).sum():,} that A does not "
         f"({format_bytes(int(change[change > 0].sum()))}), and A saves {(change < 0).sum():,} that "
@@ -100,24 +112,35 @@ def _show_flips(flips: pd.DataFrame) -> None:
     )
     widgets.download(button, flips, "flips.csv")
     unit = unit_for(change.abs().nlargest(1))
-    left, right = st.columns([13, 7], gap="medium")
     columns = {
         "node": Column("Node", widest=NODE_WIDTH),
         "a": Column("In A"),
         "b": Column("In B"),
         "size": Column(f"Saved ({unit.name})", "%+.2f"),
         "ms": Column("Time (ms)", "%+.3f"),
-        "module": Column("Module"),
+        "place": Column("Module"),
     }
     shown = flips.assign(
-        a=diff_data.with_reruns(flips["decision_a"], flips["recomputations_a"]),
-        b=diff_data.with_reruns(flips["decision_b"], flips["recomputations_b"]),
+        place=short_modules(flips["module"]),
+        a=diff_data.with_reruns(flips["decided_a"], flips["recomputations_a"]),
+        b=diff_data.with_reruns(flips["decided_b"], flips["recomputations_b"]),
         size=change.where(change != 0) / unit.bytes,
         ms=flips["seconds_change"].where(flips["seconds_change"] != 0) * 1e3,
     )
-    with left:
-        widgets.table(shown, columns, tallest=428)
-        st.caption("Changes are from A to B. Times are the cost model's, for each op on its own.")
+    node = widgets.pick_row("node", shown, shown["node"], columns, 428)
+    st.caption("Changes are from A to B. Times are the cost model's, for each op on its own.")
+    left, right = st.columns(2, gap="medium")
+    if node is not None:
+        with left.container(border=True, key="node"):
+            reasons = {side: node[f"reason_{side.lower()}"] for side in "AB"}
+            facts = {
+                "Node": f"{node['node']} = {node['op']}",
+                "Module": module_label(node["module"]),
+            }
+            facts |= {
+                f"In {side}": f"{node[side.lower()]}: {x}" for side, x in reasons.items() if x
+            }
+            widgets.show_facts(facts | {"Source": widgets.source_text(node["source"])})
     totals = diff_data.saved_change_by_op(flips, unit)
     if len(totals):
         with right:

@@ -78,7 +78,6 @@ class _Child:
         self.process = _CONTEXT.Process(target=_solve_and_send, args=arguments, daemon=True)
         self.process.start()
         sender.close()
-        self.started = time.monotonic()
 
     def answer(self, most_seconds: float, most_ram: int) -> Answer | None:
         """None while it is still at work."""
@@ -89,10 +88,12 @@ class _Child:
                 self.process.join()
                 problem = f"Its process ended with status {self.process.exitcode}."
                 return Answer(self.solver, problem=problem)
-        if time.monotonic() - self.started > most_seconds:
-            return Answer(self.solver, problem=f"Stopped after {most_seconds:g} s.")
         with suppress(psutil.NoSuchProcess):  # It has just ended, and the next poll says how.
-            if psutil.Process(self.process.pid).memory_info().rss > most_ram:
+            process = psutil.Process(self.process.pid)
+            # Its own time, so that a busy machine counts against no solver.
+            if sum(process.cpu_times()[:2]) >= most_seconds:
+                return Answer(self.solver, problem=f"Stopped after {most_seconds:g} s.")
+            if process.memory_info().rss > most_ram:
                 return Answer(self.solver, problem=f"Stopped at {format_bytes(most_ram)} of RAM.")
         return None
 

@@ -3,16 +3,28 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 
 import streamlit as st
 
-from compile_budget.log.reader import DETAIL_TABLES, SUMMARY_TABLES, Log
+from compile_budget.log.folders import EXAMPLE
+from compile_budget.log.reader import Log
 
-from . import compare_page, decisions_page, diff_page, live_solving, solvers_page
+from . import (
+    address,
+    compare_page,
+    decisions_page,
+    device_page,
+    diff_page,
+    live_solving,
+    solvers_page,
+    widgets,
+)
 
 _PAGES = {
     "Compare": compare_page.show,
+    "Device": device_page.show,
     "Decisions": decisions_page.show,
     "Diff": diff_page.show,
     "Solvers": solvers_page.show,
@@ -21,6 +33,7 @@ _WATCH_SECONDS = 5
 _STYLE = """<style>
 [data-testid="stMainBlockContainer"] {padding: 3.9rem 2.5rem 3rem; max-width: 100rem}
 [data-testid="stText"] {overflow-wrap: anywhere}
+[data-testid="stElementContainer"]:has([data-testid="stHtml"]) {display: none}
 /* A chart's data view has a download of its own, which would not keep formulas as text. */
 [data-testid="stElementToolbarButton"]:has([aria-label="Show data"]) {display: none}
 .st-key-winner [data-testid="stText"] span {font-size: 1.6rem; font-weight: 600}
@@ -28,31 +41,31 @@ _STYLE = """<style>
 
 
 @functools.cache
-def _log_at(folder: Path) -> Log:
-    return Log(folder)
+def _log_at(*folders: Path) -> Log:
+    return Log(*folders)
 
 
-def warm_up(folder: Path) -> None:
+def warm_up(folders: Sequence[Path]) -> None:
     live_solving.start_server()
-    log = _log_at(folder)
-    for table in SUMMARY_TABLES:
-        log.rows(table)
-    for table in DETAIL_TABLES:
-        log.index(table)
+    _log_at(*folders).skipped()
 
 
-def show(folder: Path) -> None:
+def show(folders: Sequence[Path]) -> None:
     st.set_page_config(page_title="compile_budget", layout="wide")
     st.html(_STYLE)
-    log = _log_at(folder)
-    pages = [
-        st.Page(functools.partial(page, log), title=title, url_path=title.lower())
-        for title, page in _PAGES.items()
-    ]
-    page = st.navigation(pages, position="top")
-    drawn_at = log.last_change()
-    notice = st.empty()
-    page.run()
+    pages = {title: st.Page(_nothing, title=title, url_path=title.lower()) for title in _PAGES}
+    # The first page would have no path of its own, and /compare would not be found.
+    alias = st.Page(_nothing, title="Compare", url_path="compare", visibility="hidden")
+    pages["Compare"] = st.Page(_nothing, title="Compare", url_path="home", default=True)
+    title = st.navigation([*pages.values(), alias], position="top").title
+    address.read(title, pages)
+    widgets.hold_downloads()
+    log = _log_at(*dict.fromkeys([*folders, *[EXAMPLE] * bool(address.value("example"))]))
+    drawn_at, notice = log.last_change(), st.empty()
+    if EXAMPLE in log.folders and EXAMPLE not in folders:
+        st.button("Close the example", on_click=address.choose, args=[["example", "model", "plan"]])
+    _PAGES[title](log)
+    address.write()
     if skipped := log.skipped():
         files = "1 file was" if len(skipped) == 1 else f"{len(skipped):,} files were"
         with notice.expander(f"{files} left out", len(skipped) <= 3, icon=":material/warning:"):
@@ -60,8 +73,12 @@ def show(folder: Path) -> None:
     _redraw_on_change(log, drawn_at)
 
 
+def _nothing() -> None:
+    """A page is drawn once the address has been read, as that says which logs it shows."""
+
+
 @st.fragment(run_every=_WATCH_SECONDS)
-def _redraw_on_change(log: Log, drawn_at: tuple[int, ...]) -> None:
+def _redraw_on_change(log: Log, drawn_at: tuple[object, ...]) -> None:
     # Called inline it only starts the timer, so a busy log cannot redraw the page without pause.
     was_called_before = st.session_state.get("watching") is drawn_at
     st.session_state["watching"] = drawn_at

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import pandas as pd
 
 from .plan_data import OTHER_OPS
@@ -11,8 +13,7 @@ from .vega import ALERT, GREY, KIND_COLOURS, Spec, category, colours, figure, la
 CELL = "cell"  # the name of the map's selection
 _LABEL = {"type": "text", "fontSize": 12, "color": GREY}
 _MAP_ROW_HEIGHT = 22
-# Two lines of an op's name fit where one would be cut off.
-_TWO_LINES = "length(datum.label) > 10 ? split(replace(datum.label, '_', ' '), ' ') : datum.label"
+_MOST_LEVEL_HEADINGS = 5
 
 
 def highest(steps: pd.DataFrame, lines: pd.DataFrame) -> float:
@@ -72,9 +73,10 @@ def timeline(
     if len(lines):
         layers.append(_reference_lines(lines, y))
     backward = steps["step"][steps["phase"] == "backward"]
-    return figure(
+    # The height is the plot's own, so that two side by side share a scale whatever their legends.
+    return {"autosize": {"type": "fit-x", "contains": "padding"}} | figure(
         layers,
-        340,
+        250,
         steps=steps,
         lines=lines,
         stages=stages,
@@ -105,15 +107,20 @@ def _beside(text: str, align: str, dx: int) -> Spec:
     return {"text": text, "align": align, "dx": dx, "baseline": "top"}
 
 
-def layer_map(cells: pd.DataFrame, unit: Unit) -> Spec:
-    layers = list(cells["layer"].unique())
+def layer_map(cells: pd.DataFrame, unit: Unit, chosen: Sequence[str]) -> Spec:
+    """`chosen` is the layer and the op of the cell whose nodes are listed."""
+    layers = list(cells["name"].unique())
     ops = sorted(cells["column"].unique(), key=lambda op: op == OTHER_OPS)
-    op_axis = {"orient": "top", "labelAngle": 0, "labelOverlap": False, "labelBaseline": "bottom"}
-    op_axis |= {"labelFontSize": 11, "labelExpr": _TWO_LINES, "labelPadding": 16, "labelLimit": 80}
-    layer_axis = {"labelExpr": "truncate(datum.label, 36, 'left')", "labelLimit": 320}
+    is_chosen = [
+        not chosen or [*pair] == [*chosen]
+        for pair in zip(cells["layer"], cells["column"], strict=True)
+    ]
+    op_axis: Spec = {"orient": "top", "labelAngle": 0, "labelOverlap": False, "labelLimit": 170}
+    if len(ops) > _MOST_LEVEL_HEADINGS:
+        op_axis |= {"labelAngle": -35, "labelAlign": "left", "labelBaseline": "bottom"}
     place = {
         "x": category("column", sort=ops, axis=op_axis, scale={"paddingInner": 0.04}),
-        "y": category("layer", sort=layers, axis=layer_axis, scale={"paddingInner": 0.1}),
+        "y": category("name", sort=layers, axis={"labelLimit": 320}, scale={"paddingInner": 0.1}),
     }
     blend = {"domain": [0, 1], "range": [KIND_COLOURS["saved"], KIND_COLOURS["recomputed"]]}
     legend: Spec = {"values": [0, 1], "gradientLength": 200, "gradientThickness": 10}
@@ -123,7 +130,7 @@ def layer_map(cells: pd.DataFrame, unit: Unit) -> Spec:
         {"type": "rect", "cornerRadius": 3, "cursor": "pointer"},
         **place,
         color=number("share", scale=blend | {"interpolate": "rgb"}, legend=legend),
-        opacity={"condition": {"param": CELL, "value": 1}, "value": 0.35},
+        opacity={"condition": {"test": "datum.is_chosen", "value": 1}, "value": 0.35},
         tooltip=[
             category("layer", "Layer"),
             category("column", "Op"),
@@ -143,7 +150,11 @@ def layer_map(cells: pd.DataFrame, unit: Unit) -> Spec:
     figures["transform"] = [
         {"calculate": "datum.size < 0.05 ? '<0.1' : format(datum.size, ',.1f')", "as": "figure"}
     ]
-    return figure([tiles, figures], 110 + _MAP_ROW_HEIGHT * len(layers), cells=cells)
+    return figure(
+        [tiles, figures],
+        170 + _MAP_ROW_HEIGHT * len(layers),
+        cells=cells.assign(is_chosen=is_chosen),
+    )
 
 
 def flips_by_op(totals: pd.DataFrame, unit: Unit) -> Spec:

@@ -10,51 +10,19 @@ import numpy as np
 import pandas as pd
 
 from compile_budget.log import Row
-from compile_budget.log.plans import is_planned
-from compile_budget.log.queries import setting_label
-from compile_budget.log.settings import measured_setting
-from compile_budget.units import format_bytes
+from compile_budget.log.queries import module_label
 
-from .tables import Unit, labelled
+from .names import shortened
+from .tables import Unit
 from .vega import KIND_COLOURS
 
 _MOST_STEPS_DRAWN = 300
 _MOST_OPS_DRAWN = 16
 _UP_TO_FIRST_INDEX = re.compile(r"(?:[^.]+\.)*?\d+(?=\.|$)")
-_SEARCHED = ("node", "op", "module", "source", "reason")
+_SEARCHED = ("node", "op", "source", "reason")
+_VIEW_OF = re.compile(r"a view of (\S+),")
+_LAYER_WIDTH = 30
 OTHER_OPS = "other ops"
-
-
-def label_of(plan: Row) -> str:
-    return setting_label(plan["solver"], plan["activation_memory_budget"], plan["peak_memory"])
-
-
-def plan_labels(plans: Sequence[Row]) -> dict[str, Row]:
-    def describe(plan: Row) -> str:
-        parts = (
-            label_of(plan),
-            plan["step_id"] and "part of a step",
-            f"needs {format_bytes(plan['predicted_peak_bytes'])}"
-            if is_planned(plan)
-            else "not planned",
-            plan["device"],
-            plan["shapes"] and f"inputs {plan['shapes']}",
-            plan["rank"] and f"rank {plan['rank']}",
-            f"{plan['created']:%Y-%m-%d %H:%M:%S} UTC",
-        )
-        return " · ".join(part for part in parts if part)
-
-    return labelled((describe(plan), plan) for plan in plans)
-
-
-def verdict(plan: Row, measurements: Sequence[Row]) -> str:
-    """A step that ran this plan and went wrong overrules the prediction."""
-    for row in measurements:
-        if plan["graph_id"] in (row["graph_ids"] or ()):
-            measured = measured_setting(row, []).verdict()
-            if measured not in ("fits", "ok"):
-                return measured
-    return "fits" if plan["fits"] else "does not fit"
 
 
 def reference_lines(plan: Row, unit: Unit) -> pd.DataFrame:
@@ -94,7 +62,7 @@ def stages_frame(hand_overs: pd.DataFrame, unit: Unit) -> pd.DataFrame:
 def layer_of(module: str) -> str:
     """`model.layers.3.mlp.up` is in `model.layers.3`. A module outside any list is its own."""
     match = _UP_TO_FIRST_INDEX.match(module)
-    return match[0] if match else module or "(top level)"
+    return match[0] if match else module_label(module)
 
 
 def op_family(op: str) -> str:
@@ -108,6 +76,10 @@ def nodes_frame(decisions: pd.DataFrame) -> pd.DataFrame:
     """In the forward's order, with each node's row and column in the map."""
     texts = ("module", "source", "reason", "reads", "op", "shape", "dtype")
     nodes = decisions.sort_values("position", ignore_index=True).fillna(dict.fromkeys(texts, ""))
+    # An older log calls an op dropped that runs again only on the way to another.
+    nodes.loc[(nodes["decision"] == "dropped") & (nodes["recomputations"] > 0), "decision"] = (
+        "recomputed"
+    )
     families = nodes["op"].map({op: op_family(op) for op in nodes["op"].unique()})
     is_decided = nodes["decision"].isin(["saved", "recomputed"])
     largest = nodes["bytes"][is_decided].groupby(families).sum().nlargest(_MOST_OPS_DRAWN)
@@ -115,7 +87,39 @@ def nodes_frame(decisions: pd.DataFrame) -> pd.DataFrame:
         layer=nodes["module"].map({name: layer_of(name) for name in nodes["module"].unique()}),
         family=families,
         column=families.where(families.isin(largest.index), OTHER_OPS),
+        decided=_decided(nodes),
+        **_of_the_op(nodes),
     )
+
+
+def _decided(nodes: pd.DataFrame) -> pd.Series:
+    tiles, is_hosted = nodes["tiles"].fillna(0).astype(int), nodes["on_host"].eq(True)
+    how = (" in " + tiles.astype(str) + " tiles").where(tiles > 1, "")
+    return nodes["decision"] + how.where(nodes["decision"] == "recomputed", "").mask(
+        is_hosted, " on the host"
+    )
+
+
+def _of_the_op(nodes: pd.DataFrame) -> dict[str, pd.Series]:
+    """One result of an op has the bytes, and the op's own row has the cost."""
+    by_name = nodes.drop_duplicates("node").set_index("node")
+    is_result = nodes["op"].str.endswith("]") & nodes["reads"].isin(by_name.index)
+    owners = nodes["reads"].where(is_result, nodes["node"])
+    return {
+        "op_seconds": owners.map(by_name["estimated_seconds"]),
+        "op_reruns": owners.map(by_name["recomputations"]),
+    }
+
+
+def peaks_frame(peaks: pd.DataFrame, decisions: pd.DataFrame) -> pd.DataFrame:
+    """The largest first. An older log describes only the forward's tensors, in `decisions`."""
+    forward = decisions.drop_duplicates("node").set_index("node")
+    texts = {
+        column: peaks[column].fillna(peaks["node"].map(forward[column])).fillna("")
+        for column in ("op", "source", "shape", "module")
+    }
+    described = peaks.assign(**texts, parameter=peaks["parameter"].fillna(""))
+    return described.sort_values("bytes", ascending=False, kind="stable")
 
 
 def layer_map(nodes: pd.DataFrame, unit: Unit) -> pd.DataFrame:
@@ -129,7 +133,8 @@ def layer_map(nodes: pd.DataFrame, unit: Unit) -> pd.DataFrame:
         .sum()
         .reset_index()
     )
-    return cells.assign(share=cells["recomputed"] / cells["size"])
+    names = cells["layer"].map(shortened(cells["layer"].unique(), _LAYER_WIDTH))
+    return cells.assign(share=cells["recomputed"] / cells["size"], name=names)
 
 
 @dataclass(frozen=True)
@@ -151,31 +156,34 @@ def filtered(nodes: pd.DataFrame, filters: Filters) -> pd.DataFrame:
         keep &= nodes["bytes"] > 0
     if filters.cell:
         keep &= (nodes["layer"] == filters.cell[0]) & (nodes["column"] == filters.cell[1])
-    if filters.text:
-        found = [nodes[c].str.contains(filters.text, case=False, regex=False) for c in _SEARCHED]
-        keep &= pd.concat(found, axis=1).any(axis=1)
+    if words := filters.text.split():
+        texts = [nodes[column] for column in _SEARCHED]
+        text = nodes["module"].map(module_label).str.cat([nodes["decided"], *texts], sep=" ")
+        for word in words:
+            keep &= text.str.contains(word, case=False, regex=False)
     return nodes[keep]
 
 
 @dataclass(frozen=True)
 class Chain:
     rerun: pd.DataFrame  # in the order that they run, ending with the node itself
-    starts_from: pd.DataFrame  # the saved values and inputs that they read
+    starts_from: pd.DataFrame  # the saved values and inputs whose memory they read
 
 
 def recompute_chain(nodes: pd.DataFrame, name: str) -> Chain:
     """What must run to remake a node when only the other saved values and the inputs are left."""
-    columns = (nodes[column].tolist() for column in ("node", "op", "decision", "reads"))
+    columns = (nodes[column].tolist() for column in ("node", "op", "decision", "reads", "reason"))
     by_name = {node: rest for node, *rest in zip(*columns, strict=True)}
     rerun, starts_from, waiting = {name}, set(), [name]
     while waiting:
-        op, _, reads = by_name[waiting.pop()]
+        op, _, reads, _ = by_name[waiting.pop()]
         for source in reads.split():
             if source in rerun or source not in by_name:
                 continue
             # One result of an op needs that op, even if its other results are saved.
             if by_name[source][1] in ("saved", "input") and not op.endswith("]"):
-                starts_from.add(source)
+                view = _VIEW_OF.match(by_name[source][3])
+                starts_from.add(view[1] if view else source)
             else:
                 rerun.add(source)
                 waiting.append(source)

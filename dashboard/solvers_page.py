@@ -9,12 +9,13 @@ from typing import Any
 import pandas as pd
 import streamlit as st
 
-from compile_budget.config.options import OWN_KNAPSACKS
+from compile_budget.config.options import OWN_KNAPSACKS, PEAK
 from compile_budget.log import Row
+from compile_budget.log.queries import ceiling
 from compile_budget.log.reader import Log
 from compile_budget.units import format_bytes
 
-from . import solver_charts, solver_data, widgets
+from . import address, pickers, solver_charts, solver_data, widgets
 from .live_solving import Answer, Instance, solve_with_each
 from .tables import Column, unit_for
 from .widgets import chart
@@ -30,25 +31,23 @@ _BARS = {
 
 
 def show(log: Log) -> None:
-    with_items = set().union(*log.index("knapsacks").values())
-    plans = [plan for plan in widgets.logged_plans(log) if plan["graph_id"] in with_items]
-    if not plans:
-        widgets.show_how_to_fill(log, "This log has no knapsack instances yet.")
+    if not (picked := pickers.pick_plan(log)):
         return
-    plan = widgets.pick_plan(plans)
+    plan, _ = picked
     items = log.details("knapsacks", plan["graph_id"])
     if items.empty:
-        st.warning("The log has no readable items for this plan.")
+        st.info(
+            "The log has no knapsack for this plan: its graph has no costly op to choose among."
+        )
         return
-    left, right = st.columns([6, 1], gap="medium")
-    capacity = _ask_capacity(left, plan, int(items["weight"].sum()))
-    most_seconds = right.selectbox("Stop a solver after", _TIME_LIMITS, format_func="{} s".format)
+    left, middle, right = st.columns([7, 2, 2], gap="medium")
+    capacity = _ask_capacity(left, middle, plan, int(items["weight"].sum()))
+    limits = [(f"{seconds} s of CPU", str(seconds)) for seconds in _TIME_LIMITS]
+    most_seconds = _TIME_LIMITS[pickers.pick(right, "Stop a solver after", "seconds", limits)]
     instance = Instance(items["weight"].tolist(), items["value"].tolist(), capacity)
-    chosen = items[items["chosen"]]
     st.text(
         f"{len(items):,} items, {format_bytes(int(items['weight'].sum()))} in all. Solving for "
-        f"{format_bytes(capacity)}. The logged plan kept {len(chosen):,} of them: "
-        f"{format_bytes(int(chosen['weight'].sum()))}, worth {chosen['value'].sum() * 1e3:,.3f} ms."
+        f"{format_bytes(capacity)}. {_logged_choice(plan, items[items['chosen']])}"
     )
     table_place, bars_place = st.empty(), st.empty()
     left, right = st.columns(2, gap="medium")
@@ -74,20 +73,32 @@ def show(log: Log) -> None:
     guide_place.markdown("\n".join(f"- {line}" for line in solver_data.guide(rows, is_proven)))
 
 
-def _ask_capacity(place: Any, plan: Row, total: int) -> int:
-    unit = unit_for([total])
-    logged = min(plan["knapsack_capacity"] or 0, total)
-    top = max(total, 1) / unit.bytes
-    size = place.slider(
-        f"Capacity ({unit.name})",
-        0.0,
-        top,
-        logged / unit.bytes,
-        top / _SLIDER_STEPS,
-        format="%.2f",
-        key=f"capacity {plan['graph_id']}",
+def _logged_choice(plan: Row, chosen: pd.DataFrame) -> str:
+    if plan["solver"] == PEAK:
+        return (
+            "The peak solver also orders the work and makes tiles, so a knapsack's value says "
+            "nothing of its plan. Compare has its measured time."
+        )
+    return (
+        f"The logged plan kept {len(chosen):,} of them: "
+        f"{format_bytes(int(chosen['weight'].sum()))}, worth {chosen['value'].sum() * 1e3:,.3f} ms."
     )
-    return round(size * unit.bytes)
+
+
+def _ask_capacity(slider: Any, box: Any, plan: Row, total: int) -> int:
+    unit, logged = unit_for([total]), min(plan["knapsack_capacity"] or 0, total)
+    typed = pickers.ask_size(box, "Or type it", "capacity", 0, placeholder=format_bytes(logged))
+    capacity, top = logged if typed is None else typed, max(total, 1) / unit.bytes
+    bound = address.bound(
+        "capacity",
+        min(capacity / unit.bytes, top),
+        lambda size: ceiling(round(size * unit.bytes)),
+        widget="slider",
+    )
+    slider.slider(
+        f"Capacity ({unit.name})", 0.0, top, step=top / _SLIDER_STEPS, format="%.2f", **bound
+    )
+    return min(capacity, total)
 
 
 def _solved(instance: Instance, most_seconds: int, table_place: Any) -> list[Answer]:

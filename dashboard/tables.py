@@ -50,6 +50,11 @@ def unit_for(sizes: Iterable[float | None]) -> Unit:
     return Unit("KiB", 1 << 10)
 
 
+def rounded_up(sizes: pd.Series) -> pd.Series:
+    """A peak that is shown with two decimals then fits a limit that is copied from it."""
+    return -(-sizes * 100 // 1) / 100
+
+
 def labelled(pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
     """Numbers the labels that repeat. Given newest first, a new one renames none of the others."""
     result: dict[str, T] = {}

@@ -38,7 +38,7 @@ _SOLVER_STYLES = {
     CHECKPOINT: (GREY, "cross", 140),
 }
 _UNKNOWN_STYLE = (GREY, "circle", 100)
-_LEGEND = {"orient": "top", "offset": 6, "symbolOpacity": 1, "labelFontSize": 13, "columns": 7}
+_LEGEND = {"orient": "top", "offset": 6, "symbolOpacity": 1, "labelFontSize": 13, "columns": 4}
 
 
 def number(field: str, title: str | None = None, **more: Any) -> Spec:
@@ -59,12 +59,13 @@ def figure(
     layers: list[Spec], height: int, legend: Spec | None = None, **datasets: pd.DataFrame
 ) -> Spec:
     axis = {"tickCount": 6, "labelFontSize": 12, "titleFontSize": 13, "titlePadding": 8}
+    legend = _LEGEND | {"layout": {"top": {"direction": "vertical", "margin": 4}}} | (legend or {})
     return {
         "layer": layers,
         "datasets": datasets,
         "height": height,
         "padding": {"left": 4, "top": 4, "right": 10, "bottom": 4},
-        "config": {"axis": axis, "axisX": axis, "axisY": axis, "legend": _LEGEND | (legend or {})},
+        "config": {"axis": axis, "axisX": axis, "axisY": axis, "legend": legend},
     }
 
 
@@ -83,8 +84,10 @@ def solver_colour(solvers: Iterable[str]) -> Spec:
     return colours("solver", {name: style[0] for name, style in _styles(solvers).items()})
 
 
-def solver_marks(data: str, solvers: Iterable[str], scale: float = 1, **encoding: Any) -> Spec:
-    """Filled where the row's `measured` is true, and hollow where it is a prediction."""
+def solver_marks(
+    data: str, solvers: Iterable[str], scale: float = 1, filled: str = "measured", **encoding: Any
+) -> Spec:
+    """Filled where the row's field `filled` is true, and hollow where it is a prediction."""
     styles = _styles(solvers)
     names = list(styles)
     shapes = {"domain": names, "range": [style[1] for style in styles.values()]}
@@ -93,8 +96,8 @@ def solver_marks(data: str, solvers: Iterable[str], scale: float = 1, **encoding
         {"type": "point", "filled": True, "opacity": 1},
         color=solver_colour(names),
         stroke=solver_colour(names),
-        strokeWidth={"condition": {"test": "datum.measured", "value": 0}, "value": 1.3},
-        fillOpacity={"condition": {"test": "datum.measured", "value": 1}, "value": 0},
+        strokeWidth={"condition": {"test": f"datum.{filled}", "value": 0}, "value": 1.3},
+        fillOpacity={"condition": {"test": f"datum.{filled}", "value": 1}, "value": 0},
         shape=category("solver", scale=shapes),
         size=number("mark_size", scale=None, legend=None),
         order=number("mark_size", sort="descending"),

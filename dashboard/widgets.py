@@ -6,47 +6,64 @@ Most Streamlit elements render Markdown. Text from the log therefore goes only i
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+import re
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import streamlit as st
 
-from compile_budget.log import Row
-from compile_budget.log.plans import graph_plans
-from compile_budget.log.queries import command_that_fills
+from compile_budget.config.options import DEFAULT_LOG_DIR
+from compile_budget.log.folders import EXAMPLE, command_that_fills, missing
 from compile_budget.log.reader import Log
 
-from .plan_data import plan_labels
+from . import address
 from .tables import Column, as_csv, as_text_cells, column_width
 from .vega import Spec
 
-T = TypeVar("T")
 _ROW_HEIGHT = 30
+_SECONDS_TO_START, _SECONDS_TO_DRAW = 0.3, 20
 
 
 def show_how_to_fill(log: Log, lack: str, flags: str = "") -> None:
-    st.info(f"{lack} This command adds some, and they appear here by themselves:")
-    st.code(f"{command_that_fills(log.folder)} {flags}".strip(), "bash", wrap_lines=True)
+    if absent := missing(log.folder):
+        st.container(border=True).text(absent)
+    else:
+        st.info(f"{lack} This command adds some, and they appear here by themselves:")
+    folder = log.folder if log.folder != EXAMPLE else Path(DEFAULT_LOG_DIR)
+    st.code(f"{command_that_fills(folder)} {flags}".strip(), "bash", wrap_lines=True)
+    if EXAMPLE not in log.folders:
+        st.button(
+            "Open the example: five solvers on real models",
+            on_click=lambda: address.choose(["model", "plan"], example="1", view="across"),
+            type="primary",
+        )
 
 
-def pick(place: Any, title: str, options: Mapping[str, T], key: str, index: int = 0) -> T:
-    """The choice lasts from page to page, for as long as it is among the options."""
-    return options[place.selectbox(title, options, index, key=key, persist_state="session")]
+def show_warnings(texts: Iterable[str]) -> None:
+    for text in texts:
+        with st.container(border=True, horizontal=True, wrap=False):
+            st.markdown(":orange[:material/warning:]", width="content")
+            st.text(text, width="stretch")
 
 
-def pick_model(place: Any, models: Sequence[str]) -> str:
-    return pick(place, "Model", {model: model for model in models}, "model")
+def show_facts(facts: Mapping[str, str | None]) -> None:
+    with st.container(gap="xxsmall"):
+        for title, fact in facts.items():
+            if fact:
+                with st.container(horizontal=True, wrap=False):
+                    st.markdown(f"**{title}**", width=84)
+                    st.text(fact, width="stretch")
 
 
-def logged_plans(log: Log) -> list[Row]:
-    return graph_plans(log.rows("graphs"), log.rows("steps"))
-
-
-def pick_plan(plans: Sequence[Row]) -> Row:
-    left, right = st.columns([1, 2])
-    model = pick_model(left, [plan["model"] for plan in plans])
-    return pick(right, "Plan", plan_labels([p for p in plans if p["model"] == model]), "plan")
+def source_text(source: Any) -> str:
+    """The code goes on a line of its own."""
+    is_known = isinstance(source, str) and source
+    return re.sub(r"(:\d+:) ", r"\1\n", source, count=1) if is_known else "not in this log"
 
 
 def chart(spec: Spec, **options: Any) -> Any:
@@ -75,13 +92,52 @@ def table(
     )
 
 
+def pick_row(
+    name: str, rows: pd.DataFrame, ids: pd.Series, columns: Mapping[str, Column], tallest: int
+) -> pd.Series | None:
+    """A table in which a click chooses a row. Until then it is the first."""
+    known, wanted = ids.tolist(), address.value(name)
+    key = f"{name} {hash(tuple(known))}"
+
+    def on_select() -> None:
+        for row, _ in st.session_state[key].selection.cells:
+            address.choose(**{name: known[row]})
+
+    table(rows, columns, tallest, on_select=on_select, selection_mode="single-cell", key=key)
+    address.show(name, wanted if wanted in known else "")
+    return rows.iloc[known.index(wanted) if wanted in known else 0] if known else None
+
+
+@dataclass
+class _Offer:
+    rows: pd.DataFrame = field(default_factory=pd.DataFrame)
+    is_current: threading.Event = field(default_factory=threading.Event)
+
+    def csv(self) -> str:
+        # The click may also have left a text box, whose change the page has yet to draw.
+        time.sleep(_SECONDS_TO_START)
+        self.is_current.wait(_SECONDS_TO_DRAW)
+        return as_csv(self.rows)
+
+
+def _offer() -> _Offer:
+    return st.session_state.setdefault("download", _Offer())
+
+
+def hold_downloads() -> None:
+    _offer().is_current.clear()
+
+
 def download(place: Any, rows: pd.DataFrame, file_name: str) -> None:
+    offer = _offer()
+    offer.rows = rows
+    offer.is_current.set()
     place.download_button(
         "Download CSV",
-        lambda: as_csv(rows),
+        offer.csv,
         file_name,
         "text/csv",
+        key="download button",
         on_click="ignore",
         icon=":material/download:",
-        width="stretch",
     )

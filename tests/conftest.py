@@ -1,4 +1,3 @@
-import functools
 import gc
 import logging
 import math
@@ -13,8 +12,8 @@ import pytest
 import torch
 from hypothesis import settings
 from support import FALLBACK
-from torch._inductor.async_compile import AsyncCompile
 
+from benchmarks.kernels import build_on_first_call
 from compile_budget.codegen import compilers
 from compile_budget.device.census import census
 from compile_budget.pipeline import attempts
@@ -28,15 +27,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 # pytest listens to each logger that does not propagate, and torch would print every graph for it.
 logging.getLogger("torch.__trace").propagate = True
 logging.getLogger("torch.__trace").disabled = True
-
-
-def built_on_first_call(compiler, *source, build=AsyncCompile.cpp_pybinding):
-    """Most of a test's time is the C++ compiler's, and the code of a plan that loses never runs."""
-    kernel = functools.cache(lambda: build(compiler, *source))
-    return lambda *args: kernel()(*args)
-
-
-AsyncCompile.cpp_pybinding = built_on_first_call
+build_on_first_call()
 
 
 def freeze_what_stays():

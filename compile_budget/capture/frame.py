@@ -34,6 +34,7 @@ class Capture:
 
     name: str
     step_name: str  # of the outermost model
+    blocks: list[str]  # the modules of that model that are compiled one by one
     names: ModuleNames
     modules: list[str] | None  # every module of the model, if there is a model
     # The inputs that are buffers, if more of the forward runs after this graph and may update them.
@@ -41,6 +42,7 @@ class Capture:
     signature: Signature
     owners: Sequence[object]  # what outlives a recompile: the running models, outermost first
     is_part: bool  # other code of the same step holds activations too
+    starts_late: bool  # such code may have run before it
     is_stackable: bool  # it returns what it could take again, so it may be one of many calls
     is_block: bool  # one of many, whose own peak matters less than what each keeps
     likely_calls: int  # of it and of graphs like it, that wait for their backward together
@@ -155,12 +157,14 @@ def capture_of(module: fx.GraphModule, inputs: Sequence[Any], lazy: int | str) -
     return Capture(
         name=_name(model, tracer),
         step_name=_name(models[0] if models else None, tracer),
+        blocks=_compiled_blocks(models),
         names=ModuleNames(by_id, by_id.get(str(id(traced)), ""), owners),
         modules=None if model is None else list(modules),
         exposed_buffers=exposed,
         signature=signature_of(module, owners),
         owners=[owner for owner in (*models, compile_call()) if owner is not None],
         is_part=is_part,
+        starts_late=has_history or is_inside,
         is_stackable=is_stackable,
         is_block=is_small or (is_part and is_stackable),
         likely_calls=max(round(in_all / (own or in_all or 1)), 1 + is_stackable),
@@ -174,6 +178,11 @@ def capture_of(module: fx.GraphModule, inputs: Sequence[Any], lazy: int | str) -
         declared_sizes=list(_declared_sizes(tracer)),
         lazy=lazy,
     )
+
+
+def _compiled_blocks(models: Sequence[nn.Module]) -> list[str]:
+    children = models[0].named_modules(remove_duplicate=False) if models else ()
+    return [path for path, child in children if path and is_compiled(child)]
 
 
 def _is_stackable(module: fx.GraphModule) -> bool:

@@ -2,29 +2,93 @@
 
 from __future__ import annotations
 
-import operator
-from collections import Counter
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 
 from torch import fx
 
-from compile_budget.device.layout import Layout
+from compile_budget.diagnostics.naming import described, traced_name
 from compile_budget.ir.nodes import base_of
-from compile_budget.ir.provenance import ModuleNames, source_line
+from compile_budget.ir.provenance import ModuleNames
 from compile_budget.ir.sizes import tensors_in
 from compile_budget.log import Row
+from compile_budget.partition.choice import Choice
+from compile_budget.passes.tiling.loops import LOOP_KEY
 from compile_budget.planning.explain import reasons
 from compile_budget.planning.simulator import Plan
 from compile_budget.translate.translation import Translation
 
 _UNNEEDED = ("dropped", "the backward does not need it")
+_DECIDED = ("decision", "reason", "recomputations", "on_host")
 
 
-class Decisions:
+def decision_rows(choice: Choice) -> list[Row]:
+    """Of the graph as it was traced, so that a plan with tiles has the rows of one without."""
+    rows = _Decisions(choice.translation, choice.plan, choice.request.capture.names).rows()
+    if choice.plan.tilings:
+        rows = [*_through_the_loops(choice, rows)]
+    return [row | {"position": position} for position, row in enumerate(rows)]
+
+
+def _through_the_loops(choice: Choice, rows: list[Row]) -> Iterator[Row]:
+    plan, untiled, names = choice.plan, choice.untiled, choice.request.capture.names
+    runs = defaultdict(list)  # by node: the tiles of each loop that makes it, and its phase
+    for slot, tiling in sorted(plan.tilings.items()):
+        for name in choice.translation.node_in(plan, slot).meta[LOOP_KEY].stands_for:
+            runs[name].append((tiling.tiles, slot > plan.turn_slot))
+    planned = {row["node"]: row for row in rows}
+    for node in filter(untiled.forward_nodes.__contains__, untiled.joint.module.graph.nodes):
+        row, own = _facts(node, untiled, names), planned.pop(node.name, None)
+        row |= {key: own[key] for key in ("bytes", *_DECIDED)} if own else _decided(*_UNNEEDED)
+        if node.name in runs and row["decision"] != "input":
+            row |= _in_tiles(row, runs[node.name], is_whole=own is not None)
+        elif not own:
+            row["reason"] = "the loops over tiles do without it"
+        yield row
+    yield from (row for row in planned.values() if row["bytes"] and row["decision"] != "dropped")
+
+
+def _in_tiles(row: Row, runs: list[tuple[int, bool]], is_whole: bool) -> Row:
+    tiles, reruns = max(runs)[0], sum(is_backward for _, is_backward in runs)
+    if is_whole and (row["decision"] != "dropped" or not reruns):
+        return {"tiles": tiles, "recomputations": reruns} if reruns < len(runs) else {}
+    first = next((count for count, is_backward in runs if not is_backward), None)
+    how = f"the forward makes it {_in(first)}" if first else "the forward does without it"
+    again = f"the backward makes it {_in(runs[-1][0])}" if reruns else _UNNEEDED[1]
+    decided = _decided("recomputed" if reruns else "dropped", f"{how}, and {again}", reruns)
+    return decided | {"tiles": tiles}
+
+
+def _in(tiles: int) -> str:
+    return f"in {tiles} tiles" if tiles > 1 else "whole"
+
+
+def _decided(decision: str, reason: str, recomputations: int = 0, on_host: bool = False) -> Row:
+    return dict(zip(_DECIDED, (decision, reason, recomputations, on_host), strict=True))
+
+
+def _facts(node: fx.Node, translation: Translation, names: ModuleNames) -> Row:
+    index, value = translation.op_of.get(node), translation.value_of.get(node)
+    if value is not None:
+        size = translation.graph.sizes[value]
+    else:
+        layouts = tensors_in(translation.layouts[node])
+        size = sum(layout.bytes for layout in layouts) if node.op != "call_function" else 0
+    return described(node, translation, names) | {
+        "bytes": size,
+        "estimated_seconds": 0.0 if index is None else translation.graph.ops[index].seconds,
+        "cost_known": node not in translation.describer.unknown_costs,
+        "reads": " ".join(source.name for source in node.all_input_nodes),
+        "tiles": 0,
+    }
+
+
+class _Decisions:
     def __init__(self, translation: Translation, plan: Plan, names: ModuleNames) -> None:
         self.translation, self.plan, self.names = translation, plan, names
         self.reasons = reasons(plan, lambda index: str(translation.op_nodes[index]))
         self.repeats = Counter(plan.repeats)
+        self.hosted = {trip.value for trip in plan.trips}
 
     def rows(self) -> list[Row]:
         translation, graph = self.translation, self.plan.graph
@@ -41,38 +105,21 @@ class Decisions:
                 self._row(node)
                 | {"node": f"{node.name}_rng_state", "op": "rng_state", "dtype": "uint8"}
                 | {"shape": str(graph.sizes[state]), "bytes": graph.sizes[state], "reads": ""}
-                | {"decision": "saved", "reason": translation.rules[state]}
-                | {"estimated_seconds": 0.0, "recomputations": 0}
+                | {"estimated_seconds": 0.0, **_decided("saved", translation.rules[state])}
             )
-        return [row | {"position": position} for position, row in enumerate(rows)]
+        return rows
 
     def _row(self, node: fx.Node) -> Row:
-        translation, graph = self.translation, self.plan.graph
-        layouts = tensors_in(translation.layouts[node])
-        index, value = translation.op_of.get(node), translation.value_of.get(node)
-        if value is not None:
-            size = graph.sizes[value]
-        else:
-            size = sum(layout.bytes for layout in layouts) if node.op != "call_function" else 0
+        translation = self.translation
+        row = _facts(node, translation, self.names) | {"node": traced_name(node)}
         decision, reason = self._decide(node)
-        cost_known = node not in translation.describer.unknown_costs
-        if not cost_known:
+        reruns = self.repeats[translation.op_of.get(node, -1)]
+        if reruns and decision == "dropped":
+            decision, reason = "recomputed", "it is on the way to what the backward needs"
+        if not row["cost_known"]:
             reason += "; its cost is unknown, so it is taken to be high"
-        return {
-            "node": node.name,
-            "op": _op_label(node),
-            "module": self.names.of(node),
-            "source": source_line(node),
-            "shape": ", ".join(map(_shape_label, layouts)),
-            "dtype": ", ".join(str(x.dtype).removeprefix("torch.") for x in layouts),
-            "bytes": size,
-            "estimated_seconds": 0.0 if index is None else graph.ops[index].seconds,
-            "cost_known": cost_known,
-            "decision": decision,
-            "reason": reason,
-            "recomputations": 0 if index is None else self.repeats[index],
-            "reads": " ".join(source.name for source in node.all_input_nodes),
-        }
+        is_hosted = translation.value_of.get(node) in self.hosted
+        return row | _decided(decision, reason, reruns, is_hosted)
 
     def _decide(self, node: fx.Node) -> tuple[str, str]:
         translation = self.translation
@@ -95,19 +142,6 @@ class Decisions:
         if value not in self.reasons:
             return _UNNEEDED
         decision = "saved" if value in self.plan.saved else "recomputed"
-        if any(trip.value == value for trip in self.plan.trips):
+        if value in self.hosted:
             return decision, self.reasons[value]
         return decision, self.translation.rules.get(value, self.reasons[value])
-
-
-def _op_label(node: fx.Node) -> str:
-    if node.op != "call_function":
-        return node.op
-    if node.target is operator.getitem:
-        return f"{_op_label(node.all_input_nodes[0])}[{node.args[1]}]"
-    target: Any = node.target
-    return str(target) if hasattr(target, "namespace") else target.__name__
-
-
-def _shape_label(layout: Layout) -> str:
-    return "x".join(map(str, layout.shape)) or "scalar"

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from compile_budget.compat.frames import TORCHS_OWN, Skipped
 from compile_budget.diagnostics.strategies import loss_chunks
 from compile_budget.log import UNNAMED_BYTES, Row
+from compile_budget.log.queries import module_label
 from compile_budget.units import format_bytes
 
 _MOST_NAMED = 5
@@ -127,7 +128,7 @@ def left_whole(regions: Sequence[Row], peak: int) -> str:
     is_returned = region["op"] == "output"
     culprit = f" ({region['op']}, {region['source']})" if region["op"] and not is_returned else ""
     return (
-        f" {region['region']} in {region['module'] or 'the top module'} "
+        f" {region['region']} in {module_label(region['module'])} "
         f"({format_bytes(region['bytes'])}) cannot be made in tiles, because "
         f"{region['reason']}{culprit}."
     ) + (" If that is seldom read, set lazy_outputs=True." if is_returned else "")
@@ -316,7 +317,7 @@ def _largest(rows: Sequence[Row], detail: str) -> str:
     ranked = sorted((row for row in rows if row["bytes"]), key=lambda row: -row["bytes"])
     named = [
         row["node"]
-        + ("" if row["node"] == UNNAMED_BYTES else f" in {row['module'] or 'the top module'}")
+        + ("" if row["node"] == UNNAMED_BYTES else f" in {module_label(row['module'])}")
         + f" ({format_bytes(row['bytes'])}, {row[detail]})"
         for row in ranked[:_MOST_NAMED]
     ]

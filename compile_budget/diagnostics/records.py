@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from datetime import datetime, timezone
 
@@ -10,15 +11,20 @@ import torch.distributed as dist
 
 from compile_budget.config.options import Options
 from compile_budget.device import device_at
-from compile_budget.diagnostics.decisions import Decisions
-from compile_budget.diagnostics.strategies import loss_chunks, tile_rows, transfer_rows, whole_rows
-from compile_budget.ir.nodes import input_position
-from compile_budget.log import UNNAMED_BYTES, Row, new_id
+from compile_budget.diagnostics.decisions import decision_rows
+from compile_budget.diagnostics.memory import peak_rows, timeline_rows
+from compile_budget.diagnostics.strategies import (
+    hand_over_rows,
+    loss_chunks,
+    tile_rows,
+    transfer_rows,
+    whole_rows,
+)
+from compile_budget.log import NOT_LOGGED, Row, new_id
+from compile_budget.log.queries import file_and_line, module_label
 from compile_budget.partition.choice import Choice, Request
 from compile_budget.partition.evaluation import Evaluation
 from compile_budget.passes import LOSS_IN_CHUNKS, REWRITES
-from compile_budget.planning.explain import live_in, timeline
-from compile_budget.planning.simulator import Bytes, Plan
 from compile_budget.verify.evaluated import Evaluated
 from compile_budget.verify.staging import Stages
 from compile_budget.verify.verdict import Verdict
@@ -45,22 +51,26 @@ def tables_of(choice: Choice, verdict: Verdict) -> Record:
     """The columns that come from the plan, and are the same in every run that makes it."""
     names, stages = choice.request.capture.names, verdict.stages
     plan = choice.plan.in_stages(stages.planned) if stages else choice.plan
-    tiles = tile_rows(choice.translation, choice.plan, names)
+    tiles = tile_rows(choice.translation, choice.plan, names, choice.untiled)
+    decisions = decision_rows(choice)
     return {
-        "decisions": Decisions(choice.translation, choice.plan, names).rows(),
-        "timelines": _timeline_rows(choice, plan, verdict.memory),
-        "peaks": _peak_rows(choice, plan, verdict.memory),
-        "hand_overs": _hand_over_rows(choice, stages) if stages else [],
+        "decisions": decisions,
+        "timelines": timeline_rows(choice, plan, verdict.memory),
+        "peaks": peak_rows(choice, plan, verdict.memory),
+        "hand_overs": hand_over_rows(choice, stages) if stages else [],
         "knapsacks": _knapsack_rows(choice),
         "tiles": tiles,
         "left_whole": whole_rows(choice.left_whole, names),
-        "transfers": transfer_rows(choice.translation, choice.plan, names),
+        "transfers": transfer_rows(choice),
         "rewrites": [
             *(_rewrite_row(x.name, _note(choice, x.name, tiles)) for x in REWRITES),
             _stages_row(choice, stages),
         ],
         # Last, so that a graph that is listed has all its details.
-        "graphs": [_graph_row(choice, verdict) | {"loss_chunks": loss_chunks(tiles)}],
+        "graphs": [
+            _graph_row(choice, verdict)
+            | {"loss_chunks": loss_chunks(tiles), "starts_at": _start_of(decisions)}
+        ],
     }
 
 
@@ -79,16 +89,21 @@ def evaluation_tables(evaluation: Evaluation, evaluated: Evaluated, request: Req
     }
 
 
-def record_of(tables: Record, request: Request, note: str | None) -> Record:
+def record_of(
+    tables: Record, request: Request, note: str | None, warnings: Sequence[str] = ()
+) -> Record:
     """`note` says why the limit may not hold, whatever the graph's own peak."""
-    *_, main = tables
+    main, capture = "graphs" if "graphs" in tables else "evaluations", request.capture
     graph = tables[main][0] | _run(request.name)
-    graph |= {"shapes": request.capture.shapes, "planned_for": request.planned_for}
+    graph |= {"shapes": capture.shapes, "planned_for": request.planned_for}
     graph |= {"step_id": request.step_id, "note": note, "fits": graph["fits"] and not note}
+    graph |= {"warnings": [*warnings], "graph_hash": capture.signature.structure}
+    graph |= {"is_part": capture.is_part, "blocks": capture.blocks or None}
+    graph |= {"outer_model": request.options.name or capture.step_name}
     ids = {"run_id": run_id(), "graph_id": new_id()}
     tables = tables | {main: [graph]}
     if "rewrites" in tables:
-        tables["rewrites"] = [*tables["rewrites"], _rewrite_row(LAZY_OUTPUTS, request.capture.lazy)]
+        tables["rewrites"] = [*tables["rewrites"], _rewrite_row(LAZY_OUTPUTS, capture.lazy)]
     return {table: [ids | row for row in rows] for table, rows in tables.items()}
 
 
@@ -113,11 +128,30 @@ def _setup(options: Options, device: torch.device) -> Row:
         "compiler": options.compiler,
         "device": device_at(device).label,
         "torch_version": str(torch.__version__),
+        **option_columns(options),
     }
 
 
+def option_columns(options: Options) -> Row:
+    inductor = json.dumps(dict(options.inductor), default=lambda _: NOT_LOGGED, sort_keys=True)
+    return {
+        "mode": options.mode,
+        "save": [*options.save] or None,
+        "recompute": [*options.recompute] or None,
+        "host_memory": options.host_memory or None,
+        "lazy_outputs": options.lazy_outputs or None,
+        "inductor_options": inductor if options.inductor else None,
+    }
+
+
+def _start_of(decisions: Sequence[Row]) -> str | None:
+    """What tells the graphs of one model apart."""
+    first = next((row for row in decisions if row["decision"] != "input"), None)
+    return f"{module_label(first['module'])}, {file_and_line(first['source'])}" if first else None
+
+
 def _graph_row(choice: Choice, verdict: Verdict) -> Row:
-    plan, plain = choice.plan, choice.plain
+    plan, plain = choice.plan, choice.stock or choice.plain
     as_booleans = _seconds_as_booleans(choice) if choice.is_plain else 0.0
     return _setup(choice.request.options, verdict.device) | {
         "fits": verdict.fits,
@@ -163,54 +197,6 @@ def _stages_row(choice: Choice, stages: Stages | None) -> Row:
     reason = "only a call that adds to gradients has several" if stages and stages.optional else ""
     reason = choice.request.why_one_stage or reason or "one stage is enough"
     return {"rewrite": IN_STAGES, "places": 0, "reason": reason}
-
-
-def _hand_over_rows(choice: Choice, stages: Stages) -> list[Row]:
-    """The last stage has whatever the others left."""
-    plan, names = choice.plan, choice.request.capture.parameters
-    if not (groups := stages.planned or stages.optional):
-        return []
-    ends = [*plan.stage_ends(groups), len(plan.memory) - 1]
-    numbers = {parameter: number for number, group in enumerate(groups) for parameter in group}
-    translation = choice.translation
-    layouts = {input_position(x): translation.layouts[x] for x in translation.joint.info.inputs}
-    staged = (
-        (numbers.get(x, len(groups)), x) for x in stages.outlets.takers.values() if x in names
-    )
-    return [
-        {"stage": number + 1, "step": ends[number], "parameter": names[parameter]}
-        | {"bytes": layouts[parameter].touched_bytes, "is_planned": bool(stages.planned)}
-        for number, parameter in sorted(staged)
-    ]
-
-
-def _timeline_rows(choice: Choice, plan: Plan, memory: Bytes) -> list[Row]:
-    nodes, kinds = choice.translation.op_nodes, timeline(plan, memory)
-    parts = {f"{kind}_bytes": sizes.tolist() for kind, sizes in kinds.items()}
-    rows = []
-    for slot, total in enumerate(memory.tolist()):
-        last_node = nodes[plan.schedule.steps[plan.schedule.slot_first_step[slot + 1] - 1]]
-        rows.append(
-            {column: sizes[slot] for column, sizes in parts.items()}
-            | {"step": slot, "total_bytes": total, "node": last_node.name if last_node else ""}
-            | {"phase": "forward" if slot < plan.turn_slot else "backward"}
-        )
-    return rows
-
-
-def _peak_rows(choice: Choice, plan: Plan, memory: Bytes) -> list[Row]:
-    """They add up to the peak, and by kind to the timeline's figures."""
-    slot, names = int(memory.argmax()), choice.request.capture.names
-    left = {kind: int(sizes[slot]) for kind, sizes in timeline(plan, memory).items()}
-    rows = []
-    for value, kind in live_in(plan, slot):
-        node = choice.translation.value_nodes[value]
-        # The code may have freed or overwritten what the simulator still holds.
-        if size := min(plan.graph.sizes[value], left[kind]):
-            rows.append({"node": node.name, "module": names.of(node), "kind": kind, "bytes": size})
-            left[kind] -= size
-    unnamed = {"node": UNNAMED_BYTES, "module": ""}
-    return rows + [unnamed | {"kind": kind, "bytes": size} for kind, size in left.items() if size]
 
 
 def _knapsack_rows(choice: Choice) -> list[Row]:

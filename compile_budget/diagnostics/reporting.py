@@ -73,49 +73,61 @@ def is_news(owners: Sequence[object], topic: object) -> bool:
     return not was_told
 
 
-def report(request: Request, verdict: Verdict, tables: Record) -> Record:
+def report(request: Request, verdict: Verdict, tables: Record, told: Sequence[str]) -> Record:
+    """`told` are the warnings that compiling has already given."""
     options, owners = request.options, request.capture.owners
     unsure = None
     if options.peak_memory and verdict.why_uncounted:
         unsure = messages.uncounted(verdict.why_uncounted)
     elif options.peak_memory and verdict.kernels_without_room:
         unsure = messages.no_room_to_try(verdict.kernels_without_room)
-    record = record_of(tables, request, request.doubt or unsure)
-    warn_of_idle_settings(request, verdict, record)
-    publish(
-        record, options, not verdict.fits and request.step_fits, request.capture.parameter_bytes
-    )
+    blind_spots = [*_blind_spots(request, verdict)] if options.peak_memory else []
+    record = record_of(tables, request, request.doubt or unsure, [*told, *blind_spots])
+    record = warn_of_idle_settings(request, verdict, record)
+    is_missed = not verdict.fits and request.step_fits
+    record = publish(record, options, is_missed, request.capture.parameter_bytes)
     doubt = request.doubt if request.step_fits else None
     if doubt and (is_news(owners, (options, doubt)) or options.on_miss == "error"):
         complain(options, request.name, doubt)
     if unsure and verdict.fits:
         complain(options, request.name, unsure)
-    for warning in _blind_spots(request, verdict) if options.peak_memory else ():
+    for warning in blind_spots:
         logger.warning("%s: %s", request.name, warning)
     return record
 
 
-def warn_of_idle_settings(request: Request, verdict: Verdict, record: Record) -> None:
-    _warn_of_unmatched_patterns(request.options, request.capture, record)
-    has_no_link = request.options.host_memory and not device_at(verdict.device).link
-    if has_no_link and is_news(request.capture.owners, "host_memory"):
-        logger.warning("%s: %s", request.name, messages.no_link(str(verdict.device)))
+def _with_warnings(record: Record, warnings: Sequence[str]) -> Record:
+    (graph,) = record["graphs"]
+    return record | {"graphs": [graph | {"warnings": [*graph["warnings"], *warnings]}]}
 
 
-def report_evaluation(request: Request, evaluated: Evaluated, tables: Record) -> None:
+def warn_of_idle_settings(request: Request, verdict: Verdict, record: Record) -> Record:
+    warnings = [*_unmatched_patterns(request.options, request.capture, record)]
+    for warning in warnings:
+        logger.warning("%s", warning)
+    if request.options.host_memory and not device_at(verdict.device).link:
+        warnings.append(messages.no_link(str(verdict.device)))
+        if is_news(request.capture.owners, "host_memory"):
+            logger.warning("%s: %s", request.name, warnings[-1])
+    return _with_warnings(record, warnings)
+
+
+def report_evaluation(
+    request: Request, evaluated: Evaluated, tables: Record, told: Sequence[str]
+) -> None:
     options = request.options
     unsure = evaluated.why_uncounted and messages.uncounted(evaluated.why_uncounted)
     # With gradients on it is a frozen part of a step, whose other graphs speak for it.
     is_part = request.doubt == messages.SEVERAL and not torch.is_grad_enabled()
     doubt = messages.SEVERAL_WITHOUT_GRADIENTS if is_part else None
-    record = record_of(tables, request, unsure or doubt)
+    record = record_of(tables, request, unsure or doubt, told)
+    miss = None if evaluated.fits else messages.evaluation_miss(record, evaluated.returned_bytes)
+    record["evaluations"][0]["warnings"] += [miss] if miss else []
     append(options.log_dir, record)
     if record["tiles"]:
         logger.info("%s", messages.evaluation_summary(record))
-    if not evaluated.fits:
-        complain(options, request.name, messages.evaluation_miss(record, evaluated.returned_bytes))
-    elif unsure:
-        complain(options, request.name, unsure)
+    if problem := miss or unsure:
+        complain(options, request.name, problem)
     elif doubt and (
         is_news(request.capture.owners, (options, doubt)) or options.on_miss == "error"
     ):
@@ -136,25 +148,24 @@ def _blind_spots(request: Request, verdict: Verdict) -> Iterator[str]:
         yield messages.no_room_for_a_loss(verdict.loss_without_room)
 
 
-def publish(record: Record, options: Options, is_missed: bool, parameter_bytes: int) -> None:
-    append(options.log_dir, record)
+def publish(record: Record, options: Options, is_missed: bool, parameter_bytes: int) -> Record:
+    misses = [messages.miss(record, parameter_bytes)] if is_missed else []
+    append(options.log_dir, record := _with_warnings(record, misses))
     logger.info("%s", messages.summary(record))
-    if is_missed:
+    for miss in misses:
         if options.on_miss == "error":
-            raise BudgetError(messages.miss(record, parameter_bytes))
-        logger.warning("%s", messages.miss(record, parameter_bytes))
+            raise BudgetError(miss)
+        logger.warning("%s", miss)
+    return record
 
 
-def _warn_of_unmatched_patterns(options: Options, capture: Capture, record: Record) -> None:
+def _unmatched_patterns(options: Options, capture: Capture, record: Record) -> Iterator[str]:
     modules = {*(capture.modules or ()), *(row["module"] for row in record["decisions"])}
     for option, patterns in (("save", options.save), ("recompute", options.recompute)):
         for pattern in patterns:
             if not any(matches(module, pattern) for module in modules):
                 examples = ", ".join(sorted(filter(None, modules), key=lambda m: (-len(m), m))[:3])
-                logger.warning(
-                    "The %s pattern %r matches no module of %s. Its names look like: %s.",
-                    option,
-                    pattern,
-                    capture.name,
-                    examples or "(it has none)",
+                yield (
+                    f"The {option} pattern {pattern!r} matches no module of {capture.name}. "
+                    f"Its names look like: {examples or '(it has none)'}."
                 )

@@ -1,31 +1,43 @@
-"""Log rows for what a plan does besides saving and recomputing: tiles, and trips to the host."""
+"""Log rows for what a plan does besides saving and recomputing: tiles, trips and hand-overs."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+from compile_budget.diagnostics.naming import traced_name
+from compile_budget.ir.nodes import input_position
 from compile_budget.ir.provenance import ModuleNames, source_line
 from compile_budget.ir.sizes import concrete
 from compile_budget.ir.tiles import bodies
 from compile_budget.log import Row
+from compile_budget.partition.choice import Choice
 from compile_budget.passes.interface import LeftWhole
 from compile_budget.passes.tiling.loops import LOOP_KEY
 from compile_budget.planning.simulator import Plan
 from compile_budget.translate.translation import Translation
+from compile_budget.verify.staging import Stages
 
 
-def tile_rows(translation: Translation, plan: Plan, names: ModuleNames) -> list[Row]:
-    """One for each run of a loop."""
-    rows = []
-    for slot, tiling in plan.tilings.items():
+def tile_rows(
+    translation: Translation, plan: Plan, names: ModuleNames, untiled: Translation | None = None
+) -> list[Row]:
+    """One for each run of a loop. The first to do an op's work is spared that op's time."""
+    rows, ops = [], untiled.op_of.items() if untiled else ()
+    left = {node.name for node in translation.op_of}
+    seconds = {
+        x.name: untiled.graph.ops[i].seconds for x, i in ops if untiled and x.name not in left
+    }
+    for slot, tiling in sorted(plan.tilings.items()):
         node = translation.node_in(plan, slot)
         loop, operands = node.meta[LOOP_KEY], [x.meta["val"] for x in node.args[2]]
+        fewest = min(translation.graph.ops[translation.op_of[node]].tilings)
+        extra = tiling.seconds - sum(seconds.pop(name, 0.0) for name in loop.stands_for)
         rows.append(
-            {"region": loop.region, "module": names.of(node), "source": source_line(node)}
+            {"region": loop.region, **names.place_of(node)}
             | {"step": slot, "phase": "forward" if slot < plan.turn_slot else "backward"}
             | {"is_loss": loop.is_loss, "rows": concrete(bodies[node.args[0]].rows_in(operands))}
-            | {"tiles": tiling.tiles, "bytes": tiling.workspace}
-            | {"estimated_seconds": tiling.seconds}
+            | {"tiles": tiling.tiles, "bytes": tiling.workspace, "whole_bytes": fewest.workspace}
+            | {"estimated_seconds": tiling.seconds, "extra_seconds": extra if untiled else None}
         )
     return rows
 
@@ -43,12 +55,33 @@ def whole_rows(left_whole: Sequence[LeftWhole], names: ModuleNames) -> list[Row]
     ]
 
 
-def transfer_rows(translation: Translation, plan: Plan, names: ModuleNames) -> list[Row]:
+def transfer_rows(choice: Choice) -> list[Row]:
     """One for each time that a value is away from the device."""
+    plan, nodes, names = choice.plan, choice.translation.value_nodes, choice.request.capture.names
     return [
-        {"node": (node := translation.value_nodes[value]).name, "module": names.of(node)}
+        {"node": traced_name(nodes[value]), **names.place_of(nodes[value])}
         | {"bytes": plan.graph.sizes[value], "made": made, **absence._asdict()}
         | {"estimated_seconds": plan.graph.link_seconds(value)}
         for value, made, absences in plan.trips
         for absence in absences
+    ]
+
+
+def hand_over_rows(choice: Choice, stages: Stages) -> list[Row]:
+    """The last stage has whatever the others left."""
+    plan, translation, capture = choice.plan, choice.translation, choice.request.capture
+    if not (groups := stages.planned or stages.optional):
+        return []
+    ends = [*plan.stage_ends(groups), len(plan.memory) - 1]
+    numbers = {parameter: number for number, group in enumerate(groups) for parameter in group}
+    inputs = {input_position(x): x for x in translation.joint.info.inputs}
+    takers = (x for x in stages.outlets.takers.values() if x in capture.parameters)
+    return [
+        {"stage": number + 1, "step": ends[number], "parameter": capture.parameters[x]}
+        | {
+            "bytes": translation.layouts[inputs[x]].touched_bytes,
+            "is_planned": bool(stages.planned),
+        }
+        | capture.names.place_of(inputs[x])
+        for number, x in sorted((numbers.get(x, len(groups)), x) for x in takers)
     ]

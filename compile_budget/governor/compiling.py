@@ -239,10 +239,10 @@ def _logged(governor: Governor, request: Request, best: Attempt) -> str:
         logger.warning("%s: %s", request.name, note)
         record = failure_record(request, governor.device.place, note)
     elif best.tables:
-        record = record_of(best.tables, request, None)
+        record = record_of(best.tables, request, None, best.warnings)
     else:
         return ""
     if best.verdict:
-        warn_of_idle_settings(request, best.verdict, record)
+        record = warn_of_idle_settings(request, best.verdict, record)
     governor.journal.add(request.options, record)
     return str(record.get("graphs", record.get("evaluations", []))[0]["graph_id"])

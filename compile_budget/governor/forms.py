@@ -11,6 +11,7 @@ from typing import Any
 
 from compile_budget.compat.guards import Guards, Variables
 from compile_budget.config.options import Options
+from compile_budget.planning.explain import timeline
 from compile_budget.planning.footprint import Footprint
 from compile_budget.planning.graph import Freed
 from compile_budget.verify.outlook import Caller, Outlook, Values
@@ -46,6 +47,12 @@ class Part:
     @property
     def seconds(self) -> float:
         return self.outlook.own.plan.seconds
+
+    @functools.cached_property
+    def temporaries_share(self) -> float:
+        """Of its plan's peak."""
+        plan = self.outlook.own.plan
+        return timeline(plan, plan.memory)["temporaries"][plan.memory.argmax()] / (plan.peak or 1)
 
     @property
     def best_caller(self) -> Caller:

@@ -36,6 +36,7 @@ class Journal:
         self._rows = Batches("device_steps", rows_at_once=1)
         self._batches = self._told_need = self._told_peak = 0
         self._told: set[str] = set()
+        self._unlogged: list[str] = []
 
     def add(self, options: Options, record: Record) -> None:
         """A lap's compiles share their files. Other ranks' plans are much like the first's."""
@@ -57,6 +58,7 @@ class Journal:
     def say_once(self, message: str) -> None:
         if message not in self._told:
             self._told.add(message)
+            self._unlogged.append(message)
             logger.warning("%s", message)
 
     def was_told(self, options: Options, need: Need) -> bool:
@@ -121,15 +123,19 @@ class Journal:
     def _add_measured(self, options: Options, row: Row, peak: int | None) -> None:
         limit = row["device_memory"]
         row |= {"peak_bytes": peak, "fits": None if peak is None else peak <= limit}
-        self._rows.add(options.log_dir, row, is_urgent=row["fits"] is False)
         if peak is not None and peak > max(limit, self._told_peak):
             self._told_peak = int(_NEWS * peak)
-            logger.warning("%s", _measured_over(row))
+            row["warnings"].append(_measured_over(row))
+            logger.warning("%s", row["warnings"][-1])
+        self._rows.add(options.log_dir, row, is_urgent=row["fits"] is False)
 
     def _row(self, name: str, options: Options, lap: Lap, phase: str, parts: dict[str, int]) -> Row:
         row = step_row(name, options, self._device.place, self.step_id)
+        parts = _with_temporaries(parts, lap, phase)
         row |= {f"{part}_bytes": size for part, size in parts.items()}
+        warnings, self._unlogged = self._unlogged, []
         return row | {
+            "warnings": warnings,
             "batch": self._batches,
             "phase": phase,
             "shapes": ", ".join("x".join(map(str, shape)) for shape in lap.shapes),
@@ -139,6 +145,15 @@ class Journal:
             "device_bytes": self._device.total_bytes(),
             "predicted_peak_bytes": sum(parts.values()),
         }
+
+
+def _with_temporaries(parts: dict[str, int], lap: Lap, phase: str) -> dict[str, int]:
+    """Those of the graph with the highest peak, or else the optimizer's."""
+    if phase == UPDATE or not lap.uses:
+        return parts | {"temporaries": parts["outside"], "outside": 0}
+    use = max(lap.uses.values(), key=lambda each: each.footprint.peak)
+    size = min(int(use.part.temporaries_share * use.footprint.peak), parts["activations"])
+    return parts | {"temporaries": size, "activations": parts["activations"] - size}
 
 
 def _summary(row: Row, lap: Lap) -> str:
@@ -159,7 +174,7 @@ def _measured_over(row: Row) -> str:
     remedy = "Later batches are planned with that in view."
     if row["phase"] == UPDATE:
         remedy = (
-            f"Its temporaries took {format_bytes(row['outside_bytes'])}. Use an optimizer that "
+            f"Its temporaries took {format_bytes(row['temporaries_bytes'])}. Use an optimizer that "
             "needs less, such as one with fused=True."
         )
     who = "The optimizer step" if row["phase"] == UPDATE else f"Batch {row['batch']}"

@@ -22,9 +22,10 @@ from compile_budget.ir.symbols import node_for
 
 RULE_KEY = "compile_budget_rule"
 STAYS_KEY = "compile_budget_stays"  # on a node of the backward that is not to run sooner
+LINEAGE_KEY = "compile_budget_lineage"  # the names of the nodes that a rewrite made it from
 _RECOMPUTE = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 _SAVE = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
-_INHERITED = ("nn_module_stack", "stack_trace", "custom", "partitioner_tag")
+_INHERITED = ("nn_module_stack", "fwd_nn_module_stack", "stack_trace", "custom", "partitioner_tag")
 
 
 def call_like(like: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
@@ -46,7 +47,13 @@ def maker_like(like: fx.Node) -> Callable[..., fx.Node]:
 
 def inherit(node: fx.Node, like: fx.Node) -> fx.Node:
     node.meta |= {key: like.meta[key] for key in _INHERITED if key in like.meta}
+    node.meta[LINEAGE_KEY] = names_of(like)
     return node
+
+
+def names_of(node: fx.Node) -> tuple[str, ...]:
+    """Those of the nodes that it was made from, and then its own."""
+    return (*node.meta.get(LINEAGE_KEY, ()), node.name)
 
 
 def argument_of(node: fx.Node, name: str, otherwise: Any = None) -> Any:

@@ -7,13 +7,18 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import fx
 
+from compile_budget.ir.nodes import is_backward, op_name
+
 _FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+), in .*\n(?P<code>.*)')
 _WORD = re.compile(r"\['([^']*)'\]|\[(\d+)\]|[.](\w+)")
 _PLUMBING = ("_modules", "_orig_mod", "_parameters", "_buffers")
+_STACKS = ("nn_module_stack", "fwd_nn_module_stack")
+_MOST_SEARCHED = 500
 _TORCH_FOLDER = str(Path(torch.__file__).parent) + "/"
 
 
@@ -29,13 +34,40 @@ class ModuleNames:
         if node.op == "placeholder":
             index = getattr(node.meta.get("desc"), "idx", len(self.owners))
             return self.owners[index] if index < len(self.owners) else ""
-        stack = node.meta.get("nn_module_stack")
+        return self._innermost(node.meta.get("nn_module_stack"))
+
+    def place_of(self, node: fx.Node) -> dict[str, str]:
+        """For the log. A node of the backward is credited to the forward op that it belongs to."""
+        origin = _nearest_with_a_line(node)
+        # A sum of gradients has the line of its last term, and not that term's module.
+        is_a_sum = is_backward(origin) and op_name(origin) == "add"
+        terms = origin.all_input_nodes if is_a_sum else ()
+        alike = (x for x in (origin, *terms) if source_line(x) == source_line(origin))
+        stack = next(filter(None, (x.meta.get(key) for x in alike for key in _STACKS)), None)
+        owner = self.of(node) if node.op == "placeholder" else ""
+        return {"module": owner or self._innermost(stack), "source": source_line(origin)}
+
+    def _innermost(self, stack: dict[str, Any] | None) -> str:
         if not stack:
             return self.root_path
         # A helper module that is not part of the model belongs to the layer that calls it.
         paths = (self.by_id.get(key.partition("@")[0]) for key in reversed(stack))
         path = next((path for path in paths if path is not None), None)
         return dotted(next(reversed(stack.values()))[0]) if path is None else path
+
+
+def _nearest_with_a_line(node: fx.Node) -> fx.Node:
+    """Inputs, sums of gradients and some of the compiler's rewrites have none of their own."""
+    queue, seen = [node], {node}
+    for each in queue:
+        if each.op != "placeholder" and source_line(each):
+            return each
+        neighbours = [x for x in (*each.all_input_nodes, *each.users) if x not in seen]
+        queue += [x for x in neighbours if x.op != "output"]
+        seen.update(neighbours)
+        if len(seen) > _MOST_SEARCHED:
+            break
+    return node
 
 
 @functools.lru_cache(maxsize=4096)

@@ -12,6 +12,9 @@ from typing import Any
 logger = logging.getLogger(__name__)
 Row = dict[str, Any]
 UNNAMED_BYTES = "scratch and rounding"  # in `peaks`, the node of what is no tensor
+# Beside the solver, the limit and the compiler, all that shapes a plan. Null is the default.
+OPTION_COLUMNS = ("mode", "save", "recompute", "host_memory", "lazy_outputs", "inductor_options")
+NOT_LOGGED = "(an object)"  # in `inductor_options`, a value that JSON cannot hold
 _ROWS_AT_ONCE, _SECONDS_BETWEEN_BATCHES = 32, 60
 
 

@@ -13,18 +13,27 @@ _RUN = ("run_id", "step_id", "rank", "model", "device")
 _OF_THE_HIGHEST = ("device_memory", "phase", "shapes", "peak_bytes", "predicted_peak_bytes")
 
 
-def device_runs(steps: Iterable[Row]) -> list[Row]:
-    """The newest first."""
+def by_run(steps: Iterable[Row]) -> list[list[Row]]:
+    """The newest run first, and each with its newest step first."""
     runs: dict[tuple[object, ...], list[Row]] = defaultdict(list)
     for step in newest_first(steps):
         runs[tuple(step[column] for column in _RUN)].append(step)
-    return [*map(_summary, runs.values())]
+    return [*runs.values()]
+
+
+def highest_of(steps: Iterable[Row]) -> Row:
+    return max(steps, key=lambda step: (step["fits"] is False, step["peak_bytes"] or 0))
+
+
+def device_runs(steps: Iterable[Row]) -> list[Row]:
+    return [*map(_summary, by_run(steps))]
 
 
 def _summary(steps: list[Row]) -> Row:
-    highest = max(steps, key=lambda step: (step["fits"] is False, step["peak_bytes"] or 0))
+    highest = highest_of(steps)
     columns = (*_RUN, *_OF_THE_HIGHEST, "fits", "note", *(f"{x}_bytes" for x in DEVICE_PARTS))
     return {column: highest[column] for column in columns} | {
         "measured_steps": sum(step["peak_bytes"] is not None for step in steps),
         "replanned_steps": sum(bool(step["replanned"]) for step in steps),
+        "warnings": [text for step in reversed(steps) for text in step["warnings"] or ()],
     }

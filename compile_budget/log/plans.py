@@ -56,9 +56,21 @@ def is_planned(plan: Row) -> bool:
     return plan["predicted_peak_bytes"] is not None
 
 
-def predicted_time_ratio(plan: Row) -> float | None:
-    """The cost model's step time, as a multiple of plain compile's."""
-    if plan["estimated_seconds"] is None or plan["recompute_seconds"] is None:
+def predicted_time_ratio(*plans: Row) -> float | None:
+    """The cost model's time for these together, as a multiple of plain compile's."""
+    if not plans or any(None in (x["estimated_seconds"], x["recompute_seconds"]) for x in plans):
         return None
-    plain_seconds = plan["estimated_seconds"] - plan["recompute_seconds"]
-    return plan["estimated_seconds"] / plain_seconds if plain_seconds > 0 else 1.0
+    seconds = sum(plan["estimated_seconds"] for plan in plans)
+    plain_seconds = seconds - sum(plan["recompute_seconds"] for plan in plans)
+    return seconds / plain_seconds if plain_seconds > 0 else 1.0
+
+
+def model_of(plan: Row) -> str:
+    """The whole model, also for a plan of one of its blocks."""
+    return str(plan.get("outer_model") or plan["model"])
+
+
+def warnings_of(*rows: Row) -> tuple[str, ...]:
+    """All that the backend said of these graphs or steps."""
+    said = (text for row in rows for text in (row.get("note"), *(row.get("warnings") or ())))
+    return tuple(dict.fromkeys(filter(None, said)))

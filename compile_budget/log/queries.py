@@ -2,30 +2,59 @@
 
 from __future__ import annotations
 
-import shlex
-from pathlib import Path
+import json
+import re
+from collections.abc import Mapping
 from typing import Any
 
-import pandas as pd
-
 from compile_budget.config.options import HIRSCHBERG
+from compile_budget.log import OPTION_COLUMNS, Row
 from compile_budget.units import format_bytes
 
+TOP_LEVEL = "(top level)"
+PER_STEP = '"per step" is one limit for all graphs of a step, as plan_step and tune set it.'
 
-def limit_label(budget: Any, peak_memory: Any) -> str:
+
+def limit_label(budget: float | None, peak_memory: int | None) -> str:
     """What a row asked for; empty for a baseline."""
-    if pd.notna(peak_memory):
-        return format_bytes(int(peak_memory))
-    return f"{budget:g}" if pd.notna(budget) else ""
+    if peak_memory is not None:
+        return format_bytes(peak_memory)
+    return "" if budget is None else f"{budget:g}"
 
 
 def short_name(text: str) -> str:
     return text.replace(HIRSCHBERG, "hirschberg")
 
 
-def setting_label(solver: str, budget: Any, peak_memory: Any) -> str:
+def setting_label(solver: str, budget: float | None, peak_memory: int | None) -> str:
     return f"{short_name(solver)} {limit_label(budget, peak_memory)}".strip()
 
 
-def command_that_fills(log_dir: Path) -> str:
-    return f"compile-budget compare gpt2 --log-dir {shlex.quote(str(log_dir.absolute()))}"
+def module_label(module: str | None) -> str:
+    return module or TOP_LEVEL
+
+
+def file_and_line(source: str | None) -> str:
+    """`model.py:12`, from the log's `/path/model.py:12: code`."""
+    found = re.match(r"(.*?:\d+): ", source or "")
+    return re.split(r"[/\\]", found[1])[-1] if found else ""
+
+
+def options_of(row: Row) -> dict[str, Any]:
+    """Beside the solver, the limit and the compiler, as `torch.compile` was given them."""
+    options = {name: row[name] for name in OPTION_COLUMNS if row.get(name) is not None}
+    return json.loads(options.pop("inductor_options", "{}")) | options
+
+
+def options_label(options: Mapping[str, Any]) -> str:
+    def text(name: str, value: Any) -> str:
+        if name == "host_memory":
+            return format_bytes(value)
+        return " ".join(map(str, value)) if isinstance(value, list) else str(value)
+
+    return "".join(f", {name}={text(name, value)}" for name, value in options.items())
+
+
+def ceiling(size: int) -> str:
+    """A peak is rounded up, so that it fits a limit that is copied from it."""
+    return format_bytes(size, round_up=True)

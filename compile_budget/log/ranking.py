@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from compile_budget.log.comparisons import Comparison
+from compile_budget.log.comparisons import PREDICTED, Comparison
+from compile_budget.log.queries import ceiling
 from compile_budget.log.schema import PLAIN
 from compile_budget.log.settings import Setting
 from compile_budget.units import format_bytes
@@ -21,7 +22,8 @@ TIMING_NOISE = 0.02
 @dataclass(frozen=True)
 class Choice:
     winner: Setting | None
-    target_bytes: int | None  # the user's limit, or else half of plain compile's peak
+    limit: int | None  # the user's, or else the one that was tuned for
+    target_bytes: int | None  # that, or else half of plain compile's peak
     reason: str
     best_of_solver: list[Setting]
 
@@ -32,16 +34,21 @@ def _peak(setting: Setting) -> int:
 
 
 def _time(setting: Setting) -> float:
-    assert setting.time_ratio is not None
-    return setting.time_ratio
+    """A baseline that was not timed has no estimate either."""
+    return setting.time_ratio or math.inf
 
 
 def contenders(comparison: Comparison) -> list[Setting]:
     """A prediction never competes with a measurement."""
-    measured = comparison.measured
-    sound = [s for s in comparison.settings if s.is_sound and s.measured == measured]
+    measured = comparison.basis != PREDICTED
+    sound = [s for s in comparison.settings if s.is_sound and s.peak_measured == measured]
     # Plain compile is predicted from the plans' trace, so it is wrong if all of them proved wrong.
     return sound if measured or any(s.solver != PLAIN for s in sound) else []
+
+
+def tunable(settings: Iterable[Setting]) -> list[Setting]:
+    """Those that `tune` may write down."""
+    return [s for s in settings if s.is_sound and s.whole_step]
 
 
 def _lowest(settings: Iterable[Setting]) -> Setting:
@@ -57,59 +64,61 @@ def _ties(faster: Setting, slower: Setting) -> bool:
     return _time(slower) <= noise_ends or noise_starts <= _time(faster)
 
 
+def _within(settings: Iterable[Setting], limit: int | None) -> list[Setting]:
+    return [setting for setting in settings if limit is None or _peak(setting) <= limit]
+
+
 def fastest_within(settings: Sequence[Setting], limit: int | None) -> Setting | None:
-    """Among those that tie with the fastest, the lowest peak wins."""
-    fitting = [setting for setting in settings if limit is None or _peak(setting) <= limit]
-    if not fitting:
+    """The one rule for a winner: among those that tie with the fastest, the lowest peak."""
+    if not (fitting := _within(settings, limit)):
         return None
     fastest = min(fitting, key=_time)
     return _lowest(setting for setting in fitting if _ties(fastest, setting))
 
 
 def choose(comparison: Comparison, limit: int | None) -> Choice:
-    sound, plain = contenders(comparison), comparison.plain
-    settings = [setting for setting in sound if setting.fits is not False]
+    sound, plain, tuned = contenders(comparison), comparison.plain, comparison.tuned
+    is_tuned = bool(tuned) and limit in (None, tuned[0].peak_memory)
+    limit, rivals = (tuned[0].peak_memory, tunable(tuned)) if is_tuned else (limit, sound)
     target = _peak(plain) // 2 if limit is None and plain else limit
     by_solver = defaultdict(list)
-    for setting in settings:
+    for setting in sound:
         by_solver[setting.solver].append(setting)
     best = [fastest_within(own, target) or _lowest(own) for own in by_solver.values()]
-    if not settings:
-        reason = "No setting gave a result that can be used."
-        return Choice(None, target, reason + _passed_over(sound, target), best)
+    if not rivals:
+        return Choice(None, limit, target, "No setting gave a result that can be used.", best)
 
-    winner, lowest = fastest_within(settings, target), _lowest(settings)
-    if target is None:
-        reason = "The fastest setting that ran. Plain compile did not."
+    winner, lowest = fastest_within(rivals, target), _lowest(rivals)
+    half = f"half of plain compile's peak ({format_bytes(target or 0)})"
+    if winner:
+        fit = "is predicted to fit" if comparison.basis == PREDICTED else "fits"
+        among = f"within {half}" if target else "that ran"
+        among = f"that {fit} {format_bytes(limit)}" if limit else among
+        reason = _why_it_wins(winner, _within(rivals, target), among)
     elif limit is None:
-        half = f"half of plain compile's peak ({format_bytes(target)})"
-        reason = (
-            f"The fastest within {half}."
-            if winner
-            else f"The lowest peak, as none is within {half}."
-        )
-        winner = winner or lowest
-    elif winner:
-        reason = f"The fastest that fits {format_bytes(limit)}."
+        winner, reason = lowest, f"The lowest peak, as none is within {half}."
     else:
         reason = (
             f"No setting here fits {format_bytes(limit)}. The lowest peak is "
-            f"{format_bytes(_peak(lowest), round_up=True)}, with {lowest.label}. "
+            f"{ceiling(_peak(lowest))}, with {lowest.label}. "
             "To search for a lower one, run compile-budget tune."
         )
-    reason += _passed_over(sound, target)
+    if winner and is_tuned:
+        reason += " This is the limit that tune was given, and its choice."
+    if winner and winner.fits is False:
+        reason += " It missed its own budget, and says so when it compiles."
     if winner and comparison.covers == "graph":
         reason += " This is for one compiled graph: a step with several needs more."
-    return Choice(winner, target, reason, best)
+    return Choice(winner, limit, target, reason, best)
 
 
-def _passed_over(sound: Sequence[Setting], target: int | None) -> str:
-    """Names the setting that would be the best, had it met its own budget."""
-    best = sound and (fastest_within(sound, target) or _lowest(sound))
-    if not best or best.fits is not False:
-        return ""
-    size = format_bytes(_peak(best), round_up=True)
-    return f" {best.label} needs {size}, but is left out because it missed its own budget."
+def _why_it_wins(winner: Setting, fitting: Sequence[Setting], among: str) -> str:
+    fastest = min(fitting, key=_time)
+    if len(fitting) == 1:
+        return f"The only setting {among}."
+    if _time(fastest) < _time(winner):
+        return f"It ties with {fastest.label}, the fastest {among}, and has a lower peak."
+    return f"The fastest {among}{'' if winner.measured else ', by the estimated times'}."
 
 
 def frontier(comparison: Comparison) -> list[Setting]:
@@ -127,8 +136,8 @@ def backfires(comparison: Comparison) -> dict[Setting, Setting]:
     ladders = defaultdict(list)
     for setting in comparison.settings:  # They are in order of falling budget.
         if setting.is_sound:
-            kind = (setting.peak_memory is None, setting.whole_step, setting.measured)
-            ladders[setting.solver, kind].append(setting)
+            kind = (setting.peak_memory is None, setting.whole_step, setting.peak_measured)
+            ladders[setting.solver, kind, repr(setting.options)].append(setting)
     found = {}
     for ladder in ladders.values():
         lowest = ladder[0]
@@ -140,10 +149,8 @@ def backfires(comparison: Comparison) -> dict[Setting, Setting]:
 
 
 def notes(comparison: Comparison) -> dict[Setting, str]:
-    worse = backfires(comparison)
-    return {
-        setting: f"Backfires: needs more memory than {worse[setting].label}. {setting.note}".strip()
-        if setting in worse
-        else setting.note
-        for setting in comparison.settings
+    worse = {
+        setting: f"Backfires: needs more memory than {better.label}. "
+        for setting, better in backfires(comparison).items()
     }
+    return {each: (worse.get(each, "") + each.remarks).strip() for each in comparison.settings}

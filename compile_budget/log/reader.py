@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
@@ -18,8 +18,14 @@ import pyarrow.parquet as pq
 from compile_budget.log import Row
 from compile_budget.log.schema import SCHEMAS, VERSION, VERSION_KEY
 
-T = TypeVar("T")
-SUMMARY_TABLES = ("graphs", "steps", "measured_steps", "evaluations", "measurements")
+SUMMARY_TABLES = (
+    "graphs",
+    "steps",
+    "measured_steps",
+    "device_steps",
+    "evaluations",
+    "measurements",
+)
 DETAIL_TABLES = (
     *("decisions", "timelines", "peaks", "knapsacks", "rewrites", "hand_overs"),
     *("tiles", "left_whole", "transfers"),
@@ -28,6 +34,7 @@ _NEVER_NULL = {
     "graphs": ("run_id", "graph_id", "created", "model", "solver"),
     "steps": ("run_id", "created", "model", "solver"),
     "measured_steps": ("run_id", "created", "model", "solver"),
+    "device_steps": ("run_id", "created", "model", "solver", "batch", "phase", "device_memory"),
     "evaluations": ("run_id", "graph_id", "created", "model", "solver"),
     "measurements": ("run_id", "created", "model", "solver", "status"),
 }
@@ -40,7 +47,7 @@ class UnreadableFileError(Exception):
 @contextmanager
 def _opened(path: str) -> Iterator[pq.ParquetFile]:
     try:
-        with pq.ParquetFile(path) as file:
+        with pq.ParquetFile(path, page_checksum_verification=True) as file:
             version = int((file.metadata.metadata or {}).get(VERSION_KEY, 0))
             if version > VERSION:
                 raise UnreadableFileError(
@@ -58,10 +65,15 @@ def read_file(path: str, table: str) -> pa.Table:
     schema = SCHEMAS[table]
     with _opened(path) as file:
         found = file.read(use_threads=False)
+        if len(found) != file.metadata.num_rows:
+            raise ValueError("rows are missing.")
         found.validate(full=True)  # Parquet itself lets text that is not UTF-8 through.
         if found.schema.equals(schema):
             return found
         present = set(found.column_names)
+        # Checksums do not cover the names. Another release's file has only more, or only fewer.
+        if present - {*schema.names} and (missing := {*schema.names} - present):
+            raise ValueError(f"it has strange columns in place of {min(missing)}.")
         columns = [
             found[field.name] if field.name in present else pa.nulls(len(found), field.type)
             for field in schema
@@ -75,7 +87,7 @@ def files_of(log_dir: Path, table: str) -> list[os.DirEntry[str]]:
         return []
     with os.scandir(folder) as entries:
         named = [e for e in entries if e.name.endswith(".parquet") and e.name[0] not in "._"]
-    return sorted(named, key=lambda entry: entry.name)
+    return sorted(named, key=lambda entry: entry.name.split("-")[-3:])  # by time
 
 
 def _whole_rows(path: str, table: str) -> list[Row]:
@@ -105,58 +117,80 @@ class _Seen:
 
 
 class Log:
-    """A log's folder. Each call sees the files that are there now, and threads may share it."""
+    """One or more folders. Each call sees the files that are there now. Threads may share it."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, *others: Path) -> None:
+        self.folder, self.folders = folder, (folder, *others)
         self._seen: dict[str, dict[str, _Seen]] = {}
-        self._unlisted: dict[str, str] = {}
         self._lock = threading.Lock()
 
     def rows(self, table: str) -> list[Row]:
         """All of one of the `SUMMARY_TABLES`. The rows are shared, so do not change them."""
-        return [row for rows in self._scan(table, _whole_rows).values() for row in rows]
+        return [row for rows in self._scan(table).values() for row in rows]
 
     def index(self, table: str) -> dict[str, set[str]]:
         """The graphs in each file of one of the `DETAIL_TABLES`."""
-        return self._scan(table, _graph_ids)
+        return self._scan(table)
 
     def details(self, table: str, graph_id: str) -> pd.DataFrame:
         """One graph's rows. Only its own files are read."""
-        parts = [SCHEMAS[table].empty_table()]
-        for path, graph_ids in self.index(table).items():
-            if graph_id in graph_ids:
-                try:
-                    parts.append(read_file(path, table).filter(pc.field("graph_id") == graph_id))
-                except UnreadableFileError as error:
-                    with self._lock:
-                        if seen := self._seen[table].get(path):
-                            seen.problem = str(error)
-        return pa.concat_tables(parts).to_pandas()
+        paths = (path for path, graph_ids in self.index(table).items() if graph_id in graph_ids)
+        found = filter(None, (self._read(path, table) for path in paths))
+        parts = [rows.filter(pc.field("graph_id") == graph_id) for rows in found]
+        return pa.concat_tables([SCHEMAS[table].empty_table(), *parts]).to_pandas()
+
+    def check(self) -> None:
+        """Read every file whole, so that `skipped` is complete."""
+        for table in DETAIL_TABLES:
+            for path in self.index(table):
+                self._read(path, table)
 
     def skipped(self) -> list[str]:
-        """One sentence for each file that could not be read, in the tables asked for so far."""
-        with self._lock:
-            files = [seen for table in self._seen.values() for seen in table.values()]
-            return [*self._unlisted.values(), *(seen.problem for seen in files if seen.problem)]
+        """One sentence for each file that is there now and could not be read."""
+        for table in SCHEMAS:
+            self._scan(table)
+        return [*self._problems().values()]
 
-    def last_change(self) -> tuple[int, ...]:
-        """Differs once a file has been added to or removed from a summary table."""
-        folders = (self.folder / table for table in SUMMARY_TABLES)
-        return tuple(folder.stat().st_mtime_ns if folder.is_dir() else 0 for folder in folders)
+    def last_change(self) -> tuple[object, ...]:
+        """Differs once a file has been added or removed, or one that was left out has changed."""
+        tables = (str(folder / table) for folder in self.folders for table in SCHEMAS)
+        return tuple(map(_stamp, (*tables, *self._problems())))
 
-    def _scan(self, table: str, read: Callable[[str, str], T]) -> dict[str, T]:
+    def _problems(self) -> dict[str, str]:
         with self._lock:
-            self._unlisted.pop(table, None)
-            try:
-                entries = files_of(self.folder, table)
-            except OSError as error:
-                self._unlisted[table] = f"{self.folder / table} cannot be read: {error.strerror}."
-                entries = []
-            before = self._seen.get(table, {})
-            now = {e.path: _look_at(e, table, read, before.get(e.path)) for e in entries}
+            files = (pair for table in self._seen.values() for pair in table.items())
+            return {path: seen.problem for path, seen in files if seen.problem}
+
+    def _read(self, path: str, table: str) -> pa.Table | None:
+        try:
+            return read_file(path, table)
+        except UnreadableFileError as error:
+            with self._lock:
+                if seen := self._seen[table].get(path):
+                    seen.problem = str(error)
+            return None
+
+    def _scan(self, table: str) -> dict[str, Any]:
+        read = _whole_rows if table in SUMMARY_TABLES else _graph_ids
+        with self._lock:
+            before, now = self._seen.get(table, {}), {}
+            for folder in self.folders:
+                try:
+                    entries = files_of(folder, table)
+                except OSError as error:
+                    problem = f"{folder / table} cannot be read: {error.strerror}."
+                    now[str(folder / table)], entries = _Seen((0, 0), problem=problem), []
+                now |= {e.path: _look_at(e, table, read, before.get(e.path)) for e in entries}
             self._seen[table] = now
             return {path: seen.content for path, seen in now.items() if not seen.problem}
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:  # It is gone, or `skipped` says why it cannot be read.
+        return None
+    return status.st_size, status.st_ctime_ns
 
 
 def _look_at(

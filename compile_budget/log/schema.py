@@ -4,17 +4,28 @@ from __future__ import annotations
 
 import pyarrow as pa
 
+from compile_budget.log import OPTION_COLUMNS
+
 VERSION = 1
 VERSION_KEY = b"compile_budget_schema_version"
 # The values of `measurements.solver` that are not solvers of ours.
 EAGER, PLAIN, CHECKPOINT = BASELINES = ("eager", "torch.compile", "checkpoint")
 # What a row of `device_steps` divides its predicted peak into.
-DEVICE_PARTS = ("parameters", "state", "other", "gradients", "activations", "outside")
+DEVICE_PARTS = (
+    "parameters",
+    "state",
+    "other",
+    "gradients",
+    "activations",
+    "temporaries",
+    "outside",
+)
 
 _TEXT, _INT, _FLOAT, _BOOL = pa.string(), pa.int64(), pa.float64(), pa.bool_()
 _TEXTS = pa.list_(_TEXT)
 _GRAPH = {"run_id": _TEXT, "graph_id": _TEXT}
 _REGION = {"region": _TEXT, "module": _TEXT, "source": _TEXT, "bytes": _INT}
+_OPTIONS = dict(zip(OPTION_COLUMNS, (_TEXT, _TEXTS, _TEXTS, _INT, _BOOL, _TEXT), strict=True))
 _SETUP = {
     "created": pa.timestamp("us", tz="UTC"),
     "model": _TEXT,
@@ -29,10 +40,11 @@ _SETUP = {
     "predicted_peak_bytes": _INT,
     "recomputed_flops": _FLOAT,
     "plan_seconds": _FLOAT,
+    **_OPTIONS,
 }
 _OF_A_STEP = (
     *("created", "model", "solver", "peak_memory", "compiler", "device", "torch_version"),
-    *("fits", "predicted_peak_bytes"),
+    *("fits", "predicted_peak_bytes", *OPTION_COLUMNS),
 )
 _COLUMNS = {
     "graphs": _GRAPH
@@ -54,6 +66,12 @@ _COLUMNS = {
         "planned_for": _TEXT,
         "step_id": _TEXT,
         "note": _TEXT,
+        "warnings": _TEXTS,
+        "graph_hash": _TEXT,
+        "starts_at": _TEXT,
+        "is_part": _BOOL,
+        "outer_model": _TEXT,
+        "blocks": _TEXTS,
     },
     "steps": {"run_id": _TEXT, "step_id": _TEXT}
     | {column: _SETUP[column] for column in _OF_A_STEP}
@@ -66,6 +84,7 @@ _COLUMNS = {
         "calls": _INT,
         "graph_ids": _TEXTS,
         "note": _TEXT,
+        "warnings": _TEXTS,
     },
     "measured_steps": {"run_id": _TEXT, "step_id": _TEXT}
     | {column: _SETUP[column] for column in (*_OF_A_STEP, "activation_memory_budget")}
@@ -76,6 +95,8 @@ _COLUMNS = {
         "peak_bytes": _INT,
         "inside_bytes": _INT,
         "outside_bytes": _INT,
+        "starts_late": _BOOL,
+        "calls": _INT,
         "note": _TEXT,
     },
     "device_steps": {"run_id": _TEXT, "step_id": _TEXT}
@@ -83,7 +104,7 @@ _COLUMNS = {
     | {"rank": _INT, "batch": _INT, "phase": _TEXT, "shapes": _TEXT, "graph_ids": _TEXTS}
     | {"replanned": _BOOL, "device_memory": _INT, "device_bytes": _INT, "peak_bytes": _INT}
     | {f"{part}_bytes": _INT for part in DEVICE_PARTS}
-    | {"note": _TEXT},
+    | {"note": _TEXT, "warnings": _TEXTS},
     "decisions": _GRAPH
     | {
         "position": _INT,
@@ -100,6 +121,8 @@ _COLUMNS = {
         "reason": _TEXT,
         "recomputations": _INT,
         "reads": _TEXT,
+        "tiles": _INT,
+        "on_host": _BOOL,
     },
     "timelines": _GRAPH
     | {
@@ -113,17 +136,20 @@ _COLUMNS = {
         "temporaries_bytes": _INT,
     },
     "hand_overs": _GRAPH
-    | {"stage": _INT, "step": _INT, "parameter": _TEXT, "bytes": _INT, "is_planned": _BOOL},
-    "peaks": _GRAPH | {"node": _TEXT, "module": _TEXT, "kind": _TEXT, "bytes": _INT},
+    | {"stage": _INT, "step": _INT, "parameter": _TEXT, "bytes": _INT, "is_planned": _BOOL}
+    | {"module": _TEXT, "source": _TEXT},
+    "peaks": _GRAPH
+    | {"node": _TEXT, "module": _TEXT, "kind": _TEXT, "bytes": _INT}
+    | {"op": _TEXT, "source": _TEXT, "shape": _TEXT, "parameter": _TEXT},
     "knapsacks": _GRAPH | {"node": _TEXT, "weight": _INT, "value": _FLOAT, "chosen": _BOOL},
     "rewrites": _GRAPH | {"rewrite": _TEXT, "places": _INT, "reason": _TEXT},
     "tiles": _GRAPH
     | _REGION
     | {"step": _INT, "phase": _TEXT, "is_loss": _BOOL, "rows": _INT, "tiles": _INT}
-    | {"estimated_seconds": _FLOAT},
+    | {"estimated_seconds": _FLOAT, "whole_bytes": _INT, "extra_seconds": _FLOAT},
     "left_whole": _GRAPH | _REGION | {"op": _TEXT, "reason": _TEXT},
     "transfers": _GRAPH
-    | {"node": _TEXT, "module": _TEXT, "bytes": _INT}
+    | {"node": _TEXT, "module": _TEXT, "source": _TEXT, "bytes": _INT}
     | {"made": _INT, "leaves": _INT, "returns": _INT, "needed": _INT, "estimated_seconds": _FLOAT},
     "evaluations": _GRAPH
     | {column: _SETUP[column] for column in (*_OF_A_STEP, "activation_memory_budget")}
@@ -135,6 +161,7 @@ _COLUMNS = {
         "planned_for": _TEXT,
         "step_id": _TEXT,
         "note": _TEXT,
+        "warnings": _TEXTS,
     },
     "measurements": {"run_id": _TEXT}
     | _SETUP
@@ -162,6 +189,9 @@ _COLUMNS = {
         "same_plan_as": _TEXT,
         "step_id": _TEXT,
         "graph_ids": _TEXTS,
+        "machine": _TEXT,
+        "blocks": _TEXTS,
+        "cpu_share": _FLOAT,
     },
 }
 SCHEMAS = {

@@ -1,26 +1,89 @@
-"""A setting as code to paste."""
+"""A setting as code to paste. It runs wherever `model` is defined."""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
 
+from compile_budget.log import NOT_LOGGED, Row
+from compile_budget.log.comparisons import Comparison
+from compile_budget.log.queries import options_of
 from compile_budget.log.schema import CHECKPOINT, EAGER, PLAIN
 from compile_budget.log.settings import Setting
 from compile_budget.units import format_bytes, parse_bytes
 
+_GUESSED_NAMES = """\
+# This log does not name the blocks. Check that these are the repeated layers.
+lists = (torch.nn.ModuleList, torch.nn.Sequential)
+names = next(
+    [f"{name}.{key}".lstrip(".") for key, _ in module.named_children()]
+    for name, module in model.named_modules()
+    if isinstance(module, lists)
+)"""
 _CHECKPOINT_BLOCKS = """\
-from functools import partial
-from torch.utils.checkpoint import checkpoint
-
-for block in blocks:  # the model's repeated layers
+for block in map(model.get_submodule, names):
     block.forward = partial(
         checkpoint, block.forward, use_reentrant=False
-    )
-"""
+    )"""
+_COMPILE_BLOCKS = """\
+for name in names:
+    block = model.get_submodule(name)
+    block = torch.compile(block{})
+    model.set_submodule(name, block)"""
 _AFTER_TUNE = """\
 # This fits only as tune corrected it. Keep the compile_budget.toml from
-#   compile-budget tune WORKLOAD {flags}
-model = torch.compile(model, backend="budgeted")"""
+#   compile-budget tune WORKLOAD --peak-memory {} --solver {!a}"""
+_PLAN_STEP = """\
+
+
+# Call this once before training, with a function that runs
+# forward and backward on the largest batch.
+def plan(step):
+    return compile_budget.plan_step(step, peak_memory={})"""
+_SEVERAL_CALLS = "# The step made {} calls of compiled code. Compile the same parts as it did."
+
+
+def code_for(setting: Setting, comparison: Comparison) -> str:
+    if setting.solver == EAGER:
+        return "# Run the model as it is, without torch.compile."
+    imports, lines = ["import torch"], []
+    if comparison.per_block or setting.solver == CHECKPOINT:
+        lines.append(_names(setting.blocks))
+    elif setting.calls > 1:
+        lines.append(_SEVERAL_CALLS.format(setting.calls))
+    arguments = ', backend="aot_eager"' if comparison.compiler == "eager" else ""
+    limit = setting.peak_memory and _exact_size(setting.peak_memory)
+    if setting.solver == CHECKPOINT:
+        imports += [
+            "from functools import partial",
+            "from torch.utils.checkpoint import checkpoint",
+        ]
+        lines.append(_CHECKPOINT_BLOCKS)
+    elif setting.planned_lower:
+        lines.append(_AFTER_TUNE.format(limit, setting.solver))
+        arguments = ', backend="budgeted"'
+    elif setting.solver != PLAIN:
+        budget = {"activation_memory_budget": setting.activation_memory_budget}
+        asked = {"solver": setting.solver, **({"peak_memory": limit} if limit else budget)}
+        lines.append(_options(asked, comparison.compiler, setting.options))
+        arguments = ', backend="budgeted", options=options'
+    if comparison.per_block:
+        lines.append(_COMPILE_BLOCKS.format(arguments))
+    else:
+        lines.append(f"model = torch.compile(model{arguments})")
+    if setting.whole_step and not setting.planned_lower:
+        imports.insert(0, "import compile_budget")
+        lines.append(_PLAN_STEP.format(_literal(limit)))
+    return "\n".join([*imports, "", *lines])
+
+
+def code_for_a_device(step: Row) -> str:
+    asked = {"device_memory": _exact_size(step["device_memory"]), "solver": step["solver"]}
+    given = options_of(step) | {"lazy_outputs": bool(step["lazy_outputs"])}
+    options = _options(asked, step["compiler"], given)
+    return f"import compile_budget\n\n{options}\ncompile_budget.enable(**options)"
 
 
 def _exact_size(size: int) -> str | int:
@@ -29,42 +92,33 @@ def _exact_size(size: int) -> str | int:
     return text if parse_bytes(text) == size else size
 
 
-def code_for(setting: Setting, compiler: str | None, per_block: bool | None = None) -> str:
-    each = "# Compile each block this way, not the whole model.\n" if per_block else ""
-    return each + _code(setting, compiler)
+def _literal(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_literal, value))}]"
+    return json.dumps(value) if isinstance(value, str) and value.isascii() else ascii(value)
 
 
-def _code(setting: Setting, compiler: str | None) -> str:
-    plain = 'model, backend="aot_eager"' if compiler == "eager" else "model"
-    baselines = {
-        EAGER: "# Run the model as it is, without torch.compile.",
-        PLAIN: f"model = torch.compile({plain})",
-        CHECKPOINT: f"{_CHECKPOINT_BLOCKS}model = torch.compile({plain})",
-    }
-    if setting.solver in baselines:
-        return baselines[setting.solver]
-    if setting.planned_lower and setting.peak_memory is not None:
-        flags = f"--peak-memory {_exact_size(setting.peak_memory)} --solver {setting.solver!a}"
-        return _AFTER_TUNE.format(flags=flags)
+def _options(asked: Mapping[str, Any], compiler: str | None, others: Mapping[str, Any]) -> str:
+    options = {**asked, **({"compiler": compiler} if compiler == "eager" else {}), **others}
+    if "host_memory" in options:
+        options["host_memory"] = _exact_size(options["host_memory"])
+    entries = (
+        f"    # Add your own object for {_literal(key)}.\n"
+        if NOT_LOGGED in repr(value)
+        else f"    {_literal(key)}: {_literal(value)},\n"
+        for key, value in options.items()
+    )
+    return f"options = {{\n{''.join(entries)}}}"
 
-    options: dict[str, object] = {"solver": setting.solver}
-    if setting.peak_memory is None:
-        options["activation_memory_budget"] = setting.activation_memory_budget
-    elif not setting.whole_step:
-        options["peak_memory"] = _exact_size(setting.peak_memory)
-    if compiler == "eager":
-        options["compiler"] = compiler
-    entries = "".join(f'    "{key}": {json.dumps(value)},\n' for key, value in options.items())
-    lines = [
-        f"options = {{\n{entries}}}",
-        'model = torch.compile(\n    model, backend="budgeted", options=options\n)',
-    ]
-    if setting.whole_step and setting.peak_memory is not None:
-        limit = json.dumps(_exact_size(setting.peak_memory))
-        lines = [
-            "import compile_budget\n",
-            *lines,
-            "# step() runs forward and backward.",
-            f"compile_budget.plan_step(step, peak_memory={limit})",
-        ]
-    return "\n".join(lines)
+
+def _names(blocks: Sequence[str]) -> str:
+    if not blocks:
+        return _GUESSED_NAMES
+    lists = []
+    for parent, group in groupby(blocks, lambda name: name.rstrip("0123456789")):
+        names = [*group]
+        if len(names) > 2 and names == [f"{parent}{index}" for index in range(len(names))]:
+            lists.append(f"[{_literal(parent)} + str(i) for i in range({len(names)})]")
+        else:
+            lists.append(_literal(names))
+    return "names = " + "\nnames += ".join(lists)

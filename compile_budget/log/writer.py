@@ -12,16 +12,19 @@ import pyarrow.parquet as pq
 from compile_budget.log import Row, new_id
 from compile_budget.log.schema import SCHEMAS
 
+_MOST_COLUMNS = 1000
+
 
 def write(folder: Path, rows: Sequence[Row]) -> None:
     table = pa.Table.from_pylist(list(rows), SCHEMAS[folder.name])
     folder.mkdir(parents=True, exist_ok=True)
-    name = f"{new_id()}.parquet"
+    # pandas takes a folder's columns from its first file, so one with more of them sorts first.
+    name = f"{_MOST_COLUMNS - table.num_columns:04}-{new_id()}.parquet"
     # Parquet readers skip names that start with a dot.
     partial = folder / f".{name}"
     try:
         with partial.open("wb") as file:
-            pq.write_table(table, file, compression="zstd")
+            pq.write_table(table, file, compression="zstd", write_page_checksum=True)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(folder / name)

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from torch import fx
 
 from compile_budget.capture.frame import Capture
 from compile_budget.capture.joint import Joint, Modules
@@ -92,7 +91,8 @@ class Choice:
     translation: Translation
     plan: Plan
     plain: Plan
-    plain_values: Sequence[fx.Node]  # what the values of `plain` stand for
+    untiled: Translation  # which `plain` is a plan of
+    stock: Plan | None  # plain compile's, if the user's patterns are part of `plain`
     saved_limit: int | None  # what a knapsack solver's share comes to
     knapsack: Instance
     candidates: Mapping[str, Candidates]

@@ -51,12 +51,17 @@ class Planner:
         options: Options,
         rewrites: Notes,
         as_given: Callable[[], Any] | None = None,
+        stock: Joint | None = None,
     ) -> None:
-        """`as_given` prepares the joint graph without the `rewrites`, if any applied."""
+        """`as_given` prepares the joint graph without the `rewrites`, if any applied.
+
+        `stock` is without the user's patterns too, if there are any.
+        """
         start = time.perf_counter()
         self._options = options
         self._as_given = as_given and functools.cache(lambda: Variant(as_given(), options, {}))
         self.traced = Variant(joint, options, rewrites)
+        self._stock = Variant(stock, options, {}).unfenced if stock else None
         self._freed: Freed = ()
         self._declined: Notes = {}
         self._left_whole: dict[str, LeftWhole] = {}
@@ -122,7 +127,7 @@ class Planner:
             self._choice(request, variant, plan, instance, why_not),
             variant=number,
             plain=traced.unfenced.handing_over({}),
-            plain_values=traced.translation.value_nodes,
+            untiled=traced.translation,
             plain_floor=traced.freeing(request.freed).plain_floor if has_rival else None,
             runner_up=others[0].peak if others else None,
         )
@@ -152,7 +157,8 @@ class Planner:
             translation=variant.translation,
             plan=plan,
             plain=variant.unfenced.handing_over({}),
-            plain_values=variant.translation.value_nodes,
+            untiled=variant.translation,
+            stock=self._stock,
             saved_limit=self._saved_limit(request.options),
             knapsack=instance or variant.knapsack.instance_of(plan),
             candidates={solver: self._candidates(solver) for solver in request.solvers},

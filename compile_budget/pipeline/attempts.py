@@ -55,6 +55,7 @@ def compile_until_it_fits(
     module: fx.GraphModule, inputs: Sequence[Any], request: Request, choose: Choose
 ) -> Attempt:
     attempts: list[Attempt] = []
+    told: list[str] = []
     request = replace(request, why_one_stage=why_one_stage(request.options))
     culprit = None
 
@@ -91,10 +92,11 @@ def compile_until_it_fits(
         logger.debug("%s failed.", culprit, exc_info=True)
         failure = f"{culprit or 'Compiling'} failed on this graph ({messages.cause_of(error)})."
         if attempts:
-            logger.warning("%s: %s An earlier plan is used.", request.name, failure)
+            told.append(f"{failure} An earlier plan is used.")
+            logger.warning("%s: %s", request.name, told[0])
         else:
             attempts.append(attempt(Retry(failure=failure))._replace(failure=failure))
-    best = _best(attempts)
+    best = _best(attempts, bool(request.options.save or request.options.recompute))
     for warning in dict.fromkeys(best.warnings):
         logger.warning("%s", warning)
     compiled, verdict = best.compiled, best.verdict
@@ -104,7 +106,7 @@ def compile_until_it_fits(
         compiled = retainable(compiled, verdict.overwritten)
     if best.saved_outputs:
         compiled = checked_for_overwrites(compiled, best.saved_outputs, request.name)
-    return best._replace(compiled=compiled)
+    return best._replace(compiled=compiled, warnings=[*told, *dict.fromkeys(best.warnings)])
 
 
 def _attempts(attempt: Callable[..., Attempt]) -> Iterator[Attempt]:
@@ -127,14 +129,14 @@ def _attempts(attempt: Callable[..., Attempt]) -> Iterator[Attempt]:
         yield attempt(Retry(plain=True, peak=lowest.peak, trusts_hooks=lowest.trusts_hooks))
 
 
-def _best(attempts: Sequence[Attempt]) -> Attempt:
+def _best(attempts: Sequence[Attempt], has_patterns: bool) -> Attempt:
     planned = [(attempt.verdict, attempt) for attempt in attempts if attempt.verdict]
     if not planned:
         return min(attempts, key=lambda each: each.evaluated.peak if each.evaluated else 0)
     _, best = min(planned, key=lambda pair: pair[0].rank)
     # Plain compile's counted peak is better than the estimate.
     counted = [{"plain_peak_bytes": each.unstaged_peak} for each, _ in planned if each.is_plain]
-    row = best.tables["graphs"][0] | next(iter(counted), {})
+    row = best.tables["graphs"][0] | next(iter([] if has_patterns else counted), {})
     return best._replace(tables=best.tables | {"graphs": [row]})
 
 

@@ -47,6 +47,9 @@ def partition(
         if request.retry.failure:
             return _unplanned(prepared(module, False), capture.leaves)
         warnings = [*rules.keep_offloaded(graph)]
+        stock = None
+        if options.save or options.recompute:
+            stock = prepared(fx.GraphModule(module, copy.deepcopy(graph)), False)
         if request.keeps_the_least and not is_plain_from_the_start(request):
             rules.redraw_dropout(graph)
         notes: Notes = {}
@@ -64,7 +67,7 @@ def partition(
             warnings.append(messages.region_budget_overridden(joint.region_budget))
         request = replace(request, why_one_stage=request.why_one_stage or obstacle_in(joint))
         with real_tensors():
-            choice = choose(Planner(joint, options, notes, as_given), request)
+            choice = choose(Planner(joint, options, notes, as_given, stock), request)
         modules = choice.plain_modules or emit(choice.translation, choice.plan, options.host_memory)
         warnings += choice.warnings
         joint, outlets = choice.translation.joint, None

@@ -93,6 +93,8 @@ def log_step(calls: Sequence[Call], found: Measurement, first: Monitor | None = 
         "shapes": ", ".join("x".join(map(str, shape)) for shape in calls[0].shapes),
         "predicted_peak_bytes": first.predicted if len(calls) == 1 else None,
         "peak_bytes": peak,
+        "calls": len(calls),
+        "starts_late": calls[0].monitor.starts_late,
         "inside_bytes": inside,
         "outside_bytes": None if peak is None or inside is None else peak - inside,
         "fits": None if note or peak is None or limit is None else peak <= limit,

@@ -55,6 +55,7 @@ class Monitor:
         self.tries: Counter[Hashable] = Counter()  # that gave no figure for a whole step
         self._trained: list[int] | None = None  # positions among the arguments
         self.backwards, self._is_wrapped = 0, False
+        self.starts_late = request.capture.starts_late
         self._batch = [*request.capture.sizes]
         self._dynamic = request.capture.dynamic_sizes
 

@@ -77,14 +77,16 @@ def plan_step(
     for owner in owners:
         state.planned_steps[owner] = (options, found)
 
-    append(options[0].log_dir, {"steps": [found.row]})
-    logger.info("%s", messages.step_summary(found.row))
+    misses = []
     if not found.limit.fits:
         models = (owner for owner in owners if isinstance(owner, nn.Module))
         trained = gradient_bytes(parameter for model in models for parameter in model.parameters())
         regions = (whole_rows(x.choice.left_whole, x.choice.request.capture.names) for x in graphs)
         largest = max(regions, key=lambda rows: rows[0]["bytes"] if rows else 0)
-        message = messages.step_miss(found.row, trained, largest)
+        misses.append(messages.step_miss(found.row, trained, largest))
+    append(options[0].log_dir, {"steps": [found.row | {"warnings": misses}]})
+    logger.info("%s", messages.step_summary(found.row))
+    for message in misses:
         if any(each.on_miss == "error" for each in options):
             raise BudgetError(message)
         logger.warning("%s", message)
@@ -144,6 +146,10 @@ def spread_over(profile: Profile, limit: int, solver: str | None = None, margin:
     ]
     given = [min(graph.given, default=0) for graph in graphs]
     plans = [each.plain for each in candidates]
+    plain = [
+        holding([graph.choice.stock], *caller)[0] if graph.choice.stock else plan
+        for graph, caller, plan in zip(graphs, callers, plans, strict=True)
+    ]
     bounds = [_NOTHING] * len(graphs)
     ran = [
         without_slack(*holding([graph.choice.plan], *caller))
@@ -169,7 +175,7 @@ def spread_over(profile: Profile, limit: int, solver: str | None = None, margin:
                 Offer(footprint_of(plan, given[index]), plan.seconds * graphs[index].calls)
                 for plan in candidates[index].plans
             ]
-        plain_peak = intervals.peak(footprints([plan.in_stages(()) for plan in plans]))
+        plain_peak = intervals.peak(footprints([plan.in_stages(()) for plan in plain]))
         allotted = spread(intervals, offers, limit - margin)
         for index in here:
             bounds[index] = allotted[index]
@@ -197,7 +203,7 @@ def spread_over(profile: Profile, limit: int, solver: str | None = None, margin:
     step = StepLimit(new_id(), limit, peak <= limit, _one_for_each_signature(quotas))
     seconds, plain_seconds = (
         sum(plan.seconds * graph.calls for plan, graph in zip(chosen, graphs, strict=True))
-        for chosen in (plans, [each.plain for each in candidates])
+        for chosen in (plans, plain)
     )
     options = graphs[0].options.limited_to(limit)
     options = replace(options, solver=solver or options.solver)

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime, timezone
 from functools import partial
 
-import numpy as np
 import torch
 
 from compile_budget.backend import Backend
@@ -29,14 +28,13 @@ from compile_budget.partition.choice import Choice, Request, Retry
 from compile_budget.partition.planner import Planner
 from compile_budget.pipeline.caching import without_the_cache
 from compile_budget.pipeline.plain import choose
-from compile_budget.tools.bench.compiling import checkpointed, compiled, plain_backend
+from compile_budget.tools.bench.compiling import block_names, checkpointed, compiled, plain_backend
 from compile_budget.tools.bench.gradients import Referee
 from compile_budget.tools.bench.measure import (
     Forward,
     ResidentMemory,
-    interleaved_seconds,
-    quartiles,
     step_peak,
+    timed,
 )
 from compile_budget.tools.bench.rows import failure_row, label_of, logged, totals, workload_columns
 from compile_budget.tools.bench.workloads import Workload
@@ -46,8 +44,10 @@ from compile_budget.verify.verdict import verdict_on
 @dataclass(frozen=True)
 class Sweep:
     options: Options  # for the compiler and the log, which all set-ups share
-    rounds: int
+    rounds: int  # At 0 nothing is timed.
     announce: Callable[[str], None]
+    checks_gradients: bool = True
+    keep: Callable[[str, Forward], None] = lambda *_: None  # gets each set-up, by its label
 
 
 @dataclass
@@ -90,11 +90,16 @@ class Comparison:
         self._referee = Referee(self.workload, self.sweep.options.compiler)
 
     def run(self, setups: Sequence[Options]) -> Iterator[Row]:
+        yield from self.baselines()
+        yield from self.solvers(setups)
+
+    def baselines(self) -> Iterator[Row]:
         if self.sweep.options.compiler == "inductor" and device_at(self.workload.device).is_host:
             require_cpp_compiler()
         with many_variants():
             # Eager comes first as the reference for gradients, and plain compile as that for time.
-            eager = self._attempt({"solver": EAGER}, self._referee.judge_eager)
+            judge = self._referee.judge_eager if self.sweep.checks_gradients else dict
+            eager = self._attempt({"solver": EAGER}, judge)
             yield self._logged(self._attempt({"solver": PLAIN}, self._measure_plain))
             if eager["status"] == "ok":
                 eager = self._attempt(
@@ -102,6 +107,9 @@ class Comparison:
                 )
             yield self._logged(eager)
             yield self._logged(self._attempt({"solver": CHECKPOINT}, self._measure_checkpointed))
+
+    def solvers(self, setups: Sequence[Options]) -> Iterator[Row]:
+        with many_variants():
             for index, options in enumerate(setups):
                 asked = {
                     "solver": options.solver,
@@ -142,7 +150,8 @@ class Comparison:
         twin = checkpointed(self.workload.model)
         if twin is None:
             return {"status": "skipped", "error": "The model has no list of blocks to checkpoint."}
-        return self._compile_and_measure(CHECKPOINT, self._compiled_plainly(twin))
+        row = self._compile_and_measure(CHECKPOINT, self._compiled_plainly(twin))
+        return row | {"blocks": block_names(twin)}
 
     def _measure(self, setups: Sequence[Options], index: int) -> Row:
         options = setups[index]
@@ -193,6 +202,10 @@ class Comparison:
     def _compile_and_measure(
         self, name: str, forward: Forward, periods: Sequence[tuple[float, float]] = ()
     ) -> Row:
+        if not self.sweep.checks_gradients:
+            self.workload.clear_gradients()
+            self.workload.step(forward)
+            return self._time_and_peak(name, forward)
         start = time.perf_counter()
         with ResidentMemory() as resident:
             result = self._referee.check.run(forward)
@@ -208,17 +221,14 @@ class Comparison:
     def _time_and_peak(self, name: str, forward: Forward) -> Row:
         self.workload.step(forward)  # One-off allocations and autotuning are not part of a step.
         peak = step_peak(self.workload, forward)
+        self.sweep.keep(name, forward)
+        if not self.sweep.rounds:
+            return {"peak_bytes": peak}
         against, reference = self._timed_against or (name, forward)
         forwards = {against: reference, name: forward}
-        seconds = interleaved_seconds(self.workload, forwards, self.sweep.rounds)
+        timing = timed(self.workload, forwards, self.sweep.rounds)
         self._timed_against = against, reference
-        return {
-            "peak_bytes": peak,
-            "timed_against": against,
-            "rounds": self.sweep.rounds,
-            **quartiles("step_seconds", seconds[name]),
-            **quartiles("time_ratio", np.divide(seconds[name], seconds[against])),
-        }
+        return {"peak_bytes": peak, "timed_against": against, **timing.columns(name, against)}
 
 
 def _graph(record: Record) -> Row:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -14,13 +15,15 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from compile_budget.errors import UsageError
+from compile_budget.config.options import KNAPSACKS
 from compile_budget.log import Row, ranking
 from compile_budget.log.comparisons import Comparison, comparisons
 from compile_budget.log.devices import device_runs
-from compile_budget.log.queries import command_that_fills
+from compile_budget.log.folders import command_that_fills, printable, require_a_log
+from compile_budget.log.plans import warnings_of
+from compile_budget.log.queries import PER_STEP, ceiling, short_name
 from compile_budget.log.reader import Log
-from compile_budget.log.schema import DEVICE_PARTS, SCHEMAS
+from compile_budget.log.schema import DEVICE_PARTS
 from compile_budget.log.settings import Setting
 from compile_budget.log.snippets import code_for
 from compile_budget.tools.terminal import console
@@ -29,11 +32,12 @@ from compile_budget.units import format_bytes
 JSON_VERSION = 1
 
 
-def print_report(log_dir: Path, as_json: bool, peak_memory: int | None) -> None:
-    _check(log_dir, peak_memory)
-    log = Log(log_dir)
+def print_report(log_dir: Path, as_json: bool, peak_memory: int | None, *others: Path) -> None:
+    require_a_log(log_dir)
+    log = Log(log_dir, *others)
     found = comparisons(log)
     runs = device_runs(log.rows("device_steps"))
+    log.check()
     if as_json:
         report = {
             "version": JSON_VERSION,
@@ -45,33 +49,20 @@ def print_report(log_dir: Path, as_json: bool, peak_memory: int | None) -> None:
         print(json.dumps(report, indent=2, default=lambda created: created.isoformat()))
         return
     for sentence in log.skipped():
-        print(f"Left out: {_printable(sentence)}", file=sys.stderr)
+        print(f"Left out: {printable(sentence)}", file=sys.stderr)
     out = console()
     if not (found or runs):
-        out.out("This log is empty. Train with the backend, or run:")
-        out.out(f"  {_printable(command_that_fills(log_dir))}")
-    for comparison in found:
+        out.out("This log is empty. Train with the backend, add --example to see one, or run:")
+        out.out(f"  {printable(command_that_fills(log_dir))}")
+    current = [comparison for comparison in found if not comparison.outdated]
+    for comparison in current:
         _print_comparison(out, comparison, peak_memory)
-    if len(found) > 1:
-        out.print(_winners(found, peak_memory))
     for run in runs:
         _print_device_run(out, run)
-
-
-def _check(log_dir: Path, peak_memory: int | None) -> None:
-    if peak_memory is not None and peak_memory < 1:
-        raise UsageError(f"The limit must be 1 byte or more, such as 6GiB, got {peak_memory}.")
-    remedy = "Give the log's folder, such as compile_budget_logs"
-    if not log_dir.exists():
-        raise UsageError(
-            _printable(
-                f"{log_dir} does not exist. {remedy}, or fill it: {command_that_fills(log_dir)}"
-            )
-        )
-    if not log_dir.is_dir():
-        raise UsageError(_printable(f"{log_dir} is a file. {remedy}."))
-    if log_dir.name in SCHEMAS and any(log_dir.glob("*.parquet")):
-        raise UsageError(_printable(f"{log_dir} is one table of a log. Give {log_dir.parent}."))
+    if len(current) > 1:
+        out.print(_winners(current, peak_memory))
+    if outdated := len(found) - len(current):
+        out.out(f"{outdated} earlier run(s) of models that have changed since are in --json.")
 
 
 def _as_json(comparison: Comparison, limit: int | None) -> dict[str, Any]:
@@ -94,14 +85,8 @@ def _as_json(comparison: Comparison, limit: int | None) -> dict[str, Any]:
         "target_bytes": choice.target_bytes,
         "winner": choice.winner and settings[choice.winner],
         "reason": choice.reason,
-        "code": choice.winner
-        and code_for(choice.winner, comparison.compiler, comparison.per_block),
+        "code": choice.winner and code_for(choice.winner, comparison),
     }
-
-
-def _printable(text: str) -> str:
-    """A terminal would obey the control characters in a name."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def _table(left: Sequence[str], right: Sequence[str], last: Sequence[str] = ()) -> Table:
@@ -115,11 +100,11 @@ def _table(left: Sequence[str], right: Sequence[str], last: Sequence[str] = ()) 
 
 
 def _add_row(table: Table, *cells: str) -> None:
-    table.add_row(*(Text(_printable(cell)) for cell in cells))
+    table.add_row(*(Text(printable(cell)) for cell in cells))
 
 
 def _size(size: int | None) -> str:
-    return "" if size is None else format_bytes(size)
+    return "" if size is None else ceiling(size)
 
 
 def _ratio(ratio: float | None) -> str:
@@ -137,51 +122,80 @@ def _time(setting: Setting) -> str:
 
 def _peak_ratio(comparison: Comparison, setting: Setting) -> str:
     ratio = _ratio(comparison.peak_ratio(setting))
-    return f"~{ratio}" if ratio and not setting.measured else ratio
+    is_measured = setting.peak_measured and comparison.plain and comparison.plain.peak_measured
+    return f"~{ratio}" if ratio and not is_measured else ratio
 
 
 def _print_comparison(out: Console, comparison: Comparison, limit: int | None) -> None:
-    out.out(_printable(comparison.model), style="bold")
-    out.out(_printable(comparison.conditions.replace(" · ", "; ")))
+    choice = ranking.choose(comparison, limit)
+    out.out(printable(comparison.model), style="bold")
+    where = (*comparison.conditions.split(" · "), comparison.machine, _date(comparison))
+    out.out(printable("; ".join(filter(None, where))))
     figures = ("measured\npeak", "predicted\npeak", "peak vs\nplain", "time ratio\n(quartiles)")
     table = _table(["setting"], figures, ["result"])
-    frontier = ranking.frontier(comparison)
-    for setting in comparison.settings:
+    frontier, rows = ranking.frontier(comparison), _without_repeats(comparison.settings)
+    for setting, twins in rows.items():
         _add_row(
             table,
-            f"{'*' if setting in frontier else ' '} {setting.label}",
-            _size(setting.peak_bytes if setting.measured else None),
+            f"{'*' if setting in frontier else ' '} {setting.label}"
+            + (f" (and {len(twins)} more)" if twins else ""),
+            _size(setting.peak_bytes if setting.peak_measured else None),
             _size(setting.predicted_peak_bytes),
             _peak_ratio(comparison, setting),
             _time(setting),
-            setting.verdict(limit),
+            setting.verdict(choice.limit),
         )
     out.print(table)
+    out.out(printable(_key(comparison)))
+    for setting, twins in rows.items():
+        if twins:
+            names = ", ".join(short_name(twin.solver) for twin in twins)
+            out.out(printable(f"{setting.label}: The same prediction holds for {names}."))
+    for setting, note in ranking.notes(comparison).items():
+        if note and setting in rows:
+            out.out(printable(f"{setting.label}: {' '.join(note.split())}"))
+    for warning in comparison.warnings:
+        out.out(f"Warning: {warning}")
+
+    if choice.winner is None:
+        out.out(f"\n{printable(choice.reason)}\n")
+        return
+    title = "Winner" if choice.winner.peak_measured else "Predicted winner"
+    verdict = printable(f"{title}: {choice.winner.label}. {choice.reason}")
+    out.out(f"\n{verdict}\n")
+    out.out(f"{code_for(choice.winner, comparison)}\n")
+
+
+def _without_repeats(settings: Sequence[Setting]) -> dict[Setting, list[Setting]]:
+    """`tune` simulates every knapsack solver, and most of them agree."""
+    alike = defaultdict(list)
+    for setting in settings:
+        figures = (*setting.asked[1:], setting.peak_bytes, setting.time_ratio, setting.fits)
+        is_simulated = setting.solver in KNAPSACKS and not setting.peak_measured
+        alike[figures if is_simulated else setting].append(setting)
+    return {first: others for first, *others in alike.values()}
+
+
+def _key(comparison: Comparison) -> str:
     key = f"* on the frontier. Times are ratios to {comparison.time_reference}."
     if not all(setting.measured for setting in comparison.settings):
         key += " ~ predicted, not measured."
-    out.out(_printable(key))
-    for setting, note in ranking.notes(comparison).items():
-        if note:
-            out.out(_printable(f"{setting.label}: {' '.join(note.split())}"))
+    if any(setting.whole_step for setting in comparison.settings):
+        key += f" {PER_STEP}"
+    return key
 
-    choice = ranking.choose(comparison, limit)
-    if choice.winner is None:
-        out.out(f"\n{_printable(choice.reason)}\n")
-        return
-    title = "Winner" if choice.winner.measured else "Predicted winner"
-    verdict = _printable(f"{title}: {choice.winner.label}. {choice.reason}")
-    out.out(f"\n{verdict}\n")
-    out.out(f"{code_for(choice.winner, comparison.compiler, comparison.per_block)}\n")
+
+def _date(comparison: Comparison) -> str:
+    return f"{comparison.updated:%Y-%m-%d %H:%M} UTC"
 
 
 def _print_device_run(out: Console, run: Row) -> None:
-    title = f"{run['model']} under device_memory {_size(run['device_memory'])}"
-    out.out(_printable(f"{title} on {run['device']}, rank {run['rank']}"), style="bold")
+    title = f"{run['model']} under device_memory {format_bytes(run['device_memory'])}"
+    out.out(printable(f"{title} on {run['device']}, rank {run['rank']}"), style="bold")
     peak = _size(run["peak_bytes"]) or "an unmeasured peak"
     highest = f"{run['phase']} on {run['shapes']} at {peak}"
     out.out(
-        _printable(
+        printable(
             f"{run['measured_steps']} step(s) measured, {run['replanned_steps']} planned anew. "
             f"{'Over the limit' if run['fits'] is False else 'The highest'}: {highest}."
         )
@@ -189,15 +203,26 @@ def _print_device_run(out: Console, run: Row) -> None:
     table = _table([], [*DEVICE_PARTS, "predicted\npeak"])
     _add_row(table, *(_size(run[f"{x}_bytes"]) for x in (*DEVICE_PARTS, "predicted_peak")))
     out.print(table)
-    if run["note"]:
-        out.out(_printable(run["note"]))
+    for text in warnings_of(run):
+        out.out(printable(text))
 
 
 def _winners(found: Sequence[Comparison], limit: int | None) -> Table:
-    table = _table(["model", "device", "inputs", "winner"], ["peak vs\nplain", "time ratio"])
+    table = _table(
+        ["model", "device", "inputs", "winner"],
+        ["peak vs\nplain", "time ratio"],
+        ["figures", "run"],
+    )
     for comparison in found:
         winner = ranking.choose(comparison, limit).winner
         cells = [winner.label, _peak_ratio(comparison, winner), _time(winner)] if winner else []
         where = (comparison.device or "", comparison.shapes or "")
-        _add_row(table, comparison.model, *where, *(cells or ["none"]))
+        _add_row(
+            table,
+            comparison.model,
+            *where,
+            *(cells or ["none", "", ""]),
+            comparison.basis,
+            _date(comparison),
+        )
     return table

@@ -4,27 +4,25 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-
-import numpy as np
+from dataclasses import dataclass, replace
 
 from compile_budget.backend import Backend
 from compile_budget.compat.dynamo import many_variants
 from compile_budget.config.options import Options
 from compile_budget.device import device_at
 from compile_budget.log import Row, append
-from compile_budget.log.ranking import TIMING_NOISE
+from compile_budget.log.ranking import fastest_within, tunable
 from compile_budget.log.schema import PLAIN
+from compile_budget.log.settings import measured_setting
 from compile_budget.runtime.profile import Profile
 from compile_budget.runtime.steps import Spread, require_a_training_step, spread_over
-from compile_budget.tools.bench.compiling import compiled, plain_backend
+from compile_budget.tools.bench.compiling import block_names, compiled, plain_backend
 from compile_budget.tools.bench.gradients import Referee
 from compile_budget.tools.bench.measure import (
     Forward,
-    interleaved_seconds,
     is_out_of_memory,
-    quartiles,
     step_peak,
+    timed,
 )
 from compile_budget.tools.bench.rows import failure_row, logged, totals, workload_columns
 from compile_budget.tools.bench.workloads import Workload
@@ -53,11 +51,6 @@ class Trial:
     row: Row
     spread: Spread | None = None  # None for the baseline
     forward: Forward | None = None
-    seconds: np.ndarray = field(default_factory=lambda: np.zeros(0))
-
-    @property
-    def is_eligible(self) -> bool:
-        return self.row.get("fits") is True and self.row.get("gradient_check") == "ok"
 
 
 @dataclass(frozen=True)
@@ -97,21 +90,14 @@ def search(workload: Workload, request: SearchSpec, profile: Profile | None = No
         return Search(simulated, [], None)
     with many_variants():
         trials = _Trials(workload, request, profile).run([*distinct.values()][:MOST_MEASURED])
-    return Search(simulated, trials, winner_of(trials))
+    return Search(simulated, trials, winner_of(trials, request.limit))
 
 
-def winner_of(trials: Sequence[Trial]) -> Trial | None:
-    """Of those that are as fast as the fastest, within noise, the one with the lowest peak."""
-    eligible = [trial for trial in trials if trial.is_eligible]
-    if not eligible:
-        return None
-    fastest = min(eligible, key=lambda trial: trial.row["time_ratio"])
-
-    def is_tied(trial: Trial) -> bool:
-        lower_quartile, median = np.percentile(trial.seconds / fastest.seconds, [25, 50])
-        return bool(lower_quartile <= 1 or median <= 1 + TIMING_NOISE)
-
-    return min(filter(is_tied, eligible), key=lambda trial: trial.row["peak_bytes"])
+def winner_of(trials: Sequence[Trial], limit: int) -> Trial | None:
+    """From the rows as they are logged, so that `report` and the dashboard name the same."""
+    by_setting = {measured_setting(trial.row, []): trial for trial in trials}
+    winner = fastest_within(tunable(by_setting), limit)
+    return by_setting[winner] if winner else None
 
 
 class _Trials:
@@ -130,6 +116,7 @@ class _Trials:
         finally:
             workload, options = self._workload, self._request.options
             shared = workload_columns(workload) | {"per_block": self._request.per_block or None}
+            shared |= {"blocks": block_names(workload.model)} if self._request.per_block else {}
             for trial in trials:
                 trial.row = logged(options, workload.name, trial.row | shared)
                 trial.forward = None
@@ -195,9 +182,7 @@ class _Trials:
         forwards = {
             str(place): t.forward for place, t in enumerate(trials) if t.forward is not None
         }
-        for place, seconds in interleaved_seconds(self._workload, forwards, rounds).items():
-            trial = trials[int(place)]
-            trial.seconds = np.array(seconds)
-            trial.row |= {"rounds": rounds, "timed_against": trials[0].row["solver"]}
-            trial.row |= quartiles("step_seconds", trial.seconds)
-            trial.row |= quartiles("time_ratio", trial.seconds / trials[0].seconds)
+        timing = timed(self._workload, forwards, rounds)
+        for place in forwards:
+            row = timing.columns(place, "0") | {"timed_against": trials[0].row["solver"]}
+            trials[int(place)].row |= row

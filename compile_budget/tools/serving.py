@@ -5,19 +5,18 @@ from __future__ import annotations
 import os
 import socket
 import sys
+from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
 
 from compile_budget.errors import UsageError
+from compile_budget.log.folders import require_a_log
 
 HOST = "127.0.0.1"
 
 
-def serve(log_dir: Path, port: int) -> None:
-    if log_dir.exists() and not log_dir.is_dir():
-        raise UsageError(
-            f"{log_dir} is a file. Give the log's folder, such as compile_budget_logs."
-        )
+def serve(folders: Sequence[Path], port: int) -> None:
+    require_a_log(folders[0], may_be_missing=True)  # Training may be about to make it.
     try:
         socket.create_server((HOST, port)).close()
     except OSError as error:
@@ -51,6 +50,6 @@ def serve(log_dir: Path, port: int) -> None:
         *settings,
         app,
         "--",
-        str(log_dir.absolute()),
+        *(str(folder.absolute()) for folder in folders),
     ]
     os.execv(sys.executable, command)

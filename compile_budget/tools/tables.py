@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from rich import box
@@ -11,6 +12,7 @@ from rich.text import Text
 
 from compile_budget.diagnostics.messages import extra_time_share
 from compile_budget.log import Row
+from compile_budget.log.noise import noise_in
 from compile_budget.log.queries import limit_label, short_name
 from compile_budget.log.schema import PLAIN
 from compile_budget.tools.bench.rows import label_of
@@ -34,7 +36,7 @@ def _table(title: str, *headings: str) -> Table:
 
 
 def _mib(size: int | None) -> str:
-    return "" if size is None else f"{size / MIB:.1f}"
+    return "" if size is None else f"{math.ceil(10 * size / MIB) / 10:.1f}"
 
 
 def print_measurements(out: Console, model: str, rows: Sequence[Row]) -> None:
@@ -43,6 +45,8 @@ def print_measurements(out: Console, model: str, rows: Sequence[Row]) -> None:
     for row in rows:
         if row.get("error"):
             out.out(f"{label_of(row)}: {row['error']}")
+    if noise := noise_in(rows):
+        out.out(f"Warning: {noise}")
 
 
 def print_search(out: Console, workload: Workload, found: Search) -> None:

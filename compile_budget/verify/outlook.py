@@ -139,7 +139,7 @@ def training_outlook(choice: Choice, verdict: Verdict) -> Outlook:
     simulated = footprint_of(plan, quota.given if quota else 0)
     pairs = zip(verdict.footprint or simulated, simulated, strict=True)
     own = Scaled(plan, *_classes(translation.value_nodes, capture), quota.given if quota else None)
-    plain = Scaled(choice.plain, *_classes(choice.plain_values, capture), None)
+    plain = Scaled(choice.plain, *_classes(choice.untiled.value_nodes, capture), None)
     return Outlook(
         own,
         plain,

@@ -1,15 +1,24 @@
 import io
 import multiprocessing
 from contextlib import closing
+from datetime import datetime
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from compile_budget.config.options import HIRSCHBERG
 from compile_budget.dashboard import diff_data, plan_data, solver_data
 from compile_budget.dashboard.live_solving import Answer, Instance, solve_with_each, start_server
+from compile_budget.dashboard.names import shortened
+from compile_budget.dashboard.plan_labels import outcome
 from compile_budget.dashboard.tables import Unit, as_csv, labelled
+from compile_budget.dashboard.widgets import source_text
+from compile_budget.log import append
+from compile_budget.log.reader import Log
 from compile_budget.log.schema import SCHEMAS
 from compile_budget.units import MIB
 
@@ -32,7 +41,9 @@ def nodes(**changed):
     reruns = (frame["decision"] == "recomputed") & (frame["bytes"] > 0)
     frame = frame.assign(position=frame.index, recomputations=reruns.astype(int))
     texts = dict.fromkeys(("source", "reason", "shape", "dtype"), "")
-    return plan_data.nodes_frame(frame.assign(estimated_seconds=0.5, **texts))
+    return plan_data.nodes_frame(
+        frame.assign(estimated_seconds=0.5, tiles=0, on_host=False, **texts)
+    )
 
 
 @pytest.mark.parametrize(
@@ -75,25 +86,73 @@ def test_a_moved_file_or_another_cost_flips_nothing():
 
 
 @pytest.mark.parametrize(
-    ("measured", "verdict"),
+    ("table", "measured", "verdict"),
     [
-        ({}, "fits"),
-        ({"peak_bytes": 11}, "does not fit"),
-        ({"peak_bytes": 11, "graph_ids": ["other"]}, "fits"),
-        ({"gradient_check": "mismatch"}, "wrong gradients"),
+        ("measurements", {}, "fits"),
+        ("measurements", {"peak_bytes": 11}, "does not fit"),
+        ("measurements", {"peak_bytes": 11, "graph_ids": ["other"]}, "predicted to fit"),
+        ("measurements", {"gradient_check": "mismatch"}, "wrong gradients"),
+        ("measured_steps", {}, "fits"),
+        ("measured_steps", {"peak_bytes": 11, "fits": False}, "does not fit"),
+        ("measured_steps", {"peak_bytes": None, "fits": None}, "predicted to fit"),
     ],
 )
-def test_a_measurement_overrules_a_plan_that_was_predicted_to_fit(measured, verdict):
-    row = dict.fromkeys(SCHEMAS["measurements"].names) | {"status": "ok", "graph_ids": ["g"]}
-    row |= {"fits": True, "peak_memory": 10, "peak_bytes": 10}
-    assert plan_data.verdict({"graph_id": "g", "fits": True}, [row | measured]) == verdict
+def test_a_plan_fits_only_once_it_was_measured(table, measured, verdict):
+    row = {"run_id": "a", "created": datetime.now(), "model": "net", "solver": "peak"}
+    row |= {"status": "ok", "graph_ids": ["g"], "fits": True, "peak_memory": 10, "peak_bytes": 10}
+    append(Path("log"), {table: [row | measured]})
+    plan = dict.fromkeys(SCHEMAS["graphs"].names) | {"graph_id": "g", "predicted_peak_bytes": 9}
+    assert outcome(plan | row, Log(Path("log"))).verdict() == verdict
 
 
 def test_only_plans_of_one_graph_are_diffed():
-    plan = dict.fromkeys(SCHEMAS["graphs"].names) | {"shapes": "8", "predicted_peak_bytes": 1}
-    changes = [{}, {"solver": "dp"}, {"shapes": "9"}, {"device": "cuda"}, {"plain_saved_bytes": 2}]
-    plans = [plan | change for change in [*changes, {"predicted_peak_bytes": None}]]
-    assert diff_data.with_a_partner(plans) == plans[:2]
+    plan = dict.fromkeys(SCHEMAS["graphs"].names) | {"graph_hash": "a", "predicted_peak_bytes": 1}
+    same = [{}, {"solver": "dp"}, {"recompute": ["*"], "plain_saved_bytes": 2}]
+    others = [
+        {"shapes": "9"},
+        {"device": "cuda"},
+        {"graph_hash": "b"},
+        {"predicted_peak_bytes": None},
+    ]
+    plans = [plan | change for change in (*same, *others)]
+    assert diff_data.partners(plans[0], plans) == plans[1:3]
+
+
+def test_a_result_shows_the_cost_of_its_op():
+    frame = nodes(norm="recomputed")
+    frame = frame.assign(estimated_seconds=(frame["node"] == "norm") * 3.0)
+    assert plan_data.nodes_frame(frame).set_index("node")["op_seconds"]["out"] == 3
+
+
+def test_a_chain_names_the_owner_of_a_view():
+    frame = nodes(mm="saved", view="saved")
+    frame.loc[frame["node"] == "view", "reason"] = "a view of mm, whose row has the bytes"
+    assert plan_data.recompute_chain(frame, "mm_1").starts_from["node"].tolist() == ["mm"]
+
+
+def test_search_finds_a_source_line_as_the_page_prints_it():
+    frame = nodes().assign(source="/a/b.py:3: y = f(x)")
+    frame.loc[frame["node"] == "mul", "source"] = "/a/b.py:34: return  y * x"
+    for text in (source_text("/a/b.py:34: return  y * x"), "aten.mul "):
+        assert plan_data.filtered(frame, plan_data.Filters(text=text))["node"].tolist() == ["mul"]
+
+
+@given(
+    st.sets(
+        st.lists(
+            st.sampled_from(["encoder", "layers", "x" * 40, "1", "v2"]), min_size=1, max_size=9
+        ).map(".".join)
+    )
+)
+def test_short_names_stay_apart(names):
+    short = shortened(names, 20)
+    assert len(set(short.values())) == len(names)
+    assert all(short[name] == name for name in names if len(name) <= 20)
+
+
+def test_a_short_name_keeps_what_differs():
+    names = [f"/home/team/experiments/{x}/checkpoints/model.py:build" for x in ("wide", "deep")]
+    assert [*shortened(names, 24).values()] == ["…wide/…model.py:build", "…deep/…model.py:build"]
 
 
 def test_thinning_a_timeline_keeps_its_peak():

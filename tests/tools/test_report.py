@@ -1,4 +1,5 @@
 import json
+import re
 from datetime import datetime, timedelta, timezone
 from itertools import count
 from pathlib import Path
@@ -7,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from support import Transformer, last_graph, run_python
+from support import THOROUGH, Transformer, command, last_graph, run_python
 
 from compile_budget.errors import UsageError
 from compile_budget.log import append
@@ -97,7 +98,9 @@ def test_the_frontier_and_backfires(report):
 def test_a_tie_goes_to_the_lower_peak(report, time, spread, winner):
     measure("peak", 40, 1.1, 0.2)
     measure("dp", 30, time, 0.2, spread)
-    assert report(50)[0]["winner"]["label"] == winner
+    (found,) = report(50)
+    assert found["winner"]["label"] == winner
+    assert found["reason"].startswith("It ties with peak 0.2" if "dp" in winner else "The fastest")
 
 
 @pytest.mark.parametrize(
@@ -144,16 +147,101 @@ def test_a_prediction_is_shown_beside_measurements_but_never_beats_them(report):
         (True, False),
         (False, True),
     ]
-    assert found["winner"]["label"] == "torch.compile"
+    assert found["winner"]["label"] == "peak 45.00 MiB"
+    assert report(40)[0]["winner"] is None
 
 
-def test_a_setting_that_missed_its_own_limit_is_named_but_never_wins(report):
+def test_a_setting_that_missed_its_own_limit_wins_under_a_higher_one(report):
     measure("peak", 46, 1.1, peak_memory=45 * MIB, fits=True)
-    assert report(50)[0]["winner"] is None
     measure("dp", 48, 1.3, 0.2)
     (found,) = report(50)
-    assert found["winner"]["label"] == "dp 0.2"
-    assert "peak 45.00 MiB needs 46.00 MiB, but is left out" in found["reason"]
+    assert found["winner"]["label"] == "peak 45.00 MiB"
+    assert "missed its own budget" in found["reason"]
+    assert '"peak_memory": "45MiB"' in found["code"]
+    assert report(45)[0]["winner"] is None
+
+
+def test_a_peak_as_it_is_printed_is_a_limit_that_it_fits(capsys):
+    measure("peak", None, 1.1, 0.2, peak_bytes=int(4.312 * MIB))
+    print_report(LOG, False, None)
+    printed = re.search(r"[\d.]+ MiB", capsys.readouterr().out)[0]
+    assert command("report", str(LOG), "--peak-memory", printed)[1].count("Winner") == 1
+
+
+def test_the_tuned_limit_and_its_winner_hold_until_another_run(report):
+    measure("torch.compile", 100, 1.0)
+    measure("checkpoint", 30, 1.0)
+    tuned = {"run_id": "b", "peak_memory": 60 * MIB, "step_id": "s", "gradient_check": "ok"}
+    measure("torch.compile", 100, 1.0, run_id="b")
+    measure("peak", 58, 1.1, **tuned)
+    measure("dp", 59, 1.3, **tuned)
+    for limit, winner in ((None, "peak"), (60, "peak"), (61, "checkpoint")):
+        assert report(limit)[0]["winner"]["solver"] == winner
+    measure("torch.compile", 100, 1.0, run_id="c")
+    assert report()[0]["target_bytes"] == 50 * MIB
+
+
+@pytest.mark.parametrize(
+    ("row", "warning"),
+    [
+        ({"cpu_share": 0.98, "step_seconds": 0.7}, None),
+        ({"cpu_share": 0.4}, "got 40% of a core"),
+        ({"step_seconds": 3.576}, "from 624.0 to 3,221.6 ms"),
+        ({"spread": 0.3}, "quartiles are 54% apart"),
+    ],
+)
+def test_times_from_a_busy_machine_are_called_noise(report, row, warning):
+    measure("torch.compile", 100, 1.0, step_seconds=0.624)
+    measure("peak", 40, 1.11, 0.2, **row)
+    assert [warning in text for text in report()[0]["warnings"]] == [True] * bool(warning)
+
+
+def test_a_new_run_outdates_a_failure_and_the_model_before_an_edit(report, capsys):
+    measure("loading", None, None, status="failed", error="Boom", device=None, shapes=None)
+    measure("torch.compile", 100, 1.0, run_id="b")
+    measure("torch.compile", 90, 1.0, run_id="c", shapes="4x4")
+    measure("torch.compile", 150, 1.0, run_id="d")
+    assert [found["outdated"] for found in report()] == [False, False, True, True]
+    print_report(LOG, False, None)
+    assert not re.search("Boom|100.00", capsys.readouterr().out)
+
+
+def test_simulated_knapsacks_that_agree_share_a_row(capsys):
+    for solver in ("greedy", "dp", "ilp"):
+        plan(None, 45, 0.1, "steps", step_id=solver, solver=solver)
+    print_report(LOG, False, None)
+    out = capsys.readouterr().out
+    assert out.count("predicted to fit\n") + out.count("predicted to fit  ") == 1
+    assert "holds for dp, ilp" in out
+    assert '"per step" is one limit' in out
+
+
+def test_no_changed_byte_changes_a_figure_unnoticed():
+    measure("peak", 40, 1.1, 0.2, fits=True, gradient_check="mismatch", graph_ids=["g"])
+    (path,) = (LOG / "measurements").iterdir()
+    whole, rows, noticed = path.read_bytes(), Log(LOG).rows("measurements"), 0
+    for place in range(0, len(whole), 1 if THOROUGH else 7):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 0x42]) + whole[place + 1 :])
+        read = Log(LOG).rows("measurements")
+        assert read in ([], rows), place
+        noticed += not read
+    assert noticed > 100
+
+
+def test_a_damaged_file_of_any_table_is_named_until_it_is_whole_or_gone(capsys):
+    append(LOG, {"decisions": [{"graph_id": "g", "reason": "some words"}]})
+    (path,) = (LOG / "decisions").iterdir()
+    whole, log = path.read_bytes(), Log(LOG)
+    path.write_bytes(whole.replace(b"some words", b"same words"))
+    print_report(LOG, False, None)
+    assert f"{path.name} is damaged" in capsys.readouterr().err
+    for mend in (lambda: path.write_bytes(whole), path.unlink):
+        path.write_bytes(whole[:100])
+        assert len(log.skipped()) == 1
+        seen = log.last_change()
+        mend()
+        assert log.last_change() != seen
+        assert log.skipped() == []
 
 
 def test_nothing_fits_that_is_over_the_limit_asked_for(capsys):
@@ -192,7 +280,6 @@ def test_a_whole_step_is_one_setting_and_pastes_as_plan_step(report):
     (found,) = report()
     assert (found["covers"], found["winner"]["peak_bytes"]) == ("step", 45 * MIB)
     assert 'compile_budget.plan_step(step, peak_memory="45MiB")' in found["code"]
-    assert '"peak_memory"' not in found["code"]
     overrule("second", "Grew.")
     assert report(200)[0]["winner"] is None  # nor plain compile, predicted for the smaller step
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -29,6 +28,7 @@ from compile_budget.config.options import SOLVERS
 from compile_budget.config.tuned import read_entries
 from compile_budget.state import state
 from compile_budget.tools import search
+from compile_budget.tools.bench.measure import quartiles
 from compile_budget.tools.largest import LARGEST, largest_size
 
 pytestmark = pytest.mark.slow
@@ -249,15 +249,15 @@ def test_the_optimizers_step_is_counted(kind, message):
 
 def test_a_tie_in_time_goes_to_the_lower_peak():
     def trial(peak, seconds, **row):
-        row = {"fits": True, "gradient_check": "ok", "time_ratio": np.median(seconds)} | row
-        return search.Trial(row | {"peak_bytes": peak}, seconds=np.array(seconds))
+        row = {"solver": "peak", "step_id": "s", "status": "ok", "gradient_check": "ok"} | row
+        return search.Trial(row | {"peak_bytes": peak} | quartiles("time_ratio", seconds))
 
     fastest, slow = trial(9, [1, 1, 1, 1, 1]), trial(2, [1.1, 1.2, 1.1, 1.2, 1.1])
     noisy = trial(5, [0.9, 0.95, 1.05, 1.1, 1.2])
-    wrong, over = trial(1, [0.5] * 5, gradient_check="mismatch"), trial(1, [0.5] * 5, fits=False)
-    assert search.winner_of([fastest, slow, wrong, over]) is fastest
-    assert search.winner_of([fastest, slow, noisy]) is noisy
-    assert search.winner_of([wrong, over]) is None
+    wrong, over = trial(1, [0.5] * 5, gradient_check="mismatch"), trial(11, [0.5] * 5)
+    assert search.winner_of([fastest, slow, wrong, over], 10) is fastest
+    assert search.winner_of([fastest, slow, noisy], 10) is noisy
+    assert search.winner_of([wrong, over], 10) is None
 
 
 def test_an_entry_written_by_hand_yields_to_variables_and_options(monkeypatch):

@@ -10,7 +10,14 @@ import torch
 from torch import fx
 
 from compile_budget.ir.hazards import hazard_of, is_view
-from compile_budget.ir.nodes import RULE_KEY, inherit, maker_like, must_recompute, must_save
+from compile_budget.ir.nodes import (
+    RULE_KEY,
+    inherit,
+    maker_like,
+    must_recompute,
+    must_save,
+    names_of,
+)
 from compile_budget.ir.sizes import concrete
 from compile_budget.ir.tiles import TILES, bodies
 from compile_budget.passes.interface import Declined
@@ -29,6 +36,7 @@ class Loop(NamedTuple):
     region: str  # the name of its first matmul
     is_loss: bool
     widening: float  # of what it holds at once, over its edge
+    stands_for: tuple[str, ...]  # the nodes whose work it does
 
 
 class Side:
@@ -115,7 +123,8 @@ class Side:
                 for key in ("nn_module_stack", "stack_trace")
                 if key in region.seeds[0].meta
             }
-            loop.meta[LOOP_KEY] = Loop(region.seeds[0].name, is_loss, widening)
+            done = sorted({name for x in (*inside, *writer.made) for name in names_of(x)})
+            loop.meta[LOOP_KEY] = Loop(region.seeds[0].name, is_loss, widening, tuple(done))
             for node in filter(must_recompute, results):
                 loop.meta |= _tags(node)
             for index, node in enumerate(results):

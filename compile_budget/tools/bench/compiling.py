@@ -27,17 +27,20 @@ def compiled(model: nn.Module, backend: Any, per_block: bool = False) -> Forward
     if not per_block:
         return torch.compile(model, backend=backend, dynamic=False)
     twin = twin_of(model)
-    blocks = set(find_blocks(twin))
-    if not blocks:
+    if not (names := block_names(twin)):
         raise UsageError(
             "--per-block found no ModuleList or Sequential of blocks in the model. Leave it out."
         )
-    for path, module in list(twin.named_modules(remove_duplicate=False)):
-        # Wrapped, because Dynamo skips torch.nn's own modules when they are compiled in place.
-        if module in blocks:
-            wrapped: Any = torch.compile(module, backend=backend, dynamic=False)
-            twin.set_submodule(path, wrapped)
+    # Wrapped, because Dynamo skips torch.nn's own modules when they are compiled in place.
+    for name in names:
+        wrapped: Any = torch.compile(twin.get_submodule(name), backend=backend, dynamic=False)
+        twin.set_submodule(name, wrapped)
     return twin
+
+
+def block_names(model: nn.Module) -> list[str]:
+    blocks = set(find_blocks(model))
+    return [name for name, each in model.named_modules(remove_duplicate=False) if each in blocks]
 
 
 def find_blocks(module: nn.Module) -> Iterator[nn.Module]:

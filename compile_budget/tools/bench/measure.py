@@ -7,13 +7,14 @@ import random
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
 import torch
 
 from compile_budget.device import device_at
+from compile_budget.log import Row
 from compile_budget.tools.bench.workloads import Workload
 
 Forward = Callable[..., Any]
@@ -50,6 +51,26 @@ def interleaved_seconds(
             workload.step(forwards[name])
             seconds[name].append(_clock(workload.device) - start)
     return seconds
+
+
+class Timing(NamedTuple):
+    seconds: dict[str, list[float]]
+    cpu_share: float  # of one core. Under 1, the process had to wait for it.
+
+    def columns(self, name: str, against: str) -> Row:
+        own, reference = self.seconds[name], self.seconds[against]
+        return {
+            "rounds": len(own),
+            "cpu_share": self.cpu_share,
+            **quartiles("step_seconds", own),
+            **quartiles("time_ratio", np.divide(own, reference)),
+        }
+
+
+def timed(workload: Workload, forwards: Mapping[str, Forward], rounds: int) -> Timing:
+    wall, cpu = time.perf_counter(), time.process_time()
+    seconds = interleaved_seconds(workload, forwards, rounds)
+    return Timing(seconds, (time.process_time() - cpu) / (time.perf_counter() - wall))
 
 
 def _clock(device: torch.device) -> float:

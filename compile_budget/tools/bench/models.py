@@ -123,10 +123,10 @@ def resnet(batch_size: int, side: int) -> tuple[nn.Module, Batch]:
     return hf.ResNetForImageClassification(config), _image_batch(batch_size, side)
 
 
-def t5(batch_size: int, length: int) -> tuple[nn.Module, Batch]:
+def t5(batch_size: int, length: int, layers: int = 4) -> tuple[nn.Module, Batch]:
     hf = _transformers()
     config = hf.T5Config(
-        num_layers=4,
+        num_layers=layers,
         d_model=192,
         d_kv=32,
         d_ff=768,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from datetime import datetime, timezone
 
@@ -10,9 +11,10 @@ import torch
 from compile_budget.config.options import Options
 from compile_budget.device import device_at
 from compile_budget.diagnostics.messages import cause_of
-from compile_budget.diagnostics.records import Record, run_id
+from compile_budget.diagnostics.records import Record, option_columns, run_id
 from compile_budget.log import Row, append
 from compile_budget.log.queries import limit_label
+from compile_budget.log.schema import BASELINES
 from compile_budget.tools.bench.measure import is_out_of_memory
 from compile_budget.tools.bench.workloads import Workload
 
@@ -34,8 +36,15 @@ def workload_columns(workload: Workload) -> Row:
     return {"device": device_at(workload.device).label, "shapes": workload.shapes, "dtype": dtype}
 
 
+def machine() -> str:
+    """Its kind, and not its name, so that like machines' runs are compared."""
+    return f"{os.cpu_count()} cores of {torch.cpu.get_capabilities()['cpu_name']}"
+
+
 def logged(options: Options, model: str, row: Row) -> Row:
-    row = row | {
+    row = row | ({} if row["solver"] in BASELINES else option_columns(options))
+    row |= {
+        "machine": machine(),
         "run_id": run_id(),
         "created": datetime.now(timezone.utc),
         "model": model,

@@ -1,0 +1,131 @@
+"""One run on its device: what the memory is spent on, and the measured peak of each step."""
+
+from __future__ import annotations
+
+import pandas as pd
+import streamlit as st
+
+from compile_budget.log import Row
+from compile_budget.log.devices import highest_of
+from compile_budget.log.plans import warnings_of
+from compile_budget.log.queries import ceiling
+from compile_budget.log.reader import Log
+from compile_budget.log.snippets import code_for_a_device
+from compile_budget.log.training import STARTS_LATE
+from compile_budget.units import format_bytes
+
+from . import address, device_charts, device_data, pickers, widgets
+from .device_data import Run
+from .tables import Column, Unit, unit_for
+
+_MOST_OFFERED = 200
+_FARTHEST_LINE = 8  # times the peak
+
+
+def show(log: Log) -> None:
+    left, right = st.columns([2, 5])
+    if (model := pickers.pick_model(left, log)) is None:
+        return
+    plans = pickers.plans_of(log, model)
+    if not (runs := device_data.runs_of(log, model, plans)):
+        _show_no_run(log)
+        return
+    options = [(run.label, run.id) for run in runs]
+    run = runs[pickers.pick(right, "Run", "run", options, clears=["step"])]
+    highest = highest_of(run.steps)
+    _show_totals(run, highest)
+    ran = {each for step in run.steps for each in step["graph_ids"] or ()}
+    said = warnings_of(*run.steps, *(plan for plan in plans if plan["graph_id"] in ran))
+    widgets.show_warnings([*said, *[STARTS_LATE] * bool(highest.get("starts_late"))])
+    peak = highest["peak_bytes"] or highest["predicted_peak_bytes"] or 0
+    unit = unit_for([peak])
+    lines = _lines(run, peak, unit)
+
+    st.subheader("What the device holds" if run.is_whole_device else "The step", anchor=False)
+    _show_step(_pick_step(run, highest), lines, unit)
+    st.subheader("Measured peak by step", anchor=False)
+    title = "Micro-batch" if run.is_whole_device else "Measured step"
+    steps = device_data.steps_frame(run, unit)
+    widgets.chart(device_charts.peaks_by_step(steps, lines, unit, title))
+    st.caption(
+        "▼ marks a step that was planned anew, and a red ring one over the limit. A pale mark is a "
+        "prediction. Steps that were not measured have no mark."
+    )
+    if run.is_whole_device:
+        st.code(code_for_a_device(run.steps[-1]), wrap_lines=True)
+
+
+def _show_no_run(log: Log) -> None:
+    st.info(
+        "This model has no training run here. With this line, one logs all that its device holds:"
+    )
+    st.code('compile_budget.enable(device_memory="auto")')
+    for row in log.rows("device_steps")[-1:]:
+        st.button(
+            "Show a model that has one",
+            on_click=lambda model=row["model"]: address.choose(["plan"], model=model),
+        )
+
+
+def _show_totals(run: Run, highest: Row) -> None:
+    peak, limit, size, replanned = st.columns(4)
+    peaks = [step["peak_bytes"] for step in run.steps if step["peak_bytes"] is not None]
+    count = f"of {len(peaks):,} measured step(s)"
+    peak.metric(
+        "Highest peak", ceiling(max(peaks)) if peaks else "none", count, "off", delta_arrow="off"
+    )
+    if run.limit:
+        verdict = {True: "held where measured", False: "not met", None: "not judged"}[
+            highest["fits"]
+        ]
+        limit.metric("Limit", format_bytes(run.limit), verdict, "off", delta_arrow="off")
+    if run.is_whole_device:
+        size.metric("The device's size", format_bytes(highest["device_bytes"]))
+    replanned.metric("Steps planned anew", sum(bool(step["replanned"]) for step in run.steps))
+
+
+def _lines(run: Run, peak: int, unit: Unit) -> pd.DataFrame:
+    """One far above the peak would flatten the rest."""
+    sizes = {"limit": run.limit, "the device's size": run.steps[-1].get("device_bytes")}
+    near = {name: size for name, size in sizes.items() if size and size <= _FARTHEST_LINE * peak}
+    return pd.DataFrame({"name": [*near], "size": [size / unit.bytes for size in near.values()]})
+
+
+def _pick_step(run: Run, highest: Row) -> Row:
+    """A long run offers its first steps, those that were planned anew, and each phase's highest."""
+    phases = {step["phase"] for step in run.steps}
+    tops = [highest_of(x for x in run.steps if x["phase"] == phase) for phase in phases]
+    offered = [
+        (place, step)
+        for place, step in enumerate(run.steps)
+        if place < _MOST_OFFERED or step["replanned"] or any(step is top for top in tops)
+    ]
+    options = [(device_data.step_label(step), str(place + 1)) for place, step in offered]
+    default = [step is highest for _, step in offered].index(True)
+    place = st.columns([3, 2])[0]
+    return offered[pickers.pick(place, "Step", "step", options, default, stays=None)][1]
+
+
+def _show_step(step: Row, lines: pd.DataFrame, unit: Unit) -> None:
+    parts = device_data.parts_of(step, unit)
+    if len(parts):
+        left, right = st.columns([5, 2], gap="medium")
+        with left:
+            widgets.chart(device_charts.parts(parts, lines, unit))
+        with right:
+            widgets.table(parts, {"part": Column("Part"), "size": Column(unit.name, "%.2f")})
+    if "device_memory" in step:
+        st.caption(
+            "The parts are the plan's for the moment of the peak, so their sum can be above the "
+            "measured peak. Optimizer state includes what the optimizer has yet to make."
+        )
+    else:
+        st.caption(
+            "Peaks are above the step's start. Parameters and optimizer state are logged only "
+            "under `device_memory`."
+        )
+    links = st.container(horizontal=True)
+    for number, graph_id in enumerate(
+        step["graph_ids"] or () if step["phase"] == "training" else ()
+    ):
+        address.link(links, "Decisions", f"See its plan {number + 1}", plan=graph_id)

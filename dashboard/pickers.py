@@ -1,0 +1,91 @@
+"""The boxes that choose a model, a plan or a size. The address holds each choice."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import streamlit as st
+
+from compile_budget.log import Row
+from compile_budget.log.plans import graph_plans, model_of, newest_first
+from compile_budget.log.reader import Log
+from compile_budget.units import parse_bytes
+
+from . import address, widgets
+from .names import shortened
+from .plan_labels import plan_labels
+from .tables import labelled
+
+_MODEL_WIDTH = 30
+_OF_A_PLAN = ("other", "node", "tensor", "move", "cell", "op", "capacity")
+_OF_A_MODEL = ("run", "step", "plan", *_OF_A_PLAN)
+
+
+def pick(
+    place: Any,
+    title: str,
+    name: str,
+    options: Sequence[tuple[str, str]],
+    default: int = 0,
+    clears: Sequence[str] = (),
+    stays: bool | None = True,
+) -> int:
+    """`options` are labels with their ids, the newest first. Returns the place of one."""
+    ids = labelled(options)
+    known, wanted = [*ids.values()], address.value(name)
+    index = known.index(wanted) if wanted in known else default
+    place.selectbox(title, ids, **address.bound(name, [*ids][index], ids.get, clears))
+    if wanted and wanted not in known:
+        st.warning(f"The address names a {name} that is not here, so this is another.")
+    address.show(name, known[index], stays=stays)
+    return index
+
+
+def pick_model(place: Any, log: Log, stays: bool | None = True) -> str | None:
+    """Every page offers all models, so that none changes the model for lack of something."""
+    rows = (row for table in ("graphs", "measurements", "device_steps") for row in log.rows(table))
+    if not (models := [*dict.fromkeys(map(model_of, newest_first(rows)))]):
+        widgets.show_how_to_fill(log, "This log has no runs yet.")
+        return None
+    short = shortened(models, _MODEL_WIDTH)
+    options = [(short[model], model) for model in models]
+    model = models[pick(place, "Model", "model", options, clears=_OF_A_MODEL, stays=stays)]
+    if short[model] != model:
+        st.text(model)
+    return model
+
+
+def plans_of(log: Log, model: str) -> list[Row]:
+    plans = graph_plans(log.rows("graphs"), log.rows("steps"))
+    return [plan for plan in plans if model_of(plan) == model]
+
+
+def pick_among(place: Any, title: str, name: str, plans: Sequence[Row], default: int = 0) -> Row:
+    options = [*zip(plan_labels(plans), (plan["graph_id"] for plan in plans), strict=True)]
+    return plans[pick(place, title, name, options, default, _OF_A_PLAN * (name == "plan"))]
+
+
+def pick_plan(log: Log, title: str = "Plan") -> tuple[Row, list[Row]] | None:
+    """With all plans of its model. The first is the one whose solver suits most users."""
+    left, right = st.columns([2, 5])
+    if (model := pick_model(left, log)) is None:
+        return None
+    if not (plans := plans_of(log, model)):
+        widgets.show_how_to_fill(log, "This model has no plans yet.")
+        return None
+    is_preferred = [x["solver"] == "peak" and x["run_id"] == plans[0]["run_id"] for x in plans]
+    default = is_preferred.index(True) if any(is_preferred) else 0
+    return pick_among(right, title, "plan", plans, default), plans
+
+
+def ask_size(place: Any, title: str, name: str, least: int = 1, **options: Any) -> int | None:
+    text = address.value(name)
+    place.text_input(title, **address.bound(name, text), **options)
+    address.show(name, text)
+    size = parse_bytes(text)
+    if size is not None and size >= least:
+        return size
+    if text.strip():
+        st.error(f"That {name} is not a size, so it is not applied. Write it like 6GiB or 512 MB.")
+    return None
