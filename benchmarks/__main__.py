@@ -22,6 +22,7 @@ PARTS = (
     "compiling",
     "planning",
     "knapsack",
+    "real_knapsacks",
     "dashboard",
 )
 CUDA_PARTS = (

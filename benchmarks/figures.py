@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from benchmarks import frontier_tables
+from benchmarks import frontier_tables, solver_tables
 from benchmarks.results import ROOT, Rows
 
 _MARKED = re.compile(r"(<!-- figures: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -27,6 +27,7 @@ def machines(by_result: dict[str, str]) -> Rows:
 def pages(stored: dict[str, Any]) -> dict[Path, str]:
     """Each page's text, with its figures brought up to date."""
     tables = stored.get("tables", {}) | frontier_tables.tables(stored["frontier"])
+    tables |= solver_tables.tables(stored["solvers"])
     tables["machines"] = machines(stored["machines"])
     texts = {name: markdown(rows) for name, rows in tables.items()}
     return {

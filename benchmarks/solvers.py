@@ -29,7 +29,7 @@ from compile_budget.tools.compare import Comparison, Sweep
 from compile_budget.units import MIB
 
 SOLVERS = (PEAK, *OWN_KNAPSACKS)
-BUDGETS = (0.7, 0.4, 0.1)
+BUDGETS = (0.7, 0.35, 0)
 LIMITS = (0.75, 0.5)  # of plain compile's peak
 # A model gets as many rounds as fit in this time, but no fewer and no more than these.
 SECONDS, FEWEST_ROUNDS, MOST_ROUNDS = 110, 9, 31
@@ -93,7 +93,7 @@ def work(names: Any, rounds: int | None, all_compiled: Any, machine: Any) -> Non
     """Workers compile side by side. Each then times its models while the others sleep."""
     torch.set_num_threads(1)
     torch._inductor.config.compile_threads = 1
-    build_on_first_call()
+    build_on_first_call(by_graph=True)
     models, failed = [], []
     with many_variants(), tempfile.TemporaryDirectory() as folder:
         for name in iter(names.get, None):

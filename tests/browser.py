@@ -6,6 +6,7 @@ import socket
 import subprocess
 import time
 from contextlib import contextmanager
+from urllib.parse import urlencode, urljoin
 
 import psutil
 import pytest
@@ -24,10 +25,10 @@ def listening(process):
 
 
 @contextmanager
-def opened(log_dir, program=CLI):
+def opened(*arguments, program=CLI):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [*program, "dashboard", log_dir, f"--port={port}"]
+    command = [*program, "dashboard", *arguments, f"--port={port}"]
     environment = os.environ | {"STREAMLIT_SERVER_HEADLESS": "true"}
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment) as server:
         try:
@@ -57,3 +58,43 @@ def shows(page, *texts):
     expect(page.locator("[data-test-script-state=notRunning]")).to_be_attached()
     expect(page.locator("[data-stale=true], [data-testid=stException]")).to_have_count(0)
     assert page.locator("img[src='x'], strong:text-is('b')").count() == 0
+
+
+def go_to(page, title):
+    page.get_by_role("link", name=title, exact=True).click()
+
+
+def type_in(page, title, text):
+    page.get_by_role("textbox", name=title).fill(text)
+    page.keyboard.press("Enter")
+
+
+def choose(page, title, option):
+    """Scrolling to the box can close its list again, so the box may need a second click."""
+    wanted = page.get_by_role("option", name=option).first
+    for _ in range(50):
+        page.get_by_role("combobox", name=title).click()
+        page.wait_for_timeout(300)
+        if wanted.is_visible():
+            wanted.click()
+            return
+    pytest.fail(f"{title} never offered {option}.")
+
+
+def click_second_row(grid):
+    """The grid is a canvas, which misses a click that comes while it is still settling."""
+    for _ in range(50):
+        grid.click(position={"x": 40, "y": 80}, delay=100)
+        grid.page.wait_for_timeout(300)
+        if grid.locator("td[aria-selected=true]").count():
+            return
+    pytest.fail("The table never took a click.")
+
+
+def cells(page, title):
+    """The text of the table that has this column. It is drawn on a canvas."""
+    return page.get_by_test_id("stDataFrame").filter(has=page.locator(f"th:text-is('{title}')"))
+
+
+def visit(page, path, **view):
+    page.goto(urljoin(page.url, f"/{path}?{urlencode(view, doseq=True)}"))

@@ -54,6 +54,7 @@ def assert_complete(wheel, source):
     modules |= {
         "compile_budget" / path.relative_to(source) for path in source.glob("dashboard/*.py")
     }
+    modules |= {path.relative_to(source) for path in source.glob("compile_budget/example/*/*")}
     shipped = {Path(name) for name in names if ".dist-info/" not in name}
     assert shipped == modules | {Path("compile_budget/py.typed")}
     assert any(name.endswith("licenses/LICENSE") for name in names)
@@ -69,8 +70,8 @@ def assert_usable(programs, log_dir):
     assert "peak 0.5" in call(program, "compare", "net.py:build", *flags)
     assert set(table("measurements", log_dir)["status"]) == {"ok"}
     if CHROMIUM:
-        with opened(log_dir, [program]) as page:
-            shows(page, "All settings", "checkpoint")
+        with opened(log_dir, "--example", program=[program]) as page:
+            shows(page, "Winners", "net.py:build", "distilgpt2")
 
 
 @pytest.mark.timeout(1200)

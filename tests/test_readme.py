@@ -65,7 +65,7 @@ def test_commands(monkeypatch):
     monkeypatch.setenv("COMPILE_BUDGET_COMPILER", "eager")
     Path("my_model.py").write_text("from support import mlp_workload as build")
     lines = shell_lines("compile-budget")
-    assert [line[0] for line in lines] == ["tune", "check", "compare", "dashboard"]
+    assert [line[0] for line in lines] == ["tune", "check", "compare", "dashboard", "dashboard"]
     with mock.patch("os.execv") as serve, mock.patch("socket.create_server"):
         for line in lines:
             status, output = command(*line)

@@ -22,7 +22,7 @@ from compile_budget.device.protocol import Device
 from compile_budget.governor.holdings import Holdings
 from compile_budget.governor.optimizers import local
 from compile_budget.planning.intervals import Event, Mark
-from compile_budget.runtime.window import SEVERAL_CARDS, UNDER_A_PROFILER
+from compile_budget.runtime.window import SEVERAL_CARDS, UNDER_A_PROFILER, open_window
 from compile_budget.state import state
 
 _ELSEWHERE = "a part of the step ran in another thread"
@@ -49,6 +49,8 @@ class Recording:
         self._freed: dict[int, int] = {}  # by the index of the next mark
 
         self._hooks.enter_context(told_of(backward_ended, self.make_way))
+        if window := open_window():  # of a step under another limit, which never ended
+            window.make_way()
         if self._size_of is None:
             self.why_blind = SEVERAL_CARDS
         elif is_profiled() or not state.profiling.acquire(blocking=False):

@@ -1,0 +1,77 @@
+"""The docs' tables of solvers on real models, from the example log."""
+
+from typing import Any
+
+from benchmarks.results import Rows
+from compile_budget.config.options import OWN_KNAPSACKS, PEAK
+from compile_budget.log.comparisons import Comparison, comparisons
+from compile_budget.log.folders import EXAMPLE
+from compile_budget.log.queries import short_name
+from compile_budget.log.reader import Log
+from compile_budget.log.schema import CHECKPOINT, EAGER, PLAIN
+from compile_budget.log.settings import Setting
+from compile_budget.units import GIB, MIB
+
+_SOLVERS = (*OWN_KNAPSACKS, PEAK)
+
+
+def _of(comparison: Comparison, solver: str) -> list[Setting]:
+    return [setting for setting in comparison.settings if setting.solver == solver]
+
+
+def _lowest(comparison: Comparison) -> dict[str, str]:
+    row = {"model": comparison.model}
+    for solver in (CHECKPOINT, *_SOLVERS):
+        best = min(_of(comparison, solver), key=lambda each: (each.peak_bytes, each.time_ratio))
+        row[short_name(solver)] = f"{comparison.peak_ratio(best):.2f} / {best.time_ratio:.2f}"
+    return row
+
+
+def _at_limits(comparison: Comparison) -> Rows:
+    rows: dict[int, dict[str, str]] = {}
+    for setting in (x for solver in _SOLVERS for x in _of(comparison, solver) if x.peak_memory):
+        limit, plain = setting.peak_memory, comparison.plain.peak_bytes
+        named = {"model": comparison.model, "limit, MiB": f"{limit // MIB} ({limit / plain:.2f})"}
+        quartiles = f"{setting.time_ratio_q1:.2f}-{setting.time_ratio_q3:.2f}"
+        rows.setdefault(limit, named)[short_name(setting.solver)] = (
+            f"{setting.time_ratio:.2f} ({quartiles})"
+            if setting.peak_bytes <= limit
+            else f"✗ {setting.peak_bytes / MIB:.0f}"
+        )
+    return [*rows.values()]
+
+
+def _at_real_size(comparison: Comparison, plans: dict[str, dict[str, Any]]) -> dict[str, str]:
+    row = {"model": f"{comparison.model}, {comparison.shapes.partition(',')[0]}"}
+    for solver in (EAGER, PLAIN, CHECKPOINT, *_SOLVERS):
+        (setting,) = _of(comparison, solver)
+        cell = f"{setting.peak_bytes / GIB:.2f}" if setting.peak_bytes else setting.verdict()
+        for plan in map(plans.get, setting.graph_ids):
+            cell += f" ({plan['recomputed_flops'] / plan['flops']:.0%})"
+        row[short_name(solver)] = cell
+    return row
+
+
+def _method(comparison: Comparison, again: dict[str, float]) -> dict[str, str]:
+    ratio = "{time_ratio:.2f} ({time_ratio_q1:.2f}-{time_ratio_q3:.2f})".format_map(again)
+    return {
+        "model": comparison.model,
+        "inputs": comparison.shapes.partition(",")[0],
+        "plain peak, MiB": f"{comparison.plain.peak_bytes / MIB:.0f}",
+        "plain step, s": f"{comparison.plain.step_seconds:.2f}",
+        "rounds": again["rounds"],
+        "plain against itself": ratio,
+    }
+
+
+def tables(against_itself: dict[str, Any]) -> dict[str, Rows]:
+    log = Log(EXAMPLE)
+    found = sorted(comparisons(log), key=lambda each: each.model.lower())
+    timed = [each for each in found if each.measured]
+    plans = {plan["graph_id"]: plan for plan in log.rows("graphs")}
+    return {
+        "solvers-lowest": [*map(_lowest, timed)],
+        "solvers-limits": [row for each in timed for row in _at_limits(each)],
+        "solvers-real-size": [_at_real_size(x, plans) for x in found if not x.measured],
+        "solvers-method": [_method(each, against_itself[each.model]) for each in timed],
+    }
