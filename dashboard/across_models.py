@@ -10,8 +10,8 @@ import pandas as pd
 import streamlit as st
 
 from compile_budget.log import Row, ranking
-from compile_budget.log.comparisons import MEMORY_ONLY, SOLVER_ORDER, Comparison
-from compile_budget.log.queries import short_name
+from compile_budget.log.comparisons import IN_TRAINING, MEMORY_ONLY, SOLVER_ORDER, Comparison
+from compile_budget.log.queries import ceiling, short_name
 from compile_budget.log.schema import EAGER, PLAIN
 from compile_budget.log.settings import Setting
 from compile_budget.units import format_bytes
@@ -77,15 +77,16 @@ def _machines(found: Sequence[Comparison]) -> str:
 def _relative(comparison: Comparison, setting: Setting | None) -> Row:
     named = ("model", "conditions", "device", "shapes", "dtype", "compiler", "basis")
     where = {name: getattr(comparison, name) or "" for name in named}
-    where["date"] = f"{comparison.updated:%Y-%m-%d %H:%M}"
+    where["date"], plain = f"{comparison.updated:%Y-%m-%d %H:%M:%S}", comparison.plain
     if setting is None:
-        return where | {"setting": "none", "peak_ratio": None, "time": None}
+        return where | {"setting": "none", "peak": "", "peak_ratio": None, "time": None}
     has_a_time = comparison.timed_against == PLAIN and comparison.basis != MEMORY_ONLY
     return where | {
         "solver": short_name(setting.solver),
         "setting": setting.label,
-        "measured": setting.peak_measured,
+        "measured": bool(setting.peak_measured and plain and plain.peak_measured),
         "timed": setting.measured,
+        "peak": ceiling(setting.peak_bytes or 0),
         "peak_ratio": comparison.peak_ratio(setting),
         "time": setting.time_ratio if has_a_time else None,
     }
@@ -114,7 +115,7 @@ def _show_figures(best: pd.DataFrame) -> None:
     columns = {"name": Column("Peak / time")} | {name: Column(name) for name in solvers}
     widgets.table(rows.reset_index(), columns, tallest=600)
     if cells.str.startswith("~").any():
-        st.caption("~ has an estimated time.")
+        st.caption("~ rests on a prediction.")
 
 
 def _show_winners(found: Sequence[Comparison], limit: int | None) -> None:
@@ -124,6 +125,7 @@ def _show_winners(found: Sequence[Comparison], limit: int | None) -> None:
     columns = {
         "model": Column("Model"),
         "setting": Column("Winner"),
+        "peak": Column("Peak"),
         "peak_ratio": Column("Peak ratio", "%.2f"),
         "time": Column("Time ratio", "%.2f"),
         "basis": Column("Figures"),
@@ -134,3 +136,5 @@ def _show_winners(found: Sequence[Comparison], limit: int | None) -> None:
         "compiler": Column("Compiler"),
     }
     widgets.table(rows.astype({"peak_ratio": float, "time": float}), columns, tallest=600)
+    if any(each.basis == IN_TRAINING for each in found):
+        st.caption("For a run from training, both ratios are to a prediction of plain compile.")

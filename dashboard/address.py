@@ -13,13 +13,21 @@ from typing import Any
 import streamlit as st
 
 _SHARED = ("example", "model", "limit", "plan")  # These last from page to page.
-# Without this, Back would stop at the bare address that the menu makes before it is filled in.
+# Streamlit makes an entry in the history for each change of address. One that only fills in the
+# last, with no click or key since, replaces it, or else Back would stop at both.
 _FILL_IN_PLACE = """<script>
-history.pushEntry ??= history.pushState;
-history.pushState = function (state, title, url) {
-  const fills = !location.search && new URL(url, location).pathname === location.pathname;
-  (fills ? history.replaceState : history.pushEntry).call(history, state, title, url);
-};
+if (!history.pushEntry) {
+  let wasTouched = false;
+  for (const event of ["pointerdown", "keydown"]) {
+    addEventListener(event, () => (wasTouched = true), true);
+  }
+  history.pushEntry = history.pushState;
+  history.pushState = (state, title, url) => {
+    const isSamePage = new URL(url, location).pathname === location.pathname;
+    history[isSamePage && !wasTouched ? "replaceState" : "pushEntry"](state, title, url);
+    wasTouched = false;
+  };
+}
 </script>"""
 Values = dict[str, list[str]]
 

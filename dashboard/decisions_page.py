@@ -64,7 +64,10 @@ def _show_totals(plan: Row, log: Log) -> None:
     result.metric("Result", ran.verdict(), measured or "not measured", "off", delta_arrow="off")
     widgets.show_warnings(dict.fromkeys([*warnings_of(plan), *ran.warnings]))
     if plan["step_id"] or plan["is_part"]:
-        st.caption("This graph is one part of a step. The predictions are its own.")
+        st.caption(
+            "The predictions are this graph's own. The measured peak is the whole step's, and "
+            "under `device_memory` the whole device's."
+        )
 
 
 def _show_timeline(plan: Row, timeline: pd.DataFrame, hand_overs: pd.DataFrame) -> None:

@@ -121,8 +121,8 @@ def _show_step(step: Row, lines: pd.DataFrame, unit: Unit) -> None:
         )
     else:
         st.caption(
-            "Peaks are above the step's start. Parameters and optimizer state are logged only "
-            "under `device_memory`."
+            "Peaks are above the step's start, without earlier gradients. Parameters and "
+            "optimizer state are logged only under `device_memory`."
         )
     links = st.container(horizontal=True)
     for number, graph_id in enumerate(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 import streamlit as st
 
@@ -29,6 +30,7 @@ _PAGES = {
     "Diff": diff_page.show,
     "Solvers": solvers_page.show,
 }
+_SEEN: tuple[Literal["visible", "hidden"], ...] = ("visible", "hidden")
 _WATCH_SECONDS = 5
 _STYLE = """<style>
 [data-testid="stMainBlockContainer"] {padding: 3.9rem 2.5rem 3rem; max-width: 100rem}
@@ -55,9 +57,13 @@ def show(folders: Sequence[Path]) -> None:
     st.html(_STYLE)
     pages = {title: st.Page(_nothing, title=title, url_path=title.lower()) for title in _PAGES}
     # The first page would have no path of its own, and /compare would not be found.
-    alias = st.Page(_nothing, title="Compare", url_path="compare", visibility="hidden")
-    pages["Compare"] = st.Page(_nothing, title="Compare", url_path="home", default=True)
-    title = st.navigation([*pages.values(), alias], position="top").title
+    is_by_name = (st.context.url or "").endswith("/compare")
+    twins = [
+        st.Page(_nothing, title="Compare", url_path=path, default=path == "home", visibility=seen)
+        for path, seen in zip(("home", "compare"), _SEEN[:: -1 if is_by_name else 1], strict=True)
+    ]
+    pages["Compare"] = twins[is_by_name]
+    title = st.navigation([*pages.values(), twins[not is_by_name]], position="top").title
     address.read(title, pages)
     widgets.hold_downloads()
     log = _log_at(*dict.fromkeys([*folders, *[EXAMPLE] * bool(address.value("example"))]))

@@ -35,7 +35,9 @@ def pick(
     ids = labelled(options)
     known, wanted = [*ids.values()], address.value(name)
     index = known.index(wanted) if wanted in known else default
-    place.selectbox(title, ids, **address.bound(name, [*ids][index], ids.get, clears))
+    place.selectbox(
+        title, ids, **address.bound(name, [*ids][index], lambda x: ids.get(x, wanted), clears)
+    )
     if wanted and wanted not in known:
         st.warning(f"The address names a {name} that is not here, so this is another.")
     address.show(name, known[index], stays=stays)

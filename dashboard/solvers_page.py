@@ -77,7 +77,7 @@ def _logged_choice(plan: Row, chosen: pd.DataFrame) -> str:
     if plan["solver"] == PEAK:
         return (
             "The peak solver also orders the work and makes tiles, so a knapsack's value says "
-            "nothing of its plan. Compare has its measured time."
+            "nothing of its plan. compile-budget compare times them all."
         )
     return (
         f"The logged plan kept {len(chosen):,} of them: "

@@ -48,6 +48,7 @@ class Capture:
     likely_calls: int  # of it and of graphs like it, that wait for their backward together
     parameters: Mapping[int, str]  # the names of those that get a gradient, by their position
     parameter_bytes: int
+    dtype: str | None  # of the first of them
     hooked: Freed  # those with a hook that runs once their gradient is accumulated
     # If there are such hooks, the frozen parameters that may be averages of the trained ones.
     followers: Sequence[int]
@@ -170,6 +171,7 @@ def capture_of(module: fx.GraphModule, inputs: Sequence[Any], lazy: int | str) -
         likely_calls=max(round(in_all / (own or in_all or 1)), 1 + is_stackable),
         parameters={i: named.get(id(x)) or dotted(sources[i]) for i, x in trained.items()},
         parameter_bytes=gradient_bytes(inputs),
+        dtype=next((str(x.dtype).removeprefix("torch.") for x in trained.values()), None),
         hooked=tuple((i, _COPIES_IN_A_HOOK * gradient_bytes([x])) for i, x in hooked.items()),
         followers=[position for position in frozen if inputs[position].shape in shapes],
         leaves=[position for position, x in tensors.items() if x.is_leaf and x.requires_grad],

@@ -98,13 +98,18 @@ def record_of(
     graph |= {"shapes": capture.shapes, "planned_for": request.planned_for}
     graph |= {"step_id": request.step_id, "note": note, "fits": graph["fits"] and not note}
     graph |= {"warnings": [*warnings], "graph_hash": capture.signature.structure}
-    graph |= {"is_part": capture.is_part, "blocks": capture.blocks or None}
-    graph |= {"outer_model": request.options.name or capture.step_name}
+    graph |= {"is_part": capture.is_part, **structure_columns(request)}
     ids = {"run_id": run_id(), "graph_id": new_id()}
     tables = tables | {main: [graph]}
     if "rewrites" in tables:
         tables["rewrites"] = [*tables["rewrites"], _rewrite_row(LAZY_OUTPUTS, capture.lazy)]
     return {table: [ids | row for row in rows] for table, rows in tables.items()}
+
+
+def structure_columns(request: Request) -> Row:
+    capture = request.capture
+    model = request.options.name or capture.step_name
+    return {"outer_model": model, "dtype": capture.dtype, "blocks": capture.blocks or None}
 
 
 def failure_record(request: Request, device: torch.device, note: str) -> Record:

@@ -21,7 +21,7 @@ from compile_budget.log.settings import (
     predicted_plain,
     predicted_setting,
 )
-from compile_budget.log.training import asked_in, is_telling, trainings
+from compile_budget.log.training import asked_in, trainings
 
 MEASURED, MEMORY_ONLY, IN_TRAINING = "measured", "memory only", "peak measured in training"
 PREDICTED = "predicted"
@@ -180,12 +180,9 @@ class _Grouping:
             key = (model_of(row), *map(row.get, _CONDITIONS), _graphs_of(ran), IN_TRAINING)
             comparison = self._at(key, row, IN_TRAINING)
             comparison.settings += settings
-            self._used.add(step["step_id"])
+            self._used.update([step["step_id"], *settings[0].graph_ids])
             if whole:
                 self._by_trace.setdefault(_trace(whole), comparison)
-        for step in measured_steps:
-            if is_telling(step, self._steps.get(step["step_id"])):
-                self._used.update(step["graph_ids"] or ())
 
     def add_predictions(self) -> None:
         alone = [plan for plan in self._plans.values() if not plan["step_id"]]
@@ -193,9 +190,8 @@ class _Grouping:
         for plan in alone:
             siblings[asked_in(plan)].add(_trace(plan))
         unmeasured = [plan for plan in alone if plan["graph_id"] not in self._used]
-        parts = {plan["step_id"]: _structure_of(plan) for plan in self._plans.values()}
-        steps = (step | parts.get(name, {}) for name, step in self._steps.items())
-        unmeasured += [step for step in steps if step["step_id"] not in self._used]
+        steps = (step for name, step in self._steps.items() if name not in self._used)
+        unmeasured += [step | _structure_of(step) for step in steps]
         for plan in unmeasured:
             trace, is_part = _trace(plan), plan.get("is_part", False)
             if is_part is None:  # An older log does not say.
@@ -208,9 +204,9 @@ class _Grouping:
 
 
 def _structure_of(plan: Row) -> Row:
-    """What a step's own row does not say."""
     blocks = plan["blocks"]
-    return {"outer_model": model_of(plan), "blocks": blocks, "per_block": bool(blocks) or None}
+    copied = {"outer_model": model_of(plan), "dtype": plan["dtype"], "blocks": blocks}
+    return copied | {"per_block": bool(blocks) or None}
 
 
 def _graphs_of(plans: Iterable[Row]) -> tuple[str, ...]:

@@ -16,18 +16,14 @@ def newest_first(rows: Iterable[Row]) -> list[Row]:
 
 def graph_plans(graphs: Sequence[Row], steps: Sequence[Row]) -> list[Row]:
     """`graphs` rows, newest first. None fits if a `steps` row says that its step does not."""
-    of_graph: dict[str, str] = {}
-    of_step: dict[str, str] = {}
-    for step in steps:
-        if step["fits"] is False:
-            note = step["note"] or _STEP_MISSES
-            of_graph |= dict.fromkeys(step["graph_ids"] or (), note)
-            if step["step_id"]:
-                of_step[step["step_id"]] = note
+    notes: dict[str, dict[str, None]] = defaultdict(dict)  # by the id of a graph or of a step
+    for step in (step for step in steps if step["fits"] is False):
+        for name in filter(None, (*(step["graph_ids"] or ()), step["step_id"])):
+            notes[name][step["note"] or _STEP_MISSES] = None
     plans = []
     for graph in newest_first(graphs):
-        note = of_graph.get(graph["graph_id"]) or of_step.get(graph["step_id"])
-        plans.append(_overruled(graph, note) if note else graph)
+        said = notes.get(graph["graph_id"]) or notes.get(graph["step_id"])
+        plans.append(_overruled(graph, " ".join(said)) if said else graph)
     return plans
 
 

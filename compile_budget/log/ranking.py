@@ -106,7 +106,7 @@ def choose(comparison: Comparison, limit: int | None) -> Choice:
     if winner and is_tuned:
         reason += " This is the limit that tune was given, and its choice."
     if winner and winner.fits is False:
-        reason += " It missed its own budget, and says so when it compiles."
+        reason += " It missed its own budget, so expect a warning."
     if winner and comparison.covers == "graph":
         reason += " This is for one compiled graph: a step with several needs more."
     return Choice(winner, limit, target, reason, best)

@@ -25,6 +25,7 @@ _TEXT, _INT, _FLOAT, _BOOL = pa.string(), pa.int64(), pa.float64(), pa.bool_()
 _TEXTS = pa.list_(_TEXT)
 _GRAPH = {"run_id": _TEXT, "graph_id": _TEXT}
 _REGION = {"region": _TEXT, "module": _TEXT, "source": _TEXT, "bytes": _INT}
+_STRUCTURE = {"outer_model": _TEXT, "dtype": _TEXT, "blocks": _TEXTS}
 _OPTIONS = dict(zip(OPTION_COLUMNS, (_TEXT, _TEXTS, _TEXTS, _INT, _BOOL, _TEXT), strict=True))
 _SETUP = {
     "created": pa.timestamp("us", tz="UTC"),
@@ -70,8 +71,7 @@ _COLUMNS = {
         "graph_hash": _TEXT,
         "starts_at": _TEXT,
         "is_part": _BOOL,
-        "outer_model": _TEXT,
-        "blocks": _TEXTS,
+        **_STRUCTURE,
     },
     "steps": {"run_id": _TEXT, "step_id": _TEXT}
     | {column: _SETUP[column] for column in _OF_A_STEP}
@@ -85,6 +85,7 @@ _COLUMNS = {
         "graph_ids": _TEXTS,
         "note": _TEXT,
         "warnings": _TEXTS,
+        **_STRUCTURE,
     },
     "measured_steps": {"run_id": _TEXT, "step_id": _TEXT}
     | {column: _SETUP[column] for column in (*_OF_A_STEP, "activation_memory_budget")}
@@ -95,6 +96,7 @@ _COLUMNS = {
         "peak_bytes": _INT,
         "inside_bytes": _INT,
         "outside_bytes": _INT,
+        "earlier_gradient_bytes": _INT,
         "starts_late": _BOOL,
         "calls": _INT,
         "note": _TEXT,

@@ -12,6 +12,7 @@ from compile_budget.log.plans import is_planned, predicted_time_ratio, warnings_
 from compile_budget.log.queries import options_label, options_of, setting_label, short_name
 from compile_budget.log.schema import PLAIN
 
+DECLARED = "declared maximum"
 _FAILED_CHECKS = {"mismatch": "wrong gradients", "inconclusive": "unproven gradients"}
 _PART = "This is one graph of a step that has more, and the step was not measured."
 
@@ -43,6 +44,7 @@ class Setting:
     blocks: tuple[str, ...] = ()  # the modules that were compiled or checkpointed one by one
     calls: int = 1  # of compiled code in a step
     graph_ids: tuple[str, ...] = ()
+    declared_shapes: str | None = None  # with mark_dynamic
 
     @property
     def label(self) -> str:
@@ -72,7 +74,7 @@ class Setting:
         if self.gradient_check in _FAILED_CHECKS:
             return _FAILED_CHECKS[self.gradient_check]
         if limit is not None and (self.peak_bytes or 0) > limit:
-            return "over your limit"
+            return "over the limit"
         if limit is None and self.fits is False:
             return "does not fit"
         if self.in_doubt:
@@ -87,6 +89,7 @@ def _asked_in(row: Row) -> dict[str, Any]:
     return {column: row.get(column) for column in copied} | {
         "whole_step": row.get("step_id") is not None,
         "options": options_of(row),
+        "declared_shapes": row["shapes"] if row.get("planned_for") == DECLARED else None,
         "blocks": tuple(row.get("blocks") or ()),
     }
 
@@ -130,12 +133,10 @@ def trained_setting(step: Row, plans: Sequence[Row], whole: Row | None) -> Setti
         measured=False,
         peak_measured=True,
         fits=not is_missed,
-        in_doubt=bool(step["starts_late"]),
         peak_bytes=step["peak_bytes"],
         predicted_peak_bytes=(whole or step)["predicted_peak_bytes"],
         time_ratio=predicted_time_ratio(*([whole] if whole else plans)),
         calls=step["calls"] or len(plans),
-        graph_ids=tuple(step["graph_ids"]),
     )
 
 

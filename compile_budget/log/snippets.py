@@ -53,6 +53,8 @@ def code_for(setting: Setting, comparison: Comparison) -> str:
         lines.append(_names(setting.blocks))
     elif setting.calls > 1:
         lines.append(_SEVERAL_CALLS.format(setting.calls))
+    if setting.declared_shapes:
+        lines.append(f"# Keep your mark_dynamic: the plan is for {setting.declared_shapes!a}.")
     arguments = ', backend="aot_eager"' if comparison.compiler == "eager" else ""
     limit = setting.peak_memory and _exact_size(setting.peak_memory)
     if setting.solver == CHECKPOINT:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from compile_budget.log import Row
 from compile_budget.log.plans import is_planned, model_of, warnings_of
 from compile_budget.log.queries import options_of
-from compile_budget.log.settings import Setting, predicted_plain, trained_setting
+from compile_budget.log.settings import DECLARED, Setting, predicted_plain, trained_setting
+from compile_budget.units import format_bytes
 
 # A step this far above its graph's peak is not described by that graph's figure for plain compile.
 _MOSTLY_INSIDE = 1.1
@@ -18,6 +19,7 @@ STARTS_LATE = (
     "The step was measured from its first compiled call, so what ran before that is left out. "
     "compile-budget tune measures all of it."
 )
+_ACCUMULATES = "Its peak includes {} of earlier gradients, which peak_memory leaves out."
 
 
 class Training(NamedTuple):
@@ -33,12 +35,29 @@ def asked_in(plan: Row) -> Hashable:
     return model_of(plan), *(plan[column] for column in columns), repr(options_of(plan))
 
 
-def is_telling(step: Row, planned: Row | None) -> bool:
-    """Whether its peak is better evidence than the prediction for the whole step."""
-    if step["peak_bytes"] is None or step["note"]:
+def _is_as_planned(step: Row, plan: Row) -> bool:
+    """A step's shapes end with any dynamic numbers."""
+    return f"{step['shapes']},".startswith(f"{plan['shapes']},") or not plan["shapes"]
+
+
+def is_telling(step: Row, ran: Sequence[Row], whole: Row | None) -> bool:
+    """Whether its peak is better evidence than the prediction, which may cover more."""
+    if step["peak_bytes"] is None or step["note"] or not ran:
         return False
-    is_short = planned and step["peak_bytes"] <= planned["predicted_peak_bytes"]
-    return not (step["starts_late"] and is_short)
+    covers_less = not _is_as_planned(step, ran[0]) or (step["starts_late"] and whole)
+    return not (
+        covers_less and step["peak_bytes"] <= ((whole or step)["predicted_peak_bytes"] or 0)
+    )
+
+
+def _with_earlier_gradients(steps: Sequence[Row]) -> list[Row]:
+    """Only a step that was followed exactly says how many it found."""
+    found = [step["earlier_gradient_bytes"] for step in steps]
+    most = max(filter(None, found), default=0)
+    return [
+        step | {"total_bytes": step["peak_bytes"] + (most if size is None else size)}
+        for step, size in zip(steps, found, strict=True)
+    ]
 
 
 def trainings(
@@ -49,20 +68,35 @@ def trainings(
     planned = {row["step_id"]: row for row in verdicts if is_planned(row)}
     for step in measured_steps:
         ran = [plans[each] for each in step["graph_ids"] or () if each in plans]
-        if ran and is_telling(step, planned.get(step["step_id"])):
-            runs[asked_in(ran[0])].append((step, ran))
+        if is_telling(step, ran, planned.get(step["step_id"])):
+            runs[asked_in(ran[0])].append(step | {"ran": ran})
     loose = [row for row in verdicts if not (is_planned(row) or row["graph_ids"])]
-    for run in runs.values():
-        step, ran = max(run, key=lambda pair: pair[0]["peak_bytes"])
-        whole = planned.get(step["step_id"])
-        said = [plan for _, each in run for plan in each] + ([whole] if whole else [])
+    for steps in map(_with_earlier_gradients, runs.values()):
+        step = max(steps, key=lambda each: each["total_bytes"])
+        ran, whole = step["ran"], planned.get(step["step_id"])
+        graphs = [plan for each in steps for plan in each["ran"]]
         names = (step["model"], model_of(ran[0]))
-        said += [x for x in loose if x["run_id"] == step["run_id"] and x["model"] in names]
-        said += [{"note": STARTS_LATE}] * bool(step["starts_late"])
-        newest = max(each["created"] for each, _ in run)
+        said = [x for x in loose if x["run_id"] == step["run_id"] and x["model"] in names]
+        doubts, earlier = [*_doubts(step)], step["total_bytes"] - step["peak_bytes"]
         own = replace(
-            trained_setting(step, ran, whole), warnings=warnings_of(*said), created=newest
+            trained_setting(step, ran, whole),
+            created=max(each["created"] for each in steps),
+            peak_bytes=step["total_bytes"],
+            in_doubt=bool(doubts),
+            note=_ACCUMULATES.format(format_bytes(earlier)) if earlier else "",
+            warnings=(*warnings_of(*graphs, *said, whole or {}), *doubts),
+            graph_ids=tuple(dict.fromkeys(plan["graph_id"] for plan in (*ran, *graphs))),
         )
-        if step["peak_bytes"] <= _MOSTLY_INSIDE * (step["predicted_peak_bytes"] or 0):
+        if earlier or not _is_as_planned(step, ran[0]):  # The predictions are of another step.
+            own, whole = replace(own, predicted_peak_bytes=None), None
+        elif step["peak_bytes"] <= _MOSTLY_INSIDE * (step["predicted_peak_bytes"] or 0):
             whole = whole or ran[0]
         yield Training(step, ran, whole, [own, *(predicted_plain(whole) if whole else ())])
+
+
+def _doubts(step: Row) -> Iterator[str]:
+    first = step["ran"][0]
+    if step["starts_late"]:
+        yield STARTS_LATE
+    if first["planned_for"] == DECLARED and not _is_as_planned(step, first):
+        yield f"No batch of the declared size, {first['shapes']}, was measured."

@@ -28,6 +28,7 @@ class Inherited:
 
     def __init__(self, device: Device) -> None:
         self._device, self._marks = device, 0
+        self.beside: dict[int, int] = {}  # the sizes of the gradients that are not counted
         self._tensors: dict[int, _Tensor] = {}
         # Whether a CPU reports a free depends on when it was allocated, so these wait.
         self._held: list[torch.Tensor] = []
@@ -41,6 +42,7 @@ class Inherited:
         tensor = getattr(parameter.grad, "_local_tensor", parameter.grad)
         if self._is_plain(tensor):
             address = id(parameter.grad)
+            self.beside[address] = 0 if is_counted else tensor.nbytes
             self._add(tensor, is_counted, lambda: id(parameter.grad) == address)
 
     def mark(self) -> None:

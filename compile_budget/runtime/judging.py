@@ -26,7 +26,7 @@ class Call(NamedTuple):
     monitor: Monitor
     sizes: tuple[int, ...]  # the dynamic ones
     shapes: Sequence[tuple[int, ...]]
-    accumulates: bool  # into gradients that the limit counts
+    accumulates: bool
     has_hooks: bool  # which may free gradients
 
     @property
@@ -93,6 +93,7 @@ def log_step(calls: Sequence[Call], found: Measurement, first: Monitor | None = 
         "shapes": ", ".join("x".join(map(str, shape)) for shape in calls[0].shapes),
         "predicted_peak_bytes": first.predicted if len(calls) == 1 else None,
         "peak_bytes": peak,
+        "earlier_gradient_bytes": found.beside,
         "calls": len(calls),
         "starts_late": calls[0].monitor.starts_late,
         "inside_bytes": inside,

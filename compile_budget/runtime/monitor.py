@@ -89,12 +89,11 @@ class Monitor:
         if self._trained is None:
             parameters = (i for i, x in enumerate(args) if isinstance(x, torch.nn.Parameter))
             self._trained = [i for i in parameters if args[i].requires_grad]
-        is_planned = self.step_id is not None
         return Call(
             self,
             tuple(sizes_given(args[position])[axis] for position, axis, _ in self._dynamic),
             [sizes_given(args[position]) for position in self._batch],
-            is_planned and any(args[i].grad is not None for i in self._trained[:1]),
+            any(args[i].grad is not None for i in self._trained[:1]),
             any(args[i]._post_accumulate_grad_hooks for i in self._trained[:1]),
         )
 

@@ -14,7 +14,7 @@ from compile_budget.config.options import Options, checked
 from compile_budget.device import device_at
 from compile_budget.device.protocol import Device
 from compile_budget.diagnostics import messages
-from compile_budget.diagnostics.records import step_row
+from compile_budget.diagnostics.records import step_row, structure_columns
 from compile_budget.diagnostics.strategies import whole_rows
 from compile_budget.errors import BudgetError, UsageError
 from compile_budget.ir.sizes import gradient_bytes
@@ -208,6 +208,7 @@ def spread_over(profile: Profile, limit: int, solver: str | None = None, margin:
     options = graphs[0].options.limited_to(limit)
     options = replace(options, solver=solver or options.solver)
     row = step_row(graphs[0].name, options, device, step.step_id) | {
+        **structure_columns(graphs[0].choice.request),
         "fits": step.fits,
         "predicted_peak_bytes": peak,
         "plain_peak_bytes": plain_peak,

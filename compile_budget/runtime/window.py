@@ -47,6 +47,7 @@ class Measurement(NamedTuple):
     peak: int | None  # above the level at the start
     inside: int | None = None  # of that, what our graphs had allocated and not freed
     why_not: str | None = None
+    beside: int | None = None  # earlier gradients that the peak leaves out
 
 
 class Window:
@@ -155,7 +156,7 @@ class ExactWindow(Window):
         found = _peak_of(self._spans, [*self.inherited.readings(self._changes)])
         if (found.peak or 0) > self._told:
             self._told = found.peak or 0
-            self._done(self, found)
+            self._done(self, found._replace(beside=sum(self.inherited.beside.values())))
 
     def _backward_ended(self, has_succeeded: bool) -> None:
         if self._is_in_its_backward:

@@ -91,6 +91,38 @@ def test_the_code_that_is_said_to_fit_does(script):
     assert 0.95 * measured <= real_peak(pasted(found["code"], build())["model"]) <= measured
 
 
+def test_accumulated_gradients_count():
+    forward = budgeted(Language(width=256), 1)
+    for _ in range(2):
+        step(forward)
+    forward.zero_grad()
+    peak = peak_of(lambda: [step(forward) for _ in range(2)])
+    assert reported(peak - 1024)[0]["winner"] is None
+    assert "earlier gradients" in reported(peak)[0]["winner"]["note"]
+
+
+def test_a_small_batch_does_not_stand_for_the_declared_one():
+    tokens = TOKENS[:32].clone()
+    torch._dynamo.mark_dynamic(tokens, 0, min=2, max=512)
+    budgeted(Language(), 1)(tokens).backward()
+    (found,) = reported("1GiB")
+    assert (found["basis"], found["shapes"], found["winner"]["peak_ratio"]) == (
+        "predicted",
+        "512",
+        1,
+    )
+    assert reported(2 * int(table("measured_steps")["peak_bytes"].max()))[0]["winner"] is None
+
+
+def test_every_warning_of_a_growing_batch_is_kept(caplog):
+    forward = budgeted(Language(), peak_memory="1MiB", dynamic=True)
+    for length in (32, 512):
+        forward.zero_grad()
+        forward(TOKENS[:length].clone()).backward()
+    said = " ".join(reported()[0]["settings"][0]["warnings"])
+    assert [text.partition(": ")[2] in said for text in warnings_in(caplog)] == [True, True]
+
+
 def test_a_warning_reaches_the_report_and_a_prediction_with_one_never_wins(caplog):
     forward = budgeted(Language(has_loss=False), peak_memory="5MiB")
     with torch.profiler.profile():  # Then the step cannot be measured.
@@ -113,8 +145,8 @@ def test_blocks_do_not_stand_for_the_model(beside):
 def test_the_code_for_planned_blocks_runs_and_fits():
     model = by_blocks(Language())
     limit = compile_budget.plan_step(lambda: step(model), 1).predicted_peak_bytes
+    model.zero_grad()
     compile_budget.plan_step(lambda: step(model), limit)
-    real_peak(model)
     scope = pasted(reported(limit)[0]["code"], Language())
     scope["plan"](lambda: step(scope["model"]))
     assert real_peak(scope["model"]) <= limit

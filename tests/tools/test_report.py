@@ -249,7 +249,7 @@ def test_nothing_fits_that_is_over_the_limit_asked_for(capsys):
     measure("dp", 20, 1.1, 0.2, fits=True, gradient_check="inconclusive")
     print_report(LOG, False, 30 * MIB)
     peak, dp = (line.strip() for line in capsys.readouterr().out.splitlines() if "1.10" in line)
-    assert peak.endswith("over your limit")
+    assert peak.endswith("over the limit")
     assert dp.endswith("unproven gradients")
 
 
