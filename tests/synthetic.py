@@ -42,3 +42,27 @@ def random_graph(seed, size=8, fused=True):
             gradients[source] = add(op.kind, reads, values[source].bytes, Policy.KEEP)
     ops.append(Op(Kind.KERNEL, (*returned, gradients[0]), (), pure=False))
     return arrange(ops, values, range(size + 1), range(size + 1, len(ops)), costs.CPU)
+
+
+def graph_of_kernels(kernels):
+    """From (reads, bytes, seconds) of each. The last gives the loss, and the backward is empty."""
+    ops = [
+        Op(Kind.KERNEL, tuple(dict.fromkeys(reads)), (index,), seconds)
+        for index, (reads, _, seconds) in enumerate(kernels)
+    ]
+    count = len(ops)
+    ops += [Op(Kind.KERNEL, (count - 1,), (count,), pure=False), Op(Kind.KERNEL, (count,), ())]
+    values = [*(Value(size) for _, size, _ in kernels), Value(0, Policy.KEEP)]
+    return arrange(ops, values, range(count), [count, count + 1], costs.CPU)
+
+
+def dense_graph(seed, size, skips=0.25):
+    """Layers in which an op reads about four values, of which a share comes from any layer."""
+    rng, kernels, layer = random.Random(seed), [], range(0)
+    while (start := len(kernels)) < size:
+        for _ in range(round((size * 0.6) ** 0.5 * rng.uniform(0.25, 1.75)) or 1):
+            sources = [layer] + [range(start) if rng.random() < skips else layer for _ in "12345"]
+            reads = [rng.choice(each) for each in sources[: rng.randint(2, 6)] if each]
+            kernels.append((reads, rng.randint(1, 100) << 16, rng.randint(1, 100) * 1e-4))
+        layer = range(start, len(kernels))
+    return graph_of_kernels([*kernels, (layer, 4, 1e-6)])

@@ -6,6 +6,7 @@ import heapq
 import math
 from bisect import bisect_left, insort
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from compile_budget.planning.graph import Policy
 from compile_budget.planning.schedule import Drops
-from compile_budget.planning.simulator import Plan
+from compile_budget.planning.simulator import Bytes, Plan
 
 # Keeps planning near-linear. About ten transformer blocks.
 _LONGEST_CHAIN = 600
@@ -23,6 +24,7 @@ _SMALL = 8
 _NEGLIGIBLE = 1 / 4096
 _EXACT_QUEUE = 1000
 _EVICTABLE = (Policy.FREE, Policy.RECOMPUTE)
+_HELD = (Policy.FREE, Policy.KEEP)
 # A value and a time -> what remaking it then cost when it was last priced.
 Prices = dict[tuple[int, int], float]
 
@@ -48,6 +50,15 @@ class Move:
     held: list[int] = field(default_factory=list)  # kept for longer
     hoisted: list[int] = field(default_factory=list)  # remade anyway, now sooner
     remade: list[int] = field(default_factory=list)
+
+
+class Offer(NamedTuple):
+    move: Move
+    relief: int  # the bytes of excess that it removes, summed over the slots
+
+    @property
+    def score(self) -> float:
+        return self.move.seconds / self.relief
 
 
 class Evictor:
@@ -114,7 +125,7 @@ class Evictor:
         while queue and most_seconds > 0:
             _, tie, gap = heapq.heappop(queue)
             gap = self._shortened(gap)
-            excess = self.memory[gap.first_slot + 1 : starts[gap.next_time]] - self.target
+            excess = self.excess_in(gap)
             excess = excess[excess > 0]
             if not excess.size:
                 continue
@@ -126,21 +137,40 @@ class Evictor:
                 if hope > max(queue[0][0], 0) * staleness:
                     heapq.heappush(queue, (hope, tie, gap))
                     continue
-            move = self.price(gap, most_seconds)
-            if move is None or self._backfires(move):
+            offer = self.offer(gap, most_seconds, excess)
+            if offer is None:
                 continue
-            known[gap.value, gap.next_time] = move.seconds
-            score = move.seconds / int(np.minimum(excess, move.freed).sum())
-            if queue and score > max(queue[0][0], 0) * staleness:
-                heapq.heappush(queue, (score, tie, gap))
+            known[gap.value, gap.next_time] = offer.move.seconds
+            if queue and offer.score > max(queue[0][0], 0) * staleness:
+                heapq.heappush(queue, (offer.score, tie, gap))
                 continue
-            self._apply(move)
-            most_seconds -= move.seconds
+            self._apply(offer.move)
+            most_seconds -= offer.move.seconds
             if self.memory.max() <= self.target:
                 return
 
-    def price(self, gap: Gap, most_seconds: float = math.inf, may_hold: bool = True) -> Move | None:
-        """What it takes to remake the value at the gap's end from what is in memory then."""
+    def excess_in(self, gap: Gap) -> Bytes:
+        end = self.schedule.time_first_slot[gap.next_time]
+        return self.memory[gap.first_slot + 1 : end] - self.target
+
+    def offer(self, gap: Gap, most_seconds: float, excess: Bytes) -> Offer | None:
+        """`excess` is that of the gap's slots that have any."""
+        move = self.price(gap, most_seconds)
+        if move is None or self._backfires(move):
+            return None
+        return Offer(move, int(np.minimum(excess, move.freed).sum()))
+
+    def price(
+        self,
+        gap: Gap,
+        most_seconds: float = math.inf,
+        may_hold: bool = True,
+        remaking: Collection[int] | None = None,
+    ) -> Move | None:
+        """What it takes to remake the value at the gap's end from what is in memory then.
+
+        With `remaking`, all other sources are held for longer, however large they are.
+        """
         graph = self.graph
         ops, sizes, producers, is_kernel = graph.ops, graph.sizes, graph.producers, graph.is_kernel
         time, size = gap.next_time, sizes[gap.value]
@@ -188,6 +218,8 @@ class Evictor:
                 if is_later and time > graph.turn and self._fits(source, start, births[place]):
                     move.hoisted.append(source)
                     move.seconds += 0 if is_kernel[index] else traffic
+                elif place and remaking is not None and source not in remaking and policy in _HELD:
+                    move.held.append(source)
                 elif place and (
                     policy is Policy.KEEP
                     or (may_hold and policy is Policy.FREE and sizes[source] * _SMALL <= size)

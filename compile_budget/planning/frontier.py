@@ -11,12 +11,13 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from compile_budget.planning.eviction import Evictor, Prices
+from compile_budget.planning.eviction import Prices
 from compile_budget.planning.mincut import cheapest_saved_set
 from compile_budget.planning.neighbours import improved, is_small
 from compile_budget.planning.refill import refilled
 from compile_budget.planning.saving import plan_saving, with_free_moves
 from compile_budget.planning.simulator import Plan, Simulator
+from compile_budget.planning.trading import Trader
 
 # Memory can always be traded for more time, down to quadratic. The search stops at the first
 # figure, or at the second if the step could not run at all otherwise.
@@ -186,7 +187,7 @@ class Frontier:
         for _ in range(_MOST_BATCHES):
             if plan.peak <= target:
                 break
-            evictor = Evictor(plan, target)
+            evictor = Trader(plan, target)
             evictor.reach_target(prices, self._most_seconds - plan.seconds)
             if not evictor.moves:
                 break
