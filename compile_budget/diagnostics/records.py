@@ -25,6 +25,7 @@ from compile_budget.log.queries import file_and_line, module_label
 from compile_budget.partition.choice import Choice, Request
 from compile_budget.partition.evaluation import Evaluation
 from compile_budget.passes import LOSS_IN_CHUNKS, REWRITES
+from compile_budget.planning.bound import least_rerun_seconds, rerun_seconds
 from compile_budget.verify.evaluated import Evaluated
 from compile_budget.verify.staging import Stages
 from compile_budget.verify.verdict import Verdict
@@ -158,6 +159,7 @@ def _start_of(decisions: Sequence[Row]) -> str | None:
 def _graph_row(choice: Choice, verdict: Verdict) -> Row:
     plan, plain = choice.plan, choice.stock or choice.plain
     as_booleans = _seconds_as_booleans(choice) if choice.is_plain else 0.0
+    least_rerun = least_rerun_seconds(plan.graph, plan.peak)
     return _setup(choice.request.options, verdict.device) | {
         "fits": verdict.fits,
         "saved_bytes": plan.saved_bytes,
@@ -167,6 +169,8 @@ def _graph_row(choice: Choice, verdict: Verdict) -> Row:
         "plain_peak_bytes": plain.peak,
         "estimated_seconds": plan.seconds + as_booleans,
         "recompute_seconds": max(plan.seconds - plain.seconds, 0.0),
+        "least_rerun_seconds": least_rerun,
+        "rerun_gap_seconds": max(rerun_seconds(plan) - least_rerun, 0.0),
         "flops": float(plain.graph.flops),
         # A backward's loop over tiles has ops of its own for making things again.
         "recomputed_flops": float(plan.recomputed_flops + plan.graph.flops - plain.graph.flops),

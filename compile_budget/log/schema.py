@@ -57,6 +57,8 @@ _COLUMNS = {
         "plain_peak_bytes": _INT,
         "estimated_seconds": _FLOAT,
         "recompute_seconds": _FLOAT,
+        "least_rerun_seconds": _FLOAT,
+        "rerun_gap_seconds": _FLOAT,
         "flops": _FLOAT,
         "loss_chunks": _INT,
         "checked_against_code": _BOOL,

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from synthetic import random_graph
+from synthetic import dense_graph, graph_of_kernels, random_graph
 
+from compile_budget.planning.bound import least_rerun_seconds, rerun_seconds
 from compile_budget.planning.explain import timeline
 from compile_budget.planning.frontier import Frontier
 from compile_budget.planning.graph import Policy
@@ -117,6 +118,45 @@ def test_within_two_percent_of_an_exhaustive_search(seed, fused):
         found = frontier.fastest_within(limit)
         assert found.peak <= limit
         assert found.seconds <= best * 1.02
+
+
+def test_a_source_that_outlives_the_peak_is_held_and_not_remade():
+    source, evicted, wide, after_the_peak = range(4)
+    graph = graph_of_kernels(
+        [
+            ((), 1000, 50.0),
+            ((source,), 1000, 1.0),
+            ((), 3000, 50.0),
+            ((source,), 0, 1.0),
+            ((after_the_peak,), 0, 1.0),
+            ((evicted,), 0, 1.0),
+        ]
+    )
+    frontier, plain = frontier_of(graph)
+    assert (plain.peak, plain.memory.argmax()) == (5000, wide)
+    assert frontier.fastest_within(4000).repeats == [evicted]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
+def test_a_dense_graph_sheds_a_fifth_of_its_peak_cheaply(seed):
+    frontier, plain = frontier_of(dense_graph(seed, 400))
+    plan = frontier.fastest_within(plain.peak * 4 // 5)
+    assert plan.peak <= plain.peak * 0.8
+    assert plan.seconds <= plain.seconds * 1.1
+
+
+@given(st.one_of(plans(fused=True), plans(fused=False)), st.booleans())
+def test_no_schedule_reruns_less_than_the_bound(plan, is_searched):
+    plan = frontier_of(plan.graph)[0].lowest() if is_searched else plan
+    assert least_rerun_seconds(plan.graph, plan.peak) <= rerun_seconds(plan) + 1e-12
+
+
+@pytest.mark.parametrize(("peak", "seconds"), [(700, 0), (600, 1), (550, 2.5), (500, 4), (400, 9)])
+def test_the_bound_takes_the_cheapest_values_first(peak, seconds):
+    waiting = [((), 100, 3.0), ((), 100, 1.0), ((), 100, 5.0)]
+    graph = graph_of_kernels([*waiting, ((), 400, 1.0), ((0, 1, 2), 0, 1.0)])
+    assert least_rerun_seconds(graph, peak) == pytest.approx(seconds, rel=1e-4)
 
 
 CAPACITIES = st.one_of(st.integers(0, 5), st.integers(0, 2**50), st.just(math.inf))
