@@ -17,7 +17,7 @@ from compile_budget.emit.outlets import Outlets
 from compile_budget.emit.safety import ORIGIN_KEY, check_partition
 from compile_budget.emit.trips import TripWriter
 from compile_budget.ir.hazards import is_tagged_random, is_view
-from compile_budget.ir.nodes import base_of
+from compile_budget.ir.nodes import base_of, call_like
 from compile_budget.ir.ops import FENCE
 from compile_budget.partition.choice import Choice
 from compile_budget.passes.masks import as_bytes, as_mask
@@ -128,6 +128,14 @@ def _may_change_layout(node: fx.Node) -> bool:
     return getattr(node.meta.get("val"), "ndim", 0) >= 4
 
 
+def _in_its_own_shape(view: fx.Node) -> fx.Node:
+    """Inductor inlines the view's source into this, where a convolution would store both.
+
+    A clone would be removed as doing nothing.
+    """
+    return call_like(view, torch.ops.aten.mul.Tensor, view, 1)
+
+
 def _broadcast_into_kernels(translation: Translation) -> frozenset[int]:
     """Unless its layout is settled first, Inductor stores such a value at the view's size.
 
@@ -194,7 +202,11 @@ class _Writer:
             if node is None:
                 copy += len(writes)
                 continue
+            reshaped = translation.describer.made_in_shape(node)
+            self.latest |= {source: _in_its_own_shape(self._read(source)) for source in reshaped}
             self.latest[node] = self._copy(node)
+            for source in reshaped:
+                del self.latest[source]
             if tiling := self.plan.tilings.get(slot):
                 self.latest[node].update_arg(1, tiling.most_rows)
             for value in writes:

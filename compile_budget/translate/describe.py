@@ -27,6 +27,7 @@ _INLINED_BY_INDUCTOR = (
     *("flex_attention", "triton_kernel_wrapper", "auto_functionalized", "with_effects"),
     "associative_scan",
 )
+_RESHAPES = ("view", "reshape", "_unsafe_view")
 
 
 def _channels_last(layout: Layout) -> Layout:
@@ -90,7 +91,8 @@ class OpDescriber:
             if self.channels_last and "convolution" in op_name(node):
                 copies = sum(x.bytes for x in resident if x.order != _channels_last(x).order)
                 workspace += copies
-                staging = copies + sum(map(self._reshaped_bytes, node.all_input_nodes))
+                copied = set(node.all_input_nodes).difference(self.made_in_shape(node))
+                staging = copies + sum(map(self._reshaped_bytes, copied))
         elif isinstance(result, Layout):
             # A gather reads little of a large table.
             read_bytes = sum(min(layout.touched_bytes, 4 * result.bytes) for layout in resident)
@@ -109,6 +111,18 @@ class OpDescriber:
             aligned=tuple(aligned),
             slices=tuple(slices),
         )
+
+    def made_in_shape(self, node: fx.Node) -> list[fx.Node]:
+        """A convolution's reshaped inputs that only it reads, and so need be stored only once."""
+        if not (self.channels_last and "convolution" in op_name(node)):
+            return []
+        return [
+            source
+            for source in node.all_input_nodes
+            if op_name(source) in _RESHAPES
+            and len(source.users) == len((base := source.all_input_nodes[0]).users) == 1
+            and torch.Tag.pointwise in getattr(base.target, "tags", ())
+        ]
 
     def _scratch_bytes(self, node: fx.Node) -> int:
         layouts, target = self._layouts, node.target
