@@ -59,7 +59,7 @@ def peaks_by_step(steps: pd.DataFrame, lines: pd.DataFrame, unit: Unit, title: s
         number("size", f"Peak ({unit.name})", format=",.2f"),
     ]
     point = {"type": "point", "size": 50, "opacity": 1}
-    flag = {"type": "text", "text": "▼", "color": GREY, "baseline": "top"}
+    flag = {"type": "text", "text": "▼", "color": GREY, "fontSize": 18, "baseline": "top"}
     layers = [
         layer("steps", {"type": "rule", "color": GREY, "opacity": 0.5}, "datum.replanned", x=x),
         layer("steps", flag, "datum.replanned", x=x, y={"value": 0}),

@@ -125,7 +125,7 @@ def _show_step(step: Row, lines: pd.DataFrame, unit: Unit) -> None:
             "optimizer state are logged only under `device_memory`."
         )
     links = st.container(horizontal=True)
-    for number, graph_id in enumerate(
-        step["graph_ids"] or () if step["phase"] == "training" else ()
-    ):
-        address.link(links, "Decisions", f"See its plan {number + 1}", plan=graph_id)
+    graph_ids = step["graph_ids"] or () if step["phase"] == "training" else ()
+    for number, graph_id in enumerate(graph_ids, 1):
+        title = f"See the plan of graph {number}" if len(graph_ids) > 1 else "See its plan"
+        address.link(links, "Decisions", title, plan=graph_id)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -126,6 +126,18 @@ def _peak_ratio(comparison: Comparison, setting: Setting) -> str:
     return f"~{ratio}" if ratio and not is_measured else ratio
 
 
+def _by_remark(comparison: Comparison, shown: Collection[Setting]) -> dict[str, list[str]]:
+    """Knapsack solvers often agree, and then all have the same to say."""
+    labels = defaultdict(list)
+    for setting, note in ranking.notes(comparison).items():
+        warnings = [each for each in setting.warnings if each in note]
+        for warning in warnings:
+            note = note.replace(warning, "")
+        for remark in filter(None, (note.strip(), *warnings)) if setting in shown else ():
+            labels[remark].append(setting.label)
+    return labels
+
+
 def _print_comparison(out: Console, comparison: Comparison, limit: int | None) -> None:
     choice = ranking.choose(comparison, limit)
     out.out(printable(comparison.model), style="bold")
@@ -151,9 +163,8 @@ def _print_comparison(out: Console, comparison: Comparison, limit: int | None) -
         if twins:
             names = ", ".join(short_name(twin.solver) for twin in twins)
             out.out(printable(f"{setting.label}: The same prediction holds for {names}."))
-    for setting, note in ranking.notes(comparison).items():
-        if note and setting in rows:
-            out.out(printable(f"{setting.label}: {' '.join(note.split())}"))
+    for remark, labels in _by_remark(comparison, rows).items():
+        out.out(printable(f"{', '.join(labels)}: {' '.join(remark.split())}"))
     for warning in comparison.warnings:
         out.out(f"Warning: {warning}")
 

@@ -268,7 +268,7 @@ def see_the_device(page):
     assert float(parts.nth(1).text_content()) == 3 * 257 * 256 * 4 / MIB
     marks = page.get_by_test_id("stVegaLiteChart").nth(1).get_by_text("▼")
     expect(marks).to_have_count(int(steps["replanned"].sum()))
-    page.get_by_role("link", name="See its plan 1").click()
+    page.get_by_role("link", name="See its plan").click()
     shows(page, "Live at the peak", "step measured at")
 
 
