@@ -27,7 +27,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 # pytest listens to each logger that does not propagate, and torch would print every graph for it.
 logging.getLogger("torch.__trace").propagate = True
 logging.getLogger("torch.__trace").disabled = True
-build_on_first_call()
+build_on_first_call(by_graph=True)
 
 
 def freeze_what_stays():

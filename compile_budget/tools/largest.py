@@ -39,9 +39,10 @@ def largest_size(probe: Callable[[int], Excess | None], first: int, most: int) -
         excess = probe(size)
         fitting, failing = (size, failing) if excess and excess(size) <= 0 else (fitting, size)
         guess, guesses = (fitting + failing) // 2, guesses + (failing <= most)
+        at_most = failing - 1
         if excess and guesses <= _GUESSES_BEFORE_HALVING:
-            guess = fitting + bisect(range(fitting + 1, failing), 0.0, key=excess)
-        if failing - fitting == 1 or (size == fitting and guess <= fitting * _NEAR_ENOUGH):
+            at_most = guess = fitting + bisect(range(fitting + 1, failing), 0.0, key=excess)
+        if failing - fitting == 1 or (size == fitting and at_most <= fitting * _NEAR_ENOUGH):
             return fitting
         size = max(guess, fitting + 1)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from support import (
     alive_bytes,
@@ -100,7 +100,7 @@ def test_a_step_with_several_graphs(per_block, caplog):
     wanted = results(model, model, x)
     tuned = compile_budget.tune((model, x), "620KiB", per_block=per_block, **QUICK)
     torch.testing.assert_close(model.blocks[0][0].weight.grad, wanted["blocks.0.0.weight"])
-    assert ("Compile each block" in command("report")[1]) == per_block
+    assert ("model.set_submodule(" in command("report")[1]) == per_block
     torch.compiler.reset()
     if per_block:
         model.blocks = nn.ModuleList(map(bare, model.blocks))
@@ -164,6 +164,7 @@ def test_max_batch_is_the_last_that_fits():
     assert FILE.read_text() == before
 
 
+@example(1, 9, 1, 217860)
 @given(st.integers(0, 10**6), st.integers(1, 10**4), st.integers(0, 3), st.integers(1, 10**7))
 def test_the_size_search_is_near_and_short_even_if_predictions_miss_a_square(
     fixed, each, curve, limit
