@@ -32,7 +32,7 @@ def show(heading: Any, found: Sequence[Comparison], limit: int | None) -> None:
     target = "half of plain compile's peak" if limit is None else format_bytes(limit)
     heading.subheader("Memory and time, relative to plain compile", anchor=False)
     heading.caption(
-        f"Each mark is a solver's fastest setting within {target}, or else its lowest peak. "
+        f"Each mark is a solver's fastest setting within {target}, or else near its lowest peak. "
         f"{compare_charts.MARKS} The ring is the winner, and the dashed line is plain compile."
     )
     drawn = _newest_of_each_model(current)[:_MOST_MODELS_DRAWN]

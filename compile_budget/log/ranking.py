@@ -13,8 +13,8 @@ from compile_budget.log.schema import PLAIN
 from compile_budget.log.settings import Setting
 from compile_budget.units import format_bytes
 
-# A peak must rise by more than this share to count as a backfire.
-_BACKFIRE_MARGIN = 0.02
+# A peak must be higher by more than this share to be a backfire, or to be avoided at any cost.
+_PEAK_MARGIN = 0.02
 # Plain compile timed against itself differs by this much.
 TIMING_NOISE = 0.02
 
@@ -76,6 +76,12 @@ def fastest_within(settings: Sequence[Setting], limit: int | None) -> Setting | 
     return _lowest(setting for setting in fitting if _ties(fastest, setting))
 
 
+def _leanest(settings: Sequence[Setting]) -> Setting:
+    """The last per cent of a peak can cost a third of the step's time."""
+    lowest = _lowest(settings)
+    return fastest_within(settings, int((1 + _PEAK_MARGIN) * _peak(lowest))) or lowest
+
+
 def choose(comparison: Comparison, limit: int | None) -> Choice:
     sound, plain, tuned = contenders(comparison), comparison.plain, comparison.tuned
     is_tuned = bool(tuned) and limit in (None, tuned[0].peak_memory)
@@ -84,10 +90,13 @@ def choose(comparison: Comparison, limit: int | None) -> Choice:
     by_solver = defaultdict(list)
     for setting in sound:
         by_solver[setting.solver].append(setting)
-    best = [fastest_within(own, target) or _lowest(own) for own in by_solver.values()]
+    best = [fastest_within(own, target) or _leanest(own) for own in by_solver.values()]
     if not rivals:
         return Choice(None, limit, target, "No setting gave a result that can be used.", best)
 
+    # With no limit to go by, one that missed its own is a last resort.
+    if limit is None and _within(met := [s for s in rivals if s.fits is not False], target):
+        rivals = met
     winner, lowest = fastest_within(rivals, target), _lowest(rivals)
     half = f"half of plain compile's peak ({format_bytes(target or 0)})"
     if winner:
@@ -96,7 +105,9 @@ def choose(comparison: Comparison, limit: int | None) -> Choice:
         among = f"that {fit} {format_bytes(limit)}" if limit else among
         reason = _why_it_wins(winner, _within(rivals, target), among)
     elif limit is None:
-        winner, reason = lowest, f"The lowest peak, as none is within {half}."
+        winner = _leanest(rivals)
+        near = f"The fastest within {_PEAK_MARGIN:.0%} of the lowest peak"
+        reason = f"{'The lowest peak' if winner is lowest else near}, as none is within {half}."
     else:
         reason = (
             f"No setting here fits {format_bytes(limit)}. The lowest peak is "
@@ -142,7 +153,7 @@ def backfires(comparison: Comparison) -> dict[Setting, Setting]:
     for ladder in ladders.values():
         lowest = ladder[0]
         for setting in ladder[1:]:
-            if _peak(setting) > (1 + _BACKFIRE_MARGIN) * _peak(lowest):
+            if _peak(setting) > (1 + _PEAK_MARGIN) * _peak(lowest):
                 found[setting] = lowest
             lowest = min(lowest, setting, key=_peak)
     return found

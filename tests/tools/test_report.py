@@ -84,6 +84,24 @@ def test_the_fastest_sound_setting_that_fits_wins(report, limit, winner):
     assert winner or "The lowest peak is 30.00 MiB, with checkpoint" in found["reason"]
 
 
+@pytest.mark.parametrize(("peak", "winner"), [(61, "dp 0.2"), (62, "peak 0.2")])
+def test_with_no_limit_the_last_per_cent_is_not_worth_any_time(report, peak, winner):
+    measure("torch.compile", 100, 1.0)
+    measure("peak", 60, 1.3, 0.2)
+    measure("dp", peak, 1.05, 0.2)
+    (found,) = report()
+    assert found["winner"]["label"] == winner
+    assert ("within 2% of the lowest peak" in found["reason"]) == (winner == "dp 0.2")
+
+
+@pytest.mark.parametrize(("limit", "winner"), [(None, "peak 0.2"), (45, "dp 0.2")])
+def test_one_that_missed_its_own_budget_wins_only_by_a_typed_limit(report, limit, winner):
+    measure("torch.compile", 100, 1.0)
+    measure("peak", 20, 1.3, 0.2, fits=True)
+    measure("dp", 40, 1.1, 0.2, fits=False)
+    assert report(limit)[0]["winner"]["label"] == winner
+
+
 @pytest.mark.usefixtures("sweep")
 def test_the_frontier_and_backfires(report):
     (found,) = report()
