@@ -66,8 +66,8 @@ def _show_totals(plan: Row, log: Log) -> None:
     if plan["rerun_gap_seconds"] is not None and plan["recompute_seconds"]:
         least, gap = (1e3 * plan[x] for x in ("least_rerun_seconds", "rerun_gap_seconds"))
         st.caption(
-            f"Its reruns take an estimated {least + gap:,.1f} ms, without memory traffic between "
-            f"fused ops. No plan of this graph with this peak takes less than {least:,.1f} ms."
+            f"Its reruns take an estimated {least + gap:,.1f} ms, not counting tiles or memory "
+            f"traffic. No plan with these tiles and this peak takes less than {least:,.1f} ms."
         )
     if plan["step_id"] or plan["is_part"]:
         st.caption(

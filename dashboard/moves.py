@@ -14,9 +14,10 @@ from .tables import Column, Unit
 TILES, HAND_OVER, ON_THE_HOST = "in tiles", "handed over", "on the host"
 _COLUMNS = ("decision", "what", "module", "source", "how", "spared", "seconds")
 EXPLAINED = (
-    "Sizes and times are estimates. Tiles spare memory while their loop runs. A hand-over spares "
-    "it from then on, if the gradients are added to earlier ones or freed in a hook, and costs one "
-    "pause of the backward. The host's copies overlap with other work where they can."
+    "Sizes and times are estimates. Tiles spare memory while their loop runs. A region that is run "
+    "whole spares what its forward makes and does not keep. A hand-over spares memory from then "
+    "on, if the gradients are added to earlier ones or freed in a hook, and costs one pause of the "
+    "backward. The host's copies overlap with other work where they can."
 )
 
 
@@ -37,8 +38,10 @@ def _tiles(tiles: pd.DataFrame) -> list[tuple[Any, ...]]:
         how = ", ".join(f"{phase} in {count}" for phase, count in by_phase.items())
         what = f"the loss, from {region}" if first["is_loss"] else region
         spared, seconds = (runs["whole_bytes"] - runs["bytes"]).max(), runs["extra_seconds"].sum()
+        if by_phase.max() == 1:
+            how, spared = "whole, and made again in the backward", first["whole_bytes"]
         rows.append((TILES, what, first["module"], first["source"], how, spared, seconds))
-    return rows
+    return sorted(rows, key=lambda row: -row[-2])
 
 
 def _hand_overs(hand_overs: pd.DataFrame) -> list[tuple[Any, ...]]:

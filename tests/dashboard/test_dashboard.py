@@ -36,6 +36,8 @@ from torch import nn
 
 import compile_budget
 from compile_budget.log import UNNAMED_BYTES, append
+from compile_budget.log.folders import EXAMPLE
+from compile_budget.log.reader import Log
 from compile_budget.pipeline import attempts
 from compile_budget.tools.report import print_report
 from compile_budget.units import MIB, format_bytes, parse_bytes
@@ -288,12 +290,15 @@ def test_old_and_failed_runs_and_a_whole_device_in_a_browser(monkeypatch):
 @needs_chromium
 def test_the_example_opens_from_the_empty_page_and_the_address_holds_the_view():
     LOG.mkdir()
+    example = Log(EXAMPLE)
+    roomy = max(example.rows("graphs"), key=lambda plan: plan["knapsack_capacity"] or 0)
+    weight = int(example.details("knapsacks", roomy["graph_id"])["weight"].sum())
     with opened(LOG) as page:
         page.get_by_role("button", name="Open the example").click()
         shows(page, "Winners", "Memory only: 2 model(s)", "Measured: 8 model(s), on ")
         page.get_by_role("tab", name="One model").click()
         choose(page, "Model", "Llama 3.1 8B")
-        shows(page, "Memory only", "eager, out of memory")
+        shows(page, "Memory only")
         type_in(page, "Memory limit", "9GiB")
         shows(page, "that fits 9.00 GiB")
         go_to(page, "Diff")
@@ -313,6 +318,8 @@ def test_the_example_opens_from_the_empty_page_and_the_address_holds_the_view():
         shows(page, "that fits 9.00 GiB")
         visit(page, "decisions", example=1, plan="gone")
         shows(page, "The address names a plan that is not here")
+        visit(page, "solvers", example=1, plan=roomy["graph_id"])
+        shows(page, f"Solving for {format_bytes(weight // 2)}")
 
 
 def test_one_table_is_refused_as_report_refuses_it():

@@ -4,11 +4,14 @@ import json
 import re
 from itertools import product
 
+import pandas as pd
 import pyarrow.parquet as pq
 from support import command
 
 from compile_budget.config.options import OWN_KNAPSACKS
+from compile_budget.dashboard.moves import TILES, moves_of
 from compile_budget.log.folders import EXAMPLE
+from compile_budget.log.reader import Log
 from compile_budget.log.schema import BASELINES
 
 FILES = sorted(EXAMPLE.glob("*/*"))
@@ -45,3 +48,13 @@ def test_every_solver_was_measured_on_every_model_under_the_same_budgets():
             assert (setting["status"], setting["peak_measured"]) == ("ok", True)
             assert setting["gradient_check"] == ("ok" if comparison in timed else None)
     assert report["device_runs"]
+
+
+def test_every_region_spares_something_also_one_that_is_run_whole():
+    log = Log(EXAMPLE)
+    regions = pd.concat(
+        moves_of(plan, log) for plan in log.rows("graphs") if plan["solver"] == "peak"
+    )
+    regions = regions[regions["decision"] == TILES]
+    assert regions["how"].str.startswith("whole").any()
+    assert (regions["spared"] > 0).all()
