@@ -1,6 +1,7 @@
 """How long the dashboard's pages take to open on a large log, and the server's memory.
 
-It needs Chromium on PATH. The log is made of copies of one real `compare` run of a deep model.
+It needs Chromium on PATH. The log is made of copies of one real `compare` run of a deep model,
+and of a short training under `device_memory`.
 Each copy has its own ids and keeps the product's layout: one file for each table of each write.
 """
 
@@ -36,11 +37,22 @@ from torch import nn
 def build():
     layers = [nn.TransformerEncoderLayer(32, 2, 64, 0.0, batch_first=True) for _ in range(37)]
     return nn.Sequential(*layers), torch.randn(4, 32, 32)
+
+if __name__ == "__main__":
+    model, x = nn.Sequential(nn.Linear(32, 32), nn.Tanh()), torch.randn(4, 32)
+    optimizer = torch.optim.AdamW(model.parameters())
+    options = {"device_memory": "1GiB", "compiler": "eager", "log_dir": "seed"}
+    compiled = torch.compile(model, backend="budgeted", options=options)
+    for _ in range(20):
+        compiled(x).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
 """
 # A page's address, and how many charts and tables it has once it is complete.
 PAGES = {
     "Compare": ("", 3, 1),
-    "Compare, across models": ("", 2, 1),
+    "Compare, across models": ("?view=across", 2, 1),
+    "Device": ("device", 2, 1),
     "Decisions": ("decisions", 2, 2),
     "Diff": ("diff", 3, 1),
     "Solvers": ("solvers", 4, 1),
@@ -48,6 +60,7 @@ PAGES = {
 HEADINGS = {
     "Compare": "All settings",
     "Compare, across models": "Winners",
+    "Device": "Measured peak by step",
     "Decisions": "Live at the peak",
     "Diff": "Nodes that flipped",
     "Solvers": "Which to choose",
@@ -63,6 +76,7 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 
 def real_run(folder: Path) -> Path:
     (folder / "deep.py").write_text(WORKLOAD)
+    subprocess.run([sys.executable, "deep.py"], cwd=folder, check=True)
     flags = ["--compiler=eager", "--solvers=peak", "--budgets=0.6,0.2", "--rounds=3"]
     command = [*CLI, "compare", "deep.py:build", *flags, "--log-dir=seed"]
     subprocess.run(command, cwd=folder, check=True, stdout=subprocess.DEVNULL)
@@ -71,10 +85,11 @@ def real_run(folder: Path) -> Path:
 
 def copy_for_run(rows: pa.Table, run: int) -> pa.Table:
     columns = dict(zip(rows.column_names, rows.columns, strict=True))
-    for name in columns.keys() & {"run_id", "graph_id"}:
+    for name in columns.keys() & {"run_id", "graph_id", "step_id"}:
         columns[name] = pc.binary_join_element_wise(columns[name], str(run), "-")
-    if "model" in columns:
-        columns["model"] = [f"model {run % MODELS}"] * len(rows)
+    for name in columns.keys() & {"model", "outer_model"}:
+        columns[name] = [f"model {run % MODELS}"] * len(rows)
+    if "created" in columns:
         columns["created"] = pc.add(columns["created"], timedelta(minutes=run))
     if "graph_ids" in columns:
         lists = columns["graph_ids"].to_pylist()
@@ -124,7 +139,7 @@ class Usage:
 
 
 def wait_until_drawn(page: Page, name: str) -> None:
-    page.wait_for_function(IS_DRAWN, arg=list(PAGES[name][1:]), polling=25, timeout=120_000)
+    page.wait_for_function(IS_DRAWN, arg=list(PAGES[name][1:]), polling=25, timeout=30_000)
     assert not page.get_by_test_id("stException").count()
 
 
@@ -149,14 +164,13 @@ def visit(browser: Browser, url: str, usage: Usage) -> dict[str, str]:
     context = browser.new_context(viewport={"width": 1366, "height": 768})
     for _ in range(VISITS):
         for name, (path, *_) in PAGES.items():
-            if name != "Compare, across models":
-                with context.new_page() as page:
-                    start = time.perf_counter()
-                    page.goto(f"{url}/{path}")
-                    page.wait_for_function(IS_CONNECTED, polling=25)
-                    boots.append(time.perf_counter() - start)
-                    wait_until_drawn(page, name)
-                    seconds[name, "load"].append(time.perf_counter() - start)
+            with context.new_page() as page:
+                start = time.perf_counter()
+                page.goto(f"{url}/{path}")
+                page.wait_for_function(IS_CONNECTED, polling=25)
+                boots.append(time.perf_counter() - start)
+                wait_until_drawn(page, name)
+                seconds[name, "load"].append(time.perf_counter() - start)
         with context.new_page() as page:
             page.goto(f"{url}/diff")
             wait_until_drawn(page, "Diff")
@@ -171,7 +185,7 @@ def visit(browser: Browser, url: str, usage: Usage) -> dict[str, str]:
                 most_bytes[name] = max(most_bytes[name], usage.most_bytes)
 
     def spread(samples: list[float]) -> str:
-        return f"{statistics.median(samples):.2f} ({max(samples):.2f})" if samples else ""
+        return f"{statistics.median(samples):.2f} ({max(samples):.2f})"
 
     rows = [
         {
