@@ -32,7 +32,7 @@ def tables(stored: dict[str, Model]) -> dict[str, Rows]:
     models = in_order(stored)
     return {
         "headline": [_headline(name, model) for name, model in models.items()],
-        "targets": [{"question": q, "target": t, "result": r} for q, t, r in _targets(models)],
+        "overall": [{"question": q, "result": r} for q, r in _overall(models)],
         "losing": [row for name, model in models.items() for row in _losses(name, model)],
         "costs": list(_costs(models)),
         "frontier": [row for name, model in models.items() for row in _rows(name, model)],
@@ -97,16 +97,15 @@ def _summary(ratios: list[tuple[float, str]]) -> str:
     return f"{overall:.2f} in geometric mean, {worst:.2f} at worst ({name})"
 
 
-def _targets(models: dict[str, Model]) -> Iterator[tuple[str, str, str]]:
+def _overall(models: dict[str, Model]) -> Iterator[tuple[str, str]]:
     plans = [(name, s) for name, m in models.items() for s in ours(m).values()]
     limited = [s for _, s in plans if s["limit"] and s["fits"]]
     held = sum(s["peak"] <= s["limit"] for s in limited)
-    yield "measured peak within a limit said to fit", "always", f"{held} of {len(limited)}"
+    yield "measured peak within a limit said to fit", f"{held} of {len(limited)}"
     wrong = sum(s["gradient_error"] > WRONG for m in models.values() for s in pytorchs(m).values())
     count = sum(len(pytorchs(m)) for m in models.values())
     yield (
         "gradient error",
-        "rounding",
         f"{max(s['gradient_error'] for _, s in plans):.0e} at worst; "
         f"PyTorch's budget is wrong in {wrong} of {count} set-ups",
     )
@@ -118,30 +117,29 @@ def _targets(models: dict[str, Model]) -> Iterator[tuple[str, str, str]]:
     ]
     yield (
         "predicted against measured peak, below budget 1",
-        "5% on average, 10% at worst",
         f"{mean(e for e, _ in errors):.1%} on average, {max(errors)[0]:.1%} at worst "
         f"({max(errors)[1]})",
     )
     lowest = [(m[LOWEST]["peak"] / m[CHECKPOINT]["peak"], name) for name, m in models.items()]
-    yield "lowest peak / checkpointing's", "0.8, and never over 1", _summary(lowest)
+    yield "lowest peak / checkpointing's", _summary(lowest)
     level = {n: (m[r], m) for n, m in models.items() if (r := m[CHECKPOINT]["rival"])}
     versus = [(ratio(setup, m[CHECKPOINT]), name) for name, (setup, m) in level.items()]
-    yield "time / checkpointing's, at its peak", "never over 1", _summary(versus)
+    yield "time / checkpointing's, at its peak", _summary(versus)
     extra = mean(ratio(setup, m[PLAIN]) - 1 for setup, m in level.values())
     its = mean(ratio(m[CHECKPOINT], m[PLAIN]) - 1 for _, m in level.values())
-    yield "extra time there, on average", "half of its", f"{extra:.1%} against its {its:.1%}"
+    yield "extra time there, on average", f"{extra:.1%} against its {its:.1%}"
     versus = [
         (ratio(m[s["rival"]], s), name)
         for name, m in models.items()
         for s in pytorchs(m).values()
         if s["rival"]
     ]
-    yield "time / PyTorch's budget's, at its peak", "never over 1", _summary(versus)
+    yield "time / PyTorch's budget's, at its peak", _summary(versus)
     half = [(ratio(m[HALF], m[PLAIN]), name) for name, m in models.items() if HALF in m]
     reached = f"; in reach on {len(half)} of {len(models)} models"
-    yield "time / plain compile's, at half its peak", "1.04", _summary(half) + reached
+    yield "time / plain compile's, at half its peak", _summary(half) + reached
     same = [(ratio(m[BUDGET_ONE], m[PLAIN]), name) for name, m in models.items()]
-    yield "time / plain compile's, at budget 1", "1", _summary(same)
+    yield "time / plain compile's, at budget 1", _summary(same)
 
 
 def _losses(name: str, model: Model) -> Iterator[dict[str, str]]:
