@@ -17,6 +17,7 @@ from compile_budget.planning.intervals import (
     BACKWARD,
     Event,
     Mark,
+    after_backwards,
     intervals_of,
     most_live,
     pauses_of,
@@ -64,7 +65,9 @@ class Lessons:
             outside = np.full_like(outside, guess)
 
         most = {graph: most_live(marks, index) for index, graph in enumerate(graphs)}
-        fresh = Pattern(graphs, lap.kind, found.uses, most, backwards)
+        flags = [(int(flag), 0) for flag in after_backwards(marks)]
+        is_settling = intervals_of(marks, flags, nothing, parts_alone).base > 0
+        fresh = Pattern(graphs, lap.kind, found.uses, most, backwards, is_settling)
         known = self._patterns[graphs[0]]
         pattern = known.setdefault((kind, found.uses.tobytes()), fresh)
         is_firm = not (recording.why_blind or lap.runs_new_code or lap.is_mixed)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -146,6 +146,17 @@ def intervals_of(
 
     uses = np.array([np.frombuffer(key, np.int64) for key in bases]).reshape(-1, *footprints.shape)
     return Intervals(np.array([*bases.values()], np.int64), uses)
+
+
+def after_backwards(marks: Sequence[Mark]) -> Iterator[bool]:
+    """For each mark, whether a backward had just returned when the time up to it began."""
+    turned, is_after = set(), False
+    for event, _, call in marks:
+        yield is_after
+        if event in (Event.BACKWARD, Event.RETAINED_BACKWARD):
+            turned.add(call)
+        if event is not Event.RELEASED:
+            is_after = event is Event.RETURNED and call in turned
 
 
 def most_live(marks: Sequence[Mark], graph: int) -> int:

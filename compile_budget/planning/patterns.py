@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from compile_budget.planning.intervals import Integers, Intervals
 
@@ -39,6 +40,8 @@ class Pattern:
     uses: Integers
     most_live: Mapping[str, int]
     backwards: Sequence[tuple[int, int]]  # in order, as `intervals_of` takes them
+    # By interval, whether autograd holds a backward's gradients then. How many is up to the plan.
+    is_settling: NDArray[np.bool_]
     points: list[Point] = field(default_factory=list)  # the smallest first
 
     def size_of(self, point: Point) -> int:
@@ -78,6 +81,9 @@ class Pattern:
         point = min(self.points, key=lambda point: abs(self.size_of(point) - size))
         outside = point.outside * min(size / self.size_of(point), 1) * point.is_firm
         if size > self.size_of(self.points[-1]) and (slope := self._slope()) is not None:
+            # A rise out of proportion to a smaller lap may be something that is made only once.
+            shares = [x.outside / self.size_of(x) for x in self.points if x.is_firm]
+            slope = np.min([slope, *shares], axis=0) * ~self.is_settling
             outside = outside + slope * (size - self.size_of(point)) * point.is_firm
         return point.gradients, outside.astype(np.int64)
 

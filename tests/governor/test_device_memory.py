@@ -257,6 +257,14 @@ def test_a_batch_that_cannot_fit_is_refused_before_it_runs_with_changes_that_are
     train(model, [256] * 2, size=16)
 
 
+@pytest.mark.parametrize("accumulated", [1, 2])
+def test_a_long_batch_is_not_refused_for_what_other_plans_took_on_short_ones(accumulated, limited):
+    model, lengths = Net(3, 256), [x for x in (2, 3, 5, 8, 300) for _ in range(accumulated)]
+    optimizer, limit = torch.optim.AdamW(model.parameters()), limited(64 * MIB)
+    train(model, lengths, optimizer, accumulated)
+    assert steps()["peak_bytes"].max() <= limit
+
+
 def test_an_optimizer_that_cannot_fit_is_refused_before_anything_is_compiled(limited):
     model = Net(4, 64)
     weights = sum(p.nbytes for p in model.parameters())
