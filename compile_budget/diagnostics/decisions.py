@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from torch import fx
 
 from compile_budget.diagnostics.naming import described, traced_name
-from compile_budget.ir.nodes import base_of
+from compile_budget.ir.nodes import RULE_KEY, base_of, must_recompute
 from compile_budget.ir.provenance import ModuleNames
 from compile_budget.ir.sizes import tensors_in
 from compile_budget.log import Row
@@ -41,20 +41,22 @@ def _through_the_loops(choice: Choice, rows: list[Row]) -> Iterator[Row]:
         row, own = _facts(node, untiled, names), planned.pop(node.name, None)
         row |= {key: own[key] for key in ("bytes", *_DECIDED)} if own else _decided(*_UNNEEDED)
         if node.name in runs and row["decision"] != "input":
-            row |= _in_tiles(row, runs[node.name], is_whole=own is not None)
+            row |= _in_tiles(node, row, runs[node.name], is_whole=own is not None)
         elif not own:
             row["reason"] = "the loops over tiles do without it"
         yield row
     yield from (row for row in planned.values() if row["bytes"] and row["decision"] != "dropped")
 
 
-def _in_tiles(row: Row, runs: list[tuple[int, bool]], is_whole: bool) -> Row:
+def _in_tiles(node: fx.Node, row: Row, runs: list[tuple[int, bool]], is_whole: bool) -> Row:
     tiles, reruns = max(runs)[0], sum(is_backward for _, is_backward in runs)
     if is_whole and (row["decision"] != "dropped" or not reruns):
         return {"tiles": tiles, "recomputations": reruns} if reruns < len(runs) else {}
     first = next((count for count, is_backward in runs if not is_backward), None)
     how = f"the forward makes it {_in(first)}" if first else "the forward does without it"
     again = f"the backward makes it {_in(runs[-1][0])}" if reruns else _UNNEEDED[1]
+    if reruns and must_recompute(node) and RULE_KEY in node.meta:
+        again += f": {node.meta[RULE_KEY]}"
     decided = _decided("recomputed" if reruns else "dropped", f"{how}, and {again}", reruns)
     return decided | {"tiles": tiles}
 

@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from pandas.testing import assert_frame_equal
 from support import Transformer, budgeted, last_graph, results, table, warnings_in
 from torch import nn
 from torch._dynamo.utils import counters
@@ -58,12 +59,13 @@ def test_it_skips_the_planner_and_gives_the_same_log_and_gradients():
     assert table("graphs", "warm")[["model", "checked_against_code"]].values.tolist() == [
         ["warm", True]
     ]
+    its_own = ["graph_id", "created", "model", "outer_model"]
     for name in ("graphs", "decisions", "timelines", "peaks", "knapsacks"):
         cold, warm = (
-            table(name, folder).drop(columns=["graph_id", "created", "model"], errors="ignore")
+            table(name, folder).drop(columns=its_own, errors="ignore")
             for folder in ("cold", "warm")
         )
-        assert cold.equals(warm)
+        assert_frame_equal(cold, warm, check_exact=True)
 
 
 def test_it_still_warns_raises_and_guards_its_outputs(caplog):
