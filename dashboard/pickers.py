@@ -52,7 +52,9 @@ def pick_model(place: Any, log: Log, stays: bool | None = True) -> str | None:
         return None
     short = shortened(models, _MODEL_WIDTH)
     options = [(short[model], model) for model in models]
-    model = models[pick(place, "Model", "model", options, clears=_OF_A_MODEL, stays=stays)]
+    wanted = address.value("plan")
+    its = (models.index(model_of(x)) for x in log.rows("graphs") if x["graph_id"] == wanted)
+    model = models[pick(place, "Model", "model", options, next(its, 0), _OF_A_MODEL, stays)]
     if short[model] != model:
         st.text(model)
     return model

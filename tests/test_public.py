@@ -33,8 +33,8 @@ FLAGS = {
     "compare": f"{SIZING} --solvers --budgets --budget --rounds",
     "tune": f"{SIZING} --solvers --max-batch --max-length --device-memory --per-block --rounds",
     "check": f"{SIZING} --budget --whole-step --per-block --stock",
-    "report": "--json --peak-memory",
-    "dashboard": "--port",
+    "report": "--json --peak-memory --example",
+    "dashboard": "--port --example",
 }
 MANUAL = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
 

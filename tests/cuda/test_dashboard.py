@@ -25,7 +25,7 @@ def test_a_log_from_a_card_in_a_browser():
     torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
     [*Comparison(Sweep(options, 0, str, checks_gradients=False), workload).run([options])]
     assert table("measurements")["status"].tolist() == ["out_of_memory"] * 2 + ["ok"] * 2
-    forward = budgeted(workload.model, peak_memory="120MiB", host_memory="1GiB", name="build")
+    forward = budgeted(workload.model, peak_memory="80MiB", host_memory="1GiB", name="build")
     workload.step(forward)
     with opened("compile_budget_logs") as page:
         visit(page, "decisions", plan=last_graph()["graph_id"])

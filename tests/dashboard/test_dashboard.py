@@ -267,7 +267,8 @@ def see_the_device(page):
     )
     parts = cells(page, "Part").locator("tbody td")
     expect(parts.first).to_have_text("parameters")
-    assert float(parts.nth(1).text_content()) == 3 * 257 * 256 * 4 / MIB
+    logged = steps["parameters_bytes"].iloc[-1]  # with any model that an earlier test left alive
+    assert float(parts.nth(1).text_content()) * MIB == logged >= 3 * 257 * 256 * 4
     marks = page.get_by_test_id("stVegaLiteChart").nth(1).get_by_text("▼")
     expect(marks).to_have_count(int(steps["replanned"].sum()))
     page.get_by_role("link", name="See its plan").click()
@@ -291,11 +292,11 @@ def test_old_and_failed_runs_and_a_whole_device_in_a_browser(monkeypatch):
 def test_the_example_opens_from_the_empty_page_and_the_address_holds_the_view():
     LOG.mkdir()
     example = Log(EXAMPLE)
-    roomy = max(example.rows("graphs"), key=lambda plan: plan["knapsack_capacity"] or 0)
-    weight = int(example.details("knapsacks", roomy["graph_id"])["weight"].sum())
+    cramped = next(plan for plan in example.rows("graphs") if plan["knapsack_capacity"] == 0)
+    weight = int(example.details("knapsacks", cramped["graph_id"])["weight"].sum())
     with opened(LOG) as page:
         page.get_by_role("button", name="Open the example").click()
-        shows(page, "Winners", "Memory only: 2 model(s)", "Measured: 8 model(s), on ")
+        shows(page, "Winners", "Memory only: 2 model(s)", " model(s), on 2 cores of ")
         page.get_by_role("tab", name="One model").click()
         choose(page, "Model", "Llama 3.1 8B")
         shows(page, "Memory only")
@@ -318,7 +319,7 @@ def test_the_example_opens_from_the_empty_page_and_the_address_holds_the_view():
         shows(page, "that fits 9.00 GiB")
         visit(page, "decisions", example=1, plan="gone")
         shows(page, "The address names a plan that is not here")
-        visit(page, "solvers", example=1, plan=roomy["graph_id"])
+        visit(page, "solvers", example=1, plan=cramped["graph_id"])
         shows(page, f"Solving for {format_bytes(weight // 2)}")
 
 
