@@ -33,6 +33,7 @@ CUDA_PARTS = (
     "long_context",
     "databases",
     "solvers_real_size",
+    "first_step",
 )
 
 
