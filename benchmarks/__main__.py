@@ -33,7 +33,6 @@ CUDA_PARTS = (
     "long_context",
     "databases",
     "solvers_real_size",
-    "first_step",
 )
 
 

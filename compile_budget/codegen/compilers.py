@@ -24,10 +24,8 @@ from torch._inductor.utils import get_donated_idxs
 from torch._inductor.virtualized import V
 
 from compile_budget.capture.joint import Modules
-from compile_budget.codegen.calls import may_have_routines
 from compile_budget.codegen.lowerings import FENCED_SETTINGS, fenced_choices
 from compile_budget.codegen.padding import timed_within
-from compile_budget.codegen.routines import with_routines
 from compile_budget.compat.autograd import keep_saved_tensors_intact
 from compile_budget.compat.inductor import without_known_faults
 from compile_budget.compat.patches import unsupported
@@ -43,7 +41,7 @@ from compile_budget.scratch.workspace import MOST_FOR_TRIALS
 Compiled = Callable[..., Any]
 Evaluator = Callable[[fx.GraphModule], Evaluation | None]
 # Part of Inductor's cache key. Raise it whenever fences come to mean something else.
-_FENCES_VERSION = "compile_budget fences 8"
+_FENCES_VERSION = "compile_budget fences 7"
 _WITHOUT_REUSE = FENCED_SETTINGS | {"inplace_buffers": False}
 # This fusion's guards cut the sizes into three ranges, and each would need compiles of its own.
 _FOR_ALL_SIZES = {"triton.mix_order_reduction": False}
@@ -264,11 +262,7 @@ class _Run:
 
         if not kwargs.get("is_backward"):
             _save_inputs_as_they_are(module.graph)
-        with (
-            with_routines(module) if may_have_routines(module) else nullcontext(),
-            inductor_config.patch(FENCED_SETTINGS),
-            V.set_choices_handler(fenced_choices()),
-        ):
+        with inductor_config.patch(FENCED_SETTINGS), V.set_choices_handler(fenced_choices()):
             return compile_fx_inner(module, inputs, **kwargs)
 
 
