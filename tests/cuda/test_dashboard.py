@@ -26,8 +26,9 @@ def test_a_log_from_a_card_in_a_browser():
     [*Comparison(Sweep(options, 0, str, checks_gradients=False), workload).run([options])]
     assert table("measurements")["status"].tolist() == ["out_of_memory"] * 2 + ["ok"] * 2
     forward = budgeted(workload.model, peak_memory="80MiB", host_memory="1GiB", name="build")
-    workload.step(forward)
     with opened("compile_budget_logs") as page:
+        shows(page, "eager, out of memory")
+        workload.step(forward)
         visit(page, "decisions", plan=last_graph()["graph_id"])
         shows(page, "Tiles, hand-overs and the host")
         expect(cells(page, "Costs")).to_contain_text("on the host")

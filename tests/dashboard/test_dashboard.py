@@ -35,6 +35,7 @@ from support import (
 from torch import nn
 
 import compile_budget
+from compile_budget.device.census import census, parameters_among
 from compile_budget.log import UNNAMED_BYTES, append
 from compile_budget.log.folders import EXAMPLE
 from compile_budget.log.reader import Log
@@ -260,6 +261,8 @@ def see_the_device(page):
             model(torch.randn(512, 256)).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
+    alive = {x.data_ptr(): x.nbytes for x in parameters_among(census()) if type(x) is nn.Parameter}
+    others = sum(alive.values()) - sum(x.nbytes for x in model.parameters())
     steps = table("device_steps")
     visit(page, "device", model="whole")
     shows(
@@ -267,8 +270,7 @@ def see_the_device(page):
     )
     parts = cells(page, "Part").locator("tbody td")
     expect(parts.first).to_have_text("parameters")
-    logged = steps["parameters_bytes"].iloc[-1]  # with any model that an earlier test left alive
-    assert float(parts.nth(1).text_content()) * MIB == logged >= 3 * 257 * 256 * 4
+    assert float(parts.nth(1).text_content()) == (others + 3 * 257 * 256 * 4) / MIB
     marks = page.get_by_test_id("stVegaLiteChart").nth(1).get_by_text("▼")
     expect(marks).to_have_count(int(steps["replanned"].sum()))
     page.get_by_role("link", name="See its plan").click()
@@ -296,7 +298,8 @@ def test_the_example_opens_from_the_empty_page_and_the_address_holds_the_view():
     weight = int(example.details("knapsacks", cramped["graph_id"])["weight"].sum())
     with opened(LOG) as page:
         page.get_by_role("button", name="Open the example").click()
-        shows(page, "Winners", "Memory only: 2 model(s)", " model(s), on 2 cores of ")
+        shows(page, "Winners", "Memory only: 2 model(s)")
+        shows(page, "Measured: 6 model(s), on 2 cores of AMD", "Measured: 2 model(s), on 2 cores")
         page.get_by_role("tab", name="One model").click()
         choose(page, "Model", "Llama 3.1 8B")
         shows(page, "Memory only")

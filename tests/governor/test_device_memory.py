@@ -21,11 +21,10 @@ from support import (
 )
 from torch import nn
 from torch.optim.optimizer import _global_optimizer_pre_hooks
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import compile_budget
-from compile_budget.device.census import among, census
+from compile_budget.device.census import census, parameters_among
 from compile_budget.state import state
 
 pytestmark = pytest.mark.slow
@@ -49,6 +48,14 @@ class Net(nn.Module):
 
     def batch(self, size=4, length=128):
         return torch.randn(size, length, self.width)
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_optimizers():
+    """torch never collects one that runs in a parameter's hook, and it would be counted here."""
+    for parameter in parameters_among(census()):
+        (parameter._post_accumulate_grad_hooks or {}).clear()
+    gc.collect()
 
 
 @pytest.fixture
@@ -81,14 +88,6 @@ def total_of(model, length, **arguments):
     """Under the test's own profiler."""
     before = alive_bytes()
     return before + peak_of(lambda: train(model, [length], **arguments))
-
-
-def state_with(model):
-    """AdamW's. Optimizers that other tests ran in hooks are never collected, and count too."""
-    gc.collect()
-    earlier = (x.state.values() for x in among(census(), torch.optim.Optimizer))
-    left = sum(x.nbytes for each in earlier for x in tree_leaves([*each]) if torch.is_tensor(x))
-    return pytest.approx(left + 2 * sum(p.nbytes for p in model.parameters()), abs=KIB)
 
 
 def steps():
@@ -249,15 +248,15 @@ def test_loops_in_which_gradients_matter(loop, limited, caplog):
 
 def test_a_batch_that_cannot_fit_is_refused_before_it_runs_with_changes_that_are_enough(limited):
     model = Net()
-    limit, coming = limited(1 * MIB), state_with(model)
+    limit = limited(1 * MIB)
     with pytest.raises(RuntimeError, match="cannot be met") as error:
         train(model, [256], size=16)
     assert type(error.value).__name__ == "BudgetError"
     assert all(parameter.grad is None for parameter in model.parameters())
     message, row = str(error.value), steps().iloc[-1]
-    for part in ("parameters", "optimizer state", "gradients", "activations", "outside"):
+    for part in ("parameters", "optimizer state 99.", "gradients", "activations", "outside"):
         assert part in message
-    assert (row["fits"], row["note"] in message, row["state_bytes"]) == (False, True, coming)
+    assert (row["fits"], row["note"] in message) == (False, True)
     found = re.search(r"batch size of (\d+).*length of (\d+).*device_memory='(.*)'", message)
     del error
     for size, length in ((int(found[1]), 256), (16, int(found[2]))):
@@ -450,12 +449,10 @@ def test_state_for_layers_that_are_unfrozen_later_is_foreseen(limited):
     )
     model.blocks[1:].requires_grad_(False)
     limited(2 * weights)
-    coming = state_with(model)
     train(model, [8] * 2, optimizer)
     model.requires_grad_(True)
-    with pytest.raises(RuntimeError, match="optimizer step needs"):
+    with pytest.raises(RuntimeError, match=r"optimizer step needs.*optimizer state 2.02 MiB"):
         train(model, [8], optimizer)
-    assert steps()["state_bytes"].iloc[-1] == coming
 
 
 @pytest.mark.parametrize("kind", [torch.optim.ASGD, torch.optim.LBFGS])
@@ -539,7 +536,7 @@ def test_plan_step_keeps_working(peak_memory, limited):
 
 def test_auto_and_a_share_respect_the_cgroup(monkeypatch, tmp_path):
     (tmp_path / "groups").write_text("0::/\n")
-    files = {"max": 8000 * MIB, "current": 5000 * MIB, "stat": f"inactive_file {1000 * MIB}"}
+    files = {"max": 800 * MIB, "current": 500 * MIB, "stat": f"inactive_file {100 * MIB}"}
     for name, text in files.items():
         (tmp_path / f"memory.{name}").write_text(str(text))
     monkeypatch.setattr("compile_budget.device.cpu._MEMBERSHIPS", tmp_path / "groups")
@@ -549,10 +546,8 @@ def test_auto_and_a_share_respect_the_cgroup(monkeypatch, tmp_path):
         monkeypatch.setenv("COMPILE_BUDGET_DEVICE_MEMORY", asked)
         with compile_budget.enable(compiler="eager"):
             model(model.batch()).backward()
-    most = pytest.approx(3000 * MIB + alive_bytes(), abs=MIB)
-    auto, share, capped = steps()["device_memory"]
-    assert (share, capped) == (2000 * MIB, most)
-    assert capped - 256 * MIB < auto <= capped + MIB  # It is rounded down.
+    most = pytest.approx(300 * MIB + alive_bytes(), abs=MIB)
+    assert steps()["device_memory"].tolist() == [most, 200 * MIB, most]
 
 
 @pytest.mark.parametrize(
