@@ -76,11 +76,7 @@ def is_news(owners: Sequence[object], topic: object) -> bool:
 def report(request: Request, verdict: Verdict, tables: Record, told: Sequence[str]) -> Record:
     """`told` are the warnings that compiling has already given."""
     options, owners = request.options, request.capture.owners
-    unsure = None
-    if options.peak_memory and verdict.why_uncounted:
-        unsure = messages.uncounted(verdict.why_uncounted)
-    elif options.peak_memory and verdict.kernels_without_room:
-        unsure = messages.no_room_to_try(verdict.kernels_without_room)
+    unsure = _why_unsure(verdict) if options.peak_memory else None
     blind_spots = [*_blind_spots(request, verdict)] if options.peak_memory else []
     record = record_of(tables, request, request.doubt or unsure, [*told, *blind_spots])
     record = warn_of_idle_settings(request, verdict, record)
@@ -94,6 +90,14 @@ def report(request: Request, verdict: Verdict, tables: Record, told: Sequence[st
     for warning in blind_spots:
         logger.warning("%s: %s", request.name, warning)
     return record
+
+
+def _why_unsure(count: Verdict | Evaluated) -> str | None:
+    if count.why_uncounted:
+        return messages.uncounted(count.why_uncounted)
+    if count.kernels_without_room:
+        return messages.no_room_to_try(count.kernels_without_room)
+    return None
 
 
 def _with_warnings(record: Record, warnings: Sequence[str]) -> Record:
@@ -116,7 +120,11 @@ def report_evaluation(
     request: Request, evaluated: Evaluated, tables: Record, told: Sequence[str]
 ) -> None:
     options = request.options
-    unsure = evaluated.why_uncounted and messages.uncounted(evaluated.why_uncounted)
+    unsure = _why_unsure(evaluated)
+    # Under a limit on the whole step, that step was measured.
+    if options.peak_memory and request.step_id is None and evaluated.untried_kernels:
+        told = [*told, messages.unknown_scratch(evaluated.untried_kernels)]
+        logger.warning("%s: %s", request.name, told[-1])
     # With gradients on it is a frozen part of a step, whose other graphs speak for it.
     is_part = request.doubt == messages.SEVERAL and not torch.is_grad_enabled()
     doubt = messages.SEVERAL_WITHOUT_GRADIENTS if is_part else None

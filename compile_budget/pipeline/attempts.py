@@ -175,6 +175,6 @@ def _attempt(
         outlook = evaluation_outlook(code.evaluation, evaluated, request.capture)
     notes = verdict, evaluated, loops, tables, warnings, saved_outputs, outlook
     # Another process may have the memory that this one lacked.
-    if not (verdict and verdict.is_in_doubt):
+    if not any(each and each.is_in_doubt for each in (verdict, evaluated)):
         entry.keep(notes)
     return Attempt(code.compiled, *notes, choice)

@@ -105,11 +105,14 @@ def count_of(
     )
 
 
-def forward_peak(forward: Half, device: Device, allowance: int) -> int:
-    """Of a graph without gradients."""
+def forward_peak(
+    forward: Half, device: Device, allowance: int
+) -> tuple[int, dict[Basis, set[str]]]:
+    """Of a graph without gradients, and its kernels by how their scratch is known."""
     events = dry_forward(device.place, forward)
     pool = device.pool_bytes(_changes(events), ()) if forward.is_replayed else None
-    return max(int(_with_scratch(events, device, allowance)[0].max()), pool or 0)
+    most, _, kernels = _with_scratch(events, device, allowance)
+    return max(int(most.max()), pool or 0), kernels
 
 
 def _with_scratch(

@@ -10,6 +10,7 @@ import torch
 from compile_budget.codegen.compilers import Half
 from compile_budget.partition.choice import Request
 from compile_budget.partition.evaluation import Evaluation
+from compile_budget.scratch.workspace import Basis
 from compile_budget.verify.count import forward_peak
 
 logger = logging.getLogger(__name__)
@@ -24,7 +25,13 @@ class Evaluated(NamedTuple):
     fits: bool
     is_lowest: bool
     returned_bytes: int
+    untried_kernels: list[str]
+    kernels_without_room: list[str]
     why_uncounted: str | None
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return bool(self.kernels_without_room or self.why_uncounted)
 
     @property
     def may_go_lower(self) -> bool:
@@ -34,13 +41,16 @@ class Evaluated(NamedTuple):
 def evaluated_from(evaluation: Evaluation, forward: Half, request: Request) -> Evaluated:
     device, plan, limit = evaluation.translation.device, evaluation.plan, request.forward_limit
     counted, why_uncounted = None, None
+    kernels: dict[Basis, set[str]] = {}
     try:
-        counted = forward_peak(forward, device, limit) if limit else None
+        if limit:
+            counted, kernels = forward_peak(forward, device, limit)
     except Exception as error:  # The code is right all the same. Only its peak is in doubt.
         logger.debug("Counting the compiled code failed.", exc_info=True)
         why_uncounted = f"{type(error).__name__}: {error}"
     peak = plan.peak if counted is None else counted
     fits = peak <= (limit or peak)
+    nested = evaluation.translation.describer.nested
     return Evaluated(
         device=device.place,
         peak=peak,
@@ -48,5 +58,7 @@ def evaluated_from(evaluation: Evaluation, forward: Half, request: Request) -> E
         fits=fits,
         is_lowest=evaluation.is_lowest,
         returned_bytes=sum(plan.graph.sizes[value] for value in plan.graph.outputs),
+        untried_kernels=sorted(nested.union(kernels.get(Basis.UNKNOWN, ()))),
+        kernels_without_room=sorted(kernels.get(Basis.NO_ROOM, ())),
         why_uncounted=why_uncounted,
     )

@@ -329,6 +329,15 @@ def test_a_kernel_whose_scratch_is_unknown_is_named(caplog):
     assert "matrix_exp" in warning
 
 
+@torch.no_grad()
+def test_such_a_kernel_is_named_without_gradients_too(caplog):
+    model = nn.Linear(8, 8)
+    budgeted(lambda x: model(x).matrix_exp().sum(), peak_memory="1GiB")(torch.randn(8, 8))
+    (warning,) = warnings_in(caplog)
+    assert "matrix_exp" in warning
+    assert table("evaluations")["warnings"].item().tolist() == [warning.partition(": ")[2]]
+
+
 @pytest.mark.falls_back
 def test_code_that_cannot_be_counted_is_not_said_to_fit(monkeypatch):
     monkeypatch.setattr(verdict, "count_of", lambda *_: 1 / 0)

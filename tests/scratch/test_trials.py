@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import COMPILERS, budgeted, last_graph, measured_peak, warnings_in
+from support import COMPILERS, budgeted, last_graph, measured_peak, table, warnings_in
 from torch import nn
 
 from compile_budget.device import device_at
@@ -51,6 +51,21 @@ def test_a_full_device_is_a_miss_and_nothing_is_learnt_from_it(compiler, device,
         torch.compiler.reset()
         peak = measured_peak(model, budgeted(loss, **options), x)
     assert peak <= last_graph()["predicted_peak_bytes"]
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+@torch.no_grad()
+def test_a_full_device_is_a_miss_without_gradients_too(compiler, device, monkeypatch):
+    _, loss, x = sorting(device)
+    options = {"compiler": compiler, "peak_memory": "1GiB", "on_miss": "error"}
+    with monkeypatch.context() as full, torch.compiler.config.patch(cache_key_tag=str(id(x))):
+        full.setattr(type(device_at(x.device)), "free_bytes", lambda _: 1024)
+        with pytest.raises(Exception, match=r"Too little memory was free .* aten\.sort"):
+            budgeted(loss, **options)(x)
+        full.undo()
+        torch.compiler.reset()
+        budgeted(loss, **options)(x)
+    assert table("evaluations").sort_values("created")["fits"].tolist() == [False, True]
 
 
 def test_random_state_is_left_alone(device, trials):
