@@ -5,6 +5,7 @@ A release that changes a format adds a folder, by running in it:
     export COMPILE_BUDGET_COMPILER=eager COMPILE_BUDGET_LOG_DIR=log
     compile-budget compare net.py:build --solvers peak,dp --budgets 0.5
     compile-budget tune net.py:build --solvers peak --peak-memory 350KiB
+    # train for four steps under enable(device_memory="1MiB", name="whole device")
     compile-budget report --json | grep -v '"log_dir"' > report.json
 
 `saved_settings.pickle` is our part of a compiled model that was trained with `log_dir=None` and
@@ -17,6 +18,7 @@ import runpy
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -32,6 +34,7 @@ RELEASES = sorted((Path(__file__).parent / "released").iterdir())
 @pytest.fixture(autouse=True, params=RELEASES, ids=lambda folder: folder.name)
 def released_files(request, fresh_start):
     shutil.copytree(request.param, ".", dirs_exist_ok=True)
+    return request.param.name
 
 
 def is_within(old, new):
@@ -40,7 +43,7 @@ def is_within(old, new):
         return all(key in new and is_within(value, new[key]) for key, value in old.items())
     if isinstance(old, list):
         return len(old) == len(new) and all(map(is_within, old, new))
-    return old == new
+    return pd.isna(new) if old is None else old == new
 
 
 def test_every_cell_of_the_log_is_read():
@@ -60,12 +63,12 @@ def test_every_cell_of_the_log_is_read():
     assert log.skipped() == []
 
 
-def test_the_report_says_the_same():
+def test_the_report_says_the_same(released_files):
     status, output = command("report", "log", "--json")
     assert status == 0
     old, new = json.loads(Path("report.json").read_text()), json.loads(output)
     # 0.1.0 named another winner than tune had chosen, with code that did not run.
-    for comparison in old["comparisons"]:
+    for comparison in old["comparisons"] if released_files == "0.1.0" else ():
         del comparison["winner"], comparison["reason"], comparison["code"]
         del comparison["target_bytes"]
         for setting in comparison["settings"]:
@@ -117,4 +120,4 @@ def test_pandas_reads_a_folder_of_old_and_new_files_whole():
         assert len(both) == len(old) or [*both.columns] == SCHEMAS[name].names
         assert both["run_id"].isin(old["run_id"]).sum() == len(old)
     assert len(table("graphs", "log")) > len(before["graphs"])
-    assert len(Log(Path("log")).rows("measured_steps")) == 1
+    assert len(Log(Path("log")).rows("measured_steps")) == len(before.get("measured_steps", ())) + 1
