@@ -25,7 +25,7 @@ import transformers as hf
 
 import compile_budget
 from benchmarks import results
-from benchmarks.real_size import LLAMA_8B, RANK
+from benchmarks.real_size import LLAMA_8B, RANK, without_a_mask
 from compile_budget.governor.journal import Journal
 from compile_budget.units import GIB
 
@@ -104,6 +104,10 @@ def run_here(job: str, setup: str, layers: int, length: int) -> dict[str, Any]:
             with line or contextlib.nullcontext():
                 if job == "Trainer":
                     trainer_job(folder, layers, length, is_checkpointed=setup == CHECKPOINTED)
+                elif (
+                    setup == DEFAULTS
+                ):  # The null driver has no values to show that none is padded.
+                    without_a_mask()(sft_job)(folder, layers, length)
                 else:
                     sft_job(folder, layers, length)
         except torch.OutOfMemoryError as error:
