@@ -31,6 +31,7 @@ CUDA_PARTS = (
     "whole_steps",
     "whole_device",
     "long_context",
+    "longest",
     "databases",
     "solvers_real_size",
 )

@@ -5,13 +5,25 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.frontier_tables import WRONG
-from benchmarks.setups import CHECKPOINT, PLAIN, Model, Setup, in_order, ours, pytorchs, quartiles
+from benchmarks.frontier_tables import is_wrong
+from benchmarks.setups import (
+    CHECKPOINT,
+    EAGER_CHECKPOINT,
+    PLAIN,
+    Model,
+    Setup,
+    in_order,
+    is_timed,
+    ours,
+    pytorchs,
+    quartiles,
+)
 
 COLUMNS = 5
 STYLES = {
     "compile_budget": {"color": "#0f6cb0", "marker": "o"},
-    "each block checkpointed": {"color": "#1a8a55", "marker": "s", "linestyle": ""},
+    "checkpointed, compiled": {"color": "#1a8a55", "marker": "s", "linestyle": ""},
+    "checkpointed, eager": {"color": "#7a4fb5", "marker": "D", "linestyle": ""},
     "PyTorch's budget": {"color": "#d97a00", "marker": "^", "linestyle": ""},
     "PyTorch's budget, wrong gradients": {"color": "#c4283c", "marker": "x", "linestyle": ""},
 }
@@ -22,13 +34,14 @@ def _series(model: Model) -> list[list[Setup]]:
     return [
         sorted(ours(model).values(), key=lambda setup: setup["peak"]),
         [model[CHECKPOINT]],
-        [setup for setup in theirs if setup["gradient_error"] <= WRONG],
-        [setup for setup in theirs if setup["gradient_error"] > WRONG],
+        [model[EAGER_CHECKPOINT]],
+        [setup for setup in theirs if not is_wrong(setup)],
+        [setup for setup in theirs if is_wrong(setup)],
     ]
 
 
 def draw(stored: dict[str, Model], path: Path) -> None:
-    models = in_order(stored)
+    models = {name: model for name, model in in_order(stored).items() if is_timed(model)}
     rows = math.ceil(len(models) / COLUMNS)
     figure = Figure((11, 0.9 + 2 * rows), layout="constrained")
     panels = figure.subplots(rows, COLUMNS, sharex=True, sharey=True, squeeze=False).flatten()
@@ -45,6 +58,8 @@ def draw(stored: dict[str, Model], path: Path) -> None:
             for peak, (low, _, high) in zip(peaks, times, strict=True):
                 panel.vlines(peak, low, high, color=style["color"], alpha=0.4)
     panels[0].set_xlim(left=0)
+    for panel in panels[max(0, len(models) - COLUMNS) : len(models)]:
+        panel.tick_params(labelbottom=True)
     for panel in panels[len(models) :]:
         panel.remove()
     legend = panels[0].get_legend_handles_labels()

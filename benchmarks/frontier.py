@@ -1,8 +1,8 @@
 """The peak solver beside plain compile, per-block checkpointing and PyTorch's own budget.
 
 For each model the baselines are measured first. The solver is then given their measured peaks
-as limits, and half of plain compile's, and is asked for its lowest. All set-ups of a model
-are timed together in shuffled rounds.
+as limits, and 0.5 and 0.3 of plain compile's, and is asked for its lowest. All set-ups of a model
+are timed together in shuffled rounds, with plain compile entered twice to show the noise.
 """
 
 import argparse
@@ -15,9 +15,21 @@ from typing import Any
 
 import torch
 
-from benchmarks import results
+from benchmarks import held_out, results, solver_models
 from benchmarks.flops import FlopCounter
-from benchmarks.setups import AS_CHECKPOINT, BUDGET_ONE, CHECKPOINT, HALF, LOWEST, PLAIN
+from benchmarks.kernels import build_on_first_call
+from benchmarks.setups import (
+    AS_CHECKPOINT,
+    BUDGET_ONE,
+    CHECKPOINT,
+    EAGER_CHECKPOINT,
+    HALF,
+    LOWEST,
+    PLAIN,
+    PLAIN_AGAIN,
+    THREE_TENTHS,
+    is_timed,
+)
 from compile_budget.backend import Backend
 from compile_budget.codegen.compilers import stock_backend
 from compile_budget.compat.dynamo import many_variants
@@ -35,8 +47,9 @@ PRETRAINED = {
     "hf:google/vit-base-patch16-224": Sizing(4),
     "hf:microsoft/resnet-50": Sizing(8),
 }
-# A pretrained model's step is several times as long.
-ROUNDS, PRETRAINED_ROUNDS = 14, 4
+OTHERS = {"convnext": solver_models.convnext, **held_out.MODELS}
+# A pretrained model's step is several times as long. A noisy run gets as many rounds again.
+ROUNDS, PRETRAINED_ROUNDS = 15, 7
 TORCH_BUDGETS = (0.5, 0.3, 0.1)
 # One of PyTorch's peaks is matched by a plan for a lower limit if that is this close.
 CLOSE_ENOUGH = 0.75
@@ -44,7 +57,8 @@ _PREDICTIONS = ("fits", "predicted_peak_bytes", "estimated_seconds", "loss_chunk
 
 
 def load(name: str, device: str | None) -> Workload:
-    return find(name, replace(PRETRAINED.get(name, Sizing()), device=device))()
+    sizing = replace(PRETRAINED.get(name, Sizing()), device=device)
+    return replace(find(OTHERS.get(name, name), sizing)(), name=name)
 
 
 class Setups:
@@ -58,6 +72,14 @@ class Setups:
 
         plain = self._add(PLAIN, workload.model, stock_backend(1.0, "inductor"))
         blocks = self._add(CHECKPOINT, checkpointed(workload.model), stock_backend(1.0, "inductor"))
+        eager = self._measure(EAGER_CHECKPOINT, checkpointed(workload.model))
+        if self._reference.drew_random_numbers:  # Eager draws other numbers than Inductor.
+            eager["gradient_error"] = None
+        dropouts = (x for x in workload.model.modules() if isinstance(x, torch.nn.Dropout))
+        plain |= {
+            "has_dropout": any(x.p for x in dropouts),
+            "is_held_out": workload.name in held_out.MODELS,
+        }
         theirs = {
             budget: self._add(f"torch {budget}", workload.model, stock_backend(budget, "inductor"))
             for budget in TORCH_BUDGETS
@@ -65,13 +87,18 @@ class Setups:
         self._add_ours(BUDGET_ONE, activation_memory_budget=1)
         self._add_ours(LOWEST, activation_memory_budget=0)
         self._held_to(plain["peak"] // 2, HALF)
+        self._held_to(plain["peak"] * 3 // 10, THREE_TENTHS)
         blocks["rival"] = self._held_to(blocks["peak"], AS_CHECKPOINT)
         for budget, row in sorted(theirs.items(), key=lambda pair: pair[1]["peak"]):
             self._find_rival(row, f"ours, as torch {budget}", list(theirs.values()))
+        self._find_rival(eager, "ours, as eager checkpoint", [])
         self._reference = None
 
     def _add(self, name: str, model: Any, backend: Any) -> dict[str, Any]:
-        forward = self.forwards[name] = compiled(model, backend)
+        return self._measure(name, compiled(model, backend))
+
+    def _measure(self, name: str, forward: Forward) -> dict[str, Any]:
+        self.forwards[name] = forward
         with FlopCounter() as counter:
             outcome = self._check.run(forward)
         self._reference = self._reference or outcome
@@ -111,17 +138,22 @@ class Setups:
     def timed(self, rounds: int) -> dict[str, dict[str, Any]]:
         # Loading a later model can fail Dynamo's guards, so the first round may compile again.
         interleaved_seconds(self.workload, self.forwards, 1)
-        seconds = interleaved_seconds(self.workload, self.forwards, rounds)
+        forwards = self.forwards | {PLAIN_AGAIN: self.forwards[PLAIN]}
+        rows = {name: self.rows.get(name, {}) | {"seconds": ""} for name in forwards}
+        for _ in range(2):
+            for name, seconds in interleaved_seconds(self.workload, forwards, rounds).items():
+                rows[name]["seconds"] += "".join(f"{each:.4f} " for each in seconds)
+            if is_timed(rows):
+                break
         self.workload.clear_gradients()
-        return {
-            name: row | {"seconds": " ".join(f"{each:.4f}" for each in seconds[name])}
-            for name, row in self.rows.items()
-        }
+        return rows
 
 
 def work(names: Any, arguments: argparse.Namespace, all_compiled: Any, machine: Any) -> None:
     """Workers compile side by side. Each then times its models while the others sleep."""
     torch.set_num_threads(1)
+    torch._inductor.config.compile_threads = 1
+    build_on_first_call(by_graph=True)
     models, failed = {}, []
     with many_variants():
         for name in iter(names.get, None):
@@ -141,9 +173,9 @@ def work(names: Any, arguments: argparse.Namespace, all_compiled: Any, machine: 
 
 
 def measure(arguments: argparse.Namespace) -> None:
-    names = arguments.models or [*PRETRAINED, *BUILTINS]
+    names = arguments.models or [*PRETRAINED, *BUILTINS, *OTHERS]
     for name in names:
-        find(name, Sizing(device=arguments.device))
+        find(OTHERS.get(name, name), Sizing(device=arguments.device))
     jobs, context = min(arguments.jobs, len(names)), multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(jobs, context) as pool:
         queue = manager.Queue()

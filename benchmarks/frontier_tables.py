@@ -10,12 +10,16 @@ from benchmarks.results import Rows
 from benchmarks.setups import (
     BUDGET_ONE,
     CHECKPOINT,
+    EAGER_CHECKPOINT,
     HALF,
     LOWEST,
     PLAIN,
+    PLAIN_AGAIN,
+    THREE_TENTHS,
     Model,
     Setup,
     in_order,
+    is_timed,
     ours,
     pytorchs,
     quartiles,
@@ -28,13 +32,33 @@ from compile_budget.units import MIB
 WRONG = 0.1
 
 
+def is_wrong(setup: Setup) -> bool:
+    return (setup["gradient_error"] or 0) > WRONG
+
+
 def tables(stored: dict[str, Model]) -> dict[str, Rows]:
     models = in_order(stored)
+    timed = {name: model for name, model in models.items() if is_timed(model)}
+    without, with_dropout = (
+        dict(_times({n: m for n, m in timed.items() if m[PLAIN]["has_dropout"] == has_dropout}))
+        for has_dropout in (False, True)
+    )
+
+    def headlines(has_dropout: bool) -> Rows:
+        alike = {n: m for n, m in models.items() if m[PLAIN]["has_dropout"] == has_dropout}
+        return [_headline(name, model) for name, model in alike.items()]
+
     return {
-        "headline": [_headline(name, model) for name, model in models.items()],
+        "headline": headlines(has_dropout=False),
+        "headline-dropout": headlines(has_dropout=True),
         "overall": [{"question": q, "result": r} for q, r in _overall(models)],
+        "overall-times": [
+            {"our time": q, "without dropout": r, "with dropout": with_dropout[q]}
+            for q, r in without.items()
+        ],
+        "noise": [_noise(name, model) for name, model in models.items() if PLAIN_AGAIN in model],
         "losing": [row for name, model in models.items() for row in _losses(name, model)],
-        "costs": list(_costs(models)),
+        "costs": list(_costs(timed)),
         "frontier": [row for name, model in models.items() for row in _rows(name, model)],
     }
 
@@ -42,6 +66,16 @@ def tables(stored: dict[str, Model]) -> dict[str, Rows]:
 def _spread(setup: Setup, against: Setup) -> str:
     low, median, high = quartiles(setup, against)
     return f"{median:.2f} ({low:.2f}-{high:.2f})"
+
+
+def _noise(name: str, model: Model) -> dict[str, str]:
+    return {
+        "model": name,
+        "plain peak, MiB": _mib(model[PLAIN]["peak"]),
+        "plain step, s": f"{np.median(seconds(model[PLAIN])):.2f}",
+        "rounds": str(len(seconds(model[PLAIN]))),
+        "plain against itself": _spread(model[PLAIN_AGAIN], model[PLAIN]),
+    }
 
 
 def _mib(size: int | None) -> str:
@@ -52,38 +86,44 @@ def _headline(name: str, model: Model) -> dict[str, str]:
     def cell(setup: Setup | None) -> str:
         if setup is None:
             return "out of reach"
-        mark = " ✗" if setup["gradient_error"] > WRONG else ""
-        return (
-            f"{setup['peak'] / model[PLAIN]['peak']:.2f} / {ratio(setup, model[PLAIN]):.2f}{mark}"
-        )
+        time = f" / {ratio(setup, model[PLAIN]):.2f}" if is_timed(model) else ""
+        return f"{setup['peak'] / model[PLAIN]['peak']:.2f}{time}{' ✗' * is_wrong(setup)}"
 
     return {
-        "model": name,
+        "model": name + ", held out" * model[PLAIN]["is_held_out"],
         "PyTorch's budget, lowest": cell(min(pytorchs(model).values(), key=lambda s: s["peak"])),
-        "each block checkpointed": cell(model[CHECKPOINT]),
+        "checkpointed, eager": cell(model[EAGER_CHECKPOINT]) if EAGER_CHECKPOINT in model else "",
+        "checkpointed, compiled": cell(model[CHECKPOINT]),
         "ours, at that peak": cell(model.get(model[CHECKPOINT]["rival"])),
         "ours, at half": cell(model.get(HALF)),
+        "ours, at 0.3": cell(model.get(THREE_TENTHS)),
         "ours, lowest": cell(model[LOWEST]),
     }
 
 
 def _rows(name: str, model: Model) -> Iterator[dict[str, str]]:
     plain = model[PLAIN]
+
+    def timed(setup: Setup | None, against: Setup) -> str:
+        return _spread(setup, against) if setup and is_timed(model) else ""
+
     for label, setup in model.items():
+        if label == PLAIN_AGAIN:
+            continue
+        error = setup["gradient_error"]
         remarks = ["", " (does not fit)"][not setup.get("fits", True)]
         remarks += ["", " (chunked)"][setup.get("loss_chunks", 1) > 1]
-        median = f"{np.median(seconds(plain)) * 1e3:.0f} ms, {len(seconds(plain))} rounds"
         yield {
             "model": name,
             "set-up": label + remarks,
             "limit, MiB": _mib(setup.get("limit")),
             "predicted, MiB": _mib(setup.get("predicted_peak_bytes")),
             "measured, MiB": _mib(setup["peak"]),
-            "time / plain": median if setup is plain else _spread(setup, plain),
+            "time / plain": "" if setup is plain else timed(setup, plain),
             "estimated": f"{_estimated(setup, model):.2f}" if label in ours(model) else "",
             "FLOPs recomputed": f"{setup['flops'] / plain['flops'] - 1:.1%}",
-            "gradient error": f"{setup['gradient_error']:.0e}" if setup["gradient_error"] else "0",
-            "our time / its time": _spread(model[r], setup) if (r := setup.get("rival")) else "",
+            "gradient error": "" if error is None else f"{error:.0e}" if error else "0",
+            "our time / its time": timed(model.get(setup.get("rival")), setup),
         }
 
 
@@ -92,9 +132,11 @@ def _estimated(setup: Setup, model: Model) -> float:
 
 
 def _summary(ratios: list[tuple[float, str]]) -> str:
+    if not ratios:
+        return ""
     worst, name = max(ratios)
-    overall = geometric_mean(each for each, _ in ratios)
-    return f"{overall:.2f} in geometric mean, {worst:.2f} at worst ({name})"
+    overall, count = geometric_mean(each for each, _ in ratios), len({n for _, n in ratios})
+    return f"{overall:.2f} over {count} models, {worst:.2f} at worst ({name})"
 
 
 def _overall(models: dict[str, Model]) -> Iterator[tuple[str, str]]:
@@ -102,7 +144,7 @@ def _overall(models: dict[str, Model]) -> Iterator[tuple[str, str]]:
     limited = [s for _, s in plans if s["limit"] and s["fits"]]
     held = sum(s["peak"] <= s["limit"] for s in limited)
     yield "measured peak within a limit said to fit", f"{held} of {len(limited)}"
-    wrong = sum(s["gradient_error"] > WRONG for m in models.values() for s in pytorchs(m).values())
+    wrong = sum(is_wrong(s) for m in models.values() for s in pytorchs(m).values())
     count = sum(len(pytorchs(m)) for m in models.values())
     yield (
         "gradient error",
@@ -122,37 +164,43 @@ def _overall(models: dict[str, Model]) -> Iterator[tuple[str, str]]:
     )
     lowest = [(m[LOWEST]["peak"] / m[CHECKPOINT]["peak"], name) for name, m in models.items()]
     yield "lowest peak / checkpointing's", _summary(lowest)
-    level = {n: (m[r], m) for n, m in models.items() if (r := m[CHECKPOINT]["rival"])}
-    versus = [(ratio(setup, m[CHECKPOINT]), name) for name, (setup, m) in level.items()]
-    yield "time / checkpointing's, at its peak", _summary(versus)
-    extra = mean(ratio(setup, m[PLAIN]) - 1 for setup, m in level.values())
-    its = mean(ratio(m[CHECKPOINT], m[PLAIN]) - 1 for _, m in level.values())
-    yield "extra time there, on average", f"{extra:.1%} against its {its:.1%}"
-    versus = [
-        (ratio(m[s["rival"]], s), name)
-        for name, m in models.items()
-        for s in pytorchs(m).values()
-        if s["rival"]
-    ]
-    yield "time / PyTorch's budget's, at its peak", _summary(versus)
-    half = [(ratio(m[HALF], m[PLAIN]), name) for name, m in models.items() if HALF in m]
-    reached = f"; in reach on {len(half)} of {len(models)} models"
-    yield "time / plain compile's, at half its peak", _summary(half) + reached
-    same = [(ratio(m[BUDGET_ONE], m[PLAIN]), name) for name, m in models.items()]
-    yield "time / plain compile's, at budget 1", _summary(same)
+
+
+def _times(models: dict[str, Model]) -> Iterator[tuple[str, str]]:
+    for baseline, is_one in (
+        ("eager checkpointing", lambda label: label == EAGER_CHECKPOINT),
+        ("compiled checkpointing", lambda label: label == CHECKPOINT),
+        ("PyTorch's budget", lambda label: label.startswith("torch")),
+    ):
+        versus = [
+            (ratio(model[setup["rival"]], setup), name)
+            for name, model in models.items()
+            for label, setup in model.items()
+            if is_one(label) and setup["rival"]
+        ]
+        yield f"/ {baseline}'s, at its peak", _summary(versus)
+    for where, label in (
+        ("half its peak", HALF),
+        ("0.3 of its peak", THREE_TENTHS),
+        ("budget 1", BUDGET_ONE),
+    ):
+        versus = [(ratio(m[label], m[PLAIN]), name) for name, m in models.items() if label in m]
+        yield f"/ plain compile's, at {where}", _summary(versus)
 
 
 def _losses(name: str, model: Model) -> Iterator[dict[str, str]]:
     for label, setup in model.items():
         rival = model.get(setup.get("rival"))
-        if "rival" in setup and (rival is None or ratio(rival, setup) >= 1.005):
+        if "rival" in setup and (
+            rival is None or (is_timed(model) and ratio(rival, setup) >= 1.005)
+        ):
             yield {
                 "model": name,
                 "baseline": label,
                 "its peak, MiB": _mib(setup["peak"]),
                 "our peak, MiB": _mib((rival or model[LOWEST])["peak"]),
                 "our time / its time": _spread(rival, setup) if rival else "out of reach",
-                "its gradients": "wrong" if setup["gradient_error"] > WRONG else "right",
+                "its gradients": "wrong" if is_wrong(setup) else "right",
             }
 
 

@@ -4,9 +4,12 @@ from typing import Any
 
 import numpy as np
 
-PLAIN, CHECKPOINT = "plain", "checkpoint"
+PLAIN, PLAIN_AGAIN = "plain", "plain, again"
+CHECKPOINT, EAGER_CHECKPOINT = "checkpoint", "eager checkpoint"
 BUDGET_ONE, LOWEST = "ours, budget 1", "ours, lowest"
-HALF, AS_CHECKPOINT = "ours, half", "ours, as checkpoint"
+HALF, THREE_TENTHS, AS_CHECKPOINT = "ours, half", "ours, 0.3", "ours, as checkpoint"
+# A run in which the same code differs from itself by more than this publishes no time.
+MOST_NOISE = 0.03
 Setup = dict[str, Any]
 Model = dict[str, Setup]
 
@@ -23,6 +26,11 @@ def quartiles(setup: Setup, against: Setup) -> tuple[float, float, float]:
 
 def ratio(setup: Setup, against: Setup) -> float:
     return quartiles(setup, against)[1]
+
+
+def is_timed(model: Model) -> bool:
+    again = model.get(PLAIN_AGAIN)
+    return again is not None and abs(ratio(again, model[PLAIN]) - 1) <= MOST_NOISE
 
 
 def ours(model: Model) -> Model:

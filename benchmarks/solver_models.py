@@ -12,24 +12,24 @@ from benchmarks.real_size import LLAMA_3B, LLAMA_8B, Job, built
 from compile_budget.tools.bench import models
 from compile_budget.tools.bench.workloads import Sizing, Workload, find
 
-_IMAGES = {"num_labels": 10, "problem_type": "single_label_classification"}
+IMAGES = {"num_labels": 10, "problem_type": "single_label_classification"}
 
 
-def _with_images(model: Any, batch_size: int, side: int) -> tuple[Any, dict[str, torch.Tensor]]:
+def with_images(model: Any, batch_size: int, side: int) -> tuple[Any, dict[str, torch.Tensor]]:
     images, labels = torch.randn(batch_size, 3, side, side), torch.randint(10, (batch_size,))
     return model, {"pixel_values": images, "labels": labels}
 
 
-def _convnext() -> Any:
+def convnext() -> Any:
     sizes = {"hidden_sizes": [32, 64, 128, 256], "depths": [2, 2, 6, 2], "drop_path_rate": 0.1}
-    config = hf.ConvNextConfig(**sizes | _IMAGES)
-    return _with_images(hf.ConvNextForImageClassification(config), 16, 160)
+    config = hf.ConvNextConfig(**sizes | IMAGES)
+    return with_images(hf.ConvNextForImageClassification(config), 16, 160)
 
 
 def _vit() -> Any:
     sizes = {"hidden_size": 192, "intermediate_size": 768, "num_attention_heads": 3}
-    config = hf.ViTConfig(num_hidden_layers=6, **sizes | _IMAGES)
-    return _with_images(hf.ViTForImageClassification(config), 8, 224)
+    config = hf.ViTConfig(num_hidden_layers=6, **sizes | IMAGES)
+    return with_images(hf.ViTForImageClassification(config), 8, 224)
 
 
 class LossOnly(torch.nn.Module):
@@ -52,7 +52,7 @@ def _real_size(job: Job) -> Any:
 ON_A_CPU: dict[str, tuple[str | Callable[[], Any], Sizing]] = {
     "distilgpt2, pretrained": ("hf:distilbert/distilgpt2", Sizing(2, 256)),
     "T5, 3 + 3 layers": (partial(models.t5, 4, 128, layers=3), Sizing()),
-    "ConvNeXt": (_convnext, Sizing()),
+    "ConvNeXt": (convnext, Sizing()),
     "ResNet-18, pretrained": ("hf:microsoft/resnet-18", Sizing(8, 224)),
     "MiniLM, pretrained": ("hf:sentence-transformers/all-MiniLM-L6-v2", Sizing(4, 256)),
     "Llama, 8 layers": (partial(models.llama, 4, 256, layers=8), Sizing()),
