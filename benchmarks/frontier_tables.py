@@ -36,21 +36,20 @@ def is_wrong(setup: Setup) -> bool:
     return (setup["gradient_error"] or 0) > WRONG
 
 
+def _by_dropout(models: dict[str, Model]) -> tuple[dict[str, Model], dict[str, Model]]:
+    """Those without it, and those with it."""
+    dropping = {name: model for name, model in models.items() if model[PLAIN]["has_dropout"]}
+    return {name: model for name, model in models.items() if name not in dropping}, dropping
+
+
 def tables(stored: dict[str, Model]) -> dict[str, Rows]:
     models = in_order(stored)
     timed = {name: model for name, model in models.items() if is_timed(model)}
-    without, with_dropout = (
-        dict(_times({n: m for n, m in timed.items() if m[PLAIN]["has_dropout"] == has_dropout}))
-        for has_dropout in (False, True)
-    )
-
-    def headlines(has_dropout: bool) -> Rows:
-        alike = {n: m for n, m in models.items() if m[PLAIN]["has_dropout"] == has_dropout}
-        return [_headline(name, model) for name, model in alike.items()]
-
+    steady, dropping = _by_dropout(models)
+    without, with_dropout = (dict(_times(group)) for group in _by_dropout(timed))
     return {
-        "headline": headlines(has_dropout=False),
-        "headline-dropout": headlines(has_dropout=True),
+        "headline": [_headline(name, model) for name, model in steady.items()],
+        "headline-dropout": [_headline(name, model) for name, model in dropping.items()],
         "overall": [{"question": q, "result": r} for q, r in _overall(models)],
         "overall-times": [
             {"our time": q, "without dropout": r, "with dropout": with_dropout[q]}

@@ -49,7 +49,7 @@ def trainer(setup: str) -> Callable[[int], None]:
     return train
 
 
-def longest(fits: Callable[[int], bool], grain: int, most_grains: int) -> int:
+def longest_that(fits: Callable[[int], bool], grain: int, most_grains: int) -> int:
     lengths = range(grain, (most_grains + 1) * grain, grain)
     return grain * bisect.bisect(lengths, False, key=lambda length: not fits(length))
 
@@ -63,7 +63,7 @@ def theirs(setup: str, card: str) -> int:
         train(length)
         return torch.cuda.max_memory_allocated() <= CARDS[card]
 
-    return longest(fits, THEIR_GRAIN, OUR_MOST_GRAINS * OUR_GRAINS[card] // THEIR_GRAIN)
+    return longest_that(fits, THEIR_GRAIN, OUR_MOST_GRAINS * OUR_GRAINS[card] // THEIR_GRAIN)
 
 
 def ours(card: str) -> int:
@@ -75,7 +75,7 @@ def ours(card: str) -> int:
             raise RuntimeError(f"{length} tokens on {card} failed, as printed above.")
         return status == 0
 
-    return longest(fits, OUR_GRAINS[card], OUR_MOST_GRAINS)
+    return longest_that(fits, OUR_GRAINS[card], OUR_MOST_GRAINS)
 
 
 def measure(arguments: argparse.Namespace) -> None:

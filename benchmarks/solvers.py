@@ -18,6 +18,7 @@ import torch
 
 from benchmarks import example, results, solver_models
 from benchmarks.kernels import build_on_first_call
+from benchmarks.setups import PLAIN_AGAIN
 from compile_budget.compat.dynamo import many_variants
 from compile_budget.config.options import OWN_KNAPSACKS, PEAK, resolve
 from compile_budget.diagnostics.reporting import quiet
@@ -33,7 +34,6 @@ BUDGETS = (0.7, 0.35, 0)
 LIMITS = (0.75, 0.5)  # of plain compile's peak
 # A model gets as many rounds as fit in this time, but no fewer and no more than these.
 SECONDS, FEWEST_ROUNDS, MOST_ROUNDS = 110, 9, 31
-_AGAIN = "plain, again"
 Limits = Callable[[dict[str, int]], Sequence[dict[str, Any]]]  # from the baselines' peaks
 
 
@@ -70,7 +70,7 @@ class Measured:
         return peaks
 
     def time_and_ship(self, rounds: int | None) -> None:
-        forwards = self._forwards | {_AGAIN: self._forwards[PLAIN]}
+        forwards = self._forwards | {PLAIN_AGAIN: self._forwards[PLAIN]}
         # Loading a later model can fail Dynamo's guards, so the first round may compile again.
         first = interleaved_seconds(self._workload, forwards, 1)
         affordable = int(SECONDS / (len(forwards) * min(map(min, first.values()))))
@@ -86,7 +86,7 @@ class Measured:
             return row | timing.columns(name, PLAIN) | {"timed_against": PLAIN}
 
         example.ship(self.name, self.log_dir, with_its_time)
-        results.store("solvers", self.name, timing.columns(_AGAIN, PLAIN))
+        results.store("solvers", self.name, timing.columns(PLAIN_AGAIN, PLAIN))
 
 
 def work(names: Any, rounds: int | None, all_compiled: Any, machine: Any) -> None:

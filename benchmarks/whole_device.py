@@ -4,7 +4,6 @@ The scripts never call `torch.compile`. Weights are random, so this is for the n
 """
 
 import argparse
-import bisect
 import contextlib
 import functools
 import json
@@ -25,6 +24,7 @@ import transformers as hf
 
 import compile_budget
 from benchmarks import results
+from benchmarks.longest import longest_that
 from benchmarks.real_size import LLAMA_8B, RANK, without_a_mask
 from compile_budget.governor.journal import Journal
 from compile_budget.units import GIB
@@ -104,9 +104,8 @@ def run_here(job: str, setup: str, layers: int, length: int) -> dict[str, Any]:
             with line or contextlib.nullcontext():
                 if job == "Trainer":
                     trainer_job(folder, layers, length, is_checkpointed=setup == CHECKPOINTED)
-                elif (
-                    setup == DEFAULTS
-                ):  # The null driver has no values to show that none is padded.
+                elif setup == DEFAULTS:
+                    # The null driver has no values to show that nothing is padded.
                     without_a_mask()(sft_job)(folder, layers, length)
                 else:
                     sft_job(folder, layers, length)
@@ -141,10 +140,9 @@ def run_on(card_gib: int, job: str, setup: str, length: int, layers: int = 32) -
 
 def longest_by_default() -> list[dict[str, Any]]:
     """The longest that ends, and the next."""
-    run = functools.cache(lambda steps: run_on(24, "SFTTrainer", DEFAULTS, steps * _LENGTH_STEP))
-    lengths = range(SFT_LENGTH // _LENGTH_STEP + 1)
-    failing = bisect.bisect(lengths, False, lo=1, key=lambda steps: run(steps)["ends"] != "yes")
-    return [run(failing - 1), run(failing)]
+    run = functools.cache(lambda length: run_on(24, "SFTTrainer", DEFAULTS, length))
+    most = longest_that(lambda x: run(x)["ends"] == "yes", _LENGTH_STEP, SFT_LENGTH // _LENGTH_STEP)
+    return [run(most), run(most + _LENGTH_STEP)]
 
 
 def measure(arguments: argparse.Namespace) -> None:

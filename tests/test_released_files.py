@@ -18,7 +18,6 @@ import runpy
 import shutil
 from pathlib import Path
 
-import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -43,7 +42,7 @@ def is_within(old, new):
         return all(key in new and is_within(value, new[key]) for key, value in old.items())
     if isinstance(old, list):
         return len(old) == len(new) and all(map(is_within, old, new))
-    return pd.isna(new) if old is None else old == new
+    return old == new
 
 
 def test_every_cell_of_the_log_is_read():
@@ -57,6 +56,8 @@ def test_every_cell_of_the_log_is_read():
         else:
             graph_ids = dict.fromkeys(row["graph_id"] for row in written)
             frames = (log.details(folder.name, graph_id) for graph_id in graph_ids)
+            # pandas shows a null text as NaN.
+            frames = (frame.astype(object).where(frame.notna(), None) for frame in frames)
             read = [row for frame in frames for row in frame.to_dict("records")]
         assert written
         assert is_within(written, read), folder.name

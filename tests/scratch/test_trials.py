@@ -1,5 +1,7 @@
 """Finding out what kernels need must do no harm."""
 
+from contextlib import contextmanager
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -38,18 +40,24 @@ def test_scratch_that_was_scaled_from_smaller_calls_is_close(device, trials):
     assert last_graph()["predicted_peak_bytes"] == pytest.approx(peak, rel=0.1)
 
 
-@pytest.mark.parametrize("compiler", COMPILERS)
-def test_a_full_device_is_a_miss_and_nothing_is_learnt_from_it(compiler, device, monkeypatch):
-    model, loss, x = sorting(device)
+@contextmanager
+def after_a_miss_on_a_full_device(loss, x, compiler, monkeypatch):
     options = {"compiler": compiler, "peak_memory": "1GiB", "on_miss": "error"}
     with monkeypatch.context() as full, torch.compiler.config.patch(cache_key_tag=str(id(x))):
         full.setattr(type(device_at(x.device)), "free_bytes", lambda _: 1024)
         with pytest.raises(Exception, match=r"Too little memory was free .* aten\.sort"):
             budgeted(loss, **options)(x)
-        assert not last_graph()["fits"]
         full.undo()
         torch.compiler.reset()
-        peak = measured_peak(model, budgeted(loss, **options), x)
+        yield budgeted(loss, **options)
+
+
+@pytest.mark.parametrize("compiler", COMPILERS)
+def test_a_full_device_is_a_miss_and_nothing_is_learnt_from_it(compiler, device, monkeypatch):
+    model, loss, x = sorting(device)
+    with after_a_miss_on_a_full_device(loss, x, compiler, monkeypatch) as again:
+        assert not last_graph()["fits"]
+        peak = measured_peak(model, again, x)
     assert peak <= last_graph()["predicted_peak_bytes"]
 
 
@@ -57,14 +65,8 @@ def test_a_full_device_is_a_miss_and_nothing_is_learnt_from_it(compiler, device,
 @torch.no_grad()
 def test_a_full_device_is_a_miss_without_gradients_too(compiler, device, monkeypatch):
     _, loss, x = sorting(device)
-    options = {"compiler": compiler, "peak_memory": "1GiB", "on_miss": "error"}
-    with monkeypatch.context() as full, torch.compiler.config.patch(cache_key_tag=str(id(x))):
-        full.setattr(type(device_at(x.device)), "free_bytes", lambda _: 1024)
-        with pytest.raises(Exception, match=r"Too little memory was free .* aten\.sort"):
-            budgeted(loss, **options)(x)
-        full.undo()
-        torch.compiler.reset()
-        budgeted(loss, **options)(x)
+    with after_a_miss_on_a_full_device(loss, x, compiler, monkeypatch) as again:
+        again(x)
     assert table("evaluations").sort_values("created")["fits"].tolist() == [False, True]
 
 
