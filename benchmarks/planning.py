@@ -38,7 +38,7 @@ class Finished(Exception):
 def ours(joint: Any, inputs: Any, kwargs: Any) -> tuple[float, float]:
     """Seconds for the whole partitioner, and for choosing the plan."""
     state.scratch.clear()
-    capture = capture_of(torch.fx.symbolic_trace(torch.nn.Identity()), [])
+    capture = capture_of(torch.fx.symbolic_trace(torch.nn.Identity()), [], 0)
     request = Request(resolve({"activation_memory_budget": BUDGET}), capture)
     module, start = copied(joint), time.perf_counter()
     choice = partition(request, choose, module, inputs, **kwargs).choice
