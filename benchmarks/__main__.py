@@ -21,6 +21,7 @@ PARTS = (
     "tiles",
     "compiling",
     "planning",
+    "costs",
     "knapsack",
     "real_knapsacks",
     "dashboard",
@@ -34,6 +35,7 @@ CUDA_PARTS = (
     "longest",
     "databases",
     "solvers_real_size",
+    "first_step",
 )
 
 

@@ -19,6 +19,7 @@ from torch._inductor.custom_graph_pass import CustomPartitionerFn
 from benchmarks import results
 from compile_budget.capture.frame import capture_of
 from compile_budget.config.options import resolve
+from compile_budget.ir.nodes import module_of
 from compile_budget.partition.choice import Request
 from compile_budget.pipeline.partitioner import partition
 from compile_budget.pipeline.plain import choose
@@ -53,7 +54,7 @@ def pytorchs(joint: Any, inputs: Any, kwargs: Any) -> float:
 
 
 def copied(joint: Any) -> Any:
-    return torch.fx.GraphModule(joint, copy.deepcopy(joint.graph))
+    return module_of(copy.deepcopy(joint.graph), joint)
 
 
 class Timer(CustomPartitionerFn):

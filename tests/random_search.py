@@ -4,6 +4,7 @@ For a longer search than the tests':
 
     python tests/random_search.py COMPILER FIRST_SEED LAST_SEED [MOST_STEPS [MODELS_IN_A_COMPILE]]
 
+COMPILER is `eager`, `inductor`, or `routines` for Inductor with every routine that it can have.
 Run it through `tests/nullcuda/run.py` for CUDA, where the null driver has memory but no values.
 """
 
@@ -16,12 +17,14 @@ import sys
 import traceback
 from contextlib import nullcontext
 from logging.handlers import BufferingHandler
+from unittest import mock
 
 import torch
-from random_models import WIDTH, RandomModel
-from support import FALLBACK, budgeted, every_stage, peak_of, spoiling_hooks
+from random_models import STEPS, WIDTH, RandomModel
+from support import FALLBACK, budgeted, every_routine, every_stage, peak_of, spoiling_hooks
 from torch import nn
 
+from benchmarks.kernels import build_on_first_call
 from compile_budget.config.options import SOLVERS
 from compile_budget.state import state
 
@@ -87,6 +90,9 @@ def peak(model, forward, x):
 
 def check(seed, compiler, device="cpu", most_steps=16, count=1):
     """`count` models share one compile."""
+    if compiler == "routines":  # A graph with a convolution has none.
+        with every_routine(), mock.patch.dict(STEPS, convolution=STEPS["linear"]):
+            return check(seed, "inductor", device, most_steps, count)
     rng = random.Random(seed)
     torch.manual_seed(seed)
     model = Models(RandomModel(seed * count + i, most_steps) for i in range(count))
@@ -155,6 +161,8 @@ def safeguards(model, x):
 
 def main(compiler, first, last, most_steps=16, count=1):
     torch.set_num_threads(1)
+    torch._inductor.config.compile_threads = 1
+    build_on_first_call(by_graph=True)
     gc.freeze()  # Each compile collects, and would walk all of torch.
     device, failures = "cuda" if torch.cuda.is_available() else "cpu", 0
     for seed in range(int(first), int(last)):

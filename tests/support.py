@@ -20,6 +20,7 @@ import torch
 from torch import nn
 
 from compile_budget import cli
+from compile_budget.codegen import routines
 from compile_budget.device.census import census
 from compile_budget.verify import count
 
@@ -148,6 +149,16 @@ def every_stage():
 
     with (
         mock.patch("compile_budget.verify.verdict.count_of", count_of),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield
+
+
+@contextmanager
+def every_routine():
+    """Each fused run that can be a routine is one, however rare or small."""
+    with (
+        mock.patch.multiple(routines, FEWEST_CALLS=1, FEWEST_SPARED_OPS=0),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
         yield

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,7 +16,8 @@ from torch._ops import OpOverload
 
 from compile_budget.compat.patches import CHOOSE_SAVED, MINIMUM_CUT, RANDOM_OPS, SAVES_OPAQUE_APART
 from compile_budget.ir.hazards import Hazard, hazard_of, is_symbolic, is_tagged_random
-from compile_budget.ir.nodes import must_recompute
+from compile_budget.ir.nodes import is_backward, module_of, must_recompute
+from compile_budget.ir.ops import FENCE
 from compile_budget.planning.mincut import SINK, SOURCE, sink_side
 
 Modules = tuple[fx.GraphModule, fx.GraphModule]
@@ -88,6 +89,31 @@ class Joint:
             **groups,
         )
 
+    def signatures(self, saved: Sequence[fx.Node]) -> Modules:
+        """Like `extract`, for a caller that writes the ops itself and reads all that is saved."""
+        graph, copies = fx.Graph(), {}
+        results: Any = (output := self.module.graph.output_node()).args[0]
+        edges = {*saved, *output.all_input_nodes}
+        # PyTorch looks at what lies before an output that only the backward makes.
+        is_whole = any(
+            node in self.info.tangents_closure or is_backward(node)
+            for node in results[: self.forward_output_count]
+            if isinstance(node, fx.Node)
+        )
+        for node in self.module.graph.nodes:
+            if is_whole or node.op in ("placeholder", "output"):
+                copies[node] = graph.node_copy(node, copies.__getitem__)
+            elif node in edges or is_symbolic(node):
+                copies[node] = graph.create_node("call_function", _left_out, name=node.name)
+            else:
+                continue
+            copies[node].meta = node.meta
+        saved = [copies[node] for node in saved]
+        with graph.inserting_before(copies[output]):
+            reader = graph.call_function(FENCE, (saved, False))
+        reader.meta["partitioner_tag"] = "must_be_in_backward"
+        return replace(self, module=module_of(graph, self.module)).extract(saved)
+
     def finish(self, forward: fx.GraphModule, backward: fx.GraphModule, reorder: bool) -> Modules:
         tagged = [n for n in self.module.graph.nodes if is_tagged_random(n) and must_recompute(n)]
         if any(map(hazard_of, tagged)):
@@ -107,6 +133,10 @@ class Joint:
             partitioners.thread_graphsafe_rng_from_hops(forward, is_backward=False),
             partitioners.thread_graphsafe_rng_from_hops(backward, is_backward=True),
         )
+
+
+def _left_out() -> None:
+    """Stands for the ops that make a value, in a graph that is never run."""
 
 
 def without_a_backward(module: fx.GraphModule) -> Joint:

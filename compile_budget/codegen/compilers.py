@@ -24,8 +24,10 @@ from torch._inductor.utils import get_donated_idxs
 from torch._inductor.virtualized import V
 
 from compile_budget.capture.joint import Modules
+from compile_budget.codegen.calls import may_have_routines
 from compile_budget.codegen.lowerings import FENCED_SETTINGS, fenced_choices
 from compile_budget.codegen.padding import timed_within
+from compile_budget.codegen.routines import ROUTINE, with_routines
 from compile_budget.compat.autograd import keep_saved_tensors_intact
 from compile_budget.compat.inductor import without_known_faults
 from compile_budget.compat.patches import unsupported
@@ -34,14 +36,14 @@ from compile_budget.emit.writer import Partition
 from compile_budget.errors import UsageError
 from compile_budget.ir.ops import FENCE
 from compile_budget.ir.sizes import device_of
-from compile_budget.partition.choice import Request
+from compile_budget.partition.choice import Request, Retry
 from compile_budget.partition.evaluation import Evaluation
 from compile_budget.scratch.workspace import MOST_FOR_TRIALS
 
 Compiled = Callable[..., Any]
 Evaluator = Callable[[fx.GraphModule], Evaluation | None]
 # Part of Inductor's cache key. Raise it whenever fences come to mean something else.
-_FENCES_VERSION = "compile_budget fences 7"
+_FENCES_VERSION = "compile_budget fences 8"
 _WITHOUT_REUSE = FENCED_SETTINGS | {"inplace_buffers": False}
 # This fusion's guards cut the sizes into three ranges, and each would need compiles of its own.
 _FOR_ALL_SIZES = {"triton.mix_order_reduction": False}
@@ -64,6 +66,10 @@ class Half(NamedTuple):
     # If it may write over saved tensors, the positions of those that it does.
     overwritten: Sequence[int] | None = None
 
+    @property
+    def has_routines(self) -> bool:
+        return bool(self.graph.find_nodes(op="call_function", target=ROUTINE))
+
 
 class Code(NamedTuple):
     compiled: Compiled
@@ -80,7 +86,8 @@ def compile_graph(
     partitioner: Callable[..., Partition],
     evaluator: Evaluator,
 ) -> Code:
-    run = _Run(partitioner, evaluator)
+    # A second compile is for the sake of memory, in which routines may differ from whole code.
+    run = _Run(partitioner, evaluator, wants_routines=request.retry == Retry())
     compile_with = run.inductor if request.options.compiler == "inductor" else run.eager
     # The backward is compiled now and not on first use, so that its memory can be counted.
     with aot_config.patch(force_non_lazy_backward_lowering=True):
@@ -181,8 +188,11 @@ class _Hook(CustomPartitionerFn):
 class _Run:
     """Collects what AOTAutograd's callbacks make."""
 
-    def __init__(self, partitioner: Callable[..., Partition], evaluator: Evaluator) -> None:
+    def __init__(
+        self, partitioner: Callable[..., Partition], evaluator: Evaluator, wants_routines: bool
+    ) -> None:
         self._partitioner, self._evaluator = partitioner, evaluator
+        self._wants_routines = wants_routines
         self.evaluation: Evaluation | None = None
         self.partitions: list[Partition] = []
         self.halves: list[Half] = []
@@ -262,7 +272,12 @@ class _Run:
 
         if not kwargs.get("is_backward"):
             _save_inputs_as_they_are(module.graph)
-        with inductor_config.patch(FENCED_SETTINGS), V.set_choices_handler(fenced_choices()):
+        has_routines = self._wants_routines and may_have_routines(module)
+        with (
+            with_routines(module) if has_routines else nullcontext(),
+            inductor_config.patch(FENCED_SETTINGS),
+            V.set_choices_handler(fenced_choices()),
+        ):
             return compile_fx_inner(module, inputs, **kwargs)
 
 

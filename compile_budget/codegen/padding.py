@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from contextlib import AbstractContextManager
 from typing import Any
@@ -17,10 +18,11 @@ _ALIGNMENT = 16
 
 def timed_within(allowance: int) -> AbstractContextManager[Any]:
     should_pad = SHOULD_PAD.current()
+    free_on = functools.cache(lambda place: device_at(place).free_bytes())  # It is slow to ask.
 
     def within(match: Any, left: Any, right: Any, op: Any, input: Any = None) -> bool:
-        if not (device := device_at(left.device)).is_host:
-            free = min(max(allowance, LEAST_ALLOWANCE), device.free_bytes())
+        if not device_at(left.device).is_host:
+            free = min(max(allowance, LEAST_ALLOWANCE), free_on(left.device))
             left, right, input = _fitting(free, left, right, input)
         return bool(should_pad(match, left, right, op, input))
 

@@ -21,6 +21,8 @@ from compile_budget.emit.outlets import Outlets
 # last has all that were left. The generator holds no other reference to them.
 Pausing = Callable[[list[Any]], Iterator[dict[int, Any]]]
 _HANDED = "handed_over"
+ROUTINE_PREFIX = "routine_"  # of the functions in generated code that return only new tensors
+_KERNELS = ("torch.ops.", ROUTINE_PREFIX)
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_chunk", "wait_tensor", "lift")
 Place = tuple[list[ast.stmt], ast.stmt]  # a statement, in its block
 
@@ -150,7 +152,7 @@ class _Memory:
                 self._tuples[part] = whole
             elif shown:
                 roots |= shown
-            elif isinstance(value, ast.Call) and ast.unparse(value.func).startswith("torch.ops."):
+            elif isinstance(value, ast.Call) and ast.unparse(value.func).startswith(_KERNELS):
                 self._made_new.add(name)
             self._bound[name] = index
             used |= roots
@@ -178,7 +180,7 @@ def _aliased(call: ast.Call) -> Sequence[ast.AST]:
     name = ast.unparse(call.func)
     if name == "reinterpret_tensor":
         return call.args[:1]
-    if name.startswith("empty_strided") or name == "next":  # FX takes its inputs with `next`.
+    if name.startswith(("empty_strided", ROUTINE_PREFIX)) or name == "next":  # as FX takes inputs
         return []
     if name.startswith("extern_kernels."):
         return [keyword for keyword in call.keywords if keyword.arg == "out"]

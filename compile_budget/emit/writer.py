@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 from torch._functorch._aot_autograd.descriptors import PlainAOTOutput
-from torch.fx._lazy_graph_module import _make_graph_module
 
 from compile_budget.capture.joint import Joint, Modules
 from compile_budget.device.layout import Layout
@@ -17,7 +16,7 @@ from compile_budget.emit.outlets import Outlets
 from compile_budget.emit.safety import ORIGIN_KEY, check_partition
 from compile_budget.emit.trips import TripWriter
 from compile_budget.ir.hazards import is_tagged_random, is_view
-from compile_budget.ir.nodes import base_of, call_like
+from compile_budget.ir.nodes import base_of, call_like, module_of
 from compile_budget.ir.ops import FENCE
 from compile_budget.partition.choice import Choice
 from compile_budget.passes.masks import as_bytes, as_mask
@@ -48,17 +47,7 @@ def emit(translation: Translation, plan: Plan, host_bytes: int = 0) -> Modules:
     joint, turn = translation.joint, plan.turn_slot
     forward_slots, backward_slots = range(turn), range(turn + 1, len(plan.memory) - 1)
     needed = _backward_inputs(translation, plan, backward_slots)
-
-    # PyTorch gives the signatures. It leaves out what a single recomputation would not read,
-    # so a stand-in reader keeps every input that our schedule needs.
-    with joint.module.graph.inserting_before(joint.module.graph.output_node()):
-        reader = joint.module.graph.call_function(FENCE, (needed, False))
-    reader.meta["partitioner_tag"] = "must_be_in_backward"
-    try:
-        forward, backward = joint.extract(needed)
-    finally:
-        joint.module.graph.erase_node(reader)
-
+    forward, backward = joint.signatures(needed)
     nodes = {node.name: node for node in joint.module.graph.nodes}
     forward = _Writer(translation, plan, nodes, host_bytes).write(forward.graph, forward_slots)
     backward = _Writer(translation, plan, nodes, host_bytes).write(backward.graph, backward_slots)
@@ -186,7 +175,7 @@ class _Writer:
         nodes = fx.map_arg(output.args[0], lambda node: self.nodes[node.name])
         results = fx.map_arg(nodes, lambda node: tickets.get(node) or self._held(node))
         self.graph.output(results).meta = output.meta
-        return _make_graph_module(self.translation.joint.module, self.graph)
+        return module_of(self.graph, self.translation.joint.module)
 
     def _write_slot(self, slot: int) -> None:
         translation, graph, schedule = self.translation, self.plan.graph, self.plan.schedule

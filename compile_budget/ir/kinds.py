@@ -149,12 +149,20 @@ def _flash(op: OpOverload, *args: Any, **kwargs: Any) -> int:
     return int(4 * factor * given["q"].numel() * length)
 
 
+def _convolution_backward(*args: Any, **__: Any) -> int:
+    """Each gradient takes what the forward does. PyTorch's formula leaves out the groups."""
+    gradient, given, weight, *_, is_transposed, _, _, wanted = args
+    return int(2 * (given if is_transposed else gradient).numel() * weight.shape[1:].numel() * sum(wanted[:2]))
+
+
 def flop_formula(target: Any) -> Callable[..., int] | None:
     if not isinstance(target, OpOverload):
         return {"flex_attention": _flex, "flex_attention_backward": _flex_backward}.get(str(target))
     name = target._opname
     if target.namespace == "aten" and name in _PRODUCTS:
         return _product
+    if target is torch.ops.aten.convolution_backward.default:
+        return _convolution_backward
     if target.namespace.startswith("flash_attn") and name.startswith("_flash_attn_"):
         has_operands = {"q", "k"} <= {declared.name for declared in target._schema.arguments}
         return functools.partial(_flash, target) if has_operands else None

@@ -11,10 +11,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from torch import fx
-
 from compile_budget.capture.joint import Joint
 from compile_budget.config.options import LARGEST_LIMIT, PEAK, Options
+from compile_budget.ir.nodes import module_of
 from compile_budget.partition.choice import Choice, Request, Retry
 from compile_budget.partition.knapsack_cut import Instance
 from compile_budget.partition.variant import Variant
@@ -94,7 +93,7 @@ class Planner:
         for name, _, rewrite, _ in (each for each in REWRITES if each.phase is Phase.VARIANT):
             try:
                 graph, places = rewrite(joint.module.graph, context)
-                prepared = joint.prepared_like(fx.GraphModule(joint.module, graph))
+                prepared = joint.prepared_like(module_of(graph, joint.module))
                 variants.append(Variant(prepared, options, applied | {name: places}))
                 applied = applied | {name: places}
             except Declined as reason:

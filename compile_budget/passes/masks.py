@@ -16,6 +16,7 @@ from compile_budget.planning.graph import Kind
 
 aten = torch.ops.aten
 AS_BYTES_KEY = "compile_budget_as_bytes"
+FROM_BYTES_KEY = "compile_budget_from_bytes"  # on the ops that each reader of a mask inlines
 _CONVERT = torch.ops.prims.convert_element_type.default
 
 
@@ -68,4 +69,6 @@ def as_bytes(mask: fx.Node) -> fx.Node:
 
 def as_mask(stored: fx.Node) -> fx.Node:
     integers = call_like(stored, _CONVERT, stored, torch.int32)
-    return call_like(stored, torch.ops.aten.gt.Scalar, integers, 0)
+    mask = call_like(stored, torch.ops.aten.gt.Scalar, integers, 0)
+    integers.meta[FROM_BYTES_KEY] = mask.meta[FROM_BYTES_KEY] = True
+    return mask

@@ -27,6 +27,7 @@ from compile_budget.errors import UnsupportedTorchError, UsageError
 from compile_budget.partition.choice import Choice, Request, Retry
 from compile_budget.partition.evaluation import Evaluation, evaluation_of
 from compile_budget.pipeline.caching import CacheEntry, without_the_cache
+from compile_budget.pipeline.garbage import collecting
 from compile_budget.pipeline.partitioner import Choose, partition
 from compile_budget.runtime.overwrites import checked_for_overwrites
 from compile_budget.runtime.stages import in_stages
@@ -77,7 +78,8 @@ def compile_until_it_fits(
     def attempt(retry: Retry, number: int = 0) -> Attempt:
         asked = replace(request, retry=retry)
         planners = partial(partitioner, asked), partial(evaluator, asked)
-        return _attempt(module, inputs, asked, planners, number)
+        with collecting(generations=2):
+            return _attempt(module, inputs, asked, planners, number)
 
     try:
         for each in _attempts(attempt):

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import copy
-import gc
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,10 +15,12 @@ from compile_budget.compat.autograd import real_tensors
 from compile_budget.diagnostics import messages
 from compile_budget.emit.outlets import obstacle_in, outlets_of, separate_gradients
 from compile_budget.emit.writer import Partition, as_pytorch_would, emit, saved_outputs
+from compile_budget.ir.nodes import module_of
 from compile_budget.partition.choice import Choice, Request
 from compile_budget.partition.planner import Planner
 from compile_budget.passes import Notes, rewritten, rules
 from compile_budget.passes.interface import Context, Phase
+from compile_budget.pipeline.garbage import collecting
 from compile_budget.pipeline.plain import is_plain_from_the_start
 
 Choose = Callable[[Planner, Request], Choice]
@@ -41,7 +41,7 @@ def partition(
 
     if "desc" not in graph.output_node().meta:
         return _unplanned(prepared(module, False), ())._replace(warnings=[messages.NESTED_REGION])
-    with _without_garbage_collection():
+    with collecting(generations=0):
         changing = rules.overwritten_inputs(graph, capture.exposed_buffers)
         rules.snapshot_inputs(graph, changing)
         if request.retry.failure:
@@ -49,7 +49,7 @@ def partition(
         warnings = [*rules.keep_offloaded(graph)]
         stock = None
         if options.save or options.recompute:
-            stock = prepared(fx.GraphModule(module, copy.deepcopy(graph)), False)
+            stock = prepared(module_of(copy.deepcopy(graph), module), False)
         if request.keeps_the_least and not is_plain_from_the_start(request):
             rules.redraw_dropout(graph)
         notes: Notes = {}
@@ -58,7 +58,7 @@ def partition(
             given = copy.deepcopy(graph)
             _, notes = rewritten(Phase.TRACED, graph, Context(options.compiler == "inductor"))
             if any(isinstance(note, int) for note in notes.values()):
-                as_given = partial(prepared, fx.GraphModule(module, given))
+                as_given = partial(prepared, module_of(given, module))
         joint = prepared(module)
         if not isinstance(joint, Joint):
             return Partition(joint)
@@ -84,15 +84,3 @@ def _unplanned(joint: Joint | Modules, leaves: Collection[int]) -> Partition:
     modules = as_pytorch_would(joint, joint.cut(bans=2)[0])
     separate_gradients(joint, modules[1], leaves)
     return Partition(modules, saved_outputs=saved_outputs(joint, modules[0]))
-
-
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Planning makes many small objects, and each full collection walks the whole trace."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -13,14 +13,14 @@ from torch._ops import HigherOrderOperator, OpOverload
 from compile_budget.compat.patches import MAY_CHANGE_LAYOUTS
 from compile_budget.device.layout import Layout
 from compile_budget.device.protocol import Device
-from compile_budget.ir.hazards import TRITON_KERNEL, Hazard, hazard_of
+from compile_budget.ir.hazards import TRITON_KERNEL, Hazard, hazard_of, is_symbolic
 from compile_budget.ir.kinds import SCATTERS
 from compile_budget.ir.nodes import STAYS_KEY, base_of, must_recompute, op_name
 from compile_budget.ir.sizes import Layouts, allocated_bytes, tensors_in
 from compile_budget.planning.graph import Kind, Op
 from compile_budget.scratch.calls import call_of, with_operands
 from compile_budget.scratch.workspace import workspace_of
-from compile_budget.translate.opcosts import cost_of
+from compile_budget.translate.opcosts import Cost, cost_of
 
 _UNTAGGED_POINTWISE = ("convert_element_type", "fma")
 _INLINED_BY_INDUCTOR = (
@@ -54,6 +54,7 @@ class OpDescriber:
         self.channels_last = may_change_layouts and GraphLowering.decide_layout_opt(
             module, is_inference=False
         )
+        self._known: dict[Any, tuple[Cost, int]] = {}
         self.unknown_costs: set[fx.Node] = set()
         self.nested: set[str] = set()  # ops with graphs of their own, which no count sees into
 
@@ -61,7 +62,7 @@ class OpDescriber:
         self, node: fx.Node, reads: tuple[int, ...], writes: tuple[int, ...], written_bytes: int
     ) -> Op:
         layouts, hazard = self._layouts, hazard_of(node)
-        cost, result = cost_of(node, layouts, self._device, self._fuses), layouts[node]
+        (cost, scratch), result = self._cost_and_scratch(node), layouts[node]
         if not cost.known:
             self.unknown_costs.add(node)
         aligned, slices, resident = [], [], []
@@ -78,7 +79,7 @@ class OpDescriber:
 
         seconds, workspace, staging = cost.seconds, 0, 0
         if cost.kind is Kind.KERNEL:
-            workspace = self._scratch_bytes(node)
+            workspace = scratch
             if hazard is Hazard.RANDOM and must_recompute(node):
                 # A replay sets the generator's current state aside.
                 workspace += 2 * self._device.rng_state_bytes
@@ -111,6 +112,18 @@ class OpDescriber:
             aligned=tuple(aligned),
             slices=tuple(slices),
         )
+
+    def _cost_and_scratch(self, node: fx.Node) -> tuple[Cost, int]:
+        """Worked out once for an op that every layer has."""
+        work: Any = node
+        if getattr(node.target, "namespace", None) in ("aten", "prims") and not is_symbolic(node):
+            given = fx.map_arg((node.args, node.kwargs), self._layouts.__getitem__)
+            work = node.target, given, self._layouts[node]
+        if (known := self._known.get(work)) is None:
+            cost = cost_of(node, self._layouts, self._device, self._fuses)
+            scratch = self._scratch_bytes(node) if cost.kind is Kind.KERNEL else 0
+            known = self._known[work] = cost, scratch
+        return known
 
     def made_in_shape(self, node: fx.Node) -> list[fx.Node]:
         """A convolution's reshaped inputs that only it reads, and so need be stored only once."""

@@ -26,6 +26,8 @@ MOST_OWN_PLANS = 4
 _MISJUDGED = 1.1
 # Where no lower aim is left, a smaller error is already worth another compile.
 _MISJUDGED_AT_LOWEST = 1.03
+# And this one a compile without routines.
+_WORTH_WHOLE_CODE = 1.01
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,8 @@ def verdict_on(
     count, why_uncounted = _counted(choice, halves, outlets)
     is_staged_by_count = count and not choice.request.is_lean
     stages = count.stages if count and is_staged_by_count else _every_stage(choice, outlets)
-    memory = count.over(plan.in_stages(stages.planned if stages else ())) if count else plan.memory
+    simulated = plan.in_stages(stages.planned if stages else ()) if count else plan
+    memory = count.over(simulated) if count else plan.memory
     peak = int(memory.max())
     over = np.array([max(peak - (limit or peak), 0)])
     if quota:
@@ -90,6 +93,11 @@ def verdict_on(
     may_plain_win = floor is not None and (
         floor.within(quota.bounds) or excess > 0 if quota else floor.peak <= max(peak, limit or 0)
     )
+    retry = _retry(choice, peak, over, crowds_a_loss, attempt)
+    wants_the_least = excess > 0 or choice.request.is_lean or not (limit or quota)
+    is_over_plan = wants_the_least and peak > _WORTH_WHOLE_CODE * simulated.peak
+    if is_over_plan and any(half.has_routines for half in halves):
+        retry = retry or choice.request.retry._replace(plain=False)
     return Verdict(
         device=translation.device.place,
         memory=memory,
@@ -102,7 +110,7 @@ def verdict_on(
         excess=excess,
         is_plain=choice.is_plain,
         rank=(*rank, choice.is_plain == choice.request.limits_what_is_kept),
-        retry=_retry(choice, peak, over, crowds_a_loss, attempt),
+        retry=retry,
         is_worth_trying_plain=may_plain_win,
         overwritten=halves[-1].overwritten if count or why_uncounted else None,
         bytes_beside_the_loss=incoming_bytes(plan) if not choice.loss_bytes else 0,

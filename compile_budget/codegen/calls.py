@@ -1,0 +1,188 @@
+"""Have Inductor write each routine once, as a function in its generated code, and call it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._inductor import config, ir, lowering
+from torch._inductor.compile_fx import fake_tensor_prop
+from torch._inductor.fx_passes.post_grad import post_grad_passes, view_to_reshape
+from torch._inductor.graph import GraphLowering
+from torch._inductor.utils import convert_shape_to_symint, convert_to_symint
+from torch._inductor.virtualized import V
+from torch.fx.experimental.symbolic_shapes import free_symbols
+
+from compile_budget.codegen.lowerings import fenced_choices
+from compile_budget.codegen.pausing import ROUTINE_PREFIX
+from compile_budget.codegen.routines import ROUTINE, routines
+from compile_budget.compat.patches import CALLS_ROUTINES
+
+# Each of these looks across a kernel, needs the whole graph, or has no functions in its code.
+_WHOLE_GRAPH_SETTINGS = (
+    *("max_autotune", "max_autotune_gemm", "combo_kernels", "memory_planning", "freezing"),
+    *("post_grad_custom_pre_pass", "post_grad_custom_post_pass"),
+    *("_pre_fusion_custom_pass", "_post_fusion_custom_pass", "reorder_for_compute_comm_overlap"),
+    *("cpp_wrapper", "fx_wrapper"),
+)
+
+
+def may_have_routines(module: fx.GraphModule) -> bool:
+    """Not beside convolutions either, which choose the layouts of the runs around them."""
+    return CALLS_ROUTINES and not (
+        config.triton.cudagraphs
+        or any(getattr(config, name) for name in _WHOLE_GRAPH_SETTINGS)
+        or GraphLowering.decide_layout_opt(module, is_inference=False)
+    )
+
+
+class _Call(ir.InvokeSubgraph):
+    spent: Sequence[bool]
+    symbols: Sequence[Any]
+
+    def codegen(self, wrapper: Any) -> None:
+        with config.patch(size_asserts=False):  # The calling graph checks its own inputs.
+            wrapper.codegen_subgraph_common(self.subgraph)
+        inputs: Any = self.inputs
+        arguments = [
+            x.codegen_reference() + ".clone()" * (is_spent and not self._ends_here(x, wrapper))
+            for x, is_spent in zip(inputs, self.spent, strict=True)
+        ]
+        listed = f"[{', '.join([*arguments, *map(wrapper.codegen_sizevar, self.symbols)])}]"
+        # The caller lets go of them first, so that the routine frees each after its last loop.
+        ending = dict.fromkeys(x.get_name() for x in inputs if _is_last_use(x.get_name()))
+        handed = f"({listed}, {''.join(f'{name} := None, ' for name in ending)})[0]"
+        assert self.subgraph is not None
+        wrapper.writeline(f"{self.get_name()} = {self.subgraph.name}({handed})")
+
+    def _ends_here(self, buffer: Any, wrapper: Any) -> bool:
+        """Inductor's passes may have merged it with a value that lives on."""
+        name, inputs = buffer.get_name(), list[Any](self.inputs)
+        return (
+            _is_last_use(name)
+            and wrapper.can_reuse(buffer)
+            and [x.get_name() for x in inputs].count(name) == 1
+            and not any(name in getattr(x, "get_inputs_that_alias_output", list)() for x in inputs)
+        )
+
+
+def _is_last_use(name: str) -> bool:
+    scheduler = V.graph.scheduler
+    buffer = scheduler.name_to_buf.get(name)
+    can_free = buffer.can_free() if buffer else name in V.graph.graph_inputs
+    return can_free and name in scheduler.buffer_names_to_free
+
+
+def _lower(digest: str, operands: list[Any]) -> list[Any]:
+    graph, spent = routines[digest]
+    for box in operands:
+        ir.as_storage_and_layout(ir.ExternKernel.realize_input(box), freeze=True)
+    inputs = ir.InputsKernel.unwrap_storage([*map(ir.ExternKernel.realize_input, operands)])
+    spent = [is_spent and _owns_its_memory(x) for x, is_spent in zip(inputs, spent, strict=True)]
+    # Inductor may have given them other strides than they were traced with.
+    key = repr((digest, spent, [(x.get_stride(), ir.is_unaligned(x)) for x in inputs]))
+    lowered = vars(V.graph).setdefault("compile_budget_routines", {})
+    if key not in lowered:
+        lowered[key] = _lowered(f"{ROUTINE_PREFIX}{len(lowered)}", graph, inputs, spent)
+    subgraph, symbols = lowered[key]
+    call = _Call(subgraph, inputs, ir.MultiOutputLayout(device=inputs[0].get_device()))
+    call.spent, call.symbols = spent, symbols
+    return [
+        ir.TensorBox.create(ir.MultiOutput(_layout_of(result), call, [(list, place)], True))
+        for place, result in enumerate(subgraph.graph.graph_outputs)
+    ]
+
+
+def _owns_its_memory(operand: Any) -> bool:
+    return (
+        isinstance(operand, ir.OperationBuffer)
+        and not (operand.get_inputs_that_alias_output() or operand.get_mutation_names())
+        and torch._prims_common.is_non_overlapping_and_dense_or_false(_example_of(operand))
+    )
+
+
+def _layout_of(result: Any) -> ir.FixedLayout:
+    sizes = result.get_size(), result.get_stride(), result.get_layout().offset
+    return ir.FixedLayout(result.get_device(), result.get_dtype(), *sizes)
+
+
+def _example_of(operand: Any) -> torch.Tensor:
+    shape, strides = map(convert_shape_to_symint, (operand.get_size(), operand.get_stride()))
+    with V.fake_mode:
+        return torch.empty_strided(
+            shape, strides, dtype=operand.get_dtype(), device=operand.get_device()
+        )
+
+
+def _lowered(
+    name: str, graph: fx.Graph, inputs: Sequence[Any], spent: Sequence[bool]
+) -> tuple[ir.Subgraph, Sequence[Any]]:
+    """With the sizes that it takes after its operands."""
+    module = fx.GraphModule(torch.nn.Module(), copy.deepcopy(graph))
+    given = module.graph.find_nodes(op="placeholder")
+    examples: list[Any] = [*map(_example_of, inputs)]
+    examples += [node.meta["val"] for node in given[len(inputs) :]]
+    # The generated code can name a symbol only if it is an argument by itself.
+    symbols = sorted(free_symbols(examples), key=str)
+    for symbol in symbols:
+        with module.graph.inserting_before(given[-1].next):
+            given.append(module.graph.placeholder(f"given_{symbol}"))
+        examples.append(convert_to_symint(symbol))
+
+    output: Any = module.graph.output_node()
+    output.meta["user_visible_output_idxs"] = [*range(len(output.args[0]))]
+    output.meta["original_output_strides"] = [x.meta["val"].stride() for x in output.args[0]]
+    view_to_reshape(module)
+    with torch.no_grad():
+        fake_tensor_prop(module, examples)
+    if config.use_post_grad_passes:
+        post_grad_passes(module, V.graph.is_inference)
+
+    inner = _run(module, examples, name, spent)
+    # The caller takes each result for new memory, which it may write over.
+    if shared := _shared_results(inner):
+        _copy_results(module.graph, shared)
+        inner = _run(module, examples, name, spent)
+    pairs = zip(inner.graph_input_names, inputs, strict=False)
+    inner.unaligned_buffers.update(each for each, operand in pairs if ir.is_unaligned(operand))
+    sizes = [x.node.expr for x in examples[len(inputs) :]]
+    return ir.Subgraph(name=inner.name, graph_module=module, graph=inner), sizes
+
+
+def _run(module: fx.GraphModule, examples: list[Any], name: str, spent: Sequence[bool]) -> Any:
+    inner = V.graph.make_subgraph(module, examples, name)
+    # Only a backward's inputs can be donated.
+    inner.is_backward, inner.bw_donated_idxs = True, [i for i, x in enumerate(spent) if x]
+    with V.set_graph_handler(inner), V.set_choices_handler(fenced_choices()):
+        inner.run(*examples)
+    inner.is_backward = V.graph.is_backward
+    return inner
+
+
+def _shared_results(inner: Any) -> list[int]:
+    """Inductor's passes can leave one as a view of an operand or of another result."""
+    names = [result.get_name() for result in inner.graph_outputs]
+    return [
+        place
+        for place, name in enumerate(names)
+        if name in names[:place]
+        or name not in inner.name_to_buffer
+        or isinstance(inner.name_to_buffer[name].get_output_spec(), ir.NonOwningLayout)
+    ]
+
+
+def _copy_results(graph: fx.Graph, places: Sequence[int]) -> None:
+    output: Any = graph.output_node()
+    results = [*output.args[0]]
+    with graph.inserting_before(output):
+        for place in places:
+            value = results[place].meta["val"]
+            results[place] = graph.call_function(torch.ops.aten.clone.default, (results[place],))
+            results[place].meta["val"] = value.clone()
+    output.args = (results,)
+
+
+lowering.lowerings[ROUTINE] = _lower

@@ -1,0 +1,215 @@
+"""Find the runs of fused ops that a planned graph repeats, and put one op in the place of each.
+
+Layers of one model get different plans, but their runs are few. Nothing fuses across the kernels
+around a run, so it compiles alone to the loops that it would have had. `calls.py` does that once.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import operator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+from compile_budget.ir.hazards import hazard_of, is_symbolic, is_view
+from compile_budget.ir.kinds import kind_of
+from compile_budget.ir.nodes import op_name
+from compile_budget.ir.ops import FENCE
+from compile_budget.passes.masks import FROM_BYTES_KEY
+from compile_budget.planning.graph import Kind
+
+# A call costs microseconds in every step, so it has to spare the compiler something.
+FEWEST_CALLS, FEWEST_SPARED_OPS = 3, 200
+# These write into an operand, or go by strides that it may not have.
+_NOT_ALONE = ("scatter", "index_put", "as_strided")
+_PADDING = ("slice_scatter", "select_scatter")  # if into a constant, as a slice's gradient is
+
+_library = torch.library.Library("compile_budget", "FRAGMENT")
+_library.define("routine(str digest, Tensor[] operands) -> Tensor[]")
+ROUTINE = torch.ops.compile_budget.routine.default
+
+
+class Routine(NamedTuple):
+    """One run. Its nodes belong to the graph that it was found in."""
+
+    operands: list[fx.Node]
+    sizes: list[fx.Node]
+    nodes: list[fx.Node]  # with the views through which they read
+    results: list[fx.Node]
+    spent: list[bool]  # for each operand, whether nothing reads it afterwards
+
+
+# By digest, while their graph compiles: a copy of the run, and which operands it may write over.
+routines: dict[str, tuple[fx.Graph, Sequence[bool]]] = {}
+
+
+@torch.library.register_fake("compile_budget::routine", lib=_library)
+def _(digest: str, operands: list[torch.Tensor]) -> list[torch.Tensor]:
+    results: Any = routines[digest][0].output_node().args[0]
+    values = (node.meta["val"] for node in results)
+    return [operands[0].new_empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in values]
+
+
+@contextmanager
+def with_routines(module: fx.GraphModule) -> Iterator[None]:
+    graph, alike = module.graph, defaultdict(list)
+    places = {node: place for place, node in enumerate(graph.nodes)}
+    for run in _runs(graph):
+        if found := _routine_of(run, places):
+            alike[_description(found)].append(found)
+    repeated = {
+        hashlib.sha256(repr(description).encode()).hexdigest()[:24]: group
+        for description, group in alike.items()
+        if len(group) >= FEWEST_CALLS
+    }
+    if sum(len(x.nodes) for group in repeated.values() for x in group[1:]) < FEWEST_SPARED_OPS:
+        yield
+        return
+    routines.update({digest: (_copy_of(x), x.spent) for digest, (x, *_) in repeated.items()})
+    calls = [(digest, each) for digest, group in repeated.items() for each in group]
+    # Last first, so that each one's operands are still the nodes that were found.
+    for digest, each in sorted(calls, key=lambda call: -places[call[1].results[0]]):
+        _replace(each, digest, graph)
+    module.recompile()
+    try:
+        yield
+    finally:
+        for digest in repeated:
+            del routines[digest]
+
+
+def _is_inlined(node: fx.Node) -> bool:
+    """It has no memory of its own, so each run that reads it gets a copy."""
+    is_part = node.target is operator.getitem and is_view(node.all_input_nodes[0])
+    return is_view(node) or is_part or FROM_BYTES_KEY in node.meta
+
+
+def _runs(graph: fx.Graph) -> Iterator[list[fx.Node]]:
+    run: dict[fx.Node, None] = {}
+    for node in graph.nodes:
+        if node.op in ("placeholder", "get_attr") or _is_inlined(node) or is_symbolic(node):
+            continue
+        if node.target is FENCE:
+            is_fused = not node.args[1]
+        elif node.target is operator.getitem:
+            is_fused = node.args[0] in run
+        else:
+            is_fused = node.op == "call_function" and kind_of(node, True) is not Kind.KERNEL
+        if is_fused:
+            run[node] = None
+        elif run:
+            yield [*run]
+            run = {}
+
+
+def _routine_of(run: Sequence[fx.Node], places: dict[fx.Node, int]) -> Routine | None:
+    nodes: dict[fx.Node, None] = {}
+    inputs: dict[fx.Node, None] = {}
+
+    def add(node: fx.Node) -> None:
+        for source in node.all_input_nodes:
+            if source not in nodes and _is_inlined(source):
+                add(source)
+            elif source not in nodes:
+                inputs[source] = None
+        nodes[node] = None
+
+    for node in run:
+        add(node)
+    operands, own = [node for node in inputs if not is_symbolic(node)], set(run)
+    results = [node for node in run if not own.issuperset(_readers(node))]
+    edges = [node.meta.get("val") for node in (*operands, *results)]
+    if not (operands and results and all(map(_can_move, nodes)) and _can_be_passed(edges)):
+        return None
+    sizes = [node for node in inputs if is_symbolic(node)]
+    values = [node.meta["val"] for node in sizes]
+    if not all(isinstance(x, torch.SymInt) for x in values) or free_unbacked_symbols(values):
+        return None
+    if any(node.op == "get_attr" for node in operands):
+        return None
+    spent = [
+        node.op == "call_function"
+        and max(map(places.__getitem__, _readers(node))) <= places[run[-1]]
+        for node in operands
+    ]
+    return Routine(operands, sizes, [*nodes], results, spent)
+
+
+def _readers(node: fx.Node) -> Iterator[fx.Node]:
+    for user in node.users:
+        yield from _readers(user) if _is_inlined(user) else [user]
+
+
+def _can_move(node: fx.Node) -> bool:
+    if node.target is FENCE:
+        return True
+    name = op_name(node)
+    is_bound = hazard_of(node) or node.meta.get("unbacked_bindings") or node.meta.get("custom")
+    if name in _PADDING and op_name(node.all_input_nodes[0]) == "full":
+        return not is_bound
+    return not (is_bound or "assert" in name or any(word in name for word in _NOT_ALONE))
+
+
+def _can_be_passed(values: Sequence[Any]) -> bool:
+    return all(
+        isinstance(x, torch.Tensor)
+        and (x.layout, x.device) == (torch.strided, values[0].device)
+        and not (x.is_conj() or x.is_neg() or x.is_complex())
+        for x in values
+    ) and not free_unbacked_symbols(values)
+
+
+def _description(routine: Routine) -> tuple[Any, ...]:
+    """Equal only for runs that compute the same from the same kind of operands."""
+    inputs = [*routine.operands, *routine.sizes]
+    numbers = {node: _Reference(x) for x, node in enumerate([*inputs, *routine.nodes])}
+    steps = (
+        (
+            str(node.target),
+            repr(fx.map_arg((node.args, node.kwargs), numbers.__getitem__)),
+            node.meta.get("low_precision_pointwise_barrier"),
+        )
+        for node in routine.nodes
+    )
+    edges = (_kind(node.meta["val"]) for node in (*inputs, *routine.results))
+    return (*steps, *edges, *map(numbers.__getitem__, routine.results), *routine.spent)
+
+
+class _Reference(NamedTuple):
+    number: int
+
+
+def _kind(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return (value.dtype, value.device, *map(_kind, (*value.shape, *value.stride())))
+    return value.node.expr if isinstance(value, torch.SymInt) else value
+
+
+def _copy_of(routine: Routine) -> fx.Graph:
+    graph, copies = fx.Graph(), {}
+    for number, node in enumerate([*routine.operands, *routine.sizes]):
+        copies[node] = graph.placeholder(f"given_{number}")
+        copies[node].meta["val"] = node.meta["val"]
+    for node in routine.nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output([copies[node] for node in routine.results])
+    return graph
+
+
+def _replace(routine: Routine, digest: str, graph: fx.Graph) -> None:
+    own = [node for node in routine.nodes if not _is_inlined(node)]
+    with graph.inserting_before(own[0]):
+        call = graph.call_function(ROUTINE, (digest, routine.operands))
+        call.meta["val"] = [node.meta["val"] for node in routine.results]
+        for place, node in enumerate(routine.results):
+            result = graph.call_function(operator.getitem, (call, place))
+            node.replace_all_uses_with(result, propagate_meta=True)
+    for node in reversed(routine.nodes):
+        if not (_is_inlined(node) and node.users):
+            graph.erase_node(node)

@@ -1,0 +1,134 @@
+"""Fused runs that are compiled once and called, under real Inductor."""
+
+import copy
+import random
+import re
+from unittest import mock
+
+import pytest
+import torch
+from support import (
+    THOROUGH,
+    Transformer,
+    assert_matches_eager,
+    budgeted,
+    every_routine,
+    every_stage,
+    last_graph,
+    measured_peak,
+    results,
+)
+from torch import nn
+from torch._inductor.utils import run_and_get_code
+
+from compile_budget.codegen import calls, routines
+from compile_budget.compat.patches import CALLS_ROUTINES
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CALLS_ROUTINES, reason="needs torch 2.13")]
+WIDTH = 8
+# The first is repeated. Each of the others differs from it in one thing.
+NEAR_MISSES = (
+    lambda a, b: (a * 0.5 - b).softmax(-1).sin(),
+    lambda a, b: (a * 0.25 - b).softmax(-1).sin(),
+    lambda a, b: (b * 0.5 - a).softmax(-1).sin(),
+    lambda a, b: (a * 0.5 - a).softmax(-1).sin() + b,
+    lambda a, b: (a * 0.5 - b).softmax(-2).sin(),
+    lambda a, b: (a * 0.5 - b).softmax(-1).cos(),
+    lambda a, b: (a * 0.5 - b.mT).softmax(-1).sin(),
+    lambda a, b: (a * 0.5 - b[:, :1]).softmax(-1).sin(),
+    lambda a, b: (a * 0.5 - b[:, 1:2]).softmax(-1).sin(),
+    lambda a, b: torch.sub(a * 0.5, b, alpha=2).softmax(-1).sin(),
+)
+
+
+class Layers(nn.Module):
+    """An operand that a later layer reads again must not be written over."""
+
+    def __init__(self, steps, skipping=()):
+        super().__init__()
+        self.steps, self.skipping = steps, skipping
+        self.linears = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(2 * len(steps)))
+
+    def forward(self, x):
+        skips = []
+        for place, step in enumerate(self.steps):
+            a, b = self.linears[2 * place](x), self.linears[2 * place + 1](x)
+            skips += [a] * (place in self.skipping)
+            x = step(a, b) * WIDTH
+        return (x @ sum(skips, x)).square().mean()
+
+
+def calls_in(codes):
+    """By routine, for the forward and for the backward."""
+    names = (re.findall(r"= (routine_\d+)\(", code) for code in codes)
+    return [[each.count(name) for name in set(each)] for each in names if each]
+
+
+@pytest.mark.parametrize("seed", range(8 if THOROUGH else 1))
+def test_runs_that_differ_in_anything_are_told_apart(seed):
+    rng = random.Random(seed)
+    steps = [*NEAR_MISSES, *NEAR_MISSES[:1] * 4]
+    rng.shuffle(steps)
+    model = Layers(steps, rng.sample(range(len(steps)), 5)).double()
+    x = torch.randn(5, WIDTH, WIDTH, dtype=torch.float64, requires_grad=True)
+    options = {"budget": rng.choice([0, 0.3, 0.6]), "dynamic": seed % 4 == 3, "tolerance": 1e-9}
+    with every_routine():
+        _, codes = run_and_get_code(
+            assert_matches_eager, model, [x], compiler="inductor", **options
+        )
+    forward, backward, *_ = calls_in(codes)
+    assert min(max(forward), max(backward)) > 1
+
+
+def test_a_result_that_inductor_would_leave_in_its_operand_is_not_written_over():
+    def step(a, b):
+        rejoined = torch.cat(a.split([3, WIDTH - 3], -1), -1)
+        return (rejoined @ b.detach()).sin() * rejoined.detach()
+
+    model, x = Layers([step] * 3, range(3)).double(), torch.randn(5, WIDTH, WIDTH).double()
+    copying = mock.Mock(wraps=calls._copy_results)
+    with every_routine(), mock.patch.object(calls, "_copy_results", copying):
+        assert_matches_eager(model, [x], 1e-9, budget=0, compiler="inductor")
+    assert copying.called
+
+
+def test_repeated_blocks_share_their_code_and_hold_the_limit():
+    model = Transformer(layers=8, dropout=0.1)
+    x, twin = model.batch(), copy.deepcopy(model)
+    limit = measured_peak(twin, twin, x) // 3
+    forward = budgeted(model, compiler="inductor", peak_memory=limit, fallback_random=True)
+    with every_stage():
+        given, codes = run_and_get_code(results, model, forward, x)
+    torch.testing.assert_close(given, results(twin, twin, x), rtol=1e-4, atol=1e-5)
+    assert max(calls_in(codes)[-1]) >= routines.FEWEST_CALLS
+    assert measured_peak(model, forward, x) <= last_graph()["predicted_peak_bytes"] <= limit
+
+
+@pytest.fixture
+def small():
+    model, x = Layers(NEAR_MISSES[:1] * 3), torch.randn(5, WIDTH, WIDTH)
+    with every_routine():
+        yield model, budgeted(model, 0, "inductor"), x
+
+
+def test_a_retained_graph_and_compiled_autograd(small):
+    model, forward, x = small
+    wanted = torch.autograd.grad(model(x), [*model.parameters()])
+    loss = forward(x)
+    for _ in range(2):
+        given = torch.autograd.grad(loss, [*model.parameters()], retain_graph=True)
+        torch.testing.assert_close(given, wanted)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    torch.testing.assert_close(tuple(p.grad for p in model.parameters()), wanted)
+    assert routines.routines == {}
+
+
+def test_a_users_pass_sees_the_whole_graph(small):
+    model, _, x = small
+    seen = mock.Mock(return_value=None)
+    with torch._inductor.config.patch(post_grad_custom_post_pass=lambda graph: seen(str(graph))):
+        budgeted(model, 0, "inductor")(x)
+    graphs = [call.args[0] for call in seen.call_args_list]
+    assert all("routine" not in graph for graph in graphs)
+    assert any("aten.sin" in graph for graph in graphs)
