@@ -37,7 +37,7 @@ class Slots(NamedTuple):
 
 
 def parts_of(choice: Choice) -> np.ndarray:
-    """The model is linear, so each part is what a slot gains when that alone takes twice as long."""
+    """The model is linear, so a part is what a slot gains when that alone takes twice as long."""
     joint, device = choice.translation.joint, choice.translation.device
     saved, _ = joint.cut(bans=2)
 

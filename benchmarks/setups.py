@@ -28,9 +28,13 @@ def ratio(setup: Setup, against: Setup) -> float:
     return quartiles(setup, against)[1]
 
 
+def is_steady(against_itself: float) -> bool:
+    return abs(against_itself - 1) <= MOST_NOISE
+
+
 def is_timed(model: Model) -> bool:
     again = model.get(PLAIN_AGAIN)
-    return again is not None and abs(ratio(again, model[PLAIN]) - 1) <= MOST_NOISE
+    return again is not None and is_steady(ratio(again, model[PLAIN]))
 
 
 def ours(model: Model) -> Model:

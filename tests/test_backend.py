@@ -1,3 +1,4 @@
+import gc
 import logging
 
 import pytest
@@ -187,3 +188,37 @@ def test_retain_graph_after_an_ordinary_backward():
     for _ in range(2):
         again = torch.autograd.grad(loss, list(model.parameters()), retain_graph=True)
         torch.testing.assert_close(again, once)
+
+
+def test_a_backward_that_updates_a_buffer():
+    class Counting(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, total):
+            ctx.save_for_backward(total)
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            ctx.saved_tensors[0].add_(gradient.sum().detach())
+            return gradient, None
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4)))
+            self.register_buffer("total", torch.zeros(()))
+
+        def forward(self, x):
+            for layer in self.layers:
+                x = layer(x).tanh()
+            return Counting.apply(x, self.total).square().sum()
+
+    model = Model()
+    assert_matches_eager(model, [torch.randn(256, 8)], budget=0)
+    assert last_graph()["recomputed_flops"] > 0
+
+
+def test_a_compile_leaves_the_garbage_collector_as_it_was():
+    before, model = gc.get_threshold(), Transformer()
+    budgeted(model, 0.5)(model.batch())
+    assert gc.get_threshold() == before

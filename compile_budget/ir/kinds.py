@@ -152,7 +152,12 @@ def _flash(op: OpOverload, *args: Any, **kwargs: Any) -> int:
 def _convolution_backward(*args: Any, **__: Any) -> int:
     """Each gradient takes what the forward does. PyTorch's formula leaves out the groups."""
     gradient, given, weight, *_, is_transposed, _, _, wanted = args
-    return int(2 * (given if is_transposed else gradient).numel() * weight.shape[1:].numel() * sum(wanted[:2]))
+    return int(
+        2
+        * (given if is_transposed else gradient).numel()
+        * weight.shape[1:].numel()
+        * sum(wanted[:2])
+    )
 
 
 def flop_formula(target: Any) -> Callable[..., int] | None:

@@ -38,17 +38,18 @@ class Rates:
         return self.launch + flops / (self.flops * speedup) + moved_bytes / self.bytes
 
 
+# `benchmarks/costs.py` fits the first three and the weight of transcendentals.
 CPU = Rates(
-    flops=80e9,
-    bytes=20e9,
-    elements=20e9,
+    flops=110e9,
+    bytes=10e9,
+    elements=15e9,
     booleans=1e8,
     mapped_bytes=1.5e9,
     link=10e9,
     launch=2e-6,
-    transcendental_weight=24,
-    tanh_weight=64,
-    random_weight=240,
+    transcendental_weight=8,
+    tanh_weight=32,
+    random_weight=128,
     gather_weight=16,
     pooling_weight=64,
 )

@@ -132,3 +132,20 @@ def test_a_users_pass_sees_the_whole_graph(small):
     graphs = [call.args[0] for call in seen.call_args_list]
     assert all("routine" not in graph for graph in graphs)
     assert any("aten.sin" in graph for graph in graphs)
+
+
+@pytest.mark.parametrize("asked", [{"budget": 0}, {"peak_memory": 1}])
+def test_routines_that_cost_memory_give_way_to_whole_code(asked, monkeypatch):
+    def peak_and_calls():
+        torch.compiler.reset()
+        forward = budgeted(model, compiler="inductor", **asked)
+        peak, codes = run_and_get_code(measured_peak, model, forward, x)
+        return peak, calls_in(codes), calls_in(codes[-2:])
+
+    model, x = Layers([lambda a, b: a.sin() * b] * 3), torch.randn(512, WIDTH, WIDTH)
+    whole, *_ = peak_and_calls()
+    monkeypatch.setattr(calls._Call, "_ends_here", lambda *_: False)  # Each call copies.
+    with every_routine():
+        peak, tried, last = peak_and_calls()
+    assert tried
+    assert (peak, last) == (whole, [])
