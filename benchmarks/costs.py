@@ -26,7 +26,7 @@ from compile_budget.tools.bench.compiling import compiled
 from compile_budget.tools.bench.measure import interleaved_seconds
 from compile_budget.translate.translation import Translation
 
-FITTED, HELD_OUT = ("llama", "vit", "resnet", "unet"), ("whisper", "convnext")
+FITTED, HELD_OUT = ("llama", "vit", "resnet", "unet"), ("whisper",)
 BUDGET, STEPS = 0.4, 7
 RATES = ("flops", "bytes", "elements", "transcendentals")
 

@@ -70,6 +70,8 @@ class Setups:
         self.rows: dict[str, dict[str, Any]] = {}
         self._reference: Any = None
 
+        # A model that sets itself up in its first call would give the first compile a graph break.
+        self._check.run(workload.model)
         plain = self._add(PLAIN, workload.model, stock_backend(1.0, "inductor"))
         blocks = self._add(CHECKPOINT, checkpointed(workload.model), stock_backend(1.0, "inductor"))
         eager = self._measure(EAGER_CHECKPOINT, checkpointed(workload.model))

@@ -37,9 +37,7 @@ def _at_limits(comparison: Comparison, has_times: bool) -> Rows:
         quartiles = f"{setting.time_ratio_q1:.2f}-{setting.time_ratio_q3:.2f}"
         met = f"{setting.time_ratio:.2f} ({quartiles})" if has_times else "met"
         rows.setdefault(limit, named)[short_name(setting.solver)] = (
-            met
-            if setting.peak_bytes <= limit
-            else f"✗ {setting.peak_bytes / MIB:.0f}"
+            met if setting.peak_bytes <= limit else f"✗ {setting.peak_bytes / MIB:.0f}"
         )
     return [*rows.values()]
 
@@ -75,7 +73,9 @@ def tables(against_itself: dict[str, Any]) -> dict[str, Rows]:
     has_times = {name: is_steady(again["time_ratio"]) for name, again in against_itself.items()}
     return {
         "solvers-lowest": [_lowest(each, has_times[each.model]) for each in timed],
-        "solvers-limits": [row for each in timed for row in _at_limits(each, has_times[each.model])],
+        "solvers-limits": [
+            row for each in timed for row in _at_limits(each, has_times[each.model])
+        ],
         "solvers-real-size": [_at_real_size(x, plans) for x in found if not x.measured],
         "solvers-method": [_method(each, against_itself[each.model]) for each in timed],
     }

@@ -91,7 +91,7 @@ class Joint:
 
     def signatures(self, saved: Sequence[fx.Node]) -> Modules:
         """Like `extract`, for a caller that writes the ops itself and reads all that is saved."""
-        graph, copies = fx.Graph(), {}
+        graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
         results: Any = (output := self.module.graph.output_node()).args[0]
         edges = {*saved, *output.all_input_nodes}
         # PyTorch looks at what lies before an output that only the backward makes.

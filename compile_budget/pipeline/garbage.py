@@ -13,7 +13,8 @@ _NEVER = 1 << 30
 def collecting(generations: int) -> Iterator[None]:
     """Inside, only this many of the youngest generations are collected unasked."""
     thresholds = gc.get_threshold()
-    gc.set_threshold(*thresholds[:generations], _NEVER)
+    raised = [*thresholds[:generations], _NEVER]
+    gc.set_threshold(*raised)
     try:
         yield
     finally:
