@@ -45,7 +45,7 @@ from compile_budget.runtime.lazy import with_lazy_outputs
 from compile_budget.runtime.monitor import Monitor
 from compile_budget.runtime.profile import Profile, current_profile
 from compile_budget.runtime.profiled_graph import ProfiledGraph
-from compile_budget.runtime.requests import planned_limit, request_for
+from compile_budget.runtime.requests import note_that_it_fits, planned_limit, request_for
 from compile_budget.runtime.window import left_out
 from compile_budget.state import state
 
@@ -130,6 +130,10 @@ class Backend:
 
     def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], request: Request) -> Compiled:
         options, best = request.options, compile_until_it_fits(module, inputs, request, self.choose)
+        if (counted := best.verdict or best.evaluated) and counted.peak <= (
+            options.peak_memory or 0
+        ):
+            note_that_it_fits(request.capture, options)
         if best.failure:
             note = messages.fell_back(best.failure)
             self.records.append(failure_record(request, device_of(inputs).place, note))

@@ -13,5 +13,9 @@ class UnsafePartitionError(RuntimeError):
     """A backward would not reproduce its forward, so it is not handed out."""
 
 
+class RoutineError(RuntimeError):
+    """A graph with routines did not compile. Its cause says why."""
+
+
 class UnsupportedTorchError(ImportError):
     """This torch lacks a private name that we rest on, or no longer calls one of our hooks."""

@@ -47,6 +47,8 @@ class State:
         # By model: the options that its graphs were compiled with, and its step's `Spread`.
         self.planned_steps = WeakIdKeyDictionary()
         self.told = WeakIdKeyDictionary()  # by model: the topics that it was warned of
+        # By model: the options, grad mode and `Signature` of each graph that met its `peak_memory`.
+        self.fitted = WeakIdKeyDictionary()
         self.scratch: dict[str, Scratch] = {}  # by kernel call
         self.enabled: Enabled | None = None
         self.thread = _ThisThread()

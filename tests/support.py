@@ -22,7 +22,7 @@ from torch import nn
 from compile_budget import cli
 from compile_budget.codegen import routines
 from compile_budget.device.census import census
-from compile_budget.verify import count
+from compile_budget.verify import count, verdict
 
 ROOT = Path(__file__).parent.parent
 CLI = [sys.executable, "-c", "from compile_budget.cli import main; main()"]
@@ -155,9 +155,11 @@ def every_stage():
 
 
 @contextmanager
-def every_routine():
+def every_routine(may_give_way=False):
     """Each fused run that can be a routine is one, however rare or small."""
+    worth = verdict._WORTH_WHOLE_CODE if may_give_way else float("inf")
     with (
+        mock.patch.object(verdict, "_WORTH_WHOLE_CODE", worth),
         mock.patch.multiple(routines, FEWEST_CALLS=1, FEWEST_SPARED_OPS=0),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):

@@ -17,6 +17,8 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from compile_budget.compat.dynamo import is_dynamos_signal
+from compile_budget.errors import RoutineError
 from compile_budget.ir.hazards import hazard_of, is_symbolic, is_view
 from compile_budget.ir.kinds import kind_of
 from compile_budget.ir.nodes import op_name
@@ -79,6 +81,10 @@ def with_routines(module: fx.GraphModule) -> Iterator[None]:
     module.recompile()
     try:
         yield
+    except Exception as error:
+        if is_dynamos_signal(error):
+            raise
+        raise RoutineError from error
     finally:
         for digest in repeated:
             del routines[digest]

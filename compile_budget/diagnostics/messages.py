@@ -170,21 +170,24 @@ def step_changed(is_larger: bool, is_tuned: bool) -> str:
     return f"The model's graph has changed since it was {when} (its code, mode or inputs). {again}"
 
 
-def outgrown(planned: int, size: int, is_whole_step: bool) -> str:
-    remedy = (
+def _for_larger_batches(is_whole_step: bool) -> str:
+    return (
         "Plan or tune the step on the largest batch."
         if is_whole_step
         else "Declare the largest size with torch._dynamo.mark_dynamic(tensor, dim, max=...), "
         "or compile with dynamic=False to plan each shape."
     )
+
+
+def outgrown(planned: int, size: int, is_whole_step: bool) -> str:
     return (
         f"peak_memory was planned for a dynamic size of {planned} and this batch has {size}, "
-        f"so the limit may not hold. {remedy}"
+        f"so the limit may not hold. {_for_larger_batches(is_whole_step)}"
     )
 
 
 def measured_over(
-    peak: int, inside: int | None, limit: int, is_planned: bool, is_smaller: bool
+    peak: int, inside: int | None, limit: int, is_planned: bool, is_smaller: bool, is_larger: bool
 ) -> str:
     text = f"A step was measured at {format_bytes(peak)}, over peak_memory {format_bytes(limit)}"
     if inside is not None:
@@ -196,6 +199,10 @@ def measured_over(
         return (
             f"{text}. A kernel needs more for this batch than for the larger one that was planned. "
             "Pad batches to the planned size."
+        )
+    if is_larger and (inside or 0) > limit:
+        return (
+            f"{text}. The batch is larger than the planned one. {_for_larger_batches(is_planned)}"
         )
     again = "on a step like this one" if is_planned else "so that the whole step is counted"
     return f"{text}. Call {_PLAN_STEP} {again}."
@@ -225,9 +232,16 @@ def region_budget_overridden(budget: float) -> str:
     return f"peak_memory overrides the model's region_activation_memory_budget of {budget}."
 
 
-def cause_of(error: Exception) -> str:
+def cause_of(error: BaseException) -> str:
     cause = getattr(error, "inner_exception", error)
-    return f"{type(cause).__name__}: {cause}"
+    return f"{type(cause).__name__}: {cause}".splitlines()[0]
+
+
+def without_routines(error: BaseException) -> str:
+    return (
+        f"Sharing code between layers failed on this graph ({cause_of(error)}). It is compiled "
+        "whole, which only takes longer."
+    )
 
 
 def fell_back(failure: str) -> str:

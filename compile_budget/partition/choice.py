@@ -31,6 +31,7 @@ class Retry(NamedTuple):
     bounds: Footprint | None = None
     plain: bool | None = None  # whether to compile PyTorch's own graphs. None: by the estimate.
     misjudged: tuple[int, ...] = ()  # the variants whose code needed far more than simulated
+    is_whole: bool = False  # without routines, as is any retry
     failure: str | None = None  # why nothing is planned this time
     trusts_hooks: bool = False  # to free the gradients, without which the limit is out of reach
 

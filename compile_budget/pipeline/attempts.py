@@ -23,7 +23,7 @@ from compile_budget.compat.dynamo import is_dynamos_signal
 from compile_budget.diagnostics import messages
 from compile_budget.diagnostics.records import Record, evaluation_tables, tables_of
 from compile_budget.emit.writer import Partition
-from compile_budget.errors import UnsupportedTorchError, UsageError
+from compile_budget.errors import RoutineError, UnsupportedTorchError, UsageError
 from compile_budget.partition.choice import Choice, Request, Retry
 from compile_budget.partition.evaluation import Evaluation, evaluation_of
 from compile_budget.pipeline.caching import CacheEntry, without_the_cache
@@ -78,8 +78,14 @@ def compile_until_it_fits(
     def attempt(retry: Retry, number: int = 0) -> Attempt:
         asked = replace(request, retry=retry)
         planners = partial(partitioner, asked), partial(evaluator, asked)
-        with collecting(generations=2):
-            return _attempt(module, inputs, asked, planners, number)
+        try:
+            with collecting(generations=2):
+                return _attempt(module, inputs, asked, planners, number)
+        except RoutineError as error:
+            logger.debug("Compiling routines failed.", exc_info=True)
+            told.append(messages.without_routines(error.__cause__ or error))
+            logger.warning("%s: %s", request.name, told[-1])
+        return attempt(retry._replace(is_whole=True), number)
 
     try:
         for each in _attempts(attempt):
@@ -95,7 +101,7 @@ def compile_until_it_fits(
         failure = f"{culprit or 'Compiling'} failed on this graph ({messages.cause_of(error)})."
         if attempts:
             told.append(f"{failure} An earlier plan is used.")
-            logger.warning("%s: %s", request.name, told[0])
+            logger.warning("%s: %s", request.name, told[-1])
         else:
             attempts.append(attempt(Retry(failure=failure))._replace(failure=failure))
     best = _best(attempts, bool(request.options.save or request.options.recompute))

@@ -62,7 +62,10 @@ def judge(window: Window, found: Measurement) -> None:
     if limit and is_over and (peak > first.told_peak or first.options.on_miss == "error"):
         is_smaller = len(calls) == 1 and first.is_smaller_than_planned(calls[0].sizes)
         is_planned = first.step_id is not None
-        message = messages.measured_over(peak, found.inside, limit, is_planned, is_smaller)
+        is_larger = len(calls) == 1 and first.is_larger_than_planned(calls[0].sizes)
+        message = messages.measured_over(
+            peak, found.inside, limit, is_planned, is_smaller, is_larger
+        )
         _overrule([each for each in limited if peak > each.told_peak], message)
         for each in limited:
             each.told_peak = _NEWS * peak

@@ -81,6 +81,9 @@ class Monitor:
         planned = [size for *_, size in self._dynamic]
         return planned != [*sizes] and all(map(operator.le, sizes, planned))
 
+    def is_larger_than_planned(self, sizes: Sequence[int]) -> bool:
+        return any(size > planned for size, (*_, planned) in zip(sizes, self._dynamic, strict=True))
+
     @property
     def _is_of_use(self) -> bool:
         return bool(self.options.peak_memory or self.options.log_dir)

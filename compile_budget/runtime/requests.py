@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import torch
+
 from compile_budget.capture.frame import Capture
 from compile_budget.capture.signature import paired, symbols_in
 from compile_budget.config.options import Options
 from compile_budget.diagnostics import messages
 from compile_budget.partition.choice import Request
-from compile_budget.planning.quotas import StepLimit
+from compile_budget.planning.quotas import Signature, StepLimit
 from compile_budget.state import state
 
 
@@ -40,7 +42,26 @@ def _alone(capture: Capture, options: Options) -> Request:
     planned_for = "declared maximum" if symbols & declared else planned_for
     doubt = messages.SEVERAL if capture.is_part and options.peak_memory is not None else None
     sizes = capture.declared_sizes
+    if planned_for == "first batch" and (earlier := _larger_batch(capture, options)):
+        sizes, planned_for = paired(capture.sizes.values(), earlier.shapes), "earlier batch"
     return Request(options, capture, sizes=sizes, planned_for=planned_for, doubt=doubt)
+
+
+def note_that_it_fits(capture: Capture, options: Options) -> None:
+    """Dynamo makes a size dynamic only when a second one comes, which may be the smaller."""
+    if options.peak_memory and capture.owners:
+        fitted = state.fitted.setdefault(capture.owners[0], [])
+        fitted.append((options, torch.is_grad_enabled(), capture.signature))
+
+
+def _larger_batch(capture: Capture, options: Options) -> Signature | None:
+    own, fitted = (
+        capture.signature,
+        state.fitted.get(capture.owners[0], ()) if capture.owners else (),
+    )
+    alike = (each for *asked, each in fitted if asked == [options, torch.is_grad_enabled()])
+    larger = (each for each in alike if each != own and each.covers(own))
+    return max(larger, key=lambda each: each.elements, default=None)
 
 
 def planned_limit(capture: Capture, options: Options) -> StepLimit | None:

@@ -118,7 +118,7 @@ class OpDescriber:
         work: Any = node
         if getattr(node.target, "namespace", None) in ("aten", "prims") and not is_symbolic(node):
             given = fx.map_arg((node.args, node.kwargs), self._layouts.__getitem__)
-            work = node.target, given, self._layouts[node]
+            work = node.target, given, len(node.all_input_nodes), self._layouts[node]
         if (known := self._known.get(work)) is None:
             cost = cost_of(node, self._layouts, self._device, self._fuses)
             scratch = self._scratch_bytes(node) if cost.kind is Kind.KERNEL else 0

@@ -71,8 +71,8 @@ def verdict_on(
     plan, translation, quota = choice.plan, choice.translation, choice.request.quota
     limit, floor = choice.request.options.peak_memory, choice.plain_floor
     count, why_uncounted = _counted(choice, halves, outlets)
-    is_staged_by_count = count and not choice.request.is_lean
-    stages = count.stages if count and is_staged_by_count else _every_stage(choice, outlets)
+    is_lean, share = choice.request.is_lean, choice.request.options.activation_memory_budget
+    stages = count.stages if count and not is_lean else _every_stage(choice, outlets)
     simulated = plan.in_stages(stages.planned if stages else ()) if count else plan
     memory = count.over(simulated) if count else plan.memory
     peak = int(memory.max())
@@ -88,16 +88,16 @@ def verdict_on(
     rank: tuple[int, ...] = (0, crowds_a_loss)
     if quota:
         rank = (excess,)
-    elif limit is None or excess:  # Plain compile has the benefit of a doubt.
+    elif limit is None or excess or is_lean:  # Plain compile has the benefit of a doubt.
         rank = (1, count.least_peak if choice.is_plain and count else peak)
     may_plain_win = floor is not None and (
         floor.within(quota.bounds) or excess > 0 if quota else floor.peak <= max(peak, limit or 0)
     )
     retry = _retry(choice, peak, over, crowds_a_loss, attempt)
-    wants_the_least = excess > 0 or choice.request.is_lean or not (limit or quota)
+    wants_the_least = excess > 0 or is_lean or share == 0
     is_over_plan = wants_the_least and peak > _WORTH_WHOLE_CODE * simulated.peak
     if is_over_plan and any(half.has_routines for half in halves):
-        retry = retry or choice.request.retry._replace(plain=False)
+        retry = retry or choice.request.retry._replace(plain=False, is_whole=True)
     return Verdict(
         device=translation.device.place,
         memory=memory,

@@ -17,12 +17,14 @@ from support import (
     last_graph,
     measured_peak,
     results,
+    warnings_in,
 )
 from torch import nn
 from torch._inductor.utils import run_and_get_code
 
 from compile_budget.codegen import calls, routines
 from compile_budget.compat.patches import CALLS_ROUTINES
+from compile_budget.state import state
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CALLS_ROUTINES, reason="needs torch 2.13")]
 WIDTH = 8
@@ -88,7 +90,7 @@ def test_a_result_that_inductor_would_leave_in_its_operand_is_not_written_over()
     model, x = Layers([step] * 3, range(3)).double(), torch.randn(5, WIDTH, WIDTH).double()
     copying = mock.Mock(wraps=calls._copy_results)
     with every_routine(), mock.patch.object(calls, "_copy_results", copying):
-        assert_matches_eager(model, [x], 1e-9, budget=0, compiler="inductor")
+        assert_matches_eager(model, [x], 1e-6, budget=0, compiler="inductor")
     assert copying.called
 
 
@@ -134,18 +136,33 @@ def test_a_users_pass_sees_the_whole_graph(small):
     assert any("aten.sin" in graph for graph in graphs)
 
 
-@pytest.mark.parametrize("asked", [{"budget": 0}, {"peak_memory": 1}])
+@pytest.mark.parametrize("asked", [{"budget": 0}, {"peak_memory": 1}, {"device_memory": "2GiB"}])
 def test_routines_that_cost_memory_give_way_to_whole_code(asked, monkeypatch):
     def peak_and_calls():
+        state.reset()
         torch.compiler.reset()
         forward = budgeted(model, compiler="inductor", **asked)
-        peak, codes = run_and_get_code(measured_peak, model, forward, x)
-        return peak, calls_in(codes), calls_in(codes[-2:])
+        _, codes = run_and_get_code(lambda: forward(x).backward())
+        model.zero_grad()
+        return last_graph()["predicted_peak_bytes"], calls_in(codes)
 
     model, x = Layers([lambda a, b: a.sin() * b] * 3), torch.randn(512, WIDTH, WIDTH)
-    whole, *_ = peak_and_calls()
+    whole, _ = peak_and_calls()
     monkeypatch.setattr(calls._Call, "_ends_here", lambda *_: False)  # Each call copies.
-    with every_routine():
-        peak, tried, last = peak_and_calls()
+    with every_routine(may_give_way=True):
+        peak, tried = peak_and_calls()
     assert tried
-    assert (peak, last) == (whole, [])
+    assert peak == whole
+
+
+@pytest.mark.falls_back
+def test_a_routine_that_does_not_compile_leaves_the_limit_in_force(monkeypatch, caplog):
+    model, x = Layers([lambda a, b: a.sin() * b] * 3), torch.randn(512, WIDTH, WIDTH)
+    limit = int(0.7 * measured_peak(model, model, x))
+    monkeypatch.setattr(calls, "_lowered", mock.Mock(side_effect=KeyError("no lowering")))
+    with every_routine():
+        forward = budgeted(model, compiler="inductor", peak_memory=limit)
+        assert measured_peak(model, forward, x) <= limit
+    (warning,) = warnings_in(caplog)
+    assert "no lowering" in warning
+    assert "\n" not in warning

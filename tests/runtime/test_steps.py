@@ -383,6 +383,35 @@ def test_a_batch_that_outgrows_the_first_is_told_and_logged_once(caplog):
     assert table("steps")["fits"].tolist() == [False]
 
 
+def test_the_largest_batch_is_planned_for_if_it_came_before_the_size_was_dynamic(caplog):
+    model = Stack()
+    limit = int(0.6 * measured_peak(model, model, model.batch(8, 96)))
+    forward = budgeted(model, peak_memory=limit)
+    for length in (96, 40, 90):
+        assert measured_peak(model, forward, model.batch(8, length)) <= limit
+    assert table("graphs").sort_values("created")["planned_for"].iloc[-1] == "earlier batch"
+    assert not warnings_in(caplog)
+
+
+def test_a_batch_that_missed_the_limit_is_not_planned_for_again():
+    model = Stack()
+    forward = budgeted(model, peak_memory=measured_peak(model, model, model.batch(8, 24)))
+    for length in (512, 24):
+        forward(model.batch(8, length)).backward()
+    assert table("graphs").sort_values("created")["fits"].tolist() == [False, True]
+
+
+def test_a_step_that_is_over_for_its_larger_batch_is_told_to_declare_it(caplog):
+    model = Stack()
+    limit = measured_peak(model, model, model.batch(8, 24))
+    forward = budgeted(model, peak_memory=limit, dynamic=True)
+    for length in (24, 96):
+        forward(model.batch(8, length)).backward()
+    (measured,) = (text for text in warnings_in(caplog) if "was measured at" in text)
+    assert "mark_dynamic" in measured
+    assert "plan_step" not in measured
+
+
 def test_a_dynamic_step_is_planned_for_its_batch_even_if_a_smaller_one_compiles_it(caplog):
     model = by_block(Stack(), dynamic=True, **ours())
     largest = model.batch(8, 96)
