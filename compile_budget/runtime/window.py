@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -198,6 +199,7 @@ def exact_window(device: Device, done: Callable[[Window, Measurement], None]) ->
         return f"allocations on {device.place} cannot be followed"
     if (other := state.profiled) and not other.thread.is_alive():
         other.close()
+    gc.collect()  # Garbage that is freed during the step would hide what the step allocates.
     if not state.profiling.acquire(blocking=False):
         return "a step in another thread was being measured"
     return ExactWindow(device, done)

@@ -65,7 +65,7 @@ def assert_same_step(model, forward, batch):
 
 @pytest.mark.parametrize("compiler", COMPILERS)
 def test_values_are_right_the_limit_holds_and_the_hosts_memory_is_reused(compiler, link):
-    model, limit, most = Transformer(layers=4, width=16), 1_050_000, 3_000_000
+    model, limit, most = Transformer(layers=4, width=16), 900_000, 3_000_000
     options = {"peak_memory": limit, "host_memory": most, "on_miss": "error"}
     forward = budgeted(model, None, compiler, True, **options)
     assert_same_step(model, forward, batch := model.batch(8, 128))

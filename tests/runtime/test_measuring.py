@@ -1,5 +1,6 @@
 """Real steps are measured while they train, and held against the limit."""
 
+import gc
 import threading
 from pathlib import Path
 
@@ -249,6 +250,19 @@ def test_what_the_last_step_left_hides_nothing_as_it_is_freed(model, x):
                 model.zero_grad()
         peaks.append(measured()["peak_bytes"].iloc[-1])
     assert peaks[1] == pytest.approx(peaks[0], rel=0.005)
+
+
+def test_garbage_from_before_hides_nothing_as_it_is_collected(model, x):
+    forward, cycle = budgeted(model, peak_memory="2MiB"), []
+    peak_of(lambda: cycle.extend([cycle, ballast(x)()]), x.device.type)
+    gc.collect()  # Dynamo would collect a young cycle.
+    gc.disable()
+    try:
+        cycle = None
+        train(model, forward, x, 2, lambda: (gc.collect(), ballast(x)()))
+    finally:
+        gc.enable()
+    assert measured()["peak_bytes"].dropna().iloc[0] > 8 * MIB
 
 
 def test_a_planned_step_counts_the_gradients_so_far(device, caplog):
