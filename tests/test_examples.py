@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, THOROUGH, TORCHRUN, only_if_thorough, run, table, warnings_in
+from support import ROOT, THOROUGH, TORCHRUN, only_if_thorough, run, some_of, table, warnings_in
 
 import compile_budget
 from compile_budget.device.cpu import Cpu
@@ -53,7 +53,7 @@ def test_example(name, needs, compiler, example):
 
 
 @pytest.mark.parametrize(
-    ("name", "free"), [("accelerate", 16), ("lightning", 14), ("diffusers", 5)]
+    ("name", "free"), some_of([("lightning", 14), ("diffusers", 5), ("accelerate", 16)], 0, 2)
 )
 def test_one_line_on_a_machine_with_little_memory(name, free, example, monkeypatch, caplog):
     monkeypatch.setattr(Cpu, "available_bytes", lambda _, allocated: allocated + free * MIB)
@@ -65,7 +65,7 @@ def test_one_line_on_a_machine_with_little_memory(name, free, example, monkeypat
     assert not warnings_in(caplog)
 
 
-@pytest.mark.parametrize("name", ["trainer", "sft", "dpo"])
+@pytest.mark.parametrize("name", some_of(["sft", "dpo", "trainer"], 0))
 def test_one_line_under_hugging_faces_trainers(name, example, monkeypatch, caplog):
     """The first layer of the pretrained model is enough to see each trainer's ways."""
     hf = pytest.importorskip("transformers")

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from browser import CHROMIUM, opened, shows
-from support import ROOT, table
+from support import ROOT, THOROUGH, table
 
 pytestmark = pytest.mark.slow
 
@@ -60,12 +60,15 @@ def assert_complete(wheel, source):
     assert any(name.endswith("licenses/LICENSE") for name in names)
 
 
-def assert_usable(programs, log_dir):
-    python, program = programs / "python", programs / "compile-budget"
+def assert_it_trains(programs, log_dir):
+    python = programs / "python"
     where = call(python, "-c", "import compile_budget; print(compile_budget.__file__)")
     assert Path(where.splitlines()[0]).is_relative_to(programs.parent)
     call(python, "net.py")
     assert table("graphs", log_dir)["model"].tolist() == ["installed"]
+
+
+def assert_its_commands_work(program, log_dir):
     flags = ("--compiler=eager", "--solvers=peak", "--budgets=0.5", "--rounds=3")
     assert "peak 0.5" in call(program, "compare", "net.py:build", *flags)
     assert set(table("measurements", log_dir)["status"]) == {"ok"}
@@ -93,7 +96,9 @@ def test_from_a_wheel_and_from_a_git_url(monkeypatch):
     for name, requirement in (("wheel", wheel), ("git", f"git+{source.as_uri()}")):
         monkeypatch.setenv("COMPILE_BUDGET_LOG_DIR", name)
         call(programs / "python", *PIP_INSTALL, same_torch, requirement)
-        assert_usable(programs, name)
+        assert_it_trains(programs, name)
+        if THOROUGH or name == "git":
+            assert_its_commands_work(programs / "compile-budget", name)
         call(programs / "python", "-m", "pip", "uninstall", "--yes", "compile_budget")
     shutil.rmtree(programs.parent)  # pytest keeps its last three folders, and torch is large.
     if not CHROMIUM:

@@ -34,7 +34,7 @@ def test_llama_at_its_real_size(job, limit):
     assert last_graph()["loss_chunks"] > 1 or not real_size.JOBS[job].has_lora
 
 
-@pytest.mark.parametrize("name", BUILTINS)
+@pytest.mark.parametrize("name", BUILTINS if THOROUGH else ("llama", "t5", "vit", "unet"))
 def test_a_built_in_model(name, caplog):
     workload = find(name, Sizing(8 * BUILTINS[name].batch_size, device="cuda"))()
     limit = int(0.5 * peaks(workload.model, lambda: workload.step(workload.model))[1])
@@ -45,12 +45,13 @@ def test_a_built_in_model(name, caplog):
 
 
 LIKE_A_BUILT_IN = ("grouped-query decoder", "encoder", "encoder-decoder", "ViT")
+IN_KERNEL_TESTS = ("flex_attention", "Triton kernel")
 
 
 def breadth():
     """Each kind once, masked, in one precision or the other."""
     for turn, (name, kind) in enumerate(KINDS.items()):
-        if name in LIKE_A_BUILT_IN and not THOROUGH:
+        if name in (*LIKE_A_BUILT_IN, *IN_KERNEL_TESTS) and not THOROUGH:
             continue
         for precision in PRECISIONS if THOROUGH else [PRECISIONS[turn % 2]]:
             yield name, precision, kind.takes_a_mask

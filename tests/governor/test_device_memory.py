@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import (
+    THOROUGH,
     Transformer,
     alive_bytes,
     command,
@@ -131,8 +132,8 @@ def test_where_plain_compile_fits_nothing_is_recomputed_after_the_first_step(lim
 
 
 @pytest.mark.parametrize("order", ["random", pytest.param("rising", marks=only_if_thorough)])
-def test_a_thousand_lengths_take_six_compiles_and_short_ones_recompute_nothing(order, limited):
-    lengths = random.Random(0).choices(range(2, 640), k=1000)
+def test_hundreds_of_lengths_take_six_compiles_and_short_ones_recompute_nothing(order, limited):
+    lengths = random.Random(0).choices(range(2, 640), k=1000 if THOROUGH else 240)
     lengths = sorted(lengths) if order == "rising" else lengths
     model = Net()
     twin, optimizer = copy.deepcopy(model), torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
@@ -161,7 +162,7 @@ def wide_and_uncompiled(x):
 
 
 @pytest.mark.parametrize(
-    "how", some_of(["blocks", "loss outside", "graph break", "two calls"], 0, 3)
+    "how", some_of(["blocks", "loss outside", "graph break", "two calls"], 0, 2)
 )
 def test_steps_with_several_graphs_or_code_outside_them(how, limited, caplog):
     model = Net(4, finish=torch.compiler.disable(wide_and_uncompiled) if "break" in how else None)
@@ -267,7 +268,7 @@ def test_a_batch_that_cannot_fit_is_refused_before_it_runs_with_changes_that_are
     train(model, [256] * 2, size=16)
 
 
-@pytest.mark.parametrize("accumulated", [1, 2])
+@pytest.mark.parametrize("accumulated", some_of([1, 2], 1))
 def test_a_long_batch_is_not_refused_for_what_other_plans_took_on_short_ones(accumulated, limited):
     model, lengths = Net(3, 256), [x for x in (2, 3, 5, 8, 300) for _ in range(accumulated)]
     optimizer, limit = torch.optim.AdamW(model.parameters()), limited(64 * MIB)

@@ -11,8 +11,7 @@ from support import ROOT, THOROUGH, run, table
 
 pytestmark = pytest.mark.slow
 
-# Without THOROUGH=1 it has only its first layer.
-STEPS, LAYERS = 30, 6 if THOROUGH else 1
+STEPS, LAYERS = (30, 6) if THOROUGH else (12, 1)
 LIMIT = (218 + 27 * LAYERS) << 20
 
 

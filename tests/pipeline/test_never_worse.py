@@ -3,15 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import (
-    COMPILERS,
-    SkipNet,
-    Transformer,
-    budgeted,
-    last_graph,
-    measured_peak,
-    only_if_thorough,
-)
+from support import SkipNet, Transformer, budgeted, last_graph, measured_peak, some_of
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -50,10 +42,10 @@ def plain(model, compiler):
     return torch.compile(model, backend="aot_eager" if compiler == "eager" else compiler)
 
 
+MODELS = [TwoPasses, LongChain, Transformer, SkipNet]
 CASES = [
-    *((build, compiler) for build in (TwoPasses, LongChain) for compiler in COMPILERS),
-    *((build, "eager") for build in (Transformer, SkipNet)),
-    *(pytest.param(build, "inductor", marks=only_if_thorough) for build in (Transformer, SkipNet)),
+    *((build, "eager") for build in MODELS),
+    *((build, "inductor") for build in some_of(MODELS, 0)),
 ]
 
 

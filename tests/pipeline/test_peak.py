@@ -177,7 +177,7 @@ def test_a_lower_budget_never_predicts_a_higher_peak():
     assert peaks == sorted(set(peaks))
 
 
-@pytest.mark.parametrize("solver", OWN_KNAPSACKS)
+@pytest.mark.parametrize("solver", some_of(OWN_KNAPSACKS, 0, 2))
 def test_knapsacks_take_a_limit_too_and_do_not_beat_peak(solver):
     model = Transformer()
     x = model.batch()

@@ -7,7 +7,7 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize(
     "cases",
     [
-        ("ddp", "fsdp", "stages", *some_of(["ddp-device", "fsdp-device"], 0)),
+        (*some_of(["fsdp", "ddp"], 0), "stages", *some_of(["ddp-device", "fsdp-device"], 0)),
         ("collectives", "ddp-inductor"),
     ],
     ids=" ".join,
