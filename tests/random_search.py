@@ -2,8 +2,9 @@
 
 For a longer search than the tests':
 
-    python tests/random_search.py COMPILER FIRST_SEED LAST_SEED [MOST_STEPS [MODELS_IN_A_COMPILE]]
+    PYTHONPATH=. python tests/random_search.py COMPILER FIRST_SEED LAST_SEED [STEPS [MODELS]]
 
+STEPS is the most that a model has, and MODELS how many share one compile.
 COMPILER is `eager`, `inductor`, or `routines` for Inductor with every routine that it can have.
 Run it through `tests/nullcuda/run.py` for CUDA, where the null driver has memory but no values.
 """

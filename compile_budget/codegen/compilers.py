@@ -25,6 +25,7 @@ from torch._inductor.virtualized import V
 
 from compile_budget.capture.joint import Modules
 from compile_budget.codegen.calls import may_have_routines
+from compile_budget.codegen.convolutions import layout_settings
 from compile_budget.codegen.lowerings import FENCED_SETTINGS, fenced_choices
 from compile_budget.codegen.padding import timed_within
 from compile_budget.codegen.routines import ROUTINE, with_routines
@@ -272,10 +273,11 @@ class _Run:
 
         if not kwargs.get("is_backward"):
             _save_inputs_as_they_are(module.graph)
-        has_routines = self._wants_routines and may_have_routines(module)
+        settings = layout_settings(module.graph)
+        has_routines = self._wants_routines and not settings and may_have_routines(module)
         with (
             with_routines(module) if has_routines else nullcontext(),
-            inductor_config.patch(FENCED_SETTINGS),
+            inductor_config.patch(FENCED_SETTINGS | settings),
             V.set_choices_handler(fenced_choices()),
         ):
             return compile_fx_inner(module, inputs, **kwargs)

@@ -132,6 +132,12 @@ def _attempts(attempt: Callable[..., Attempt]) -> Iterator[Attempt]:
             break
         logger.debug("The code is %d bytes over the limit. Planning again.", verdict.excess)
         retry = verdict.retry
+    # A variant that was set aside may fit with a lower aim, if the others have missed too.
+    closest = min(verdicts, key=lambda verdict: verdict.excess)
+    for aim in (max(closest.peak - 3 * closest.excess, 1), 0) if retry.misjudged else ():
+        if all(verdict.excess for verdict in verdicts):
+            yield (latest := attempt(Retry(peak=aim, plain=False), own_plans))
+            verdicts += filter(None, [latest.verdict])
     if all(verdict.is_worth_trying_plain for verdict in verdicts):
         lowest = min(verdicts, key=lambda verdict: verdict.peak)
         yield attempt(Retry(plain=True, peak=lowest.peak, trusts_hooks=lowest.trusts_hooks))

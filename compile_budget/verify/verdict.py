@@ -168,7 +168,9 @@ def _retry(
     )
     if choice.is_plain:
         return retry if excess or (crowds_a_loss and not quota) or has_better_runner_up else None
-    if has_better_runner_up:
+    # A lower aim may still fit, which a runner-up over the limit cannot.
+    is_only_hope = limit is not None and plan.peak <= limit < (choice.runner_up or 0)
+    if has_better_runner_up and not is_only_hope:
         return retry._replace(misjudged=(*retry.misjudged, choice.variant))
     if excess == 0 or request.is_lean:
         return None

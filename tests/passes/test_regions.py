@@ -23,6 +23,7 @@ from torch.utils.checkpoint import checkpoint
 
 import compile_budget
 from compile_budget.ir import tiles
+from compile_budget.verify.count import Count
 
 WIDTH, WIDE = 16, 128
 
@@ -137,6 +138,16 @@ def test_a_higher_limit_takes_fewer_tiles_and_at_last_none():
         assert measured_peak(model, forward, batch) <= last_graph()["peak_memory"]
         counts.append(last_graph()["loss_chunks"])
     assert counts[0] > counts[1] >= counts[2] > counts[3] == 1
+
+
+@pytest.mark.slow
+def test_tiles_whose_code_needs_more_than_simulated_are_tried_with_a_lower_aim(monkeypatch):
+    over = Count.over
+    monkeypatch.setattr(Count, "over", lambda *args: over(*args) * 2)
+    model, batch = Speaker(), torch.randint(500, (8, 256))
+    budgeted(model, 0)(batch)
+    budgeted(model, peak_memory=int(1.9 * last_graph()["predicted_peak_bytes"]))(batch)
+    assert last_graph()["fits"]
 
 
 @pytest.mark.slow

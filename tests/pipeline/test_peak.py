@@ -1,6 +1,7 @@
 import logging
 import re
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -237,6 +238,21 @@ def test_the_limit_holds_even_if_the_simulator_is_wrong_about_inductor(monkeypat
     assert "Planning again" in caplog.text
     assert last_graph()["fits"]
     assert peak <= limit
+
+
+@pytest.mark.parametrize(("last_peaks", "aims"), [([95], [80]), ([101, 50], [80, 0])])
+def test_a_variant_that_was_set_aside_comes_back_if_the_others_miss_too(last_peaks, aims):
+    peaks, asked = iter([110, 120, *last_peaks]), []
+
+    def attempt(retry, _):
+        asked.append(retry)
+        verdict = Mock(peak=(peak := next(peaks)), excess=max(peak - 100, 0), is_plain=False)
+        verdict.retry = None if asked[1:] else Retry(misjudged=(1,))
+        verdict.is_worth_trying_plain = False
+        return Mock(verdict=verdict, evaluated=None)
+
+    assert [*attempts._attempts(attempt)][-1].verdict.excess == 0
+    assert [(each.peak, each.misjudged) for each in asked[2:]] == [(aim, ()) for aim in aims]
 
 
 @pytest.mark.falls_back
