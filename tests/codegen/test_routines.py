@@ -82,6 +82,7 @@ def test_runs_that_differ_in_anything_are_told_apart(seed):
     assert min(max(forward), max(backward)) > 1
 
 
+@torch._inductor.config.patch(fx_graph_cache=False)  # Cached code is not lowered.
 def test_a_result_that_inductor_would_leave_in_its_operand_is_not_written_over():
     def step(a, b):
         rejoined = torch.cat(a.split([3, WIDTH - 3], -1), -1)
@@ -90,7 +91,7 @@ def test_a_result_that_inductor_would_leave_in_its_operand_is_not_written_over()
     model, x = Layers([step] * 3, range(3)).double(), torch.randn(5, WIDTH, WIDTH).double()
     copying = mock.Mock(wraps=calls._copy_results)
     with every_routine(), mock.patch.object(calls, "_copy_results", copying):
-        assert_matches_eager(model, [x], 1e-6, budget=0, compiler="inductor")
+        assert_matches_eager(model, [x], 1e-9, budget=0, compiler="inductor")
     assert copying.called
 
 

@@ -61,7 +61,9 @@ def train_plainly():
 
 
 def run_the_code_shown(page):
-    limit = page.get_by_test_id("stMetricValue").first.inner_text()
+    # While the page is drawn, another figure may be the first.
+    expect(first := page.get_by_test_id("stMetricValue").first).to_contain_text("KiB")
+    limit = first.inner_text()
     type_in(page, "Memory limit", limit)
     shows(page, f"that fits {limit}")
     model = build()

@@ -45,8 +45,7 @@ def test_measures_baselines_and_solvers_and_compiles_each_plan_once(monkeypatch)
     assert (rows["step_seconds_q1"] <= rows["step_seconds_q3"]).all()
     ours = rows[rows["graph_ids"].notna()]
     assert sorted(ours["graph_ids"].explode()) == sorted(graphs["graph_id"])
-    # The limit that is missed may also be tried with plain compile's graphs.
-    assert len(compiles) - ours["same_plan_as"].isna().sum() in (0, 1)
+    assert len(compiles) == ours["same_plan_as"].isna().sum()
     assert len(compiles) <= graphs["plan_hash"].nunique() + 2 < 20
     assert (ours[ours["same_plan_as"].isna()]["solve_rss_bytes"] > 0).all()
     assert (ours["peak_bytes"] / ours["predicted_peak_bytes"]).between(0.85, 1.15).all()
