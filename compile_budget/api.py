@@ -10,7 +10,7 @@ from compile_budget.config.options import KNAPSACKS, TORCH_PREFIX, canonical_sol
 from compile_budget.errors import UsageError
 
 if TYPE_CHECKING:
-    from compile_budget.runtime.steps import StepPlan
+    from compile_budget.step.plan_step import StepPlan
     from compile_budget.tools.tuning import Tuning
 
 
@@ -39,10 +39,9 @@ def plan_step(step: Callable[[], Any], peak_memory: int | str | None = None) -> 
     `step` runs forward and backward, and counts as a real step. Later steps follow the plan.
     Without `peak_memory`, the limit is the one that the graphs were compiled with.
     """
-    from compile_budget.governor.limits import room_under
-    from compile_budget.runtime import steps
+    from compile_budget.step import plan_step as whole_step
 
-    return steps.plan_step(step, peak_memory, room_under)
+    return whole_step.plan_step(step, peak_memory)
 
 
 def tune(

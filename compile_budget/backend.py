@@ -20,34 +20,25 @@ from compile_budget.codegen.compilers import Compiled, inductor_option_names, to
 from compile_budget.compat.dynamo import is_inductor, replace_inductor, settings_of, settled
 from compile_budget.compat.frames import Skipped, listen
 from compile_budget.compat.recipes import has_own_chunks, trace_recipes
-from compile_budget.config.options import LARGEST_LIMIT, Options
+from compile_budget.config.options import Options
 from compile_budget.config.settings import Identity, Settings
+from compile_budget.device.meter import cards
 from compile_budget.diagnostics import messages
-from compile_budget.diagnostics.records import Record, failure_record
-from compile_budget.diagnostics.reporting import (
-    complain,
-    is_news,
-    log_doubt,
-    report,
-    report_evaluation,
-)
-from compile_budget.governor.adoption import adopt_models
-from compile_budget.governor.compiling import compile_governed
-from compile_budget.ir.sizes import device_of, planned_sizes
-from compile_budget.log import append
+from compile_budget.diagnostics.records import Record
+from compile_budget.diagnostics.reporting import complain, is_news, log_doubt
+from compile_budget.integrations.adoption import adopt_models, cover_evaluations, has_adopted
+from compile_budget.integrations.kinds import BlockKind
+from compile_budget.ir.sizes import device_of
 from compile_budget.partition.choice import Request
 from compile_budget.pipeline import plain
 from compile_budget.pipeline.attempts import compile_until_it_fits
 from compile_budget.pipeline.partitioner import Choose
 from compile_budget.planning.quotas import StepLimit
-from compile_budget.runtime.growth import checked_for_growth
 from compile_budget.runtime.lazy import with_lazy_outputs
-from compile_budget.runtime.monitor import Monitor
-from compile_budget.runtime.profile import Profile, current_profile
-from compile_budget.runtime.profiled_graph import ProfiledGraph
-from compile_budget.runtime.requests import note_that_it_fits, planned_limit, request_for
-from compile_budget.runtime.window import left_out
 from compile_budget.state import state
+from compile_budget.step import profile
+from compile_budget.step.dispatch import CompiledGraph
+from compile_budget.step.plan_table import PlanTable
 
 logger = logging.getLogger(__name__)
 
@@ -88,7 +79,12 @@ class Backend:
     options: Options
     tuned: StepLimit | None = None
     choose: Choose = plain.choose
-    records: list[Record] = field(default_factory=list)
+    tables: list[PlanTable] = field(default_factory=list)
+
+    @property
+    def records(self) -> list[Record]:
+        """Return the log's rows of each graph's last plan."""
+        return [record for table in self.tables for record in table.records]
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
         deferred = defer_outputs(module) if self.options.lazy_outputs else NONE_ASKED_FOR
@@ -101,53 +97,38 @@ class Backend:
         return with_lazy_outputs(compiled, deferred.tails) if deferred.tails else compiled
 
     def _planned(self, module: fx.GraphModule, inputs: Sequence[Any], capture: Capture) -> Compiled:
-        if profile := current_profile():
-            with profile.compiling():
-                return self._compile_for(profile, module, inputs, capture)
-        if self.options.device_memory and not planned_limit(capture, self.options):
-            return compile_governed(module, inputs, capture, self.options, self.choose)
-        request = request_for(capture, self.options, self.tuned)
-        with planned_sizes(request.sizes), left_out():
-            return self._compile(module, inputs, request)
+        options, news = self.options, None
+        step = None if profile.current.get() else _planned_step(capture, options) or self.tuned
+        if step:
+            options = options.limited_to(step.peak_memory)
+            if not step.covers(capture.signature) and torch.is_grad_enabled():
+                is_larger = step.quota_for(capture.signature) is not None
+                news = messages.step_changed(is_larger, is_tuned=step is self.tuned)
+                news = news if is_news(capture.owners, news) else None
+        elif options.device_memory and _is_bookkeeping(capture, inputs):
+            unlimited = replace(options, device_memory=None, activation_memory_budget=1.0)
+            return compile_until_it_fits(
+                module, inputs, Request(unlimited, capture), self.choose
+            ).compiled
+        graph = CompiledGraph(module, inputs, capture, options, step)
+        self.tables.append(graph.table)
+        graph.compile_the_first(inputs, capture, self.choose, news)
+        if options.device_memory and graph.table.trains:
+            cover_evaluations(options)
+        return lambda *args: graph(*args)
 
-    def _compile_for(
-        self, profile: Profile, module: fx.GraphModule, inputs: Sequence[Any], capture: Capture
-    ) -> Compiled:
-        unlimited = self.options.limited_to(LARGEST_LIMIT)
-        solvers = profile.solvers or [unlimited.solver]
-        request = Request(unlimited, capture, is_lean=True, solvers=solvers)
-        request = replace(request, has_outlook=profile.has_outlooks)
-        best = compile_until_it_fits(module, inputs, request, self.choose)
-        if best.failure:  # Its memory then counts as the step's own.
-            logger.warning("%s: %s", request.name, messages.fell_back(best.failure))
-        if best.choice is None:
-            return best.compiled
-        if any(size.node.hint < most for size, most in capture.declared_sizes):
-            logger.warning("%s: %s", request.name, messages.BELOW_DECLARED)
-        return profile.observed(
-            best.compiled, ProfiledGraph(self.options, best.choice, best.outlook)
-        )
 
-    def _compile(self, module: fx.GraphModule, inputs: Sequence[Any], request: Request) -> Compiled:
-        options, best = request.options, compile_until_it_fits(module, inputs, request, self.choose)
-        if (counted := best.verdict or best.evaluated) and counted.peak <= (
-            options.peak_memory or 0
-        ):
-            note_that_it_fits(request.capture, options)
-        if best.failure:
-            note = messages.fell_back(best.failure)
-            self.records.append(failure_record(request, device_of(inputs).place, note))
-            append(options.log_dir, self.records[-1])
-            complain(options, request.name, note)
-        elif best.verdict:
-            self.records.append(report(request, best.verdict, best.tables, best.warnings))
-        elif best.evaluated:
-            report_evaluation(request, best.evaluated, best.tables, best.warnings)
-            return checked_for_growth(best.compiled, request, best.evaluated.peak)
-        else:
-            return best.compiled
-        device = best.verdict.device if best.verdict else device_of(inputs).place
-        return Monitor(request, self.records[-1]["graphs"][0], device).around(best.compiled)
+def _planned_step(capture: Capture, options: Options) -> StepLimit | None:
+    plans = [state.planned_steps[owner] for owner in capture.owners if owner in state.planned_steps]
+    # Dynamo shares code between models of one class, so a twin's compile serves the planned one.
+    plans += [plan for plan in state.planned_steps.values() if plan[1].quota_for(capture.signature)]
+    return next((step for profiled, step in plans if options in profiled), None)
+
+
+def _is_bookkeeping(capture: Capture, inputs: Sequence[Any]) -> bool:
+    """Whether it runs on the host beside a model on a card, as a counter's update does."""
+    is_on_a_card = torch.cuda.is_initialized() and any(map(torch.cuda.memory_allocated, cards()))
+    return device_of(inputs).is_host and is_on_a_card and not capture.parameters
 
 
 class _Limits:
@@ -160,6 +141,8 @@ class _Limits:
         return has_own_chunks(code) and self.governs(backend)
 
     def governs(self, backend: Any) -> bool:
+        if isinstance(getattr(getattr(backend, "compiler_fn", None), "__self__", None), BlockKind):
+            return True
         found = _limited(backend)
         return bool(found and found[0].device_memory)
 
@@ -169,7 +152,7 @@ class _Limits:
 
     def skipped(self, backend: Any, frame: Skipped) -> None:
         # Under `plan_step`, what runs uncompiled is measured.
-        if current_profile() or not (found := _limited(backend)):
+        if profile.current.get() or not (found := _limited(backend)):
             return
         if found[0].device_memory:  # So it is here, as long as Dynamo has not given up for good.
             if frame.limit and is_news([backend], frame.code):
@@ -202,7 +185,7 @@ def _limited(backend: Any) -> tuple[Options, bool] | None:
     options, step = settings.for_model(_identities(models if settings.entries else []))[:2]
     for owner in (*models, backend):
         if options in (planned := state.planned_steps.get(owner, ((), None)))[0]:
-            step = planned[1].limit
+            step = planned[1]
     if step:
         options = options.limited_to(step.peak_memory)
     return (options, step is not None) if options.peak_memory or options.device_memory else None
@@ -242,11 +225,13 @@ class Enabled:
         self._was_used = True
         return compile_with(resolve_settings(self.given).with_inductor(inductor), module, inputs)
 
-    def governs(self, model: nn.Module) -> bool:
-        found = self.settings.for_model(_identities([model] if self.settings.entries else []))
-        return found.options.device_memory is not None
+    def options_for(self, model: nn.Module) -> Options | None:
+        """Return None unless they limit the whole device."""
+        options, _ = settings_for([model] if self.settings.entries else [], self.settings)
+        return options if options.device_memory else None
 
     def warn_if_unused(self) -> None:
+        self._was_used |= has_adopted()
         if not self._was_used and self.settings.options.device_memory:
             logger.warning(
                 "Nothing was compiled while enable() was in force, so device_memory had no effect. "
@@ -262,10 +247,10 @@ class Enabled:
 
 def _switch_to(enabled: Enabled | None) -> None:
     state.enabled = enabled
-    state.stop_governing()
+    state.stop()
     replace_inductor(enabled.compile if enabled else None)
     if enabled and enabled.settings.may_limit_a_device:
-        adopt_models(enabled.governs)
+        adopt_models(enabled.options_for)
 
 
 def disable() -> None:

@@ -15,7 +15,7 @@ _HOMES = {
     "options": "config.options",
     "planning.parts": "planning.quotas",
     "settings": "config.settings",
-    "steps": "runtime.steps",
+    "steps": "step.plan_step",
     "tuned": "config.tuned",
 }
 # The new name of each class, and the new names of its fields.

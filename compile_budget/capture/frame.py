@@ -39,6 +39,7 @@ class Capture:
     modules: list[str] | None  # every module of the model, if there is a model
     # The inputs that are buffers, if more of the forward runs after this graph and may update them.
     exposed_buffers: Sequence[int]
+    buffers: Sequence[int]  # all the inputs that are buffers
     signature: Signature
     owners: Sequence[object]  # what outlives a recompile: the running models, outermost first
     is_part: bool  # other code of the same step holds activations too
@@ -63,15 +64,9 @@ class Capture:
         positions = dict(enumerate(self.parameters))
         return tuple((positions[rank], size) for rank, size in ranked if rank in positions)
 
-    @property
-    def dynamic_sizes(self) -> list[tuple[int, int, int]]:
-        """The input's position, the dimension, and the size that is being planned for."""
-        return [
-            (position, dimension, concrete(size))
-            for position, sizes in self.sizes.items()
-            for dimension, size in enumerate(sizes)
-            if isinstance(size, torch.SymInt)
-        ]
+    def by_rank(self, freed: Freed) -> Freed:
+        ranks = {position: rank for rank, position in enumerate(self.parameters)}
+        return tuple((ranks[position], size) for position, size in freed)
 
     @property
     def shapes(self) -> str:
@@ -118,9 +113,13 @@ def models_in_graph() -> list[nn.Module]:
     return list({id(model): model for model in (*running, *roots)}.values())
 
 
-def capture_of(module: fx.GraphModule, inputs: Sequence[Any], lazy: int | str) -> Capture:
+def capture_of(
+    module: fx.GraphModule, inputs: Sequence[Any], lazy: int | str, model: nn.Module | None = None
+) -> Capture:
+    """`model` names the modules. By default it is the one that was compiled."""
     tracer, traced = getattr(tls, "current_tx", None), _traced_module()
-    model = next(map(_unwrapped, filter(is_compiled, running_calls())), traced)
+    if model is None:
+        model = next(map(_unwrapped, filter(is_compiled, running_calls())), traced)
     modules = {} if model is None else dict(model.named_modules())
     by_id = {str(id(child)): path for path, child in modules.items()}
     owner_by_id = {
@@ -134,11 +133,7 @@ def capture_of(module: fx.GraphModule, inputs: Sequence[Any], lazy: int | str) -
         for value, source in zip(inputs, sources, strict=False)
     ]
     ends_in_break = getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False)
-    exposed = [
-        index
-        for index, source in enumerate(sources if ends_in_break or traced is not model else ())
-        if "._buffers[" in source
-    ]
+    buffers = [index for index, source in enumerate(sources) if "._buffers[" in source]
     models = running_models()
     has_history = any(isinstance(x, torch.Tensor) and x.grad_fn is not None for x in inputs)
     is_inside = model is not None and _trainable(models[0]) > _trainable(model)
@@ -161,7 +156,8 @@ def capture_of(module: fx.GraphModule, inputs: Sequence[Any], lazy: int | str) -
         blocks=_compiled_blocks(models),
         names=ModuleNames(by_id, by_id.get(str(id(traced)), ""), owners),
         modules=None if model is None else list(modules),
-        exposed_buffers=exposed,
+        exposed_buffers=buffers if ends_in_break or traced is not model else [],
+        buffers=buffers,
         signature=signature_of(module, owners),
         owners=[owner for owner in (*models, compile_call()) if owner is not None],
         is_part=is_part,

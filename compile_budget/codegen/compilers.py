@@ -24,6 +24,7 @@ from torch._inductor.utils import get_donated_idxs
 from torch._inductor.virtualized import V
 
 from compile_budget.capture.joint import Modules
+from compile_budget.capture.signature import symbols_in
 from compile_budget.codegen.calls import may_have_routines
 from compile_budget.codegen.convolutions import layout_settings
 from compile_budget.codegen.lowerings import FENCED_SETTINGS, fenced_choices
@@ -230,7 +231,7 @@ class _Run:
     def inductor(self, module: fx.GraphModule, inputs: Sequence[Any], request: Request) -> Any:
         options = request.options
         settings = inductor_settings(options) | {"custom_partitioner_fn": _Hook(self)}
-        if request.is_governed and request.capture.dynamic_sizes:
+        if request.is_for_a_table and symbols_in(request.capture.sizes.values()):
             settings = _FOR_ALL_SIZES | settings
         if device_of(inputs).is_host:
             with inductor_config.patch(settings):

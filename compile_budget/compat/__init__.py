@@ -65,9 +65,8 @@ _NEEDED = {
 # Attributes of single objects, by the module that sets them. We read some with a default.
 _ATTRIBUTES = {
     "torch._dynamo.output_graph": ("_dynamo_source", "compile_subgraph_reason", "tracked_fakes"),
-    "torch._dynamo.guards": ("add_epilogue_lambda_guard", "closure_vars", "global_scope"),
     "torch._dynamo.symbolic_convert": ("current_tx", "f_locals"),
-    "torch.fx.experimental.symbolic_shapes": ("constraint_sizes",),
+    "torch.fx.experimental.symbolic_shapes": ("constraint_sizes", "frozen", "var_to_sources"),
     "torch._functorch._aot_autograd.runtime_wrappers": (
         "_backward_impl",
         "bw_donated_idxs",

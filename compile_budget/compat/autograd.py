@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -60,12 +60,63 @@ def after_this_backward(callback: Callable[[], None]) -> None:
 
 
 def is_in_a_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_number() != -1
+
+
+def backward_number() -> int:
+    return torch._C._current_graph_task_id()
 
 
 def are_saved_tensors_hooked() -> bool:
     """As they are inside a checkpoint that runs uncompiled."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def is_in_a_checkpoint() -> bool:
+    """Whether the hooks are those of `torch.utils.checkpoint`, in its forward or its replay."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
+def without_function_mode(mode: Any) -> AbstractContextManager[Any]:
+    """Inside, this mode is off, unless another has been entered since."""
+    is_on_top = mode is not None and torch.overrides._get_current_function_mode() is mode
+    return torch.overrides._pop_mode_temporarily() if is_on_top else nullcontext()
+
+
+def is_only_holder(storage: torch.UntypedStorage) -> bool:
+    """Whether no tensor uses it any more."""
+    return torch._C._storage_Use_Count(storage._cdata) == 1
+
+
+def autocast_now(device_type: str, **changes: Any) -> dict[str, Any]:
+    """Return the arguments with which `torch.autocast` restores the present state."""
+    dtype, enabled = torch.get_autocast_dtype(device_type), torch.is_autocast_enabled(device_type)
+    return {"device_type": device_type, "dtype": dtype, "enabled": enabled} | changes
+
+
+def next_node_number() -> int:
+    """Autograd runs the nodes of one thread in the reverse order of these numbers."""
+    return torch.autograd._get_sequence_nr()
+
+
+def nodes_since(number: int, nodes: Iterable[Any]) -> list[Any]:
+    """Return those that were made since then. A leaf's node has the highest number of all."""
+    last = next_node_number()
+    return [x for x in dict.fromkeys(nodes) if x and number <= x._sequence_nr() < last]
+
+
+def last_to_run(number: int, nodes: Sequence[Any]) -> Any:
+    """Return the oldest node that was made since then, and that these lead to."""
+    found = dict.fromkeys(nodes)
+    queue = [*found]
+    for node in queue:
+        fresh = [
+            x for x in nodes_since(number, (x for x, _ in node.next_functions)) if x not in found
+        ]
+        found |= dict.fromkeys(fresh)
+        queue += fresh
+    return min(found, key=lambda node: node._sequence_nr())
 
 
 def retains_the_graph() -> bool:
@@ -99,6 +150,11 @@ def wrap_backward(node: Any, wrapper: Callable[[Any, Any, list[Any]], Any]) -> N
     """For every node of this graph. `wrapper` gets the backward, the node and its inputs."""
     function = node._forward_cls
     function._backward_impl = staticmethod(functools.partial(wrapper, function._backward_impl))
+
+
+def is_wrapped_by(node: Any, wrapper: Callable[..., Any]) -> bool:
+    """Whether this is the outermost wrapper."""
+    return getattr(node._forward_cls._backward_impl, "func", None) is wrapper
 
 
 def retainable(compiled: Callable[..., Any], overwritten: Sequence[int]) -> Callable[..., Any]:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import fx
 from torch._dynamo.backends.distributed import SubmodCompiler
-from torch._dynamo.symbolic_convert import tls
+from torch._dynamo.eval_frame import skip_code
 from torch._guards import TracingContext
 
 from compile_budget.compat.patches import INDUCTOR_BACKEND
@@ -22,6 +22,15 @@ Resolved = TypeVar("Resolved")
 StandIn = Callable[[fx.GraphModule, Sequence[Any], Mapping[str, Any]], Any]
 _Wrapper: Any = torch._TorchCompileInductorWrapper
 _inductor = INDUCTOR_BACKEND.current()
+BLOCK_SETTINGS = {
+    # A script that did not ask to be compiled may add hooks at any time.
+    "skip_nnmodule_hook_guards": False,
+    # Gradients leave block by block, so DDP has no need to cut a graph into buckets.
+    "optimize_ddp": False,
+    # A compile may ask Dynamo to trace a float anew, and ours come when Dynamo has finished.
+    "specialize_float": True,
+    "suppress_errors": False,
+}
 _WRAPPERS = (torch._TorchCompileWrapper, torch._TorchCompileInductorWrapper)
 
 
@@ -46,15 +55,26 @@ def is_compiling() -> bool:
     return TracingContext.try_get() is not None
 
 
+def is_dynamo_active() -> bool:
+    """Whether it would compile the next function that is called."""
+    return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+
+
+skip_code(is_dynamo_active.__code__)
+
+
+def has_compiled_code(code: CodeType) -> bool:
+    return bool(torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code))
+
+
+def has_dispatch_modes() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
 def left_to_dynamo() -> list[str]:
     """The modules of the running functions that are compiled, or that must not be."""
     wrappers = (x for x in frames() if x.f_globals is vars(torch._dynamo.eval_frame))
     return [str(getattr(x.f_locals.get("fn"), "__module__", None)) for x in wrappers]
-
-
-def traced_sizes() -> Any:
-    """The `ShapeEnv` of the frame that is being compiled."""
-    return tls.current_tx.output.shape_env
 
 
 def hints_in(shape_env: Any) -> Mapping[Any, Any]:

@@ -1,10 +1,9 @@
-"""What Dynamo does with a frame and tells no backend: giving up on it, and guarding its code."""
+"""What Dynamo does with a frame and tells no backend: giving up on it."""
 
 from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable
 from types import CodeType
 from typing import Any, NamedTuple, Protocol
 
@@ -12,7 +11,6 @@ import torch
 from torch._dynamo.eval_frame import innermost_backend
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 
-from compile_budget.compat.guards import Guards
 from compile_budget.compat.patches import COMPILE_FRAME, CONVERT_FRAME, RECOMPILE_LIMIT
 
 _DEFAULT_RECOMPILE_LIMIT = 8
@@ -43,7 +41,6 @@ class _Converting(threading.local):
     backend: Any = None
     error: Exception | None = None
     limit: str | None = None
-    guarded: Callable[[Guards], None] | None = None
 
 
 _now = _Converting()
@@ -52,11 +49,6 @@ _now = _Converting()
 def converting_backend() -> Any:
     """The object that stands for the `torch.compile` call whose frame is being traced."""
     return _now.backend
-
-
-def when_guarded(callback: Callable[[Guards], None]) -> None:
-    """Once the frame is compiled. A later callback replaces it, as Dynamo may start again."""
-    _now.guarded = callback
 
 
 def listen(listener: Listener) -> None:
@@ -72,8 +64,6 @@ def listen(listener: Listener) -> None:
             if listener.is_left_alone(now.backend, frame.f_code):
                 return ConvertFrameReturn(_SKIP_ALL, apply_to_code=False)
             result = convert(self, frame, *args)
-            if result.guarded_code and now.guarded:
-                now.guarded(Guards(result.guarded_code.guard_manager, frame.f_code, now.backend))
             if result.guarded_code is None and (skipped := _why(frame, result, now)):
                 listener.skipped(now.backend, skipped)
             return result

@@ -14,7 +14,7 @@ from compile_budget.compat.patches import REPLAY
 from compile_budget.device import pool
 from compile_budget.device.host import CudaLink, Link
 from compile_budget.device.layout import Layout
-from compile_budget.device.meter import Reading, cards
+from compile_budget.device.meter import Statistics, cards
 from compile_budget.device.protocol import Change, Device, Scratch
 from compile_budget.device.splitting import Splitting
 from compile_budget.planning import costs
@@ -161,9 +161,12 @@ class Cuda(Device):
         in_use = sum(torch.cuda.memory_reserved(card) > 0 for card in cards())
         return methodcaller("cuda_memory_usage") if in_use <= 1 else None
 
-    def statistics(self) -> Reading | None:
+    def statistics(self) -> Statistics | None:
         found = torch.cuda.memory_stats_as_nested_dict(self.place)["allocated_bytes"]["all"]
-        return Reading(found["peak"], found["current"])
+        return Statistics(found["peak"], found["current"])
+
+    def reset_statistics(self) -> None:
+        torch.cuda.reset_peak_memory_stats(self.place)
 
     def steps_to_settle(self) -> int:
         has_graphs = any(s["segment_pool_id"] != _DEFAULT_POOL for s in self._segments())

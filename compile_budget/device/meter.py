@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +28,8 @@ def memory_events() -> Iterator[list[Any]]:
     This profiler reports the same allocator events as `torch.profiler`, but it belongs to
     one thread, so it can run beside the user's in another, and it prints nothing.
     """
-    state.thread.make_way()
+    if state.recorder:
+        state.recorder.make_way()
     if is_profiled():
         raise UsageError("Memory cannot be measured under a profiler. Start the profiler later.")
     config = ProfilerConfig(
@@ -63,10 +63,10 @@ def is_mark(event: Any) -> bool:
     return event.kind() == "push" and event.name() == _MARK
 
 
-class Reading(NamedTuple):
-    """Bytes above the level at the start."""
+class Statistics(NamedTuple):
+    """The allocator's own counters."""
 
-    peak: int  # since the mark before
+    peak: int
     level: int
 
 
@@ -78,42 +78,6 @@ def changes_between_marks(events: Sequence[Any], size_of: Callable[[Any], int]) 
         elif size := size_of(event):
             spans[-1].append(size)
     return spans[:-1]
-
-
-def readings_of(events: Sequence[Any], size_of: Callable[[Any], int]) -> list[Reading]:
-    readings = [Reading(0, 0)]
-    for changes in changes_between_marks(events, size_of):
-        levels = [*accumulate(changes, initial=readings[-1].level)]
-        readings.append(Reading(max(levels), levels[-1]))
-    return readings[1:]
-
-
-class Meter:
-    """It resets CUDA's peak statistics."""
-
-    def __init__(self) -> None:
-        self.readings: dict[torch.device, list[Reading]] = {}
-        self._start: dict[torch.device, int] = {}
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        for card in cards() if torch.cuda.is_initialized() else ():
-            torch.cuda.reset_peak_memory_stats(card)
-            self._start[card], self.readings[card] = torch.cuda.memory_allocated(card), []
-        with memory_events() as events:
-            yield
-        self.readings[HOST] = readings_of(events, lambda event: event.cpu_memory_usage())
-
-    def sees_this_thread(self) -> bool:
-        """Autograd's threads inherit the profiler. The collector may run in any other."""
-        return is_profiled()
-
-    def mark(self) -> None:
-        for card, start in self._start.items():
-            peak, level = torch.cuda.max_memory_allocated(card), torch.cuda.memory_allocated(card)
-            self.readings[card].append(Reading(peak - start, level - start))
-            torch.cuda.reset_peak_memory_stats(card)
-        add_mark()
 
 
 def cards() -> list[torch.device]:

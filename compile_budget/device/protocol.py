@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from compile_budget.device.host import Link
-from compile_budget.device.meter import Reading
+from compile_budget.device.meter import Statistics
 from compile_budget.device.splitting import Splitting
 from compile_budget.errors import UsageError
 from compile_budget.planning import costs
@@ -118,9 +118,12 @@ class Device:
         """Reads one of the profiler's events. None if they cannot show this device alone."""
         return None
 
-    def statistics(self) -> Reading | None:
+    def statistics(self) -> Statistics | None:
         """The most that was ever allocated, and what is now, if the allocator keeps count."""
         return None
+
+    def reset_statistics(self) -> None:
+        pass
 
     def steps_to_settle(self) -> int:
         """How many more steps compiled code may need before it allocates as it always will."""
@@ -129,12 +132,20 @@ class Device:
     def synchronize(self) -> None:
         torch.get_device_module(self.place).synchronize()
 
-    def random_state(self) -> torch.Tensor:
+    def generator_states(self) -> list[torch.Tensor]:
         """Of every generator that its ops may draw from."""
         own = (
             [] if self.is_host else [torch.get_device_module(self.place).get_rng_state(self.place)]
         )
-        return torch.cat([torch.get_rng_state(), *own])
+        return [torch.get_rng_state(), *own]
+
+    def set_generator_states(self, states: Sequence[torch.Tensor]) -> None:
+        torch.set_rng_state(states[0])
+        for own in states[1:]:
+            torch.get_device_module(self.place).set_rng_state(own, self.place)
+
+    def random_state(self) -> torch.Tensor:
+        return torch.cat(self.generator_states())
 
     def forked_random_state(self) -> AbstractContextManager[None]:
         if self.is_host:

@@ -14,23 +14,10 @@ _MOST_NAMED = 5
 _NOTABLE = 0.1  # of the peak
 _SMALLER = "use a smaller batch"
 _PLAN_STEP = "compile_budget.plan_step(step, peak_memory=...)"
-SEVERAL = (
-    "peak_memory is given to each graph alone, but this step keeps several alive or runs code "
-    "outside them (a graph break, DDP's buckets, blocks compiled one by one, or two calls before "
-    f"backward), so the step may exceed it. Call {_PLAN_STEP} to spread one limit over the step."
-)
 SEVERAL_WITHOUT_GRADIENTS = (
     "peak_memory is given to each graph alone, but this call without gradients is several graphs "
     "or runs code outside them, so it may exceed the limit. Remove the graph break, or compile "
     "the whole model."
-)
-OTHER_STEP = (
-    "This step keeps other graphs alive, or more calls of one, than the step that was planned, so "
-    f"the limit may not hold. Call {_PLAN_STEP} on this step."
-)
-REPLACED = (
-    "This replaces the model's earlier plan, and the step planned then may no longer fit. "
-    "To hold two kinds of step to one limit, run both in one call of plan_step."
 )
 NESTED_REGION = (
     "The budget does not reach inside a nested_compile_region: it saves what plain compile "
@@ -52,6 +39,10 @@ SAVED_BY_ANOTHER = (
 NOTHING_COMPILED = (
     "Dynamo compiled no part of this model, so device_memory does not hold for it. Run with "
     "TORCH_LOGS=graph_breaks to see why."
+)
+GUARDS_KEEP_FAILING = (
+    "Dynamo's guards keep failing, as they do for a counter in its forward or a number that "
+    "differs from layer to layer. TORCH_LOGS=guards shows them"
 )
 STEP_OVER = "The whole step does not fit peak_memory."
 BELOW_DECLARED = (
@@ -165,47 +156,19 @@ def step_miss(step: Row, parameters: int, regions: Sequence[Row]) -> str:
 def step_changed(is_larger: bool, is_tuned: bool) -> str:
     when = "tuned" if is_tuned else "planned"
     again = "Run `compile-budget tune` again." if is_tuned else f"Call {_PLAN_STEP} again."
-    if is_larger:
-        return f"This batch is larger than the one that was {when}. {again}"
-    return f"The model's graph has changed since it was {when} (its code, mode or inputs). {again}"
+    change = f"The model's graph has changed since it was {when} (its code, mode or inputs)."
+    change = f"This batch is larger than the one that was {when}." if is_larger else change
+    return f"{change} It is planned anew, in the first steps. {again}"
 
 
-def _for_larger_batches(is_whole_step: bool) -> str:
-    return (
-        "Plan or tune the step on the largest batch."
-        if is_whole_step
-        else "Declare the largest size with torch._dynamo.mark_dynamic(tensor, dim, max=...), "
-        "or compile with dynamic=False to plan each shape."
-    )
-
-
-def outgrown(planned: int, size: int, is_whole_step: bool) -> str:
-    return (
-        f"peak_memory was planned for a dynamic size of {planned} and this batch has {size}, "
-        f"so the limit may not hold. {_for_larger_batches(is_whole_step)}"
-    )
-
-
-def measured_over(
-    peak: int, inside: int | None, limit: int, is_planned: bool, is_smaller: bool, is_larger: bool
-) -> str:
+def measured_over(peak: int, inside: int | None, limit: int) -> str:
     text = f"A step was measured at {format_bytes(peak)}, over peak_memory {format_bytes(limit)}"
     if inside is not None:
         outside = peak - inside
         text += (
             f": {format_bytes(inside)} inside compiled graphs and {format_bytes(outside)} outside"
         )
-    if is_smaller and (inside or 0) > limit:
-        return (
-            f"{text}. A kernel needs more for this batch than for the larger one that was planned. "
-            "Pad batches to the planned size."
-        )
-    if is_larger and (inside or 0) > limit:
-        return (
-            f"{text}. The batch is larger than the planned one. {_for_larger_batches(is_planned)}"
-        )
-    again = "on a step like this one" if is_planned else "so that the whole step is counted"
-    return f"{text}. Call {_PLAN_STEP} {again}."
+    return f"{text}. Later steps are planned with that in view."
 
 
 def left_uncompiled(frame: Skipped, limit: str = "peak_memory") -> str:
@@ -219,6 +182,25 @@ def left_uncompiled(frame: Skipped, limit: str = "peak_memory") -> str:
         f"Dynamo runs {code.co_name} ({code.co_filename}:{code.co_firstlineno}) uncompiled, so "
         f"{limit} does not hold for it: {frame.cause.rstrip('.')}. {remedy}"
     )
+
+
+def not_traced(block: str, cause: str, has_patterns: bool) -> str:
+    ignored = " The patterns of save and recompute cannot reach inside it." if has_patterns else ""
+    return (
+        f"{block} runs as it was written, and is checkpointed as far as the limit needs. It is not "
+        f"compiled, for this cause: {cause.rstrip('.')}.{ignored}"
+    )
+
+
+def not_repeatable(block: str) -> str:
+    return (
+        f"{block} gives other results when it runs again, or overwrites its input, so it is never "
+        "recomputed. Let it draw from torch's default generator, and keep no state in its forward."
+    )
+
+
+def pattern_matches_no_block(option: str, pattern: str, example: str) -> str:
+    return f"The {option} pattern {pattern!r} matches no part of a block. Their names look like: {example}."
 
 
 def own_chunks(function: str) -> str:

@@ -121,9 +121,12 @@ def step_row(name: str, options: Options, device: torch.device, step_id: str | N
     return _run(name) | _setup(options, device) | {"run_id": run_id(), "step_id": step_id}
 
 
+def rank() -> int:
+    return dist.get_rank() if _is_distributed() else 0
+
+
 def _run(model: str) -> Row:
-    rank = dist.get_rank() if _is_distributed() else 0
-    return {"created": datetime.now(timezone.utc), "rank": rank, "model": model}
+    return {"created": datetime.now(timezone.utc), "rank": rank(), "model": model}
 
 
 def _setup(options: Options, device: torch.device) -> Row:

@@ -75,16 +75,15 @@ def is_news(owners: Sequence[object], topic: object) -> bool:
 
 def report(request: Request, verdict: Verdict, tables: Record, told: Sequence[str]) -> Record:
     """`told` are the warnings that compiling has already given."""
-    options, owners = request.options, request.capture.owners
+    options = request.options
     unsure = _why_unsure(verdict) if options.peak_memory else None
     blind_spots = [*_blind_spots(request, verdict)] if options.peak_memory else []
-    record = record_of(tables, request, request.doubt or unsure, [*told, *blind_spots])
+    record = record_of(
+        tables, request, unsure if request.step_fits else messages.STEP_OVER, [*told, *blind_spots]
+    )
     record = warn_of_idle_settings(request, verdict, record)
     is_missed = not verdict.fits and request.step_fits
     record = publish(record, options, is_missed, request.capture.parameter_bytes)
-    doubt = request.doubt if request.step_fits else None
-    if doubt and (is_news(owners, (options, doubt)) or options.on_miss == "error"):
-        complain(options, request.name, doubt)
     if unsure and verdict.fits:
         complain(options, request.name, unsure)
     for warning in blind_spots:
@@ -126,7 +125,7 @@ def report_evaluation(
         told = [*told, messages.unknown_scratch(evaluated.untried_kernels)]
         logger.warning("%s: %s", request.name, told[-1])
     # With gradients on it is a frozen part of a step, whose other graphs speak for it.
-    is_part = request.doubt == messages.SEVERAL and not torch.is_grad_enabled()
+    is_part = options.peak_memory and request.capture.is_part and not torch.is_grad_enabled()
     doubt = messages.SEVERAL_WITHOUT_GRADIENTS if is_part else None
     record = record_of(tables, request, unsure or doubt, told)
     miss = None if evaluated.fits else messages.evaluation_miss(record, evaluated.returned_bytes)
@@ -152,7 +151,7 @@ def _blind_spots(request: Request, verdict: Verdict) -> Iterator[str]:
     # Under a limit on the whole step, these two were measured.
     if request.step_id is None and verdict.untried_kernels:
         yield messages.unknown_scratch(verdict.untried_kernels)
-    if request.step_id is None and verdict.loss_without_room and not request.doubt:
+    if request.step_id is None and verdict.loss_without_room and not request.capture.is_part:
         yield messages.no_room_for_a_loss(verdict.loss_without_room)
 
 

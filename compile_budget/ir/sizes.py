@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from compile_budget.compat.dynamo import hints_in, traced_sizes
+from compile_budget.compat.dynamo import hints_in
 from compile_budget.device import device_at, main_device
 from compile_budget.device.layout import Layout
 from compile_budget.device.protocol import Device
@@ -70,12 +70,6 @@ def concrete(number: Any) -> int:
     if node.expr not in planned.known:
         planned.known[node.expr] = _evaluated(node, planned.symbols)
     return planned.known[node.expr]
-
-
-def planned_value(symbol: Any) -> int:
-    """Of the graph that is being compiled."""
-    planned = _planned.get()
-    return int((planned.symbols if planned else {}).get(symbol, hints_in(traced_sizes())[symbol]))
 
 
 def _evaluated(node: Any, planned: dict[Any, int]) -> int:

@@ -30,11 +30,14 @@ class _Copying:
         self._wait()
 
 
-class _Parcel:
+class Parcel:
+    """A flat tensor's copy on the host, of which all parcels together may take `most` bytes."""
+
     def __init__(self, flat: torch.Tensor, most: int) -> None:
         link = device_at(flat.device).link
         assert link is not None
-        self._link = link
+        self._link, self._like = link, (flat.shape, flat.dtype, flat.device)
+        self._fetched: torch.Tensor | None = None
         self._extents = self._link.take(flat.nbytes, most)
         self.sending: _Copying | None = None
         if self._extents is None:
@@ -50,6 +53,16 @@ class _Parcel:
             copies = [pair[::-1] for pair in self._link.pairs(self._extents, flat)]
             flat.untyped_storage().arriving = _Copying(self._link.start(copies))
 
+    def start_fetching(self) -> torch.Tensor:
+        if self._fetched is None:
+            shape, dtype, device = self._like
+            self.sending, self._fetched = None, torch.empty(shape, dtype=dtype, device=device)
+            self.fetch_into(self._fetched)
+        return self._fetched
+
+    def arrived(self) -> torch.UntypedStorage:
+        return _arrived(self.start_fetching()).untyped_storage()
+
     def __del__(self) -> None:
         self._link.give_back(getattr(self, "_extents", None) or ())
 
@@ -64,14 +77,14 @@ def _say_that_it_is_full(most: int) -> None:
         )
 
 
-def _ticket(like: torch.Tensor, parcel: _Parcel | None = None) -> torch.Tensor:
+def _ticket(like: torch.Tensor, parcel: Parcel | None = None) -> torch.Tensor:
     ticket = torch.empty(1, dtype=torch.uint8, device=like.device)
     if parcel:
         ticket.untyped_storage().parcel = parcel  # type: ignore[attr-defined]
     return ticket
 
 
-def _parcel(ticket: torch.Tensor) -> _Parcel:
+def _parcel(ticket: torch.Tensor) -> Parcel:
     if (parcel := getattr(ticket.untyped_storage(), "parcel", None)) is None:
         raise UsageError(
             "host_memory cannot be used under saved-tensor hooks that copy what is saved, such as "
@@ -81,7 +94,7 @@ def _parcel(ticket: torch.Tensor) -> _Parcel:
 
 
 def _send(flat: torch.Tensor, most: int) -> torch.Tensor:
-    return _ticket(flat, _Parcel(flat.contiguous(), most))
+    return _ticket(flat, Parcel(flat.contiguous(), most))
 
 
 def _sent(ticket: torch.Tensor, _: torch.Tensor) -> torch.Tensor:

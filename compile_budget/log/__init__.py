@@ -48,7 +48,7 @@ class Batches:
 
     def __init__(self, table: str, rows_at_once: int = _ROWS_AT_ONCE) -> None:
         self._rows_at_once = rows_at_once
-        self._table, self._count, self._written_at = table, 0, 0.0
+        self._table, self._count, self._written_at = table, 0, time.monotonic()
         self._rows: dict[Path | None, list[Row]] = {}
 
     def add(self, log_dir: Path | None, row: Row, is_urgent: bool) -> None:

@@ -108,7 +108,11 @@ _COLUMNS = {
     | {"rank": _INT, "batch": _INT, "phase": _TEXT, "shapes": _TEXT, "graph_ids": _TEXTS}
     | {"replanned": _BOOL, "device_memory": _INT, "device_bytes": _INT, "peak_bytes": _INT}
     | {f"{part}_bytes": _INT for part in DEVICE_PARTS}
-    | {"note": _TEXT, "warnings": _TEXTS},
+    | {"note": _TEXT, "warnings": _TEXTS, "recomputed_share": _FLOAT},
+    "calls": _GRAPH
+    | {"step_id": _TEXT, "model": _TEXT, "batch": _INT, "position": _INT, "module": _TEXT}
+    | {"block": _TEXT, "row": _TEXT, "input": _TEXT, "input_bytes": _INT, "kept_bytes": _INT}
+    | {"flops": _FLOAT, "recomputed_flops": _FLOAT},
     "decisions": _GRAPH
     | {
         "position": _INT,

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 
 from compile_budget.capture.frame import Capture
 from compile_budget.capture.joint import Joint, Modules
 from compile_budget.config.options import PEAK, Options
+from compile_budget.ir.formulas import Size
 from compile_budget.partition.knapsack_cut import Instance
 from compile_budget.passes import Notes
 from compile_budget.passes.interface import LeftWhole
-from compile_budget.planning.candidates import Candidates
 from compile_budget.planning.footprint import Footprint
 from compile_budget.planning.graph import Freed
 from compile_budget.planning.quotas import Quota
@@ -42,17 +42,21 @@ class Request:
     capture: Capture
     quota: Quota | None = None  # of a limit on the whole step
     is_lean: bool = False  # keep as little as possible
-    solvers: Sequence[str] = ()  # whose candidates for a whole step are wanted too
+    plan: Plan | None = None  # one that was picked from the planner's own, and is used as it is
+    solvers: Sequence[str] = ()  # whose other plans are wanted too
     retry: Retry = Retry()  # noqa: RUF009
     sizes: Sequence[tuple[torch.SymInt, int]] = ()  # to plan for, if not this batch's
     planned_for: str = "static shapes"
     step_id: str | None = None
     step_fits: bool = True  # if not, `plan_step` has said so
-    doubt: str | None = None  # why the step may not fit even if this graph does
     news: str | None = None
     why_one_stage: str | None = None
-    is_governed: bool = False  # It is under `device_memory`.
-    has_outlook: bool = False  # Its memory for other batches is wanted too.
+    size: Size | None = None  # what `sizes` come to, if its memory for other sizes is wanted too
+    is_for_a_table: bool = False  # It is one row of several, and the controller judges the step.
+    # What stands for the limit, the quota and the sizes in the cache's key. A hit under any of
+    # them will do, and a new entry is stored under the first.
+    cache_keys: Sequence[str] = ()
+    is_one_attempt: bool = False  # Its counted memory goes into a table, whatever that is.
 
     @property
     def name(self) -> str:
@@ -68,7 +72,7 @@ class Request:
     @property
     def forward_limit(self) -> int | None:
         """For a graph without gradients."""
-        quota = self.quota if self.is_governed else None
+        quota = self.quota if self.is_for_a_table else None
         return quota.bounds.forward if quota else self.options.peak_memory
 
     @property
@@ -96,7 +100,6 @@ class Choice:
     stock: Plan | None  # plain compile's, if the user's patterns are part of `plain`
     saved_limit: int | None  # what a knapsack solver's share comes to
     knapsack: Instance
-    candidates: Mapping[str, Candidates]
     loss_bytes: int  # what a loss that is computed outside the graph may take
     variant: int
     rewrites: Notes
@@ -108,6 +111,7 @@ class Choice:
     # PyTorch's own forward and backward, if they are to run and `plan` only describes them.
     plain_modules: Modules | None = None
     plan_seconds: float = 0.0
+    alternatives: Mapping[str, Any] = field(default_factory=dict)  # for `request.solvers`
 
     @property
     def is_plain(self) -> bool:

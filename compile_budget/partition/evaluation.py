@@ -39,11 +39,11 @@ def evaluation_of(module: fx.GraphModule, request: Request) -> Evaluation | None
     options = request.options
     names = {node.name for node in module.graph.nodes}
     has_regions = not options.is_unbudgeted and widening_products(module.graph, names, 0)
-    if not (has_regions or (options.peak_memory and not request.solvers)):
+    if not (has_regions or options.peak_memory):
         return None
     whole = _simulated(module, request)
     # A step that calls it was measured with its lowest plan.
-    is_in_a_step = request.step_id is not None and not request.is_governed
+    is_in_a_step = request.step_id is not None and not request.is_for_a_table
     is_lean = request.is_lean or is_in_a_step or request.retry.peak is not None
     limit = 0 if is_lean else request.forward_limit
     if not has_regions or whole.plan.peak <= (limit or -1):

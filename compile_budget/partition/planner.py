@@ -35,6 +35,7 @@ from compile_budget.planning.footprint import (
 from compile_budget.planning.frontier import LAST_RESORT
 from compile_budget.planning.graph import Freed
 from compile_budget.planning.simulator import Plan
+from compile_budget.translate.translation import Translation
 
 logger = logging.getLogger(__name__)
 # A region or gradients under this share of plain compile's peak are not worth planning twice for.
@@ -160,7 +161,6 @@ class Planner:
             stock=self._stock,
             saved_limit=self._saved_limit(request.options),
             knapsack=instance or variant.knapsack.instance_of(plan),
-            candidates={solver: self._candidates(solver) for solver in request.solvers},
             loss_bytes=self.traced.loss_bytes,
             variant=0,
             left_whole=[*self._left_whole.values()],
@@ -176,10 +176,13 @@ class Planner:
     def _own_plans(self, request: Request) -> tuple[list[Plan], Instance | None]:
         """The best first."""
         traced, options, retry = self.traced, request.options, request.retry
+        if request.plan:
+            return [request.plan], None
         if request.is_lean:
             return [self._leanest(request)], None
         if quota := request.quota:
-            candidates = self._candidates(options.solver).holding(quota.held, request.freed)
+            groups = JoinedCandidates([group for group, _ in self.candidates(options.solver)])
+            candidates = groups.holding(quota.held, request.freed)
             return [candidates.within(retry.bounds or quota.bounds, quota.given)], None
         if (saved_limit := self._saved_limit(options)) is not None:
             plan, instance = traced.knapsack.within_bytes(options.solver, saved_limit)
@@ -205,9 +208,9 @@ class Planner:
         matter = capture.parameter_bytes > self.traced.plain.peak * _LEAST_GRADIENTS
         freed = tuple((x, 0) for x in capture.parameters if matter and not request.why_one_stage)
         groups = [PeakCandidates(each.plain).holding(()) for each in self._variants]
-        # Under `device_memory` it stays in use for the longest batches, so it must be the lowest.
-        others = capture.likely_calls - 1 if request.is_governed else 0
-        kinds = [False, True][: 1 + bool(others)] if request.is_governed else [True]
+        # In a table it stays in use for the longest batches, so it must be the lowest.
+        others = capture.likely_calls - 1 if request.is_for_a_table else 0
+        kinds = [False, True][: 1 + bool(others)] if request.is_for_a_table else [True]
         plans = [group.leanest_either_way(freed, kind) for group in groups for kind in kinds]
 
         def need(plan: Plan) -> int:
@@ -216,7 +219,7 @@ class Planner:
 
         best = min(plans, key=need)
         room = request.options.peak_memory or LARGEST_LIMIT
-        if request.is_governed and holding([best], (), freed)[0].peak > room:
+        if request.is_for_a_table and holding([best], (), freed)[0].peak > room:
             plain = groups[plans.index(best) // len(kinds)].plain
             deeper = PeakCandidates(plain, LAST_RESORT).leanest_either_way(freed, False)
             return min(best, deeper, key=need)
@@ -257,7 +260,9 @@ class Planner:
                 plans.append(eased(plan, room))
         return sorted(plans, key=lambda plan: (max(plan.peak, limit), plan.seconds))
 
-    def _candidates(self, solver: str) -> Candidates:
+    def candidates(self, solver: str) -> list[tuple[Candidates, Translation]]:
+        """Return the solver's plans for each variant that it weighs. The search is made later."""
         if solver == PEAK:
-            return JoinedCandidates([PeakCandidates(each.plain) for each in self._variants])
-        return FixedCandidates(self.traced.plain, self.traced.knapsack.over_all_budgets(solver))
+            return [(PeakCandidates(each.plain), each.translation) for each in self._variants]
+        plans = self.traced.knapsack.over_all_budgets(solver)
+        return [(FixedCandidates(self.traced.plain, plans), self.traced.translation)]

@@ -24,7 +24,7 @@ from compile_budget.diagnostics import messages
 from compile_budget.diagnostics.records import Record, evaluation_tables, tables_of
 from compile_budget.emit.writer import Partition
 from compile_budget.errors import RoutineError, UnsupportedTorchError, UsageError
-from compile_budget.partition.choice import Choice, Request, Retry
+from compile_budget.partition.choice import Request, Retry
 from compile_budget.partition.evaluation import Evaluation, evaluation_of
 from compile_budget.pipeline.caching import CacheEntry, without_the_cache
 from compile_budget.pipeline.garbage import collecting
@@ -32,7 +32,7 @@ from compile_budget.pipeline.partitioner import Choose, partition
 from compile_budget.runtime.overwrites import checked_for_overwrites
 from compile_budget.runtime.stages import in_stages
 from compile_budget.verify.evaluated import Evaluated, evaluated_from
-from compile_budget.verify.outlook import Outlook, evaluation_outlook, training_outlook
+from compile_budget.verify.prediction import Outcome, evaluation_outcome, training_outcome
 from compile_budget.verify.verdict import MOST_OWN_PLANS, Verdict, verdict_on
 
 logger = logging.getLogger(__name__)
@@ -47,8 +47,7 @@ class Attempt(NamedTuple):
     tables: Record
     warnings: Sequence[str]
     saved_outputs: Sequence[int]
-    outlook: Outlook | None
-    choice: Choice | None = None  # None also if the code came from the cache
+    outcome: Outcome | None
     failure: str | None = None
 
 
@@ -57,7 +56,9 @@ def compile_until_it_fits(
 ) -> Attempt:
     attempts: list[Attempt] = []
     told: list[str] = []
-    request = replace(request, why_one_stage=why_one_stage(request.options))
+    request = replace(
+        request, why_one_stage=request.why_one_stage or why_one_stage(request.options)
+    )
     culprit = None
 
     def partitioner(asked: Request, joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Partition:
@@ -90,6 +91,8 @@ def compile_until_it_fits(
     try:
         for each in _attempts(attempt):
             attempts.append(each)
+            if request.is_one_attempt and each.verdict:
+                break
     except Exception as error:
         # Before the partitioner runs, plain compile would have failed in the same way.
         is_final = isinstance(error, (UsageError, UnsupportedTorchError)) or is_dynamos_signal(
@@ -109,7 +112,8 @@ def compile_until_it_fits(
         logger.warning("%s", warning)
     compiled, verdict = best.compiled, best.verdict
     if verdict and verdict.stages and (verdict.stages.planned or verdict.stages.optional):
-        compiled = in_stages(compiled, verdict.stages, request)
+        is_lean = bool(best.outcome and best.outcome.is_lean)
+        compiled = in_stages(compiled, verdict.stages, replace(request, is_lean=is_lean))
     if verdict and verdict.overwritten is not None:
         compiled = retainable(compiled, verdict.overwritten)
     if best.saved_outputs:
@@ -162,8 +166,7 @@ def _attempt(
     number: int,
 ) -> Attempt:
     entry = CacheEntry(module, request, number)
-    # The notes hold no plans besides the chosen one.
-    with without_the_cache() if request.retry.failure or request.solvers else entry.in_use():
+    with without_the_cache() if request.retry.failure else entry.in_use():
         code = compile_graph(module, inputs, request, *planners)
     options = request.options
     settings = inductor_settings(options) if options.compiler == "inductor" else None
@@ -177,18 +180,18 @@ def _attempt(
     verdict = verdict_on(choice, code.halves, outlets, number) if choice else None
     tables = tables_of(choice, verdict) if choice and verdict else {}
     evaluated = None
-    if code.evaluation and not request.solvers:
+    if code.evaluation:
         evaluated = evaluated_from(code.evaluation, code.halves[0], request)
         tables = evaluation_tables(code.evaluation, evaluated, request)
     warnings = [warning for each in code.partitions for warning in each.warnings]
     saved_outputs = [position for each in code.partitions for position in each.saved_outputs]
-    outlook = None
-    if request.has_outlook and choice and verdict:
-        outlook = training_outlook(choice, verdict)
-    elif request.has_outlook and code.evaluation and evaluated:
-        outlook = evaluation_outlook(code.evaluation, evaluated, request.capture)
-    notes = verdict, evaluated, loops, tables, warnings, saved_outputs, outlook
+    outcome = None
+    if request.size and choice and verdict:
+        outcome = training_outcome(choice, verdict)
+    elif request.size and code.evaluation and evaluated:
+        outcome = evaluation_outcome(code.evaluation, evaluated, request)
+    notes = verdict, evaluated, loops, tables, warnings, saved_outputs, outcome
     # Another process may have the memory that this one lacked.
     if not any(each and each.is_in_doubt for each in (verdict, evaluated)):
         entry.keep(notes)
-    return Attempt(code.compiled, *notes, choice)
+    return Attempt(code.compiled, *notes)

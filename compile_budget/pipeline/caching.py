@@ -42,7 +42,8 @@ class CacheEntry:
     """One compile's place in the cache. It has none if AOTAutograd does not look for one."""
 
     def __init__(self, module: fx.GraphModule, request: Request, attempt: int) -> None:
-        self._key = f"{attempt} {_key_of(module, request)}"
+        key = _key_of(module, request)
+        self._keys = [f"{attempt} {key} {each}" for each in request.cache_keys or [""]]
         self._path: Path | None = None
         self._token = uuid.uuid4().hex  # ties the code to these notes
         self.notes: Any = None
@@ -55,8 +56,9 @@ class CacheEntry:
         def our_key(*args: Any, **kwargs: Any) -> tuple[str, list[str]]:
             key, explanation = key_of(*args, **kwargs)
             if self._path is None:
-                name = hashlib.sha256(f"{key} {self._key}".encode()).hexdigest()
-                self._path = Path(cache_dir(), "compile_budget", f"{name}.pickle")
+                names = (hashlib.sha256(f"{key} {x}".encode()).hexdigest() for x in self._keys)
+                paths = [Path(cache_dir(), "compile_budget", f"{name}.pickle") for name in names]
+                self._path = next(filter(Path.exists, paths), paths[0])
                 if self._path.exists():
                     self._read(self._path)
             return key + self._token, explanation
@@ -91,15 +93,17 @@ def _key_of(module: fx.GraphModule, request: Request) -> str:
     leaves = tree_leaves(sizes, is_leaf=lambda leaf: isinstance(leaf, Layout))
     devices = [device_at(x.device) for x in leaves if isinstance(x, Layout)]
     options = replace(request.options, name=None, log_dir=None, on_miss="warn")
+    asked: Any = request.quota, [leaf for leaf in leaves if isinstance(leaf, (Layout, int))]
+    if request.cache_keys:
+        options, asked = replace(options, peak_memory=None), None
     return repr(
         (
-            (_source_digest(), options, request.quota, request.is_lean, request.retry),
+            (_source_digest(), options, asked, request.is_lean, request.retry, request.solvers),
             (request.capture.parameters, request.capture.hooked, request.why_one_stage),
             (request.capture.followers, request.capture.leaves),
-            (request.is_governed, request.capture.likely_calls),
+            (request.is_for_a_table, request.capture.likely_calls, bool(request.size)),
             (origins, names.owners, names.root_path, request.capture.exposed_buffers),
             (request.capture.is_part, request.capture.is_stackable, request.capture.is_block),
-            [leaf for leaf in leaves if isinstance(leaf, (Layout, int))],
             [(device.label, device.kernel_settings()) for device in dict.fromkeys(devices)],
         )
     )

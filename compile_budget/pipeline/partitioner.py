@@ -22,6 +22,7 @@ from compile_budget.passes import Notes, rewritten, rules
 from compile_budget.passes.interface import Context, Phase
 from compile_budget.pipeline.garbage import collecting
 from compile_budget.pipeline.plain import is_plain_from_the_start
+from compile_budget.verify.prediction import alternatives_of
 
 Choose = Callable[[Planner, Request], Choice]
 
@@ -67,7 +68,10 @@ def partition(
             warnings.append(messages.region_budget_overridden(joint.region_budget))
         request = replace(request, why_one_stage=request.why_one_stage or obstacle_in(joint))
         with real_tensors():
-            choice = choose(Planner(joint, options, notes, as_given, stock), request)
+            choice = choose(planner := Planner(joint, options, notes, as_given, stock), request)
+            wanted = (x for x in request.solvers if x not in choice.alternatives)
+            found = {x: alternatives_of(planner.candidates(x), request) for x in wanted}
+            choice = replace(choice, alternatives={**choice.alternatives, **found})
         modules = choice.plain_modules or emit(choice.translation, choice.plan, options.host_memory)
         warnings += choice.warnings
         joint, outlets = choice.translation.joint, None

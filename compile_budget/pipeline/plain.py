@@ -65,7 +65,7 @@ def _is_plain_enough(traced: Variant, request: Request) -> bool:
     options, limit = request.options, request.options.peak_memory
     if is_plain_from_the_start(request):
         return True
-    if options.solver != PEAK or request.is_lean or request.retry.plain is False:
+    if options.solver != PEAK or request.is_lean or request.plan or request.retry.plain is False:
         return False
     if quota := request.quota:
         (held,) = holding([traced.plain], quota.held, request.freed)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -89,6 +89,11 @@ class JoinedCandidates:
 class PeakCandidates:
     def __init__(self, plain: Plan, slowdown: float = MOST_SLOWDOWN) -> None:
         self._simulator, self.plain, self._slowdown = Simulator(plain.graph), plain, slowdown
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A search cannot be pickled while it runs, but the plans that it has found can."""
+        found = {name: value for name, value in vars(self).items() if name == "plans"}
+        return PeakCandidates, (self.plain, self._slowdown), found
 
     def holding(self, held: Collection[int], freed: Freed = ()) -> PeakCandidates:
         return PeakCandidates(holding([self.plain], held, freed)[0], self._slowdown)

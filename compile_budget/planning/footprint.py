@@ -79,12 +79,6 @@ def holding(plans: Sequence[Plan], held: Collection[int], freed: Freed = ()) -> 
     return [simulator.run(plan.drops()) for plan in plans]
 
 
-def without_slack(plan: Plan) -> Plan:
-    """The least that the plan takes, for subtracting from a measured figure."""
-    values = tuple(replace(value, slack=0) for value in plan.graph.values)
-    return Simulator(replace(plan.graph, values=values)).run(plan.drops())
-
-
 class ShiftedFrontier:
     """The peak solver under a limit that is not the same in every slot."""
 

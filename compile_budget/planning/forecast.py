@@ -31,8 +31,6 @@ class Forecast:
             pairs = zip(plan.graph.sizes, classes, strict=True)
             return own_bytes([Value(size * (own == number)) for size, own in pairs])
 
-        tight = own_bytes([Value(size) for size in plan.graph.sizes])
-        self._slack = own_bytes(plan.graph.values) - tight
         shape = len(numbers), len(plan.memory)
         self._growing = np.array([*map(of_class, numbers)], float).reshape(shape)
         self._scratch = np.zeros(shape)
@@ -50,14 +48,12 @@ class Forecast:
                 number, _ = _class_of_slot(plan, classes, slot)
                 self._steps += [(slot, number, most / tiling.tiles, size)] * (number != FIXED)
         own = plan.memory - callers_bytes(plan, given)
-        self._fixed = own - self._slack - self._growing.sum(axis=0) - self._scratch.sum(axis=0)
+        self._fixed = own - self._growing.sum(axis=0) - self._scratch.sum(axis=0)
 
-    def at(
-        self, growth: Sequence[float], has_slack: bool = True, is_replanned: bool = False
-    ) -> Footprint:
+    def at(self, growth: Sequence[float], is_replanned: bool = False) -> Footprint:
         """A kernel's scratch, or a tile, need not shrink with the batch until it is replanned."""
         factors = np.array(growth[: len(self._growing)], float)
-        own = self._fixed + has_slack * self._slack + factors @ self._growing
+        own = self._fixed + factors @ self._growing
         own += (factors if is_replanned else factors.clip(min=1)) @ self._scratch
         for slot, number, most, size in () if is_replanned else self._steps:
             own[slot] += size * (factors[number] > most)

@@ -47,6 +47,10 @@ class StepLimit:
     fits: bool
     quotas: tuple[Quota, ...]
 
+    def covers(self, signature: Signature) -> bool:
+        quota = self.quota_for(signature)
+        return quota is not None and quota.signature.covers(signature)
+
     def quota_for(self, signature: Signature) -> Quota | None:
         """The smallest quota that covers the graph, or else the largest with its structure."""
         alike = [quota for quota in self.quotas if quota.signature.structure == signature.structure]

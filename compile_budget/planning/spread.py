@@ -11,12 +11,30 @@ from scipy.linalg import block_diag
 from scipy.optimize import Bounds, LinearConstraint, milp
 
 from compile_budget.planning.footprint import Footprint
-from compile_budget.planning.intervals import BACKWARD, FORWARD, HANDING, KEPT, Integers, Intervals
 
+Integers = NDArray[np.int64]
+KEPT, FORWARD, BACKWARD, HANDING = range(4)
 # Nodes, not seconds, so that the answer is the same on every machine.
 _SEARCH = {"node_limit": 2000}
 # The integer program's rows may be exceeded by about a millionth.
 _TOLERANCE = 4e-6
+
+
+class Intervals(NamedTuple):
+    """The step cut at every start and end of a graph's forward or backward.
+
+    In interval `s` the step needs `base[s]` bytes of its own, and `uses[s, g, part]` times each
+    part of graph `g`'s footprint.
+    """
+
+    base: Integers
+    uses: Integers
+
+    def needs(self, footprints: Sequence[Footprint] | Integers) -> Integers:
+        return self.base + np.tensordot(self.uses, np.array(footprints, np.int64))
+
+    def peak(self, footprints: Sequence[Footprint] | Integers) -> int:
+        return int(self.needs(footprints).max())
 
 
 class Offer(NamedTuple):
@@ -42,7 +60,7 @@ def spread(
             chosen = fastest
             break
     wished = np.array([own[0].footprint for own in by_graph], np.int64)
-    bounds = widened(intervals, chosen, wished, limit, range(len(by_graph)))
+    bounds = _widened(intervals, chosen, wished, limit)
     return [Footprint(*each) for each in bounds.tolist()]
 
 
@@ -96,30 +114,28 @@ class _Program:
         return None if result.x is None else self._footprints[result.x[:count] > 0.5]
 
 
-def affordable(intervals: Intervals, bounds: Integers, direction: Integers, limit: int) -> float:
+def _affordable(intervals: Intervals, bounds: Integers, direction: Integers, limit: int) -> float:
     """How many times `direction` can be added to the bounds."""
     cost = intervals.needs(direction) - intervals.base
     slack = limit - intervals.needs(bounds)
     return float((slack[cost > 0] / cost[cost > 0]).min(initial=np.inf))
 
 
-def widened(
-    intervals: Intervals, chosen: Integers, wished: Integers, limit: int, takers: Sequence[int]
-) -> Integers:
+def _widened(intervals: Intervals, chosen: Integers, wished: Integers, limit: int) -> Integers:
     """Hand out the slack, so that each graph can find a plan between two of its offers.
 
-    All move towards what they wish alike. What is left then goes to `takers`.
+    All move towards what they wish alike. What is left then goes to each in turn.
     """
     bounds = chosen.copy()
 
     def grow(direction: Integers, most: float) -> None:
-        times = min(most, max(affordable(intervals, bounds, direction, limit), 0))
+        times = min(most, max(_affordable(intervals, bounds, direction, limit), 0))
         # Just under, so that rounding cannot cross the limit.
         bounds[:] += (direction * times * (1 - 1e-12)).astype(np.int64)
 
     grow((wished - chosen).clip(min=0), most=1)
     for part in (KEPT, FORWARD, HANDING, BACKWARD):
-        for graph in takers:
+        for graph in range(len(bounds)):
             direction = np.zeros_like(bounds)
             direction[graph, part] = 1
             wanted = max(wished[graph, part] - bounds[graph, part], 0) + 1

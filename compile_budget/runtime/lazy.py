@@ -1,64 +1,129 @@
-"""Outputs that are made when they are first read."""
+"""Tensors that get their memory when they are first read.
+
+Autograd treats them like any others, as it is the ops below it that are put off.
+"""
 
 from __future__ import annotations
 
 import functools
+import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
 
 import torch
 from torch.utils._mode_utils import no_dispatch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from compile_budget.capture.tails import Tail
 from compile_budget.compat.dynamo import is_compiling
-from compile_budget.errors import UsageError
+from compile_budget.runtime.watched import Watched
 
 aten = torch.ops.aten
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_alive: weakref.WeakSet[_Watched] = weakref.WeakSet()  # what outputs that are held come from
+_NEVER_READ = (aten.detach.default, aten.alias.default)
 
 
-def outlast(weights: Callable[[], Iterable[torch.Tensor]], room: Callable[[], int]) -> ExitStack:
-    """These weights are about to change. Until the result is closed, outputs have copies of them.
+class Listener(Protocol):
+    def __call__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Run a function of torch that is given one of the lazy tensors, in any way."""
 
-    A copy is far cheaper than making an output that may never be read.
+
+class Family:
+    """The lazy tensors that come from one source.
+
+    They are all filled together, since a write to one must not reach those made from it earlier.
     """
-    copies = ExitStack()
-    places = {x.data_ptr() for x in weights() if type(x) is torch.nn.Parameter} if _alive else ()
-    for watched in [*_alive]:
-        is_changing = [type(x) is torch.Tensor and x.data_ptr() in places for x in watched.values]
-        pairs = [*zip(watched.values, is_changing, strict=True)]
-        if any(is_changing) and sum(x.nbytes for x, changes in pairs if changes) <= room():
-            copies.callback(_put_back, weakref.ref(watched), watched.values)
-            watched.values = [x.clone() if changes else x for x, changes in pairs]
-    return copies
+
+    def __init__(self, listener: Listener | None = None) -> None:
+        self.listener, self.is_filled = listener, False
+        self.members: list[weakref.ref[LazyOutput]] = []
+
+    def fill(self) -> None:
+        members = [member for reference in self.members if (member := reference()) is not None]
+        # Every value is made before any is given out, as making one may fail.
+        values = [member._pending.read() for member in members]
+        self.members, self.is_filled = [], True
+        for member, value in zip(members, values, strict=True):
+            with no_dispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+                aten.set_.source_Tensor(member, value)
+            member._pending = None
 
 
-def _put_back(reference: weakref.ref[_Watched], values: Sequence[Any]) -> None:
-    if watched := reference():
-        watched.values = values
+class _Pending:
+    """An op that has yet to run."""
+
+    def __init__(self, op: Any, arguments: Any) -> None:
+        self._op, self._arguments, self._value = op, arguments, None
+
+    def read(self) -> Any:
+        if self._value is None:
+            args, kwargs = tree_map_only((_Pending, Watched), _read, self._arguments)
+            with torch.no_grad(), torch._C._DisableAutocast():
+                self._value, self._arguments = self._op(*args, **kwargs), None
+        return self._value
+
+
+def _read(source: _Pending | Watched) -> Any:
+    return source.read()
+
+
+class _Deferring(threading.local):
+    is_on = False
+
+
+_deferring = _Deferring()
+
+
+@contextmanager
+def deferring() -> Iterator[None]:
+    """Inside, an op that is given a lazy tensor returns one."""
+    before, _deferring.is_on = _deferring.is_on, True
+    try:
+        with torch._C.DisableTorchFunctionSubclass():
+            yield
+    finally:
+        _deferring.is_on = before
+
+
+def lazy_alias(tensor: torch.Tensor, family: Family, watched: Watched | None = None) -> Any:
+    """Return a lazy tensor with this one's values, through which gradients flow to it."""
+    return _Alias.apply(tensor, family, watched or Watched(tensor))
+
+
+class _Alias(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, family: Family, watched: Watched) -> Any:
+        pending = _Pending(torch.detach, ((watched,), {}))
+        return LazyOutput(pending, _without_values(tensor), tensor.device, family)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        return gradient, None, None
+
+
+def _without_values(tensor: torch.Tensor) -> torch.Tensor:
+    if isinstance(tensor, LazyOutput) and tensor._pending:
+        return tensor._like
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def with_lazy_outputs(
     compiled: Callable[..., Any], tails: Mapping[tuple[int, ...], Tail]
 ) -> Callable[..., Any]:
-    @functools.wraps(compiled)
     def run(*args: Any) -> Any:
         given = {places: [args[x] for x in tail.arguments] for places, tail in tails.items()}
         # Before the call, in which a custom op could change them unseen.
-        watched = {places: _Watched(inputs) for places, inputs in given.items()}
-        _alive.update(watched.values())
+        watched = {x: [*map(_watched, inputs)] for x, inputs in given.items()}
         outputs = [*compiled(*args)]
         lazy: dict[int, Any] = {}
         for places, tail in reversed([*tails.items()]):
             returned = [outputs.pop() for _ in range(tail.results)][::-1]
-            recipe = _Recipe(tail, (watched[places], _Watched(returned)))
-            inputs = [*given[places], *returned]
-            value = _run(tail, inputs) if is_compiling() else _deferred(recipe, inputs)
-            lazy |= dict.fromkeys(places, value)
+            family, inputs = Family(), [*given[places], *returned]
+            pairs = zip(inputs, [*watched[places], *map(_watched, returned)], strict=True)
+            inputs = [lazy_alias(x, family, each) if each else x for x, each in pairs]
+            with deferring(), torch._C._DisableAutocast():
+                lazy |= dict.fromkeys(places, tail.module.forward(*inputs))
         for place in sorted(lazy):
             outputs.insert(place, lazy[place])
         return outputs
@@ -66,101 +131,8 @@ def with_lazy_outputs(
     return run
 
 
-def _run(tail: Tail, inputs: Sequence[Any]) -> Any:
-    device = next(x.device for x in inputs if isinstance(x, torch.Tensor))
-    with torch.autocast(device.type, enabled=False):
-        return tail.module(*inputs)
-
-
-def _deferred(recipe: _Recipe, inputs: Sequence[Any]) -> Any:
-    like = recipe.tail.module(*tree_map_only(torch.Tensor, _without_values, inputs))
-    with torch.set_grad_enabled(like.requires_grad):
-        return _Deferral.apply(recipe, like.detach(), *inputs)
-
-
-def _without_values(tensor: torch.Tensor) -> torch.Tensor:
-    like = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-    return like.requires_grad_(tensor.requires_grad)
-
-
-def _fingerprint(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """Version counters miss writes through `.data`, and those of some fused optimizers.
-
-    The sum of a column's bits shows the smallest change. The rows' largest entries show those
-    that cancel in that, as flipped signs and swapped rows do. Neither depends on rounding.
-    """
-    if not tensor.numel() or not tensor.untyped_storage().nbytes():
-        return []
-    tensor, integer = torch.atleast_2d(tensor), _INTEGERS[tensor.element_size()]
-    return [tensor.view(integer).sum(-2, dtype=integer), tensor.amax(-1).view(integer)]
-
-
-class _Watched:
-    def __init__(self, values: Sequence[Any]) -> None:
-        self.values = tree_map_only(torch.Tensor, torch.detach, values)
-        self._fingerprints = self._fingerprints_now()
-
-    def _fingerprints_now(self) -> list[torch.Tensor]:
-        tensors = (x for x in self.values if isinstance(x, torch.Tensor))
-        return [part for tensor in tensors for part in _fingerprint(tensor)]
-
-    @property
-    def is_unchanged(self) -> bool:
-        now, before = self._fingerprints_now(), self._fingerprints
-        return len(now) == len(before) and all(map(torch.equal, now, before))
-
-
-class _Recipe(NamedTuple):
-    tail: Tail
-    inputs: Sequence[_Watched]
-
-    def check(self) -> None:
-        if not all(each.is_unchanged for each in self.inputs):
-            raise UsageError(
-                "This output was left unmade by lazy_outputs, and cannot be made now: the weights "
-                "or inputs that it comes from have changed since the forward. Read or clone() it "
-                "before they are updated, or set lazy_outputs=False."
-            )
-
-    def __call__(self) -> Any:
-        self.check()
-        return _run(self.tail, [value for each in self.inputs for value in each.values])
-
-
-class _Deferral(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, recipe: _Recipe, like: torch.Tensor, *inputs: Any) -> Any:
-        ctx.recipe, ctx.inputs = recipe, inputs
-        device = next(x.device for x in inputs if isinstance(x, torch.Tensor))
-        return LazyOutput(_Pending(ctx.recipe), like, device)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        ctx.recipe.check()
-        needs = ctx.needs_input_grad[2:]
-        inputs = [
-            x.detach().requires_grad_() if need else x
-            for x, need in zip(ctx.inputs, needs, strict=True)
-        ]
-        with torch.enable_grad():
-            output = _run(ctx.recipe.tail, inputs)
-        wanted = [x for x, need in zip(inputs, needs, strict=True) if need]
-        found = iter(torch.autograd.grad(output, wanted, gradient, allow_unused=True))
-        return None, None, *(next(found) if need else None for need in needs)
-
-
-class _Pending:
-    """Shared by the tensors that would share their memory."""
-
-    def __init__(self, make: Callable[[], torch.Tensor]) -> None:
-        self.make: Any = make
-        self.value: torch.Tensor | None = None
-
-    def read(self) -> torch.Tensor:
-        if self.value is None:
-            with torch.no_grad():
-                self.value, self.make = self.make(), None
-        return self.value
+def _watched(value: Any) -> Watched | None:
+    return Watched(value) if isinstance(value, torch.Tensor) and not is_compiling() else None
 
 
 def _on_its_value(name: str) -> Any:
@@ -168,7 +140,7 @@ def _on_its_value(name: str) -> Any:
 
     @torch.compiler.disable
     def method(self: LazyOutput, *args: Any, **kwargs: Any) -> Any:
-        self._fill()
+        self.family.fill()
         with no_dispatch():
             plain = torch.Tensor._make_subclass(torch.Tensor, self, self.requires_grad)
         return getattr(plain, name)(*args, **kwargs)
@@ -179,39 +151,42 @@ def _on_its_value(name: str) -> Any:
 class LazyOutput(torch.Tensor):
     """It gets its memory when an op first reads it, and is an ordinary tensor from then on."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    _pending: _Pending | None
+    _pending: Any
     _like: torch.Tensor  # without values
+    family: Family
+    origin: Any = None  # for its family's listener
 
     @staticmethod
-    def __new__(cls, pending: _Pending, like: torch.Tensor, device: torch.device) -> Any:
+    def __new__(
+        cls, pending: _Pending, like: torch.Tensor, device: torch.device, family: Family
+    ) -> Any:
         layout: Any = {"strides": like.stride(), "dtype": like.dtype, "device": device}
-        self = torch.Tensor._make_wrapper_subclass(cls, like.shape, **layout)
-        self._pending, self._like = pending, like
+        self = torch.Tensor._make_wrapper_subclass(
+            cls, like.shape, storage_offset=like.storage_offset(), **layout
+        )
+        self._pending, self._like, self.family = pending, like, family
+        family.members.append(weakref.ref(self))
         torch._C._set_throw_on_mutable_data_ptr(self)  # for C++ that takes it without an op
         return self
 
-    def _fill(self) -> None:
-        if self._pending is not None:
-            value = self._pending.read()
-            with no_dispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
-                aten.set_.source_Tensor(self, value)
-            self._pending = None
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        lazy = (x for x in args if isinstance(x, cls) and x._pending and x.family.listener)
+        with torch._C.DisableTorchFunctionSubclass():
+            if (first := next(lazy, None)) is None:
+                return function(*args, **kwargs or {})
+            return first.family.listener(function, args, kwargs or {})  # type: ignore[misc]
 
     @classmethod
     @torch.compiler.disable
     def __torch_dispatch__(cls, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, first = kwargs or {}, args[0] if args else None
-        if isinstance(first, cls) and (pending := first._pending) and (make := pending.make):
-            if op is aten.detach.default:
-                with torch.inference_mode(first.is_inference()):
-                    return cls(pending, first._like, first.device)
-            if op is aten._to_copy.default and kwargs.get("device") in (None, first.device):
-                like = op(first._like, **kwargs | {"device": first._like.device})
-                return cls(_Pending(lambda: op(make(), **kwargs)), like, first.device)
-        for each in tree_leaves((args, kwargs)):
-            if isinstance(each, cls):
-                each._fill()
+        kwargs = kwargs or {}
+        lazy = [x for x in tree_leaves((args, kwargs)) if isinstance(x, cls) and x._pending]
+        if len({x.family for x in lazy}) == 1 and _can_wait(op, lazy[0], kwargs):
+            return _deferred(op, args, kwargs, lazy[0])
+        for each in lazy:
+            each.family.fill()
         with no_dispatch():
             return op(*args, **kwargs)
 
@@ -219,3 +194,31 @@ class LazyOutput(torch.Tensor):
     data_ptr, untyped_storage = _on_its_value("data_ptr"), _on_its_value("untyped_storage")
     __repr__, __dlpack__ = _on_its_value("__repr__"), _on_its_value("__dlpack__")
     __reduce_ex__, __deepcopy__ = _on_its_value("__reduce_ex__"), _on_its_value("__deepcopy__")
+
+
+@functools.cache
+def _makes_one_tensor(op: Any) -> bool:
+    returns = op._schema.returns
+    is_single = len(returns) == 1 and isinstance(returns[0].type, torch._C.TensorType)
+    return (
+        is_single and not op._schema.is_mutable and torch.Tag.nondeterministic_seeded not in op.tags
+    )
+
+
+def _can_wait(op: Any, first: LazyOutput, kwargs: Mapping[str, Any]) -> bool:
+    is_asked = _deferring.is_on or op in _NEVER_READ or op is aten._to_copy.default
+    return is_asked and _makes_one_tensor(op) and kwargs.get("device") in (None, first.device)
+
+
+def _deferred(op: Any, args: Any, kwargs: Any, first: LazyOutput) -> LazyOutput:
+    def source(value: Any) -> Any:
+        if isinstance(value, LazyOutput) and value._pending:
+            return value._pending
+        return Watched(value) if isinstance(value, torch.Tensor) else value
+
+    on_meta = kwargs | ({"device": first._like.device} if "device" in kwargs else {})
+    blanks, named = tree_map_only(torch.Tensor, _without_values, (args, on_meta))
+    pending = _Pending(op, tree_map(source, (args, kwargs)))
+    is_inference = first.is_inference() if op.is_view else torch.is_inference_mode_enabled()
+    with torch.inference_mode(is_inference):
+        return LazyOutput(pending, op(*blanks, **named), first.device, first.family)

@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_leaves
 from compile_budget.config.options import Options
 from compile_budget.device import device_at
 from compile_budget.errors import BudgetError
-from compile_budget.governor.holdings import Holdings
-from compile_budget.governor.limits import bytes_of
-from compile_budget.governor.optimizers import Appetite, appetite_of
+from compile_budget.step.limits import bytes_of
+from compile_budget.step.optimizers import Appetite, appetite_of
+from compile_budget.step.resident import Resident
 from compile_budget.tools.bench.workloads import Workload, restored
 from compile_budget.units import format_bytes
 
@@ -75,7 +75,7 @@ def _tried(workload: Workload, optimizer: torch.optim.Optimizer) -> Appetite:
 
 def device_limit(workload: Workload, options: Options) -> int:
     device = device_at(workload.device)
-    return bytes_of(options, device, Holdings(device).level())
+    return bytes_of(options, device, Resident(device).level())
 
 
 def room_for_a_step(workload: Workload, limit: int) -> int:

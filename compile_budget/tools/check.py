@@ -11,9 +11,8 @@ from compile_budget.codegen.compilers import stock_backend
 from compile_budget.compat.dynamo import many_variants
 from compile_budget.config.options import Options
 from compile_budget.errors import UsageError
-from compile_budget.governor.limits import room_under
 from compile_budget.log import Row
-from compile_budget.runtime.steps import plan_step
+from compile_budget.step.plan_step import plan_step
 from compile_budget.tools.bench.compiling import compiled, plain_backend
 from compile_budget.tools.bench.gradients import MOST_TOLERANCE, Referee
 from compile_budget.tools.bench.measure import step_peak
@@ -57,7 +56,7 @@ def check(workload: Workload, given: Mapping[str, Any], manner: Manner) -> Itera
         plain = compiled(model, plain_backend(options.compiler), manner.per_block)
         reference = referee.find_reference(manner.per_block, plain)
         if manner.whole_step:
-            plan_step(lambda: workload.step(forward), options.peak_memory, room_under)
+            plan_step(lambda: workload.step(forward), options.peak_memory)
         verdict = referee.judge("budgeted", forward, referee.check.run(forward))
         yield _gradient_finding(verdict, reference.name, min(reference.tolerance, MOST_TOLERANCE))
         if not manner.stock and not backend.records:

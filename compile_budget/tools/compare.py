@@ -18,7 +18,6 @@ from compile_budget.codegen.compilers import require_cpp_compiler
 from compile_budget.compat.dynamo import many_variants
 from compile_budget.config.options import PEAK, Options
 from compile_budget.device import device_at
-from compile_budget.diagnostics import messages
 from compile_budget.diagnostics.records import Record, record_of, tables_of
 from compile_budget.diagnostics.reporting import publish
 from compile_budget.ir.sizes import gradient_bytes
@@ -69,10 +68,9 @@ class _PlanAhead:
 
 def _planned(planner: Planner, request: Request, options: Options) -> Record | Exception:
     request = replace(request, options=options)
-    note = messages.SEVERAL if request.capture.is_part and options.peak_memory else None
     try:
         choice = choose(planner, request)
-        return record_of(tables_of(choice, verdict_on(choice)), request, note)
+        return record_of(tables_of(choice, verdict_on(choice)), request, None)
     except Exception as error:  # It belongs to that set-up, not to the one being compiled.
         return error
 
@@ -160,7 +158,9 @@ class Comparison:
             if isinstance(record, Exception):
                 raise record
             records.append(record)
-        twin = self._measured.get(_fingerprint(records)) if records else None
+        # Under a limit, several graphs get further plans while they run.
+        is_final = len(records) == 1 or (records and not options.peak_memory)
+        twin = self._measured.get(_fingerprint(records)) if is_final else None
         if twin and not self._may_become_plain(options, twin[0]["peak_bytes"]):
             row, originals = twin
             records = list(map(_with_memory_of, records, originals))

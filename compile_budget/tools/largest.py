@@ -13,13 +13,11 @@ import torch
 
 from compile_budget.config.options import PEAK
 from compile_budget.errors import UsageError
-from compile_budget.runtime.profile import Profile
-from compile_budget.runtime.profiled_graph import ProfiledGraph
-from compile_budget.runtime.steps import Spread, spread_over
+from compile_budget.step.plan_step import Spread, calls_in, spread_over
+from compile_budget.step.profile import Profile
 from compile_budget.tools.bench.measure import is_out_of_memory
 from compile_budget.tools.bench.workloads import Sizing, Workload, find, left_as_found
 from compile_budget.tools.search import SearchSpec, profile_of
-from compile_budget.verify.outlook import Caller
 
 LARGEST = 1 << 24
 LENGTH_STEP = 8
@@ -99,7 +97,7 @@ class Largest:
             if is_first:
                 self._mark(workload, others, size / smaller)
             with left_as_found(workload):
-                profile = profile_of(workload, self.request, has_outlooks=True)
+                profile = profile_of(workload, self.request)
         except IndexError as error:
             if is_first or not self.is_length:
                 raise
@@ -116,7 +114,7 @@ class Largest:
         lowest = min(spreads, key=lambda spread: spread.row["predicted_peak_bytes"])
         peak_at, limit = _curve(profile, lowest), self.limit_of(workload)
         inputs = sum(x.nbytes for x in workload.tensors) * self.request.counts_inputs
-        is_dynamic = all(graph.is_dynamic for graph in profile.graphs)
+        is_dynamic = all(call.table.is_dynamic for call in calls_in(profile))
         trusted, power = LARGEST, self._power
         if self.is_length and not is_dynamic:
             trusted, (before, peak_before) = _MOST_STRETCH * size, self._last or (size, 0.0)
@@ -151,22 +149,10 @@ class Largest:
 
 
 def _curve(profile: Profile, lowest: Spread) -> Callable[[float], float]:
-    """The lowest peak for inputs that are so many times as large. It holds no trace."""
-    intervals, peak = lowest.intervals, lowest.row["predicted_peak_bytes"]
-    # Beside one of several graphs lie the gradients that the others have made.
-    fixed = sum(
-        graph.choice.request.capture.parameter_bytes * graph.calls for graph in profile.graphs
-    )
-    growing = (intervals.base - fixed * (len(profile.graphs) > 1)).clip(min=0)
-    graphs = [(graph.outlook, _caller_of(graph)) for graph in profile.graphs]
+    """Return the lowest peak for inputs that are so many times as large."""
 
-    def shape(growth: float) -> float:
-        footprints = [x.roughly(growth * x.elements_at(x.planned), y) for x, y in graphs if x]
-        inside = np.tensordot(intervals.uses, np.array(footprints, float))
-        return float((intervals.base + growing * (growth - 1) + inside).max())
+    def peak_at(growth: float) -> float:
+        found = spread_over(profile, 0, lowest.row["solver"], growth=growth)
+        return float(found.row["predicted_peak_bytes"])
 
-    return lambda growth: peak * (shape(growth) / (shape(1) or 1))
-
-
-def _caller_of(graph: ProfiledGraph) -> Caller:
-    return Caller(graph.held, graph.given_share)
+    return peak_at

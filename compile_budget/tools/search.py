@@ -14,8 +14,8 @@ from compile_budget.log import Row, append
 from compile_budget.log.ranking import fastest_within, tunable
 from compile_budget.log.schema import PLAIN
 from compile_budget.log.settings import measured_setting
-from compile_budget.runtime.profile import Profile
-from compile_budget.runtime.steps import Spread, require_a_training_step, spread_over
+from compile_budget.step.plan_step import Spread, record, spread_over
+from compile_budget.step.profile import Profile
 from compile_budget.tools.bench.compiling import block_names, compiled, plain_backend
 from compile_budget.tools.bench.gradients import Referee
 from compile_budget.tools.bench.measure import (
@@ -60,14 +60,13 @@ class Search:
     winner: Trial | None
 
 
-def profile_of(workload: Workload, request: SearchSpec, has_outlooks: bool = False) -> Profile:
-    profile = Profile(request.solvers, has_outlooks)
+def profile_of(workload: Workload, request: SearchSpec) -> Profile:
+    profile = Profile(solvers=request.solvers)
     workload.clear_gradients()
     with many_variants():
         forward = compiled(workload.model, Backend(request.options), request.per_block)
-        profile.run(lambda: workload.step(forward))
+        record(profile, lambda: workload.step(forward))
     workload.clear_gradients()
-    require_a_training_step(profile)
     return profile
 
 

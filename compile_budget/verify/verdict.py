@@ -138,7 +138,7 @@ def _counted(
     choice: Choice, halves: Sequence[Half], outlets: Outlets | None
 ) -> tuple[Count | None, str | None]:
     request, plan, quota = choice.request, choice.plan, choice.request.quota
-    if (request.is_lean and not request.is_governed) or not halves:
+    if (request.is_lean and not request.is_for_a_table) or not halves:
         return None, None
     # Without a limit, a trial may take what the step itself is about to.
     allowance = request.options.peak_memory or min(plan.peak, request.retry.peak or plan.peak)

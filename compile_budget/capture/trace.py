@@ -1,0 +1,114 @@
+"""A graph that Dynamo traced, kept so that it can be compiled again after Dynamo has finished."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from compile_budget.capture.frame import Capture
+from compile_budget.compat.tracing import Tracing
+from compile_budget.ir.formulas import Formulas, Size, elements_in, expression_of, formulas_of
+from compile_budget.ir.sizes import concrete, planned_sizes
+
+
+class Trace:
+    """It holds inputs without values, and so keeps no model alive."""
+
+    def __init__(self, module: fx.GraphModule, capture: Capture, tracing: Tracing) -> None:
+        self.module, self.capture, self._tracing = module, capture, tracing
+        self._places = _places_of_symbols(tracing.inputs)
+        learning = [x for x in capture.batch if x.requires_grad] or capture.batch
+        self._expression = sympy.Add(*map(elements_in, learning))
+        self._elements = formulas_of([self._expression])
+        self._first_guard = len(tracing.guards())
+        self._guards = formulas_of([])
+
+    @property
+    def inputs(self) -> Sequence[Any]:
+        return self._tracing.inputs
+
+    @property
+    def is_dynamic(self) -> bool:
+        return bool(self._places)
+
+    def size_of(self, args: Sequence[Any]) -> Size:
+        """Return the size of a call with these arguments, or with the traced ones."""
+        values = tuple(
+            (name, concrete(args[position] if axis is None else args[position].shape[axis]))
+            for name, (position, axis) in self._places.items()
+        )
+        return Size(values, self._elements_at(values))
+
+    def size_for(self, sizes: Sequence[tuple[torch.SymInt, int]]) -> Size:
+        """Return the size at which these dynamic sizes have these numbers."""
+        with planned_sizes(sizes):
+            return self.size_of(self.inputs)
+
+    def shapes_at(self, size: Size) -> tuple[tuple[int, ...], ...]:
+        """Return the shapes of the batch's inputs."""
+        with planned_sizes(self.symbols_at(size)):
+            return tuple(tuple(map(concrete, shape)) for shape in self.capture.sizes.values())
+
+    def _elements_at(self, values: Any) -> int:
+        return max(int(self._elements(values)[0]), 1)
+
+    def scaled(self, size: Size, factor: float) -> Size:
+        """Return a size with `factor` times the elements. It is the longest that changes."""
+        values, elements = size.values, max(round(size.elements * factor), 1)
+        names = {symbol.name for symbol in self._expression.free_symbols}
+        if longest := max((number for name, number in values if name in names), default=0):
+
+            def stretched(by: float) -> Any:
+                return tuple((x, max(round(y * by), 2) if y == longest else y) for x, y in values)
+
+            now = self._elements_at(values)
+            power = math.log2(max(self._elements_at(stretched(2)) / now, 2))
+            values = stretched((elements / now) ** (1 / power))
+        return Size(values, elements, elements / self._elements_at(values))
+
+    def suits(self, size: Size) -> bool:
+        """Inductor assumes things of the sizes that Dynamo's guards came too early to check."""
+        return all(self._guards(size.values))
+
+    def retraced(self, size: Size) -> Trace:
+        """Return the same graph without those assumptions, as if it were traced at this size."""
+        return Trace(self.module, self.capture, self._tracing.at(dict(size.values), _evaluated))
+
+    def symbols_at(self, size: Size) -> list[tuple[torch.SymInt, int]]:
+        """Return what `planned_sizes` takes for this size."""
+        given = ((self.inputs[position], axis) for position, axis in self._places.values())
+        symbols = (x if axis is None else x.shape[axis] for x, axis in given)
+        return [(x, number) for x, (_, number) in zip(symbols, size.values, strict=True)]
+
+    @contextmanager
+    def resumed(self, size: Size) -> Iterator[None]:
+        """Inside, the graph can be run on its inputs, or compiled for this size."""
+        try:
+            with self._tracing.resumed(), planned_sizes(self.symbols_at(size)):
+                yield
+        finally:
+            added = self._tracing.guards()[self._first_guard :]
+            known = (x for x in added if {y.name for y in x.free_symbols} <= self._places.keys())
+            self._guards = formulas_of(known)
+
+
+def _evaluated(sizes: Sequence[Any], values: dict[str, Any]) -> tuple[Any, ...]:
+    formulas: Formulas = formulas_of(map(expression_of, sizes))
+    return formulas(values)
+
+
+def _places_of_symbols(inputs: Sequence[Any]) -> dict[str, tuple[int, int | None]]:
+    """Return each symbol's input, and its dimension if that is a tensor."""
+    places: dict[str, tuple[int, int | None]] = {}
+    for position, value in enumerate(inputs):
+        is_plain = isinstance(value, torch.Tensor) and not value.is_nested
+        for axis, size in enumerate(value.shape) if is_plain else [(None, value)]:
+            if isinstance(size, torch.SymInt) and (symbol := expression_of(size)).is_Symbol:
+                places.setdefault(symbol.name, (position, axis))
+    return dict(sorted(places.items()))

@@ -1,0 +1,341 @@
+"""One kind of block: its traces, each with a plan table, and a table for calls without one."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import logging
+import threading
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx, nn
+from torch._ops import HigherOrderOperator
+from torch.utils._pytree import tree_leaves
+
+from compile_budget.capture.frame import capture_of
+from compile_budget.compat.dynamo import BLOCK_SETTINGS, has_compiled_code
+from compile_budget.config.options import Options
+from compile_budget.device.protocol import Device
+from compile_budget.diagnostics import messages
+from compile_budget.integrations import untraced
+from compile_budget.ir.formulas import Size
+from compile_budget.ir.hazards import Hazard
+from compile_budget.ir.sizes import gradient_bytes
+from compile_budget.scratch.workspace import MOST_FOR_TRIALS
+from compile_budget.step import profile
+from compile_budget.step.controller import Start, UnsuitablePlan, controller_of
+from compile_budget.step.dispatch import Tables, table_of
+from compile_budget.step.eager_estimate import eager_estimate
+from compile_budget.step.plan_table import PlanTable, Runner
+from compile_budget.step.recompute import Replay, Saved
+from compile_budget.step.running import Invocation
+
+logger = logging.getLogger(__name__)
+# Training, evaluation, a last smaller batch and one without padding each need a trace. Further
+# ones come only when they are needed to fit, or once they would have paid for themselves.
+_TRACES_AT_ONCE, _MOST_TRACES, _TRACE_SECONDS = 6, 32, 20.0
+_RUN_IN_EAGER = ("autograd_function_apply", "triton_kernel_wrapper_mutation")
+_NOT_TRACED = object()
+_numbers = itertools.count()
+
+
+class BlockCall(NamedTuple):
+    """One call of a block, as the model makes it."""
+
+    model: nn.Module
+    block: nn.Module
+    forward: Callable[..., Any]
+    name: str
+    start: Callable[[], Start]
+    alike: Sequence[str] = ()
+    has_a_length: bool = False
+    may_be_chained: bool = False
+    is_checkpointed: bool = False  # by the script
+    is_in_a_checkpoint: bool = False  # which is not to see what it saves
+    source: str | None = None  # for generated code, the script's line that stands for it
+    activation: torch.Tensor | None = None
+
+
+class _Now(threading.local):
+    call: BlockCall | None = None
+    tracing: ExitStack | None = None  # It is closed in the middle of the call, once that is traced.
+
+
+_now = _Now()
+
+
+def _forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Where Dynamo has no code for the arguments, it runs nothing and says so."""
+    return self.forward(*args, **kwargs) if torch.compiler.is_dynamo_compiling() else _NOT_TRACED
+
+
+class _Trace(NamedTuple):
+    """Each has a function of its own, or a later and more general one would take all calls."""
+
+    function: Any
+    cached: Callable[..., Any]
+
+
+@dataclass(eq=False)
+class BlockKind:
+    name: str  # of the model
+    label: str
+    count: int  # of its blocks in the model
+    options: Options
+    device: Device
+    has_patterns: bool = False  # `save` or `recompute` names a part of it.
+    _number: int = field(default_factory=lambda: next(_numbers))
+    _traces: list[_Trace] = field(default_factory=list)
+    _untraced: dict[bool, PlanTable] = field(default_factory=dict)  # by whether gradients are on
+    _why_untraceable: dict[bool, str] = field(default_factory=dict)
+    _wants_a_trace: bool = False
+    _communicates: bool = False
+
+    def call(self, call: BlockCall, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        tensors = (x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor))
+        activation = next((x for x in tensors if x.is_floating_point()), None)
+        before, _now.call = _now.call, call._replace(activation=activation)
+        try:
+            while (result := self._traced(args, kwargs)) is _NOT_TRACED:
+                try:
+                    return self._as_written(call._replace(activation=activation), args, kwargs)
+                except UnsuitablePlan:
+                    self._wants_a_trace = True
+            return result
+        finally:
+            _now.call = before
+
+    def _traced(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        call = _now.call
+        assert call is not None
+        trains = torch.is_grad_enabled()
+        if trains in self._why_untraceable and not self._traces:
+            return _NOT_TRACED
+        given = call.activation
+        if trains and self.count > 1 and args and args[0] is given and not given.requires_grad:
+            # The first block then shares the others' code, for one needless gradient.
+            if any(x.requires_grad for x in call.block.parameters()):
+                args = given.detach().requires_grad_(), *args[1:]
+                _now.call = call._replace(activation=args[0])
+        for trace in self._traces:
+            if (result := trace.cached(call.block, *args, **kwargs)) is not _NOT_TRACED:
+                return result
+        self._traces = [x for x in self._traces if has_compiled_code(x.function.__code__)]
+        is_due = self._wants_a_trace or len(self._traces) < _TRACES_AT_ONCE
+        if not (is_due and self._may_be_traced(trains)):
+            return _NOT_TRACED
+        self._wants_a_trace = False
+        return self._trace(call, args, kwargs)
+
+    def _may_be_traced(self, trains: bool) -> bool:
+        return trains not in self._why_untraceable and len(self._traces) < _MOST_TRACES
+
+    def _trace(self, call: BlockCall, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        # Dynamo remembers by a function's name which of its sizes have changed.
+        code = _forward.__code__.replace(co_name=f"block_{self._number}")
+        function = types.FunctionType(code, globals())
+        self._traces.append(_Trace(function, torch._dynamo.run(function)))
+        compiled = torch.compile(function, backend=self.compile, fullgraph=True)
+        values = tree_leaves((args, kwargs)) if call.has_a_length else ()
+        _now.tracing = tracing = ExitStack()
+        try:
+            what = f"{self.name}: tracing {self.label}"
+            tracing.enter_context(controller_of(self.device).compiling(what, is_brief=True))
+            tracing.enter_context(torch._dynamo.config.patch(BLOCK_SETTINGS))
+            tracing.enter_context(_with_dynamic_lengths(values))
+            return compiled(call.block, *args, **kwargs)
+        except (
+            Exception
+        ) as error:  # The block runs as it was written, and raises it again if it is its own.
+            if _now.tracing is not tracing:
+                raise
+            logger.debug("Tracing %s failed.", self.label, exc_info=True)
+            self._traces.pop()
+            self._why_untraceable[torch.is_grad_enabled()] = messages.cause_of(error)
+        finally:
+            _now.tracing = None
+            tracing.close()
+        self._say_why_untraced(self._why_untraceable[torch.is_grad_enabled()])
+        return _NOT_TRACED
+
+    def _say_why_untraced(self, cause: str) -> None:
+        text = f"{self.name}: {messages.not_traced(self.label, cause, self.has_patterns)}"
+        logger.log(logging.WARNING if self.has_patterns else logging.INFO, "%s", text)
+
+    def compile(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        """The backend. It compiles nothing yet, as the eager rows may be enough."""
+        call = _now.call
+        assert call is not None
+        if any("unbacked_bindings" in node.meta for node in module.graph.nodes):
+            raise NotImplementedError("a size or a number in it depends on the data")
+        for node in module.graph.nodes if call.source else ():
+            node.meta |= {"stack_trace": call.source, "nn_module_stack": {}}
+        capture = capture_of(module, inputs, "a block returns what it computes", call.model)
+        capture = replace(
+            capture,
+            name=self.label,
+            step_name=self.name,
+            names=replace(capture.names, root_path=call.name),
+            likely_calls=self.count,
+            **dict.fromkeys(("is_part", "is_block"), True),
+        )
+        table = replace(
+            table_of(module, inputs, capture, self.options),
+            label=self.label,
+            kind=self,
+            is_block=True,
+        )
+        needs_a_trial = self._add_its_eager_row(table, module, inputs, call)
+        tables = Tables(table)
+
+        def run(*args: Any) -> Any:
+            nonlocal needs_a_trial
+            now = _now.call
+            assert now is not None
+            if tracing := _now.tracing:
+                _now.tracing = None
+                tracing.close()
+            inspect, needs_a_trial = (
+                functools.partial(_try_a_replay, table) if needs_a_trial else None,
+                False,
+            )
+
+            def in_table(table: PlanTable, size: Size) -> Any:
+                return self._controlled(Invocation(table, size, args, None, inspect=inspect), now)
+
+            return tables.call(args, in_table)
+
+        return run
+
+    def _add_its_eager_row(
+        self, table: PlanTable, module: fx.GraphModule, inputs: Sequence[Any], call: BlockCall
+    ) -> bool:
+        """Return whether it has ops that may not repeat themselves."""
+        trace = table.trace
+        assert trace is not None
+        targets = [node.target for node in module.graph.nodes if node.op == "call_function"]
+        higher = {str(x) for x in targets if isinstance(x, HigherOrderOperator)}
+        buffers = [
+            i for i in trace.capture.buffers if inputs[i].nbytes <= untraced.LARGEST_COPIED_BUFFER
+        ]
+        table.replay = None if self.has_patterns else Replay(buffers)
+        if not higher <= {*_RUN_IN_EAGER}:  # such as flex_attention, which is of use only compiled
+            return True
+        with trace.resumed(trace.size_of(trace.inputs)):
+            estimate = eager_estimate(trace, self.device, MOST_FOR_TRIALS)
+        # A graph that enters a context has no `finally` that leaves it.
+        stops_early = not any(
+            getattr(x, "__name__", "").startswith(("_enter", "_set")) for x in targets
+        )
+        is_foreign = bool(higher) or Hazard.OPAQUE in estimate.hazards
+        is_random = is_foreign or Hazard.RANDOM in estimate.hazards
+        replay = Replay({*buffers, *estimate.changing}, is_random, stops_early)
+        # Dynamo guards against inputs that overlap only for what is compiled while it waits.
+        table.can_compile = {*estimate.changing} <= {*trace.capture.buffers}
+        if not (self.has_patterns and table.can_compile):
+            table.replay = replay
+            table.add(Runner(estimate, module.forward, replay, is_eager=True))
+        if Hazard.COLLECTIVE in estimate.hazards:
+            self._communicates = True
+            _as_on_every_rank(table, call)
+        return is_foreign and not self._communicates
+
+    def _as_written(self, call: BlockCall, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        trains = torch.is_grad_enabled()
+        is_first = trains not in self._untraced
+        table = self._untraced[trains] = self._untraced.get(trains) or self._untraced_table(call)
+        table.ask_for_a_trace = _ask_for_a_trace if self._may_be_traced(trains) else None
+        if table.lost_seconds > table.patience * _TRACE_SECONDS:
+            table.lost_seconds, table.patience, self._wants_a_trace = 0.0, 2 * table.patience, True
+        invocation = untraced.invocation_of(
+            table, call.block, call.forward, args, kwargs, call.activation
+        )
+        if is_first:
+            collectives = untraced.collectives_so_far()
+
+            def inspect(saved: Saved) -> None:
+                given = call.activation
+                rows = (
+                    1
+                    if given is None or not given.ndim
+                    else given.numel() // max(given.shape[1 if given.ndim > 3 else -1], 1)
+                )
+                untraced.guess_its_costs(table, invocation.size, saved, call.block, rows)
+                self._communicates |= untraced.collectives_so_far() != collectives
+                _as_on_every_rank(table, call) if self._communicates else _try_a_replay(
+                    table, saved
+                )
+
+            invocation = invocation._replace(inspect=inspect)
+        return self._controlled(invocation, call)
+
+    def _untraced_table(self, call: BlockCall) -> PlanTable:
+        trains = torch.is_grad_enabled()
+        if trains not in self._why_untraceable:
+            self._say_why_untraced(messages.GUARDS_KEEP_FAILING)
+        table = PlanTable(self.name, self.label, self, self.options, self.device, is_block=True)
+        table.trains, table.gradient_bytes = trains, gradient_bytes(call.block.parameters())
+        is_saved = self.has_patterns and self.options.save
+        table.add(Runner(None, None, None if is_saved else Replay(stops_early=True), is_eager=True))
+        return table
+
+    def _controlled(self, invocation: Invocation, call: BlockCall) -> Any:
+        if whole_step := profile.current.get():
+            whole_step.owners[invocation.table] = [call.model]
+        places = (place for place, x in enumerate(invocation.args) if x is call.activation)
+        invocation = invocation._replace(
+            place=call.name,
+            module=call.name,
+            alike=call.alike,
+            activation=next(places, None) if call.activation is not None else None,
+            may_be_chained=call.may_be_chained,
+            must_be_held=call.is_in_a_checkpoint,
+        )
+        return controller_of(self.device).call(invocation, call.start)
+
+
+def _ask_for_a_trace() -> None:
+    raise UnsuitablePlan
+
+
+def _try_a_replay(table: PlanTable, saved: Saved) -> None:
+    """A block with a generator or other state of its own would get wrong gradients."""
+    if not (saved.can_replay and saved.repeats_itself()):
+        logger.warning("%s: %s", table.name, messages.not_repeatable(table.label))
+        table.replay_as(None)
+
+
+def _as_on_every_rank(table: PlanTable, call: BlockCall) -> None:
+    """Ranks choose their rows alone, but must repeat the same collectives."""
+    replay = table.runners[0].replay if table.runners and call.is_checkpointed else None
+    table.must_checkpoint, table.can_compile = replay is not None, not table.runners
+    table.replay_as(replay and replay._replace(stops_early=False))
+
+
+@contextmanager
+def _with_dynamic_lengths(values: Sequence[Any]) -> Iterator[None]:
+    """Otherwise Dynamo would first trace the block for this one length."""
+    tensors = [x for x in values if type(x) is torch.Tensor and x.layout is torch.strided]
+    lengths = (max(x.shape[:-1]) for x in tensors if x.is_floating_point() and x.ndim == 3)
+    flat = (len(x) for x in tensors if x.is_floating_point() and x.ndim == 2)
+    # Shifted labels are shorter by one.
+    shortest, before = (
+        min(lengths, default=next(flat, 1 << 60)) - 1,
+        [dict(vars(x)) for x in tensors],
+    )
+    for tensor in tensors:
+        has_a_width = tensor.is_floating_point() and tensor.ndim <= 3
+        for axis, size in enumerate(tensor.shape[:-1] if has_a_width else tensor.shape):
+            if size >= max(shortest, 2):
+                torch._dynamo.maybe_mark_dynamic(tensor, axis)
+    try:
+        yield
+    finally:
+        for tensor, attributes in zip(tensors, before, strict=True):
+            vars(tensor).clear()
+            vars(tensor).update(attributes)

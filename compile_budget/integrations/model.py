@@ -1,0 +1,271 @@
+"""A model that runs as its author wrote it, but for its blocks and its head."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx, nn
+from torch.utils._pytree import tree_leaves
+
+from compile_budget.compat.autograd import (
+    are_saved_tensors_hooked,
+    is_in_a_checkpoint,
+    without_function_mode,
+)
+from compile_budget.compat.dynamo import has_dispatch_modes
+from compile_budget.config.options import Options
+from compile_budget.device import device_at
+from compile_budget.diagnostics import messages
+from compile_budget.diagnostics.reporting import is_news
+from compile_budget.integrations import transformers
+from compile_budget.integrations.blocks import kind_of
+from compile_budget.integrations.head import HeadFinder, RunHead, is_a_projection
+from compile_budget.integrations.kinds import BlockCall, BlockKind
+from compile_budget.ir.sizes import device_of
+from compile_budget.passes.rules import matches
+from compile_budget.state import state
+from compile_budget.step import profile
+from compile_budget.step.controller import Start, controller_of
+from compile_budget.step.micro_batch import MicroBatch
+
+logger = logging.getLogger(__name__)
+# An eager loss holds about three float32 tensors of the logits' size. If those take less than
+# this share of the room, nothing is gained by putting them off.
+_LOSS_BYTES, _SMALL_LOGITS = 12, 1 / 16
+_MOST_HEADS = 16  # A script that applies other functions each time gets its logits whole.
+
+
+class _Block(NamedTuple):
+    name: str
+    kind: BlockKind
+    alike: Sequence[str]  # the later ones of its kind
+    module: weakref.ref[nn.Module]
+
+
+class AdoptedModel:
+    """It holds no module, so that the model can go."""
+
+    def __init__(self, model: nn.Module, blocks: Mapping[str, nn.Module], options: Options) -> None:
+        inner = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+        self.options, self.name = options, options.name or type(inner).__name__
+        self.device = device_of(model.parameters())
+        keys = {
+            name: (kind_of(block), _patterns_in(name, block, options))
+            for name, block in blocks.items()
+        }
+        counts, kinds = Counter(keys.values()), dict[Hashable, BlockKind]()
+        self.blocks: dict[int, _Block] = {}
+        for place, (name, block) in enumerate(blocks.items()):
+            if (key := keys[name]) not in kinds:
+                device = device_of(block.parameters())
+                kinds[key] = BlockKind(
+                    self.name, type(block).__name__, counts[key], options, device, any(key[1])
+                )
+            later = [other for other in [*blocks][place + 1 :] if keys[other] == key]
+            self.blocks[id(block)] = _Block(name, kinds[key], later, weakref.ref(block))
+        inside = {id(x) for block in blocks.values() for x in block.parameters()}
+        others = (x for x in model.parameters() if id(x) not in inside)
+        self.may_have_a_head = options.lazy_outputs and any(map(is_a_projection, others))
+        self.heads: dict[Hashable, tuple[fx.GraphModule, BlockKind]] = {}
+        self.head_names: dict[Hashable, str] = {}  # of those that have been put off, by shape
+        self.needs_its_cache = False
+        self.calls = self.idle_calls = 0  # In an idle call, none of its blocks was called.
+        for warning in _idle_settings(model, self):
+            logger.warning("%s: %s", self.name, warning)
+
+
+def _patterns_in(name: str, block: nn.Module, options: Options) -> tuple[tuple[str, ...], ...]:
+    parts = {part: f"{name}.{part}".rstrip(".") for part, _ in block.named_modules()}
+    return tuple(
+        tuple(part for part, path in parts.items() if any(matches(path, each) for each in patterns))
+        for patterns in (options.save, options.recompute)
+    )
+
+
+def _idle_settings(model: nn.Module, adopted: AdoptedModel) -> list[str]:
+    options, names = adopted.options, [block.name for block in adopted.blocks.values()]
+    paths = [x for x, _ in model.named_modules() if any(f"{x}.".startswith(f"{y}.") for y in names)]
+    found = [
+        messages.pattern_matches_no_block(option, pattern, names[0])
+        for option, patterns in (("save", options.save), ("recompute", options.recompute))
+        for pattern in patterns
+        if not any(matches(path, pattern) for path in paths)
+    ]
+    if options.host_memory and not adopted.device.link:
+        found.append(messages.no_link(str(adopted.device.place)))
+    return found
+
+
+@dataclass(eq=False)
+class ModelCall:
+    """One call of an adopted model."""
+
+    model: nn.Module
+    adopted: AdoptedModel
+    held: Any  # a set of the blocks that a checkpoint did not see in their last forward
+    trains: bool = field(default_factory=torch.is_grad_enabled)
+    blocks_called: int = 0
+    is_in_a_block: bool = False
+    _caches: dict[int, Any] = field(default_factory=dict)  # that its blocks were not given
+    _finder: HeadFinder | None = None
+    _batch: MicroBatch | None = None
+    _start: Any = None
+
+    def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        shapes = [
+            _like(x)
+            for x in tree_leaves((args, kwargs))
+            if type(x) is torch.Tensor and not x.is_nested
+        ]
+        self._start = functools.partial(
+            _start_of, weakref.ref(self.model), self.adopted, shapes, self.trains
+        )
+        with ExitStack() as stack:
+            self._batch = stack.enter_context(
+                controller_of(self.adopted.device).running(self._start)
+            )
+            if self.adopted.may_have_a_head:
+                self._finder = stack.enter_context(HeadFinder(self._head_runner))
+            stack.callback(vars(self).update, _finder=None)
+            result = self.model._call_impl(*args, **kwargs)
+        for cache in self._caches.values():
+            transformers.mark_as_unfilled(cache)
+        return result
+
+    def run_block(self, module: nn.Module, block: _Block, args: Any, kwargs: Any) -> Any:
+        """The block's own hooks, such as FSDP's, stay outside and run once."""
+        self.blocks_called += 1
+        is_hidden = is_in_a_checkpoint() and not has_dispatch_modes()
+        (self.held.add if is_hidden else self.held.discard)(module)
+        if are_saved_tensors_hooked() and not is_hidden and self.trains:
+            if is_news([self.model], "hooked"):
+                logger.warning("%s: %s", self.adopted.name, messages.SAVED_BY_ANOTHER)
+            return module._call_impl(*args, **kwargs)
+        has_hooks = bool(module._forward_pre_hooks or module._forward_hooks)
+        attributes, own = vars(module), vars(module).get("forward")
+
+        def put_back() -> None:
+            attributes.pop("forward", None)
+            attributes.update({"forward": own} if own else {})
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            put_back()
+            with without_function_mode(self._finder):
+                return self._planned(module, block, has_hooks, is_hidden, args, kwargs)
+
+        attributes["forward"], self.is_in_a_block = forward, True
+        try:
+            return module._call_impl(*args, **kwargs)
+        finally:
+            self.is_in_a_block = False
+            put_back()
+
+    def _planned(
+        self,
+        module: nn.Module,
+        block: _Block,
+        has_hooks: bool,
+        is_hidden: bool,
+        args: Any,
+        kwargs: Any,
+    ) -> Any:
+        for cache in transformers.caches_among(args, kwargs):
+            if not (self.trains and (id(cache) in self._caches or transformers.is_empty(cache))):
+                self.adopted.needs_its_cache |= self.trains
+                self.held.discard(module)
+                return module.forward(*args, **kwargs)
+            self._caches[id(cache)] = cache
+            args, kwargs = transformers.without(cache, args, kwargs)
+        is_checkpointed = is_hidden or (module.training and transformers.is_checkpointed(module))
+        if is_checkpointed and self.trains and is_news([self.model], "checkpoints"):
+            logger.info("%s", messages.OWN_CHECKPOINTS)
+        assert self._batch is not None
+        call = BlockCall(
+            self.model,
+            module,
+            module.forward,
+            block.name,
+            self._start,
+            block.alike,
+            self._batch.has_a_length,
+            may_be_chained=not has_hooks,
+            is_checkpointed=is_checkpointed,
+            is_in_a_checkpoint=is_hidden,
+        )
+        with transformers.without_its_checkpoint(module):
+            return block.kind.call(call, args, kwargs)
+
+    def _head_runner(self, weight: torch.Tensor, elements: int) -> RunHead | None:
+        adopted, key = self.adopted, (weight.shape, weight.device)
+        # An autograd function, or a checkpoint, that works in chunks has dealt with it already.
+        is_ours = torch.is_grad_enabled() == self.trains and not are_saved_tensors_hooked()
+        if not (self.blocks_called and is_ours and self._batch) or self.is_in_a_block:
+            return None
+        if key not in adopted.head_names:
+            if _LOSS_BYTES * elements < _SMALL_LOGITS * self._batch.room.usable:
+                return None
+            owners = (
+                x for x, y in self.model.named_parameters(remove_duplicate=False) if y is weight
+            )
+            adopted.head_names[key] = ["", *owners][-1].rpartition(".")[0]
+        model, has_a_length = weakref.ref(self.model), self._batch.has_a_length
+        return functools.partial(_run_head, model, adopted, key, self._start, has_a_length)
+
+
+def _like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def _start_of(
+    reference: weakref.ref[nn.Module],
+    adopted: AdoptedModel,
+    inputs: Sequence[Any],
+    trains: bool,
+    part: str = "",
+) -> Start:
+    model, options, step_id, whole_step = reference(), adopted.options, None, profile.current.get()
+    if whole_step and whole_step.peak_memory:
+        options, step_id = options.limited_to(whole_step.peak_memory), whole_step.step_id
+    elif model in state.planned_steps:
+        step = state.planned_steps[model][1]
+        options, step_id = options.limited_to(step.peak_memory), step.step_id
+    return Start(model, (trains, part), adopted.name, options, step_id, inputs, trains)
+
+
+def _run_head(
+    reference: weakref.ref[nn.Module],
+    adopted: AdoptedModel,
+    weight: tuple[torch.Size, torch.device],
+    start: Callable[..., Start],
+    has_a_length: bool,
+    make: Callable[[], fx.GraphModule],
+    text: str,
+    source: str,
+    operands: Sequence[Any],
+) -> Any:
+    """Return None if the logits must be made whole."""
+    key, name, model = (weight, text), adopted.head_names[weight], reference()
+    is_adopted = any(
+        x is adopted for x in getattr(state.running.get("adoption"), "models", {}).values()
+    )
+    if (
+        model is None
+        or not is_adopted
+        or (key not in adopted.heads and len(adopted.heads) >= _MOST_HEADS)
+    ):
+        return None
+    if key not in adopted.heads:
+        kind = BlockKind(adopted.name, "the head", 1, adopted.options, device_at(weight[1]))
+        adopted.heads[key] = make(), kind
+    module, kind = adopted.heads[key]
+    start = functools.partial(start, part=text)
+    call = BlockCall(model, module, module.forward, name, start, (), has_a_length, source=source)
+    return kind.call(call, operands, {})

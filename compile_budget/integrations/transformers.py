@@ -1,0 +1,81 @@
+"""What Hugging Face's models and trainers need, so that their blocks can be recomputed."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+from torch import nn
+
+from compile_budget.errors import UsageError
+
+_REPEATED_HOOK = "PreTrainedModel.enable_input_require_grads.<locals>.make_inputs_require_grads"
+
+
+def caches_among(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    kind = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
+    return [value for value in (*args, *kwargs.values()) if isinstance(value, kind)]
+
+
+def asks_for_a_cache(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    return bool(kwargs.get("use_cache") or caches_among(args, kwargs))
+
+
+def is_empty(cache: Any) -> bool:
+    parts = [
+        getattr(cache, name, None) for name in ("self_attention_cache", "cross_attention_cache")
+    ]
+    layers = (x for each in (cache, *parts) for x in getattr(each, "layers", ()))
+    return not any(getattr(layer, "is_initialized", False) for layer in layers)
+
+
+def without(cache: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Any]:
+    """Return a block's arguments as gradient checkpointing would give them."""
+    kwargs = {name: None if value is cache else value for name, value in kwargs.items()}
+    kwargs |= {"use_cache": False} if "use_cache" in kwargs else {}
+    return tuple(None if value is cache else value for value in args), kwargs
+
+
+def mark_as_unfilled(cache: Any) -> None:
+    """A script that went on from an empty cache would get wrong results without a word."""
+    for each in (cache, *caches_among((), vars(cache))):
+        each.__class__ = _unfilled(type(each))
+
+
+@functools.cache
+def _unfilled(kind: Any) -> type:
+    def refuse(_: Any) -> NoReturn:
+        raise UsageError(
+            "This cache was not filled. Under device_memory, as under gradient checkpointing, a "
+            "forward with gradients fills it only on request. Pass use_cache=True to the model."
+        )
+
+    described = {"__repr__": lambda _: f"{kind.__name__}(not filled)"}
+    return type(kind.__name__, (kind,), {"layers": property(refuse)} | described)
+
+
+def is_checkpointed(block: nn.Module) -> bool:
+    return bool(
+        vars(block).get("gradient_checkpointing")
+    ) and "_gradient_checkpointing_func" in vars(block)
+
+
+@contextmanager
+def without_its_checkpoint(block: nn.Module) -> Iterator[None]:
+    was_on = is_checkpointed(block)
+    vars(block).update({"gradient_checkpointing": False} if was_on else {})
+    try:
+        yield
+    finally:
+        vars(block).update({"gradient_checkpointing": True} if was_on else {})
+
+
+def drop_repeated_hooks(embeddings: Sequence[nn.Module]) -> None:
+    """TRL adds the same hook again at each step, and Dynamo would compile again for each."""
+    for hooks in (each._forward_hooks for each in embeddings):
+        names = {key: getattr(hook, "__qualname__", "") for key, hook in hooks.items()}
+        for key in [key for key, name in names.items() if name == _REPEATED_HOOK][1:]:
+            del hooks[key]

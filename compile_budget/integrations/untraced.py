@@ -1,0 +1,114 @@
+"""Run a block as it was written, so that it can still be recomputed."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from compile_budget.ir.formulas import Size
+from compile_budget.step.plan_table import PlanTable
+from compile_budget.step.recompute import Saved
+from compile_budget.step.running import Invocation
+from compile_budget.verify.prediction import Work
+
+# Running statistics are smaller. Masks and caches are not, and a copy for each call would be slow.
+LARGEST_COPIED_BUFFER = 64 << 10
+# Until it is measured, the peaks of a forward and a backward as multiples of what is kept.
+_FORWARD, _BACKWARD = 1.5, 2.0
+_PASSES_OVER_MEMORY = 8  # of what is kept, in the forward and the backward together
+
+
+def invocation_of(
+    table: PlanTable,
+    block: nn.Module,
+    forward: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    activation: torch.Tensor | None,
+) -> Invocation:
+    leaves, structure = tree_flatten((args, kwargs))
+    count, modules = len(leaves), [*block.modules()]
+    buffers = (x for x in block.buffers() if x.nbytes > LARGEST_COPIED_BUFFER)
+
+    def function(*values: Any) -> Any:
+        given, named = tree_unflatten(values[:count], structure)
+        return forward(*given, **named)
+
+    tensors = [x for x in leaves if isinstance(x, torch.Tensor) and not x.is_nested]
+    measure = sum(x.numel() for x in tensors) if activation is None else activation.numel()
+    return Invocation(
+        table,
+        Size((), max(measure, 1)),
+        # The weights are among them so that a change of one is noticed.
+        [*leaves, *block.parameters(), *buffers],
+        place=None,
+        first_run=functools.partial(forward, *args, **kwargs),
+        function=function,
+        snapshot=functools.partial(_snapshot, modules),
+    )
+
+
+def _snapshot(modules: Sequence[nn.Module]) -> Callable[[], AbstractContextManager[None]]:
+    """A replay starts from the attributes and buffers that the forward found, and leaves none."""
+    before = [vars(module) | {"_buffers": _copies(module._buffers)} for module in modules]
+
+    @contextmanager
+    def as_before() -> Iterator[None]:
+        now = [dict(vars(module)) for module in modules]
+        _restore(modules, [each | {"_buffers": _copies(each["_buffers"])} for each in before])
+        try:
+            yield
+        finally:
+            _restore(modules, now)
+
+    return as_before
+
+
+def _copies(buffers: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: x.clone() if x is not None and x.nbytes <= LARGEST_COPIED_BUFFER else x
+        for name, x in buffers.items()
+    }
+
+
+def _restore(modules: Sequence[nn.Module], attributes: Sequence[dict[str, Any]]) -> None:
+    for module, own in zip(modules, attributes, strict=True):
+        vars(module).clear()
+        vars(module).update(own)
+
+
+def guess_its_costs(
+    table: PlanTable, size: Size, saved: Saved, block: nn.Module, rows: int
+) -> None:
+    """Give the eager row figures from its first forward, which had so many rows of activations."""
+    (runner,), kept, rates = table.runners, saved.made_bytes, table.device.rates
+    weights = [x for x in block.parameters() if x.ndim > 1]
+    forward_flops = 2.0 * rows * sum(x.numel() for x in weights)
+    flops = 2 * forward_flops + 2.0 * rows * sum(x.numel() for x in weights if x.requires_grad)
+    speedup = table.device.speedup("mm", weights[0].dtype) if weights else 1.0
+    seconds = rates.kernel_seconds(flops, _PASSES_OVER_MEMORY * kept, speedup)
+    share = forward_flops / flops if flops else 1 / 3
+    runner.work = Work(size.elements, seconds, seconds * share, flops, 0, forward_flops)
+    peaks = int(_FORWARD * kept), int(_BACKWARD * kept) + table.gradient_bytes + 1
+    runner.excess.add(size.elements, (kept, *peaks), is_provisional=True)
+    table.forget()
+
+
+def collectives_so_far() -> int:
+    """Return a number that rises whenever this rank communicates."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return 0
+    groups = dist.distributed_c10d._world.pg_map
+    counted = (
+        x
+        for x in groups
+        if x.size() > 1 and any(y in dist.get_backend(x) for y in ("gloo", "nccl"))
+    )
+    return sum(group._get_sequence_number_for_group() for group in counted)

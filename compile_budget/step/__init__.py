@@ -1,0 +1,1 @@
+"""Holds a training step to its limit, by choosing a row of a plan table for each call."""

@@ -1,0 +1,167 @@
+"""What a traced graph takes in eager, found by running it once on tensors without values."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from compile_budget.capture.trace import Trace
+from compile_budget.compat.autograd import autocast_now, real_tensors
+from compile_budget.device.protocol import Device
+from compile_budget.ir.formulas import Formulas, Size, expression_of, formulas_of
+from compile_budget.ir.hazards import Hazard, hazard_of, is_view
+from compile_budget.ir.sizes import Layouts, described
+from compile_budget.planning.footprint import Footprint
+from compile_budget.scratch.calls import call_of
+from compile_budget.scratch.workspace import workspace_of
+from compile_budget.translate.opcosts import cost_of
+from compile_budget.verify.prediction import Caller, Work
+
+# Python and the dispatcher, for each op. It makes compiled code win where the two would tie.
+_OP_SECONDS = 5e-6
+
+
+@dataclass(frozen=True, eq=False)
+class EagerEstimate:
+    """Each row of the arrays is a moment, and has how many tensors of each size exist then."""
+
+    sizes: Formulas
+    is_fixed: np.ndarray  # by size: whether it stays the same in a batch that is only imagined
+    kept: np.ndarray
+    forward: np.ndarray
+    backward: np.ndarray
+    work: Work
+    hazards: frozenset[Hazard]
+    changing: Sequence[int]  # the inputs that it overwrites
+    device: Device
+
+    def footprint(self, size: Size, caller: Caller, is_replanned: bool = False) -> Footprint:
+        device, scales = self.device, np.where(self.is_fixed, 1, size.scale).tolist()
+        sizes = [int(x * scale) for x, scale in zip(self.sizes(size.values), scales, strict=True)]
+        most = np.array([x and device.rounded(x) + device.slack(x) for x in sizes])
+        parts = (self.kept, self.forward, self.backward, self.backward)
+        return Footprint(*(int((part @ most).max(initial=0)) for part in parts))
+
+
+def eager_estimate(trace: Trace, device: Device, allowance: int) -> EagerEstimate:
+    """Call it inside `trace.resumed`. Trials of kernels may take `allowance`."""
+    inputs, tally = [*trace.inputs], _Tally(device)
+    mode = next(x.fake_mode for x in inputs if isinstance(x, torch._subclasses.FakeTensor))
+    last_saved = 0
+
+    def pack(tensor: torch.Tensor) -> torch.Tensor:
+        nonlocal last_saved
+        last_saved = len(tally.ops)
+        return tensor.detach()
+
+    with (
+        mode,
+        mode.shape_env.suppress_guards(),
+        enable_python_dispatcher(),
+        torch.autocast(**autocast_now(device.place.type, cache_enabled=False)),
+    ):
+        versions = [getattr(x, "_version", None) for x in inputs]
+        learning = [x for x in inputs if isinstance(x, torch.Tensor) and x.requires_grad]
+        with tally, torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            outputs = [x for x in tree_leaves(trace.module(*inputs)) if isinstance(x, torch.Tensor)]
+        turn, forward_ops = len(tally.moments), len(tally.ops)
+        returned = {x.untyped_storage()._cdata for x in outputs}
+        kept = [column for key, column in tally.live.items() if key not in returned]
+        changing = [i for i, x in enumerate(inputs) if getattr(x, "_version", None) != versions[i]]
+        edges = [torch.autograd.graph.get_gradient_edge(x) for x in outputs if x.grad_fn]
+        incoming = [torch.empty_like(x) for x in outputs if x.grad_fn]
+        del outputs
+        if edges and learning:
+            with (
+                tally,
+                torch._C._DisableAutocast(),
+                torch.autograd.set_multithreading_enabled(False),
+            ):
+                torch.autograd.grad(edges, learning, incoming, allow_unused=True)
+    with real_tensors():
+        costs = [tally.cost_of(*each, allowance) for each in tally.ops]
+    seconds, flops = ([each[part] for each in costs] for part in (0, 1))
+    elements, replayed = trace.size_of(trace.inputs).elements, min(last_saved, forward_ops)
+    weights = {expression_of(x.nbytes) for x in inputs if isinstance(x, torch.nn.Parameter)}
+    return EagerEstimate(
+        sizes=formulas_of(tally.columns),
+        is_fixed=np.array([size in weights for size in tally.columns], bool),
+        kept=tally.counts([kept]),
+        forward=tally.counts(tally.moments[:turn]),
+        backward=tally.counts(tally.moments[turn:]),
+        work=Work(
+            elements, sum(seconds), sum(seconds[:replayed]), sum(flops), 0, sum(flops[:replayed])
+        ),
+        hazards=frozenset(filter(None, (hazard_of(node) for node, *_ in tally.ops))),
+        changing=changing,
+        device=device,
+    )
+
+
+class _Tally(TorchDispatchMode):
+    """Notes each op as a node of a graph, and the sizes of the storages that exist after it."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, device: Device) -> None:
+        super().__init__()
+        self._device, self._graph, self._layouts = device, fx.Graph(), Layouts()
+        self.columns: dict[Any, int] = {}  # by a size's expression
+        self.live: dict[int, int] = {}  # each storage's column
+        self.moments: list[list[int]] = []
+        self.ops: list[tuple[fx.Node, list[int], Any]] = []  # with its moment and largest size
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **kwargs or {})
+        made = [x for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
+        if not (made and isinstance(op, OpOverload)):
+            return result
+        given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        known = {x.untyped_storage()._cdata for x in given}
+        for storage in (x.untyped_storage() for x in made if x.device == self._device.place):
+            if storage._cdata not in known and storage._cdata not in self.live:
+                self.live[storage._cdata] = self._column(expression_of(storage.nbytes()))
+                weakref.finalize(storage, self.live.pop, storage._cdata).atexit = False
+        arguments = tree_map_only(
+            (torch.Tensor, torch.SymInt), self._node_for, (args, kwargs or {})
+        )
+        node = self._graph.call_function(op, *arguments)
+        self._layouts[node] = described(result)
+        if not is_view(node):
+            self.moments.append([*self.live.values()])
+            self.ops.append((node, self.moments[-1], made[0].numel()))
+        return result
+
+    def _node_for(self, value: Any) -> fx.Node:
+        node = self._graph.placeholder("operand")
+        self._layouts[node] = described(value)
+        return node
+
+    def _column(self, size: Any) -> int:
+        return self.columns.setdefault(size, len(self.columns))
+
+    def cost_of(
+        self, node: fx.Node, moment: list[int], elements: Any, allowance: int
+    ) -> tuple[float, int]:
+        """Return its seconds and FLOPs, and add its scratch memory, which grows as it does."""
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self._layouts.__getitem__)
+        call = call_of(node.target, args, kwargs, self._layouts[node])  # type: ignore[arg-type]
+        if scratch := workspace_of(call, allowance).scratch.bytes:
+            size = expression_of(elements) * scratch / max(described(elements), 1)
+            moment.append(self._column(size.evalf()))
+        cost = cost_of(node, self._layouts, self._device, fuses=False)
+        return cost.seconds + _OP_SECONDS, cost.flops
+
+    def counts(self, moments: Sequence[Sequence[int]]) -> np.ndarray:
+        rows = [np.bincount(np.array(each, int), minlength=len(self.columns)) for each in moments]
+        return np.unique(np.array(rows, int).reshape(len(rows), len(self.columns)), axis=0)

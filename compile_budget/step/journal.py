@@ -1,0 +1,308 @@
+"""What the user is told of each micro-batch, and what is logged."""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from compile_budget.config.options import Options
+from compile_budget.device.protocol import Device
+from compile_budget.diagnostics import messages
+from compile_budget.diagnostics.records import Record, rank, run_id, step_row
+from compile_budget.diagnostics.reporting import complain, log_doubt
+from compile_budget.log import Batches, Row, append, new_id
+from compile_budget.step.limits import limit_of
+from compile_budget.step.measuring import Measured
+from compile_budget.step.micro_batch import GraphCall, MicroBatch
+from compile_budget.step.plan_table import PlanTable
+from compile_budget.step.problem import Need, Solution
+from compile_budget.step.progress import say
+from compile_budget.step.shortfall import Shortfall, message_of, parts_of
+from compile_budget.units import format_bytes
+
+logger = logging.getLogger(__name__)
+TRAINING, EVALUATION, UPDATE = "training", "evaluation", "optimizer"
+_NEWS = 1.1  # A need that is this much higher than the one that was told of is told again.
+
+
+class Journal:
+    def __init__(self, device: Device) -> None:
+        self._device, self._step_id, self._batches = device, new_id(), 0
+        self._records: dict[Path | None, Record] = defaultdict(lambda: defaultdict(list))
+        self._device_steps = Batches("device_steps", rows_at_once=1)
+        self._measured_steps, self._calls = Batches("measured_steps"), Batches("calls", 0)
+        self._told: set[object] = set()
+        self._unlogged: list[str] = []
+        self._told_update = 0
+
+    def step_id_under(self, options: Options) -> str | None:
+        return self._step_id if options.device_memory else None
+
+    def add(self, options: Options, record: Record) -> None:
+        """A micro-batch's compiles share their files. Other ranks' plans are much like the first's."""
+        for table, rows in record.items() if not (rank() and options.device_memory) else ():
+            self._records[options.log_dir][table] += rows
+
+    def flush(self) -> None:
+        self._flush_records()
+        for rows in (self._calls, self._device_steps, self._measured_steps):
+            rows.flush()
+
+    def _flush_records(self) -> None:
+        while self._records:
+            log_dir, tables = self._records.popitem()
+            # A graph that is listed has all its details.
+            in_order = sorted(tables, key=("graphs", "evaluations").__contains__)
+            append(log_dir, {table: tables[table] for table in in_order})
+
+    def _is_news(self, topic: object) -> bool:
+        is_news = topic not in self._told
+        self._told.add(topic)
+        return is_news
+
+    def say_once(self, message: str) -> None:
+        if self._is_news(message):
+            self._unlogged.append(message)
+            logger.warning("%s", message)
+
+    def was_told(self, batch: MicroBatch, shortfall: Shortfall) -> bool:
+        told = max(batch.history.told_need, batch.history.told_peak * (not batch.limit))
+        return batch.options.on_miss != "error" and sum(shortfall.need) <= _NEWS * told
+
+    def fall_short(self, batch: MicroBatch, shortfall: Shortfall) -> None:
+        history, need, options = batch.history, shortfall.need, batch.options
+        history.told_need = sum(need)
+        if not options.device_memory:
+            history.told_peak = max(history.told_peak, _NEWS * shortfall.enough)
+            enough = shortfall.enough + options.peak_memory - batch.room.whole  # type: ignore[operator]
+            message = message_of(shortfall, batch, need._asdict(), enough, None)
+            self._flush_records()
+            log_doubt(batch.name, options, self._device.place, shortfall.graph_ids, message)
+            return complain(options, batch.name, message)
+        resident, is_update = limit_of(self._device).resident, shortfall.most is None
+        parts = parts_of(resident, shortfall.resident, need)
+        total = sum(parts.values()) + batch.resident - shortfall.resident
+        enough = total - sum(need) + shortfall.enough
+        enough += 2 * self._device.unusable_bytes(shortfall.enough) + enough // 50
+        gaps = 0 if is_update else self._device.least_unusable_bytes(sum(need))
+        remedy = resident.remedy if is_update and need.temporaries >= total - batch.limit else None
+        message = message_of(
+            shortfall, batch, parts | ({"gaps": gaps} if gaps else {}), enough, remedy
+        )
+        row = self._device_row(batch, parts, is_update) | {"fits": False, "note": message}
+        history.told_peak = max(history.told_peak, _NEWS * total)
+        self._told_update = max(self._told_update, int(_NEWS * total))
+        self._device_steps.add(options.log_dir, row, is_urgent=True)
+        self.flush()
+        complain(options, batch.name, message)
+
+    def device_step(
+        self,
+        batch: MicroBatch,
+        solution: Solution | None,
+        measured: Measured | None,
+        is_settled: bool,
+    ) -> None:
+        self._batches += 1
+        self._flush_records()
+        peak, why_not = (measured.peak, measured.why_not) if measured else (None, None)
+        if why_not and batch.history.is_blind:
+            self.say_once(
+                f"{batch.name}: What the step allocates outside its planned calls could not be "
+                f"measured, as {why_not}. Until it can, half of the room is left for that."
+            )
+        if peak is None and not (batch.is_replanned or batch.history.count == 1):
+            return
+        need = solution.need() if solution else Need()
+        need = need._replace(gradients=need.gradients + batch.all_gradients)
+        row = self._device_row(
+            batch, parts_of(limit_of(self._device).resident, batch.resident, need)
+        )
+        row |= {"note": why_not and f"Not measured: {why_not}."}
+        batch.history.told_peak = self._add_measured(batch, row, peak, batch.history.told_peak)
+        if peak and is_settled and batch.trains and not rank() and self._is_news(batch.history):
+            say(
+                f"{batch.name}: settled at a peak of {format_bytes(peak)} under device_memory "
+                f"{format_bytes(batch.limit)}, with {row['recomputed_share']:.0%} of the FLOPs recomputed"
+            )
+
+    def updated(self, batch: MicroBatch, peak: int, temporaries: int) -> None:
+        resident = limit_of(self._device).resident
+        need = Need(gradients=resident.gradients(), temporaries=temporaries)
+        row = self._device_row(batch, parts_of(resident, peak - sum(need), need), is_update=True)
+        row |= {"replanned": False, "graph_ids": [], "recomputed_share": None}
+        self._told_update = int(self._add_measured(batch, row, peak, self._told_update))
+
+    def _add_measured(self, batch: MicroBatch, row: Row, peak: int | None, told: float) -> float:
+        """Return the peak up to which the user now knows of a miss."""
+        row |= {"peak_bytes": peak, "fits": None if peak is None else peak <= batch.limit}
+        if peak is not None and peak > max(batch.limit, told):
+            told = _NEWS * peak
+            row["warnings"].append(_measured_over(row))
+            logger.warning("%s", row["warnings"][-1])
+        self._device_steps.add(batch.options.log_dir, row, is_urgent=row["fits"] is False)
+        return told
+
+    def _device_row(self, batch: MicroBatch, parts: dict[str, int], is_update: bool = False) -> Row:
+        row = step_row(batch.name, batch.options, self._device.place, self._step_id)
+        warnings, self._unlogged = self._unlogged, []
+        return (
+            row
+            | {f"{part}_bytes": size for part, size in parts.items()}
+            | {
+                "warnings": warnings,
+                "batch": self._batches,
+                "phase": UPDATE if is_update else TRAINING if batch.trains else EVALUATION,
+                "shapes": _shapes(batch),
+                "graph_ids": graph_ids(batch.calls),
+                "replanned": batch.is_replanned,
+                "device_memory": batch.limit,
+                "device_bytes": self._device.total_bytes(),
+                "predicted_peak_bytes": sum(parts.values()),
+                "recomputed_share": recomputed_share(batch.calls),
+            }
+        )
+
+    def measured_step(
+        self, batch: MicroBatch, found: Measured, is_first_run: bool, may_raise: bool
+    ) -> None:
+        """Hold it against `peak_memory`, log it, and tell the user of a miss."""
+        self._flush_records()
+        history, options, peak = batch.history, batch.options, found.peak
+        if peak is None:
+            return self.not_measured(batch, batch.calls, found.why_not)
+        is_over = peak > (options.peak_memory or peak)
+        is_high = is_over or (found.inside or 0) > sum(x.table.predicted for x in batch.calls)
+        is_outside = found.inside is not None and peak - found.inside > (
+            options.peak_memory or peak
+        )
+        if is_high and is_first_run and (not is_outside or history.is_first_on_the_device):
+            if self._is_news((history, messages.FIRST_STEP)):
+                self._log(batch, batch.calls, found._replace(why_not=messages.FIRST_STEP))
+            return
+        if peak > history.measured.get(batch.kind, 0) or batch.is_replanned or found.is_new:
+            self._log(batch, batch.calls, found)
+        history.measured[batch.kind] = max(peak, history.measured.get(batch.kind, 0))
+        if is_over and options.on_miss == "error":  # The next such step must raise too.
+            del history.measured[batch.kind]
+        if is_over and (peak > history.told_peak or options.on_miss == "error"):
+            message = messages.measured_over(peak, found.inside, options.peak_memory or 0)
+            log_doubt(batch.name, options, self._device.place, graph_ids(batch.calls), message)
+            history.told_peak, history.has_missed = _NEWS * peak, True
+            history.to_measure = max(history.to_measure, found.inside is None)
+            if may_raise:
+                return complain(options, batch.name, message)
+            logger.warning("%s: %s", batch.name, message)
+
+    def not_measured(self, batch: MicroBatch, calls: Sequence[GraphCall], why: str | None) -> None:
+        if self._is_news((batch.history, why)):
+            self._log(batch, calls, Measured(None, why_not=f"Not measured: {why}."))
+
+    def not_followed(self, table: PlanTable, why: str) -> None:
+        """For a call that the controller never sees."""
+        if self._is_news((table.runners[0].graph_id, why)):
+            row = step_row(table.name, table.options, self._device.place, None)
+            row |= {"graph_ids": [table.runners[0].graph_id], "note": f"Not measured: {why}."}
+            self._measured_steps.add(table.options.log_dir, row, is_urgent=True)
+
+    def _log(self, batch: MicroBatch, calls: Sequence[GraphCall], found: Measured) -> None:
+        (peak, inside, note, _), limit, first = found, batch.options.peak_memory, calls[0].table
+        row = step_row(batch.name, batch.options, self._device.place, batch.step_id) | {
+            "graph_ids": graph_ids(calls),
+            "shapes": _shapes(batch),
+            "predicted_peak_bytes": first.predicted or None if len(calls) == 1 else None,
+            "peak_bytes": peak,
+            "earlier_gradient_bytes": None
+            if peak is None
+            else batch.gradients * (not batch.step_id),
+            "calls": len(calls),
+            "starts_late": bool(first.trace and first.trace.capture.starts_late),
+            "inside_bytes": inside,
+            "outside_bytes": None if peak is None or inside is None else peak - inside,
+            "fits": None if note or peak is None or limit is None else peak <= limit,
+            "note": note,
+        }
+        self._measured_steps.add(batch.options.log_dir, row, is_urgent=row["fits"] is False)
+
+    def calls(self, batch: MicroBatch) -> None:
+        """Log which row each call took, unless all took the same as in the micro-batch before."""
+        history, options = batch.history, batch.options
+        if not options.device_memory:
+            self._batches += 1
+        taken = (
+            batch.shapes,
+            [(call.site, call.row, call.input_was_dropped) for call in batch.calls],
+        )
+        has_a_choice = options.device_memory or any(len(x.table.runners) > 1 for x in batch.calls)
+        if taken == history.logged_rows or not (options.log_dir and has_a_choice) or rank():
+            return
+        history.logged_rows = taken
+        shared = {
+            "run_id": run_id(),
+            "step_id": batch.step_id or self._step_id,
+            "model": batch.name,
+        }
+        for position, call in enumerate(batch.calls):
+            assert call.row is not None
+            work = call.row.runner.work
+            where = (
+                "host"
+                if call.row.is_offloaded
+                else "recomputed"
+                if call.input_was_dropped
+                else "device"
+            )
+            row = shared | {
+                "batch": self._batches,
+                "position": position,
+                "module": call.module,
+                "block": call.table.label,
+                "row": call.row.name,
+                "graph_id": call.row.runner.graph_id,
+                "input": where,
+                "input_bytes": call.input_bytes,
+                "kept_bytes": call.kept,
+                "flops": work.flops * call.size.elements / work.elements,
+                "recomputed_flops": _repeated_flops(batch.calls, position),
+            }
+            self._calls.add(options.log_dir, row, is_urgent=False)
+
+
+def graph_ids(calls: Sequence[GraphCall]) -> list[str]:
+    runners = (call.row.runner if call.row else call.table.runners[-1] for call in calls)
+    return [*dict.fromkeys(runner.graph_id for runner in runners if runner.graph_id)]
+
+
+def recomputed_share(calls: Sequence[GraphCall]) -> float:
+    """Of the FLOPs that the calls need once, by their rows' estimates."""
+    ran = [(call.row.runner.work, call.size) for call in calls if call.row]
+    needed = sum(work.flops * size.elements / work.elements for work, size in ran)
+    return sum(_repeated_flops(calls, place) for place in range(len(ran))) / (needed or 1)
+
+
+def _repeated_flops(calls: Sequence[GraphCall], place: int) -> float:
+    call, following = calls[place], calls[place + 1 : place + 2]
+    assert call.row is not None
+    work = call.row.runner.work
+    again = work.replay_flops * any(each.input_was_dropped for each in following)
+    return (call.row.repeated_flops + again) * call.size.elements / work.elements
+
+
+def _shapes(batch: MicroBatch) -> str:
+    return ", ".join("x".join(map(str, shape)) for shape in batch.shapes)
+
+
+def _measured_over(row: Row) -> str:
+    remedy = "Later batches are planned with that in view."
+    if row["phase"] == UPDATE:
+        remedy = (
+            f"Its temporaries took {format_bytes(row['temporaries_bytes'])}. Use an optimizer that "
+            "needs less, such as one with fused=True."
+        )
+    who = "The optimizer step" if row["phase"] == UPDATE else f"Batch {row['batch']}"
+    return (
+        f"{row['model']}: {who} was measured at {format_bytes(row['peak_bytes'])}, over "
+        f"device_memory {format_bytes(row['device_memory'])}. {remedy}"
+    )

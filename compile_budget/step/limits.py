@@ -1,0 +1,170 @@
+"""`device_memory` in bytes, the room that it leaves, and the allocator's part in keeping to it."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Protocol
+
+from torch.optim import Optimizer
+
+from compile_budget.codegen.compilers import replays
+from compile_budget.compat.autograd import told_of_optimizers
+from compile_budget.config.options import AUTO, Options
+from compile_budget.device.protocol import Device
+from compile_budget.runtime.watched import outlast
+from compile_budget.state import state
+from compile_budget.step.micro_batch import MicroBatch, Room
+from compile_budget.step.optimizers import trained_by
+from compile_budget.step.problem import Need
+from compile_budget.step.resident import Resident
+from compile_budget.step.shortfall import Shortfall
+from compile_budget.step.updates import Updates
+from compile_budget.units import MIB, format_bytes
+
+logger = logging.getLogger(__name__)
+# What is free varies a little from run to run, and the limit is part of the compile cache's key.
+_STEP = 64 * MIB
+# Shares of the room. A block that was cached for another length may be twice as large as needed.
+_TIGHT, _NO_ROOM_FOR_OLD_BLOCKS = 0.35, 0.5
+
+
+class Listener(Protocol):
+    def updated(self, batch: MicroBatch, peak: int, temporaries: int) -> None:
+        """It gets the last micro-batch, and the peak and temporaries of an optimizer's step."""
+
+
+def limit_of(device: Device) -> DeviceLimit:
+    if device.place not in state.running:
+        state.running[device.place] = DeviceLimit(device)
+    return state.running[device.place]  # type: ignore[return-value]
+
+
+class DeviceLimit:
+    def __init__(self, device: Device) -> None:
+        self._device, self.resident = device, Resident(device)
+        self._found: dict[int | str | None, int] = {}
+        self._confined, self._splitting, self._was_tight = ExitStack(), device.splitting(), False
+        self._updates = Updates(device, self.resident, self._updated)
+        self._last: tuple[MicroBatch, Listener] | None = None
+        self._copies = ExitStack()  # of weights, for lazy outputs that are read after an update
+        self._hooks = ExitStack()
+        self._hooks.enter_context(told_of_optimizers(self._around_an_optimizer))
+        # It says whether an optimizer steps in the middle of a micro-batch.
+        self.before_an_update: Callable[[bool, Optimizer], bool] = lambda *_: False
+
+    def of(self, options: Options) -> int:
+        """It is fixed when it is first asked for. From then on the allocator keeps to it."""
+        if options.device_memory not in self._found:
+            self.release()
+            level = self.resident.level()
+            self._found[options.device_memory] = limit = bytes_of(options, self._device, level)
+            self._confined.enter_context(self._device.confined_to(limit))
+        return self._found[options.device_memory]
+
+    def find_room(self, batch: MicroBatch) -> None:
+        """Call it before the micro-batch has allocated anything."""
+        self._updates.drop()
+        self._copies.close()
+        batch.limit, batch.resident = self.of(batch.options), self.resident.resident(batch.elements)
+        # A CPU's census misses what earlier calls keep, which the choice of rows counts.
+        batch.resident -= 0 if self._device.is_host else sum(call.kept for call in batch.earlier)
+        batch.all_gradients = self.resident.gradients()
+        whole = batch.limit - batch.resident - self.resident.coming_state - batch.all_gradients
+        batch.room = Room(whole, whole - self._device.unusable_bytes(max(whole, 0)))
+
+    def recount(self, batch: MicroBatch) -> None:
+        """Before a complaint, which is worth an exact figure."""
+        if not (batch.calls or batch.is_in_the_model):
+            gc.collect()
+            self.resident.count(may_fall=True)
+            self.find_room(batch)
+
+    def optimizer_shortfall(self, batch: MicroBatch) -> Shortfall | None:
+        """No plan can change what its step needs, so there is no need to wait for one."""
+        resident = self.resident
+        need = Need(gradients=resident.updating, temporaries=resident.temporaries)
+        lasting = resident.parameters + resident.state
+        is_over = lasting + resident.coming_state + sum(need) > batch.limit
+        return Shortfall(lasting, need, sum(need)) if is_over and batch.trains else None
+
+    def ready_for(self, batch: MicroBatch, peak: int, options: Options) -> None:
+        """Before the calls of a micro-batch with this peak. The first ones make what stays."""
+        if options.mode is not None and replays(options):
+            return
+        share = peak / max(batch.room.whole, 1)
+        self._was_tight |= share > _TIGHT
+        is_settled = bool(batch.model) and self.resident.is_foreseen
+        if self._splitting:
+            (self._splitting.stop if self._was_tight or not is_settled else self._splitting.allow)()
+        if share > _NO_ROOM_FOR_OLD_BLOCKS and not (
+            self._last and self._last[0].shapes == batch.shapes
+        ):
+            self._device.empty_cache()
+
+    def after(self, batch: MicroBatch, listener: Listener) -> None:
+        self._last, self.resident.is_fresh = (batch, listener), False
+
+    def release(self) -> None:
+        """The limit is out of reach, and the user goes on."""
+        self._confined.close()
+
+    def flush(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self._updates.drop()
+        self._copies.close()
+        self._hooks.close()
+        self.release()
+        if self._splitting:
+            self._splitting.allow()
+
+    def _around_an_optimizer(self, has_ended: bool, optimizer: Optimizer) -> None:
+        is_inside = self.before_an_update(has_ended, optimizer)
+        if has_ended:
+            self._updates.end(optimizer)
+            return
+        if not is_inside:
+            weights = functools.partial(trained_by, optimizer, self._device)
+            self._copies.enter_context(outlast(weights, self._room_in_an_update))
+        self._updates.begin(optimizer, is_between_batches=not is_inside)
+
+    def _room_in_an_update(self) -> int:
+        if self._last is None:
+            return 0
+        resident = self.resident
+        taken = resident.resident() + resident.gradients()
+        room = self._last[0].limit - taken - resident.coming_state - resident.temporaries
+        return room - self._device.unusable_bytes(max(room, 0))
+
+    def _updated(self, peak: int, temporaries: int) -> None:
+        if self._last:
+            self._last[1].updated(self._last[0], peak, temporaries)
+
+
+def bytes_of(options: Options, device: Device, allocated: int) -> int:
+    asked, available = options.device_memory, device.available_bytes(allocated)
+    if asked == AUTO:
+        return available - available % _STEP if available > 16 * _STEP else available
+    if isinstance(asked, str):
+        asked = int(device.total_bytes() * float(asked.rstrip("%")) / 100)
+    assert asked is not None
+    if asked > available:
+        logger.info(
+            "device_memory is %s, but this process can have only %s of %s, so that is the limit.",
+            *(format_bytes(asked), format_bytes(available), device.place),
+        )
+    return min(asked, available)
+
+
+def room_under(options: Options, device: Device) -> int:
+    """What `device_memory` leaves for a step's forward, backward and gradients."""
+    found = Resident(device)
+    resident = found.resident()
+    limit = bytes_of(options, device, resident + found.gradients())
+    room = max(limit - resident - found.coming_state, 2)
+    return room - device.unusable_bytes(room)

@@ -1,0 +1,264 @@
+"""The ways to run one kind of block or one graph, and what each takes for a call of any size."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
+
+from compile_budget.capture.trace import Trace
+from compile_budget.config.options import Options
+from compile_budget.device.protocol import Device
+from compile_budget.ir.formulas import Size
+from compile_budget.planning.footprint import Footprint
+from compile_budget.planning.quotas import StepLimit
+from compile_budget.step.choose import RowCost
+from compile_budget.step.memory_model import Curve
+from compile_budget.step.recompute import Replay
+from compile_budget.verify.prediction import Alternatives, Caller, Outcome, Work
+
+EAGER, CHECKPOINT, PLAN = "eager", "checkpoint", "plan"
+_MOST_REMEMBERED = 1 << 12
+# A plan's tiles and its balance of attention against matmuls suit sizes within this factor.
+NEAR = 4
+_SMALLER = 0.8  # Below this share of its size, a lowest plan's tiles could be smaller.
+
+
+class Estimate(Protocol):
+    @property
+    def work(self) -> Work: ...
+
+    def footprint(self, size: Size, caller: Caller, is_replanned: bool = False) -> Footprint: ...
+
+
+@dataclass(eq=False)
+class Runner:
+    """A function that runs a call: the script's own code, or one compiled plan."""
+
+    estimate: Estimate | None  # None if only measurements tell
+    function: Callable[..., Any] | None = None  # None for a plan that has not been compiled
+    replay: Replay | None = None  # None if it must not run twice
+    is_eager: bool = False
+    graph_id: str | None = None
+    outcome: Outcome | None = None
+    is_lowest: bool = False  # No plan was found that needs less.
+    has_run: bool = False
+    # What was measured above the estimate: kept, and the peaks of forward and backward.
+    excess: Curve = field(default_factory=Curve)
+
+    def __post_init__(self) -> None:
+        self.work = self.estimate.work if self.estimate else Work(1, 0, 0, 0, 0, 0)
+
+
+class TableRow(NamedTuple):
+    runner: Runner
+    is_checkpointed: bool = False  # What it saves is dropped, and made again in the backward.
+    is_offloaded: bool = False  # What is left, and its input, wait on the host.
+
+    @property
+    def name(self) -> str:
+        if self.runner.is_eager:
+            return CHECKPOINT if self.is_checkpointed else EAGER
+        return f"{PLAN}, checkpointed" if self.is_checkpointed else PLAN
+
+    @property
+    def repeated_flops(self) -> float:
+        work = self.runner.work
+        return work.repeated_flops + work.replay_flops * self.is_checkpointed
+
+
+class Rows(NamedTuple):
+    rows: Sequence[TableRow]
+    costs: Sequence[RowCost]
+
+
+class Promise(NamedTuple):
+    """A plan that was made for a limit on a known step, and that needs no choice in that step."""
+
+    runner: Runner
+    size: Size  # the largest that it was made for
+    step: Hashable  # equal for the graphs of one step
+    most_calls: int
+    told_peak: float  # If it does not fit, the user knows of any peak up to this.
+
+    def covers(self, size: Size) -> bool:
+        pairs = zip(size.values, self.size.values, strict=True)
+        return all(now <= most for (_, now), (_, most) in pairs)
+
+
+class Conditions(NamedTuple):
+    """All but its size that a call's costs depend on."""
+
+    frees_gradients: bool = False
+    input_bytes: int = 0  # if its input and its saved tensors may wait on the host
+    is_imagined: bool = False  # It is of a batch that would get plans of its own.
+    is_sure: bool = False  # Only what is certain to be needed counts.
+
+
+@dataclass(eq=False)
+class PlanTable:
+    """Compiled code holds it, so it holds no model."""
+
+    name: str  # of the model
+    label: str  # of the block or graph
+    kind: Hashable  # shared by the tables of one graph at static and dynamic sizes
+    options: Options
+    device: Device
+    trace: Trace | None = None  # None for a block that runs as it was written
+    is_block: bool = False  # We chose it as the unit, and not the user.
+    step: StepLimit | None = None  # from `plan_step` or `tune`
+    runners: list[Runner] = field(default_factory=list)
+    promise: Promise | None = None
+    alternatives: dict[str, Alternatives] = field(default_factory=dict)  # by solver
+    trains: bool = True
+    can_compile: bool = True
+    measured_sizes: set[Size] = field(default_factory=set)
+    replay: Replay | None = None  # of a block, as its eager code was found to allow
+    gradient_bytes: int = 0  # of its parameters
+    tried: list[int] = field(
+        default_factory=list
+    )  # the sizes at which a plan had to be made to fit
+    must_checkpoint: bool = False  # It communicates, and other ranks recompute it.
+    # For a block without a trace. It asks for one, and returns only if there can be none.
+    ask_for_a_trace: Callable[[], None] | None = None
+    caller: Caller = Caller()  # noqa: RUF009
+    has_seen_its_caller: bool = False
+    lost_seconds: float = 0.0  # that a better row might have spared since one was last weighed
+    patience: float = 1.0  # how many compiles' worth of those it takes to weigh one again
+    records: list[Any] = field(default_factory=list)  # the log's rows of its last compile
+    _rows: dict[Hashable, Rows] = field(default_factory=dict)
+
+    @property
+    def plans(self) -> list[Runner]:
+        return [runner for runner in self.runners if not runner.is_eager]
+
+    @property
+    def is_dynamic(self) -> bool:
+        return self.trace is None or self.trace.is_dynamic
+
+    @property
+    def predicted(self) -> int:
+        """Return the peak of its last plan, at the size that this was made for."""
+        return sum(record["graphs"][0].get("predicted_peak_bytes", 0) for record in self.records)
+
+    def for_another_trace(self, trace: Trace) -> PlanTable:
+        eager = [runner for runner in self.runners if runner.is_eager]
+        fresh: dict[str, Any] = {"alternatives": {}, "tried": [], "_rows": {}, "promise": None}
+        return replace(self, trace=trace, runners=eager, **fresh)
+
+    def kept_by(self, runner: Runner, size: Size) -> int:
+        rows, costs = self.rows_at(size, Conditions())
+        return next(
+            (x.kept for row, x in zip(rows, costs, strict=True) if row == TableRow(runner)), 0
+        )
+
+    def add(self, runner: Runner) -> None:
+        self.runners.append(runner)
+        self.forget()
+
+    def replay_as(self, replay: Replay | None) -> None:
+        self.replay = replay
+        for runner in self.runners:
+            runner.replay = replay
+        self.forget()
+
+    def forget(self) -> None:
+        """Call it when something that the costs rest on has changed."""
+        self._rows.clear()
+
+    def scaled(self, size: Size, factor: float) -> Size:
+        if factor == 1:
+            return size
+        if self.trace is None:
+            return Size((), max(round(size.elements * factor), 1))
+        return self.trace.scaled(size, factor)
+
+    def rows_at(self, size: Size, conditions: Conditions, more: Runner | None = None) -> Rows:
+        """Return the rows that a call can take, or could if `more` were compiled too."""
+        key = size, conditions
+        if key not in self._rows:
+            if len(self._rows) > _MOST_REMEMBERED:
+                self.forget()
+            pairs = [x for each in self.runners for x in self._rows_of(each, size, conditions)]
+            self._rows[key] = Rows([row for row, _ in pairs], [cost for _, cost in pairs])
+        rows, costs = self._rows[key]
+        if more is None:
+            return self._rows[key]
+        pairs = self._rows_of(more, size, conditions)
+        return Rows([*rows, *(row for row, _ in pairs)], [*costs, *(cost for _, cost in pairs)])
+
+    def _rows_of(
+        self, runner: Runner, size: Size, conditions: Conditions
+    ) -> list[tuple[TableRow, RowCost]]:
+        cost, growth = self.cost_of(runner, size, conditions), size.elements / runner.work.elements
+        rows = [(TableRow(runner), cost)]
+        if runner.replay is None or not cost.backward:
+            return rows
+        replay_seconds = runner.work.replay_seconds * growth
+        # The random state stays, and the forward's peak comes again in the backward.
+        state = self.device.rng_state_bytes * runner.replay.is_random
+        again = RowCost(
+            state, cost.forward, max(cost.backward, cost.forward), cost.seconds + replay_seconds
+        )
+        rows = [*rows[self.must_checkpoint :], (TableRow(runner, is_checkpointed=True), again)]
+        for row, own in rows[:] if conditions.input_bytes else ():
+            sent = own.kept + conditions.input_bytes
+            # The way out hides behind the next forward, and the way back behind a backward.
+            wait = max(sent / self.device.rates.link - replay_seconds, 0) + self.device.rates.launch
+            # The call before sends its own during this one's forward, and fetches it during
+            # this one's backward.
+            away = RowCost(
+                -conditions.input_bytes,
+                own.forward + sent,
+                own.backward + sent,
+                own.seconds + wait,
+                sent,
+            )
+            rows.append((row._replace(is_offloaded=True), away))
+        return rows
+
+    def cost_of(self, runner: Runner, size: Size, conditions: Conditions) -> RowCost:
+        found = self.estimated(runner, size, conditions)
+        if runner.excess:
+            excess = (runner.excess.least if conditions.is_sure else runner.excess.most)(
+                size.elements
+            )
+            found = tuple(map(sum, zip(found, excess, strict=True)))
+        kept, forward, backward = found
+        seconds = runner.work.seconds * size.elements / runner.work.elements
+        return RowCost(kept, forward, backward, seconds)
+
+    def estimated(self, runner: Runner, size: Size, conditions: Conditions) -> tuple[int, ...]:
+        """Return what is kept, and the peaks of forward and backward, without measurements."""
+        if runner.estimate is None:
+            return 0, 0, 0
+        found = runner.estimate.footprint(size, self.caller_now(), conditions.is_imagined)
+        return *found[:2], found.handing if conditions.frees_gradients else found.backward
+
+    def excess_at(self, size: Size) -> Sequence[int]:
+        """Return what a plan that has never run may take beyond its estimate, like the others."""
+        found = [x.excess.most(size.elements) for x in self.plans if x.excess]
+        return [*map(max, zip(*found, (0, 0, 0), strict=True))]
+
+    def has_tried_to_fit(self, size: Size) -> bool:
+        return any(size.elements <= 2 * elements for elements in self.tried)
+
+    def caller_now(self) -> Caller:
+        """Until it is seen, the one under which the graph needs the least."""
+        if self.has_seen_its_caller or self.is_block or self.trace is None:
+            return self.caller
+        return Caller(freed=tuple((position, 0) for position in self.trace.capture.parameters))
+
+    def may_go_lower(self, size: Size) -> bool:
+        """Return whether a new plan might need less at this size than every row does."""
+        if self.trace is None:
+            return self.ask_for_a_trace is not None
+        ratios = (size.elements / x.work.elements for x in self.plans if x.is_lowest)
+        return self.can_compile and not any(_SMALLER <= ratio <= NEAR for ratio in ratios)
+
+    def is_planned_near(self, size: Size) -> bool:
+        known = self.alternatives.get(self.options.solver)
+        return (
+            known is not None and abs(math.log(size.elements / known.planned.elements, NEAR)) <= 1
+        )

@@ -1,0 +1,230 @@
+"""A micro-batch as the knapsack sees it: the calls that have run, and those that are expected."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from compile_budget.planning.spread import BACKWARD, FORWARD, HANDING, KEPT, Intervals
+from compile_budget.step.choose import Item, Outside, RowCost, Selection, choose, own_peak
+from compile_budget.step.memory_model import Surroundings
+from compile_budget.step.micro_batch import GraphCall, MicroBatch, keys_of
+from compile_budget.step.plan_table import Conditions, PlanTable, Rows, Runner, TableRow
+
+_NOTHING = (RowCost(0, 0, 0, 0.0),)
+# Until a step has been measured, anything may lie outside its calls. Blocks then keep next to
+# nothing, as checkpointing would. A graph that the user compiled has no row that is as cheap.
+_UNMEASURED_BLOCKS, _UNMEASURED = 1 / 16, 1 / 2
+# In inputs of the last block. An eager norm over them, in float32, takes about this many.
+_AFTER_THE_BLOCKS = 8
+# What a plan that has yet to be made is hoped to take, of the peak and the time of the best row.
+_HOPED_PEAK, _HOPED_TIME = 1 / 4, 1.05
+# So that a selection still fits when what lies beside it varies.
+_HEADROOM = 0.985
+
+
+class Need(NamedTuple):
+    """The parts of a micro-batch's peak."""
+
+    gradients: int = 0
+    activations: int = 0
+    temporaries: int = 0
+    outside: int = 0
+
+
+class Solution(NamedTuple):
+    calls: Sequence[GraphCall]
+    rows: Sequence[TableRow | None]  # None for a plan that is only hoped for
+    dropped: Collection[int]  # the places of the calls whose input is dropped
+    items: Sequence[Item]  # one more than the calls: the first is for what precedes them
+    selection: Selection
+
+    @property
+    def peak(self) -> int:
+        return self.selection.peak
+
+    @property
+    def seconds(self) -> float:
+        return self.selection.seconds
+
+    def cost_at(self, place: int) -> RowCost:
+        return self.items[place + 1].costs[self.selection.rows[place + 1]]
+
+    @property
+    def binding(self) -> PlanTable | None:
+        """Return the table of the call during which the peak is reached."""
+        return self.calls[self.selection.at - 1].table if self.selection.at else None
+
+    def need(self) -> Need:
+        at, item = self.selection.at, self.items[self.selection.at]
+        cost, before = item.costs[self.selection.rows[at]], range(max(at - 1, 0))
+        own, kept = own_peak(item, cost), max(cost.kept, 0)
+        is_backward = own == cost.backward + item.outside.incoming + item.gradients > 0
+        running = cost.backward if is_backward else cost.forward if own == cost.forward else kept
+        trace = self.calls[at - 1].table.trace if at else None
+        made = min(trace.capture.parameter_bytes, running - kept) if is_backward and trace else 0
+        gradients = item.gradients * (own != cost.forward) + max(made, 0)
+        temporaries = max(running - kept - max(made, 0), 0)
+        waiting = (x for x in before if x not in self.dropped)
+        saved = kept + sum(self.cost_at(x).kept + self.calls[x].input_bytes for x in waiting)
+        activations = min(max(saved, 0), max(self.peak - gradients - temporaries, 0))
+        outside = max(self.peak - gradients - temporaries - activations, 0)
+        return Need(gradients, activations, temporaries, outside)
+
+
+@dataclass(frozen=True)
+class Problem:
+    batch: MicroBatch
+    calls: Sequence[GraphCall]  # Those with a row have run.
+    earlier: int = 0  # how many of them are from earlier micro-batches
+    is_sure: bool = False  # It counts only what is certain to be needed.
+    is_imagined: bool = False
+
+    @property
+    def room(self) -> int:
+        usable = self.batch.room.usable
+        return int(usable * _HEADROOM) if self.batch.options.device_memory else usable
+
+    @property
+    def aim(self) -> int:
+        if self.batch.model:
+            return self.room
+        has_blocks = self.calls[-1].table.is_block and not self.batch.history.is_blind
+        return int(self.room * (_UNMEASURED_BLOCKS if has_blocks else _UNMEASURED))
+
+    def that_may_go_lower(self) -> set[PlanTable]:
+        return {x.table for x in self.calls if x.row is None and x.table.may_go_lower(x.size)}
+
+    def scaled(self, factor: float = 1.0, calls: Sequence[GraphCall] = ()) -> Problem:
+        """Return a whole micro-batch like this one, or like these calls, of another size."""
+        given = calls or self.calls[self.earlier :]
+        again = [x.expected_again(x.table.scaled(x.size, factor)) for x in given]
+        return replace(self, calls=again, earlier=0)
+
+    def solve(
+        self,
+        more: Mapping[PlanTable, Runner] | None = None,
+        hoped: Collection[PlanTable] = (),
+        may_drop_inputs: bool = True,
+    ) -> Solution:
+        """`more` are plans that could be compiled, and `hoped` tables that may get a lower one."""
+        found: dict[Hashable, Rows] = {}
+        offered, (start, *around) = [], self._surroundings
+        items = [Item(_NOTHING, start.outside, start.gradients)]
+        for place, (call, each) in enumerate(zip(self.calls, around, strict=True)):
+            conditions = self._conditions(call, each)
+            key = call.table, call.size, conditions, call.row, call.row and _state_of(call)
+            if key not in found:
+                found[key] = self._rows(call, conditions, (more or {}).get(call.table), hoped)
+            offered.append(found[key].rows)
+            droppable = call.input_bytes * self._is_droppable(place)
+            is_dropped = call.input_is_dropped and call.is_waiting
+            facts = each.outside, each.gradients, each.is_retained, droppable, is_dropped
+            items.append(Item(found[key].costs, *facts))
+        room, aim = (self.batch.room.whole,) * 2 if self.is_sure else (self.room, self.aim)
+        selection = choose(items, room, aim, self.batch.options.host_memory, may_drop_inputs)
+        rows = [own[row] for own, row in zip(offered, selection.rows[1:], strict=True)]
+        return Solution(self.calls, rows, {x - 1 for x in selection.dropped}, items, selection)
+
+    def _conditions(self, call: GraphCall, around: Surroundings) -> Conditions:
+        table = call.table
+        has_host = table.is_block and table.options.host_memory and table.device.link
+        input_bytes = call.input_bytes if has_host else 0
+        return Conditions(around.frees_gradients, input_bytes, self.is_imagined, self.is_sure)
+
+    def _rows(
+        self,
+        call: GraphCall,
+        conditions: Conditions,
+        more: Runner | None,
+        hoped: Collection[PlanTable],
+    ) -> Rows:
+        if call.row is None:
+            rows, costs = found = call.table.rows_at(call.size, conditions, more)
+            if call.table not in hoped:
+                return found
+            *_, forward, backward, seconds, _ = map(min, zip(*costs or _NOTHING, strict=True))
+            peaks = (int(peak * _HOPED_PEAK) for peak in (forward, backward))
+            return Rows([*rows, None], [*costs, RowCost(0, *peaks, seconds * _HOPED_TIME)])  # type: ignore[list-item, call-arg, arg-type]
+        is_waiting, can_change = _state_of(call)
+        pairs = [
+            (row, cost._replace(forward=0) if is_waiting else _NOTHING[0])
+            for row, cost in zip(*call.table.rows_at(call.size, conditions), strict=True)
+            if row == call.row or (can_change and _can_become(call.row, row))
+        ]
+        pairs = pairs or [(call.row, RowCost(call.kept * is_waiting, 0, 0, 0.0))]
+        return Rows([row for row, _ in pairs], [cost for _, cost in pairs])
+
+    def _is_droppable(self, place: int) -> bool:
+        """It can go only once the next call has begun, as its own caller holds it until then."""
+        call = self.calls[place]
+        is_inner = self.earlier < place < len(self.calls) - 1
+        return is_inner and call.is_chained and call.site not in self.batch.history.unchained
+
+    @cached_property
+    def _surroundings(self) -> list[Surroundings]:
+        """Return what lies before the first call and around each. Gradients are totals."""
+        batch, own = self.batch, self.calls[self.earlier :]
+        neighbours = [*zip([None, *own], [*own, None], strict=True)]
+        fresh = batch.history.models[False] if batch.accumulates else None
+        found, gradients = [], 0
+        for call, following in reversed(neighbours):
+            keys, size = keys_of(call, following), (call or own[0]).size.elements
+            each = batch.model.around(keys, size, self.is_sure) or self._guess(call, following)
+            if self.is_sure and not batch.options.device_memory:
+                each = each._replace(outside=Outside())  # A measured step speaks for that.
+            gradients += each.gradients
+            if batch.accumulates and batch.counts_gradients:
+                # A block that the last micro-batch skipped has no gradients yet.
+                without = batch.missing_gradients and fresh and fresh.around(keys, size, True)
+                gradients += without.gradients if without and not self.is_sure else 0
+                gradients = min(gradients, batch.missing_gradients)
+            found.append(each._replace(gradients=gradients))
+        return [found[-1], *[Surroundings(Outside(), 0)] * self.earlier, *found[-2::-1]]
+
+    def _guess(self, call: GraphCall | None, following: GraphCall | None) -> Surroundings:
+        if call is None:
+            return Surroundings(Outside(), 0)
+        table, size = call.table, call.input_bytes * self.batch.trains
+        frees = not table.is_block and (self.batch.accumulates or self.batch.has_hooks)
+        is_kept = table.is_block and not (self.batch.accumulates or self.batch.has_hooks)
+        gradients = following.table.gradient_bytes if is_kept and following else 0
+        is_last = following is None and call.is_chained and not self.is_sure
+        after = size * (_AFTER_THE_BLOCKS if is_last else 1)
+        held = following.input_bytes * self.batch.trains if following else 0
+        return Surroundings(Outside(held, after, after, size), gradients, frees_gradients=frees)
+
+    def intervals(self, places: Mapping[Hashable, int]) -> Intervals:
+        """Return its needs if each kind of graph, at its place, has one plan for all its calls."""
+        start, *around = self._surroundings
+        waiting, held = np.zeros((len(places), 4), np.int64), start.outside.held
+        found = [(max(start.outside.forward, start.outside.backward + start.gradients), waiting)]
+        retained = []
+        for call, each in zip(self.calls, around, strict=True):
+            outside, own = each.outside, np.zeros((4, *waiting.shape), np.int64)
+            own[range(4), places[call.table.kind], range(4)] = 1
+            kept, forward, backward = call.table.excess_at(call.size)
+            found.append((held + forward, waiting + own[FORWARD]))
+            base = held + outside.incoming + each.gradients + backward
+            running = own[HANDING if each.frees_gradients else BACKWARD]
+            retained += [(base, running)] * each.is_retained
+            found.append((base, waiting + running))
+            waiting, held = waiting + own[KEPT], held + kept
+            found.append((held + max(outside.forward, outside.backward + each.gradients), waiting))
+            held += outside.held
+        found += [(base, waiting + running) for base, running in retained]
+        return Intervals(np.array([x for x, _ in found]), np.array([x for _, x in found]))
+
+
+def _state_of(call: GraphCall) -> tuple[bool, bool]:
+    """Return whether a call that has run waits for its backward, and whether it can keep less."""
+    return call.is_waiting, call.is_waiting and call.saved is not None
+
+
+def _can_become(row: TableRow, other: TableRow) -> bool:
+    is_less = other.is_checkpointed >= row.is_checkpointed and not row.is_offloaded
+    return other.runner is row.runner and is_less

@@ -1,0 +1,319 @@
+"""What one call keeps for its backward, in a form that can be given up later.
+
+It is gradient checkpointing that need not be decided in advance. The saved tensors can be dropped
+and recomputed, or sent to the host, and the input can be dropped and made by the call before.
+"""
+
+from __future__ import annotations
+
+import random
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.autograd.graph import saved_tensors_hooks
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves
+
+from compile_budget.compat.autograd import autocast_now, is_in_a_backward, retains_the_graph
+from compile_budget.device.protocol import Device
+from compile_budget.ir.transfers import Parcel
+
+# Atomic additions make two runs differ by rounding, and other random numbers by far more.
+_ROUNDING = 0.02
+
+
+class Replay(NamedTuple):
+    """How a function is run a second time."""
+
+    changing: Collection[int] = ()  # the arguments that it overwrites, or that later code may
+    is_random: bool = True
+    stops_early: bool = False  # It may be left by an exception once all is saved again.
+    # For Python code. It is called before the forward, and gives what each later run is inside.
+    snapshot: Callable[[], Callable[[], AbstractContextManager[Any]]] | None = None
+
+
+def storage_key(value: Any) -> int:
+    """Return a number that tensors share if they share memory, or 0 for any other value."""
+    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
+    return value.untyped_storage()._cdata if is_plain else 0
+
+
+class _Absent:
+    """A storage that has left the device. It stays once it is back."""
+
+    def __init__(self, bring: Callable[[], torch.UntypedStorage]) -> None:
+        self._bring: Any = bring
+        self._storage: torch.UntypedStorage | None = None
+
+    def storage(self) -> torch.UntypedStorage:
+        if self._storage is None:
+            self._storage, self._bring = self._bring(), None
+        return self._storage
+
+
+class _Held:
+    """One tensor, without its history."""
+
+    __slots__ = ("__weakref__", "absent", "layout", "owner", "tensor", "version")
+
+    def __init__(self, tensor: torch.Tensor, owner: Saved | None = None) -> None:
+        self.tensor: torch.Tensor | None = tensor.detach()
+        self.absent: _Absent | None = None
+        self.layout = tensor.dtype, tensor.device, None if tensor.is_nested else tensor.shape
+        self.version, self.owner = _version(tensor), owner
+
+    @property
+    def is_changed(self) -> bool:
+        return self.tensor is not None and _version(self.tensor) != self.version
+
+    def leave(self, absent: _Absent | None) -> None:
+        if absent and (tensor := self.tensor) is not None:
+            self.layout += tensor.stride(), tensor.storage_offset()  # type: ignore[assignment]
+        self.tensor, self.absent = None, absent
+
+    def get(self) -> torch.Tensor | None:
+        if self.is_changed:
+            raise _modified(self.layout[2])
+        if self.absent is None:
+            return self.tensor
+        dtype, device, shape, stride, offset = self.layout  # type: ignore[misc]
+        empty = torch.empty(0, dtype=dtype, device=device)
+        return empty.set_(self.absent.storage(), offset, shape, stride)
+
+
+def _version(tensor: torch.Tensor) -> int:
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def _modified(shape: Any) -> RuntimeError:
+    return RuntimeError(
+        f"A tensor of shape {tuple(shape or ())} that the backward needs has been modified by an "
+        "inplace operation since the forward. Use the out-of-place form, or clone it first."
+    )
+
+
+class _AllSaved(Exception):
+    pass
+
+
+class Saved:
+    """Autograd holds it through what it saves, so it goes when the call's backward has run."""
+
+    def __init__(
+        self, function: Callable[..., Any], args: Sequence[Any], replay: Replay, device: Device
+    ) -> None:
+        self._function, self._replay, self._device = function, replay, device
+        self._args = [
+            _Held(x.detach().clone() if place in replay.changing else x) if _is_input(x) else x
+            for place, x in enumerate(args)
+        ]
+        self._needs_grad = [getattr(x, "requires_grad", False) for x in args]
+        self._versions = [(x, x._version) for x in args if isinstance(x, torch.nn.Parameter)]
+        self._given = {*map(storage_key, args), 0}
+        self._autocast = autocast_now(device.place.type, cache_enabled=False)
+        self._random = _random_state(device, replay) if replay.is_random else None
+        self._snapshot = replay.snapshot() if replay.snapshot else nullcontext
+        self._saved: list[weakref.ref[_Held]] = []
+        self._parcels: list[Parcel] = []
+        self.is_dropped = False
+
+    def run(self, forward: Callable[[], Any]) -> Any:
+        # Autocast's cache would keep its copies of the weights after the saved tensors have gone.
+        with torch.autocast(**self._autocast), saved_tensors_hooks(self._pack, _unpack):
+            return forward()
+
+    def _pack(self, tensor: torch.Tensor) -> _Held:
+        self._saved.append(weakref.ref(held := _Held(tensor, self)))
+        return held
+
+    def _live(self) -> list[_Held]:
+        return [held for reference in self._saved if (held := reference())]
+
+    def _inputs(self) -> list[_Held]:
+        return [x for x in self._args if isinstance(x, _Held)]
+
+    def _made(self) -> list[_Held]:
+        """Return the saved tensors that are not views of what the call was given."""
+        here = (x for x in self._live() if x.tensor is not None)
+        is_plain = [(x, storage_key(x.tensor)) for x in here]
+        return [held for held, key in is_plain if not key or key not in self._given]
+
+    @property
+    def made_bytes(self) -> int:
+        plain = (x.tensor for x in self._made() if x.tensor is not None and storage_key(x.tensor))
+        return sum({storage_key(x): x.untyped_storage().nbytes() for x in plain}.values())
+
+    @property
+    def can_replay(self) -> bool:
+        """It cannot once something that it read has been overwritten."""
+        is_changed = any(x.is_changed for x in (*self._inputs(), *self._live()))
+        return not is_changed and all(x._version == version for x, version in self._versions)
+
+    def drop(self) -> None:
+        """Give up the saved tensors. The backward makes them again."""
+        for held in self._made():
+            held.leave(None)
+        self.is_dropped = True
+
+    def offload(self, main_input: int, host_bytes: int) -> None:
+        """Start to send the saved tensors, and the input at this position, to the host."""
+        leaving = {storage_key(x.tensor): x.tensor for x in (*self._made(), self._args[main_input])}
+        for key, tensor in leaving.items():
+            if key and tensor is not None and tensor.device == self._device.place:
+                flat = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+                self._parcels.append(parcel := Parcel(flat, host_bytes))
+                self._leave(key, _Absent(parcel.arrived))
+
+    def finish_sending(self) -> None:
+        """The device's memory is free from here on."""
+        for parcel in self._parcels:
+            parcel.sending = None
+
+    def prefetch(self) -> None:
+        self.finish_sending()
+        while self._parcels:
+            self._parcels.pop().start_fetching()
+
+    def drop_input(self, position: int, source: Saved, output: int) -> bool:
+        """Give up an input that `source` returned at `output`, and return whether that frees it."""
+        tensor = self._args[position].tensor
+        if tensor is None or not (self.can_replay and source.can_replay):
+            return False
+        key, memory = storage_key(tensor), StorageWeakRef(tensor.untyped_storage())
+        del tensor
+        self._leave(key, absent := _Absent(lambda: source._output(output)))
+        if not memory.expired():
+            absent._storage = torch.UntypedStorage._new_with_weak_ptr(memory.cdata)
+        return memory.expired()
+
+    def _leave(self, key: int, absent: _Absent) -> None:
+        for held in (*self._inputs(), *self._live()):
+            if held.tensor is not None and storage_key(held.tensor) == key:
+                held.leave(absent)
+
+    def restore_inputs(self) -> None:
+        self.prefetch()
+        for held in self._inputs():
+            if held.absent:
+                held.absent.storage()
+
+    def _output(self, position: int) -> torch.UntypedStorage:
+        output: torch.Tensor = tree_leaves(self._again(lambda _: None))[position]
+        return output.untyped_storage()
+
+    def _again(self, pack: Callable[[torch.Tensor], None]) -> Any:
+        for parameter, version in self._versions:
+            if parameter._version != version:
+                raise _modified(parameter.shape)
+        args = [x.get() if isinstance(x, _Held) else x for x in self._args]
+        with ExitStack() as stack:
+            for context in (
+                torch.enable_grad(),
+                torch.autocast(**self._autocast),
+                self._snapshot(),
+            ):
+                stack.enter_context(context)
+            stack.enter_context(_random_as(self._random, self._device, self._replay))
+            for place, given in enumerate(self._args):
+                if isinstance(given, _Held):
+                    args[place] = args[place].detach().requires_grad_(self._needs_grad[place])
+                    if place in self._replay.changing:
+                        args[place] = args[place].clone()
+            stack.enter_context(saved_tensors_hooks(pack, lambda _: torch.empty(0)))
+            return self._function(*args)
+
+    def recompute(self) -> None:
+        """Fill in the tensors that were dropped, and that autograd still holds."""
+        missing = [(held := x()) and held.tensor is None and not held.absent for x in self._saved]
+        last = max(place for place, is_missing in enumerate(missing) if is_missing)
+        places = iter(range(len(missing) + 1))
+
+        def pack(tensor: torch.Tensor) -> None:
+            place = next(places, len(missing))
+            if place < len(missing) and missing[place] and (held := self._saved[place]()):
+                fresh = _Held(tensor)
+                if fresh.layout != held.layout:
+                    raise _differs()
+                held.tensor, held.version = fresh.tensor, fresh.version
+            if place == last and self._replay.stops_early:
+                raise _AllSaved
+
+        try:
+            self._again(pack)
+        except _AllSaved:
+            return
+        if next(places, None) != len(missing):
+            raise _differs()
+
+    def repeats_itself(self) -> bool:
+        """Run it again while its tensors are still there, and return whether it saves the same."""
+        originals, differences = iter(self._saved), []
+
+        def pack(tensor: torch.Tensor) -> None:
+            held = next(originals, lambda: False)()
+            if held is not None:
+                differences.append(not held or _is_other(held.tensor, tensor.detach()))
+
+        self._again(pack)
+        return next(originals, None) is None and not any(differences)
+
+
+def _is_input(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter)
+
+
+def _unpack(held: _Held) -> torch.Tensor:
+    assert held.owner is not None
+    if (tensor := held.get()) is None:
+        held.owner.recompute()
+        tensor = held.get()
+    assert tensor is not None
+    is_remade = held.owner.is_dropped and storage_key(tensor) not in held.owner._given
+    if is_remade and not held.absent and is_in_a_backward() and retains_the_graph():
+        held.tensor = None  # Otherwise the whole step's tensors would pile up.
+    return tensor
+
+
+def _differs() -> RuntimeError:
+    return RuntimeError(
+        "A block saved other tensors when it was recomputed than in its forward, so its gradients "
+        "would be wrong. Do not change the model between a forward and its backward, or name the "
+        "block in the option `save`, so that it is never recomputed."
+    )
+
+
+def _is_other(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return True
+    if not storage_key(first) or first.is_set_to(second) or first.numel() < 2:
+        return False
+    # A sample is enough to see other random numbers, and takes no memory to speak of.
+    sample = tuple(slice(None, None, max(size // 16, 1)) for size in first.shape)
+    first, second = (
+        x[sample].to(torch.complex64 if x.is_complex() else float) for x in (first, second)
+    )  # type: ignore[call-overload]
+    return bool((first - second).nan_to_num().norm() > _ROUNDING * first.nan_to_num(0, 0, 0).norm())
+
+
+def _random_state(device: Device, replay: Replay) -> tuple[Any, ...]:
+    of_python = (random.getstate(), np.random.get_state()) if replay.snapshot else ()
+    return device.generator_states(), *of_python
+
+
+@contextmanager
+def _random_as(wanted: tuple[Any, ...] | None, device: Device, replay: Replay) -> Iterator[None]:
+    def restore(states: Any, *of_python: Any) -> None:
+        device.set_generator_states(states)
+        if of_python:
+            random.setstate(of_python[0])
+            np.random.set_state(of_python[1])
+
+    with ExitStack() as stack:
+        if wanted is not None:
+            stack.callback(restore, *_random_state(device, replay))
+            restore(*wanted)
+        yield

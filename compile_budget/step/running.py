@@ -1,0 +1,221 @@
+"""Run the calls of one micro-batch, each in the row that it was given."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves
+
+from compile_budget.compat.autograd import (
+    backward_number,
+    is_autograd_compiled,
+    next_node_number,
+    nodes_since,
+    retains_the_graph,
+)
+from compile_budget.ir.formulas import Size
+from compile_budget.step.measuring import Measurement
+from compile_budget.step.micro_batch import GraphCall, MicroBatch, Waiting
+from compile_budget.step.plan_table import PlanTable, TableRow
+from compile_budget.step.problem import Solution
+from compile_budget.step.readings import Event
+from compile_budget.step.recompute import Replay, Saved, storage_key
+
+
+class Invocation(NamedTuple):
+    """One call as its caller makes it."""
+
+    table: PlanTable
+    size: Size
+    args: Sequence[Any]
+    place: Hashable
+    module: str = ""
+    alike: Sequence[str] = ()  # the later blocks of its kind
+    activation: int | None = None  # the position of the input that runs through the blocks
+    may_be_chained: bool = False  # Its parameters are there even when it is not its turn.
+    must_be_held: bool = False  # It is inside a checkpoint, which is not to see what it saves.
+    # For a block without a trace: its first run, any later one, and what those are inside.
+    first_run: Callable[[], Any] | None = None
+    function: Callable[..., Any] | None = None
+    snapshot: Any = None
+    inspect: Callable[[Saved], None] | None = None  # It is called once the forward has run.
+
+
+class _Output(NamedTuple):
+    position: int
+    version: int
+    memory: StorageWeakRef  # which keeps its key from being used again
+
+
+class Runs:
+    def __init__(
+        self,
+        batch: MicroBatch,
+        measurement: Measurement | None,
+        turned: Callable[[MicroBatch], None],
+        released: Callable[[MicroBatch], None],
+    ) -> None:
+        self._batch, self.measurement = batch, measurement
+        self._turned, self._released = turned, released
+        self._outputs: dict[int, _Output] = {}  # of the last call, if it can make them again
+        self._followed: Solution | None = None
+        self.has_gradients = self.is_running = False
+
+    def call_for(self, invocation: Invocation) -> GraphCall:
+        site, position = self._batch.next_site(invocation.place), invocation.activation
+        call = GraphCall(site, invocation.table, invocation.size, invocation.module)
+        if position is not None and (key := storage_key(given := invocation.args[position])):
+            call.input_position, call.input_bytes = position, given.untyped_storage().nbytes()
+            if (made := self._outputs.get(key)) and made.version == given._version:
+                call.is_chained, call.source_position = True, made.position
+        return call
+
+    def _moving(self, index: int) -> AbstractContextManager[None]:
+        return self.measurement.aside(Event.MOVED, index) if self.measurement else nullcontext()
+
+    def _mark(self, event: Event, index: int) -> None:
+        if self.measurement:
+            self.measurement.mark(event, index)
+
+    def give_back(self, solution: Solution, place: int) -> bool:
+        """Make the calls before this place keep no more than the solution counts on.
+
+        Return False if one of them cannot, and the solution must be found again.
+        """
+        batch, first = self._batch, len(self._batch.earlier)
+        # Those before the last two were dealt with, unless the solution is new.
+        since = max(place - 2, 0) if solution is self._followed else 0
+        self._followed = solution
+        for other, call in enumerate([*batch.earlier, *batch.calls][since:], since):
+            row, next_row = solution.rows[other], solution.rows[other + 1]
+            if row and row != call.row and not self._change(call, other - first, row):
+                return False
+            is_hidden = other == place - 1 and next_row and next_row.is_offloaded
+            if call.row and call.row.is_offloaded and not is_hidden and (saved := call.saved):
+                with self._moving(other - first):
+                    saved.finish_sending()
+            if other in solution.dropped and not self._drop_input(other - first):
+                return False
+        return True
+
+    def _change(self, call: GraphCall, index: int, row: TableRow) -> bool:
+        saved = call.saved
+        if saved is None or not (saved.can_replay and row.runner.replay):
+            call.saved_reference = None
+            return False
+        with self._moving(index):
+            if row.is_checkpointed and not saved.is_dropped:
+                saved.drop()
+            if row.is_offloaded:
+                saved.offload(call.input_position, call.table.options.host_memory)
+        call.row, call.kept = row, 0
+        return True
+
+    def _drop_input(self, index: int) -> bool:
+        call = self._batch.calls[index]
+        saved, source = call.saved, self._batch.calls[index - 1].saved
+        if saved and source and not call.input_is_dropped:
+            with self._moving(index):
+                is_freed = saved.drop_input(call.input_position, source, call.source_position)
+            call.input_is_dropped = call.input_was_dropped = is_freed
+        if not call.input_is_dropped:
+            self._batch.history.unchained.add(call.site)
+        return call.input_is_dropped
+
+    def run(self, call: GraphCall, row: TableRow, invocation: Invocation, is_held: bool) -> Any:
+        """With `is_held`, its saved tensors can be given up later even if this row keeps them."""
+        batch, runner, args = self._batch, row.runner, invocation.args
+        function, index = invocation.function or runner.function, len(batch.calls)
+        assert function is not None
+        if index == 0 or not batch.history.recent:
+            batch.history.note_parameters(args)
+        is_held = is_held or row != TableRow(runner) or invocation.inspect is not None
+        is_held = bool(is_held and runner.replay and not is_autograd_compiled())
+        batch.calls.append(call)
+        batch.occurrences[call.site.place] += 1
+        batch.runs_new_code |= not (runner.has_run or runner.is_eager)
+        call.row, runner.has_run, self.is_running = TableRow(runner), True, True
+        first_node, saved = next_node_number(), None
+        run = invocation.first_run or functools.partial(function, *args)
+        self._mark(Event.FORWARD, index)
+        try:
+            if (is_held or invocation.must_be_held) and torch.is_grad_enabled():
+                replay = (runner.replay or Replay())._replace(snapshot=invocation.snapshot)
+                saved = Saved(function, args, replay, call.table.device)
+            outputs = saved.run(run) if saved else run()
+            tensors = self._note_outputs(call, invocation, outputs, saved)
+            self._mark(Event.RETURNED, index)
+            if nodes := nodes_since(first_node, (x.grad_fn for x in tensors)):
+                self._await_the_backward(index, nodes)
+                if self.measurement:
+                    self.measurement.follow(index, args, outputs, nodes, first_node)
+            if saved and invocation.inspect:
+                with self.measurement.aside(Event.COMPILED) if self.measurement else nullcontext():
+                    invocation.inspect(saved)
+            if nodes and batch.has_a_limit:
+                call.kept = call.table.kept_by(runner, call.size)
+            if saved and nodes and runner.replay:
+                call.saved_reference = weakref.ref(saved)
+                row = row._replace(is_checkpointed=True) if call.table.must_checkpoint else row
+                if row != call.row:
+                    self._change(call, index, row)
+        finally:
+            self.is_running = False
+        return outputs
+
+    def _note_outputs(
+        self, call: GraphCall, invocation: Invocation, outputs: Any, saved: Saved | None
+    ) -> list[torch.Tensor]:
+        leaves = [(i, x) for i, x in enumerate(tree_leaves(outputs)) if isinstance(x, torch.Tensor)]
+        is_source = saved and invocation.may_be_chained and not call.table.must_checkpoint
+        self._outputs = {}
+        if is_source or self.measurement:
+            given = {0, *map(storage_key, invocation.args)}
+            made = {key: (i, x) for i, x in leaves if (key := storage_key(x)) not in given}
+            sizes = (x.untyped_storage().nbytes() for _, x in made.values())
+            call.output_bytes = sum(map(call.table.device.rounded, sizes))
+            for key, (i, x) in made.items() if is_source else ():
+                self._outputs[key] = _Output(i, x._version, StorageWeakRef(x.untyped_storage()))
+        return [x for _, x in leaves]
+
+    def _await_the_backward(self, index: int, nodes: Sequence[Any]) -> None:
+        waiting, self.has_gradients = Waiting(), True
+        self._batch.calls[index].waiting_reference = weakref.ref(waiting)
+        for node in nodes:
+            node.register_prehook(functools.partial(_turn, self, index, waiting))
+        if self.measurement:
+            weakref.finalize(waiting, self._released, self._batch).atexit = False
+
+    def turn(self, index: int) -> None:
+        """Begin a call's backward, and bring back what it needs."""
+        calls = self._batch.calls
+        self._turned(self._batch)
+        first = index
+        while calls[first].input_is_dropped:
+            first -= 1
+        for other in range(first, index + 1):
+            call = calls[other]
+            is_away = call.input_is_dropped or (call.row and call.row.is_offloaded)
+            if is_away and (saved := call.saved):
+                with self._moving(other):
+                    saved.restore_inputs()
+            call.input_is_dropped = False
+        are_away = index and all(x.row and x.row.is_offloaded for x in calls[index - 1 : index + 1])
+        if are_away and (saved := calls[index - 1].saved):
+            with self._moving(index - 1):
+                saved.prefetch()
+        self._mark(Event.RETAINED_BACKWARD if retains_the_graph() else Event.BACKWARD, index)
+
+
+@torch.compiler.disable
+def _turn(runs: Runs, index: int, waiting: Waiting, _: Any) -> None:
+    """Each of a call's outputs has this hook, and only the first in each backward counts."""
+    if waiting.backward != (number := backward_number()):
+        waiting.backward = number
+        runs.turn(index)

@@ -1,0 +1,286 @@
+"""Which plan is compiled, and when: once it is needed to fit, or once it has paid for itself."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from compile_budget.capture.signature import paired
+from compile_budget.planning.footprint import Footprint
+from compile_budget.planning.spread import Offer, spread
+from compile_budget.step.compiling import EXACT, Pick, compile_seconds
+from compile_budget.step.micro_batch import GraphCall
+from compile_budget.step.plan_table import Conditions, PlanTable, Runner
+from compile_budget.step.problem import Problem, Solution
+from compile_budget.verify.prediction import Alternatives, Prediction
+
+# A kind of block with this share of the step's time gets its first plan without waiting. Few
+# kinds can have it, so the wait does not grow with their number.
+_MAIN_KIND = 1 / 8
+_NOTABLE_GAIN = 0.02  # of the step's time. Less is within the cost model's error.
+_NOTABLE_FALL = 0.02  # of the peak
+_EAGER_OVER_COMPILED = 1.15  # a guess, for a block that has no plan yet
+# A graph that the user compiled has no eager row, so it gets this many plans without waiting.
+_PLANS_AT_ONCE = 3
+_LONGER = 1.25  # A plan for changing lengths is to serve batches this much larger too.
+_MANY_CALLS = 3  # With so many, a mixture of two rows fills any room.
+_KEY_BITS = 7  # Rooms that agree in so many bits share a cached plan, within its headroom.
+_MOST_WEIGHED = 24  # plans. More of them differ too little to be worth the time.
+# It gets the table, the size to plan for, what to pick, and what finds it in the cache.
+Compile = Callable[[GraphCall, Pick | None, str], None]
+
+
+@dataclass(frozen=True)
+class Selector:
+    """Solves a problem, and first compiles what its next call needs or what has become due."""
+
+    problem: Problem
+    call: GraphCall
+    compile: Compile
+
+    def solution(self) -> Solution:
+        table, problem = self.call.table, self.problem
+        if not table.runners:
+            self.compile_the_first()
+        found = problem.solve(may_drop_inputs=False)
+        if found.peak <= problem.room:
+            return problem.solve() if self._compiled_for_speed(found) else found
+        later = problem.that_may_go_lower() - {table}
+        while (found := problem.solve(hoped=later, may_drop_inputs=False)).peak > problem.room:
+            if not table.may_go_lower(self.call.size) or not self._gains_from_a_lower_plan(
+                found, later
+            ):
+                found = problem.solve(hoped=later)
+                break
+            self._compile_to_fit(later)
+        return problem.solve(hoped=later) if self._compiled_for_speed(found) else found
+
+    def _gains_from_a_lower_plan(self, found: Solution, later: set[PlanTable]) -> bool:
+        hoped = self.problem.solve(hoped=later | {self.call.table}, may_drop_inputs=False)
+        is_lower = hoped.peak < (1 - _NOTABLE_FALL) * found.peak
+        return is_lower or hoped.peak <= self.problem.room
+
+    def compile_the_first(self) -> None:
+        """It is plain compile's if that plainly fits, and otherwise the lowest."""
+        table, problem = self.call.table, self.problem
+        if problem.batch.model and table.trains:
+            return self._compile_to_fit(problem.that_may_go_lower() - {table})
+        assert table.trace is not None
+        calls = table.trace.capture.likely_calls
+
+        def pick(alternatives: Alternatives) -> Footprint | None:
+            plan = alternatives.variants[0][0].plain
+            need = (
+                (calls - 1) * plan.saved_bytes + plan.peak + alternatives.given_bytes(table.caller)
+            )
+            return Footprint(*[problem.batch.room.usable] * 4) if 2 * need <= problem.aim else None
+
+        self.compile(self.call, pick if table.trains else None, "first")
+
+    def _compile_to_fit(self, later: set[PlanTable]) -> None:
+        table, problem = self.call.table, self.problem
+        if table.ask_for_a_trace:
+            table.ask_for_a_trace()
+            table.ask_for_a_trace = None
+        elif not (problem.batch.model and table.trains) or table.has_tried_to_fit(self.call.size):
+            self.compile(self.call, None, "lowest")
+        else:
+            table.tried.append(self.call.size.elements)
+            self._compile_the_best([self._longer()], later, must_fit=True)
+
+    def _longer(self) -> Problem:
+        return self.problem.scaled(_LONGER if self.call.table.is_dynamic else 1)
+
+    def _compiled_for_speed(self, found: Solution) -> bool:
+        table, batch = self.call.table, self.problem.batch
+        is_known = bool(batch.model) or batch.history.is_blind
+        if not (is_known and table.trains and table.can_compile and self._is_first_of_its_table):
+            return False
+        if table.trace is None:
+            return False
+        recurs = any(x.table is table for calls in [*batch.history.recent][-1:] for x in calls)
+        is_free = batch.history.has_news and recurs and self._need_not_wait(found)
+        is_paid = table.lost_seconds >= table.patience * compile_seconds(table)
+        if not (is_free or is_paid):
+            return False
+        recent = [self.problem.scaled(calls=calls) for calls in batch.history.recent]
+        problems = [self.problem.scaled(), *(recent if table.is_dynamic else ())]
+        hoped = {x.table for x in self.problem.calls if x.table.trace and not x.table.plans} - {
+            table
+        }
+        if table.is_planned_near(self.call.size):
+            gain, loss = self._gain_and_loss(problems, hoped)
+            worth = gain / loss * table.lost_seconds >= compile_seconds(table) if loss else False
+            if not (worth or (is_free and gain > _NOTABLE_GAIN * found.seconds * len(problems))):
+                table.patience *= 2 if is_paid else 1
+                return False
+        table.lost_seconds, table.patience = 0.0, 1.0
+        self._compile_the_best(problems, hoped, must_fit=False)
+        return True
+
+    @property
+    def _is_first_of_its_table(self) -> bool:
+        return all(call.table is not self.call.table for call in self.problem.batch.calls)
+
+    def _need_not_wait(self, found: Solution) -> bool:
+        table, lost = self.call.table, lost_seconds(found)
+        is_losing = lost.get(table, 0) > _NOTABLE_GAIN * found.seconds
+        if not table.is_block:
+            return is_losing and len(table.plans) < _PLANS_AT_ONCE
+        own = (place for place, call in enumerate(found.calls) if call.table is table)
+        is_main = sum(found.cost_at(place).seconds for place in own) >= _MAIN_KIND * found.seconds
+        if all(plan.is_lowest for plan in table.plans) and is_main:
+            return is_losing or not table.plans
+        return not table.plans and found.binding is table and is_losing
+
+    def _gain_and_loss(
+        self, problems: Sequence[Problem], hoped: set[PlanTable]
+    ) -> tuple[float, float]:
+        """Return the seconds that the best new plan would spare, and those that are lost now."""
+        table = self.call.table
+        alternatives = table.alternatives[table.options.solver]
+        picked = self._best(alternatives, problems, hoped, must_fit=False)
+        if isinstance(picked, Footprint):
+            picked = alternatives.within(picked, table.caller)
+        now = [each.solve(hoped=hoped) for each in problems]
+        loss = sum(lost_seconds(each).get(table, 0) for each in now)
+        if picked is None:
+            return 0.0, loss
+        then = (each.solve({table: _offer(table, picked)}, hoped) for each in problems)
+        return sum(x.seconds - y.seconds for x, y in zip(now, then, strict=True)), loss
+
+    def _compile_the_best(
+        self, problems: Sequence[Problem], hoped: set[PlanTable], must_fit: bool
+    ) -> None:
+        pick = functools.partial(self._best, problems=problems, hoped=hoped, must_fit=must_fit)
+        calls = sum(call.table is self.call.table for call in self.problem.calls)
+        if self._takes_one_plan:
+            longer = self._longer()
+            fits = longer.solve(hoped=hoped | {self.call.table}).peak <= longer.room
+            same = (x for x in longer.calls if x.site == self.call.site)
+            kinds = dict.fromkeys(call.table.kind for call in longer.calls)
+            bases = longer.intervals({kind: place for place, kind in enumerate(kinds)}).base
+            step = 1 << max(longer.aim.bit_length() - _KEY_BITS, 0)
+            key = (
+                f"{EXACT} {longer.aim // step} {(bases // step).tolist()} {self.call.table.caller}"
+            )
+            self.compile(next(same) if fits else self.call, pick, key)
+        else:
+            self.compile(self.call, pick, f"best of {calls} calls")
+
+    @property
+    def _takes_one_plan(self) -> bool:
+        """Such a graph gets a plan that is made for its very room."""
+        table = self.call.table
+        calls = sum(call.table is table for call in self.problem.calls)
+        return not table.is_block and calls < _MANY_CALLS
+
+    def _best(
+        self,
+        alternatives: Alternatives,
+        problems: Sequence[Problem],
+        hoped: set[PlanTable],
+        must_fit: bool,
+    ) -> Prediction | Footprint | None:
+        table = self.call.table
+        if self._takes_one_plan:
+            problem = self.problem.scaled(alternatives.planned.elements / self.call.size.elements)
+            bounds, peak = _bounds_in(problem, table, alternatives)
+            return bounds if peak <= problem.room or not must_fit else None
+        offers = _undominated(table, alternatives, self.call)
+
+        def rank(offer: Runner) -> tuple[int, float]:
+            found = [each.solve({table: offer}, hoped) for each in problems]
+            over = max(found[0].peak - problems[0].room, 0)
+            return over, sum(each.seconds for each in found) + _TIE * offer.work.seconds
+
+        ranks = [*map(rank, offers)]
+        best = min(range(len(offers)), key=ranks.__getitem__)
+        return None if must_fit and ranks[best][0] else offers[best].estimate  # type: ignore[return-value]
+
+
+_TIE = 1e-6  # Of two plans that no call would take, the faster wins.
+
+
+def _offer(table: PlanTable, prediction: Prediction) -> Runner:
+    return Runner(prediction, replay=next((x.replay for x in table.runners), None))
+
+
+def _undominated(table: PlanTable, alternatives: Alternatives, call: GraphCall) -> list[Runner]:
+    """Return the plans that no other beats in time and in every part of its memory."""
+    offers = [_offer(table, each) for each in alternatives.predictions(table.caller)]
+    best: list[tuple[Runner, Sequence[int]]] = []
+    for offer in sorted(offers, key=lambda offer: offer.work.seconds):
+        memory = table.cost_of(offer, call.size, Conditions())[:3]
+        if not any(all(np.less_equal(faster, memory)) for _, faster in best):
+            best.append((offer, memory))
+    places = np.linspace(0, len(best) - 1, min(len(best), _MOST_WEIGHED)).round().astype(int)
+    return [best[place][0] for place in places]
+
+
+def offers_of(
+    calls: Sequence[GraphCall], known: Mapping[PlanTable, Alternatives], is_imagined: bool = False
+) -> dict[Hashable, tuple[GraphCall, list[Offer]]]:
+    """Return, for each kind of graph, its largest call and the plans that all could take."""
+    offers = {}
+    for kind in dict.fromkeys(call.table.kind for call in calls):
+        own = [call for call in calls if call.table.kind == kind]
+        # Dynamo may hand any later call to a graph's dynamic form, which is its latest.
+        largest = max(reversed(own), key=lambda call: call.size.elements)
+        largest = _as_called_in(own[-1].table, largest)
+        table, elements = largest.table, sum(call.size.elements for call in own)
+        estimates = known[table].predictions(table.caller) if table in known else []
+        estimates = estimates or [x.estimate for x in table.runners if x.estimate]  # type: ignore[misc]
+        offers[kind] = (
+            largest,
+            [
+                Offer(
+                    x.footprint(largest.size, table.caller, is_imagined),
+                    x.work.seconds * elements / x.work.elements,
+                )
+                for x in estimates
+            ]
+            or [Offer(Footprint(0, 0, 0, 0), 0.0)],
+        )
+    return offers
+
+
+def _as_called_in(table: PlanTable, call: GraphCall) -> GraphCall:
+    if call.table is table or not (table.trace and call.table.trace and table.is_dynamic):
+        return call
+    shapes = call.table.trace.shapes_at(call.size)
+    size = table.trace.size_for(paired(table.trace.capture.sizes.values(), shapes))
+    return call.expected_again(size, table)
+
+
+def _bounds_in(problem: Problem, table: PlanTable, own: Alternatives) -> tuple[Footprint, int]:
+    """Return the table's part of the room, and the micro-batch's peak within all the parts."""
+    tables = {call.table for call in problem.calls if call.table.can_compile}
+    known = {
+        x: x.alternatives[x.options.solver] for x in tables if x.options.solver in x.alternatives
+    }
+    offers = offers_of(problem.calls, known | {table: own})
+    places = {kind: place for place, kind in enumerate(offers)}
+    intervals = problem.intervals(places)
+    bounds = spread(intervals, [each for _, each in offers.values()], problem.aim)
+    return bounds[places[table.kind]], intervals.peak(bounds)
+
+
+def lost_seconds(found: Solution) -> dict[PlanTable, float]:
+    """Return, for each table, the most that better rows of it could spare this micro-batch."""
+    lost: dict[PlanTable, float] = {}
+    recomputing = 0.0
+    for place, call in enumerate(found.calls):
+        table, taken = call.table, found.cost_at(place).seconds
+        seconds = [x.work.seconds / x.work.elements for x in table.runners]
+        plain = [x.outcome.plain for x in table.plans if x.outcome and x.outcome.plain]
+        best = min(seconds) / _EAGER_OVER_COMPILED
+        best = plain[-1].plan.seconds / plain[-1].planned.elements if plain else best
+        lost[table] = lost.get(table, 0) + max(taken - best * call.size.elements, 0)
+        recomputing += max(taken - min(seconds) * call.size.elements, 0)
+    if binding := found.binding:  # A lower peak there would leave the others more room.
+        lost[binding] = max(lost[binding], recomputing)
+    return lost

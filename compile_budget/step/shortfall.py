@@ -1,0 +1,135 @@
+"""Why a step cannot fit, and what would be enough."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from compile_budget.device.protocol import Device
+from compile_budget.step.micro_batch import MicroBatch
+from compile_budget.step.problem import Need, Problem
+from compile_budget.step.resident import Resident
+from compile_budget.units import format_bytes
+
+_LABELS = {
+    "parameters": "parameters",
+    "state": "optimizer state",
+    "other": "buffers and other tensors",
+    "gradients": "gradients",
+    "activations": "activations",
+    "temporaries": "temporaries",
+    "outside": "outside the planned calls",
+    "gaps": "the allocator's gaps",
+}
+_HALVINGS = 12
+_MARGIN = 0.95  # A smaller batch's plan is estimated, not made.
+_NOTABLE = 0.25
+
+
+class Shortfall(NamedTuple):
+    resident: int
+    need: Need  # at least
+    enough: int  # with what may lie outside the calls
+    most: float | None = None  # the share of this batch that would fit. None for an optimizer.
+    host: int = 0  # the `host_memory` that would be enough, if any
+    graph_ids: Sequence[str] = ()
+
+
+def shortfall_of(problem: Problem, device: Device) -> Shortfall | None:
+    """Return None unless the micro-batch is sure not to fit."""
+    batch, tables = problem.batch, {call.table for call in problem.calls}
+    found = replace(problem, is_sure=True).solve(hoped=problem.that_may_go_lower())
+    gaps = device.least_unusable_bytes(found.peak) if batch.options.device_memory else 0
+    if found.peak + gaps <= batch.room.whole:
+        return None
+
+    def peak_at(share: float) -> int:
+        return replace(problem.scaled(share), is_imagined=True).solve().peak
+
+    low, high = 0.0, 1.0
+    for _ in range(_HALVINGS):
+        middle = (low + high) / 2
+        low, high = (middle, high) if peak_at(middle) <= problem.room else (low, middle)
+    need, host = found.need(), 0
+    is_notable = found.peak - problem.room <= need.activations // 2
+    if device.link and is_notable and not any(table.options.host_memory for table in tables):
+        host = max(4 * need.activations, sum(call.input_bytes for call in problem.calls))
+    need = need._replace(gradients=need.gradients + batch.all_gradients)
+    enough = max(peak_at(1) + batch.all_gradients, sum(need))
+    ids = [plan.graph_id for table in tables for plan in table.plans if plan.graph_id]
+    return Shortfall(batch.resident, need, enough, _MARGIN * low, host, ids)
+
+
+def parts_of(resident: Resident, total: int, need: Need) -> dict[str, int]:
+    """They add up to the predicted peak. `total` is all that stays on the device."""
+    parameters = min(resident.parameters, total)
+    state = min(resident.state, total - parameters)
+    other = total - parameters - state
+    found = {"parameters": parameters, "state": state + resident.coming_state, "other": other}
+    return found | need._asdict()
+
+
+def message_of(
+    shortfall: Shortfall,
+    batch: MicroBatch,
+    parts: Mapping[str, int],
+    enough: int,
+    remedy: str | None,
+) -> str:
+    """`remedy` is for an optimizer's temporaries, and `enough` is a limit that would do."""
+    option = "device_memory" if batch.options.device_memory else "peak_memory"
+    labels = _LABELS | (
+        {"temporaries": "the optimizer's temporaries"} if shortfall.most is None else {}
+    )
+    sizes = (f"{labels[part]} {format_bytes(size)}" for part, size in parts.items())
+    shape = " x ".join(map(str, main_shape(batch.shapes)))
+    who = (
+        "The optimizer step"
+        if shortfall.most is None
+        else f"A batch of {shape}"
+        if shape
+        else "This batch"
+    )
+    remedies = [f"{remedy} in the optimizer"] if remedy else [*_remedies(shortfall, batch)]
+    changes = [*remedies, f"{option}='{format_bytes(enough, round_up=True)}'"]
+    return (
+        f"{option} {format_bytes(batch.limit or batch.options.peak_memory or 0)} cannot be met. "
+        f"{who} needs {format_bytes(sum(parts.values()))}: {', '.join(sizes)}. "
+        f"{'Any of these' if remedies else 'This'} would be enough: {'; '.join(changes)}."
+        f"{_beyond_us(shortfall, parts, bool(remedies))}"
+    )
+
+
+def _remedies(shortfall: Shortfall, batch: MicroBatch) -> Iterator[str]:
+    shape, most = main_shape(batch.shapes), shortfall.most or 0
+    if shape and (size := int(shape[0] * most)):
+        yield f"a batch size of {size}, with more gradient accumulation"
+    if batch.has_a_length and (length := int(shape[1] * most)):
+        yield f"a length of {length}"
+    if shortfall.host:
+        yield f"host_memory='{format_bytes(shortfall.host, round_up=True)}'"
+
+
+def main_shape(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    return max(shapes, key=len, default=())
+
+
+def _beyond_us(shortfall: Shortfall, parts: Mapping[str, int], has_remedies: bool) -> str:
+    need = shortfall.need
+    if need.outside > _NOTABLE * sum(need):
+        return (
+            " No plan can lower what lies outside the blocks and the compiled graphs, such as a "
+            "loss that works on the whole logits."
+        )
+    if has_remedies:
+        return ""
+    if parts.get("other", 0) > _NOTABLE * sum(parts.values()):
+        return (
+            " Other tensors include what the step has made before it called the model. Call "
+            "the whole model through its forward, so that all of it is planned."
+        )
+    return (
+        " No batch is small enough. Train fewer parameters, keep them in a narrower dtype, or "
+        "update them during the backward."
+    )

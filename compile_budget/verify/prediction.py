@@ -1,0 +1,227 @@
+"""What a plan will take for a call of any size. It holds no trace, so it can be cached."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from compile_budget.capture.frame import Capture
+from compile_budget.ir.formulas import Formulas, Size, elements_in, formulas_of
+from compile_budget.ir.hazards import Hazard, hazard_of
+from compile_budget.ir.nodes import input_position
+from compile_budget.ir.sizes import sizes_of
+from compile_budget.partition.choice import Choice, Request
+from compile_budget.partition.evaluation import Evaluation
+from compile_budget.passes.rules import OVERWRITTEN_KEY
+from compile_budget.planning.candidates import Candidates, JoinedCandidates
+from compile_budget.planning.footprint import Footprint, footprint_of, holding, incoming_bytes
+from compile_budget.planning.forecast import FIXED, Forecast
+from compile_budget.planning.graph import Freed
+from compile_budget.planning.simulator import Plan
+from compile_budget.translate.translation import Translation
+from compile_budget.verify.evaluated import Evaluated
+from compile_budget.verify.verdict import Verdict
+
+
+class Caller(NamedTuple):
+    """What the code around a graph does, as in `Quota`. `freed` is by position."""
+
+    held: tuple[int, ...] = ()
+    given: float = 1.0  # as a share, which holds at any size
+    freed: Freed = ()
+
+
+class Work(NamedTuple):
+    """Of one call with so many elements. It is taken to grow in proportion to them."""
+
+    elements: int
+    seconds: float
+    replay_seconds: float  # for its forward once more
+    flops: float  # that it needs once
+    repeated_flops: float
+    replay_flops: float
+
+
+class _Growth(NamedTuple):
+    """How the values of one variant of a graph follow the batch."""
+
+    classes: Sequence[int]
+    formulas: Formulas  # to which each class's sizes are proportional
+    planned: Size
+
+
+@dataclass(frozen=True, eq=False)
+class Prediction:
+    plan: Plan
+    growth: _Growth
+    given: int | None  # the bytes of incoming gradients, or None if it suits any caller
+    needed_flops: float
+    correction: Footprint = Footprint(0, 0, 0, 0)  # noqa: RUF009  # the count above the simulator
+    trains: bool = True
+    _forecasts: dict[Caller, Forecast] = field(default_factory=dict)
+
+    @property
+    def planned(self) -> Size:
+        return self.growth.planned
+
+    @property
+    def work(self) -> Work:
+        plan, graph = self.plan, self.plan.graph
+        repeated = plan.recomputed_flops + graph.flops - self.needed_flops
+        forward_flops = sum(graph.ops[op].flops for op in graph.forward_ops)
+        forward = sum(plan.slot_seconds[: plan.turn_slot])
+        return Work(
+            self.planned.elements, plan.seconds, forward, self.needed_flops, repeated, forward_flops
+        )
+
+    def footprint(self, size: Size, caller: Caller, is_replanned: bool = False) -> Footprint:
+        """With `is_replanned` it is that of a new plan like this one, made for that size."""
+        _, formulas, planned = self.growth
+        pairs = zip(formulas(size.values), formulas(planned.values), strict=True)
+        factors = [size.scale * now / (then or 1) for now, then in pairs]
+        found = self._forecast(caller).at(factors, is_replanned)
+        ratio = size.elements / planned.elements
+        # Either way round, the error may or may not follow the batch.
+        more, less = ratio if is_replanned else max(ratio, 1), min(ratio, 1)
+        errors = (int(x * (more if x > 0 else less)) for x in self.correction)
+        found = Footprint(*(max(x + error, 0) for x, error in zip(found, errors, strict=True)))
+        return found if self.trains else Footprint(0, found.forward, 0, 0)
+
+    def _forecast(self, caller: Caller) -> Forecast:
+        caller = caller if self.given is None else Caller()
+        if caller not in self._forecasts:
+            plan, given = self.plan, self.given
+            if given is None:
+                (plan,) = holding([plan], caller.held, caller.freed)
+                given = int(caller.given * incoming_bytes(plan))
+            self._forecasts[caller] = Forecast(plan, self.growth.classes, given)
+        return self._forecasts[caller]
+
+
+@dataclass(frozen=True, eq=False)
+class Alternatives:
+    """One solver's plans for a graph, of which none need have been compiled."""
+
+    variants: Sequence[tuple[Candidates, _Growth]]  # the one that was traced first
+    _found: dict[Caller, list[tuple[Candidates, list[Prediction]]]] = field(default_factory=dict)
+
+    @property
+    def planned(self) -> Size:
+        return self.variants[0][1].planned
+
+    def given_bytes(self, caller: Caller) -> int:
+        return int(caller.given * incoming_bytes(self.variants[0][0].plain))
+
+    def for_caller(self, caller: Caller) -> list[tuple[Candidates, list[Prediction]]]:
+        """Return each variant's search and its plans. The first plan of all is plain compile's."""
+        if caller not in self._found:
+            given, flops = self.given_bytes(caller), self.variants[0][0].plain.graph.flops
+            groups = [(x.holding(caller.held, caller.freed), y) for x, y in self.variants]
+            self._found[caller] = [
+                (group, [Prediction(x, growth, given, flops) for x in (group.plain, *group.plans)])
+                for group, growth in groups
+            ]
+        return self._found[caller]
+
+    def predictions(self, caller: Caller) -> list[Prediction]:
+        return [each for _, own in self.for_caller(caller) for each in own]
+
+    def within(self, bounds: Footprint, caller: Caller) -> Prediction:
+        """Return the fastest plan found within the bounds at the planned size, or the nearest."""
+        groups, given = self.for_caller(caller), self.given_bytes(caller)
+        plan = JoinedCandidates([group for group, _ in groups]).within(bounds, given)
+        like = next(own[0] for _, own in groups if own[0].plan.graph.values is plan.graph.values)
+        return Prediction(plan, like.growth, given, like.needed_flops)
+
+
+class Outcome(NamedTuple):
+    """What a table needs to know of a compile."""
+
+    own: Prediction
+    plain: Prediction | None = None
+    alternatives: dict[str, Alternatives] = {}  # noqa: RUF012  # by solver
+    returned: Sequence[int] = ()  # the positions of the tensors among the outputs
+    is_lean: bool = False
+    hazards: frozenset[Hazard] = frozenset()
+    changes_inputs: bool = False
+
+
+def alternatives_of(
+    variants: Sequence[tuple[Candidates, Translation]], request: Request
+) -> Alternatives:
+    return Alternatives([(x, _growth_of(translation, request)) for x, translation in variants])
+
+
+def training_outcome(choice: Choice, verdict: Verdict) -> Outcome:
+    request, translation, flops = choice.request, choice.translation, choice.plain.graph.flops
+    given = request.quota.given if request.quota else 0
+    plan = choice.plan.in_stages(verdict.stages.planned if verdict.stages else ())
+    simulated = footprint_of(plan, given)
+    pairs = zip(verdict.footprint or simulated, simulated, strict=True)
+    correction = Footprint(*(counted - foreseen for counted, foreseen in pairs))
+    # Only a plan that pauses wherever it can serves any caller as well as one made for it.
+    is_general = request.is_lean or not (request.quota or plan.leaves)
+    growth = _growth_of(translation, request)
+    own = Prediction(plan, growth, None if is_general else given, flops, correction)
+    plain = Prediction(choice.plain, _growth_of(choice.untiled, request), None, flops)
+    nodes = choice.traced.module.graph.nodes
+    return Outcome(
+        own,
+        plain,
+        dict(choice.alternatives),
+        sorted(translation.returned),
+        request.is_lean,
+        hazards=frozenset(filter(None, map(hazard_of, nodes))),
+        changes_inputs=any(OVERWRITTEN_KEY in node.meta for node in nodes),
+    )
+
+
+def evaluation_outcome(evaluation: Evaluation, counted: Evaluated, request: Request) -> Outcome:
+    plan, growth = evaluation.plan, _growth_of(evaluation.translation, request)
+    correction = Footprint(0, counted.peak - footprint_of(plan, 0).forward, 0, 0)
+    return Outcome(Prediction(plan, growth, 0, plan.graph.flops, correction, trains=False))
+
+
+def _sorted_shape(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tuple(sorted(str(size) for size in sizes_of(tensor) if str(size) != "1"))
+
+
+def _growth_of(translation: Translation, request: Request) -> _Growth:
+    classes, expressions = _classes(translation.value_nodes, request.capture)
+    assert request.size is not None
+    return _Growth(classes, formulas_of(expressions), request.size)
+
+
+def _classes(nodes: Sequence[fx.Node], capture: Capture) -> tuple[list[int], list[Any]]:
+    """What has a weight's shape, and is no activation, is taken for its gradient or its copy."""
+    weights: set[Any] = set()
+    of_batch: set[fx.Node] = set()
+    of_backward: set[fx.Node] = set()
+    for place, node in enumerate(nodes[0].graph.nodes if nodes else ()):
+        if node.op != "placeholder":
+            for closure in (of_batch, of_backward):
+                closure.update([] if closure.isdisjoint(node.all_input_nodes) else [node])
+        elif node.name.startswith("tangents"):
+            of_backward.add(node)
+        elif (place if (found := input_position(node)) is None else found) in capture.sizes:
+            of_batch.add(node)
+        elif isinstance(weight := node.meta.get("val"), torch.Tensor):
+            weights.add(_sorted_shape(weight))
+    numbers: dict[Any, int] = {}
+    sizes: dict[Any, Any] = {}
+
+    def class_of(node: fx.Node) -> int:
+        if not isinstance(tensor := node.meta.get("val"), torch.Tensor):
+            return FIXED
+        if (shape := _sorted_shape(tensor)) not in sizes:
+            sizes[shape] = elements_in(tensor).as_coeff_Mul()[1]
+        is_activation = node in of_batch and node not in of_backward
+        if not shape or (shape in weights and sizes[shape].is_number and not is_activation):
+            return FIXED
+        return numbers.setdefault(sizes[shape], len(numbers))
+
+    return [*map(class_of, nodes)], [*numbers]
