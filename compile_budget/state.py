@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import threading
 from typing import Any, Protocol
+from weakref import WeakSet
 
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -25,6 +26,7 @@ class State:
         self.planned_steps = WeakIdKeyDictionary()
         self.told = WeakIdKeyDictionary()  # by model: the topics that it was warned of
         self.scratch: dict[str, Any] = {}  # by kernel call
+        self.optimizers: WeakSet[Any] = WeakSet()  # that were made under `enable`, or have stepped
         self.enabled: Any = None
         self.profiling = threading.Lock()  # held by the one recorder that hooks into torch
         self.recorder: Any = None  # that recorder

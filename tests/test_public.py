@@ -11,7 +11,7 @@ from support import ROOT, run_python
 import compile_budget
 from compile_budget import cli
 from compile_budget.config import options
-from compile_budget.runtime.steps import StepPlan
+from compile_budget.step.plan_step import StepPlan
 from compile_budget.tools.tuning import Tuning
 
 FUNCTIONS = {

@@ -82,6 +82,8 @@ COMPILE_FRAME = Patch("torch._dynamo.convert_frame", "_compile")
 RECOMPILE_LIMIT = Patch("torch._dynamo.convert_frame", "exceeds_recompile_limit")
 # A hook that can replace any module's call.
 MODULE_CALL = Patch("torch.nn.Module", "_compiled_call_impl")
+# A hook for the making of an optimizer.
+ADD_PARAMETERS = Patch("torch.optim.Optimizer", "add_param_group")
 # A hook that can replace a reentrant checkpoint.
 REENTRANT_CHECKPOINT = Patch("torch.utils.checkpoint.CheckpointFunction", "apply")
 # A way for a backend to say how checkpoints, autograd functions and loggers are traced.
@@ -95,5 +97,5 @@ PATCHES = (
     *(CHOOSE_SAVED, RANDOM_OPS, MINIMUM_CUT, CACHE_KEY, SHOULD_PAD, REPLAY, INDUCTOR_BACKEND),
     *(RUN_BACKWARD, *PROFILER_STARTS, CONVERT_FRAME, COMPILE_FRAME, RECOMPILE_LIMIT),
     *(WRITTEN_IN_PLACE, RESIZE_LOOP, MODULE_CALL, TRACE_CHECKPOINT, TRACE_FUNCTION, TRACE_LOGGER),
-    REENTRANT_CHECKPOINT,
+    *(REENTRANT_CHECKPOINT, ADD_PARAMETERS),
 )

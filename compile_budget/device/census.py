@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import weakref
+from itertools import chain, compress, starmap, tee
 from typing import Any, TypeVar
 
 import torch
@@ -41,4 +42,15 @@ def parameters_among(found: list[Any]) -> list[torch.nn.Parameter]:
 
 
 def _listed() -> list[Any]:
-    return [item for item in gc.get_objects() if issubclass(type(item), _KINDS)]
+    """The list of all objects is made, read and dropped within one call of C.
+
+    Another thread that ran meanwhile could not finish a tuple that the list refers to.
+    """
+    kinds = [*_KINDS]
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    is_wanted, everything = frozenset(kinds).__contains__, starmap(gc.get_objects, [()])
+    objects, again = tee(chain.from_iterable(everything))
+    found = compress(objects, map(is_wanted, map(type, again)))
+    del objects, again
+    return [*found]

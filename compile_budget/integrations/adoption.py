@@ -20,7 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from compile_budget.capture.frame import is_compiled, running_calls
 from compile_budget.compat.autograd import is_in_a_backward, is_in_a_checkpoint
 from compile_budget.compat.dynamo import is_dynamo_active, left_to_dynamo
-from compile_budget.compat.patches import MODULE_CALL, REENTRANT_CHECKPOINT
+from compile_budget.compat.patches import ADD_PARAMETERS, MODULE_CALL, REENTRANT_CHECKPOINT
 from compile_budget.config.options import Options
 from compile_budget.diagnostics import messages
 from compile_budget.diagnostics.reporting import is_news
@@ -80,6 +80,7 @@ class Adoption:
         self._patches.enter_context(MODULE_CALL.replaced_by(_routed_call))
         apply = REENTRANT_CHECKPOINT.current()
         self._patches.enter_context(REENTRANT_CHECKPOINT.replaced_by(_unless_of_a_block(apply)))
+        self._patches.enter_context(ADD_PARAMETERS.replaced_by(_noting(ADD_PARAMETERS.current())))
 
     def flush(self) -> None:
         pass
@@ -202,6 +203,16 @@ def _routed_call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 skip_code(_routed_call.__code__)
+
+
+def _noting(add: Callable[..., None]) -> Callable[..., None]:
+    """An optimizer's state is foreseen, so it must be known before its first step."""
+
+    def add_param_group(self: torch.optim.Optimizer, param_group: dict[str, Any]) -> None:
+        add(self, param_group)
+        state.optimizers.add(self)
+
+    return add_param_group
 
 
 def _unless_of_a_block(apply: Callable[..., Any]) -> Callable[..., Any]:

@@ -226,8 +226,7 @@ class BlockKind:
         table.replay = None if self.has_patterns else Replay(buffers)
         if not higher <= {*_RUN_IN_EAGER}:  # such as flex_attention, which is of use only compiled
             return True
-        with trace.resumed(trace.size_of(trace.inputs)):
-            estimate = eager_estimate(trace, self.device, MOST_FOR_TRIALS)
+        estimate = eager_estimate(trace, self.device, self._allowance(call))
         # A graph that enters a context has no `finally` that leaves it.
         stops_early = not any(
             getattr(x, "__name__", "").startswith(("_enter", "_set")) for x in targets
@@ -244,6 +243,10 @@ class BlockKind:
             self._communicates = True
             _as_on_every_rank(table, call)
         return is_foreign and not self._communicates
+
+    def _allowance(self, call: BlockCall) -> int:
+        """Return what a trial of a kernel may take. The call itself is sure to take as much."""
+        return min(2 * call.activation.nbytes if call.activation is not None else 0, MOST_FOR_TRIALS)
 
     def _as_written(self, call: BlockCall, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         trains = torch.is_grad_enabled()

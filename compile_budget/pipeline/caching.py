@@ -11,11 +11,11 @@ import hashlib
 import logging
 import pickle
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import fx
@@ -32,6 +32,7 @@ from compile_budget.ir.sizes import Layouts
 from compile_budget.partition.choice import Request
 
 logger = logging.getLogger(__name__)
+Made = TypeVar("Made")
 
 
 def without_the_cache() -> Any:
@@ -59,8 +60,7 @@ class CacheEntry:
                 names = (hashlib.sha256(f"{key} {x}".encode()).hexdigest() for x in self._keys)
                 paths = [Path(cache_dir(), "compile_budget", f"{name}.pickle") for name in names]
                 self._path = next(filter(Path.exists, paths), paths[0])
-                if self._path.exists():
-                    self._read(self._path)
+                self._token, self.notes = _read(self._path) or (self._token, None)
             return key + self._token, explanation
 
         with CACHE_KEY.replaced_by(our_key):
@@ -68,15 +68,28 @@ class CacheEntry:
         if self._path is None and counts["autograd_cache_hit"] > hits:
             raise CACHE_KEY.never_called()
 
-    def _read(self, path: Path) -> None:
-        try:
-            self._token, self.notes = pickle.loads(path.read_bytes())
-        except Exception as error:  # Damaged bytes can raise anything. `keep` replaces them.
-            logger.info("Planning anew, as %s is damaged: %r", path, error)
-
     def keep(self, notes: Any) -> None:
         if self._path is not None:
             write_atomic(str(self._path), pickle.dumps((self._token, notes)), make_dirs=True)
+
+
+def remembered(key: str, make: Callable[[], Made]) -> Made:
+    """Return what `make` gave in any earlier process with this key, and else call it."""
+    digest = hashlib.sha256(f"{_source_digest()} {torch.__version__} {key}".encode()).hexdigest()
+    path = Path(cache_dir(), "compile_budget", f"{digest}.pickle")
+    if torch.compiler.config.force_disable_caches:
+        return make()
+    if (found := _read(path)) is None:
+        write_atomic(str(path), pickle.dumps(found := make()), make_dirs=True)
+    return found  # type: ignore[no-any-return]
+
+
+def _read(path: Path) -> Any:
+    try:
+        return pickle.loads(path.read_bytes()) if path.exists() else None
+    except Exception as error:  # Damaged bytes can raise anything. They are replaced.
+        logger.info("Planning anew, as %s is damaged: %r", path, error)
+        return None
 
 
 def _key_of(module: fx.GraphModule, request: Request) -> str:

@@ -40,7 +40,7 @@ Pick = Callable[[Alternatives], Prediction | Footprint | None]
 EXACT = "exact"
 _REPEATABLE = frozenset([Hazard.RANDOM, Hazard.DATA_DEPENDENT])
 # Seconds for a compile, and for each op of its graph. They include the build of the kernels.
-_COMPILE_SECONDS = {"inductor": (10.0, 0.2), "eager": (1.0, 0.02)}
+_COMPILE_SECONDS = {"inductor": (5.0, 0.08), "eager": (0.5, 0.02)}
 
 
 def compile_seconds(table: PlanTable) -> float:

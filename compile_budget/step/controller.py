@@ -40,7 +40,7 @@ from compile_budget.step.progress import showing
 from compile_budget.step.readings import Event
 from compile_budget.step.recorder import NO_BACKWARD, Recorder
 from compile_budget.step.running import Invocation, Runs
-from compile_budget.step.selecting import Selector, lost_seconds
+from compile_budget.step.selecting import Selector, lost_seconds, may_be_due
 from compile_budget.step.shortfall import Shortfall, shortfall_of
 
 _MOST_TRIES = 3  # to measure one kind of micro-batch
@@ -186,6 +186,8 @@ class Controller:
                 start.owner.parameters() if isinstance(start.owner, nn.Module) else ()
             )
             history.note_parameters(start.inputs)
+            if options.device_memory:
+                self._limit().resident.note([start.owner, *start.inputs])
         given = [
             x
             for x in start.inputs
@@ -257,6 +259,8 @@ class Controller:
         if row := self._promised(batch, call):
             return row
         place = len(batch.earlier) + len(batch.calls)
+        if may_be_due(batch, call.table):
+            self._solution = None
         while True:
             if not (self._solution and _foresees(self._solution, place, call)):
                 self._solution = self._solved(batch, call, alike)
@@ -415,7 +419,7 @@ class Controller:
         is_settled = was_known and not (batch.is_replanned or batch.runs_new_code or is_first_run)
         if batch.is_replanned or (batch.options.device_memory and measurement and not is_settled):
             history.to_measure = max(history.to_measure, is_whole and not history.is_blind)
-        if batch.is_replanned:
+        if batch.is_replanned and not batch.calls[0].table.is_block:
             gc.collect()  # A trace holds the tensors that it was made from.
         if batch.options.device_memory:
             self._limit().after(batch, self.journal)

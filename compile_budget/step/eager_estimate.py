@@ -17,10 +17,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from compile_budget.capture.trace import Trace
 from compile_budget.compat.autograd import autocast_now, real_tensors
+from compile_budget.device import device_at
 from compile_budget.device.protocol import Device
 from compile_budget.ir.formulas import Formulas, Size, expression_of, formulas_of
 from compile_budget.ir.hazards import Hazard, hazard_of, is_view
 from compile_budget.ir.sizes import Layouts, described
+from compile_budget.pipeline.caching import remembered
 from compile_budget.planning.footprint import Footprint
 from compile_budget.scratch.calls import call_of
 from compile_budget.scratch.workspace import workspace_of
@@ -43,10 +45,10 @@ class EagerEstimate:
     work: Work
     hazards: frozenset[Hazard]
     changing: Sequence[int]  # the inputs that it overwrites
-    device: Device
+    place: torch.device
 
     def footprint(self, size: Size, caller: Caller, is_replanned: bool = False) -> Footprint:
-        device, scales = self.device, np.where(self.is_fixed, 1, size.scale).tolist()
+        device, scales = device_at(self.place), np.where(self.is_fixed, 1, size.scale).tolist()
         sizes = [int(x * scale) for x, scale in zip(self.sizes(size.values), scales, strict=True)]
         most = np.array([x and device.rounded(x) + device.slack(x) for x in sizes])
         parts = (self.kept, self.forward, self.backward, self.backward)
@@ -54,7 +56,21 @@ class EagerEstimate:
 
 
 def eager_estimate(trace: Trace, device: Device, allowance: int) -> EagerEstimate:
-    """Call it inside `trace.resumed`. Trials of kernels may take `allowance`."""
+    """Trials of kernels may take `allowance`."""
+    code = [part.code for part in trace.module.modules() if isinstance(part, fx.GraphModule)]
+    inputs = [
+        (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, type(x)) if isinstance(x, torch.Tensor) else x
+        for x in trace.inputs
+    ]
+    cuda: Any = torch.backends.cuda
+    attention = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
+    modes = torch.is_grad_enabled(), autocast_now(device.place.type), attention
+    key = repr((code, inputs, modes, device.label, device.kernel_settings()))
+    with trace.resumed(trace.size_of(trace.inputs)):
+        return remembered(key, lambda: _estimate(trace, device, allowance))
+
+
+def _estimate(trace: Trace, device: Device, allowance: int) -> EagerEstimate:
     inputs, tally = [*trace.inputs], _Tally(device)
     mode = next(x.fake_mode for x in inputs if isinstance(x, torch._subclasses.FakeTensor))
     last_saved = 0
@@ -104,7 +120,7 @@ def eager_estimate(trace: Trace, device: Device, allowance: int) -> EagerEstimat
         ),
         hazards=frozenset(filter(None, (hazard_of(node) for node, *_ in tally.ops))),
         changing=changing,
-        device=device,
+        place=device.place,
     )
 
 

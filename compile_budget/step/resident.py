@@ -12,9 +12,11 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
 
 from compile_budget.device.census import among, census, parameters_among
 from compile_budget.device.protocol import Device
+from compile_budget.state import state
 from compile_budget.step.optimizers import Appetite, appetite_of, local, trained_by
 
 # A census is taken unasked only once this many times its own length has passed.
@@ -23,7 +25,7 @@ _LARGER = 1.1
 
 
 class Resident:
-    """A census of live tensors. On a CPU it is also the only way to the allocator's total."""
+    """On a CPU, a census of live tensors is the only way to the allocator's total."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -39,6 +41,7 @@ class Resident:
         self._appetites: MutableMapping[Optimizer, tuple[int, Appetite | None]]
         self._appetites = weakref.WeakKeyDictionary()
         self._trained: list[weakref.ref[torch.Tensor]] = []
+        self._known, self._has_searched = WeakIdKeyDictionary(), False
         self.is_fresh = False  # Nothing has run since the last census.
         self._level, self._resident, self._elements, self._due = 0, 0, 0, 0.0
 
@@ -46,6 +49,7 @@ class Resident:
         self._due = 0.0
 
     def has_stepped(self, optimizer: Optimizer) -> None:
+        state.optimizers.add(optimizer)
         if self.coming_state or not self.is_foreseen or optimizer not in self._stepped:
             ids = {*map(id, trained_by(optimizer, self._device))}
             if ids != self._stepped.get(optimizer):
@@ -79,7 +83,7 @@ class Resident:
     def count(self, may_fall: bool) -> None:
         """What one micro-batch leaves to the next varies, so a CPU's figure is the highest so far."""
         start = time.monotonic()
-        found = census()
+        found = self._found()
         parameters = [x for x in parameters_among(found) if self._is_here(local(x))]
         self._trained = [weakref.ref(x) for x in parameters if x.requires_grad and x.is_leaf]
         self.parameters = self._bytes_of(map(local, parameters))
@@ -91,6 +95,24 @@ class Resident:
         self._due = start + _PATIENCE * (time.monotonic() - start)
         self._elements *= not may_fall
         self._level, self.is_fresh = level, True
+
+    def note(self, values: Iterable[Any]) -> None:
+        """A card's allocator knows its total, so only these models and parameters are told apart."""
+        for value in values:
+            if isinstance(value, (nn.Module, nn.Parameter)) and value not in self._known:
+                self._known[value] = None
+                self.expire()
+
+    def _found(self) -> list[Any]:
+        if self._device.is_host:
+            return census()
+        if not (state.optimizers or self._has_searched):  # It was made before the limit was set.
+            state.optimizers.update(among(census(), Optimizer))
+        self._has_searched, known = True, [*self._known]
+        parameters = [x for model in among(known, nn.Module) for x in model.parameters()]
+        groups = (x for each in state.optimizers for x in vars(each).get("param_groups", ()))
+        found = (*known, *parameters, *state.optimizers, *(x for each in groups for x in each["params"]))
+        return [*{id(each): each for each in found}.values()]
 
     def _count_optimizers(self, found: Iterable[Optimizer]) -> None:
         # A framework's wrapper has no groups of its own.
@@ -108,9 +130,9 @@ class Resident:
             seen = self._stepped.get(optimizer, ())
             new = [x for x in trained if id(x) not in seen]
             self.is_foreseen &= appetite is not None or not new
-            state, temporaries = appetite or (0, 0)
+            made, temporaries = appetite or (0, 0)
             coming = sum(local(x).numel() for x in new if x not in optimizer.state)
-            self.coming_state += state * coming // (sum(local(x).numel() for x in trained) or 1)
+            self.coming_state += made * coming // (sum(local(x).numel() for x in trained) or 1)
             waiting = [x for x in trained if not x._post_accumulate_grad_hooks]
             gradients = sum(local(x).nbytes for x in waiting)
             if waiting and gradients + temporaries > self.updating + self.temporaries:

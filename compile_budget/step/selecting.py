@@ -12,7 +12,7 @@ from compile_budget.capture.signature import paired
 from compile_budget.planning.footprint import Footprint
 from compile_budget.planning.spread import Offer, spread
 from compile_budget.step.compiling import EXACT, Pick, compile_seconds
-from compile_budget.step.micro_batch import GraphCall
+from compile_budget.step.micro_batch import GraphCall, MicroBatch
 from compile_budget.step.plan_table import Conditions, PlanTable, Runner
 from compile_budget.step.problem import Problem, Solution
 from compile_budget.verify.prediction import Alternatives, Prediction
@@ -25,6 +25,10 @@ _NOTABLE_FALL = 0.02  # of the peak
 _EAGER_OVER_COMPILED = 1.15  # a guess, for a block that has no plan yet
 # A graph that the user compiled has no eager row, so it gets this many plans without waiting.
 _PLANS_AT_ONCE = 3
+# Any later plan waits until so many micro-batches have shown which sizes are usual, and until it
+# would pay for its compile in a job that goes on for so many times as long as it has run.
+_SAMPLE, _LONGER_JOB = 32, 10
+_TIE = 1e-6  # Of two plans that no call would take, the faster wins.
 _LONGER = 1.25  # A plan for changing lengths is to serve batches this much larger too.
 _MANY_CALLS = 3  # With so many, a mixture of two rows fills any room.
 _KEY_BITS = 7  # Rooms that agree in so many bits share a cached plan, within its headroom.
@@ -96,14 +100,9 @@ class Selector:
 
     def _compiled_for_speed(self, found: Solution) -> bool:
         table, batch = self.call.table, self.problem.batch
-        is_known = bool(batch.model) or batch.history.is_blind
-        if not (is_known and table.trains and table.can_compile and self._is_first_of_its_table):
+        if not may_be_due(batch, table):
             return False
-        if table.trace is None:
-            return False
-        recurs = any(x.table is table for calls in [*batch.history.recent][-1:] for x in calls)
-        is_free = batch.history.has_news and recurs and self._need_not_wait(found)
-        is_paid = table.lost_seconds >= table.patience * compile_seconds(table)
+        is_free, is_paid = batch.history.has_news and self._need_not_wait(found), _is_paid(batch, table)
         if not (is_free or is_paid):
             return False
         recent = [self.problem.scaled(calls=calls) for calls in batch.history.recent]
@@ -113,17 +112,13 @@ class Selector:
         }
         if table.is_planned_near(self.call.size):
             gain, loss = self._gain_and_loss(problems, hoped)
-            worth = gain / loss * table.lost_seconds >= compile_seconds(table) if loss else False
+            worth = is_paid and gain * table.lost_seconds * _LONGER_JOB > loss * compile_seconds(table)
             if not (worth or (is_free and gain > _NOTABLE_GAIN * found.seconds * len(problems))):
                 table.patience *= 2 if is_paid else 1
                 return False
         table.lost_seconds, table.patience = 0.0, 1.0
         self._compile_the_best(problems, hoped, must_fit=False)
         return True
-
-    @property
-    def _is_first_of_its_table(self) -> bool:
-        return all(call.table is not self.call.table for call in self.problem.batch.calls)
 
     def _need_not_wait(self, found: Solution) -> bool:
         table, lost = self.call.table, lost_seconds(found)
@@ -202,7 +197,20 @@ class Selector:
         return None if must_fit and ranks[best][0] else offers[best].estimate  # type: ignore[return-value]
 
 
-_TIE = 1e-6  # Of two plans that no call would take, the faster wins.
+def may_be_due(batch: MicroBatch, table: PlanTable) -> bool:
+    """Return whether the table's next call is one at which a faster plan is considered."""
+    history = batch.history
+    if not (table.trace and table.trains and table.can_compile and (batch.model or history.is_blind)):
+        return False
+    if not (history.has_news or _is_paid(batch, table)):
+        return False
+    recurs = any(call.table is table for calls in [*history.recent][-1:] for call in calls)
+    return recurs and all(call.table is not table for call in batch.calls)
+
+
+def _is_paid(batch: MicroBatch, table: PlanTable) -> bool:
+    is_enough = table.lost_seconds * _LONGER_JOB >= table.patience * compile_seconds(table)
+    return is_enough and batch.history.count >= _SAMPLE
 
 
 def _offer(table: PlanTable, prediction: Prediction) -> Runner:

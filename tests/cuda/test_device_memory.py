@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
-from governor.test_device_memory import Net, graphs, steps
+from step.test_device_memory import Net, graphs, steps
 from support import only_if_thorough, warnings_in
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard

@@ -13,7 +13,6 @@ from torch._inductor.runtime.cache_dir_utils import temporary_cache_dir
 
 from compile_budget.errors import BudgetError
 from compile_budget.pipeline import caching
-from compile_budget.state import state
 
 pytestmark = pytest.mark.slow
 
@@ -27,7 +26,6 @@ def cold_cache(tmp_path):
 
 def anew(model, **options):
     torch.compiler.reset()
-    state.fitted.clear()
     counters.clear()
     return budgeted(model, compiler="inductor", **options)
 

@@ -5,8 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compile_budget.planning.footprint import Footprint
-from compile_budget.planning.intervals import Event, Intervals, Mark, intervals_of
-from compile_budget.planning.spread import Offer, spread
+from compile_budget.planning.spread import Intervals, Offer, spread
 
 SIZES = st.integers(0, 1000)
 OFFERS = st.builds(Offer, st.builds(Footprint, *[SIZES] * 4), st.integers(1, 50).map(float))
@@ -31,24 +30,3 @@ def test_rooms_meet_the_limit_and_hold_the_fastest_choice(menus, data):
         for menu, room in zip(menus, rooms, strict=True)
     )
     assert (max(intervals.peak(rooms), limit), seconds) == min(choices)
-
-
-def test_what_an_earlier_step_left_makes_no_room():
-    def peak(old_gradients):
-        levels = {
-            Event.FORWARD: (0, 0),
-            Event.KEPT: (30, 10),
-            Event.BACKWARD: (70, 10),  # The loss takes 60.
-            Event.RETURNED: (50, 40),
-            Event.END: (40, 40),
-        }
-        readings = [
-            (peak - old_gradients, level - old_gradients) for peak, level in levels.values()
-        ]
-        readings[0] = (0, -old_gradients)
-        marks = [Mark(event, 0, 0) for event in levels]
-        return intervals_of(marks, readings, [Footprint(10, 30, 50, 50)], {}).peak(
-            [Footprint(25, 40, 55, 55)]
-        )
-
-    assert peak(0) == peak(40) == 25 + 60

@@ -26,7 +26,10 @@ from torch.utils.checkpoint import checkpoint
 
 import compile_budget
 from compile_budget.device.census import census, parameters_among
+from compile_budget.device import device_at
+from compile_budget.device.meter import HOST
 from compile_budget.state import state
+from compile_budget.step.limits import limit_of
 
 pytestmark = pytest.mark.slow
 
@@ -102,9 +105,9 @@ def graphs():
 
 def repeated_flops_at(model, length, optimizer):
     train(model, [length], optimizer)
-    (governor,) = state.governors.values()
-    ids = [use.part.graph_id for use in (governor._lap or governor._last).uses.values()]
-    return graphs().set_index("graph_id").loc[ids, "recomputed_flops"].sum()
+    state.flush()
+    calls = table("calls")
+    return calls[calls["batch"] == calls["batch"].max()]["recomputed_flops"].sum()
 
 
 @pytest.mark.parametrize("compiler", ["eager", "inductor"])
@@ -201,7 +204,7 @@ def test_what_the_script_allocates_later_takes_room_from_the_plan(limited):
     limit, optimizer = limited(3 * MIB), torch.optim.AdamW(model.parameters())
     train(model, [128] * 3, optimizer)
     other_model = nn.Linear(640, 640, bias=False)
-    state.governors[torch.device("cpu")].holdings.expire()  # as it does in time
+    limit_of(device_at(HOST)).resident.expire()  # as it does in time
     train(model, [128], optimizer)
     assert total_of(model, 128, optimizer=optimizer) <= limit
     assert steps()["parameters_bytes"].diff().max() == other_model.weight.nbytes

@@ -47,7 +47,7 @@ def train(model, forward, x, steps=1, between=lambda: None):
 
 
 def measured():
-    state.measured_rows.flush()
+    state.flush()
     return table("measured_steps").sort_values("created")
 
 

@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from governor.test_device_memory import Net
+from step.test_device_memory import Net
 from support import SkipNet, Transformer, measured_peak, peak_of, some_of
 from tools.test_tune import Attending
 
 from compile_budget.device import device_at
 from compile_budget.device.meter import HOST
-from compile_budget.governor.optimizers import appetite_of
+from compile_budget.step.optimizers import appetite_of
 from compile_budget.state import state
 
 MODELS = {
