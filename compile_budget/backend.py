@@ -97,22 +97,24 @@ class Backend:
         return with_lazy_outputs(compiled, deferred.tails) if deferred.tails else compiled
 
     def _planned(self, module: fx.GraphModule, inputs: Sequence[Any], capture: Capture) -> Compiled:
-        options, news = self.options, None
+        options = self.options
         step = None if profile.current.get() else _planned_step(capture, options) or self.tuned
         if step:
             options = options.limited_to(step.peak_memory)
-            if not step.covers(capture.signature) and torch.is_grad_enabled():
-                is_larger = step.quota_for(capture.signature) is not None
-                news = messages.step_changed(is_larger, is_tuned=step is self.tuned)
-                news = news if is_news(capture.owners, news) else None
         elif options.device_memory and _is_bookkeeping(capture, inputs):
             unlimited = replace(options, device_memory=None, activation_memory_budget=1.0)
             return compile_until_it_fits(
                 module, inputs, Request(unlimited, capture), self.choose
             ).compiled
         graph = CompiledGraph(module, inputs, capture, options, step)
+        graph.compile_the_first(inputs, capture, self.choose)
+        # Only now, as Dynamo may have started again with another graph.
         self.tables.append(graph.table)
-        graph.compile_the_first(inputs, capture, self.choose, news)
+        if step and graph.table.trains and not step.covers(capture.signature):
+            is_larger = step.quota_for(capture.signature) is not None
+            news = messages.step_changed(is_larger, is_tuned=step is self.tuned)
+            if is_news(capture.owners, news):
+                logger.warning("%s: %s", graph.table.name, news)
         if options.device_memory and graph.table.trains:
             cover_evaluations(options)
         return lambda *args: graph(*args)

@@ -84,6 +84,12 @@ def without_function_mode(mode: Any) -> AbstractContextManager[Any]:
     return torch.overrides._pop_mode_temporarily() if is_on_top else nullcontext()
 
 
+def storage_key(value: Any) -> int:
+    """Return a number that tensors share if they share memory, or 0 for any other value."""
+    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
+    return value.untyped_storage()._cdata if is_plain else 0
+
+
 def is_only_holder(storage: torch.UntypedStorage) -> bool:
     """Whether no tensor uses it any more."""
     return torch._C._storage_Use_Count(storage._cdata) == 1

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import weakref
-from itertools import chain, compress, starmap, tee
 from typing import Any, TypeVar
 
 import torch
@@ -42,15 +41,13 @@ def parameters_among(found: list[Any]) -> list[torch.nn.Parameter]:
 
 
 def _listed() -> list[Any]:
-    """The list of all objects is made, read and dropped within one call of C.
+    """An instance refers to its class.
 
-    Another thread that ran meanwhile could not finish a tuple that the list refers to.
+    A list of all objects would also hold the tuples that other threads are still building, and
+    Python cannot finish a tuple that something else refers to.
     """
     kinds = [*_KINDS]
     for kind in kinds:
         kinds += type.__subclasses__(kind)
-    is_wanted, everything = frozenset(kinds).__contains__, starmap(gc.get_objects, [()])
-    objects, again = tee(chain.from_iterable(everything))
-    found = compress(objects, map(is_wanted, map(type, again)))
-    del objects, again
-    return [*found]
+    wanted = {*kinds}
+    return [item for item in gc.get_referrers(*wanted) if type(item) in wanted]

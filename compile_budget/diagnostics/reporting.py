@@ -142,8 +142,6 @@ def report_evaluation(
 
 
 def _blind_spots(request: Request, verdict: Verdict) -> Iterator[str]:
-    if request.news:
-        yield request.news
     if request.step_id is None and 0 < verdict.excess <= 2 * verdict.bytes_beside_the_loss:
         yield messages.returns_more_than_a_loss(verdict.bytes_beside_the_loss)
     if verdict.has_guessed_sizes:

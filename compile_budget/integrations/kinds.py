@@ -246,7 +246,9 @@ class BlockKind:
 
     def _allowance(self, call: BlockCall) -> int:
         """Return what a trial of a kernel may take. The call itself is sure to take as much."""
-        return min(2 * call.activation.nbytes if call.activation is not None else 0, MOST_FOR_TRIALS)
+        return min(
+            2 * call.activation.nbytes if call.activation is not None else 0, MOST_FOR_TRIALS
+        )
 
     def _as_written(self, call: BlockCall, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         trains = torch.is_grad_enabled()

@@ -49,7 +49,6 @@ class Request:
     planned_for: str = "static shapes"
     step_id: str | None = None
     step_fits: bool = True  # if not, `plan_step` has said so
-    news: str | None = None
     why_one_stage: str | None = None
     size: Size | None = None  # what `sizes` come to, if its memory for other sizes is wanted too
     is_for_a_table: bool = False  # It is one row of several, and the controller judges the step.

@@ -19,6 +19,7 @@ from compile_budget.codegen.pausing import Pausing, pausing
 from compile_budget.compat.autograd import (
     backward_node,
     is_autograd_compiled,
+    storage_key,
     will_run,
     with_entry_point,
     wrap_backward,
@@ -124,8 +125,8 @@ class Chain:
             self._nodes.append(weakref.ref(later.grad_fn))
         self._nodes.reverse()
         self._parameters = {position: args[position] for position in self._names}
-        self._untrained = {_memory_of(x) for i, x in enumerate(args) if i not in self._names} - {0}
-        self._untrained -= {*map(_memory_of, self._parameters.values())}
+        self._untrained = {storage_key(x) for i, x in enumerate(args) if i not in self._names} - {0}
+        self._untrained -= {*map(storage_key, self._parameters.values())}
         assert later is not None
         return later
 
@@ -140,7 +141,7 @@ class Chain:
         """The backward gets aliases of what is not trained, and drops each after its last read."""
         self._unread = []
         for place, given in enumerate(inputs):
-            if _memory_of(given) in self._untrained:
+            if storage_key(given) in self._untrained:
                 inputs[place] = given.detach()
                 self._unread.append((weakref.ref(inputs[place]), given._version))
 
@@ -154,20 +155,7 @@ class Chain:
             return [self._nothing(position) for position in group]
         if number:
             self._tell(Moment.RESUMED, {})
-        for position in self._versions.keys() & group:
-            if self._parameters[position]._version != self._versions[position]:
-                raise RuntimeError(
-                    f"{self._names[position]} has been modified by an inplace operation during the "
-                    "backward, before its gradient was complete. Let each hook update only "
-                    "parameters whose gradients have arrived."
-                )
-        for alias, version in self._unread:
-            if (unread := alias()) is not None and unread._version != version:
-                raise RuntimeError(
-                    f"A frozen weight, buffer or input of shape {tuple(unread.shape)} has been "
-                    "modified by an inplace operation during the backward, which still has to "
-                    "read it. Update it after the backward."
-                )
+        self._check_for_changes(group)
         # What is not asked for runs all the same: other ranks may wait for its collectives.
         is_last = number + 1 == len(self._groups) or not will_run(self._nodes[number + 1]())
         waits_for = set(group) - self._made.keys()
@@ -182,6 +170,22 @@ class Chain:
         self._tell(Moment.ENDED if is_last else Moment.PAUSED, gradients)
         return [*gradients.values()]
 
+    def _check_for_changes(self, group: Sequence[int]) -> None:
+        for position in self._versions.keys() & group:
+            if self._parameters[position]._version != self._versions[position]:
+                raise RuntimeError(
+                    f"{self._names[position]} has been modified by an inplace operation during the "
+                    "backward, before its gradient was complete. Let each hook update only "
+                    "parameters whose gradients have arrived."
+                )
+        for alias, version in self._unread:
+            if (unread := alias()) is not None and unread._version != version:
+                raise RuntimeError(
+                    f"A frozen weight, buffer or input of shape {tuple(unread.shape)} has been "
+                    "modified by an inplace operation during the backward, which still has to "
+                    "read it. Update it after the backward."
+                )
+
     def _nothing(self, position: int) -> torch.Tensor | None:
         """Compiled autograd cannot add None to the gradient that the graph's own node returned."""
         if not is_autograd_compiled() or position in self._unused:
@@ -192,11 +196,6 @@ class Chain:
     def _tell(self, moment: Moment, gradients: dict[int, Any]) -> None:
         for watcher in self.watchers:
             watcher(moment, gradients)
-
-
-def _memory_of(value: Any) -> int:
-    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
-    return value.untyped_storage()._cdata if is_plain else 0
 
 
 class _Stage(torch.autograd.Function):

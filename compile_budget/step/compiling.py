@@ -51,7 +51,7 @@ def compile_seconds(table: PlanTable) -> float:
 
 
 def compile_for_its_limit(
-    table: PlanTable, inputs: Sequence[Any], capture: Capture, choose: Choose, news: str | None
+    table: PlanTable, inputs: Sequence[Any], capture: Capture, choose: Choose
 ) -> Runner:
     """Compile the plan that a share, a `peak_memory` or the graph's part of one asks for."""
     assert table.trace is not None
@@ -65,7 +65,7 @@ def compile_for_its_limit(
         request = Request(options, capture, quota, sizes=sizes, planned_for="planned step")
         request = replace(request, step_id=step.step_id, step_fits=step.fits)
     size = trace.size_for(request.sizes)
-    request = replace(request, size=size if options.peak_memory else None, news=news)
+    request = replace(request, size=size if options.peak_memory else None)
     with trace.resumed(size):
         best = compile_until_it_fits(trace.module, inputs, request, choose)
         record = _reported(table, request, best)

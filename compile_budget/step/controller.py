@@ -337,7 +337,11 @@ class Controller:
             raise UnsuitablePlan
 
     def _optimizer_shortfall(self, batch: MicroBatch) -> Shortfall | None:
-        return self._limit().optimizer_shortfall(batch) if batch.options.device_memory else None
+        found = self._limit().optimizer_shortfall(batch) if batch.options.device_memory else None
+        if found and not self.journal.was_told(batch, found):
+            self._limit().recount(batch)
+            return self._limit().optimizer_shortfall(batch)
+        return found
 
     def _fall_short(self, batch: MicroBatch, shortfall: Shortfall) -> None:
         if not self.journal.was_told(batch, shortfall):

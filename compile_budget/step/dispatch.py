@@ -89,9 +89,7 @@ class CompiledGraph:
         self._pinned: Runner | None = None
         self._is_alone = not (step or options.device_memory or profile.current.get())
 
-    def compile_the_first(
-        self, inputs: Sequence[Any], capture: Capture, choose: Choose, news: str | None
-    ) -> None:
+    def compile_the_first(self, inputs: Sequence[Any], capture: Capture, choose: Choose) -> None:
         table, whole_step = self.table, profile.current.get()
         assert table.trace is not None
         controller, size = controller_of(table.device), table.trace.size_of(table.trace.inputs)
@@ -108,14 +106,12 @@ class CompiledGraph:
                     table, size, LARGEST_LIMIT, None, None, EXACT, whole_step.solvers, inputs
                 )
         elif table.options.device_memory or not (is_covered and (table.trains or self._is_alone)):
-            if news:
-                logger.warning("%s: %s", table.name, news)
             controller.prepare(
                 Invocation(table, size, inputs, table.kind), self._start_with(inputs)
             )
         else:
             with controller.compiling():
-                compile_for_its_limit(table, inputs, capture, choose, news)
+                compile_for_its_limit(table, inputs, capture, choose)
 
     def __call__(self, *args: Any) -> Any:
         table = self.table

@@ -59,7 +59,9 @@ def eager_estimate(trace: Trace, device: Device, allowance: int) -> EagerEstimat
     """Trials of kernels may take `allowance`."""
     code = [part.code for part in trace.module.modules() if isinstance(part, fx.GraphModule)]
     inputs = [
-        (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, type(x)) if isinstance(x, torch.Tensor) else x
+        (x.shape, x.stride(), x.dtype, x.device, x.requires_grad, type(x))
+        if isinstance(x, torch.Tensor)
+        else x
         for x in trace.inputs
     ]
     cuda: Any = torch.backends.cuda

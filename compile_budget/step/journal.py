@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from compile_budget.config.options import Options
@@ -69,11 +70,12 @@ class Journal:
 
     def was_told(self, batch: MicroBatch, shortfall: Shortfall) -> bool:
         told = max(batch.history.told_need, batch.history.told_peak * (not batch.limit))
-        return batch.options.on_miss != "error" and sum(shortfall.need) <= _NEWS * told
+        is_known = sum(shortfall.need) <= _NEWS * told or batch.elements <= batch.history.told_elements
+        return batch.options.on_miss != "error" and is_known
 
     def fall_short(self, batch: MicroBatch, shortfall: Shortfall) -> None:
         history, need, options = batch.history, shortfall.need, batch.options
-        history.told_need = sum(need)
+        history.told_need, history.told_elements = sum(need), batch.elements
         if not options.device_memory:
             history.told_peak = max(history.told_peak, _NEWS * shortfall.enough)
             enough = shortfall.enough + options.peak_memory - batch.room.whole  # type: ignore[operator]
@@ -187,14 +189,18 @@ class Journal:
         history.measured[batch.kind] = max(peak, history.measured.get(batch.kind, 0))
         if is_over and options.on_miss == "error":  # The next such step must raise too.
             del history.measured[batch.kind]
-        if is_over and (peak > history.told_peak or options.on_miss == "error"):
-            message = messages.measured_over(peak, found.inside, options.peak_memory or 0)
-            log_doubt(batch.name, options, self._device.place, graph_ids(batch.calls), message)
+        is_news = peak > history.told_peak or options.on_miss == "error"
+        if not is_over or not (is_news or history.has_missed):
+            return
+        message = messages.measured_over(peak, found.inside, options.peak_memory or 0)
+        if fresh := [each for each in graph_ids(batch.calls) if self._is_news(("miss", each))]:
+            log_doubt(batch.name, options, self._device.place, fresh, message)
+        if is_news:
             history.told_peak, history.has_missed = _NEWS * peak, True
             history.to_measure = max(history.to_measure, found.inside is None)
-            if may_raise:
-                return complain(options, batch.name, message)
-            logger.warning("%s: %s", batch.name, message)
+            complain(
+                options if may_raise else replace(options, on_miss="warn"), batch.name, message
+            )
 
     def not_measured(self, batch: MicroBatch, calls: Sequence[GraphCall], why: str | None) -> None:
         if self._is_news((batch.history, why)):

@@ -73,15 +73,18 @@ class DeviceLimit:
         # A CPU's census misses what earlier calls keep, which the choice of rows counts.
         batch.resident -= 0 if self._device.is_host else sum(call.kept for call in batch.earlier)
         batch.all_gradients = self.resident.gradients()
+        self._set_room(batch)
+
+    def _set_room(self, batch: MicroBatch) -> None:
         whole = batch.limit - batch.resident - self.resident.coming_state - batch.all_gradients
         batch.room = Room(whole, whole - self._device.unusable_bytes(max(whole, 0)))
 
     def recount(self, batch: MicroBatch) -> None:
         """Before a complaint, which is worth an exact figure."""
-        if not (batch.calls or batch.is_in_the_model):
-            gc.collect()
-            self.resident.count(may_fall=True)
-            self.find_room(batch)
+        gc.collect()
+        fall = max(batch.resident - self.resident.recounted(), 0)
+        batch.resident -= fall
+        self._set_room(batch)
 
     def optimizer_shortfall(self, batch: MicroBatch) -> Shortfall | None:
         """No plan can change what its step needs, so there is no need to wait for one."""

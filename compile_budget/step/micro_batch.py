@@ -91,7 +91,9 @@ class History:
     has_news: bool = False  # The last micro-batch was measured.
     is_first_on_the_device: bool = False  # The last micro-batch was.
     logged_rows: object = None
+    # The user knows of a miss up to these figures.
     told_need: int = 0
+    told_elements: int = 0
     told_peak: float = 0
 
     def note_parameters(self, values: Iterable[Any]) -> None:

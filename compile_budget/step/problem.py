@@ -19,6 +19,7 @@ _NOTHING = (RowCost(0, 0, 0, 0.0),)
 # Until a step has been measured, anything may lie outside its calls. Blocks then keep next to
 # nothing, as checkpointing would. A graph that the user compiled has no row that is as cheap.
 _UNMEASURED_BLOCKS, _UNMEASURED = 1 / 16, 1 / 2
+_UNMEASURED_AT_MOST = 3 / 4
 # In inputs of the last block. An eager norm over them, in float32, takes about this many.
 _AFTER_THE_BLOCKS = 8
 # What a plan that has yet to be made is hoped to take, of the peak and the time of the best row.
@@ -88,6 +89,11 @@ class Problem:
     def room(self) -> int:
         usable = self.batch.room.usable
         return int(usable * _HEADROOM) if self.batch.options.device_memory else usable
+
+    @property
+    def safe_room(self) -> int:
+        """Return the peak above which a lower plan is worth its compile."""
+        return self.room if self.batch.model else int(self.room * _UNMEASURED_AT_MOST)
 
     @property
     def aim(self) -> int:

@@ -18,7 +18,12 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves
 
-from compile_budget.compat.autograd import autocast_now, is_in_a_backward, retains_the_graph
+from compile_budget.compat.autograd import (
+    autocast_now,
+    is_in_a_backward,
+    retains_the_graph,
+    storage_key,
+)
 from compile_budget.device.protocol import Device
 from compile_budget.ir.transfers import Parcel
 
@@ -34,12 +39,6 @@ class Replay(NamedTuple):
     stops_early: bool = False  # It may be left by an exception once all is saved again.
     # For Python code. It is called before the forward, and gives what each later run is inside.
     snapshot: Callable[[], Callable[[], AbstractContextManager[Any]]] | None = None
-
-
-def storage_key(value: Any) -> int:
-    """Return a number that tensors share if they share memory, or 0 for any other value."""
-    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
-    return value.untyped_storage()._cdata if is_plain else 0
 
 
 class _Absent:

@@ -80,6 +80,13 @@ class Resident:
         found = self._device.statistics()
         return found.level - self.gradients() if found else self._resident
 
+    def recounted(self) -> int:
+        """Return the figure of a new census if that is lower, as it is once garbage has gone."""
+        before = self._resident
+        self.count(may_fall=True)
+        self._resident, self.is_fresh = min(self._resident, before), False
+        return self.resident()
+
     def count(self, may_fall: bool) -> None:
         """What one micro-batch leaves to the next varies, so a CPU's figure is the highest so far."""
         start = time.monotonic()
@@ -111,7 +118,12 @@ class Resident:
         self._has_searched, known = True, [*self._known]
         parameters = [x for model in among(known, nn.Module) for x in model.parameters()]
         groups = (x for each in state.optimizers for x in vars(each).get("param_groups", ()))
-        found = (*known, *parameters, *state.optimizers, *(x for each in groups for x in each["params"]))
+        found = (
+            *known,
+            *parameters,
+            *state.optimizers,
+            *(x for each in groups for x in each["params"]),
+        )
         return [*{id(each): each for each in found}.values()]
 
     def _count_optimizers(self, found: Iterable[Optimizer]) -> None:

@@ -18,6 +18,7 @@ from compile_budget.compat.autograd import (
     next_node_number,
     nodes_since,
     retains_the_graph,
+    storage_key,
 )
 from compile_budget.ir.formulas import Size
 from compile_budget.step.measuring import Measurement
@@ -25,7 +26,7 @@ from compile_budget.step.micro_batch import GraphCall, MicroBatch, Waiting
 from compile_budget.step.plan_table import PlanTable, TableRow
 from compile_budget.step.problem import Solution
 from compile_budget.step.readings import Event
-from compile_budget.step.recompute import Replay, Saved, storage_key
+from compile_budget.step.recompute import Replay, Saved
 
 
 class Invocation(NamedTuple):

@@ -50,10 +50,10 @@ class Selector:
         if not table.runners:
             self.compile_the_first()
         found = problem.solve(may_drop_inputs=False)
-        if found.peak <= problem.room:
+        if found.peak <= problem.safe_room:
             return problem.solve() if self._compiled_for_speed(found) else found
         later = problem.that_may_go_lower() - {table}
-        while (found := problem.solve(hoped=later, may_drop_inputs=False)).peak > problem.room:
+        while (found := problem.solve(hoped=later, may_drop_inputs=False)).peak > problem.safe_room:
             if not table.may_go_lower(self.call.size) or not self._gains_from_a_lower_plan(
                 found, later
             ):
@@ -65,7 +65,7 @@ class Selector:
     def _gains_from_a_lower_plan(self, found: Solution, later: set[PlanTable]) -> bool:
         hoped = self.problem.solve(hoped=later | {self.call.table}, may_drop_inputs=False)
         is_lower = hoped.peak < (1 - _NOTABLE_FALL) * found.peak
-        return is_lower or hoped.peak <= self.problem.room
+        return is_lower or hoped.peak <= self.problem.safe_room
 
     def compile_the_first(self) -> None:
         """It is plain compile's if that plainly fits, and otherwise the lowest."""
@@ -102,7 +102,10 @@ class Selector:
         table, batch = self.call.table, self.problem.batch
         if not may_be_due(batch, table):
             return False
-        is_free, is_paid = batch.history.has_news and self._need_not_wait(found), _is_paid(batch, table)
+        is_free, is_paid = (
+            batch.history.has_news and self._need_not_wait(found),
+            _is_paid(batch, table),
+        )
         if not (is_free or is_paid):
             return False
         recent = [self.problem.scaled(calls=calls) for calls in batch.history.recent]
@@ -112,7 +115,9 @@ class Selector:
         }
         if table.is_planned_near(self.call.size):
             gain, loss = self._gain_and_loss(problems, hoped)
-            worth = is_paid and gain * table.lost_seconds * _LONGER_JOB > loss * compile_seconds(table)
+            worth = is_paid and gain * table.lost_seconds * _LONGER_JOB > loss * compile_seconds(
+                table
+            )
             if not (worth or (is_free and gain > _NOTABLE_GAIN * found.seconds * len(problems))):
                 table.patience *= 2 if is_paid else 1
                 return False
@@ -200,7 +205,9 @@ class Selector:
 def may_be_due(batch: MicroBatch, table: PlanTable) -> bool:
     """Return whether the table's next call is one at which a faster plan is considered."""
     history = batch.history
-    if not (table.trace and table.trains and table.can_compile and (batch.model or history.is_blind)):
+    if not (
+        table.trace and table.trains and table.can_compile and (batch.model or history.is_blind)
+    ):
         return False
     if not (history.has_news or _is_paid(batch, table)):
         return False

@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from compile_budget.compat.autograd import is_wrapped_by, wrap_backward
+from compile_budget.compat.autograd import is_wrapped_by, storage_key, wrap_backward
 from compile_budget.runtime.stages import Moment, chain_of
 from compile_budget.step.fates import HandOvers
 from compile_budget.step.readings import Event
-from compile_budget.step.recompute import storage_key
 
 
 class Sightings:

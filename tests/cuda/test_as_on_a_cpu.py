@@ -9,5 +9,5 @@ from pipeline.test_hand_overs import (  # noqa: F401
 )
 from pipeline.test_never_worse import *  # noqa: F403
 from pipeline.test_random_models import *  # noqa: F403
-from step.test_measuring import *  # noqa: F403
 from scratch.test_trials import *  # noqa: F403
+from step.test_measuring import *  # noqa: F403

@@ -25,8 +25,8 @@ from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils.checkpoint import checkpoint
 
 import compile_budget
-from compile_budget.device.census import census, parameters_among
 from compile_budget.device import device_at
+from compile_budget.device.census import census, parameters_among
 from compile_budget.device.meter import HOST
 from compile_budget.state import state
 from compile_budget.step.limits import limit_of
@@ -52,6 +52,17 @@ class Net(nn.Module):
 
     def batch(self, size=4, length=128):
         return torch.randn(size, length, self.width)
+
+
+class Whole(Net):
+    """It has no repeated part, and so is compiled as one graph."""
+
+    def __init__(self, finish=None):
+        super().__init__(0, finish=finish)
+        self.up, self.down = nn.Linear(16, 256), nn.Linear(256, 16)
+
+    def forward(self, x):
+        return super().forward(self.down(self.up(x).sin().tanh()))
 
 
 @pytest.fixture(autouse=True)
@@ -103,25 +114,32 @@ def graphs():
     return table("graphs").sort_values("created")
 
 
+def calls():
+    state.flush()
+    return table("calls").sort_values(["batch", "position"])
+
+
+def repeated_flops():
+    """In each micro-batch whose rows differ from those of the one before."""
+    return calls().groupby("batch")["recomputed_flops"].sum().tolist()
+
+
 def repeated_flops_at(model, length, optimizer):
     train(model, [length], optimizer)
-    state.flush()
-    calls = table("calls")
-    return calls[calls["batch"] == calls["batch"].max()]["recomputed_flops"].sum()
+    return repeated_flops()[-1]
 
 
 @pytest.mark.parametrize("compiler", ["eager", "inductor"])
 def test_it_starts_lean_then_spends_the_room_and_runs_no_step_of_its_own(compiler, limited, caplog):
-    model = Net()
-    wanted, calls = train(copy.deepcopy(model), [128] * 6, accumulated=2), []
-    model.blocks[0][0].weight.register_post_accumulate_grad_hook(lambda _: calls.append(1))
-    limit, optimizer = limited(1500 * KIB, compiler=compiler), torch.optim.AdamW(model.parameters())
+    model = Net(6)
+    wanted, hooked = train(copy.deepcopy(model), [128] * 6, accumulated=2), []
+    model.blocks[0][0].weight.register_post_accumulate_grad_hook(lambda _: hooked.append(1))
+    limit, optimizer = limited(3 * MIB, compiler=compiler), torch.optim.AdamW(model.parameters())
     assert train(model, [128] * 6, optimizer, accumulated=2) == pytest.approx(wanted, rel=1e-4)
-    assert len(calls) == 6
-    first, second = graphs().itertuples()
-    assert first.recompute_seconds > second.recompute_seconds > 0
+    assert len(hooked) == 6
+    assert repeated_flops()[0] > repeated_flops()[-1] > 0
     assert steps()["peak_bytes"].max() <= limit
-    assert limit - 400 * KIB < total_of(model, 128, optimizer=optimizer) <= limit
+    assert limit - 600 * KIB < total_of(model, 128, optimizer=optimizer) <= limit
     assert not warnings_in(caplog)
 
 
@@ -131,11 +149,11 @@ def test_where_plain_compile_fits_nothing_is_recomputed_after_the_first_step(lim
     limited(64 * MIB)
     train(model, [64], optimizer)
     assert [repeated_flops_at(model, x, optimizer) for x in (32, 500, 8, 64)] == [0] * 4
-    assert len(graphs()) == 2
+    assert graphs()["recompute_seconds"].tolist() == [0]
 
 
 @pytest.mark.parametrize("order", ["random", pytest.param("rising", marks=only_if_thorough)])
-def test_hundreds_of_lengths_take_six_compiles_and_short_ones_recompute_nothing(order, limited):
+def test_hundreds_of_lengths_take_few_compiles_and_short_ones_recompute_nothing(order, limited):
     lengths = random.Random(0).choices(range(2, 640), k=1000 if THOROUGH else 240)
     lengths = sorted(lengths) if order == "rising" else lengths
     model = Net()
@@ -143,7 +161,7 @@ def test_hundreds_of_lengths_take_six_compiles_and_short_ones_recompute_nothing(
     wanted = train(twin, lengths, torch.optim.SGD(twin.parameters(), 0.01, momentum=0.9), 2)
     limit = limited(2 * MIB)
     assert train(model, lengths, optimizer, accumulated=2) == pytest.approx(wanted, rel=1e-3)
-    assert len(graphs()) <= 6
+    assert len(graphs()) <= 3
     assert steps()["peak_bytes"].max() <= limit
     assert repeated_flops_at(model, 40, optimizer) == 0 < repeated_flops_at(model, 639, optimizer)
     assert max(total_of(model, x, optimizer=optimizer) for x in (39, 99, 199, 399, 639)) <= limit
@@ -205,7 +223,7 @@ def test_what_the_script_allocates_later_takes_room_from_the_plan(limited):
     train(model, [128] * 3, optimizer)
     other_model = nn.Linear(640, 640, bias=False)
     limit_of(device_at(HOST)).resident.expire()  # as it does in time
-    train(model, [128], optimizer)
+    train(model, [129, 160], optimizer)
     assert total_of(model, 128, optimizer=optimizer) <= limit
     assert steps()["parameters_bytes"].diff().max() == other_model.weight.nbytes
 
@@ -214,7 +232,7 @@ def test_what_the_script_allocates_later_takes_room_from_the_plan(limited):
     "loop", some_of(["hooks", "cleared after the forward", "zeroed", "no optimizer"], 0, 2)
 )
 def test_loops_in_which_gradients_matter(loop, limited, caplog):
-    model = Net(3, 96)
+    model = Net(8, 96)
     twin, weights = copy.deepcopy(model), sum(p.nbytes for p in model.parameters())
 
     def step_of(model):
@@ -240,11 +258,10 @@ def test_loops_in_which_gradients_matter(loop, limited, caplog):
 
     eager = step_of(twin)
     wanted, step = [eager() for _ in range(4)], step_of(model)
-    limit = limited(1300 * KIB + (0 if loop == "hooks" else weights))
+    limit = limited(3 * MIB + (0 if loop == "hooks" else weights))
     assert [step() for _ in range(4)] == pytest.approx(wanted, rel=1e-4)
     assert steps()["peak_bytes"].max() <= limit
-    first, *_, last = graphs()["recompute_seconds"]
-    assert last < first
+    assert repeated_flops()[-1] < repeated_flops()[0]
     if loop != "cleared after the forward":  # A profiler does not see those gradients go.
         assert alive_bytes() + peak_of(step) <= limit
     assert not warnings_in(caplog)
@@ -264,7 +281,7 @@ def test_a_batch_that_cannot_fit_is_refused_before_it_runs_with_changes_that_are
     found = re.search(r"batch size of (\d+).*length of (\d+).*device_memory='(.*)'", message)
     del error
     for size, length in ((int(found[1]), 256), (16, int(found[2]))):
-        assert size * length > 1024
+        assert size * length >= 1024
         train(model, [length] * 2, size=size)
     assert steps()["peak_bytes"].max() <= limit
     compile_budget.enable(device_memory=found[3], compiler="eager")
@@ -314,14 +331,14 @@ def test_an_optimizer_that_is_not_torchs_own_is_waited_for_and_measured(limited,
 
 
 def test_under_the_users_profiler_it_leaves_half_of_the_room(limited, caplog):
-    model = Net()
-    limit, before = limited(2 * MIB), alive_bytes()
-    assert before + peak_of(lambda: train(model, [128] * 4)) <= limit - 700 * KIB
-    assert len(graphs()) == 2
+    model = Net(10)
+    limit, before = limited(6 * MIB), alive_bytes()
+    assert before + peak_of(lambda: train(model, [128] * 4)) <= limit - 2 * MIB
+    assert repeated_flops()[-1] < repeated_flops()[0]
     (warning,) = warnings_in(caplog)
     assert "as a profiler was running" in warning
     train(model, [128] * 3)
-    assert limit - 700 * KIB < steps()["peak_bytes"].max() <= limit
+    assert limit - MIB < steps()["peak_bytes"].max() <= limit
 
 
 def test_a_models_own_checkpoints_are_planned_through(limited, caplog):
@@ -364,7 +381,7 @@ class InChunks(torch.autograd.Function):
 
 def test_a_function_with_chunks_of_its_own_is_not_compiled_for_each_length(limited, caplog):
     caplog.set_level(logging.INFO, "compile_budget")
-    model, lengths = Net(finish=InChunks.apply), range(20, 200, 20)
+    model, lengths = Whole(finish=InChunks.apply), range(20, 200, 20)
     wanted = train(copy.deepcopy(model), lengths)
     limited(64 * MIB)
     assert train(model, lengths) == pytest.approx(wanted, rel=1e-4)
@@ -493,7 +510,7 @@ def test_a_scripted_layer_runs_as_it_is(limited):
 
 
 def test_a_model_of_which_nothing_can_be_compiled_is_named(limited, caplog):
-    model = Net(1)
+    model = Whole()
     model.forward = torch.compiler.disable(model.forward)
     limited(64 * MIB)
     train(model, [8, 8])

@@ -8,8 +8,8 @@ from tools.test_tune import Attending
 
 from compile_budget.device import device_at
 from compile_budget.device.meter import HOST
-from compile_budget.step.optimizers import appetite_of
 from compile_budget.state import state
+from compile_budget.step.optimizers import appetite_of
 
 MODELS = {
     "mlp": (Net, lambda length: torch.randn(4, length, 16)),

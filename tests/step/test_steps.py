@@ -1,5 +1,6 @@
 import copy
 import gc
+import re
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import compile_budget
 from compile_budget.device import device_at
+from compile_budget.state import state
 
 pytestmark = pytest.mark.slow
 
@@ -189,23 +191,18 @@ def test_the_optimizers_state_is_not_counted():
 
 
 @pytest.mark.parametrize("name", ["graph break", "blocks", "two calls"])
-def test_a_bare_limit_on_several_graphs_names_plan_step_once_and_does_not_claim_to_fit(
-    name, caplog
-):
+def test_a_bare_limit_holds_for_several_graphs_too(name, caplog):
     build, compile_, _ = STEPS[name]
     model = build()
-    forward = compile_(model, **ours(peak_memory="1GiB"))
-    for _ in range(2):
-        forward(model.batch()).backward()
-    (warning,) = warnings_in(caplog)
-    assert "compile_budget.plan_step" in warning
-    if name == "two calls":
-        (step,) = table("steps").to_dict("records")
-        assert (step["fits"], [*step["graph_ids"]]) == (False, [*table("graphs")["graph_id"]])
-    else:
-        assert not table("graphs")["fits"].any()
-    with pytest.raises(Exception, match="plan_step"):
-        compile_(build(), **ours(peak_memory="1GiB", on_miss="error"))(model.batch())
+    x, twin = model.batch(), copy.deepcopy(model)
+    plain = compile_(twin, backend="aot_eager")
+    wanted, limit = results(twin, plain, x), int(0.7 * measured_peak(twin, plain, x))
+    forward = compile_(model, **ours(peak_memory=limit))
+    for _ in range(3):
+        torch.testing.assert_close(results(model, forward, x), wanted)
+    assert 0.75 * limit < measured_peak(model, forward, x) <= limit
+    # What lies outside the graphs is known only once it has run.
+    assert len(warnings_in(caplog)) == sum(~table("measured_steps")["fits"].astype(bool)) <= 1
 
 
 def test_a_share_applies_to_each_graph(caplog):
@@ -243,7 +240,6 @@ def test_an_auxiliary_loss_is_not_taken_for_the_loss(caplog):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda model, x: model(x) + model(x), "more calls"),
         (lambda model, x: model(torch.cat([x, x])), "larger than the one that was planned"),
         (lambda model, x: model.eval()(x), "has changed since it was planned"),
     ],
@@ -312,13 +308,18 @@ def test_a_twin_that_compiles_first_does_not_take_the_plan_away():
     assert measured_peak(planned, planned, x) <= plan.predicted_peak_bytes
 
 
-def test_says_when_a_second_plan_undoes_the_first(caplog):
+def test_a_step_with_more_calls_than_were_planned_keeps_to_the_limit(caplog):
     model = Stack(3)
     forward, x = budgeted(model), model.batch()
-    assert compile_budget.plan_step(lambda: (forward(x) + forward(x)).backward(), "1500KiB").fits
-    compile_budget.plan_step(lambda: forward(x).backward(), "1500KiB")
-    (warning,) = warnings_in(caplog)
-    assert "run both in one call" in warning
+    wanted = results(model, lambda x: model(x) + model(-x), x)
+    assert compile_budget.plan_step(lambda: forward(x).backward(), "1500KiB").fits
+    assert measured_peak(model, forward, x) > 1200 << 10
+    for _ in range(3):
+        torch.testing.assert_close(results(model, lambda x: forward(x) + forward(-x), x), wanted)
+    state.flush()
+    assert table("measured_steps")["peak_bytes"].max() <= 1500 << 10
+    assert measured_peak(model, lambda x: forward(x) + forward(-x), x) <= 1500 << 10
+    assert not warnings_in(caplog)
 
 
 def test_an_integer_that_sets_a_size_is_watched_and_a_counter_is_not():
@@ -326,10 +327,10 @@ def test_an_integer_that_sets_a_size_is_watched_and_a_counter_is_not():
     forward = budgeted(
         lambda n, step: model(x.repeat(n, 1)).sum() * step, peak_memory="1MiB", on_miss="error"
     )
-    for count, step in ((2, 2), (5, 3), (4, 99)):
+    for count, step in ((2, 2), (5, 3), (4, 99), (64, 1 << 30)):
         forward(count, step).backward()
-    with pytest.raises(RuntimeError, match="size of 5 and this batch has 64"):
-        forward(64, 3)
+    with pytest.raises(RuntimeError, match="cannot be met"):
+        forward(1 << 20, 3)
 
 
 def test_another_model_keeps_its_own_options():
@@ -372,24 +373,17 @@ def test_a_declared_maximum_is_what_the_limit_is_planned_for(compiler, caplog):
     assert not warnings_in(caplog)
 
 
-def test_a_batch_that_outgrows_the_first_is_told_and_logged_once(caplog):
-    model = Stack()
-    forward = budgeted(model, peak_memory="1GiB", dynamic=True)
-    for length, count in ((24, 0), (20, 0), (256, 1), (56, 1)):
-        forward(model.batch(3, length)).backward()
-        assert len(warnings_in(caplog)) == count
-    assert "size of 24 and this batch has 256" in caplog.text
-    assert table("graphs")["planned_for"].tolist() == ["first batch"]
-    assert table("steps")["fits"].tolist() == [False]
-
-
-def test_the_largest_batch_is_planned_for_if_it_came_before_the_size_was_dynamic(caplog):
+@pytest.mark.parametrize(("dynamic", "lengths"), [(True, (24, 20, 96, 56)), (None, (96, 40, 90))])
+def test_a_batch_that_outgrows_its_plan_gets_a_lower_one(dynamic, lengths, caplog):
     model = Stack()
     limit = int(0.6 * measured_peak(model, model, model.batch(8, 96)))
-    forward = budgeted(model, peak_memory=limit)
-    for length in (96, 40, 90):
-        assert measured_peak(model, forward, model.batch(8, length)) <= limit
-    assert table("graphs").sort_values("created")["planned_for"].iloc[-1] == "earlier batch"
+    forward = budgeted(model, peak_memory=limit, dynamic=dynamic)
+    for length in lengths:
+        forward(model.batch(8, length)).backward()
+        model.zero_grad()
+    state.flush()
+    assert len(table("measured_steps")) >= len(lengths)
+    assert table("measured_steps")["peak_bytes"].max() <= limit
     assert not warnings_in(caplog)
 
 
@@ -401,15 +395,15 @@ def test_a_batch_that_missed_the_limit_is_not_planned_for_again():
     assert table("graphs").sort_values("created")["fits"].tolist() == [False, True]
 
 
-def test_a_step_that_is_over_for_its_larger_batch_is_told_to_declare_it(caplog):
+def test_a_batch_that_no_plan_fits_is_told_once_with_what_would(caplog):
     model = Stack()
-    limit = measured_peak(model, model, model.batch(8, 24))
-    forward = budgeted(model, peak_memory=limit, dynamic=True)
-    for length in (24, 96):
-        forward(model.batch(8, length)).backward()
-    (measured,) = (text for text in warnings_in(caplog) if "was measured at" in text)
-    assert "mark_dynamic" in measured
-    assert "plan_step" not in measured
+    forward = budgeted(model, peak_memory="300KiB", dynamic=True)
+    for length in (24, 512, 512):
+        forward(model.batch(3, length)).backward()
+        model.zero_grad()
+    (warning,) = warnings_in(caplog)
+    assert re.search(r"cannot be met. A batch of 3 x 512 .* a length of \d+", warning)
+    assert table("steps")["fits"].tolist() == [False]
 
 
 def test_a_dynamic_step_is_planned_for_its_batch_even_if_a_smaller_one_compiles_it(caplog):
