@@ -46,6 +46,18 @@ def parts(rows: pd.DataFrame, lines: pd.DataFrame, unit: Unit) -> Spec:
     return figure(layers, 215, None, rows=rows, lines=lines)
 
 
+def kept_by_call(calls: pd.DataFrame, unit: Unit) -> Spec:
+    bars = layer(
+        "calls",
+        {"type": "bar"},
+        x=category("position", "Call", axis={"labelAngle": 0, "labelOverlap": True}),
+        y=number("size", f"Kept ({unit.name})"),
+        color=category("row", scale={"scheme": "tableau10"}),
+        tooltip=[category("module", "Module"), number("size", unit.name, format=",.2f")],
+    )
+    return figure([bars], 240, calls=calls)
+
+
 def peaks_by_step(steps: pd.DataFrame, lines: pd.DataFrame, unit: Unit, title: str) -> Spec:
     scale = {"zero": False, "padding": 16, "nice": False}
     x = number("batch", title, scale=scale, axis={"tickMinStep": 1, "format": ",d"})

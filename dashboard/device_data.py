@@ -104,6 +104,16 @@ def steps_frame(run: Run, unit: Unit) -> pd.DataFrame:
     return rows[rows.index.isin(highest) | rows["replanned"] | rows["missed"]].drop(columns="fits")
 
 
+def calls_frame(calls: pd.DataFrame, unit: Unit) -> pd.DataFrame:
+    """Rows that differ in their plan get a number, in the order of the Decisions links."""
+    plans = pd.Series(pd.factorize(calls["graph_id"])[0] + 1, calls.index).astype(str)
+    rows = [x.replace("plan", f"plan {y}") for x, y in zip(calls["row"], plans, strict=True)]
+    kept = calls["kept_bytes"] + calls["input_bytes"] * calls["input"].eq("device")
+    recomputed = 100 * calls["recomputed_flops"] / calls["flops"].where(calls["flops"] > 0)
+    named = calls[["position", "module", "block", "input"]]
+    return named.assign(row=rows, size=kept / unit.bytes, recomputed=recomputed)
+
+
 def step_label(step: Row) -> str:
     peak = "not measured" if step["peak_bytes"] is None else format_bytes(step["peak_bytes"], True)
     parts = (

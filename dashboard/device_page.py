@@ -42,7 +42,9 @@ def show(log: Log) -> None:
     lines = _lines(run, peak, unit)
 
     st.subheader("What the device holds" if run.is_whole_device else "The step", anchor=False)
-    _show_step(_pick_step(run, highest), lines, unit)
+    _show_step(step := _pick_step(run, highest), lines, unit)
+    if run.is_whole_device and step["phase"] == "training":
+        _show_calls(log.calls(step["step_id"], step["batch"]))
     st.subheader("Measured peak by step", anchor=False)
     title = "Micro-batch" if run.is_whole_device else "Measured step"
     steps = device_data.steps_frame(run, unit)
@@ -53,6 +55,20 @@ def show(log: Log) -> None:
     )
     if run.is_whole_device:
         st.code(code_for_a_device(run.steps[-1]), wrap_lines=True)
+
+
+def _show_calls(calls: pd.DataFrame) -> None:
+    """The whole model, where the other pages have one block's plan."""
+    if len(calls) < 2:
+        return
+    st.subheader("What each call keeps", anchor=False)
+    unit = unit_for(calls["kept_bytes"] + calls["input_bytes"])
+    rows = device_data.calls_frame(calls, unit)
+    widgets.chart(device_charts.kept_by_call(rows, unit))
+    columns = {"module": Column("Module"), "block": Column("Block"), "row": Column("Row")}
+    columns |= {"input": Column("Its input"), "size": Column(f"Kept, {unit.name}", "%.2f")}
+    widgets.table(rows, columns | {"recomputed": Column("FLOPs recomputed", "%.0f%%")}, 240)
+    st.caption("Sizes are the rows' estimates, with each call's input if that stays on the device.")
 
 
 def _show_no_run(log: Log) -> None:
@@ -127,5 +143,5 @@ def _show_step(step: Row, lines: pd.DataFrame, unit: Unit) -> None:
     links = st.container(horizontal=True)
     graph_ids = step["graph_ids"] or () if step["phase"] == "training" else ()
     for number, graph_id in enumerate(graph_ids, 1):
-        title = f"See the plan of graph {number}" if len(graph_ids) > 1 else "See its plan"
+        title = f"See plan {number}" if len(graph_ids) > 1 else "See its plan"
         address.link(links, "Decisions", title, plan=graph_id)

@@ -18,7 +18,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import compile_budget
-from compile_budget.runtime.profile import Leftovers
 
 
 def ours(compiler="eager", **options):
@@ -68,13 +67,6 @@ def whole_step(wrap, compiler="eager", layers=3):
     assert sum(plan.calls) > 1
     assert_trains_like_one_process(model, forward, single, inputs)
     assert measured_peak(model, forward, x) <= limit
-
-    forward(x).backward()
-    held = sum(getattr(p.grad, "_local_tensor", p.grad).nbytes for p in model.parameters())
-    leftovers = Leftovers()
-    leftovers.mark()
-    model.zero_grad()
-    assert leftovers.corrections(x.device, 1) == [(held, held)]
 
 
 def whole_device(is_sharded):

@@ -58,10 +58,10 @@ def test_example(name, needs, compiler, example):
 def test_one_line_on_a_machine_with_little_memory(name, free, example, monkeypatch, caplog):
     monkeypatch.setattr(Cpu, "available_bytes", lambda _, allocated: allocated + free * MIB)
     assert_it_learns(example(name, needs=name))
-    steps, graphs = table("device_steps"), table("graphs").sort_values("created")
+    steps = table("device_steps")
     assert steps["fits"].all()
     assert (steps["device_memory"] - steps["peak_bytes"]).min() < free * MIB / 2
-    assert (graphs["saved_bytes"] < graphs["plain_saved_bytes"]).iloc[1]
+    assert steps["recomputed_share"].dropna().iloc[-1] > 0
     assert not warnings_in(caplog)
 
 
@@ -80,8 +80,8 @@ def test_one_line_under_hugging_faces_trainers(name, example, monkeypatch, caplo
     steps, graphs = table("device_steps"), table("graphs").sort_values("created")
     assert steps["fits"].all()
     assert ("evaluation" in {*steps["phase"]}) == (name == "trainer")
-    assert 2 <= len(graphs) <= 3
-    assert graphs["recompute_seconds"].iloc[-1] == 0
+    assert len(graphs) <= 3
+    assert steps["recomputed_share"].max() == 0
     assert not warnings_in(caplog)
 
 

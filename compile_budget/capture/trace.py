@@ -14,7 +14,7 @@ from torch import fx
 from compile_budget.capture.frame import Capture
 from compile_budget.compat.tracing import Tracing
 from compile_budget.ir.formulas import Formulas, Size, elements_in, expression_of, formulas_of
-from compile_budget.ir.sizes import concrete, planned_sizes
+from compile_budget.ir.sizes import concrete, planned_sizes, sizes_of
 
 
 class Trace:
@@ -40,7 +40,7 @@ class Trace:
     def size_of(self, args: Sequence[Any]) -> Size:
         """Return the size of a call with these arguments, or with the traced ones."""
         values = tuple(
-            (name, concrete(args[position] if axis is None else args[position].shape[axis]))
+            (name, concrete(_size_at(args[position], axis)))
             for name, (position, axis) in self._places.items()
         )
         return Size(values, self._elements_at(values))
@@ -82,8 +82,9 @@ class Trace:
 
     def symbols_at(self, size: Size) -> list[tuple[torch.SymInt, int]]:
         """Return what `planned_sizes` takes for this size."""
-        given = ((self.inputs[position], axis) for position, axis in self._places.values())
-        symbols = (x if axis is None else x.shape[axis] for x, axis in given)
+        symbols = (
+            _size_at(self.inputs[position], axis) for position, axis in self._places.values()
+        )
         return [(x, number) for x, (_, number) in zip(symbols, size.values, strict=True)]
 
     @contextmanager
@@ -103,12 +104,16 @@ def _evaluated(sizes: Sequence[Any], values: dict[str, Any]) -> tuple[Any, ...]:
     return formulas(values)
 
 
+def _size_at(value: Any, axis: int | None) -> Any:
+    return value if axis is None else sizes_of(value)[axis]
+
+
 def _places_of_symbols(inputs: Sequence[Any]) -> dict[str, tuple[int, int | None]]:
     """Return each symbol's input, and its dimension if that is a tensor."""
     places: dict[str, tuple[int, int | None]] = {}
     for position, value in enumerate(inputs):
-        is_plain = isinstance(value, torch.Tensor) and not value.is_nested
-        for axis, size in enumerate(value.shape) if is_plain else [(None, value)]:
+        is_tensor = isinstance(value, torch.Tensor)
+        for axis, size in enumerate(sizes_of(value)) if is_tensor else [(None, value)]:
             if isinstance(size, torch.SymInt) and (symbol := expression_of(size)).is_Symbol:
                 places.setdefault(symbol.name, (position, axis))
     return dict(sorted(places.items()))

@@ -89,14 +89,11 @@ class Adoption:
         self._patches.close()
 
     def note(self, module: Any, options: Options, compile_: Any) -> None:
-        for model in {
-            module,
-            module.module if isinstance(module, DistributedDataParallel) else module,
-        }:
-            if not (isinstance(model, DataParallel) or model in self._compilers):
-                self._compilers[model] = compile_
-                if blocks := blocks_of(model):
-                    self.models[model] = AdoptedModel(model, blocks, options)
+        model = module.module if isinstance(module, DistributedDataParallel) else module
+        if not (isinstance(model, DataParallel) or model in self._compilers):
+            self._compilers[model] = compile_
+            if blocks := blocks_of(model):
+                self.models[model] = AdoptedModel(model, blocks, options)
 
     def run(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Run an outermost module's call."""
@@ -193,8 +190,12 @@ def _routed_call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if call := _now.call:
         block = call.adopted.blocks.get(id(self))
         if block is None or block.module() is not self or call.is_in_a_block:
+            if kwargs.get("use_cache") and id(self) in call.adopted.entrances:
+                call.asks_for_a_cache = True
             return self._call_impl(*args, **kwargs)
         return call.run_block(self, block, args, kwargs)
+    if isinstance(self, DistributedDataParallel):  # What it allocates is no part of a micro-batch.
+        return self._call_impl(*args, **kwargs)
     _now.is_inside = True
     try:
         return adoption.run(self, args, kwargs)

@@ -15,7 +15,8 @@ _MOST_OF_THE_MODEL = 1 / 4
 
 def blocks_of(model: nn.Module) -> dict[str, nn.Module]:
     """Return them by name, in order. A model with no repeated part has none."""
-    blocks = {id(block) for block in _blocks_in(model)}
+    repeated = [*_blocks_in(model)]
+    blocks = {*map(id, [*repeated, *_parts_alike(model, repeated)])}
     found = {name: each for name, each in model.named_modules() if id(each) in blocks}
     inside = {id(x): x.numel() for block in found.values() for x in block.parameters()}
     # The two largest of the others may be an embedding and a head.
@@ -35,6 +36,14 @@ def _blocks_in(parent: nn.Module) -> Iterator[nn.Module]:
             yield from inner
         elif _is_composite(child) and classes[type(child)] > 1 and not _is_an_adapter(child):
             yield child  # such as the levels of a U-Net, each under a name of its own
+
+
+def _parts_alike(model: nn.Module, blocks: list[nn.Module]) -> list[nn.Module]:
+    """Return what the blocks contain and the model uses outside them too, as a final norm."""
+    inside = {id(x): type(x) for block in blocks for x in block.modules()}
+    classes = {*inside.values()}
+    leaves = (x for x in model.modules() if id(x) not in inside and not [*x.children()])
+    return [x for x in leaves if type(x) in classes and _weights(x) and _is_composite(x)]
 
 
 def _is_composite(module: nn.Module) -> bool:

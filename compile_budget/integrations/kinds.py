@@ -232,8 +232,7 @@ class BlockKind:
             getattr(x, "__name__", "").startswith(("_enter", "_set")) for x in targets
         )
         is_foreign = bool(higher) or Hazard.OPAQUE in estimate.hazards
-        is_random = is_foreign or Hazard.RANDOM in estimate.hazards
-        replay = Replay({*buffers, *estimate.changing}, is_random, stops_early)
+        replay = Replay({*buffers, *estimate.changing}, stops_early)
         # Dynamo guards against inputs that overlap only for what is compiled while it waits.
         table.can_compile = {*estimate.changing} <= {*trace.capture.buffers}
         if not (self.has_patterns and table.can_compile):

@@ -54,8 +54,7 @@ class AdoptedModel:
     """It holds no module, so that the model can go."""
 
     def __init__(self, model: nn.Module, blocks: Mapping[str, nn.Module], options: Options) -> None:
-        inner = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
-        self.options, self.name = options, options.name or type(inner).__name__
+        self.options, self.name = options, options.name or type(model).__name__
         self.device = device_of(model.parameters())
         keys = {
             name: (kind_of(block), _patterns_in(name, block, options))
@@ -76,7 +75,7 @@ class AdoptedModel:
         self.may_have_a_head = options.lazy_outputs and any(map(is_a_projection, others))
         self.heads: dict[Hashable, tuple[fx.GraphModule, BlockKind]] = {}
         self.head_names: dict[Hashable, str] = {}  # of those that have been put off, by shape
-        self.needs_its_cache = False
+        self.entrances, self.needs_its_cache = {*transformers.entrances(model)}, False
         self.calls = self.idle_calls = 0  # In an idle call, none of its blocks was called.
         for warning in _idle_settings(model, self):
             logger.warning("%s: %s", self.name, warning)
@@ -114,6 +113,7 @@ class ModelCall:
     trains: bool = field(default_factory=torch.is_grad_enabled)
     blocks_called: int = 0
     is_in_a_block: bool = False
+    asks_for_a_cache: bool = False  # A wrapper of the model does.
     _caches: dict[int, Any] = field(default_factory=dict)  # that its blocks were not given
     _finder: HeadFinder | None = None
     _batch: MicroBatch | None = None
@@ -178,7 +178,8 @@ class ModelCall:
         kwargs: Any,
     ) -> Any:
         for cache in transformers.caches_among(args, kwargs):
-            if not (self.trains and (id(cache) in self._caches or transformers.is_empty(cache))):
+            is_unused = id(cache) in self._caches or transformers.is_empty(cache)
+            if not (self.trains and is_unused) or self.asks_for_a_cache:
                 self.adopted.needs_its_cache |= self.trains
                 self.held.discard(module)
                 return module.forward(*args, **kwargs)

@@ -24,6 +24,14 @@ def asks_for_a_cache(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     return bool(kwargs.get("use_cache") or caches_among(args, kwargs))
 
 
+def entrances(module: nn.Module) -> Iterator[int]:
+    """Return the ids of the modules that a script's own code calls, down to Hugging Face's model."""
+    kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    yield id(module)
+    for child in () if isinstance(module, kind) else module.children():
+        yield from entrances(child)
+
+
 def is_empty(cache: Any) -> bool:
     parts = [
         getattr(cache, name, None) for name in ("self_attention_cache", "cross_attention_cache")

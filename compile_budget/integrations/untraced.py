@@ -57,12 +57,12 @@ def invocation_of(
 
 def _snapshot(modules: Sequence[nn.Module]) -> Callable[[], AbstractContextManager[None]]:
     """A replay starts from the attributes and buffers that the forward found, and leaves none."""
-    before = [vars(module) | {"_buffers": _copies(module._buffers)} for module in modules]
+    before = [*map(_copied, map(vars, modules))]
 
     @contextmanager
     def as_before() -> Iterator[None]:
         now = [dict(vars(module)) for module in modules]
-        _restore(modules, [each | {"_buffers": _copies(each["_buffers"])} for each in before])
+        _restore(modules, [*map(_copied, before)])
         try:
             yield
         finally:
@@ -71,11 +71,13 @@ def _snapshot(modules: Sequence[nn.Module]) -> Callable[[], AbstractContextManag
     return as_before
 
 
-def _copies(buffers: Mapping[str, Any]) -> dict[str, Any]:
-    return {
+def _copied(attributes: dict[str, Any]) -> dict[str, Any]:
+    buffers = {
         name: x.clone() if x is not None and x.nbytes <= LARGEST_COPIED_BUFFER else x
-        for name, x in buffers.items()
+        for name, x in attributes["_buffers"].items()
     }
+    generators = {x: y.clone_state() for x, y in attributes.items() if type(y) is torch.Generator}
+    return attributes | generators | {"_buffers": buffers}
 
 
 def _restore(modules: Sequence[nn.Module], attributes: Sequence[dict[str, Any]]) -> None:

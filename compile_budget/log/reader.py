@@ -28,8 +28,10 @@ SUMMARY_TABLES = (
 )
 DETAIL_TABLES = (
     *("decisions", "timelines", "peaks", "knapsacks", "rewrites", "hand_overs"),
-    *("tiles", "left_whole", "transfers"),
+    *("tiles", "left_whole", "transfers", "calls"),
 )
+# By which a file's rows are found, where that is not by their graph.
+_KEYS = {"calls": ["step_id", "batch"]}
 _NEVER_NULL = {
     "graphs": ("run_id", "graph_id", "created", "model", "solver"),
     "steps": ("run_id", "created", "model", "solver"),
@@ -101,12 +103,14 @@ def _whole_rows(path: str, table: str) -> list[Row]:
     return rows
 
 
-def _graph_ids(path: str, _table: str) -> set[str]:
+def _keys_in(path: str, table: str) -> set[Any]:
+    names = _KEYS.get(table, ["graph_id"])
     with _opened(path) as file:
-        ids = file.read(columns=["graph_id"], use_threads=False)
-        if not ids.num_columns:
-            raise ValueError("it has no graph_id column.")
-        return set(ids["graph_id"].unique().to_pylist())
+        found = file.read(columns=names, use_threads=False)
+        if found.num_columns < len(names):
+            raise ValueError(f"it has no {' or no '.join(names)} column.")
+        keys = found.group_by(names, use_threads=False).aggregate([]).to_pydict().values()
+        return {key if table in _KEYS else key[0] for key in zip(*keys, strict=True)}
 
 
 @dataclass
@@ -128,15 +132,25 @@ class Log:
         """All of one of the `SUMMARY_TABLES`. The rows are shared, so do not change them."""
         return [row for rows in self._scan(table).values() for row in rows]
 
-    def index(self, table: str) -> dict[str, set[str]]:
-        """The graphs in each file of one of the `DETAIL_TABLES`."""
+    def index(self, table: str) -> dict[str, set[Any]]:
+        """The graphs, or other keys, in each file of one of the `DETAIL_TABLES`."""
         return self._scan(table)
 
     def details(self, table: str, graph_id: str) -> pd.DataFrame:
         """One graph's rows. Only its own files are read."""
-        paths = (path for path, graph_ids in self.index(table).items() if graph_id in graph_ids)
+        return self._details(table, graph_id, pc.field("graph_id") == graph_id)
+
+    def calls(self, step_id: str, batch: int) -> pd.DataFrame:
+        """A micro-batch's calls. They are logged only when they differ from those before."""
+        keys = (key for each in self.index("calls").values() for key in each)
+        last = max((x for step, x in keys if step == step_id and (x or 0) <= batch), default=0)
+        is_own = (pc.field("step_id") == step_id) & (pc.field("batch") == last)
+        return self._details("calls", (step_id, last), is_own).sort_values("position")
+
+    def _details(self, table: str, key: object, is_own: pc.Expression) -> pd.DataFrame:
+        paths = (path for path, keys in self.index(table).items() if key in keys)
         found = filter(None, (self._read(path, table) for path in paths))
-        parts = [rows.filter(pc.field("graph_id") == graph_id) for rows in found]
+        parts = [rows.filter(is_own) for rows in found]
         return pa.concat_tables([SCHEMAS[table].empty_table(), *parts]).to_pandas()
 
     def check(self) -> None:
@@ -171,7 +185,7 @@ class Log:
             return None
 
     def _scan(self, table: str) -> dict[str, Any]:
-        read = _whole_rows if table in SUMMARY_TABLES else _graph_ids
+        read = _whole_rows if table in SUMMARY_TABLES else _keys_in
         with self._lock:
             before, now = self._seen.get(table, {}), {}
             for folder in self.folders:

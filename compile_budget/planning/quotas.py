@@ -46,6 +46,7 @@ class StepLimit:
     peak_memory: int
     fits: bool
     quotas: tuple[Quota, ...]
+    is_on_trial: bool = False  # `tune` must see a miss, which the controller would mend.
 
     def covers(self, signature: Signature) -> bool:
         quota = self.quota_for(signature)

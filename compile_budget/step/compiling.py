@@ -217,4 +217,4 @@ def _replay_of(table: PlanTable, best: Attempt) -> Replay | None:
     if table.is_block:
         return table.replay and table.replay._replace(stops_early=False)
     is_repeatable = best.outcome.hazards <= _REPEATABLE and not best.outcome.changes_inputs
-    return Replay(is_random=Hazard.RANDOM in best.outcome.hazards) if is_repeatable else None
+    return Replay() if is_repeatable else None

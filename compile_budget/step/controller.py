@@ -296,7 +296,8 @@ class Controller:
         batch.is_as_promised &= is_one_step and calls < promise.most_calls
         if promise.runner.is_lowest:  # The user has been told what it takes.
             history.told_peak = max(history.told_peak, promise.told_peak)
-        is_kept = batch.is_as_promised and history.keeps_promises and not history.has_missed
+        has_missed = history.has_missed and not (table.step and table.step.is_on_trial)
+        is_kept = batch.is_as_promised and history.keeps_promises and not has_missed
         return TableRow(promise.runner) if is_kept and not self._solution else None
 
     def _problem(self, batch: MicroBatch, call: GraphCall, alike: Sequence[str]) -> Problem:
@@ -351,11 +352,11 @@ class Controller:
 
     def _turned(self, batch: MicroBatch) -> None:
         """It is called in the backward's thread, at the start of each call's."""
-        if (
-            not batch.has_turned
-            and self._statistics
-            and not (self._runs and self._runs.measurement)
-        ):
+        is_measured = self._runs and self._runs.measurement
+        has_compiled = batch.runs_new_code and not batch.calls[0].table.is_block
+        if not batch.has_turned and is_measured and has_compiled:
+            gc.collect()  # What a trace holds would be taken for what the caller holds.
+        if not batch.has_turned and self._statistics and not is_measured:
             # Behind the callbacks that are queued later, such as DDP's, since it may raise.
             ended = functools.partial(self._finish_after_a_backward, batch)
             after_this_backward(lambda: after_this_backward(ended))
@@ -403,6 +404,8 @@ class Controller:
             measurement.end()
         self._recording.close()
         self._waiting = [x for x in (*batch.earlier, *batch.calls) if x.is_waiting]
+        if measurement and not (batch.calls or batch.trains):  # or each would be measured again
+            batch.model.note_a_batch(batch.elements, is_provisional=False)
         if not batch.calls or (batch.has_failed and not measurement):
             return
         history, solution = batch.history, self._solution

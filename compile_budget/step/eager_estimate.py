@@ -120,10 +120,16 @@ def _estimate(trace: Trace, device: Device, allowance: int) -> EagerEstimate:
         work=Work(
             elements, sum(seconds), sum(seconds[:replayed]), sum(flops), 0, sum(flops[:replayed])
         ),
-        hazards=frozenset(filter(None, (hazard_of(node) for node, *_ in tally.ops))),
+        hazards=frozenset(filter(None, (_hazard_of(node) for node, *_ in tally.ops))),
         changing=changing,
         place=device.place,
     )
+
+
+def _hazard_of(node: Any) -> Hazard | None:
+    """That a custom op writes in place says nothing of what else it does."""
+    hazard = hazard_of(node)
+    return Hazard.OPAQUE if hazard is Hazard.EFFECT and node.target.namespace != "aten" else hazard
 
 
 class _Tally(TorchDispatchMode):

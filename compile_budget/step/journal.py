@@ -37,6 +37,7 @@ class Journal:
         self._told: set[object] = set()
         self._unlogged: list[str] = []
         self._told_update = 0
+        self._logged_rows: object = None
 
     def step_id_under(self, options: Options) -> str | None:
         return self._step_id if options.device_memory else None
@@ -70,7 +71,9 @@ class Journal:
 
     def was_told(self, batch: MicroBatch, shortfall: Shortfall) -> bool:
         told = max(batch.history.told_need, batch.history.told_peak * (not batch.limit))
-        is_known = sum(shortfall.need) <= _NEWS * told or batch.elements <= batch.history.told_elements
+        is_known = (
+            sum(shortfall.need) <= _NEWS * told or batch.elements <= batch.history.told_elements
+        )
         return batch.options.on_miss != "error" and is_known
 
     def fall_short(self, batch: MicroBatch, shortfall: Shortfall) -> None:
@@ -81,7 +84,7 @@ class Journal:
             enough = shortfall.enough + options.peak_memory - batch.room.whole  # type: ignore[operator]
             message = message_of(shortfall, batch, need._asdict(), enough, None)
             self._flush_records()
-            log_doubt(batch.name, options, self._device.place, shortfall.graph_ids, message)
+            log_doubt(batch.name, options, self._device.place, (), message)
             return complain(options, batch.name, message)
         resident, is_update = limit_of(self._device).resident, shortfall.most is None
         parts = parts_of(resident, shortfall.resident, need)
@@ -234,46 +237,35 @@ class Journal:
 
     def calls(self, batch: MicroBatch) -> None:
         """Log which row each call took, unless all took the same as in the micro-batch before."""
-        history, options = batch.history, batch.options
-        if not options.device_memory:
-            self._batches += 1
-        taken = (
-            batch.shapes,
-            [(call.site, call.row, call.input_was_dropped) for call in batch.calls],
-        )
+        options = batch.options
+        self._batches += not options.device_memory
+        taken = batch.shapes, [(x.site, x.row, x.input_was_dropped) for x in batch.calls]
         has_a_choice = options.device_memory or any(len(x.table.runners) > 1 for x in batch.calls)
-        if taken == history.logged_rows or not (options.log_dir and has_a_choice) or rank():
+        if taken == self._logged_rows or not (options.log_dir and has_a_choice) or rank():
             return
-        history.logged_rows = taken
-        shared = {
-            "run_id": run_id(),
-            "step_id": batch.step_id or self._step_id,
-            "model": batch.name,
-        }
-        for position, call in enumerate(batch.calls):
-            assert call.row is not None
-            work = call.row.runner.work
-            where = (
-                "host"
-                if call.row.is_offloaded
-                else "recomputed"
-                if call.input_was_dropped
-                else "device"
-            )
-            row = shared | {
-                "batch": self._batches,
-                "position": position,
-                "module": call.module,
-                "block": call.table.label,
-                "row": call.row.name,
-                "graph_id": call.row.runner.graph_id,
-                "input": where,
-                "input_bytes": call.input_bytes,
-                "kept_bytes": call.kept,
-                "flops": work.flops * call.size.elements / work.elements,
-                "recomputed_flops": _repeated_flops(batch.calls, position),
-            }
+        self._logged_rows, step_id = taken, batch.step_id or self._step_id
+        shared = {"run_id": run_id(), "step_id": step_id, "model": batch.name}
+        for position in range(len(batch.calls)):
+            row = shared | {"batch": self._batches} | _call_row(batch.calls, position)
             self._calls.add(options.log_dir, row, is_urgent=False)
+
+
+def _call_row(calls: Sequence[GraphCall], position: int) -> Row:
+    call = calls[position]
+    assert call.row is not None
+    work, where = call.row.runner.work, "recomputed" if call.input_was_dropped else "device"
+    return {
+        "position": position,
+        "module": call.module,
+        "block": call.table.label,
+        "row": call.row.name,
+        "graph_id": call.row.runner.graph_id,
+        "input": "host" if call.row.is_offloaded else where,
+        "input_bytes": call.input_bytes,
+        "kept_bytes": call.kept,
+        "flops": work.flops * call.size.elements / work.elements,
+        "recomputed_flops": _repeated_flops(calls, position),
+    }
 
 
 def graph_ids(calls: Sequence[GraphCall]) -> list[str]:

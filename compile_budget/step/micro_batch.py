@@ -90,7 +90,6 @@ class History:
     is_blind: bool = False  # The last attempt to measure failed.
     has_news: bool = False  # The last micro-batch was measured.
     is_first_on_the_device: bool = False  # The last micro-batch was.
-    logged_rows: object = None
     # The user knows of a miss up to these figures.
     told_need: int = 0
     told_elements: int = 0

@@ -245,7 +245,7 @@ def _spread(problems: Sequence[Problem], limit: int, solver: str | None) -> _Par
     for (largest, own), bounds in zip(offers.values(), allotted, strict=True):
         table, size, caller = largest.table, largest.size, largest.table.caller
         best = min((x for x in own if x.footprint.within(bounds)), key=lambda offer: offer.seconds)
-        used, seconds, unstaged = best.footprint, best.seconds, own[0].footprint
+        used, seconds, (unstaged, plain_seconds) = best.footprint, best.seconds, own[0]
         if (alternatives := known.get(table)) and table.trace:
             capture, given = table.trace.capture, alternatives.given_bytes(caller)
             used = Footprint(*map(min, bounds, map(max, used, unstaged)))
@@ -260,6 +260,9 @@ def _spread(problems: Sequence[Problem], limit: int, solver: str | None) -> _Par
                     handing=max(used.handing, min(at_once.handing, bounds.handing))
                 )
                 part.digest += plan.digest
+                if (outcome := table.plans[0].outcome) and outcome.stock and outcome.plain:
+                    unstaged = footprint_of(outcome.stock, given)
+                    plain_seconds *= outcome.stock.seconds / outcome.plain.plan.seconds
             most = max(sum(x.table.kind == table.kind for x in each.calls) for each in problems)
             given = given * size.elements // alternatives.planned.elements
             signature = capture.signature._replace(shapes=table.trace.shapes_at(size))
@@ -268,10 +271,8 @@ def _spread(problems: Sequence[Problem], limit: int, solver: str | None) -> _Par
             )
         taken.append(used)
         plain.append(unstaged._replace(handing=unstaged.backward))
-        part.seconds, part.plain_seconds = (
-            part.seconds + seconds,
-            part.plain_seconds + own[0].seconds,
-        )
+        part.seconds += seconds
+        part.plain_seconds += plain_seconds
     return replace(
         part, peak=intervals.peak(taken), plain_peak=intervals.peak(plain), quotas=quotas
     )

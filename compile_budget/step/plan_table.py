@@ -196,11 +196,9 @@ class PlanTable:
         if runner.replay is None or not cost.backward:
             return rows
         replay_seconds = runner.work.replay_seconds * growth
-        # The random state stays, and the forward's peak comes again in the backward.
-        state = self.device.rng_state_bytes * runner.replay.is_random
-        again = RowCost(
-            state, cost.forward, max(cost.backward, cost.forward), cost.seconds + replay_seconds
-        )
+        # The forward's peak comes again in the backward.
+        backward = max(cost.backward, cost.forward)
+        again = RowCost(0, cost.forward, backward, cost.seconds + replay_seconds)
         rows = [*rows[self.must_checkpoint :], (TableRow(runner, is_checkpointed=True), again)]
         for row, own in rows[:] if conditions.input_bytes else ():
             sent = own.kept + conditions.input_bytes

@@ -35,7 +35,6 @@ class Replay(NamedTuple):
     """How a function is run a second time."""
 
     changing: Collection[int] = ()  # the arguments that it overwrites, or that later code may
-    is_random: bool = True
     stops_early: bool = False  # It may be left by an exception once all is saved again.
     # For Python code. It is called before the forward, and gives what each later run is inside.
     snapshot: Callable[[], Callable[[], AbstractContextManager[Any]]] | None = None
@@ -113,8 +112,9 @@ class Saved:
         self._needs_grad = [getattr(x, "requires_grad", False) for x in args]
         self._versions = [(x, x._version) for x in args if isinstance(x, torch.nn.Parameter)]
         self._given = {*map(storage_key, args), 0}
+        self._changing = {storage_key(args[place]) for place in replay.changing} - {0}
         self._autocast = autocast_now(device.place.type, cache_enabled=False)
-        self._random = _random_state(device, replay) if replay.is_random else None
+        self._random = _random_state(device, replay)
         self._snapshot = replay.snapshot() if replay.snapshot else nullcontext
         self._saved: list[weakref.ref[_Held]] = []
         self._parcels: list[Parcel] = []
@@ -126,6 +126,9 @@ class Saved:
             return forward()
 
     def _pack(self, tensor: torch.Tensor) -> _Held:
+        # A later call's plan marks a running statistic as modified, where eager would not.
+        is_statistic = not tensor.requires_grad and storage_key(tensor) in self._changing
+        tensor = tensor.clone() if is_statistic else tensor
         self._saved.append(weakref.ref(held := _Held(tensor, self)))
         return held
 
@@ -299,20 +302,22 @@ def _is_other(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def _random_state(device: Device, replay: Replay) -> tuple[Any, ...]:
+    """As arrays, torch's states take nothing from its allocator, which the limit is about."""
     of_python = (random.getstate(), np.random.get_state()) if replay.snapshot else ()
-    return device.generator_states(), *of_python
+    return [state.numpy().copy() for state in device.generator_states()], *of_python
 
 
 @contextmanager
-def _random_as(wanted: tuple[Any, ...] | None, device: Device, replay: Replay) -> Iterator[None]:
+def _random_as(wanted: tuple[Any, ...], device: Device, replay: Replay) -> Iterator[None]:
     def restore(states: Any, *of_python: Any) -> None:
-        device.set_generator_states(states)
+        device.set_generator_states([*map(torch.from_numpy, states)])
         if of_python:
             random.setstate(of_python[0])
             np.random.set_state(of_python[1])
 
-    with ExitStack() as stack:
-        if wanted is not None:
-            stack.callback(restore, *_random_state(device, replay))
-            restore(*wanted)
+    now = _random_state(device, replay)
+    restore(*wanted)
+    try:
         yield
+    finally:
+        restore(*now)

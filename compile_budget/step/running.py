@@ -137,6 +137,7 @@ class Runs:
         if index == 0 or not batch.history.recent:
             batch.history.note_parameters(args)
         is_held = is_held or row != TableRow(runner) or invocation.inspect is not None
+        is_held = is_held or bool(runner.is_eager and runner.replay and runner.replay.changing)
         is_held = bool(is_held and runner.replay and not is_autograd_compiled())
         batch.calls.append(call)
         batch.occurrences[call.site.place] += 1

@@ -33,7 +33,6 @@ class Shortfall(NamedTuple):
     enough: int  # with what may lie outside the calls
     most: float | None = None  # the share of this batch that would fit. None for an optimizer.
     host: int = 0  # the `host_memory` that would be enough, if any
-    graph_ids: Sequence[str] = ()
 
 
 def shortfall_of(problem: Problem, device: Device) -> Shortfall | None:
@@ -57,8 +56,7 @@ def shortfall_of(problem: Problem, device: Device) -> Shortfall | None:
         host = max(4 * need.activations, sum(call.input_bytes for call in problem.calls))
     need = need._replace(gradients=need.gradients + batch.all_gradients)
     enough = max(peak_at(1) + batch.all_gradients, sum(need))
-    ids = [plan.graph_id for table in tables for plan in table.plans if plan.graph_id]
-    return Shortfall(batch.resident, need, enough, _MARGIN * low, host, ids)
+    return Shortfall(batch.resident, need, enough, _MARGIN * low, host)
 
 
 def parts_of(resident: Resident, total: int, need: Need) -> dict[str, int]:

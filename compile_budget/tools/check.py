@@ -80,8 +80,4 @@ def _memory_finding(peak: int, options: Options) -> Finding:
         return Finding(True, f"{measured}. A share sets no limit in bytes to hold it against.")
     if peak <= limit:
         return Finding(True, f"{measured}, within the limit of {format_bytes(limit)}.")
-    return Finding(
-        False,
-        f"{measured}, over the limit of {format_bytes(limit)}. If the step has several graphs or "
-        "code outside them, use compile_budget.plan_step, and check with --whole-step.",
-    )
+    return Finding(False, f"{measured}, over the limit of {format_bytes(limit)}.")

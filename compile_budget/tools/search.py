@@ -142,7 +142,7 @@ class _Trials:
         options = replace(request.options, solver=solver, on_miss="warn")
         for correction in range(_MOST_CORRECTIONS + 1):
             request.announce(f"measuring {solver}" + (", planned lower" if correction else ""))
-            backend = Backend(options, tuned=spread.limit)
+            backend = Backend(options, tuned=replace(spread.limit, is_on_trial=True))
             forward = compiled(self._workload.model, backend, request.per_block)
             trial = self._measured({"solver": solver, "peak_memory": request.limit}, forward)
             trial.spread = spread

@@ -148,6 +148,7 @@ class Outcome(NamedTuple):
     is_lean: bool = False
     hazards: frozenset[Hazard] = frozenset()
     changes_inputs: bool = False
+    stock: Plan | None = None  # plain compile's, if the user's patterns are part of `plain`
 
 
 def alternatives_of(
@@ -177,6 +178,7 @@ def training_outcome(choice: Choice, verdict: Verdict) -> Outcome:
         request.is_lean,
         hazards=frozenset(filter(None, map(hazard_of, nodes))),
         changes_inputs=any(OVERWRITTEN_KEY in node.meta for node in nodes),
+        stock=choice.stock,
     )
 
 

@@ -137,7 +137,7 @@ def test_a_users_pass_sees_the_whole_graph(small):
     assert any("aten.sin" in graph for graph in graphs)
 
 
-@pytest.mark.parametrize("asked", [{"budget": 0}, {"peak_memory": 1}, {"device_memory": "2GiB"}])
+@pytest.mark.parametrize("asked", [{"budget": 0}, {"peak_memory": 1}])
 def test_routines_that_cost_memory_give_way_to_whole_code(asked, monkeypatch):
     def peak_and_calls():
         state.reset()

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Transformer, budgeted, last_graph, table, warnings_in
+from support import Transformer, budgeted, last_graph, peak_of, table, warnings_in
 from torch import nn
 from torch.utils.checkpoint import (
     CheckpointPolicy,
@@ -127,14 +127,21 @@ def test_a_step_planned_below_its_declared_maximum(said):
     assert not said(planned, Mlp(), declared(64, 64), "1MiB")
 
 
-def test_a_batch_that_outgrows_its_plan(said):
-    model, sizes = Mlp(layers=2), range(8, 108, 10)
-    # Torch marks a saved input as dynamic, so each run has tensors of its own.
-    text = said(train, model, *(torch.ones(rows, 16) for rows in sizes), peak_memory="1MiB")
-    batches = [torch.ones(rows, 16) for rows in sizes]
-    assert re.search("mark_dynamic.*dynamic=False", text)
-    assert not said(train, model, *batches, peak_memory="1MiB", dynamic=False)
-    assert not said(train, model, *(declared(rows, 100) for rows in sizes), peak_memory="1MiB")
+def stays_within(limit, model, step, *batches):
+    """The peak of each batch's second step, as the first may compile."""
+    for x in batches:
+        step(x)
+        model.zero_grad()
+        assert peak_of(partial(step, x)) <= parse_bytes(limit)
+
+
+def test_a_batch_that_outgrows_its_plan_gets_another(said):
+    model = Mlp(layers=8)
+    forward = budgeted(model, peak_memory="1MiB")
+    # Torch marks a saved input as dynamic, so each has a tensor of its own.
+    batches = [torch.ones(rows, 16) for rows in (8, 16, 1024, 2048)]
+    assert peak_of(lambda: model(batches[-1]).backward()) > 1 << 20
+    assert not said(stays_within, "1MiB", model, lambda x: forward(x).backward(), *batches)
 
 
 def test_a_share_that_cannot_hold_the_masks(said):
@@ -147,37 +154,29 @@ def twice(forward, x):
     (forward(x) + forward(x)).backward()
 
 
-def test_several_calls_before_one_backward(said):
-    model, x = Mlp(), torch.ones(64, 16)
-    assert "plan_step" in said(twice, budgeted(model, peak_memory="1MiB"), x)
-    assert not said(planned, model, x, "1MiB", twice)
+@pytest.mark.parametrize("is_planned", [False, True])
+def test_several_calls_before_one_backward_share_the_limit(is_planned, said):
+    model, x = Mlp(layers=8), torch.ones(1024, 16)
+    assert peak_of(partial(twice, model, x)) > 1 << 20
+    if is_planned:
+        planned(model, x, "800KiB")
+    step = partial(twice, budgeted(model, peak_memory="800KiB"))
+    assert not said(stays_within, "800KiB", model, step, x)
 
 
 @pytest.mark.parametrize(
     "other",
     [
-        twice,
         lambda forward, x: forward(x.repeat(2, 1)).backward(),
         lambda forward, x: forward(x.clone().requires_grad_()).backward(),
     ],
-    ids=["more calls", "a larger batch", "another graph"],
+    ids=["a larger batch", "another graph"],
 )
 def test_a_step_other_than_the_planned_one(other, said):
     model, x = Mlp(), torch.ones(64, 16)
     planned(model, x, "1MiB")
     assert "plan_step" in said(other, budgeted(model, peak_memory="1MiB"), x)
     assert not said(planned, model, x, "1MiB", other)
-
-
-def test_a_second_plan_that_undoes_the_first(said):
-    model, x = Mlp(layers=8), torch.ones(1024, 16)
-
-    def both(forward, x):
-        twice(forward, x), forward(x).backward()
-
-    planned(model, x, "640KiB", twice)
-    assert "run both in one call" in said(planned, model, x, "640KiB")
-    assert not said(planned, model, x, "640KiB", both)
 
 
 def test_a_step_that_was_measured_over_its_limit(said):
@@ -191,7 +190,9 @@ def test_a_step_that_was_measured_over_its_limit(said):
         loss.backward()
 
     text = said(train, model, x, between=ballast, peak_memory="1MiB")
-    assert re.search("A step was measured at.*plan_step", text)
+    assert re.search("A step was measured at.*Later steps are planned with that in view", text)
+    forward = budgeted(model, peak_memory="1MiB")
+    stays_within("1MiB", model, partial(step, forward), x)
     assert not said(planned, model, x, "1MiB", step)
 
 
@@ -205,8 +206,7 @@ def test_a_kernel_that_needs_more_for_a_smaller_batch(said):
         for x in (large, large[:, :, :48].clone(), last):
             forward(x).backward()
 
-    text = said(attempt, small)
-    assert "Pad batches to the planned size" in text
+    assert "A step was measured at" in said(attempt, small)
     assert not said(attempt, F.pad(small, (0, 0, 0, 0, 0, 40)))
 
 

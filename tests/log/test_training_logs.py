@@ -115,12 +115,12 @@ def test_a_small_batch_does_not_stand_for_the_declared_one():
 
 
 def test_every_warning_of_a_growing_batch_is_kept(caplog):
-    forward = budgeted(Language(), peak_memory="1MiB", dynamic=True)
-    for length in (32, 512):
+    forward = budgeted(Language(), peak_memory="400KiB", dynamic=True)
+    for length in (16, 512):
         forward.zero_grad()
         forward(TOKENS[:length].clone()).backward()
-    said = " ".join(reported()[0]["settings"][0]["warnings"])
-    assert [text.partition(": ")[2] in said for text in warnings_in(caplog)] == [True, True]
+    said = " ".join(x for each in reported() for y in each["settings"] for x in y["warnings"])
+    assert {text.partition(": ")[2] in said for text in warnings_in(caplog)} == {True}
 
 
 def test_a_warning_reaches_the_report_and_a_prediction_with_one_never_wins(caplog):

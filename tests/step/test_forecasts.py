@@ -8,8 +8,9 @@ from tools.test_tune import Attending
 
 from compile_budget.device import device_at
 from compile_budget.device.meter import HOST
-from compile_budget.state import state
+from compile_budget.step.controller import controller_of
 from compile_budget.step.optimizers import appetite_of
+from compile_budget.step.plan_table import Conditions
 
 MODELS = {
     "mlp": (Net, lambda length: torch.randn(4, length, 16)),
@@ -28,11 +29,11 @@ def test_a_plans_forecast_covers_other_sizes(name):
     for length in (64, 96):
         compiled(batch(length)).backward()
         model.zero_grad()
-    (governor,) = state.governors.values()
-    (known,) = governor.lessons.graphs.values()
+    controller = controller_of(device_at(HOST))
     for length in (48, 200, 400):
         real = measured_peak(model, compiled, batch(length))
-        foreseen = known.footprint(known.latest, known.latest.values).peak
+        (call,) = [*[*controller._histories[model].values()][-1].recent][-1]
+        foreseen = max(call.table.estimated(call.row.runner, call.size, Conditions()))
         assert real <= 1.01 * foreseen <= 1.6 * real
 
 

@@ -7,7 +7,7 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize(
     "cases",
     [
-        (*some_of(["fsdp", "ddp"], 0), "stages", *some_of(["ddp-device", "fsdp-device"], 0)),
+        (*some_of(["fsdp", "ddp"], 0), "stages", "ddp-device", "fsdp-device"),
         ("collectives", "ddp-inductor"),
     ],
     ids=" ".join,

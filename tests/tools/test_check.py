@@ -51,11 +51,13 @@ def test_noise_and_nan_pass_nothing(workload, flags, message):
 
 
 def test_holds_the_measured_peak_against_the_limit_from_a_variable(monkeypatch):
-    monkeypatch.setenv("COMPILE_BUDGET_PEAK_MEMORY", "620KiB")
     flags = ["check", "test_tune:with_a_break", "--compiler=eager"]
+    monkeypatch.setenv("COMPILE_BUDGET_PEAK_MEMORY", "62KiB")
     status, output = command(*flags)
     assert status == 1
-    assert re.search("ok: Loss.*\nFAILED: .*over the limit of 620.00 KiB.*--whole-step", output)
+    assert re.search("ok: Loss.*\nFAILED: .*over the limit of 62.00 KiB", output, re.DOTALL)
+    monkeypatch.setenv("COMPILE_BUDGET_PEAK_MEMORY", "620KiB")
+    assert command(*flags)[0] == 0
     status, output = command(*flags, "--whole-step")
     assert status == 0
     assert "within the limit" in output

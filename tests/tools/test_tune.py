@@ -126,7 +126,7 @@ def test_a_changed_model_is_told_so_and_gets_no_stale_plan(caplog):
         (warning,) = warnings_in(caplog)
         assert message in warning
         graph = last_graph()
-        assert graph.isna()["step_id"]
+        assert graph["planned_for"] != "planned step"
         assert graph["peak_memory"] == limit if limit else graph["activation_memory_budget"] == 0.5
 
     compile_budget.tune(partial(build, layers=5), "700KiB", **QUICK)

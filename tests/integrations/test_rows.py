@@ -1,0 +1,73 @@
+"""Gradients under every kind of row, and under mixtures of them."""
+
+import copy
+from operator import attrgetter
+
+import pytest
+import torch
+from integrations.random_rows import check
+from pipeline.test_host_memory import link  # noqa: F401
+from step.test_device_memory import Net, calls, limited, train  # noqa: F401
+from support import THOROUGH, warnings_in
+from torch import nn
+
+pytestmark = pytest.mark.slow
+
+ROWS = {"eager", "checkpoint", "plan", "plan, checkpointed"}
+
+
+@pytest.mark.parametrize(
+    ("compiler", "seeds"),
+    [
+        *(("eager", range(x, x + 3)) for x in range(0, 60 if THOROUGH else 9, 3)),
+        *(("inductor", [x]) for x in (range(12) if THOROUGH else (0, 3))),
+    ],
+)
+def test_random_rows_of_random_models(compiler, seeds, link):  # noqa: F811
+    for seed in seeds:
+        check(seed, compiler, host_memory="64MiB")
+    assert {*calls()["row"]} == ROWS
+    assert {*calls()["input"]} >= {"device", "host"}
+
+
+class WithAGenerator(nn.Linear):
+    def __init__(self, is_hidden):
+        super().__init__(16, 16)
+        self.generator = generator = torch.Generator().manual_seed(0)
+        self.find = (lambda _: generator) if is_hidden else attrgetter("generator")
+
+    def forward(self, x):
+        return super().forward(x) * torch.rand(x.shape, generator=self.find(self))
+
+
+def with_generators(is_hidden):
+    torch.manual_seed(0)
+    model = Net(6)
+    for block in model.blocks:
+        block.append(WithAGenerator(is_hidden))
+    return model
+
+
+def test_a_blocks_own_generator_is_replayed(limited):  # noqa: F811
+    wanted = train(with_generators(False), [128] * 3)
+    limited(3 << 20)
+    assert train(with_generators(False), [128] * 3) == pytest.approx(wanted, rel=1e-5)
+    assert "checkpoint" in {*calls()["row"]}
+
+
+def test_a_block_that_does_not_repeat_itself_is_never_recomputed(limited, caplog):  # noqa: F811
+    train(twin := with_generators(True), [128])
+    limited(3 << 20, on_miss="warn")
+    train(model := with_generators(True), [128])
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    assert {*calls()["row"]} == {"eager"}
+    assert "is never recomputed" in warnings_in(caplog)[0]
+
+
+def test_an_input_that_is_overwritten_after_the_call_is_an_error_as_in_eager(limited):  # noqa: F811
+    model = Net(6, between=lambda block, x: (block(x), x.detach().mul_(2))[0])
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        train(copy.deepcopy(model), [128])
+    limited(3 << 20)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        train(model, [128])
