@@ -122,6 +122,30 @@ def collectives_with_other_plans_and_caches():
     assert recomputes.gt(0).tolist() == [False, True]
 
 
+class Talking(nn.Linear):
+    def forward(self, x):
+        mean = x.detach().mean(0)
+        dist.all_reduce(mean)
+        return (super().forward(x) * mean.cos()).tanh().sin()
+
+
+def blocks_that_communicate():
+    """Only rank 1 is short of room, and would wait for ever if it alone repeated a collective."""
+    for is_traced in (True, False):
+        blocks = (nn.Sequential(Talking(16, 16)) for _ in range(4))
+        model, x = nn.Sequential(*blocks), torch.randn((32, 4096)[dist.get_rank()], 16)
+        for block in () if is_traced else model:
+            block.forward = torch.compiler.disable(block.forward)
+        wanted = torch.autograd.grad(model(x).sum(), [*model.parameters()])
+        limit = alive_bytes() + (2 << 20)
+        with compile_budget.enable(
+            device_memory=limit, on_miss="warn", **ours(log_dir=None)["options"]
+        ):
+            for _ in range(3):
+                given = torch.autograd.grad(model(x).sum(), [*model.parameters()])
+                torch.testing.assert_close(given, wanted)
+
+
 def share_under_ddp_and_inductor():
     single = nn.Sequential(*(nn.Sequential(nn.Linear(128, 128), nn.Tanh()) for _ in range(3)))
     model, inputs = copy.deepcopy(single), [torch.randn(size, 128) for size in (64, 48)]
@@ -171,6 +195,7 @@ CASES = {
     "fsdp": lambda: whole_step(fsdp),
     "ddp-device": lambda: whole_device(is_sharded=False),
     "fsdp-device": lambda: whole_device(is_sharded=True),
+    "talking": blocks_that_communicate,
     "collectives": collectives_with_other_plans_and_caches,
     "ddp-inductor": share_under_ddp_and_inductor,
 }

@@ -200,7 +200,7 @@ def not_repeatable(block: str) -> str:
 
 
 def pattern_matches_no_block(option: str, pattern: str, example: str) -> str:
-    return f"The {option} pattern {pattern!r} matches no part of a block. Their names look like: {example}."
+    return f"The {option} pattern {pattern!r} matches no part of a block, such as {example}."
 
 
 def own_chunks(function: str) -> str:

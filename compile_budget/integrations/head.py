@@ -6,6 +6,7 @@ of them makes its rows narrow again, all of them run as one call, which can work
 
 from __future__ import annotations
 
+import inspect
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -36,6 +37,7 @@ _WIDE = frozenset(
     )
 )
 _NARROW = frozenset(("cross_entropy", "nll_loss", "gather", "logsumexp", "argmax", "sum", "mean"))
+_KNOWN = _WIDE | _NARROW
 _OBSERVERS = frozenset(("register_hook", "retain_grad", "__set__"))
 _TORCHS_OWN = ("torch", "torch.nn.functional", "torch._C._nn", "torch._tensor", None)
 _FOLDERS = tuple(str(Path(x).parent) for x in (torch.__file__, Path(__file__).parent))
@@ -79,11 +81,8 @@ class HeadFinder(TorchFunctionMode):
             if is_plain and isinstance(source, nn.Parameter) and weight.ndim == 2 <= rows.ndim:
                 classes = weight.shape[function is not functional.linear]
                 is_wide = classes >= WIDENING * rows.shape[-1] and weight.dtype in _FLOATS
-                if (
-                    is_wide
-                    and not rows.is_nested
-                    and (run := self._runner_for(source, rows.shape[:-1].numel() * classes))
-                ):
+                elements = is_wide and not rows.is_nested and rows.shape[:-1].numel() * classes
+                if elements and (run := self._runner_for(source, elements)):
                     family = Family(_Listener(run))
                     with deferring():
                         result = function(rows, lazy_alias(weight, family), *rest)
@@ -92,7 +91,7 @@ class HeadFinder(TorchFunctionMode):
 
 
 def _step(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> _Step:
-    device = next(x.device for x in args if isinstance(x, torch.Tensor))
+    device = next(x.device for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor))
     steps = tree_map(lambda x: x.origin.step if isinstance(x, LazyOutput) else x, (args, kwargs))
     return _Step(function, steps, (*autocast_now(device.type).items(),), torch.is_grad_enabled())
 
@@ -111,14 +110,9 @@ class _Listener:
         name = getattr(function, "__name__", "")
         # A hook waits for a gradient, which a call in tiles would not make.
         self._is_observed |= name in _OBSERVERS
-        is_known = (name in _WIDE or name in _NARROW) and getattr(
-            function, "__module__", None
-        ) in _TORCHS_OWN
-        lazy = (
-            [x for x in tree_leaves((args, kwargs)) if isinstance(x, LazyOutput)]
-            if is_known
-            else []
-        )
+        is_torchs = getattr(function, "__module__", None) in _TORCHS_OWN
+        given = tree_leaves((args, kwargs)) if is_torchs and name in _KNOWN else ()
+        lazy = [x for x in given if isinstance(x, LazyOutput)]
         if not lazy or self._is_observed or "out" in kwargs or not all(map(self._knows, lazy)):
             return function(*args, **kwargs)
         if name in _WIDE:
@@ -128,27 +122,30 @@ class _Listener:
                 return _noted(function(*args, **kwargs), _step(function, args, kwargs))
         if is_in_a_backward() or are_saved_tensors_hooked():
             return function(*args, **kwargs)
-        program = _Program(_step(function, args, kwargs))
+        picks = name == "gather" and _picks_from_each_row(*args, **kwargs)
+        program = _Program(_step(_pick if picks else function, args, kwargs))
         result = self._run(program.module, program.key, _line_of_the_script(), program.operands)
         return function(*args, **kwargs) if result is None else result
 
     def _knows(self, tensor: LazyOutput) -> bool:
-        origin = tensor.origin
-        is_ours = origin is not None and tensor._pending and tensor.family.listener is self
-        return bool(is_ours) and (origin.node, origin.requires_grad) == (
-            tensor.grad_fn,
-            tensor.requires_grad,
-        )
+        if not (tensor.origin and tensor._pending and tensor.family.listener is self):
+            return False
+        return bool(tensor.origin[1:] == (tensor.grad_fn, tensor.requires_grad))
+
+
+def _picks_from_each_row(input: torch.Tensor, dim: int, index: torch.Tensor, **more: Any) -> bool:
+    return not more and dim in (-1, input.ndim - 1) and index.shape[:-1] == input.shape[:-1]
+
+
+def _pick(input: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
+    """An index may have fewer rows. Tiles need a trace that knows it to have as many."""
+    return input.gather(dim, index.expand(*input.shape[:-1], -1))
 
 
 def _is_a_slice(index: Any) -> bool:
     parts = index if isinstance(index, tuple) else (index,)
-    bounds = (
-        x
-        for part in parts
-        for x in ((part.start, part.stop, part.step) if isinstance(part, slice) else (part,))
-    )
-    return all(x is None or x is Ellipsis or type(x) is int for x in bounds)
+    bounds = ((x.start, x.stop, x.step) if isinstance(x, slice) else (x,) for x in parts)
+    return all(x is None or x is Ellipsis or type(x) is int for each in bounds for x in each)
 
 
 class _Program:
@@ -165,29 +162,27 @@ class _Program:
         return fx.GraphModule({}, self._graph)
 
     def _operand(self, value: Any) -> fx.Node:
-        with self._graph.inserting_before(
-            next((x for x in self._graph.nodes if x.op != "placeholder"), None) or self._graph._root
-        ):
+        first = next((x for x in self._graph.nodes if x.op != "placeholder"), self._graph._root)
+        with self._graph.inserting_before(first):
             self.operands.append(value)
             return self._graph.placeholder(f"operand_{len(self.operands)}")
 
     def _value(self, value: Any) -> Any:
-        if isinstance(value, (_Step, torch.Tensor)) and id(value) not in self._nodes:
-            is_a_step = isinstance(value, _Step)
-            self._nodes[id(value)] = self._node_of(value) if is_a_step else self._operand(value)
         if isinstance(value, slice):  # A bound that is not next to an end follows the batch.
-            bounds = (value.start, value.stop)
-            return slice(*(self._operand(x) if abs(x or 0) > 1 else x for x in bounds), value.step)
-        return (
-            self._nodes.get(id(value), value) if isinstance(value, (_Step, torch.Tensor)) else value
-        )
+            start, stop = (
+                self._operand(x) if abs(x or 0) > 1 else x for x in (value.start, value.stop)
+            )
+            return slice(start, stop, value.step)
+        if not isinstance(value, (_Step, torch.Tensor)):
+            return value
+        if id(value) not in self._nodes:
+            node = self._node_of(value) if isinstance(value, _Step) else self._operand(value)
+            self._nodes[id(value)] = node
+        return self._nodes[id(value)]
 
     def _node_of(self, step: _Step) -> fx.Node:
-        (args, kwargs), name, graph = (
-            tree_map(self._value, step.arguments),
-            step.function.__name__,
-            self._graph,
-        )
+        args, kwargs = tree_map(self._value, step.arguments)
+        name, graph = step.function.__name__, self._graph
         if name in _RESHAPES:
             args = args[0], *_with_free_rows(args[1:])
         is_method = getattr(torch.Tensor, name, None) is step.function
@@ -217,7 +212,6 @@ def _with_free_rows(given: Sequence[Any]) -> Sequence[Any]:
 
 
 def _line_of_the_script() -> str:
-    frames = (
-        x for x in traceback.walk_stack(None) if not x[0].f_code.co_filename.startswith(_FOLDERS)
-    )
+    stack = traceback.walk_stack(inspect.currentframe())
+    frames = (x for x in stack if not x[0].f_code.co_filename.startswith(_FOLDERS))
     return "".join(traceback.StackSummary.extract(frames, limit=1).format())

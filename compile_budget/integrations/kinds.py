@@ -28,12 +28,13 @@ from compile_budget.ir.hazards import Hazard
 from compile_budget.ir.sizes import gradient_bytes
 from compile_budget.scratch.workspace import MOST_FOR_TRIALS
 from compile_budget.step import profile
-from compile_budget.step.controller import Start, UnsuitablePlan, controller_of
+from compile_budget.step.controller import UnsuitablePlan, controller_of
 from compile_budget.step.dispatch import Tables, table_of
 from compile_budget.step.eager_estimate import eager_estimate
 from compile_budget.step.plan_table import PlanTable, Runner
 from compile_budget.step.recompute import Replay, Saved
 from compile_budget.step.running import Invocation
+from compile_budget.step.starting import Start
 
 logger = logging.getLogger(__name__)
 # Training, evaluation, a last smaller batch and one without padding each need a trace. Further
@@ -117,11 +118,11 @@ class BlockKind:
         if trains in self._why_untraceable and not self._traces:
             return _NOT_TRACED
         given = call.activation
-        if trains and self.count > 1 and args and args[0] is given and not given.requires_grad:
+        is_first = self.count > 1 and args and args[0] is given and not given.requires_grad
+        if trains and is_first and any(x.requires_grad for x in call.block.parameters()):
             # The first block then shares the others' code, for one needless gradient.
-            if any(x.requires_grad for x in call.block.parameters()):
-                args = given.detach().requires_grad_(), *args[1:]
-                _now.call = call._replace(activation=args[0])
+            args = args[0].detach().requires_grad_(), *args[1:]
+            _now.call = call._replace(activation=args[0])
         for trace in self._traces:
             if (result := trace.cached(call.block, *args, **kwargs)) is not _NOT_TRACED:
                 return result
@@ -149,9 +150,8 @@ class BlockKind:
             tracing.enter_context(torch._dynamo.config.patch(BLOCK_SETTINGS))
             tracing.enter_context(_with_dynamic_lengths(values))
             return compiled(call.block, *args, **kwargs)
-        except (
-            Exception
-        ) as error:  # The block runs as it was written, and raises it again if it is its own.
+        except Exception as error:
+            # The block then runs as it was written, and raises the error again if it is its own.
             if _now.tracing is not tracing:
                 raise
             logger.debug("Tracing %s failed.", self.label, exc_info=True)
@@ -182,7 +182,8 @@ class BlockKind:
             step_name=self.name,
             names=replace(capture.names, root_path=call.name),
             likely_calls=self.count,
-            **dict.fromkeys(("is_part", "is_block"), True),
+            is_part=True,
+            is_block=True,
         )
         table = replace(
             table_of(module, inputs, capture, self.options),
@@ -200,10 +201,8 @@ class BlockKind:
             if tracing := _now.tracing:
                 _now.tracing = None
                 tracing.close()
-            inspect, needs_a_trial = (
-                functools.partial(_try_a_replay, table) if needs_a_trial else None,
-                False,
-            )
+            inspect = functools.partial(_try_a_replay, table) if needs_a_trial else None
+            needs_a_trial = False
 
             def in_table(table: PlanTable, size: Size) -> Any:
                 return self._controlled(Invocation(table, size, args, None, inspect=inspect), now)
@@ -263,17 +262,12 @@ class BlockKind:
             collectives = untraced.collectives_so_far()
 
             def inspect(saved: Saved) -> None:
-                given = call.activation
-                rows = (
-                    1
-                    if given is None or not given.ndim
-                    else given.numel() // max(given.shape[1 if given.ndim > 3 else -1], 1)
-                )
-                untraced.guess_its_costs(table, invocation.size, saved, call.block, rows)
+                untraced.guess_its_costs(table, invocation.size, saved, call.block, call.activation)
                 self._communicates |= untraced.collectives_so_far() != collectives
-                _as_on_every_rank(table, call) if self._communicates else _try_a_replay(
-                    table, saved
-                )
+                if self._communicates:
+                    _as_on_every_rank(table, call)
+                else:
+                    _try_a_replay(table, saved)
 
             invocation = invocation._replace(inspect=inspect)
         return self._controlled(invocation, call)
@@ -328,10 +322,8 @@ def _with_dynamic_lengths(values: Sequence[Any]) -> Iterator[None]:
     lengths = (max(x.shape[:-1]) for x in tensors if x.is_floating_point() and x.ndim == 3)
     flat = (len(x) for x in tensors if x.is_floating_point() and x.ndim == 2)
     # Shifted labels are shorter by one.
-    shortest, before = (
-        min(lengths, default=next(flat, 1 << 60)) - 1,
-        [dict(vars(x)) for x in tensors],
-    )
+    shortest = min(lengths, default=next(flat, 1 << 60)) - 1
+    before = [dict(vars(x)) for x in tensors]
     for tensor in tensors:
         has_a_width = tensor.is_floating_point() and tensor.ndim <= 3
         for axis, size in enumerate(tensor.shape[:-1] if has_a_width else tensor.shape):

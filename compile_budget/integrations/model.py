@@ -33,8 +33,9 @@ from compile_budget.ir.sizes import device_of
 from compile_budget.passes.rules import matches
 from compile_budget.state import state
 from compile_budget.step import profile
-from compile_budget.step.controller import Start, controller_of
+from compile_budget.step.controller import controller_of
 from compile_budget.step.micro_batch import MicroBatch
+from compile_budget.step.starting import Start
 
 logger = logging.getLogger(__name__)
 # An eager loss holds about three float32 tensors of the logits' size. If those take less than

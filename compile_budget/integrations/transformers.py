@@ -25,7 +25,7 @@ def asks_for_a_cache(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
 
 
 def entrances(module: nn.Module) -> Iterator[int]:
-    """Return the ids of the modules that a script's own code calls, down to Hugging Face's model."""
+    """Return the ids of the modules that a script calls itself, down to Hugging Face's model."""
     kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     yield id(module)
     for child in () if isinstance(module, kind) else module.children():
@@ -50,7 +50,7 @@ def without(cache: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple
 def mark_as_unfilled(cache: Any) -> None:
     """A script that went on from an empty cache would get wrong results without a word."""
     for each in (cache, *caches_among((), vars(cache))):
-        each.__class__ = _unfilled(type(each))
+        each.__class__ = _unfilled(each.__class__)
 
 
 @functools.cache

@@ -87,9 +87,12 @@ def _restore(modules: Sequence[nn.Module], attributes: Sequence[dict[str, Any]])
 
 
 def guess_its_costs(
-    table: PlanTable, size: Size, saved: Saved, block: nn.Module, rows: int
+    table: PlanTable, size: Size, saved: Saved, block: nn.Module, given: torch.Tensor | None
 ) -> None:
-    """Give the eager row figures from its first forward, which had so many rows of activations."""
+    """Give the eager row figures from its first forward, which was given this activation."""
+    rows = 1
+    if given is not None and given.ndim:
+        rows = given.numel() // max(given.shape[1 if given.ndim > 3 else -1], 1)
     (runner,), kept, rates = table.runners, saved.made_bytes, table.device.rates
     weights = [x for x in block.parameters() if x.ndim > 1]
     forward_flops = 2.0 * rows * sum(x.numel() for x in weights)
@@ -107,7 +110,7 @@ def collectives_so_far() -> int:
     """Return a number that rises whenever this rank communicates."""
     if not (dist.is_available() and dist.is_initialized()):
         return 0
-    groups = dist.distributed_c10d._world.pg_map
+    groups: Any = dist.distributed_c10d._world.pg_map
     counted = (
         x
         for x in groups

@@ -181,7 +181,7 @@ class _Search:
         for the runs after it. Each run can therefore be longer than the next.
         """
         needs, freed, run = self.needs(), 0, 0
-        highest_after = [*accumulate(reversed(needs), max)][::-1][1:] + [0]
+        highest_after = [*accumulate(reversed(needs[1:]), max, initial=0)][::-1]
         for index in reversed(range(len(needs) - 1)):
             if self._items[index + 1].is_dropped:  # To join a run is to join all of it.
                 needs[index] = max(needs[index : index + 2])

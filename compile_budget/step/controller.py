@@ -5,63 +5,39 @@ from __future__ import annotations
 import functools
 import gc
 import threading
-import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
-import torch
-from torch import nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from compile_budget.compat.autograd import (
     after_this_backward,
     is_in_a_backward,
     retains_the_graph,
-    told_of_optimizers,
 )
 from compile_budget.compat.dynamo import is_compiling
-from compile_budget.config.options import Options
-from compile_budget.device.meter import Statistics, is_profiled
 from compile_budget.device.protocol import Device
 from compile_budget.state import state
 from compile_budget.step import profile
 from compile_budget.step.compiling import Pick, compile_a_row
 from compile_budget.step.journal import Journal
 from compile_budget.step.limits import DeviceLimit, limit_of
-from compile_budget.step.measuring import Measured, Measurement
-from compile_budget.step.micro_batch import GraphCall, History, MicroBatch, Room, Shapes
-from compile_budget.step.optimizers import local
+from compile_budget.step.micro_batch import GraphCall, MicroBatch
+from compile_budget.step.observer import MIDWAY, Observer, is_new_midway
 from compile_budget.step.plan_table import TableRow
 from compile_budget.step.problem import Problem, Solution
 from compile_budget.step.progress import showing
 from compile_budget.step.readings import Event
-from compile_budget.step.recorder import NO_BACKWARD, Recorder
 from compile_budget.step.running import Invocation, Runs
-from compile_budget.step.selecting import Selector, lost_seconds, may_be_due
+from compile_budget.step.selecting import Selector, lost_seconds, may_be_due, promised
 from compile_budget.step.shortfall import Shortfall, shortfall_of
+from compile_budget.step.starting import Start, new_batch, take_its_limit
 
-_MOST_TRIES = 3  # to measure one kind of micro-batch
-# A shape that was first seen in the middle of a step may come again within this many.
-_STEPS_TO_WAIT = 8
-_MIDWAY = "the new shape came in the middle of a step, so the next steps are measured"
 # Under this share of the room, a step fits even if it makes several times its usual calls. Its
 # calls then need not be able to give memory back, and run without hooks on their saved tensors.
 _PLAINLY_FITS = 1 / 4
-
-
-class Start(NamedTuple):
-    """What a micro-batch begins with."""
-
-    owner: object  # the model, or else what stands for the `torch.compile` call
-    key: Hashable  # which of the owner's kinds of micro-batch it is
-    name: str
-    options: Options
-    step_id: str | None
-    inputs: Sequence[Any]
-    trains: bool
 
 
 class UnsuitablePlan(Exception):
@@ -85,10 +61,8 @@ class Controller:
         self._runs: Runs | None = None  # of that micro-batch
         self._solution: Solution | None = None
         self._waiting: list[GraphCall] = []  # from earlier micro-batches
-        self._outputs: Sequence[weakref.ref[torch.Tensor]] = ()  # of the last call
-        self._statistics: Statistics | None = None  # at the micro-batch's start
         self._has_run_a_step = False
-        self._recording = ExitStack()
+        self._observer = Observer(device, self._backward_ended, self._around_an_optimizer)
 
     def flush(self) -> None:
         if self._batch and self._batch.is_over:
@@ -135,7 +109,7 @@ class Controller:
             raise
         if call.row != row:
             self._solution = None
-        self._outputs = [weakref.ref(x) for x in tree_leaves(outputs) if type(x) is torch.Tensor]
+        self._observer.note_outputs(outputs)
         if batch.is_over:
             self.finish(may_raise=True)
         return outputs
@@ -169,136 +143,40 @@ class Controller:
             if shortfall := self._optimizer_shortfall(batch):
                 self._fall_short(batch, shortfall)
             self._batch, self._solution = batch, None
-            self._runs = Runs(batch, self._measurement_of(batch), self._turned, self._released)
+            if batch.options.device_memory:
+                self._limit().before_an_update = self._before_an_update
+            self._runs = Runs(batch, self._observer.begin(batch), self._turned, self._released)
             self._waiting = []
         elif self._batch.has_turned and not self._batch.is_in_the_model:
             self._batch.has_failed = True  # Another thread's profiler cannot be stopped from here.
         return self._batch
 
     def _new_batch(self, start: Start) -> MicroBatch:
-        options, histories = start.options, self._histories.setdefault(start.owner, {})
-        key = start.key, start.step_id or (options.peak_memory, options.device_memory, options.name)
-        if key not in histories:
-            histories[key] = History()
-        history = histories[key]
-        if not history.count or history.has_news:
-            history.note_parameters(
-                start.owner.parameters() if isinstance(start.owner, nn.Module) else ()
-            )
-            history.note_parameters(start.inputs)
-            if options.device_memory:
-                self._limit().resident.note([start.owner, *start.inputs])
-        given = [
-            x
-            for x in start.inputs
-            if isinstance(x, torch.Tensor) and not isinstance(x, nn.Parameter)
-        ]
-        shapes: Shapes = tuple(tuple(x.shape) for x in given if not x.is_nested)
-        trained = [x for x in history.trained if x.requires_grad]
-        batch = MicroBatch(
-            start.name,
-            options,
-            start.step_id,
-            history,
-            shapes,
-            elements=max(sum(x.numel() for x in given), 1),
-            has_a_length=any(x.ndim == 2 + x.is_floating_point() for x in given),
-            trains=start.trains,
-            earlier=[call for call in self._waiting if call.is_waiting],
-            gradients=sum(x.nbytes for x in history.gradients() if x.layout is torch.strided),
-            missing_gradients=sum(local(x).nbytes for x in trained if x.grad is None),
-            has_hooks=any(x._post_accumulate_grad_hooks for x in trained),
-        )
-        self._find_room(batch)
-        return batch
+        histories = self._histories.setdefault(start.owner, {})
+        return new_batch(start, histories, self._waiting, self.device)
 
     def _limit(self) -> DeviceLimit:
         return limit_of(self.device)
 
-    def _find_room(self, batch: MicroBatch) -> None:
-        if batch.options.device_memory:
-            self._limit().find_room(batch)
-        else:
-            room = (batch.options.peak_memory or 0) - batch.gradients * batch.counts_gradients
-            batch.room = Room(room, room)
-
-    def _measurement_of(self, batch: MicroBatch) -> Measurement | None:
-        options, history, whole_step = batch.options, batch.history, profile.current.get()
-        self._statistics = None
-        if whole_step and self.device.place in whole_step.recorders:
-            self._recording.enter_context(told_of_optimizers(self._around_an_optimizer))
-            whole_step.measurements.append(
-                Measurement(batch, whole_step.recorders[self.device.place])
-            )
-            return whole_step.measurements[-1]
-        if options.device_memory:
-            is_due = not batch.model.is_measured_near(batch.elements)
-            is_due &= not (history.is_blind and is_profiled())
-            self._limit().before_an_update = self._before_an_update
-        elif batch.trains and (options.peak_memory or options.log_dir):
-            is_due, self._statistics = batch.kind not in history.measured, self.device.statistics()
-        else:
-            return None
-        if not (history.to_measure or is_due) or history.tries[batch.kind] >= _MOST_TRIES:
-            return None
-        history.to_measure = max(history.to_measure - 1, 0)
-        level = batch.gradients * batch.counts_gradients
-        if options.device_memory:
-            level = self._limit().resident.level()
-        else:
-            gc.collect()  # Garbage that is freed during the step would hide what it allocates.
-            self._recording.enter_context(told_of_optimizers(self._around_an_optimizer))
-        outputs = [x for reference in self._outputs if (x := reference()) is not None]
-        recorder = Recorder(self.device, history.gradients, outputs, self._backward_ended)
-        self._recording.callback(recorder.close)
-        return Measurement(batch, recorder, level)
-
     def _row_for(self, batch: MicroBatch, call: GraphCall, alike: Sequence[str]) -> TableRow:
-        if batch.options.device_memory is None and self._runs and not self._runs.measurement:
-            self._note_a_new_size(batch, call)
-        if row := self._promised(batch, call):
-            return row
+        assert self._runs is not None
+        is_unrecorded = not (batch.options.device_memory or self._runs.measurement)
+        if is_unrecorded and is_new_midway(batch, call):
+            self.journal.not_measured(batch, [call], MIDWAY)
+        take_its_limit(batch, call)
+        if not batch.has_a_limit or (profile.current.get() and not call.table.is_block):
+            return TableRow(call.table.runners[0])
+        if (runner := promised(batch, call)) and not self._solution:
+            return TableRow(runner)
         place = len(batch.earlier) + len(batch.calls)
         if may_be_due(batch, call.table):
             self._solution = None
         while True:
             if not (self._solution and _foresees(self._solution, place, call)):
                 self._solution = self._solved(batch, call, alike)
-            assert self._runs is not None
             if self._runs.give_back(self._solution, place) and (row := self._solution.rows[place]):
                 return row
             self._solution = None
-
-    def _note_a_new_size(self, batch: MicroBatch, call: GraphCall) -> None:
-        is_of_use = (
-            batch.trains and call.table.trains and (batch.has_a_limit or batch.options.log_dir)
-        )
-        if is_of_use and batch.calls and call.size not in call.table.measured_sizes:
-            if not batch.history.to_measure and not batch.history.tries[call.size]:
-                batch.history.tries[call.size] += 1
-                self.journal.not_measured(batch, [call], _MIDWAY)
-                batch.history.to_measure = _STEPS_TO_WAIT
-
-    def _promised(self, batch: MicroBatch, call: GraphCall) -> TableRow | None:
-        """Return the row that needs no choice, if there is one."""
-        table, history = call.table, batch.history
-        if not batch.has_a_limit and (table.options.peak_memory or table.options.device_memory):
-            batch.options, batch.step_id = table.options, table.step and table.step.step_id
-            batch.is_as_promised = not batch.calls
-            self._find_room(batch)
-        if not batch.has_a_limit or (profile.current.get() and not table.is_block):
-            return TableRow(table.runners[0])
-        if (promise := table.promise) is None or not promise.covers(call.size):
-            return None
-        others = (x.table.promise for x in batch.calls if x.table.trains)
-        is_one_step = all(x and x.step == promise.step for x in others)
-        calls = sum(x.table.kind == table.kind and x.is_waiting for x in batch.calls)
-        batch.is_as_promised &= is_one_step and calls < promise.most_calls
-        if promise.runner.is_lowest:  # The user has been told what it takes.
-            history.told_peak = max(history.told_peak, promise.told_peak)
-        has_missed = history.has_missed and not (table.step and table.step.is_on_trial)
-        is_kept = batch.is_as_promised and history.keeps_promises and not has_missed
-        return TableRow(promise.runner) if is_kept and not self._solution else None
 
     def _problem(self, batch: MicroBatch, call: GraphCall, alike: Sequence[str]) -> Problem:
         calls = [*batch.earlier, *batch.calls, call, *batch.expected_after(call, alike)]
@@ -356,7 +234,7 @@ class Controller:
         has_compiled = batch.runs_new_code and not batch.calls[0].table.is_block
         if not batch.has_turned and is_measured and has_compiled:
             gc.collect()  # What a trace holds would be taken for what the caller holds.
-        if not batch.has_turned and self._statistics and not is_measured:
+        if not batch.has_turned and self._observer.statistics and not is_measured:
             # Behind the callbacks that are queued later, such as DDP's, since it may raise.
             ended = functools.partial(self._finish_after_a_backward, batch)
             after_this_backward(lambda: after_this_backward(ended))
@@ -402,7 +280,7 @@ class Controller:
         self._batch = self._runs = None
         if measurement:
             measurement.end()
-        self._recording.close()
+        self._observer.stop()
         self._waiting = [x for x in (*batch.earlier, *batch.calls) if x.is_waiting]
         if measurement and not (batch.calls or batch.trains):  # or each would be measured again
             batch.model.note_a_batch(batch.elements, is_provisional=False)
@@ -422,7 +300,7 @@ class Controller:
         is_first_run = not self.device.is_host and (batch.runs_new_code or not self._has_run_a_step)
         history.is_first_on_the_device = not self._has_run_a_step
         self._has_run_a_step |= is_whole and batch.has_turned
-        measured = self._measured(batch, measurement, is_whole, is_first_run)
+        measured = self._observer.result(batch, measurement, is_whole, is_first_run)
         is_settled = was_known and not (batch.is_replanned or batch.runs_new_code or is_first_run)
         if batch.is_replanned or (batch.options.device_memory and measurement and not is_settled):
             history.to_measure = max(history.to_measure, is_whole and not history.is_blind)
@@ -434,26 +312,6 @@ class Controller:
         elif measured:
             self.journal.measured_step(batch, measured, is_first_run, may_raise)
         self.journal.calls(batch)
-
-    def _measured(
-        self, batch: MicroBatch, measurement: Measurement | None, is_whole: bool, is_first_run: bool
-    ) -> Measured | None:
-        if measurement and is_whole and not measurement.recorder.why_blind:
-            is_new = any(call.size not in call.table.measured_sizes for call in batch.calls)
-            for call in batch.calls:
-                call.table.measured_sizes.add(call.size)
-            sees_the_start = not batch.step_id or batch.calls[0].table.is_block
-            return measurement.learn(is_first_run, sees_the_start)._replace(is_new=is_new)
-        if measurement:
-            why_blind = measurement.recorder.why_blind
-            batch.history.tries[batch.kind] += 1
-            batch.history.is_blind = batch.history.has_news = is_whole
-            failure = "the forward or the backward failed" if batch.has_failed else NO_BACKWARD
-            return Measured(None, why_not=why_blind or failure)
-        before, after = self._statistics, self._statistics and self.device.statistics()
-        if before and after and is_whole and after.peak > before.peak:
-            return Measured(after.peak - before.level + batch.gradients * batch.counts_gradients)
-        return None
 
 
 def _foresees(solution: Solution, place: int, call: GraphCall) -> bool:

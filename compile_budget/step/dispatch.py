@@ -25,9 +25,10 @@ from compile_budget.planning.footprint import Footprint
 from compile_budget.planning.quotas import StepLimit
 from compile_budget.step import profile
 from compile_budget.step.compiling import EXACT, compile_a_row, compile_for_its_limit
-from compile_budget.step.controller import Start, UnsuitablePlan, controller_of
+from compile_budget.step.controller import UnsuitablePlan, controller_of
 from compile_budget.step.plan_table import PlanTable, Runner
 from compile_budget.step.running import Invocation
+from compile_budget.step.starting import Start
 
 logger = logging.getLogger(__name__)
 _IN_A_BACKWARD = "the graph was called inside a backward, as under a reentrant checkpoint"
@@ -85,7 +86,7 @@ class CompiledGraph:
         self.table = table_of(module, inputs, capture, options)
         self.table.step, self._tables = step, Tables(self.table)
         self._owner = weakref.ref(capture.owners[0] if capture.owners else module)
-        self._step_id = step and step.step_id
+        self._step_id = step.step_id if step else None
         self._pinned: Runner | None = None
         self._is_alone = not (step or options.device_memory or profile.current.get())
 

@@ -74,7 +74,7 @@ def eager_estimate(trace: Trace, device: Device, allowance: int) -> EagerEstimat
 
 def _estimate(trace: Trace, device: Device, allowance: int) -> EagerEstimate:
     inputs, tally = [*trace.inputs], _Tally(device)
-    mode = next(x.fake_mode for x in inputs if isinstance(x, torch._subclasses.FakeTensor))
+    mode: Any = next(x.fake_mode for x in inputs if isinstance(x, torch._subclasses.FakeTensor))
     last_saved = 0
 
     def pack(tensor: torch.Tensor) -> torch.Tensor:

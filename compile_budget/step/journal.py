@@ -43,7 +43,7 @@ class Journal:
         return self._step_id if options.device_memory else None
 
     def add(self, options: Options, record: Record) -> None:
-        """A micro-batch's compiles share their files. Other ranks' plans are much like the first's."""
+        """A micro-batch's compiles share their files. Other ranks' plans are like the first's."""
         for table, rows in record.items() if not (rank() and options.device_memory) else ():
             self._records[options.log_dir][table] += rows
 
@@ -130,7 +130,8 @@ class Journal:
         if peak and is_settled and batch.trains and not rank() and self._is_news(batch.history):
             say(
                 f"{batch.name}: settled at a peak of {format_bytes(peak)} under device_memory "
-                f"{format_bytes(batch.limit)}, with {row['recomputed_share']:.0%} of the FLOPs recomputed"
+                f"{format_bytes(batch.limit)}, with {row['recomputed_share']:.0%} of the FLOPs "
+                "recomputed"
             )
 
     def updated(self, batch: MicroBatch, peak: int, temporaries: int) -> None:

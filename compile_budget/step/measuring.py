@@ -77,7 +77,7 @@ class Measurement:
     def learn(self, is_provisional: bool, sees_the_start: bool = True) -> Measured:
         """Call it once the recorder is closed.
 
-        A provisional measurement may include what is allocated only once, and gives way to the next.
+        A provisional one may include what is allocated only once, and gives way to the next.
         """
         batch, raw = self.batch, self.recorder.readings
         batch.history.is_blind = not raw

@@ -116,9 +116,7 @@ class PlanTable:
     measured_sizes: set[Size] = field(default_factory=set)
     replay: Replay | None = None  # of a block, as its eager code was found to allow
     gradient_bytes: int = 0  # of its parameters
-    tried: list[int] = field(
-        default_factory=list
-    )  # the sizes at which a plan had to be made to fit
+    tried: list[int] = field(default_factory=list)  # the sizes at which a plan was made to fit
     must_checkpoint: bool = False  # It communicates, and other ranks recompute it.
     # For a block without a trace. It asks for one, and returns only if there can be none.
     ask_for_a_trace: Callable[[], None] | None = None

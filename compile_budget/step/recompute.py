@@ -211,7 +211,7 @@ class Saved:
         for parameter, version in self._versions:
             if parameter._version != version:
                 raise _modified(parameter.shape)
-        args = [x.get() if isinstance(x, _Held) else x for x in self._args]
+        args: list[Any] = [x.get() if isinstance(x, _Held) else x for x in self._args]
         with ExitStack() as stack:
             for context in (
                 torch.enable_grad(),
@@ -256,7 +256,7 @@ class Saved:
         originals, differences = iter(self._saved), []
 
         def pack(tensor: torch.Tensor) -> None:
-            held = next(originals, lambda: False)()
+            held: Any = next(originals, lambda: False)()
             if held is not None:
                 differences.append(not held or _is_other(held.tensor, tensor.detach()))
 
@@ -295,9 +295,8 @@ def _is_other(first: torch.Tensor, second: torch.Tensor) -> bool:
         return False
     # A sample is enough to see other random numbers, and takes no memory to speak of.
     sample = tuple(slice(None, None, max(size // 16, 1)) for size in first.shape)
-    first, second = (
-        x[sample].to(torch.complex64 if x.is_complex() else float) for x in (first, second)
-    )  # type: ignore[call-overload]
+    wide = torch.complex64 if first.is_complex() else torch.float64
+    first, second = first[sample].to(wide), second[sample].to(wide)
     return bool((first - second).nan_to_num().norm() > _ROUNDING * first.nan_to_num(0, 0, 0).norm())
 
 

@@ -88,7 +88,7 @@ class Resident:
         return self.resident()
 
     def count(self, may_fall: bool) -> None:
-        """What one micro-batch leaves to the next varies, so a CPU's figure is the highest so far."""
+        """What one micro-batch leaves to the next varies, so a CPU's figure is the highest yet."""
         start = time.monotonic()
         found = self._found()
         parameters = [x for x in parameters_among(found) if self._is_here(local(x))]
@@ -104,7 +104,7 @@ class Resident:
         self._level, self.is_fresh = level, True
 
     def note(self, values: Iterable[Any]) -> None:
-        """A card's allocator knows its total, so only these models and parameters are told apart."""
+        """A GPU's allocator knows its total, so only these models and weights are told apart."""
         for value in values:
             if isinstance(value, (nn.Module, nn.Parameter)) and value not in self._known:
                 self._known[value] = None

@@ -202,6 +202,22 @@ class Selector:
         return None if must_fit and ranks[best][0] else offers[best].estimate  # type: ignore[return-value]
 
 
+def promised(batch: MicroBatch, call: GraphCall) -> Runner | None:
+    """Return the plan that was made for this very step, unless the step has since changed."""
+    table, history = call.table, batch.history
+    if (promise := table.promise) is None or not promise.covers(call.size):
+        return None
+    others = (x.table.promise for x in batch.calls if x.table.trains)
+    is_one_step = all(x and x.step == promise.step for x in others)
+    calls = sum(x.table.kind == table.kind and x.is_waiting for x in batch.calls)
+    batch.is_as_promised &= is_one_step and calls < promise.most_calls
+    if promise.runner.is_lowest:  # The user has been told what it takes.
+        history.told_peak = max(history.told_peak, promise.told_peak)
+    has_missed = history.has_missed and not (table.step and table.step.is_on_trial)
+    is_kept = batch.is_as_promised and history.keeps_promises and not has_missed
+    return promise.runner if is_kept else None
+
+
 def may_be_due(batch: MicroBatch, table: PlanTable) -> bool:
     """Return whether the table's next call is one at which a faster plan is considered."""
     history = batch.history

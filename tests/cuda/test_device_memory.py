@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
-from step.test_device_memory import Net, graphs, steps
+from step.test_device_memory import Net, calls, graphs, steps
 from support import only_if_thorough, warnings_in
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -90,3 +90,15 @@ def test_trainer_with_lora_fits_a_card_on_which_checkpointing_does_not(monkeypat
     assert steps().query("phase == 'evaluation'")["shapes"].str.contains("x8192").any()
     assert steps()["fits"].all()
     assert len(graphs()) <= 6
+
+
+@pytest.mark.parametrize(("host_memory", "where"), [(0, "recomputed"), ("8GiB", "host")])
+def test_a_length_at_which_the_blocks_inputs_alone_would_not_fit(host_memory, where, caplog):
+    model, length = Net(48, 256).cuda(), 32768
+    inputs = 48 * 2 * length * 256 * 4
+    limit = torch.cuda.memory_reserved() + 3 * inputs // 4
+    with compile_budget.enable(device_memory=limit, host_memory=host_memory, compiler="eager"):
+        train(model, [length] * 4)
+    assert torch.cuda.max_memory_reserved() <= limit
+    assert {*calls()["input"]} == {"device", where}
+    assert not warnings_in(caplog)

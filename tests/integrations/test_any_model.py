@@ -1,11 +1,21 @@
 """The one line on models that it knows nothing of, against eager."""
 
 import copy
+import random
 
 import pytest
 import torch
 from integrations.architectures import ARCHITECTURES, decoder, padded, text
-from step.test_device_memory import calls, graphs, limited, no_earlier_optimizers, steps  # noqa: F401
+from step.test_device_memory import (  # noqa: F401
+    Net,
+    calls,
+    graphs,
+    limited,
+    no_earlier_optimizers,
+    steps,
+    total_of,
+    train,
+)
 from support import alive_bytes, peak_of, some_of, table, warnings_in
 
 from compile_budget.config.options import OWN_KNAPSACKS
@@ -44,6 +54,25 @@ def test_it_trains_as_in_eager_within_the_limit(name, limited, caplog):  # noqa:
     )
     assert {*calls()["block"]} - {"the head"} >= classes
     assert not warnings_in(caplog)
+
+
+def test_blocks_that_are_called_twice_or_not_at_all_are_within_the_limit(limited, caplog):  # noqa: F811
+    draw, counts = random.Random(0), []
+
+    def some_times(block, x):
+        for _ in range(draw.choice(counts)):
+            x = block(x)
+        return x
+
+    model, limit = Net(8, between=some_times), limited(4 << 20)
+    for step, counts in enumerate([[1], [1], [1], [2], [0, 1], [0, 1, 2], [0, 1], [3], [1]]):  # noqa: B007
+        # The first steps are the product's to measure, which it cannot under the test's profiler.
+        if step < 3:
+            train(model, [256], torch.optim.SGD(model.parameters()))
+        else:
+            assert total_of(model, 256, optimizer=torch.optim.SGD(model.parameters())) <= limit
+    assert steps()["fits"].all()
+    assert calls().groupby("batch").size().max() == 24
 
 
 @pytest.mark.parametrize("is_padded", [False, True])

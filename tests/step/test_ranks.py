@@ -8,7 +8,7 @@ pytestmark = pytest.mark.slow
     "cases",
     [
         (*some_of(["fsdp", "ddp"], 0), "stages", "ddp-device", "fsdp-device"),
-        ("collectives", "ddp-inductor"),
+        ("talking", "collectives", "ddp-inductor"),
     ],
     ids=" ".join,
 )

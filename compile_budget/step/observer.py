@@ -1,0 +1,113 @@
+"""Which micro-batches are measured, and how: by a recorder, or by the allocator's statistics."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
+
+from compile_budget.compat.autograd import told_of_optimizers
+from compile_budget.device.meter import Statistics, is_profiled
+from compile_budget.device.protocol import Device
+from compile_budget.step import profile
+from compile_budget.step.limits import limit_of
+from compile_budget.step.measuring import Measured, Measurement
+from compile_budget.step.micro_batch import GraphCall, MicroBatch
+from compile_budget.step.recorder import NO_BACKWARD, Recorder
+
+MIDWAY = "the new shape came in the middle of a step, so the next steps are measured"
+_MOST_TRIES = 3  # to measure one kind of micro-batch
+# A shape that was first seen in the middle of a step may come again within this many.
+_STEPS_TO_WAIT = 8
+
+
+class Observer:
+    """While it records, it tells its controller of the backward's end and of optimizers' steps."""
+
+    def __init__(
+        self,
+        device: Device,
+        backward_ended: Callable[[bool], None],
+        around_an_optimizer: Callable[[bool, Optimizer], None],
+    ) -> None:
+        self._device, self._recording = device, ExitStack()
+        self._backward_ended, self._around_an_optimizer = backward_ended, around_an_optimizer
+        self._outputs: Sequence[weakref.ref[torch.Tensor]] = ()  # of the last call
+        self.statistics: Statistics | None = None  # at the micro-batch's start
+
+    def note_outputs(self, outputs: Any) -> None:
+        """The next micro-batch may free them, which a CPU's profiler would not see."""
+        self._outputs = [weakref.ref(x) for x in tree_leaves(outputs) if type(x) is torch.Tensor]
+
+    def begin(self, batch: MicroBatch) -> Measurement | None:
+        """Return None if the micro-batch is not recorded."""
+        options, history, whole_step = batch.options, batch.history, profile.current.get()
+        self.statistics = None
+        if whole_step and (recorder := whole_step.recorders.get(self._device.place)):
+            self._recording.enter_context(told_of_optimizers(self._around_an_optimizer))
+            whole_step.measurements.append(Measurement(batch, recorder))
+            return whole_step.measurements[-1]
+        if options.device_memory:
+            is_due = not batch.model.is_measured_near(batch.elements)
+            is_due &= not (history.is_blind and is_profiled())
+        elif batch.trains and (options.peak_memory or options.log_dir):
+            is_due, self.statistics = batch.kind not in history.measured, self._device.statistics()
+        else:
+            return None
+        if not (history.to_measure or is_due) or history.tries[batch.kind] >= _MOST_TRIES:
+            return None
+        history.to_measure = max(history.to_measure - 1, 0)
+        level = batch.gradients * batch.counts_gradients
+        if options.device_memory:
+            level = limit_of(self._device).resident.level()
+        else:
+            gc.collect()  # Garbage that is freed during the step would hide what it allocates.
+            self._recording.enter_context(told_of_optimizers(self._around_an_optimizer))
+        outputs = [x for reference in self._outputs if (x := reference()) is not None]
+        recorder = Recorder(self._device, history.gradients, outputs, self._backward_ended)
+        self._recording.callback(recorder.close)
+        return Measurement(batch, recorder, level)
+
+    def stop(self) -> None:
+        self._recording.close()
+
+    def result(
+        self, batch: MicroBatch, measurement: Measurement | None, is_whole: bool, is_first_run: bool
+    ) -> Measured | None:
+        """Call it once the recording has stopped. The history learns what was measured."""
+        if measurement and is_whole and not measurement.recorder.why_blind:
+            is_new = any(call.size not in call.table.measured_sizes for call in batch.calls)
+            for call in batch.calls:
+                call.table.measured_sizes.add(call.size)
+            sees_the_start = not batch.step_id or batch.calls[0].table.is_block
+            return measurement.learn(is_first_run, sees_the_start)._replace(is_new=is_new)
+        if measurement:
+            batch.history.tries[batch.kind] += 1
+            batch.history.is_blind = batch.history.has_news = is_whole
+            failure = "the forward or the backward failed" if batch.has_failed else NO_BACKWARD
+            return Measured(None, why_not=measurement.recorder.why_blind or failure)
+        before, after = self.statistics, self.statistics and self._device.statistics()
+        if before and after and is_whole and after.peak > before.peak:
+            return Measured(after.peak - before.level + batch.gradients * batch.counts_gradients)
+        return None
+
+
+def is_new_midway(batch: MicroBatch, call: GraphCall) -> bool:
+    """Return whether a later call of an unrecorded micro-batch has a size that was never measured.
+
+    The next micro-batches are then recorded.
+    """
+    history, table = batch.history, call.table
+    is_of_use = batch.trains and table.trains and (batch.has_a_limit or batch.options.log_dir)
+    is_new = batch.calls and call.size not in table.measured_sizes
+    if not (is_of_use and is_new) or history.to_measure or history.tries[call.size]:
+        return False
+    history.tries[call.size] += 1
+    history.to_measure = _STEPS_TO_WAIT
+    return True

@@ -1,0 +1,77 @@
+"""The start of a micro-batch: its history, its gradients so far, and its room."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from compile_budget.config.options import Options
+from compile_budget.device.protocol import Device
+from compile_budget.step.limits import limit_of
+from compile_budget.step.micro_batch import GraphCall, History, MicroBatch, Room
+from compile_budget.step.optimizers import local
+
+
+class Start(NamedTuple):
+    """What a micro-batch begins with."""
+
+    owner: object  # the model, or else what stands for the `torch.compile` call
+    key: Hashable  # which of the owner's kinds of micro-batch it is
+    name: str
+    options: Options
+    step_id: str | None
+    inputs: Sequence[Any]
+    trains: bool
+
+
+def new_batch(
+    start: Start, histories: dict[Hashable, History], earlier: Sequence[GraphCall], device: Device
+) -> MicroBatch:
+    """`histories` are those of the start's owner, and `earlier` calls may still be waiting."""
+    options, owner = start.options, start.owner
+    key = start.key, start.step_id or (options.peak_memory, options.device_memory, options.name)
+    history = histories.get(key) or histories.setdefault(key, History())
+    if not history.count or history.has_news:
+        history.note_parameters(owner.parameters() if isinstance(owner, nn.Module) else ())
+        history.note_parameters(start.inputs)
+        if options.device_memory:
+            limit_of(device).resident.note([owner, *start.inputs])
+    tensors = (x for x in start.inputs if isinstance(x, torch.Tensor))
+    given = [x for x in tensors if not isinstance(x, nn.Parameter)]
+    trained = [x for x in history.trained if x.requires_grad]
+    batch = MicroBatch(
+        start.name,
+        options,
+        start.step_id,
+        history,
+        shapes=tuple(tuple(x.shape) for x in given if not x.is_nested),
+        elements=max(sum(x.numel() for x in given), 1),
+        has_a_length=any(x.ndim == 2 + x.is_floating_point() for x in given),
+        trains=start.trains,
+        earlier=[call for call in earlier if call.is_waiting],
+        gradients=sum(x.nbytes for x in history.gradients() if x.layout is torch.strided),
+        missing_gradients=sum(local(x).nbytes for x in trained if x.grad is None),
+        has_hooks=any(x._post_accumulate_grad_hooks for x in trained),
+    )
+    _find_room(batch, device)
+    return batch
+
+
+def take_its_limit(batch: MicroBatch, call: GraphCall) -> None:
+    """A micro-batch that began without a limit takes that of its first graph with one."""
+    options, step = call.table.options, call.table.step
+    if not batch.has_a_limit and (options.peak_memory or options.device_memory):
+        batch.options, batch.step_id = options, step.step_id if step else None
+        batch.is_as_promised = not batch.calls
+        _find_room(batch, call.table.device)
+
+
+def _find_room(batch: MicroBatch, device: Device) -> None:
+    if batch.options.device_memory:
+        limit_of(device).find_room(batch)
+    else:
+        room = (batch.options.peak_memory or 0) - batch.gradients * batch.counts_gradients
+        batch.room = Room(room, room)
