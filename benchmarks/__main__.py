@@ -17,6 +17,7 @@ PARTS = (
     "logits",
     "losses",
     "monitoring",
+    "fine_tuning",
     "stages",
     "tiles",
     "compiling",
@@ -36,6 +37,7 @@ CUDA_PARTS = (
     "databases",
     "solvers_real_size",
     "first_step",
+    "start",
 )
 
 

@@ -26,8 +26,8 @@ from compile_budget.units import GIB, MIB
 CARDS = {"24 GiB": 24 * GIB, "80 GB": 80 * 10**9}
 CHECKPOINTED, BY_HAND, ONE_LINE = "checkpointing", "by hand", "the one line"
 THEIR_GRAIN = 1024
-# Each of our tries compiles for minutes, so our search is coarser: four tries for a card.
-OUR_GRAINS, OUR_MOST_GRAINS = {"24 GiB": 4096, "80 GB": 16384}, 15
+# Each of our tries is a new process, so that search is coarser: six tries for a card.
+OUR_GRAINS, OUR_MOST_GRAINS = {"24 GiB": 2048, "80 GB": 8192}, 63
 STEPS = 3
 _DOES_NOT_FIT = 3
 
@@ -99,7 +99,7 @@ if __name__ == "__main__":
         compile_budget.enable(device_memory="auto", log_dir=log),
     ):
         try:
-            trainer(ONE_LINE)(int(sys.argv[1]))
+            without_a_mask()(trainer(ONE_LINE))(int(sys.argv[1]))
         except (BudgetError, torch.OutOfMemoryError) as error:
             print(f"{sys.argv[1]} tokens: {error!r}", file=sys.stderr)
             sys.exit(_DOES_NOT_FIT)

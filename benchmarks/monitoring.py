@@ -14,7 +14,7 @@ from torch import nn
 
 import compile_budget
 from benchmarks import results
-from compile_budget.runtime.monitor import Monitor
+from compile_budget import backend
 from compile_budget.tools.bench.measure import interleaved_seconds
 from compile_budget.tools.bench.workloads import Sizing, find
 
@@ -24,6 +24,11 @@ BLOCKS, WIDTH, ROUNDS = 32, 256, 600
 def stack(batch_size: int = 256) -> tuple[nn.Module, torch.Tensor]:
     blocks = (nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU()) for _ in range(BLOCKS))
     return nn.Sequential(*blocks), torch.randn(batch_size, WIDTH)
+
+
+class Bare(backend.CompiledGraph):
+    def __call__(self, *args: Any) -> Any:
+        return self.table.runners[0].function(*args)
 
 
 def compiled(workload: Any, is_by_block: bool, is_watched: bool, **options: Any) -> Any:
@@ -37,7 +42,7 @@ def compiled(workload: Any, is_by_block: bool, is_watched: bool, **options: Any)
     compile_budget.plan_step(lambda: workload.step(model))
 
     def warm_up() -> None:
-        bare = mock.patch.object(Monitor, "around", lambda _, function: function)
+        bare = mock.patch.object(backend, "CompiledGraph", Bare)
         with nullcontext() if is_watched else bare:
             for _ in range(3):
                 workload.clear_gradients()

@@ -84,7 +84,7 @@ def step_of(job: Job, loss: Callable[[], torch.Tensor]) -> Callable[[], None]:
 
 
 def without_a_mask() -> Any:
-    """Eager drops the mask of unpadded text after a look at its values. Compiled code cannot."""
+    """Eager drops the mask of unpadded text by its values, which the null driver lacks."""
     return mock.patch.object(hf.models.llama.modeling_llama, "create_causal_mask", _no_mask)
 
 

@@ -26,7 +26,7 @@ import compile_budget
 from benchmarks import results
 from benchmarks.longest import longest_that
 from benchmarks.real_size import LLAMA_8B, RANK, without_a_mask
-from compile_budget.governor.journal import Journal
+from compile_budget.step.journal import Journal, recomputed_share
 from compile_budget.units import GIB
 
 ONE_LINE, CHECKPOINTED, DEFAULTS = "one line", "`gradient_checkpointing=True`", "its defaults"
@@ -88,14 +88,13 @@ def sft_job(folder: str, layers: int, length: int) -> None:
 
 
 def run_here(job: str, setup: str, layers: int, length: int) -> dict[str, Any]:
-    laps: list[list[str]] = []
-    lap_ended = Journal.lap_ended
+    shares, device_step = [], Journal.device_step
 
-    def noted(journal: Journal, lap: Any, peak: int | None) -> None:
-        laps.append([use.part.graph_id for use in lap.uses.values() if use.part.outlook.trains])
-        lap_ended(journal, lap, peak)
+    def noted(journal: Journal, batch: Any, *more: Any) -> None:
+        shares.extend([recomputed_share(batch.calls)] * batch.trains)
+        device_step(journal, batch, *more)
 
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Journal, "lap_ended", noted):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Journal, "device_step", noted):
         log = os.environ.get("COMPILE_BUDGET_LOG_DIR", f"{folder}/log")
         line = (
             compile_budget.enable(device_memory="auto", log_dir=log) if setup == ONE_LINE else None
@@ -104,26 +103,20 @@ def run_here(job: str, setup: str, layers: int, length: int) -> dict[str, Any]:
             with line or contextlib.nullcontext():
                 if job == "Trainer":
                     trainer_job(folder, layers, length, is_checkpointed=setup == CHECKPOINTED)
-                elif setup == DEFAULTS:
-                    # The null driver has no values to show that nothing is padded.
-                    without_a_mask()(sft_job)(folder, layers, length)
                 else:
-                    sft_job(folder, layers, length)
+                    without_a_mask()(sft_job)(folder, layers, length)
         except torch.OutOfMemoryError as error:
             print(error, file=sys.stderr)
             return {"ends": "out of memory"}
         found = {"ends": "yes", "allocated": f"{torch.cuda.max_memory_allocated() / GIB:.2f}"}
-        return found | (_from_the_log(log, [x for x in laps if x]) if line else {})
+        return found | (_from_the_log(log, shares) if line else {})
 
 
-def _from_the_log(log: str, laps: list[list[str]]) -> dict[str, Any]:
-    """Of the model's main graph. The first optimizer step is left out of the FLOPs."""
-    graphs = pd.read_parquet(f"{log}/graphs").set_index("graph_id")
-    main = [graphs.loc[graphs.loc[lap, "flops"].idxmax()] for lap in laps]
-    later = main[min(ACCUMULATED, len(main) // 2) :]
-    shares = [graph["recomputed_flops"] / graph["flops"] for graph in later]
+def _from_the_log(log: str, shares: list[float]) -> dict[str, Any]:
+    """The first optimizer step is left out of the FLOPs."""
+    shares = shares[min(ACCUMULATED, len(shares) // 2) :]
     return {
-        "compiles": len({graph.name for graph in main}),
+        "compiles": len(pd.read_parquet(f"{log}/graphs")),
         "FLOPs repeated": f"{np.mean(shares):.0%} ({min(shares):.0%}-{max(shares):.0%})",
     }
 

@@ -126,7 +126,7 @@ class Adoption:
             result = call.run(args, kwargs)
         finally:
             _now.call = None
-        self.has_run |= call.blocks_called > 0
+            self.has_run |= call.blocks_called > 0
         if not call.blocks_called:  # Its blocks have been replaced, or it calls their `forward`.
             blocks = blocks_of(module)
             is_changed = blocks and {*map(id, blocks.values())} != adopted.blocks.keys()

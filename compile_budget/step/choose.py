@@ -64,8 +64,19 @@ def choose(
 
     Rows are chosen for `aim` if that is given, but inputs are dropped only for `room`.
     """
-    search = _Search(items, host_room)
     aim = room if aim is None else min(aim, room)
+    found = _chosen(_Search(items, host_room), items, room, aim, may_drop_inputs)
+    if not any(item.costs[row].host for item, row in zip(items, found.rows, strict=True)):
+        return found
+    # A few calls that send all they save may have taken the room of many that send only inputs.
+    search = _Search(items, host_room, sends_the_least=True)
+    other = _chosen(search, items, room, aim, may_drop_inputs)
+    return min(found, other, key=lambda each: (max(each.peak, aim), each.seconds))
+
+
+def _chosen(
+    search: _Search, items: Sequence[Item], room: int, aim: int, may_drop_inputs: bool
+) -> Selection:
     search.lower_to(aim)
     if any(item.is_dropped for item in items) or (may_drop_inputs and max(search.needs()) > room):
         search.drop_inputs(room if may_drop_inputs else math.inf)
@@ -96,8 +107,10 @@ def _backward_peak(item: Item, cost: RowCost) -> int:
 
 
 class _Search:
-    def __init__(self, items: Sequence[Item], host_room: int) -> None:
-        self._items, self._host_room = items, host_room
+    def __init__(
+        self, items: Sequence[Item], host_room: int, sends_the_least: bool = False
+    ) -> None:
+        self._items, self._host_room, self._sends_the_least = items, host_room, sends_the_least
         self._held = [*accumulate((item.outside.held for item in items), initial=0)]
         self._freed = [0] * len(items)  # by dropped inputs, during each item
         self._retained = [index for index, item in enumerate(items) if item.is_retained]
@@ -153,11 +166,13 @@ class _Search:
         for group in ([worst], *alike.values()):
             first = group[0]
             item, now = items[first], items[first].costs[rows[first]]
+            sent = (cost.host for cost in item.costs if cost.host and self._sends_the_least)
+            most_sent = min(sent, default=math.inf)
             for row, cost in enumerate(item.costs):
                 gain = now.kept - cost.kept
                 if first == worst:
                     gain = self._own[first] - own_peak(item, cost) + gain * item.is_retained
-                if gain <= 0 or cost.host - now.host > host_room:
+                if gain <= 0 or cost.host > min(now.host + host_room, most_sent):
                     continue
                 price = (cost.seconds - now.seconds) / min(gain, excess)
                 if price < lowest_price:

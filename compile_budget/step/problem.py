@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -154,8 +154,12 @@ class Problem:
             if call.table not in hoped:
                 return found
             *_, forward, backward, seconds, _ = map(min, zip(*costs or _NOTHING, strict=True))
-            peaks = (int(peak * _HOPED_PEAK) for peak in (forward, backward))
-            return Rows([*rows, None], [*costs, RowCost(0, *peaks, seconds * _HOPED_TIME)])  # type: ignore[list-item, call-arg, arg-type]
+            forward, backward = int(forward * _HOPED_PEAK), int(backward * _HOPED_PEAK)
+            new = [RowCost(0, forward, backward, seconds * _HOPED_TIME)]
+            if sent := conditions.input_bytes:
+                new.append(RowCost(-sent, forward, backward, new[0].seconds * _HOPED_TIME, sent))
+            unmade: list[Any] = [None] * len(new)
+            return Rows([*rows, *unmade], [*costs, *new])
         is_waiting, can_change = _state_of(call)
         pairs = [
             (row, cost._replace(forward=0) if is_waiting else _NOTHING[0])

@@ -77,9 +77,8 @@ class Selector:
 
         def pick(alternatives: Alternatives) -> Footprint | None:
             plan = alternatives.variants[0][0].plain
-            need = (
-                (calls - 1) * plan.saved_bytes + plan.peak + alternatives.given_bytes(table.caller)
-            )
+            given = alternatives.given_bytes(table.caller)
+            need = (calls - 1) * plan.saved_bytes + plan.peak + given
             return Footprint(*[problem.batch.room.usable] * 4) if 2 * need <= problem.aim else None
 
         self.compile(self.call, pick if table.trains else None, "first")
@@ -102,22 +101,19 @@ class Selector:
         table, batch = self.call.table, self.problem.batch
         if not may_be_due(batch, table):
             return False
-        is_free, is_paid = (
-            batch.history.has_news and self._need_not_wait(found),
-            _is_paid(batch, table),
-        )
+        is_free = batch.history.has_news and self._need_not_wait(found)
+        # The plan is made for this batch's size, so it must be one of those that lose time.
+        is_paid = _is_paid(batch, table) and _is_losing(table, found)
         if not (is_free or is_paid):
             return False
         recent = [self.problem.scaled(calls=calls) for calls in batch.history.recent]
         problems = [self.problem.scaled(), *(recent if table.is_dynamic else ())]
-        hoped = {x.table for x in self.problem.calls if x.table.trace and not x.table.plans} - {
-            table
-        }
+        others = {call.table for call in self.problem.calls} - {table}
+        hoped = {each for each in others if each.trace and not each.plans}
         if table.is_planned_near(self.call.size):
             gain, loss = self._gain_and_loss(problems, hoped)
-            worth = is_paid and gain * table.lost_seconds * _LONGER_JOB > loss * compile_seconds(
-                table
-            )
+            spared = gain * table.lost_seconds * _LONGER_JOB
+            worth = is_paid and spared > loss * compile_seconds(table)
             if not (worth or (is_free and gain > _NOTABLE_GAIN * found.seconds * len(problems))):
                 table.patience *= 2 if is_paid else 1
                 return False
@@ -126,8 +122,7 @@ class Selector:
         return True
 
     def _need_not_wait(self, found: Solution) -> bool:
-        table, lost = self.call.table, lost_seconds(found)
-        is_losing = lost.get(table, 0) > _NOTABLE_GAIN * found.seconds
+        table, is_losing = self.call.table, _is_losing(self.call.table, found)
         if not table.is_block:
             return is_losing and len(table.plans) < _PLANS_AT_ONCE
         own = (place for place, call in enumerate(found.calls) if call.table is table)
@@ -236,6 +231,10 @@ def _is_paid(batch: MicroBatch, table: PlanTable) -> bool:
     return is_enough and batch.history.count >= _SAMPLE
 
 
+def _is_losing(table: PlanTable, found: Solution) -> bool:
+    return lost_seconds(found).get(table, 0) > _NOTABLE_GAIN * found.seconds
+
+
 def _offer(table: PlanTable, prediction: Prediction) -> Runner:
     return Runner(prediction, replay=next((x.replay for x in table.runners), None))
 
@@ -308,8 +307,8 @@ def lost_seconds(found: Solution) -> dict[PlanTable, float]:
         table, taken = call.table, found.cost_at(place).seconds
         seconds = [x.work.seconds / x.work.elements for x in table.runners]
         plain = [x.outcome.plain for x in table.plans if x.outcome and x.outcome.plain]
-        best = min(seconds) / _EAGER_OVER_COMPILED
-        best = plain[-1].plan.seconds / plain[-1].planned.elements if plain else best
+        guess = min(seconds) / _EAGER_OVER_COMPILED
+        best = min((x.plan.seconds / x.planned.elements for x in plain), default=guess)
         lost[table] = lost.get(table, 0) + max(taken - best * call.size.elements, 0)
         recomputing += max(taken - min(seconds) * call.size.elements, 0)
     if binding := found.binding:  # A lower peak there would leave the others more room.

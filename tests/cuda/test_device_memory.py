@@ -95,8 +95,11 @@ def test_trainer_with_lora_fits_a_card_on_which_checkpointing_does_not(monkeypat
 @pytest.mark.parametrize(("host_memory", "where"), [(0, "recomputed"), ("8GiB", "host")])
 def test_a_length_at_which_the_blocks_inputs_alone_would_not_fit(host_memory, where, caplog):
     model, length = Net(48, 256).cuda(), 32768
+    model.forward = lambda x: torch.nn.Sequential.forward(model.blocks, x).sum()
     inputs = 48 * 2 * length * 256 * 4
-    limit = torch.cuda.memory_reserved() + 3 * inputs // 4
+    limit = torch.cuda.memory_allocated() + 7 * inputs // 8
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
     with compile_budget.enable(device_memory=limit, host_memory=host_memory, compiler="eager"):
         train(model, [length] * 4)
     assert torch.cuda.max_memory_reserved() <= limit

@@ -94,6 +94,12 @@ def test_the_host_takes_no_more_than_it_has_room_for():
     assert sorted(found.rows) == [0] * 3 + [1] * 3 + [2] * 4
 
 
+def test_the_host_is_left_to_the_inputs_if_nothing_else_fits():
+    kept, checkpointed = RowCost(100, 100, 100, 1.0), RowCost(0, 100, 100, 2.0)
+    costs = [kept, checkpointed, RowCost(-10, 100, 100, 1.1, 110), RowCost(-10, 100, 100, 2.1, 10)]
+    assert choose([Item(costs, Outside(held=10))] * 30, 150, host_room=330).peak <= 150
+
+
 @given(st.tuples(*[st.integers(0, 50)] * 3), st.sets(st.integers(1, 400), min_size=1), st.data())
 def test_a_curve_lies_above_what_is_convex_between_its_points(factors, sizes, data):
     def real(size):
