@@ -26,7 +26,8 @@ import compile_budget
 from benchmarks import results
 from benchmarks.longest import longest_that
 from benchmarks.real_size import LLAMA_8B, RANK, without_a_mask
-from compile_budget.step.journal import Journal, recomputed_share
+from compile_budget.step.call_log import recomputed_share
+from compile_budget.step.journal import Journal
 from compile_budget.units import GIB
 
 ONE_LINE, CHECKPOINTED, DEFAULTS = "one line", "`gradient_checkpointing=True`", "its defaults"
@@ -117,7 +118,7 @@ def _from_the_log(log: str, shares: list[float]) -> dict[str, Any]:
     shares = shares[min(ACCUMULATED, len(shares) // 2) :]
     return {
         "compiles": len(pd.read_parquet(f"{log}/graphs")),
-        "FLOPs repeated": f"{np.mean(shares):.0%} ({min(shares):.0%}-{max(shares):.0%})",
+        "FLOPs repeated": f"{np.mean(shares):.1%} ({min(shares):.0%}-{max(shares):.0%})",
     }
 
 

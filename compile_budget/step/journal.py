@@ -14,6 +14,7 @@ from compile_budget.diagnostics import messages
 from compile_budget.diagnostics.records import Record, rank, run_id, step_row
 from compile_budget.diagnostics.reporting import complain, log_doubt
 from compile_budget.log import Batches, Row, append, new_id
+from compile_budget.step.call_log import call_row, graph_ids, recomputed_share
 from compile_budget.step.limits import limit_of
 from compile_budget.step.measuring import Measured
 from compile_budget.step.micro_batch import GraphCall, MicroBatch
@@ -247,46 +248,8 @@ class Journal:
         self._logged_rows, step_id = taken, batch.step_id or self._step_id
         shared = {"run_id": run_id(), "step_id": step_id, "model": batch.name}
         for position in range(len(batch.calls)):
-            row = shared | {"batch": self._batches} | _call_row(batch.calls, position)
+            row = shared | {"batch": self._batches} | call_row(batch.calls, position)
             self._calls.add(options.log_dir, row, is_urgent=False)
-
-
-def _call_row(calls: Sequence[GraphCall], position: int) -> Row:
-    call = calls[position]
-    assert call.row is not None
-    work, where = call.row.runner.work, "recomputed" if call.input_was_dropped else "device"
-    return {
-        "position": position,
-        "module": call.module,
-        "block": call.table.label,
-        "row": call.row.name,
-        "graph_id": call.row.runner.graph_id,
-        "input": "host" if call.row.is_offloaded else where,
-        "input_bytes": call.input_bytes,
-        "kept_bytes": call.kept,
-        "flops": work.flops * call.size.elements / work.elements,
-        "recomputed_flops": _repeated_flops(calls, position),
-    }
-
-
-def graph_ids(calls: Sequence[GraphCall]) -> list[str]:
-    runners = (call.row.runner if call.row else call.table.runners[-1] for call in calls)
-    return [*dict.fromkeys(runner.graph_id for runner in runners if runner.graph_id)]
-
-
-def recomputed_share(calls: Sequence[GraphCall]) -> float:
-    """Of the FLOPs that the calls need once, by their rows' estimates."""
-    ran = [(call.row.runner.work, call.size) for call in calls if call.row]
-    needed = sum(work.flops * size.elements / work.elements for work, size in ran)
-    return sum(_repeated_flops(calls, place) for place in range(len(ran))) / (needed or 1)
-
-
-def _repeated_flops(calls: Sequence[GraphCall], place: int) -> float:
-    call, following = calls[place], calls[place + 1 : place + 2]
-    assert call.row is not None
-    work = call.row.runner.work
-    again = work.replay_flops * any(each.input_was_dropped for each in following)
-    return (call.row.repeated_flops + again) * call.size.elements / work.elements
 
 
 def _shapes(batch: MicroBatch) -> str:

@@ -65,6 +65,12 @@ class GraphCall:
         waiting = self.waiting_reference() if self.waiting_reference else None
         return waiting is not None and waiting.backward is None
 
+    def flops_in(self, row: TableRow) -> tuple[float, float, float]:
+        """Return those that it needs, those that the row repeats, and those of its forward."""
+        work = row.runner.work
+        growth = self.table.growth(work, self.size)
+        return growth * work.flops, growth * row.repeated_flops, growth * work.replay_flops
+
     def expected_again(self, size: Size, table: PlanTable | None = None) -> GraphCall:
         input_bytes = self.input_bytes * size.elements // self.size.elements
         return GraphCall(

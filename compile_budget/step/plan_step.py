@@ -31,12 +31,12 @@ from compile_budget.step import profile as profiles
 from compile_budget.step.controller import controller_of
 from compile_budget.step.limits import room_under
 from compile_budget.step.micro_batch import GraphCall, MicroBatch, Room
+from compile_budget.step.offers import offers_of
 from compile_budget.step.optimizers import local
 from compile_budget.step.plan_table import PlanTable
 from compile_budget.step.problem import Problem
 from compile_budget.step.profile import Profile
 from compile_budget.step.recorder import Recorder
-from compile_budget.step.selecting import offers_of
 
 logger = logging.getLogger(__name__)
 

@@ -7,6 +7,8 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from compile_budget.capture.trace import Trace
 from compile_budget.config.options import Options
 from compile_budget.device.protocol import Device
@@ -189,7 +191,7 @@ class PlanTable:
     def _rows_of(
         self, runner: Runner, size: Size, conditions: Conditions
     ) -> list[tuple[TableRow, RowCost]]:
-        cost, growth = self.cost_of(runner, size, conditions), size.elements / runner.work.elements
+        cost, growth = self.cost_of(runner, size, conditions), self.growth(runner.work, size)
         rows = [(TableRow(runner), cost)]
         if runner.replay is None or not cost.backward:
             return rows
@@ -214,6 +216,17 @@ class PlanTable:
             rows.append((row._replace(is_offloaded=True), away))
         return rows
 
+    def growth(self, work: Work, size: Size) -> float:
+        """Return how many times this work a call of this size is.
+
+        Attention grows faster than the batch, so a plan that was made for a short one would look
+        cheap. All rows are therefore scaled to the same FLOPs, which are known at their sizes.
+        """
+        known = sorted((x.work.elements, x.work.flops / x.work.elements) for x in self.runners)
+        if not (work.flops and known and all(flops for _, flops in known)):
+            return size.elements / work.elements
+        return size.elements * float(np.interp(size.elements, *np.transpose(known))) / work.flops
+
     def cost_of(self, runner: Runner, size: Size, conditions: Conditions) -> RowCost:
         found = self.estimated(runner, size, conditions)
         if runner.excess:
@@ -222,7 +235,7 @@ class PlanTable:
             )
             found = tuple(map(sum, zip(found, excess, strict=True)))
         kept, forward, backward = found
-        seconds = runner.work.seconds * size.elements / runner.work.elements
+        seconds = runner.work.seconds * self.growth(runner.work, size)
         return RowCost(kept, forward, backward, seconds)
 
     def estimated(self, runner: Runner, size: Size, conditions: Conditions) -> tuple[int, ...]:

@@ -52,6 +52,11 @@ class Solution(NamedTuple):
     def seconds(self) -> float:
         return self.selection.seconds
 
+    @property
+    def repeated_flops(self) -> float:
+        pairs = zip(self.calls, self.rows, strict=True)
+        return sum(call.flops_in(row)[1] for call, row in pairs if row)
+
     def cost_at(self, place: int) -> RowCost:
         return self.items[place + 1].costs[self.selection.rows[place + 1]]
 

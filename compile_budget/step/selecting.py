@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from compile_budget.capture.signature import paired
+from compile_budget.ir.formulas import Size
 from compile_budget.planning.footprint import Footprint
-from compile_budget.planning.spread import Offer, spread
 from compile_budget.step.compiling import EXACT, Pick, compile_seconds
 from compile_budget.step.micro_batch import GraphCall, MicroBatch
+from compile_budget.step.offers import bounds_in
 from compile_budget.step.plan_table import Conditions, PlanTable, Runner
 from compile_budget.step.problem import Problem, Solution
 from compile_budget.verify.prediction import Alternatives, Prediction
@@ -28,7 +29,7 @@ _PLANS_AT_ONCE = 3
 # Any later plan waits until so many micro-batches have shown which sizes are usual, and until it
 # would pay for its compile in a job that goes on for so many times as long as it has run.
 _SAMPLE, _LONGER_JOB = 32, 10
-_TIE = 1e-6  # Of two plans that no call would take, the faster wins.
+_NEAR_EQUAL = 1.01
 _LONGER = 1.25  # A plan for changing lengths is to serve batches this much larger too.
 _MANY_CALLS = 3  # With so many, a mixture of two rows fills any room.
 _KEY_BITS = 7  # Rooms that agree in so many bits share a cached plan, within its headroom.
@@ -183,18 +184,21 @@ class Selector:
         table = self.call.table
         if self._takes_one_plan:
             problem = self.problem.scaled(alternatives.planned.elements / self.call.size.elements)
-            bounds, peak = _bounds_in(problem, table, alternatives)
+            bounds, peak = bounds_in(problem, table, alternatives)
             return bounds if peak <= problem.room or not must_fit else None
         offers = _undominated(table, alternatives, self.call)
 
-        def rank(offer: Runner) -> tuple[int, float]:
+        def rank(offer: Runner) -> tuple[int, float, float]:
             found = [each.solve({table: offer}, hoped) for each in problems]
-            over = max(found[0].peak - problems[0].room, 0)
-            return over, sum(each.seconds for each in found) + _TIE * offer.work.seconds
+            seconds, flops = (sum(x.seconds for x in found), sum(x.repeated_flops for x in found))
+            return max(found[0].peak - problems[0].room, 0), seconds, flops
 
         ranks = [*map(rank, offers)]
-        best = min(range(len(offers)), key=ranks.__getitem__)
-        return None if must_fit and ranks[best][0] else offers[best].estimate  # type: ignore[return-value]
+        over, seconds, _ = min(ranks)
+        # Times are estimates and FLOPs are counts, so those decide between near equals.
+        near = (i for i, x in enumerate(ranks) if x[0] == over and x[1] <= _NEAR_EQUAL * seconds)
+        best: Any = offers[min(near, key=lambda place: (ranks[place][2], ranks[place][1]))]
+        return None if must_fit and over else best.estimate
 
 
 def promised(batch: MicroBatch, call: GraphCall) -> Runner | None:
@@ -251,66 +255,26 @@ def _undominated(table: PlanTable, alternatives: Alternatives, call: GraphCall) 
     return [best[place][0] for place in places]
 
 
-def offers_of(
-    calls: Sequence[GraphCall], known: Mapping[PlanTable, Alternatives], is_imagined: bool = False
-) -> dict[Hashable, tuple[GraphCall, list[Offer]]]:
-    """Return, for each kind of graph, its largest call and the plans that all could take."""
-    offers = {}
-    for kind in dict.fromkeys(call.table.kind for call in calls):
-        own = [call for call in calls if call.table.kind == kind]
-        # Dynamo may hand any later call to a graph's dynamic form, which is its latest.
-        largest = max(reversed(own), key=lambda call: call.size.elements)
-        largest = _as_called_in(own[-1].table, largest)
-        table, elements = largest.table, sum(call.size.elements for call in own)
-        estimates = known[table].predictions(table.caller) if table in known else []
-        estimates = estimates or [x.estimate for x in table.runners if x.estimate]  # type: ignore[misc]
-        offers[kind] = (
-            largest,
-            [
-                Offer(
-                    x.footprint(largest.size, table.caller, is_imagined),
-                    x.work.seconds * elements / x.work.elements,
-                )
-                for x in estimates
-            ]
-            or [Offer(Footprint(0, 0, 0, 0), 0.0)],
-        )
-    return offers
-
-
-def _as_called_in(table: PlanTable, call: GraphCall) -> GraphCall:
-    if call.table is table or not (table.trace and call.table.trace and table.is_dynamic):
-        return call
-    shapes = call.table.trace.shapes_at(call.size)
-    size = table.trace.size_for(paired(table.trace.capture.sizes.values(), shapes))
-    return call.expected_again(size, table)
-
-
-def _bounds_in(problem: Problem, table: PlanTable, own: Alternatives) -> tuple[Footprint, int]:
-    """Return the table's part of the room, and the micro-batch's peak within all the parts."""
-    tables = {call.table for call in problem.calls if call.table.can_compile}
-    known = {
-        x: x.alternatives[x.options.solver] for x in tables if x.options.solver in x.alternatives
-    }
-    offers = offers_of(problem.calls, known | {table: own})
-    places = {kind: place for place, kind in enumerate(offers)}
-    intervals = problem.intervals(places)
-    bounds = spread(intervals, [each for _, each in offers.values()], problem.aim)
-    return bounds[places[table.kind]], intervals.peak(bounds)
-
-
 def lost_seconds(found: Solution) -> dict[PlanTable, float]:
     """Return, for each table, the most that better rows of it could spare this micro-batch."""
     lost: dict[PlanTable, float] = {}
     recomputing = 0.0
+    bests: dict[Hashable, tuple[float, float]] = {}
     for place, call in enumerate(found.calls):
         table, taken = call.table, found.cost_at(place).seconds
-        seconds = [x.work.seconds / x.work.elements for x in table.runners]
-        plain = [x.outcome.plain for x in table.plans if x.outcome and x.outcome.plain]
-        guess = min(seconds) / _EAGER_OVER_COMPILED
-        best = min((x.plan.seconds / x.planned.elements for x in plain), default=guess)
-        lost[table] = lost.get(table, 0) + max(taken - best * call.size.elements, 0)
-        recomputing += max(taken - min(seconds) * call.size.elements, 0)
+        if (key := (table, call.size)) not in bests:
+            bests[key] = _fastest_seconds(table, call.size)
+        now, possible = bests[key]
+        lost[table] = lost.get(table, 0) + max(taken - possible, 0)
+        recomputing += max(taken - now, 0)
     if binding := found.binding:  # A lower peak there would leave the others more room.
         lost[binding] = max(lost[binding], recomputing)
     return lost
+
+
+def _fastest_seconds(table: PlanTable, size: Size) -> tuple[float, float]:
+    """Return the time of a call in the table's fastest row, and under plain compile."""
+    plain = [x.outcome.plain.work for x in table.plans if x.outcome and x.outcome.plain]
+    now = min(x.work.seconds * table.growth(x.work, size) for x in table.runners)
+    possible = (work.seconds * table.growth(work, size) for work in plain)
+    return now, min(possible, default=now / _EAGER_OVER_COMPILED)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -68,7 +69,7 @@ class Prediction:
     def planned(self) -> Size:
         return self.growth.planned
 
-    @property
+    @cached_property
     def work(self) -> Work:
         plan, graph = self.plan, self.plan.graph
         repeated = plan.recomputed_flops + graph.flops - self.needed_flops

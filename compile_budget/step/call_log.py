@@ -1,0 +1,46 @@
+"""What the log says of a micro-batch's calls: their rows, their plans and their FLOPs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from compile_budget.log import Row
+from compile_budget.step.micro_batch import GraphCall
+
+
+def call_row(calls: Sequence[GraphCall], position: int) -> Row:
+    call = calls[position]
+    assert call.row is not None
+    needed, repeated = _flops(calls, position)
+    where = "recomputed" if call.input_was_dropped else "device"
+    return {
+        "position": position,
+        "module": call.module,
+        "block": call.table.label,
+        "row": call.row.name,
+        "graph_id": call.row.runner.graph_id,
+        "input": "host" if call.row.is_offloaded else where,
+        "input_bytes": call.input_bytes,
+        "kept_bytes": call.kept,
+        "flops": needed,
+        "recomputed_flops": repeated,
+    }
+
+
+def graph_ids(calls: Sequence[GraphCall]) -> list[str]:
+    runners = (call.row.runner if call.row else call.table.runners[-1] for call in calls)
+    return [*dict.fromkeys(runner.graph_id for runner in runners if runner.graph_id)]
+
+
+def recomputed_share(calls: Sequence[GraphCall]) -> float:
+    """Of the FLOPs that the calls need once, by their rows' estimates."""
+    flops = [_flops(calls, place) for place, call in enumerate(calls) if call.row]
+    return sum(again for _, again in flops) / (sum(needed for needed, _ in flops) or 1)
+
+
+def _flops(calls: Sequence[GraphCall], place: int) -> tuple[float, float]:
+    """Return those that a call needs, and those that it repeats, also for the next one's input."""
+    call, following = calls[place], calls[place + 1 : place + 2]
+    assert call.row is not None
+    needed, repeated, forward = call.flops_in(call.row)
+    return needed, repeated + forward * any(each.input_was_dropped for each in following)
