@@ -21,9 +21,14 @@ class Splitting:
             self._users_own = settings["PYTORCH_CUDA_ALLOC_CONF"]
             self._is_ours = settings["max_split_size"] < 0 and not settings["expandable_segments"]
         self._whole_from: int | None = None
+        self._calls = 0
 
     def stop(self) -> None:
         if not self._is_ours or self._whole_from == _LEAST_MIB:
+            return
+        # A large segment may stay cut for good, so each further look waits twice as long.
+        self._calls = 1 if self._whole_from is None else self._calls + 1
+        if self._calls.bit_count() > 1:
             return
         torch.cuda.empty_cache()
         # The allocator takes any free block of that size for a segment, so none may be a part.

@@ -7,6 +7,7 @@ and its own peak, must fit together.
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -79,7 +80,7 @@ def _chosen(
 ) -> Selection:
     search.lower_to(aim)
     if any(item.is_dropped for item in items) or (may_drop_inputs and max(search.needs()) > room):
-        search.drop_inputs(room if may_drop_inputs else math.inf)
+        search.drop_inputs(search.lowest_reach(room) if may_drop_inputs else math.inf)
     lowest = max(search.needs())
     if search.has_moved:
         search.refill(max(aim, lowest, min(int(lowest * _NEGLIGIBLE_RISE), room)))
@@ -189,12 +190,28 @@ class _Search:
             self._set(index, best[1])
         return True
 
+    def lowest_reach(self, room: int) -> int:
+        """Return the room, or else the least that dropping inputs can reach.
+
+        Runs that are cut for too small a room are short, and leave many inputs at the end.
+        """
+
+        def is_reached(size: int) -> bool:
+            self.drop_inputs(size)
+            return max(self.needs()) <= size
+
+        highest = max(self.needs())
+        if is_reached(room):
+            return room
+        return room + bisect_left(range(room, highest), True, key=is_reached)
+
     def drop_inputs(self, room: float) -> None:
         """Cut the calls into runs, of which only the first keeps its input.
 
         A run's inputs are all made again before its last backward, so they spare memory only
         for the runs after it. Each run can therefore be longer than the next.
         """
+        self.dropped, self._freed = [], [0] * len(self._items)
         needs, freed, run = self.needs(), 0, 0
         highest_after = [*accumulate(reversed(needs[1:]), max, initial=0)][::-1]
         for index in reversed(range(len(needs) - 1)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -185,7 +186,10 @@ class Controller:
     def _solved(self, batch: MicroBatch, call: GraphCall, alike: Sequence[str]) -> Solution:
         problem = self._problem(batch, call, alike)
         found = Selector(problem, call, functools.partial(self._compile, batch)).solution()
-        if found.peak > problem.room and (shortfall := shortfall_of(problem, self.device)):
+        # Estimates err high, and must not refuse a batch that has been seen to fit.
+        seen = batch.history.needs.get((batch.kind, len(problem.calls)), math.inf)
+        is_in_doubt = found.peak > problem.room and seen > batch.room.whole
+        if is_in_doubt and (shortfall := shortfall_of(problem, self.device)):
             if batch.options.device_memory and not self.journal.was_told(batch, shortfall):
                 self._limit().recount(batch)
                 shortfall = shortfall_of(problem, self.device)
@@ -307,6 +311,9 @@ class Controller:
         if batch.is_replanned and not batch.calls[0].table.is_block:
             gc.collect()  # A trace holds the tensors that it was made from.
         if batch.options.device_memory:
+            if measured and measured.peak:
+                need = measured.peak - batch.resident - batch.all_gradients
+                history.needs[batch.kind, len(batch.earlier) + len(batch.calls)] = need
             self._limit().after(batch, self.journal)
             self.journal.device_step(batch, solution, measured, is_settled)
         elif measured:

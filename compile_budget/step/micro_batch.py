@@ -88,6 +88,8 @@ class History:
     trained: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
     unchained: set[Site] = field(default_factory=set)  # Other code holds their inputs.
     measured: dict[Hashable, int] = field(default_factory=dict)  # the highest peak, by shapes
+    # Under `device_memory`, the room that was measured to be needed, by shapes and calls.
+    needs: dict[Hashable, int] = field(default_factory=dict)
     tries: Counter[Hashable] = field(default_factory=Counter)  # that measured nothing
     to_measure: int = 0  # how many more micro-batches are measured, whatever their size
     count: int = 0

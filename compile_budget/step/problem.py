@@ -75,7 +75,9 @@ class Solution(NamedTuple):
         made = min(trace.capture.parameter_bytes, running - kept) if is_backward and trace else 0
         gradients = item.gradients * (own != cost.forward) + max(made, 0)
         temporaries = max(running - kept - max(made, 0), 0)
-        waiting = (x for x in before if x not in self.dropped)
+        # The inputs of the peak's own run have been made again.
+        first = max((x for x in range(at) if x not in self.dropped), default=0)
+        waiting = (x for x in before if x not in self.dropped or x > first)
         saved = kept + sum(self.cost_at(x).kept + self.calls[x].input_bytes for x in waiting)
         activations = min(max(saved, 0), max(self.peak - gradients - temporaries, 0))
         outside = max(self.peak - gradients - temporaries - activations, 0)

@@ -220,14 +220,13 @@ def promised(batch: MicroBatch, call: GraphCall) -> Runner | None:
 def may_be_due(batch: MicroBatch, table: PlanTable) -> bool:
     """Return whether the table's next call is one at which a faster plan is considered."""
     history = batch.history
-    if not (
-        table.trace and table.trains and table.can_compile and (batch.model or history.is_blind)
-    ):
+    is_possible = table.trace and table.trains and table.can_compile
+    if not (is_possible and (batch.model or history.is_blind)):
         return False
-    if not (history.has_news or _is_paid(batch, table)):
+    if any(call.table is table for call in batch.calls):
         return False
     recurs = any(call.table is table for calls in [*history.recent][-1:] for call in calls)
-    return recurs and all(call.table is not table for call in batch.calls)
+    return recurs and (history.has_news or _is_paid(batch, table))
 
 
 def _is_paid(batch: MicroBatch, table: PlanTable) -> bool:

@@ -76,6 +76,7 @@ def test_dropped_inputs_reach_as_far_as_runs_of_falling_length(calls, slots):
     found = choose(items, room)
     assert played(items, found.rows, found.dropped) <= found.peak
     assert (found.peak <= room) == (calls - 1 <= (slots + 1) * (slots + 2) // 2 - 1)
+    assert found.peak <= max(room, min(choose(items, 50 + 10 * x).peak for x in range(13)))
     assert bool(found.dropped) == (calls - 1 > slots)
 
 
