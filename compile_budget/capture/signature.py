@@ -58,11 +58,6 @@ def batch_sizes(module: fx.GraphModule) -> dict[int, Sequence[Any]]:
     return sizes
 
 
-def sizes_given(argument: Any) -> tuple[int, ...]:
-    """What `batch_sizes` stands for in a real call."""
-    return tuple(sizes_of(argument)) if isinstance(argument, torch.Tensor) else (argument,)
-
-
 def symbols_in(shapes: Iterable[Sequence[Any]]) -> set[Any]:
     dynamic = (size for shape in shapes for size in shape if isinstance(size, torch.SymInt))
     return {symbol for size in dynamic for symbol in size.node.expr.free_symbols}

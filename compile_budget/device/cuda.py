@@ -41,7 +41,7 @@ _LOST_SHARE, _LOST_BYTES = 0.04, 192 << 20
 
 
 class Cuda(Device):
-    is_measured = keeps_statistics = True
+    is_measured = True
 
     @property
     def label(self) -> str:

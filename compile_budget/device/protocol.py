@@ -33,7 +33,6 @@ class Device:
     is_host = False
     # Whether its allocator can be watched, and so whether kernels can be tried on it.
     is_measured = False
-    keeps_statistics = False
     has_free_zeros = False  # which take no memory until they are written
     rng_state_bytes = 0  # of this device's memory, for a saved generator state
 

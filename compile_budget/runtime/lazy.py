@@ -36,14 +36,14 @@ class Family:
     """
 
     def __init__(self, listener: Listener | None = None) -> None:
-        self.listener, self.is_filled = listener, False
+        self.listener = listener
         self.members: list[weakref.ref[LazyOutput]] = []
 
     def fill(self) -> None:
         members = [member for reference in self.members if (member := reference()) is not None]
         # Every value is made before any is given out, as making one may fail.
         values = [member._pending.read() for member in members]
-        self.members, self.is_filled = [], True
+        self.members = []
         for member, value in zip(members, values, strict=True):
             with no_dispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
                 aten.set_.source_Tensor(member, value)
