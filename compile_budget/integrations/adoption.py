@@ -190,9 +190,7 @@ def _routed_call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if call := _now.call:
         block = call.adopted.blocks.get(id(self))
         if block is None or block.module() is not self or call.is_in_a_block:
-            if kwargs.get("use_cache") and id(self) in call.adopted.entrances:
-                call.asks_for_a_cache = True
-            return self._call_impl(*args, **kwargs)
+            return call.run_part(self, args, kwargs)
         return call.run_block(self, block, args, kwargs)
     if isinstance(self, DistributedDataParallel):  # What it allocates is no part of a micro-batch.
         return self._call_impl(*args, **kwargs)
@@ -242,4 +240,5 @@ def _is_taken(module: nn.Module) -> bool:
     if callers == ["torch.utils.checkpoint"] and is_trained and is_news([torch], "checkpoint"):
         logger.warning("%s: %s", type(module).__name__, messages.SAVED_BY_ANOTHER)
     is_transformed = torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+    is_transformed |= torch.autograd.forward_ad._current_level >= 0
     return is_transformed or torch.compiler.is_compiling() or bool(callers)

@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from compile_budget.compat.autograd import are_saved_tensors_hooked, autocast_now, is_in_a_backward
+from compile_budget.errors import UsageError
 from compile_budget.runtime.lazy import Family, LazyOutput, deferring, lazy_alias
 
 # An MLP is up to about this much wider than its input, and a vocabulary more.
@@ -38,7 +39,8 @@ _WIDE = frozenset(
 )
 _NARROW = frozenset(("cross_entropy", "nll_loss", "gather", "logsumexp", "argmax", "sum", "mean"))
 _KNOWN = _WIDE | _NARROW
-_OBSERVERS = frozenset(("register_hook", "retain_grad", "__set__"))
+_HOOKS = frozenset(("register_hook", "retain_grad"))
+_OBSERVERS = _HOOKS | {"__set__"}
 _TORCHS_OWN = ("torch", "torch.nn.functional", "torch._C._nn", "torch._tensor", None)
 _FOLDERS = tuple(str(Path(x).parent) for x in (torch.__file__, Path(__file__).parent))
 # It gets the functions as a module, what stands for them, the script's line, and their operands.
@@ -72,6 +74,14 @@ class HeadFinder(TorchFunctionMode):
     def __init__(self, runner_for: Callable[[torch.Tensor, int], RunHead | None]) -> None:
         super().__init__()
         self._runner_for = runner_for
+        self._families: list[Family] = []
+
+    def leave_the_model(self) -> list[Family]:
+        """Return the lazy tensors from which the model has computed no loss."""
+        listeners: list[Any] = [family.listener for family in self._families]
+        for listener in listeners:
+            listener.is_in_the_model = False
+        return [x for x, y in zip(self._families, listeners, strict=True) if not y.has_run]
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not torch.compiler.is_compiling() and function in _PROJECTIONS and not kwargs:
@@ -83,7 +93,7 @@ class HeadFinder(TorchFunctionMode):
                 is_wide = classes >= WIDENING * rows.shape[-1] and weight.dtype in _FLOATS
                 elements = is_wide and not rows.is_nested and rows.shape[:-1].numel() * classes
                 if elements and (run := self._runner_for(source, elements)):
-                    family = Family(_Listener(run))
+                    self._families.append(family := Family(_Listener(run)))
                     with deferring():
                         result = function(rows, lazy_alias(weight, family), *rest)
                         return _noted(result, _step(function, args, {}))
@@ -104,12 +114,18 @@ def _noted(result: Any, step: _Step) -> Any:
 
 class _Listener:
     def __init__(self, run: RunHead) -> None:
-        self._run, self._is_observed = run, False
+        self._run, self._is_observed, self._has_gradients = run, False, False
+        self.is_in_the_model, self.has_run = True, False
 
     def __call__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         name = getattr(function, "__name__", "")
         # A hook waits for a gradient, which a call in tiles would not make.
         self._is_observed |= name in _OBSERVERS
+        if self._has_gradients and name in _HOOKS:
+            raise UsageError(
+                f"{name} comes too late: the loss has been computed without these logits. Call "
+                "it before the loss, as in a forward hook of the head, or set lazy_outputs=False."
+            )
         is_torchs = getattr(function, "__module__", None) in _TORCHS_OWN
         given = tree_leaves((args, kwargs)) if is_torchs and name in _KNOWN else ()
         lazy = [x for x in given if isinstance(x, LazyOutput)]
@@ -120,12 +136,17 @@ class _Listener:
                 return function(*args, **kwargs)
             with deferring():
                 return _noted(function(*args, **kwargs), _step(function, args, kwargs))
-        if is_in_a_backward() or are_saved_tensors_hooked():
+        # The call reads the weights as they are now, which after an update are not the forward's.
+        is_current = self.is_in_the_model or all(x.is_intact for x in lazy[0].family.sources)
+        if is_in_a_backward() or are_saved_tensors_hooked() or not is_current:
             return function(*args, **kwargs)
         picks = name == "gather" and _picks_from_each_row(*args, **kwargs)
         program = _Program(_step(_pick if picks else function, args, kwargs))
         result = self._run(program.module, program.key, _line_of_the_script(), program.operands)
-        return function(*args, **kwargs) if result is None else result
+        if result is None:
+            return function(*args, **kwargs)
+        self.has_run, self._has_gradients = True, self._has_gradients or result.requires_grad
+        return result
 
     def _knows(self, tensor: LazyOutput) -> bool:
         if not (tensor.origin and tensor._pending and tensor.family.listener is self):

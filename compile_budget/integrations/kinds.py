@@ -26,6 +26,7 @@ from compile_budget.integrations import untraced
 from compile_budget.ir.formulas import Size
 from compile_budget.ir.hazards import Hazard
 from compile_budget.ir.sizes import gradient_bytes
+from compile_budget.runtime.watched import Watched
 from compile_budget.scratch.workspace import MOST_FOR_TRIALS
 from compile_budget.step import profile
 from compile_budget.step.controller import UnsuitablePlan, controller_of
@@ -234,6 +235,8 @@ class BlockKind:
         replay = Replay({*buffers, *estimate.changing}, stops_early)
         # Dynamo guards against inputs that overlap only for what is compiled while it waits.
         table.can_compile = {*estimate.changing} <= {*trace.capture.buffers}
+        # In a plan, an output has no part in the others' gradients, which a hook on it would miss.
+        table.can_compile &= self.has_patterns or not _returns_an_intermediate(module)
         if not (self.has_patterns and table.can_compile):
             table.replay = replay
             table.add(Runner(estimate, module.forward, replay, is_eager=True))
@@ -260,13 +263,16 @@ class BlockKind:
         )
         if is_first:
             collectives = untraced.collectives_so_far()
+            buffers = [*map(Watched, untraced.large_buffers(call.block))] if trains else []
 
             def inspect(saved: Saved) -> None:
                 untraced.guess_its_costs(table, invocation.size, saved, call.block, call.activation)
                 self._communicates |= untraced.collectives_so_far() != collectives
                 if self._communicates:
                     _as_on_every_rank(table, call)
-                else:
+                elif not all(buffer.is_intact for buffer in buffers):
+                    _never_replay(table)
+                elif not untraced.has_inner_hooks(call.block):  # which would see a call too many
                     _try_a_replay(table, saved)
 
             invocation = invocation._replace(inspect=inspect)
@@ -297,6 +303,16 @@ class BlockKind:
         return controller_of(self.device).call(invocation, call.start)
 
 
+def _returns_an_intermediate(module: fx.GraphModule) -> bool:
+    outputs = module.graph.output_node().all_input_nodes
+    learning = {x for x in outputs if getattr(x.meta.get("example_value"), "grad_fn", None)}
+    reached: set[fx.Node] = set()
+    for node in module.graph.nodes:
+        if any(x in learning or x in reached for x in node.all_input_nodes):
+            reached.add(node)
+    return not reached.isdisjoint(learning)
+
+
 def _ask_for_a_trace() -> None:
     raise UnsuitablePlan
 
@@ -304,8 +320,12 @@ def _ask_for_a_trace() -> None:
 def _try_a_replay(table: PlanTable, saved: Saved) -> None:
     """A block with a generator or other state of its own would get wrong gradients."""
     if not (saved.can_replay and saved.repeats_itself()):
-        logger.warning("%s: %s", table.name, messages.not_repeatable(table.label))
-        table.replay_as(None)
+        _never_replay(table)
+
+
+def _never_replay(table: PlanTable) -> None:
+    logger.warning("%s: %s", table.name, messages.not_repeatable(table.label))
+    table.replay_as(None)
 
 
 def _as_on_every_rank(table: PlanTable, call: BlockCall) -> None:

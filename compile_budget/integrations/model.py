@@ -41,6 +41,9 @@ logger = logging.getLogger(__name__)
 # An eager loss holds about three float32 tensors of the logits' size. If those take less than
 # this share of the room, nothing is gained by putting them off.
 _LOSS_BYTES, _SMALL_LOGITS = 12, 1 / 16
+# A script that computes its own loss may do anything with the logits, so it gets real ones up to
+# this share.
+_AFFORDABLE_LOGITS = 1 / 2
 _MOST_HEADS = 16  # A script that applies other functions each time gets its logits whole.
 
 
@@ -76,6 +79,8 @@ class AdoptedModel:
         self.may_have_a_head = options.lazy_outputs and any(map(is_a_projection, others))
         self.heads: dict[Hashable, tuple[fx.GraphModule, BlockKind]] = {}
         self.head_names: dict[Hashable, str] = {}  # of those that have been put off, by shape
+        # By whether gradients are on. Once logits are lazy they stay so, as the rows expect that.
+        self.returns_its_logits, self.has_large_logits = set[bool](), False
         self.entrances, self.needs_its_cache = {*transformers.entrances(model)}, False
         self.calls = self.idle_calls = 0  # In an idle call, none of its blocks was called.
         for warning in _idle_settings(model, self):
@@ -137,9 +142,23 @@ class ModelCall:
                 self._finder = stack.enter_context(HeadFinder(self._head_runner))
             stack.callback(vars(self).update, _finder=None)
             result = self.model._call_impl(*args, **kwargs)
+            for family in self._finder.leave_the_model() if self._finder else ():
+                if not self.adopted.has_large_logits:
+                    self.adopted.returns_its_logits.add(self.trains)
+                    family.fill()
         for cache in self._caches.values():
             transformers.mark_as_unfilled(cache)
         return result
+
+    def run_part(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Run a module that is not a block."""
+        if kwargs.get("use_cache") and id(module) in self.adopted.entrances:
+            self.asks_for_a_cache = True
+        # Under any function mode it would leave its fast path, which pads with other values.
+        if isinstance(module, nn.TransformerEncoder):
+            with without_function_mode(self._finder):
+                return module._call_impl(*args, **kwargs)
+        return module._call_impl(*args, **kwargs)
 
     def run_block(self, module: nn.Module, block: _Block, args: Any, kwargs: Any) -> Any:
         """The block's own hooks, such as FSDP's, stay outside and run once."""
@@ -211,8 +230,12 @@ class ModelCall:
         is_ours = torch.is_grad_enabled() == self.trains and not are_saved_tensors_hooked()
         if not (self.blocks_called and is_ours and self._batch) or self.is_in_a_block:
             return None
+        share = _LOSS_BYTES * elements / max(self._batch.room.usable, 1)
+        adopted.has_large_logits |= share > _AFFORDABLE_LOGITS
+        if self.trains in adopted.returns_its_logits and not adopted.has_large_logits:
+            return None
         if key not in adopted.head_names:
-            if _LOSS_BYTES * elements < _SMALL_LOGITS * self._batch.room.usable:
+            if share < _SMALL_LOGITS:
                 return None
             owners = (
                 x for x, y in self.model.named_parameters(remove_duplicate=False) if y is weight

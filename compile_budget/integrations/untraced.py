@@ -35,7 +35,6 @@ def invocation_of(
 ) -> Invocation:
     leaves, structure = tree_flatten((args, kwargs))
     count, modules = len(leaves), [*block.modules()]
-    buffers = (x for x in block.buffers() if x.nbytes > LARGEST_COPIED_BUFFER)
 
     def function(*values: Any) -> Any:
         given, named = tree_unflatten(values[:count], structure)
@@ -47,12 +46,22 @@ def invocation_of(
         table,
         Size((), max(measure, 1)),
         # The weights are among them so that a change of one is noticed.
-        [*leaves, *block.parameters(), *buffers],
+        [*leaves, *block.parameters(), *large_buffers(block)],
         place=None,
         first_run=functools.partial(forward, *args, **kwargs),
         function=function,
         snapshot=functools.partial(_snapshot, modules),
     )
+
+
+def large_buffers(block: nn.Module) -> list[torch.Tensor]:
+    return [x for x in block.buffers() if x.nbytes > LARGEST_COPIED_BUFFER]
+
+
+def has_inner_hooks(block: nn.Module) -> bool:
+    hooks = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+    inner = (x for x in block.modules() if x is not block)
+    return any(hooks) or any(x._forward_hooks or x._forward_pre_hooks for x in inner)
 
 
 def _snapshot(modules: Sequence[nn.Module]) -> Callable[[], AbstractContextManager[None]]:
@@ -77,7 +86,9 @@ def _copied(attributes: dict[str, Any]) -> dict[str, Any]:
         for name, x in attributes["_buffers"].items()
     }
     generators = {x: y.clone_state() for x, y in attributes.items() if type(y) is torch.Generator}
-    return attributes | generators | {"_buffers": buffers}
+    # The parameters are among these, which `functional_call` swaps for the length of a forward.
+    containers = {x: y.copy() for x, y in attributes.items() if type(y) in (dict, list, set)}
+    return attributes | containers | generators | {"_buffers": buffers}
 
 
 def _restore(modules: Sequence[nn.Module], attributes: Sequence[dict[str, Any]]) -> None:

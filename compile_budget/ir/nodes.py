@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
 from collections.abc import Callable
@@ -115,3 +116,14 @@ def storage_of(placeholder: fx.Node) -> Any:
     value: Any = placeholder.meta.get("val")
     is_dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
     return StorageWeakRef(value.untyped_storage()) if is_dense else placeholder.name
+
+
+def copy_of(graph: fx.Graph) -> fx.Graph:
+    """The copy shares what writes its code, as torch warns when that is copied."""
+    codegen, graph._codegen = graph._codegen, fx.graph.CodeGen()
+    try:
+        copied = copy.deepcopy(graph)
+    finally:
+        graph._codegen = codegen
+    copied._codegen = codegen
+    return copied

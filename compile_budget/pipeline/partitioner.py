@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
@@ -15,7 +14,7 @@ from compile_budget.compat.autograd import real_tensors
 from compile_budget.diagnostics import messages
 from compile_budget.emit.outlets import obstacle_in, outlets_of, separate_gradients
 from compile_budget.emit.writer import Partition, as_pytorch_would, emit, saved_outputs
-from compile_budget.ir.nodes import module_of
+from compile_budget.ir.nodes import copy_of, module_of
 from compile_budget.partition.choice import Choice, Request
 from compile_budget.partition.planner import Planner
 from compile_budget.passes import Notes, rewritten, rules
@@ -50,13 +49,13 @@ def partition(
         warnings = [*rules.keep_offloaded(graph)]
         stock = None
         if options.save or options.recompute:
-            stock = prepared(module_of(copy.deepcopy(graph), module), False)
+            stock = prepared(module_of(copy_of(graph), module), False)
         if request.keeps_the_least and not is_plain_from_the_start(request):
             rules.redraw_dropout(graph)
         notes: Notes = {}
         as_given = None
         if not is_plain_from_the_start(request):
-            given = copy.deepcopy(graph)
+            given = copy_of(graph)
             _, notes = rewritten(Phase.TRACED, graph, Context(options.compiler == "inductor"))
             if any(isinstance(note, int) for note in notes.values()):
                 as_given = partial(prepared, module_of(given, module))

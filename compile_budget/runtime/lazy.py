@@ -38,6 +38,11 @@ class Family:
     def __init__(self, listener: Listener | None = None) -> None:
         self.listener = listener
         self.members: list[weakref.ref[LazyOutput]] = []
+        self.sources = weakref.WeakSet[Watched]()
+
+    def watching(self, tensor: torch.Tensor) -> Watched:
+        self.sources.add(watched := Watched(tensor))
+        return watched
 
     def fill(self) -> None:
         members = [member for reference in self.members if (member := reference()) is not None]
@@ -88,7 +93,7 @@ def deferring() -> Iterator[None]:
 
 def lazy_alias(tensor: torch.Tensor, family: Family, watched: Watched | None = None) -> Any:
     """Return a lazy tensor with this one's values, through which gradients flow to it."""
-    return _Alias.apply(tensor, family, watched or Watched(tensor))
+    return _Alias.apply(tensor, family, watched or family.watching(tensor))
 
 
 class _Alias(torch.autograd.Function):
@@ -214,7 +219,7 @@ def _deferred(op: Any, args: Any, kwargs: Any, first: LazyOutput) -> LazyOutput:
     def source(value: Any) -> Any:
         if isinstance(value, LazyOutput) and value._pending:
             return value._pending
-        return Watched(value) if isinstance(value, torch.Tensor) else value
+        return first.family.watching(value) if isinstance(value, torch.Tensor) else value
 
     on_meta = kwargs | ({"device": first._like.device} if "device" in kwargs else {})
     blanks, named = tree_map_only(torch.Tensor, _without_values, (args, on_meta))

@@ -16,13 +16,21 @@ _alive: weakref.WeakSet[Watched] = weakref.WeakSet()
 
 class Watched:
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor.detach()
+        self.tensor = self._original = tensor.detach()
         self._fingerprint = _fingerprint(self.tensor)
         _alive.add(self)
 
+    @property
+    def is_intact(self) -> bool:
+        """Whether the tensor itself is unchanged, and not only a copy of it."""
+        return self._matches(self._original)
+
+    def _matches(self, tensor: torch.Tensor) -> bool:
+        now, before = _fingerprint(tensor), self._fingerprint
+        return len(now) == len(before) and all(map(torch.equal, now, before))
+
     def read(self) -> torch.Tensor:
-        now, before = _fingerprint(self.tensor), self._fingerprint
-        if len(now) != len(before) or not all(map(torch.equal, now, before)):
+        if not self._matches(self.tensor):
             raise UsageError(
                 "This output was left unmade by lazy_outputs, and cannot be made now: the weights "
                 "or inputs that it comes from have changed since the forward. Read or clone() it "

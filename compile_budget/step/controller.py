@@ -108,7 +108,7 @@ class Controller:
             batch.has_failed = True
             self.finish()
             raise
-        if call.row != row:
+        if call.row != row or invocation.inspect:  # which may have changed the table
             self._solution = None
         self._observer.note_outputs(outputs)
         if batch.is_over:

@@ -128,7 +128,7 @@ class Journal:
         )
         row |= {"note": why_not and f"Not measured: {why_not}."}
         batch.history.told_peak = self._add_measured(batch, row, peak, batch.history.told_peak)
-        if peak and is_settled and batch.trains and not rank() and self._is_news(batch.history):
+        if peak and is_settled and batch.trains and not rank() and self._is_news(batch.name):
             say(
                 f"{batch.name}: settled at a peak of {format_bytes(peak)} under device_memory "
                 f"{format_bytes(batch.limit)}, with {row['recomputed_share']:.0%} of the FLOPs "

@@ -157,6 +157,11 @@ class PlanTable:
         self.runners.append(runner)
         self.forget()
 
+    def keep_to_eager(self) -> None:
+        if eager := [runner for runner in self.runners if runner.is_eager]:
+            self.runners, self.can_compile = eager, False
+            self.forget()
+
     def replay_as(self, replay: Replay | None) -> None:
         self.replay = replay
         for runner in self.runners:

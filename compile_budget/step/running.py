@@ -198,6 +198,8 @@ class Runs:
         """Begin a call's backward, and bring back what it needs."""
         calls = self._batch.calls
         self._turned(self._batch)
+        if torch.is_grad_enabled():  # It is to be differentiated again, which a plan cannot be.
+            calls[index].table.keep_to_eager()
         first = index
         while calls[first].input_is_dropped:
             first -= 1

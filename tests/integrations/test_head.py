@@ -9,6 +9,8 @@ from support import table, warnings_in
 from torch import nn
 from torch.nn import functional
 
+from compile_budget.errors import UsageError
+
 pytestmark = pytest.mark.slow
 
 CLASSES, ROWS = 4000, 512
@@ -81,5 +83,34 @@ def through_a_function(logits, ids):
 def test_any_other_use_of_the_logits_gives_eagers_gradients(loss_of, limited):  # noqa: F811
     model = Language()
     wanted = gradients(copy.deepcopy(model), loss_of)
-    limited(12 * LOGITS)
+    limited(5 * LOGITS, on_miss="warn")
     torch.testing.assert_close(gradients(model, loss_of), wanted)
+
+
+def test_logits_that_are_reduced_after_an_update_are_the_forwards(limited):  # noqa: F811
+    def predictions(model):
+        logits, optimizer = model(x), torch.optim.SGD(model.parameters(), 10.0)
+        shifted(logits, ids).backward()
+        optimizer.step()
+        return logits.logsumexp(-1), logits.argmax(-1)
+
+    model, x, ids = Language(), torch.randn(2, ROWS // 2, 16), torch.randint(9, (2, ROWS // 2))
+    wanted = predictions(copy.deepcopy(model))
+    limited(4 * LOGITS)
+    torch.testing.assert_close(predictions(model), wanted)
+    assert "the head" in {*calls()["block"]}
+
+
+def test_a_hook_after_the_loss_works_on_affordable_logits_and_else_is_an_error(limited):  # noqa: F811
+    def hooked_late(logits, ids):
+        loss = shifted(logits, ids)
+        logits.register_hook(torch.neg)
+        return loss
+
+    model = Language()
+    wanted = gradients(copy.deepcopy(model), hooked_late)
+    limited(12 * LOGITS)
+    torch.testing.assert_close(gradients(model, hooked_late), wanted)
+    limited(4 * LOGITS)
+    with pytest.raises(UsageError, match="register_hook comes too late"):
+        gradients(model, hooked_late)

@@ -6,14 +6,13 @@ wide tensors anew. What the graph needs whole anyway, such as logits that it ret
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
-from compile_budget.ir.nodes import STAYS_KEY, is_backward
+from compile_budget.ir.nodes import STAYS_KEY, copy_of, is_backward
 from compile_budget.ir.ops import SCATTERS_INTO_KEY
 from compile_budget.ir.sizes import concrete
 from compile_budget.ir.symbols import NoSuchSize, shape_of
@@ -103,7 +102,7 @@ def _found_in_a_copy(graph: fx.Graph, context: Context) -> _Found:
     names = {node.name for node in joint.forward_nodes(())}
     if not widening_products(graph, names, context.least_bytes):
         raise Declined("no matmul widens its input to a large part of the peak")
-    graph = copy.deepcopy(graph)
+    graph = copy_of(graph)
     for product in filter(is_widening, padded_products(graph)):
         unpad(product)
     known = {node.name for node in graph.nodes}
