@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,14 +13,9 @@ from torch._dispatch.python import no_python_dispatcher
 from torch._dynamo import compiled_autograd
 from torch._guards import TracingContext
 from torch._inductor.utils import align_inputs_from_check_idxs, clone_preserve_strides
-from torch.optim.optimizer import (
-    Optimizer,
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 from torch.utils._python_dispatch import _disable_current_modes
 
-from compile_budget.compat.patches import PROFILER_STARTS, RUN_BACKWARD, unsupported
+from compile_budget.compat.patches import unsupported
 
 
 @contextmanager
@@ -200,39 +195,3 @@ def retainable(compiled: Callable[..., Any], overwritten: Sequence[int]) -> Call
         return outputs
 
     return run
-
-
-@contextmanager
-def told_of(
-    backward_ended: Callable[[bool], None], profiler_starts: Callable[[], None]
-) -> Iterator[None]:
-    """Both are called in the thread concerned. The first is told whether the backward succeeded."""
-
-    def ending(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        try:
-            result = run(*args, **kwargs)
-        except BaseException:
-            backward_ended(False)
-            raise
-        backward_ended(True)
-        return result
-
-    def starting(start: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        profiler_starts()
-        return start(*args, **kwargs)
-
-    with ExitStack() as stack:
-        for patch in (RUN_BACKWARD, *PROFILER_STARTS):
-            stand_in = torch.compiler.disable(ending if patch is RUN_BACKWARD else starting)
-            stack.enter_context(patch.replaced_by(functools.partial(stand_in, patch.current())))
-        yield
-
-
-@contextmanager
-def told_of_optimizers(step: Callable[[bool, Optimizer], None]) -> Iterator[None]:
-    """`step` is called before and after each optimizer's, and told whether that has ended."""
-    with (
-        register_optimizer_step_pre_hook(torch.compiler.disable(lambda x, *_: step(False, x))),
-        register_optimizer_step_post_hook(torch.compiler.disable(lambda x, *_: step(True, x))),
-    ):
-        yield

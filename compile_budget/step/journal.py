@@ -98,7 +98,7 @@ class Journal:
             shortfall, batch, parts | ({"gaps": gaps} if gaps else {}), enough, remedy
         )
         row = self._device_row(batch, parts, is_update) | {"fits": False, "note": message}
-        history.told_peak = max(history.told_peak, _NEWS * total)
+        history.told_peak = max(history.told_peak, _NEWS * total, enough)
         self._told_update = max(self._told_update, int(_NEWS * total))
         self._device_steps.add(options.log_dir, row, is_urgent=True)
         self.flush()

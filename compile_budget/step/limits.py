@@ -12,7 +12,7 @@ from typing import Protocol
 from torch.optim import Optimizer
 
 from compile_budget.codegen.compilers import replays
-from compile_budget.compat.autograd import told_of_optimizers
+from compile_budget.compat.hooks import told_of_optimizers
 from compile_budget.config.options import AUTO, Options
 from compile_budget.device.protocol import Device
 from compile_budget.runtime.watched import outlast

@@ -12,7 +12,7 @@ import torch
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
-from compile_budget.compat.autograd import told_of_optimizers
+from compile_budget.compat.hooks import told_of_optimizers
 from compile_budget.device.meter import Statistics, is_profiled
 from compile_budget.device.protocol import Device
 from compile_budget.step import profile

@@ -24,7 +24,8 @@ EAGER, CHECKPOINT, PLAN = "eager", "checkpoint", "plan"
 _MOST_REMEMBERED = 1 << 12
 # A plan's tiles and its balance of attention against matmuls suit sizes within this factor.
 NEAR = 4
-_SMALLER = 0.8  # Below this share of its size, a lowest plan's tiles could be smaller.
+# Outside these multiples of its size, a lowest plan may have the wrong tiles, or too few.
+_SMALLER, _LARGER = 0.8, 1.5
 
 
 class Estimate(Protocol):
@@ -269,7 +270,7 @@ class PlanTable:
         if self.trace is None:
             return self.ask_for_a_trace is not None
         ratios = (size.elements / x.work.elements for x in self.plans if x.is_lowest)
-        return self.can_compile and not any(_SMALLER <= ratio <= NEAR for ratio in ratios)
+        return self.can_compile and not any(_SMALLER <= ratio <= _LARGER for ratio in ratios)
 
     def is_planned_near(self, size: Size) -> bool:
         known = self.alternatives.get(self.options.solver)

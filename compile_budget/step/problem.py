@@ -26,6 +26,7 @@ _AFTER_THE_BLOCKS = 8
 _HOPED_PEAK, _HOPED_TIME = 1 / 4, 1.05
 # So that a selection still fits when what lies beside it varies.
 _HEADROOM = 0.985
+_WIDEST_DTYPE = 8
 
 
 class Need(NamedTuple):
@@ -204,8 +205,9 @@ class Problem:
         return [found[-1], *[Surroundings(Outside(), 0)] * self.earlier, *found[-2::-1]]
 
     def _guess(self, call: GraphCall | None, following: GraphCall | None) -> Surroundings:
-        if call is None:
-            return Surroundings(Outside(), 0)
+        if call is None:  # A block's input that is larger than the batch was made from that.
+            made = following.input_bytes if following and self.batch.trains else 0
+            return Surroundings(Outside(made * (made > _WIDEST_DTYPE * self.batch.elements)), 0)
         table, size = call.table, call.input_bytes * self.batch.trains
         frees = not table.is_block and (self.batch.accumulates or self.batch.has_hooks)
         is_kept = table.is_block and not (self.batch.accumulates or self.batch.has_hooks)

@@ -9,7 +9,8 @@ from itertools import accumulate
 
 import torch
 
-from compile_budget.compat.autograd import is_in_a_backward, is_only_holder, told_of
+from compile_budget.compat.autograd import is_in_a_backward, is_only_holder
+from compile_budget.compat.hooks import told_of_backwards, told_of_profilers
 from compile_budget.device.meter import add_mark, changes_between_marks, is_profiled, memory_events
 from compile_budget.device.protocol import Device
 from compile_budget.state import state
@@ -54,7 +55,8 @@ class Recorder:
             device.reset_statistics()
             self._first_level = found.level
         else:
-            self._stack.enter_context(told_of(backward_ended, self.make_way))
+            self._stack.enter_context(told_of_backwards(lambda x: backward_ended(x is None)))
+            self._stack.enter_context(told_of_profilers(self.make_way))
             self.why_blind = self._start_the_profiler()
 
     def _start_the_profiler(self) -> str | None:

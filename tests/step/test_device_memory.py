@@ -261,7 +261,8 @@ def test_loops_in_which_gradients_matter(loop, limited, caplog):
     limit = limited(3 * MIB + (0 if loop == "hooks" else weights))
     assert [step() for _ in range(4)] == pytest.approx(wanted, rel=1e-4)
     assert steps()["peak_bytes"].max() <= limit
-    assert repeated_flops()[-1] < repeated_flops()[0]
+    # Where gradients outlast the next forward, the first step has more room than the others.
+    assert repeated_flops()[-1] < max(repeated_flops()[:2])
     if loop != "cleared after the forward":  # A profiler does not see those gradients go.
         assert alive_bytes() + peak_of(step) <= limit
     assert not warnings_in(caplog)
