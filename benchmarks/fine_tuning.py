@@ -1,6 +1,7 @@
 """`examples/finetune_gpt2.py` with checkpointing, and with the one line at 0.6 of that peak.
 
-Each runs in a new process, in which a replacement of `posix_memalign` counts torch's memory.
+Where that is out of reach, it goes on with its lowest rows. Each runs in a new process, in which a
+replacement of `posix_memalign` counts torch's memory.
 """
 
 import argparse
@@ -28,7 +29,7 @@ def run_here(limit: int | None) -> dict[str, Any]:
     peak = ctypes.CDLL(None).peak_since_last_asked
     peak.restype = ctypes.c_size_t
     if limit:
-        compile_budget.enable(device_memory=limit)
+        compile_budget.enable(device_memory=limit, on_miss="warn")
     trainer = example.trainer_of("output", is_checkpointed=not limit)
     for parameter in trainer.model.parameters():
         parameter.data = parameter.data.clone()  # out of the mapped file, into the allocator

@@ -6,6 +6,7 @@ import atexit
 import logging
 import multiprocessing
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from types import CodeType
 from typing import Any
@@ -18,16 +19,23 @@ from compile_budget.capture.signature import fingerprint_of
 from compile_budget.capture.tails import NONE_ASKED_FOR, defer_outputs
 from compile_budget.codegen.compilers import Compiled, inductor_option_names, torch_budget
 from compile_budget.compat.dynamo import is_inductor, replace_inductor, settings_of, settled
-from compile_budget.compat.frames import Skipped, listen
-from compile_budget.compat.recipes import has_own_chunks, trace_recipes
+from compile_budget.compat.frames import Skipped, listening
+from compile_budget.compat.recipes import has_own_chunks, tracing_recipes
 from compile_budget.config.options import Options
 from compile_budget.config.settings import Identity, Settings
 from compile_budget.device.meter import cards
 from compile_budget.diagnostics import messages
 from compile_budget.diagnostics.records import Record
 from compile_budget.diagnostics.reporting import complain, is_news, log_doubt
-from compile_budget.integrations.adoption import adopt_models, cover_evaluations, has_adopted
+from compile_budget.errors import BudgetError, UsageError
+from compile_budget.integrations.adoption import (
+    adopt_models,
+    cover_evaluations,
+    has_adopted,
+    is_unasked,
+)
 from compile_budget.integrations.kinds import BlockKind
+from compile_budget.integrations.model import affordable_logits
 from compile_budget.ir.sizes import device_of
 from compile_budget.partition.choice import Request
 from compile_budget.pipeline import plain
@@ -38,13 +46,22 @@ from compile_budget.runtime.lazy import with_lazy_outputs
 from compile_budget.state import state
 from compile_budget.step import profile
 from compile_budget.step.dispatch import CompiledGraph
+from compile_budget.step.limits import limit_of
 from compile_budget.step.plan_table import PlanTable
 
 logger = logging.getLogger(__name__)
 
 
-def budgeted(module: fx.GraphModule, inputs: Sequence[Any], **arguments: Any) -> Compiled:
-    """The entry point that `torch.compile(backend="budgeted")` resolves."""
+def __getattr__(name: str) -> Any:
+    """`torch.compile(backend="budgeted")` asks for this name. Its code needs our hooks for good."""
+    if name != "budgeted":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    _hooks.are_for_good = True
+    _hooks.install()
+    return _budgeted
+
+
+def _budgeted(module: fx.GraphModule, inputs: Sequence[Any], **arguments: Any) -> Compiled:
     return compile_with(settled(arguments, _resolve_arguments), module, inputs)
 
 
@@ -87,16 +104,24 @@ class Backend:
         return [record for table in self.tables for record in table.records]
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
-        deferred = defer_outputs(module) if self.options.lazy_outputs else NONE_ASKED_FOR
+        deferred = NONE_ASKED_FOR
+        if self.options.lazy_outputs:
+            deferred = defer_outputs(module, _most_real_elements(self.options, inputs))
         capture = capture_of(module, inputs, deferred.note)
         if deferred.obstacle and is_news(capture.owners, deferred.obstacle):
             name = self.options.name or capture.name
             level = logging.INFO if self.options.device_memory else logging.WARNING  # a default
             logger.log(level, "%s: %s", name, messages.not_lazy(deferred.obstacle))
-        compiled = self._planned(module, inputs, capture)
-        return with_lazy_outputs(compiled, deferred.tails) if deferred.tails else compiled
+        hidden = sum(tail.results for tail in deferred.tails.values())
+        compiled = self._planned(module, inputs, capture, hidden)
+        if deferred.tails:
+            return with_lazy_outputs(compiled, deferred.tails, is_unasked())
+        return compiled
 
-    def _planned(self, module: fx.GraphModule, inputs: Sequence[Any], capture: Capture) -> Compiled:
+    def _planned(
+        self, module: fx.GraphModule, inputs: Sequence[Any], capture: Capture, hidden: int
+    ) -> Compiled:
+        """The script never sees the last `hidden` outputs."""
         options = self.options
         step = None if profile.current.get() else _planned_step(capture, options) or self.tuned
         if step:
@@ -107,7 +132,10 @@ class Backend:
                 module, inputs, Request(unlimited, capture), self.choose
             ).compiled
         graph = CompiledGraph(module, inputs, capture, options, step)
-        graph.compile_the_first(inputs, capture, self.choose)
+        if is_unasked():
+            graph.run_as_in_eager(inputs, hidden)
+        if not graph.table.runners:
+            graph.compile_the_first(inputs, capture, self.choose)
         # Only now, as Dynamo may have started again with another graph.
         self.tables.append(graph.table)
         if step and graph.table.trains and not step.covers(capture.signature):
@@ -118,6 +146,13 @@ class Backend:
         if options.device_memory and graph.table.trains:
             cover_evaluations(options)
         return lambda *args: graph(*args)
+
+
+def _most_real_elements(options: Options, inputs: Sequence[Any]) -> int:
+    """Return the size up to which logits are made in any case, as there is room for them."""
+    if not options.device_memory or profile.current.get():
+        return 0
+    return affordable_logits(limit_of(device_of(inputs)).room_under(options))
 
 
 def _planned_step(capture: Capture, options: Options) -> StepLimit | None:
@@ -136,8 +171,21 @@ def _is_bookkeeping(capture: Capture, inputs: Sequence[Any]) -> bool:
 class _Limits:
     """Speaks up for a limit while Dynamo traces, and when it would run a frame without us."""
 
-    def has_a_limit(self, backend: Any) -> bool:
-        return _limited(backend) is not None
+    def may_compile_again(self, backend: Any, code: CodeType, guard: str | None) -> bool:
+        if _limited(backend) is None or (guard and is_unasked()):
+            return False
+        if guard and is_news([backend], ("again", code)):
+            logger.warning("%s", messages.compiled_again_and_again(code, guard))
+        return True
+
+    def goes_on_after(self, error: Exception, code: CodeType) -> bool:
+        cause = getattr(error, "inner_exception", error)
+        if not is_unasked() or isinstance(cause, (UsageError, BudgetError, torch.OutOfMemoryError)):
+            return False
+        logger.debug("Compiling %s failed.", code.co_name, exc_info=True)
+        frame = Skipped(code, messages.cause_of(cause))
+        logger.warning("%s", messages.left_uncompiled(frame, "device_memory"))
+        return True
 
     def is_left_alone(self, backend: Any, code: CodeType) -> bool:
         return has_own_chunks(code) and self.governs(backend)
@@ -177,7 +225,7 @@ class _Limits:
 
 def _limited(backend: Any) -> tuple[Options, bool] | None:
     """The options of a `torch.compile` call of ours with a limit, and whether it is a step's."""
-    if getattr(backend, "compiler_fn", None) is budgeted:
+    if getattr(backend, "compiler_fn", None) is _budgeted:
         settings = settings_of(backend, _resolve_arguments)
     elif state.enabled and is_inductor(backend):
         settings = resolve_settings(state.enabled.given)
@@ -201,8 +249,26 @@ def _identities(models: Sequence[nn.Module]) -> list[Identity]:
     return [Identity(type(model).__name__, fingerprint_of(model)) for model in models]
 
 
-listen(_Limits())
-trace_recipes(_Limits())
+class _Hooks:
+    """Into Dynamo."""
+
+    def __init__(self) -> None:
+        self.are_for_good = False
+        self._stack: ExitStack | None = None
+
+    def install(self) -> None:
+        if self._stack is None:
+            self._stack = ExitStack()
+            self._stack.enter_context(listening(_Limits()))
+            self._stack.enter_context(tracing_recipes(_Limits()))
+
+    def remove(self) -> None:
+        if self._stack and not self.are_for_good:
+            self._stack.close()
+            self._stack = None
+
+
+_hooks = _Hooks()
 
 
 class Enabled:
@@ -250,6 +316,7 @@ class Enabled:
 def _switch_to(enabled: Enabled | None) -> None:
     state.enabled = enabled
     state.stop()
+    (_hooks.install if enabled else _hooks.remove)()
     replace_inductor(enabled.compile if enabled else None)
     if enabled and enabled.settings.may_limit_a_device:
         adopt_models(enabled.options_for)

@@ -50,4 +50,4 @@ class State:
 
 
 state = State()
-atexit.register(lambda: state.flush())
+atexit.register(lambda: state.stop())  # It writes the last rows, and ends any recording.

@@ -1,4 +1,3 @@
-import gc
 import logging
 import math
 import os
@@ -11,11 +10,10 @@ os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 import pytest
 import torch
 from hypothesis import settings
-from support import FALLBACK
+from support import FALLBACK, freeze_what_stays
 
 from benchmarks.kernels import build_on_first_call
 from compile_budget.codegen import compilers
-from compile_budget.device.census import census
 from compile_budget.pipeline import attempts
 from compile_budget.state import state
 
@@ -28,14 +26,6 @@ os.environ["OMP_NUM_THREADS"] = "1"
 logging.getLogger("torch.__trace").propagate = True
 logging.getLogger("torch.__trace").disabled = True
 build_on_first_call(by_graph=True)
-
-
-def freeze_what_stays():
-    """Compiles and measurements collect often, and would walk all that is imported each time."""
-    if len(gc.get_objects()) > 150_000:
-        gc.collect()
-        gc.freeze()
-        census()  # Its first look at frozen objects would freeze a test's own.
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,7 @@ import os
 import re
 import subprocess
 import sys
+import weakref
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from functools import partial
 from itertools import accumulate, product
@@ -21,7 +22,6 @@ from torch import nn
 
 from compile_budget import cli
 from compile_budget.codegen import routines
-from compile_budget.device.census import census
 from compile_budget.verify import count, verdict
 
 ROOT = Path(__file__).parent.parent
@@ -201,10 +201,26 @@ def peak_of(step, device="cpu"):
     return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
 
 
+_frozen = []  # The collector no longer lists these.
+
+
+def alive_tensors():
+    """From the garbage collector, and so not by the product's own census."""
+    gc.collect()
+    frozen = (x for reference in _frozen if (x := reference()) is not None)
+    return [*frozen, *(x for x in gc.get_objects() if type(x) in (torch.Tensor, nn.Parameter))]
+
+
+def freeze_what_stays():
+    """Compiles and measurements collect often, and would walk all that is imported each time."""
+    if len(gc.get_objects()) > 150_000:
+        _frozen[:] = map(weakref.ref, alive_tensors())
+        gc.freeze()
+
+
 def alive_bytes():
     """Of all CPU tensors that Python holds."""
-    gc.collect()
-    tensors = [x for x in census() if type(x) in (torch.Tensor, nn.Parameter)]
+    tensors = alive_tensors()
     tensors += [x.grad for x in tensors if x.is_leaf and type(x.grad) is torch.Tensor]
     dense = (x for x in tensors if x.is_cpu and x.layout is torch.strided)
     real = (x for x in dense if torch._C._has_storage(x) and not torch._is_functional_tensor(x))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 from importlib import import_module
 
 import pytest
@@ -37,11 +38,13 @@ FLAGS = {
     "dashboard": "--port --example",
 }
 MANUAL = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+# A word such as "name" or "save" is in any text, so only code counts.
+CODE = " ".join(re.findall(r"```.*?```|`[^`]+`", MANUAL, re.DOTALL))
 
 
 def assert_kept_and_documented(found, promised):
     assert sorted(found) == sorted(promised)
-    assert [name for name in found if name not in MANUAL] == []
+    assert [name for name in found if not re.search(rf"(?<![\w-]){name}(?![\w-])", CODE)] == []
 
 
 def test_functions():

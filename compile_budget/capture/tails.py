@@ -50,8 +50,8 @@ class _MustBeMade(Exception):
     """The message says why."""
 
 
-def defer_outputs(module: fx.GraphModule) -> Deferred:
-    """It edits the module."""
+def defer_outputs(module: fx.GraphModule, most_real_elements: int) -> Deferred:
+    """It edits the module. An output with no more than so many elements is left as it is."""
     output: Any = module.graph.output_node()
     results = [*output.args[0]]
     floats = [x for x in dict.fromkeys(results) if _is_float(x)]
@@ -60,6 +60,10 @@ def defer_outputs(module: fx.GraphModule) -> Deferred:
     for node in floats:
         products = [x for x in _wide_sources(node) if _name(x) in _PRODUCTS]
         if not any(map(_widens, products)):
+            continue
+        # The second comparison adds a guard, so that a larger batch is traced anew.
+        if _elements(node) <= most_real_elements and _example(node).numel() <= most_real_elements:
+            note = "there is room for it"
             continue
         try:
             if feeds_compiled_code(module):

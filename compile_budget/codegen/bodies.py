@@ -103,7 +103,8 @@ class CompiledBody:
                 )
             module.graph.eliminate_dead_code()
             module.recompile()
-            code = compile_fx_inner(module, inputs)
+            # Triton is then tuned on copies of its buffers only as far as those raise no peak.
+            code = compile_fx_inner(module, inputs, is_inference=True)
         guards = shapes.produce_guards_expression(sizes) or "True"
         return _Code(code, lambda given: bool(shapes.evaluate_guards_expression(guards, given)))
 

@@ -85,9 +85,26 @@ def storage_key(value: Any) -> int:
     return value.untyped_storage()._cdata if is_plain else 0
 
 
-def is_only_holder(storage: torch.UntypedStorage) -> bool:
-    """Whether no tensor uses it any more."""
-    return torch._C._storage_Use_Count(storage._cdata) == 1
+def is_only_holder(storage: torch.UntypedStorage, but_for: int = 0) -> bool:
+    """Whether no tensor uses it any more, but for so many."""
+    return torch._C._storage_Use_Count(storage._cdata) == 1 + but_for
+
+
+def copy_on_write(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Return a clone that shares its memory until one is written, if there can be such a clone.
+
+    There is none of memory that another library or process owns, or of a part of a large buffer.
+    """
+    if not storage_key(tensor):
+        return None
+    storage = tensor.untyped_storage()
+    is_anothers = not storage.resizable() or (tensor.is_cpu and storage.is_shared())
+    return None if is_anothers or storage.nbytes() > 2 * tensor.nbytes else tensor._lazy_clone()
+
+
+def address_of(tensor: torch.Tensor) -> int:
+    """Unlike `data_ptr`, it does not count as a write."""
+    return torch._C._data_address(tensor)  # type: ignore[attr-defined, no-any-return]
 
 
 def autocast_now(device_type: str, **changes: Any) -> dict[str, Any]:

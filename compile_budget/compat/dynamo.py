@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import re
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import CodeType, FrameType
@@ -22,15 +24,16 @@ Resolved = TypeVar("Resolved")
 StandIn = Callable[[fx.GraphModule, Sequence[Any], Mapping[str, Any]], Any]
 _Wrapper: Any = torch._TorchCompileInductorWrapper
 _inductor = INDUCTOR_BACKEND.current()
-BLOCK_SETTINGS = {
+UNASKED_SETTINGS = {
     # A script that did not ask to be compiled may add hooks at any time.
     "skip_nnmodule_hook_guards": False,
-    # Gradients leave block by block, so DDP has no need to cut a graph into buckets.
-    "optimize_ddp": False,
     # A compile may ask Dynamo to trace a float anew, and ours come when Dynamo has finished.
     "specialize_float": True,
-    "suppress_errors": False,
 }
+# Gradients leave block by block, so DDP has no need to cut a graph into buckets.
+BLOCK_SETTINGS = UNASKED_SETTINGS | {"optimize_ddp": False, "suppress_errors": False}
+# The frame, our variable and an argument. With more, the function itself has called `locals()`.
+_OUR_REFERENCES = 3
 _WRAPPERS = (torch._TorchCompileWrapper, torch._TorchCompileInductorWrapper)
 
 
@@ -40,6 +43,17 @@ def frames() -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def variables_of(frame: FrameType) -> list[Any]:
+    """Before Python 3.13, the frame would go on holding them after the function has let go."""
+    variables, code = frame.f_locals, frame.f_code
+    values = [*variables.values()]
+    is_a_copy = type(variables) is dict and code.co_flags & inspect.CO_OPTIMIZED
+    if is_a_copy and sys.getrefcount(variables) <= _OUR_REFERENCES:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            variables.pop(name, None)
+    return values
 
 
 def compile_call() -> Any:
@@ -65,6 +79,19 @@ skip_code(is_dynamo_active.__code__)
 
 def has_compiled_code(code: CodeType) -> bool:
     return bool(torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code))
+
+
+def failing_guard(code: CodeType, variables: Mapping[str, Any]) -> str:
+    """Return why the newest trace of this code does not serve a call with these variables."""
+    entry = torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code)[0]
+    parts = entry.guard_manager.check_verbose(variables).verbose_code_parts
+    return plain_guard(parts[0] if parts else "")
+
+
+def plain_guard(text: str) -> str:
+    """Return it without Dynamo's numbering and comments."""
+    first = text.strip().partition("\n")[0].partition("  #")[0]
+    return re.sub(r"^\d+/\d+: |L\['(\w+)'\]", lambda found: found[1] or "", first).strip()
 
 
 def has_dispatch_modes() -> bool:

@@ -5,11 +5,12 @@ Torch is hooked into once, while anyone listens, so listeners may come and go in
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim.optimizer import (
@@ -20,6 +21,14 @@ from torch.optim.optimizer import (
 from compile_budget.compat.patches import PROFILER_STARTS, RUN_BACKWARD
 
 Tell = Callable[..., None]
+_WARNINGS, _ERRORS = 1, 2  # levels of the C++ log
+_INPUTS = 4  # their place among the arguments of the engine
+
+
+class Backward(NamedTuple):
+    has_ended: bool
+    inputs: Sequence[Any] = ()  # with respect to which it differentiates, if they are given
+    error: BaseException | None = None
 
 
 class Listeners:
@@ -56,16 +65,17 @@ def _into_optimizers(tell: Tell, hooks: ExitStack) -> None:
 
 def _into_backwards(tell: Tell, hooks: ExitStack) -> None:
     @torch.compiler.disable
-    def ending(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def told(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        tell(Backward(False, args[_INPUTS] if len(args) > _INPUTS else kwargs.get("inputs", ())))
         try:
             result = run(*args, **kwargs)
         except BaseException as error:
-            tell(error)
+            tell(Backward(True, error=error))
             raise
-        tell(None)
+        tell(Backward(True))
         return result
 
-    hooks.enter_context(RUN_BACKWARD.replaced_by(functools.partial(ending, RUN_BACKWARD.current())))
+    hooks.enter_context(RUN_BACKWARD.replaced_by(functools.partial(told, RUN_BACKWARD.current())))
 
 
 def _into_profilers(tell: Tell, hooks: ExitStack) -> None:
@@ -80,7 +90,21 @@ def _into_profilers(tell: Tell, hooks: ExitStack) -> None:
 
 # Before and after each step. A listener gets whether the step has ended, and the optimizer.
 told_of_optimizers = Listeners(_into_optimizers)
-# At the end of each, in the thread that called it. A listener gets its error, or None.
+# Before and after each, in the thread that calls it. A listener gets a `Backward`.
 told_of_backwards = Listeners(_into_backwards)
 # Before each one starts.
 told_of_profilers = Listeners(_into_profilers)
+
+
+def _into_the_cpp_log(_: Tell, hooks: ExitStack) -> None:
+    level = ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), "FLAGS_caffe2_log_level")
+    hooks.callback(setattr, level, "value", level.value)
+    level.value = _ERRORS if level.value == _WARNINGS else level.value
+
+
+_quiet = Listeners(_into_the_cpp_log)
+
+
+def without_cpp_warnings() -> AbstractContextManager[None]:
+    """Those that torch raises as Python warnings are not affected."""
+    return _quiet(lambda: None)

@@ -86,6 +86,8 @@ MODULE_CALL = Patch("torch.nn.Module", "_compiled_call_impl")
 ADD_PARAMETERS = Patch("torch.optim.Optimizer", "add_param_group")
 # A hook that can replace a reentrant checkpoint.
 REENTRANT_CHECKPOINT = Patch("torch.utils.checkpoint.CheckpointFunction", "apply")
+# A `__torch_function__` call in `to_dlpack`.
+TO_DLPACK = (Patch("torch.utils.dlpack", "to_dlpack"), Patch("torch", "to_dlpack"))
 # A way for a backend to say how checkpoints, autograd functions and loggers are traced.
 _VARIABLES = "torch._dynamo.variables"
 TRACE_CHECKPOINT = Patch(
@@ -97,5 +99,5 @@ PATCHES = (
     *(CHOOSE_SAVED, RANDOM_OPS, MINIMUM_CUT, CACHE_KEY, SHOULD_PAD, REPLAY, INDUCTOR_BACKEND),
     *(RUN_BACKWARD, *PROFILER_STARTS, CONVERT_FRAME, COMPILE_FRAME, RECOMPILE_LIMIT),
     *(WRITTEN_IN_PLACE, RESIZE_LOOP, MODULE_CALL, TRACE_CHECKPOINT, TRACE_FUNCTION, TRACE_LOGGER),
-    *(REENTRANT_CHECKPOINT, ADD_PARAMETERS),
+    *(REENTRANT_CHECKPOINT, ADD_PARAMETERS, *TO_DLPACK),
 )

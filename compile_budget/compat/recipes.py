@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dis
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import CodeType
 from typing import Any, Protocol
 from weakref import WeakSet
@@ -28,7 +30,8 @@ def has_own_chunks(code: CodeType) -> bool:
     return code in _chunked
 
 
-def trace_recipes(listener: Listener) -> None:
+@contextmanager
+def tracing_recipes(listener: Listener) -> Iterator[None]:
     """Other backends' frames are traced as before."""
     trace_checkpoint, trace_function = TRACE_CHECKPOINT.current(), TRACE_FUNCTION.current()
     trace_logger = TRACE_LOGGER.current()
@@ -63,9 +66,12 @@ def trace_recipes(listener: Listener) -> None:
         getattr(self.value, name)(*(each.as_python_constant() for each in args))
         return ConstantVariable.create(None)
 
-    TRACE_LOGGER.replace_for_good(logger)
-    TRACE_CHECKPOINT.replace_for_good(checkpoint)
-    TRACE_FUNCTION.replace_for_good(function)
+    with (
+        TRACE_LOGGER.replaced_by(logger),
+        TRACE_CHECKPOINT.replaced_by(checkpoint),
+        TRACE_FUNCTION.replaced_by(function),
+    ):
+        yield
 
 
 def _loops(code: CodeType) -> bool:

@@ -45,7 +45,7 @@ def _value(name: str, text: str) -> Any:
         return {"1": True, "true": True, "0": False, "false": False}.get(text.lower(), text)
     if name in ("save", "recompute"):
         return re.split(r"\s*,\s*", text)
-    return None if name == "log_dir" and text.lower() == "none" else text
+    return text
 
 
 def _unknown(variable: str) -> str:

@@ -20,6 +20,7 @@ DEFAULT_LOG_DIR = "compile_budget_logs"
 COMPILERS = ("inductor", "eager")
 MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 LARGEST_LIMIT = 1 << 60
+_LEAST_BARE_BYTES = 1024  # A number such as 24 or 0.9 is meant as something else.
 LIMITS = ("activation_memory_budget", "peak_memory", "device_memory")
 AUTO = "auto"
 PEAK = "peak"
@@ -102,27 +103,26 @@ def _budget(key: str, value: Any) -> float:
 def _size(key: str, value: Any) -> int:
     size: Any = None
     if isinstance(value, str):
-        size = parse_bytes(value)
+        is_a_share = re.fullmatch(r"\s*\d{0,3}\.\d*\s*", value)
+        size = None if is_a_share else parse_bytes(value)
     elif _is_number(value):
-        size = math.floor(value) if 0 <= value <= LARGEST_LIMIT else None
+        least = 1 if isinstance(value, numbers.Integral) else _LEAST_BARE_BYTES
+        size = math.floor(value) if least <= value <= LARGEST_LIMIT else None
     if size is None or not 1 <= size <= LARGEST_LIMIT:
         raise UsageError(
-            f"{key} must be a number of bytes from 1 to 2**60, or text such as '6GiB', '6 GB' or "
-            f"'512MiB', got {value!r}. For a share from 0 to 1 use activation_memory_budget."
+            f"{key} must be a whole number of bytes up to 2**60, or text such as '6GiB', "
+            f"'6 GB' or '512M', got {value!r}. For a share, use activation_memory_budget."
         )
     return int(size)
 
 
 def _size_or_nothing(key: str, value: Any) -> int:
-    if value == "0" or (_is_number(value) and value == 0):
-        return 0
-    try:
-        return _size(key, value)
-    except UsageError:
-        raise UsageError(
-            f"{key} must be a number of bytes from 0 to 2**60, or text such as '64GiB', "
-            f"got {value!r}."
-        ) from None
+    size = parse_bytes(value) if isinstance(value, str) else value
+    if _is_number(size) and (size == 0 or _LEAST_BARE_BYTES <= size <= LARGEST_LIMIT):
+        return int(size)
+    raise UsageError(
+        f"{key} must be 0, or a size from 1KiB to 2**60 bytes such as '64GiB', got {value!r}."
+    )
 
 
 def _size_of_a_device(key: str, value: Any) -> int | str:
@@ -131,8 +131,7 @@ def _size_of_a_device(key: str, value: Any) -> int | str:
     if text == AUTO or (share and 0 < float(share[1]) <= 100):
         return text
     size: Any = parse_bytes(text) if text else value
-    # No process fits in less, and 24 or 0.9 is meant as something else.
-    if _is_number(size) and 1024 <= size <= LARGEST_LIMIT:
+    if _is_number(size) and _LEAST_BARE_BYTES <= size <= LARGEST_LIMIT:
         return int(size)
     raise UsageError(
         f"{key} must be 'auto', a share of the device such as '90%', or a size from 1KiB to 2**60 "
@@ -172,7 +171,10 @@ def _name(key: str, value: Any) -> str:
     raise UsageError(f"{key} must be non-empty text, got {value!r}.")
 
 
-def _folder(key: str, value: Any) -> Path:
+def _folder(key: str, value: Any) -> Path | None:
+    """Neither a variable nor TOML has a None."""
+    if isinstance(value, str) and value.lower() == "none":
+        return None
     if isinstance(value, (str, os.PathLike)) and str(value):
         return Path(os.path.expanduser(value)).absolute()
     raise UsageError(f"{key} must be a folder's path, or None for no log, got {value!r}.")

@@ -9,6 +9,7 @@ from operator import methodcaller
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from compile_budget.compat.patches import REPLAY
 from compile_budget.device import pool
@@ -36,6 +37,9 @@ _DEFAULT_POOL = (0, 0)
 _CALLS_BEFORE_REPLAY = 2
 # For kernels that are loaded later, and the libraries' own buffers.
 _BESIDE_THE_ALLOCATOR = 512 << 20
+# NCCL makes the buffers of a group at its first collective, which may come after our first look.
+_FOR_NCCL = 1 << 30
+_EXPANDABLE_PAGE = 20 << 20
 # To gaps in shared segments, and to whole blocks that are larger than was asked for.
 _LOST_SHARE, _LOST_BYTES = 0.04, 192 << 20
 
@@ -98,10 +102,9 @@ class Cuda(Device):
         reserved = torch.cuda.memory_reserved(self.place)
         # What the cache holds beside a live block, or for a CUDA graph, is not to be had.
         idle = sum(
-            segment["total_size"]
-            for segment in self._segments()
-            if not segment["active_size"] and segment["segment_pool_id"] == _DEFAULT_POOL
+            _idle_bytes(x) for x in self._segments() if x["segment_pool_id"] == _DEFAULT_POOL
         )
+        idle += 0 if _is_native() else reserved - torch.cuda.memory_allocated(self.place)
         return max(min(free, share - reserved) + idle, 0)
 
     def total_bytes(self) -> int:
@@ -111,6 +114,7 @@ class Cuda(Device):
         free, total = torch.cuda.mem_get_info(self.place)
         share = int(total * torch.cuda.get_per_process_memory_fraction(self.place))
         beside = min(_BESIDE_THE_ALLOCATOR, total // 50)
+        beside += min(_FOR_NCCL, total // 20) * _has_peers()
         return min(torch.cuda.memory_reserved(self.place) + free - beside, share)
 
     def unusable_bytes(self, room: int) -> int:
@@ -136,6 +140,8 @@ class Cuda(Device):
     def taken_by(self, kernel: Callable[[], object]) -> Scratch:
         """All that it requests. Unlike its peak, that is the same whatever is cached."""
         kernel()  # The first call also pays for autotuning and for cuBLAS's lasting workspace.
+        if not _is_native():  # It counts no requests.
+            return Scratch(self.peak_bytes(kernel), 0)
         before = torch.cuda.memory_stats(self.place)
         kernel()
         after = torch.cuda.memory_stats(self.place)
@@ -159,7 +165,7 @@ class Cuda(Device):
 
     def event_bytes(self) -> Callable[[Any], int] | None:
         in_use = sum(torch.cuda.memory_reserved(card) > 0 for card in cards())
-        return methodcaller("cuda_memory_usage") if in_use <= 1 else None
+        return methodcaller("cuda_memory_usage") if in_use <= 1 and _is_native() else None
 
     def statistics(self) -> Statistics | None:
         found = torch.cuda.memory_stats_as_nested_dict(self.place)["allocated_bytes"]["all"]
@@ -177,7 +183,26 @@ class Cuda(Device):
 
     def _segments(self) -> list[dict[str, Any]]:
         index = torch.cuda.current_device() if self.place.index is None else self.place.index
-        return [segment for segment in torch.cuda.memory_snapshot() if segment["device"] == index]
+        segments = torch.cuda.memory_snapshot() if _is_native() else ()
+        return [segment for segment in segments if segment["device"] == index]
+
+
+def _is_native() -> bool:
+    return torch.cuda.get_allocator_backend() == "native"
+
+
+def _has_peers() -> bool:
+    is_on = dist.is_available() and dist.is_initialized()
+    return is_on and dist.get_world_size() > 1 and "nccl" in dist.get_backend_config()
+
+
+def _idle_bytes(segment: Mapping[str, Any]) -> int:
+    """An expandable segment gives back the whole pages of each free block."""
+    if not segment["active_size"]:
+        return int(segment["total_size"])
+    free = (x["size"] for x in segment["blocks"] if x["state"] == "inactive")
+    pages = (max(size // _EXPANDABLE_PAGE - 1, 0) for size in free)
+    return _EXPANDABLE_PAGE * sum(pages) if segment["is_expandable"] else 0
 
 
 def _suits_blas(matrices: Layout) -> bool:

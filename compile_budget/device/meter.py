@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 
+from compile_budget.compat.hooks import without_cpp_warnings
 from compile_budget.errors import UsageError
 from compile_budget.state import state
 
@@ -41,7 +42,9 @@ def memory_events() -> Iterator[list[Any]]:
     # Otherwise every op is recorded too, those of a compile included.
     torch.autograd._enable_record_function(False)
     try:
-        yield events
+        # The CPU's allocator would print that it does not know the size of each older block.
+        with without_cpp_warnings():
+            yield events
     finally:
         if owner.is_alive():  # Otherwise the profiler has ended with it.
             torch.autograd._enable_record_function(True)

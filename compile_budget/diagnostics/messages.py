@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from types import CodeType
 
 from compile_budget.compat.frames import TORCHS_OWN, Skipped
 from compile_budget.diagnostics.strategies import loss_chunks
@@ -40,9 +41,9 @@ NOTHING_COMPILED = (
     "Dynamo compiled no part of this model, so device_memory does not hold for it. Run with "
     "TORCH_LOGS=graph_breaks to see why."
 )
-GUARDS_KEEP_FAILING = (
-    "Dynamo's guards keep failing, as they do for a counter in its forward or a number that "
-    "differs from layer to layer. TORCH_LOGS=guards shows them"
+RAN_OUT = (
+    "A call ran out of memory, as the script held more than in the steps that were measured. It "
+    "runs again, and the rest of this step keeps less."
 )
 STEP_OVER = "The whole step does not fit peak_memory."
 BELOW_DECLARED = (
@@ -171,13 +172,25 @@ def measured_over(peak: int, inside: int | None, limit: int) -> str:
     return f"{text}. Later steps are planned with that in view."
 
 
+def over_with_gradients(peak: int) -> str:
+    return (
+        f"With the gradients of earlier micro-batches, this one took {format_bytes(peak)}, which "
+        f"is over peak_memory. To count those too, run two micro-batches in {_PLAN_STEP}, or use "
+        "device_memory."
+    )
+
+
 def left_uncompiled(frame: Skipped, limit: str = "peak_memory") -> str:
     code = frame.code
     remedy = f"Remove the cause, or call {_PLAN_STEP}, which counts uncompiled code."
+    if limit == "device_memory":
+        remedy = "Remove the cause, or put the model's layers in a ModuleList."
     if frame.cause == TORCHS_OWN:
         remedy = "Use module = torch.compile(module, ...) in place of module.compile(...)."
     if frame.limit:
         remedy = "Raise that setting, or compile with dynamic=True."
+    if frame.guard:
+        remedy = f"This keeps changing: {frame.guard}. Make it a tensor."
     return (
         f"Dynamo runs {code.co_name} ({code.co_filename}:{code.co_firstlineno}) uncompiled, so "
         f"{limit} does not hold for it: {frame.cause.rstrip('.')}. {remedy}"
@@ -189,6 +202,32 @@ def not_traced(block: str, cause: str, has_patterns: bool) -> str:
     return (
         f"{block} runs as it was written, and is checkpointed as far as the limit needs. It is not "
         f"compiled, for this cause: {cause.rstrip('.')}.{ignored}"
+    )
+
+
+def guard_keeps_failing(guard: str) -> str:
+    return f"each call needs another trace, as this keeps changing: {guard}"
+
+
+def compiled_again_and_again(code: CodeType, guard: str) -> str:
+    return (
+        f"{code.co_name} ({code.co_filename}:{code.co_firstlineno}) is compiled again and again, "
+        f"so that the limit holds for it. This keeps changing: {guard}. Make it a tensor."
+    )
+
+
+def no_room_to_read(size: int, free: int, limit: int) -> str:
+    return (
+        f"device_memory {format_bytes(limit)} cannot be met. The script reads its logits whole, "
+        f"which takes {format_bytes(size)}, and {format_bytes(max(free, 0))} are free. Read them "
+        "row by row, as argmax(-1), topk and logsumexp(-1) do, or use a smaller batch."
+    )
+
+
+def not_compiled(label: str, cause: str) -> str:
+    return (
+        f"The compiler failed on this graph of {label}, which runs in eager from now on, and is "
+        f"checkpointed as far as the limit needs. The cause: {cause}"
     )
 
 

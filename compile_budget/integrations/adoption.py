@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import threading
 import types
 import weakref
@@ -19,15 +20,17 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from compile_budget.capture.frame import is_compiled, running_calls
 from compile_budget.compat.autograd import is_in_a_backward, is_in_a_checkpoint
-from compile_budget.compat.dynamo import is_dynamo_active, left_to_dynamo
+from compile_budget.compat.dynamo import UNASKED_SETTINGS, is_dynamo_active, left_to_dynamo
 from compile_budget.compat.patches import ADD_PARAMETERS, MODULE_CALL, REENTRANT_CHECKPOINT
 from compile_budget.config.options import Options
 from compile_budget.diagnostics import messages
 from compile_budget.diagnostics.reporting import is_news
 from compile_budget.integrations import transformers
 from compile_budget.integrations.blocks import blocks_of
-from compile_budget.integrations.model import AdoptedModel, ModelCall
+from compile_budget.integrations.model import AdoptedModel, ModelCall, is_frozen
+from compile_budget.integrations.unplanned import run_unplanned
 from compile_budget.state import state
+from compile_budget.step.controller import has_a_controller
 
 logger = logging.getLogger(__name__)
 _PLAIN = (torch.Tensor, bool, int, float, str, type(None))
@@ -51,6 +54,11 @@ def has_adopted() -> bool:
     return _KEY in state.running and _adoption().has_run
 
 
+def is_unasked() -> bool:
+    """Return whether a model is being compiled whole for a script that did not ask for that."""
+    return _now.is_unasked
+
+
 def _adoption() -> Adoption:
     if _KEY not in state.running:
         state.running[_KEY] = Adoption()
@@ -60,6 +68,7 @@ def _adoption() -> Adoption:
 class _Now(threading.local):
     is_inside = False  # a module's call
     call: ModelCall | None = None  # and that of a model with blocks
+    is_unasked = False
 
 
 _now = _Now()
@@ -74,6 +83,8 @@ class Adoption:
         self._trains = WeakIdKeyDictionary()  # by model, whether its training is ours to run
         self._compilers = WeakIdKeyDictionary()  # by model, what compiles it whole
         self._embeddings = WeakIdKeyDictionary()
+        self._frozen = WeakIdKeyDictionary()  # by model, its options if it is under a limit
+        self._home = os.getpid(), threading.get_ident()
         self._kinds: set[type] = set()  # of the objects that training has been given
         self._compiled: dict[Any, Callable[..., Any]] = {}
         self._patches = ExitStack()
@@ -108,7 +119,7 @@ class Adoption:
         if is_ours or isinstance(module, OptimizedModule):
             self._tidy(module)
         if not is_ours:
-            return module._call_impl(*args, **kwargs)
+            return self._beside(module, args, kwargs, may_plan=not asks_for_a_cache)
         adopted = self.models.get(module)
         # The random numbers are then eager's, whichever row a call takes.
         with torch._inductor.config.patch(fallback_random=True):
@@ -117,6 +128,28 @@ class Adoption:
             ):
                 return self._block_by_block(module, adopted, args, kwargs)
             return self._whole(module, args, kwargs)
+
+    def _beside(self, module: nn.Module, args: Any, kwargs: Any, may_plan: bool) -> Any:
+        """Run a model that is frozen or that generates. A data loader's are left alone."""
+        is_at_home = self._home == (os.getpid(), threading.get_ident())
+        options = self._options_beside(module) if is_at_home else None
+        if options is None or _is_taken(module):
+            return module._call_impl(*args, **kwargs)
+        adopted = self.models.get(module)
+        if may_plan and adopted and adopted.is_frozen:
+            with torch._inductor.config.patch(fallback_random=True):
+                return self._block_by_block(module, adopted, args, kwargs)
+        return run_unplanned(module, options, args, kwargs)
+
+    def _options_beside(self, module: nn.Module) -> Options | None:
+        if module not in self._frozen:
+            has_weights = next(module.parameters(), None) is not None
+            is_ours = has_weights and self.options_for and not _is_anothers(module)
+            options = self._frozen[module] = self.options_for(module) if is_ours else None  # type: ignore[misc]
+            is_new = options and is_frozen(module) and module not in self.models
+            if is_new and (blocks := blocks_of(module)):
+                self.models[module] = AdoptedModel(module, blocks, options)  # type: ignore[arg-type]
+        return self._frozen[module]  # type: ignore[no-any-return]
 
     def _block_by_block(
         self, module: nn.Module, adopted: AdoptedModel, args: Any, kwargs: Any
@@ -144,19 +177,22 @@ class Adoption:
         if key not in self._compiled:
             code = _call.__code__.replace(co_name=f"call_{type(module).__name__}")
             self._compiled[key] = key[1](types.FunctionType(code, globals()))
-        # A script that did not ask to be compiled may add hooks at any time.
-        with torch._dynamo.config.patch(skip_nnmodule_hook_guards=False):
-            result = self._compiled[key](module, *args, **kwargs)
-        if len(state.running) == 1 and is_news([module], "ungoverned"):
+        _now.is_unasked = key[1] is torch.compile
+        settings = UNASKED_SETTINGS if _now.is_unasked else {"skip_nnmodule_hook_guards": False}
+        try:
+            with torch._dynamo.config.patch(settings):
+                result = self._compiled[key](module, *args, **kwargs)
+        finally:
+            _now.is_unasked = False
+        if not has_a_controller() and is_news([module], "ungoverned"):
             logger.warning("%s: %s", type(module).__name__, messages.NOTHING_COMPILED)
         return result
 
     def _adopts(self, module: nn.Module) -> bool:
         if self.options_for and module not in self._trains:
-            if not any(parameter.requires_grad for parameter in module.parameters()):
+            if is_frozen(module):
                 return False
-            is_taken = isinstance(module, DataParallel) or any(map(is_compiled, module.modules()))
-            options = None if is_taken else self.options_for(module)
+            options = None if _is_anothers(module) else self.options_for(module)
             self._trains[module] = options is not None
             if options:
                 self.note(module, options, torch.compile)
@@ -230,6 +266,10 @@ def _unless_of_a_block(apply: Callable[..., Any]) -> Callable[..., Any]:
         return apply(function, preserves_random_state, *args)
 
     return checkpoint
+
+
+def _is_anothers(model: nn.Module) -> bool:
+    return isinstance(model, DataParallel) or any(map(is_compiled, model.modules()))
 
 
 def _is_taken(module: nn.Module) -> bool:

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
-from torch._ops import HigherOrderOperator
 from torch.utils._pytree import tree_leaves
 
 from compile_budget.capture.frame import capture_of
-from compile_budget.compat.dynamo import BLOCK_SETTINGS, has_compiled_code
+from compile_budget.capture.outputs import outputs_of
+from compile_budget.compat.dynamo import BLOCK_SETTINGS, failing_guard, has_compiled_code
 from compile_budget.config.options import Options
 from compile_budget.device.protocol import Device
 from compile_budget.diagnostics import messages
@@ -26,12 +26,18 @@ from compile_budget.integrations import untraced
 from compile_budget.ir.formulas import Size
 from compile_budget.ir.hazards import Hazard
 from compile_budget.ir.sizes import gradient_bytes
-from compile_budget.runtime.watched import Watched
+from compile_budget.runtime.watched import Fingerprint
 from compile_budget.scratch.workspace import MOST_FOR_TRIALS
 from compile_budget.step import profile
 from compile_budget.step.controller import UnsuitablePlan, controller_of
 from compile_budget.step.dispatch import Tables, table_of
-from compile_budget.step.eager_estimate import eager_estimate
+from compile_budget.step.eager_row import (
+    eager_runner,
+    has_foreign_ops,
+    has_unbacked_sizes,
+    may_compile_later,
+    small_buffers,
+)
 from compile_budget.step.plan_table import PlanTable, Runner
 from compile_budget.step.recompute import Replay, Saved
 from compile_budget.step.running import Invocation
@@ -41,7 +47,6 @@ logger = logging.getLogger(__name__)
 # Training, evaluation, a last smaller batch and one without padding each need a trace. Further
 # ones come only when they are needed to fit, or once they would have paid for themselves.
 _TRACES_AT_ONCE, _MOST_TRACES, _TRACE_SECONDS = 6, 32, 20.0
-_RUN_IN_EAGER = ("autograd_function_apply", "triton_kernel_wrapper_mutation")
 _NOT_TRACED = object()
 _numbers = itertools.count()
 
@@ -59,6 +64,7 @@ class BlockCall(NamedTuple):
     may_be_chained: bool = False
     is_checkpointed: bool = False  # by the script
     is_in_a_checkpoint: bool = False  # which is not to see what it saves
+    is_slight: bool = False  # It trains nothing and plainly fits, so a trace would not pay.
     source: str | None = None  # for generated code, the script's line that stands for it
     activation: torch.Tensor | None = None
 
@@ -128,7 +134,11 @@ class BlockKind:
             if (result := trace.cached(call.block, *args, **kwargs)) is not _NOT_TRACED:
                 return result
         self._traces = [x for x in self._traces if has_compiled_code(x.function.__code__)]
-        is_due = self._wants_a_trace or len(self._traces) < _TRACES_AT_ONCE
+        is_due = self._wants_a_trace or (len(self._traces) < _TRACES_AT_ONCE and not call.is_slight)
+        if not (is_due or call.is_slight or trains in {*self._untraced, *self._why_untraceable}):
+            variables = {"self": call.block, "args": tuple(args), "kwargs": dict(kwargs)}
+            guard = failing_guard(self._traces[-1].function.__code__, variables)
+            self._say_why_untraced(messages.guard_keeps_failing(guard))
         if not (is_due and self._may_be_traced(trains)):
             return _NOT_TRACED
         self._wants_a_trace = False
@@ -172,7 +182,7 @@ class BlockKind:
         """The backend. It compiles nothing yet, as the eager rows may be enough."""
         call = _now.call
         assert call is not None
-        if any("unbacked_bindings" in node.meta for node in module.graph.nodes):
+        if has_unbacked_sizes(module):
             raise NotImplementedError("a size or a number in it depends on the data")
         for node in module.graph.nodes if call.source else ():
             node.meta |= {"stack_trace": call.source, "nn_module_stack": {}}
@@ -216,34 +226,20 @@ class BlockKind:
         self, table: PlanTable, module: fx.GraphModule, inputs: Sequence[Any], call: BlockCall
     ) -> bool:
         """Return whether it has ops that may not repeat themselves."""
-        trace = table.trace
-        assert trace is not None
-        targets = [node.target for node in module.graph.nodes if node.op == "call_function"]
-        higher = {str(x) for x in targets if isinstance(x, HigherOrderOperator)}
-        buffers = [
-            i for i in trace.capture.buffers if inputs[i].nbytes <= untraced.LARGEST_COPIED_BUFFER
-        ]
-        table.replay = None if self.has_patterns else Replay(buffers)
-        if not higher <= {*_RUN_IN_EAGER}:  # such as flex_attention, which is of use only compiled
+        table.outputs = outputs_of(module)
+        table.replay = None if self.has_patterns else Replay(small_buffers(table, inputs))
+        if (runner := eager_runner(table, inputs, self._allowance(call))) is None:
             return True
-        estimate = eager_estimate(trace, self.device, self._allowance(call))
-        # A graph that enters a context has no `finally` that leaves it.
-        stops_early = not any(
-            getattr(x, "__name__", "").startswith(("_enter", "_set")) for x in targets
-        )
-        is_foreign = bool(higher) or Hazard.OPAQUE in estimate.hazards
-        replay = Replay({*buffers, *estimate.changing}, stops_early)
-        # Dynamo guards against inputs that overlap only for what is compiled while it waits.
-        table.can_compile = {*estimate.changing} <= {*trace.capture.buffers}
-        # In a plan, an output has no part in the others' gradients, which a hook on it would miss.
-        table.can_compile &= self.has_patterns or not _returns_an_intermediate(module)
+        estimate: Any = runner.estimate
+        table.can_compile = may_compile_later(table, estimate)
+        table.prefers_eager = bool(table.outputs.intermediates)
         if not (self.has_patterns and table.can_compile):
-            table.replay = replay
-            table.add(Runner(estimate, module.forward, replay, is_eager=True))
+            table.replay = runner.replay
+            table.add(runner)
         if Hazard.COLLECTIVE in estimate.hazards:
             self._communicates = True
             _as_on_every_rank(table, call)
-        return is_foreign and not self._communicates
+        return has_foreign_ops(table, estimate) and not self._communicates
 
     def _allowance(self, call: BlockCall) -> int:
         """Return what a trial of a kernel may take. The call itself is sure to take as much."""
@@ -263,14 +259,14 @@ class BlockKind:
         )
         if is_first:
             collectives = untraced.collectives_so_far()
-            buffers = [*map(Watched, untraced.large_buffers(call.block))] if trains else []
+            buffers = [(x, Fingerprint(x)) for x in untraced.large_buffers(call.block) if trains]
 
             def inspect(saved: Saved) -> None:
                 untraced.guess_its_costs(table, invocation.size, saved, call.block, call.activation)
                 self._communicates |= untraced.collectives_so_far() != collectives
                 if self._communicates:
                     _as_on_every_rank(table, call)
-                elif not all(buffer.is_intact for buffer in buffers):
+                elif not all(before.matches(buffer) for buffer, before in buffers):
                     _never_replay(table)
                 elif not untraced.has_inner_hooks(call.block):  # which would see a call too many
                     _try_a_replay(table, saved)
@@ -280,8 +276,6 @@ class BlockKind:
 
     def _untraced_table(self, call: BlockCall) -> PlanTable:
         trains = torch.is_grad_enabled()
-        if trains not in self._why_untraceable:
-            self._say_why_untraced(messages.GUARDS_KEEP_FAILING)
         table = PlanTable(self.name, self.label, self, self.options, self.device, is_block=True)
         table.trains, table.gradient_bytes = trains, gradient_bytes(call.block.parameters())
         is_saved = self.has_patterns and self.options.save
@@ -301,16 +295,6 @@ class BlockKind:
             must_be_held=call.is_in_a_checkpoint,
         )
         return controller_of(self.device).call(invocation, call.start)
-
-
-def _returns_an_intermediate(module: fx.GraphModule) -> bool:
-    outputs = module.graph.output_node().all_input_nodes
-    learning = {x for x in outputs if getattr(x.meta.get("example_value"), "grad_fn", None)}
-    reached: set[fx.Node] = set()
-    for node in module.graph.nodes:
-        if any(x in learning or x in reached for x in node.all_input_nodes):
-            reached.add(node)
-    return not reached.isdisjoint(learning)
 
 
 def _ask_for_a_trace() -> None:

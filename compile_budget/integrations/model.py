@@ -44,7 +44,14 @@ _LOSS_BYTES, _SMALL_LOGITS = 12, 1 / 16
 # A script that computes its own loss may do anything with the logits, so it gets real ones up to
 # this share.
 _AFFORDABLE_LOGITS = 1 / 2
+# No block's forward is likely to take more than so many times its input.
+_WIDEST_BLOCK = 64
 _MOST_HEADS = 16  # A script that applies other functions each time gets its logits whole.
+
+
+def affordable_logits(room: int) -> int:
+    """Return how many logits may be made whole in this room."""
+    return int(_AFFORDABLE_LOGITS * room / _LOSS_BYTES)
 
 
 class _Block(NamedTuple):
@@ -60,6 +67,7 @@ class AdoptedModel:
     def __init__(self, model: nn.Module, blocks: Mapping[str, nn.Module], options: Options) -> None:
         self.options, self.name = options, options.name or type(model).__name__
         self.device = device_of(model.parameters())
+        self.is_frozen = is_frozen(model)
         keys = {
             name: (kind_of(block), _patterns_in(name, block, options))
             for name, block in blocks.items()
@@ -85,6 +93,10 @@ class AdoptedModel:
         self.calls = self.idle_calls = 0  # In an idle call, none of its blocks was called.
         for warning in _idle_settings(model, self):
             logger.warning("%s: %s", self.name, warning)
+
+
+def is_frozen(model: nn.Module) -> bool:
+    return not any(parameter.requires_grad for parameter in model.parameters())
 
 
 def _patterns_in(name: str, block: nn.Module, options: Options) -> tuple[tuple[str, ...], ...]:
@@ -126,11 +138,7 @@ class ModelCall:
     _start: Any = None
 
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        shapes = [
-            _like(x)
-            for x in tree_leaves((args, kwargs))
-            if type(x) is torch.Tensor and not x.is_nested
-        ]
+        shapes = shapes_among(args, kwargs)
         self._start = functools.partial(
             _start_of, weakref.ref(self.model), self.adopted, shapes, self.trains
         )
@@ -197,10 +205,13 @@ class ModelCall:
         args: Any,
         kwargs: Any,
     ) -> Any:
+        tensors = [x for x in (*args, *kwargs.values()) if type(x) is torch.Tensor]
+        is_frozen_now = self.adopted.is_frozen and is_frozen(module)
+        learns = self.trains and (not is_frozen_now or any(x.requires_grad for x in tensors))
         for cache in transformers.caches_among(args, kwargs):
             is_unused = id(cache) in self._caches or transformers.is_empty(cache)
-            if not (self.trains and is_unused) or self.asks_for_a_cache:
-                self.adopted.needs_its_cache |= self.trains
+            if not (learns and is_unused) or self.asks_for_a_cache:
+                self.adopted.needs_its_cache |= learns
                 self.held.discard(module)
                 return module.forward(*args, **kwargs)
             self._caches[id(cache)] = cache
@@ -209,6 +220,7 @@ class ModelCall:
         if is_checkpointed and self.trains and is_news([self.model], "checkpoints"):
             logger.info("%s", messages.OWN_CHECKPOINTS)
         assert self._batch is not None
+        given = sum(x.nbytes for x in tensors if x.layout is torch.strided)
         call = BlockCall(
             self.model,
             module,
@@ -220,6 +232,9 @@ class ModelCall:
             may_be_chained=not has_hooks,
             is_checkpointed=is_checkpointed,
             is_in_a_checkpoint=is_hidden,
+            is_slight=is_frozen_now
+            and not learns
+            and _WIDEST_BLOCK * given < self._batch.room.usable,
         )
         with transformers.without_its_checkpoint(module):
             return block.kind.call(call, args, kwargs)
@@ -245,8 +260,10 @@ class ModelCall:
         return functools.partial(_run_head, model, adopted, key, self._start, has_a_length)
 
 
-def _like(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+def shapes_among(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    """Return the call's tensors without their values."""
+    tensors = (x for x in tree_leaves((args, kwargs)) if type(x) is torch.Tensor)
+    return [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in tensors if not x.is_nested]
 
 
 def _start_of(

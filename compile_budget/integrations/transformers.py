@@ -24,6 +24,12 @@ def asks_for_a_cache(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     return bool(kwargs.get("use_cache") or caches_among(args, kwargs))
 
 
+def cached_length(args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
+    layers = (x for cache in caches_among(args, kwargs) for x in vars(cache).get("layers", ()))
+    keys = (getattr(layer, "keys", None) for layer in layers)
+    return max((x.shape[-2] for x in keys if getattr(x, "ndim", 0) > 1), default=0)  # type: ignore[union-attr]
+
+
 def entrances(module: nn.Module) -> Iterator[int]:
     """Return the ids of the modules that a script calls itself, down to Hugging Face's model."""
     kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())

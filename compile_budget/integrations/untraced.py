@@ -13,13 +13,12 @@ from torch import nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from compile_budget.ir.formulas import Size
+from compile_budget.step.eager_row import LARGEST_COPIED_BUFFER
 from compile_budget.step.plan_table import PlanTable
 from compile_budget.step.recompute import Saved
 from compile_budget.step.running import Invocation
 from compile_budget.verify.prediction import Work
 
-# Running statistics are smaller. Masks and caches are not, and a copy for each call would be slow.
-LARGEST_COPIED_BUFFER = 64 << 10
 # Until it is measured, the peaks of a forward and a backward as multiples of what is kept.
 _FORWARD, _BACKWARD = 1.5, 2.0
 _PASSES_OVER_MEMORY = 8  # of what is kept, in the forward and the backward together

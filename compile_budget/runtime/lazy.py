@@ -18,10 +18,15 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from compile_budget.capture.tails import Tail
 from compile_budget.compat.dynamo import is_compiling
-from compile_budget.runtime.watched import Watched
+from compile_budget.errors import UsageError
+from compile_budget.runtime.keeper import keeper_of
+from compile_budget.runtime.pending import Pending, is_a_view
+from compile_budget.runtime.row_reads import NOT_BY_ROWS, read_by_rows
+from compile_budget.runtime.watched import Watched, watching
 
 aten = torch.ops.aten
-_NEVER_READ = (aten.detach.default, aten.alias.default)
+_MAKE_A_LEAF = (torch.Tensor.requires_grad_, torch.Tensor.data.__set__)  # type: ignore[attr-defined]
+HOOKS = frozenset(("register_hook", "retain_grad"))
 
 
 class Listener(Protocol):
@@ -36,41 +41,45 @@ class Family:
     """
 
     def __init__(self, listener: Listener | None = None) -> None:
-        self.listener = listener
+        self.listener, self.keeper = listener, keeper_of(LazyOutput)
         self.members: list[weakref.ref[LazyOutput]] = []
         self.sources = weakref.WeakSet[Watched]()
+        self.keeper.families.add(self)
 
-    def watching(self, tensor: torch.Tensor) -> Watched:
-        self.sources.add(watched := Watched(tensor))
+    def watching(self, tensor: torch.Tensor, watched: Watched | None = None) -> Watched:
+        self.sources.add(watched := watched or watching(tensor))
         return watched
 
+    @property
+    def bytes(self) -> int:
+        """Return what its members would take if they were filled."""
+        made = (x for x in self.unfilled() if not is_a_view(x._pending.op))
+        views = (x for x in self.unfilled() if x._pending.is_made)
+        return max(
+            [sum(x.nbytes for x in made), *(x._like.untyped_storage().nbytes() for x in views)]
+        )
+
+    def unfilled(self) -> list[LazyOutput]:
+        return [member for reference in self.members if (member := reference()) is not None]
+
+    def forget_origins(self) -> None:
+        """They hold the projection's input where it cannot be moved or counted."""
+        for member in self.unfilled():
+            member.origin = None
+        self.listener = None
+
     def fill(self) -> None:
-        members = [member for reference in self.members if (member := reference()) is not None]
-        # Every value is made before any is given out, as making one may fail.
-        values = [member._pending.read() for member in members]
-        self.members = []
-        for member, value in zip(members, values, strict=True):
-            with no_dispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
-                aten.set_.source_Tensor(member, value)
-            member._pending = None
-
-
-class _Pending:
-    """An op that has yet to run."""
-
-    def __init__(self, op: Any, arguments: Any) -> None:
-        self._op, self._arguments, self._value = op, arguments, None
-
-    def read(self) -> Any:
-        if self._value is None:
-            args, kwargs = tree_map_only((_Pending, Watched), _read, self._arguments)
-            with torch.no_grad(), torch._C._DisableAutocast():
-                self._value, self._arguments = self._op(*args, **kwargs), None
-        return self._value
-
-
-def _read(source: _Pending | Watched) -> Any:
-    return source.read()
+        if not (members := self.unfilled()):
+            return
+        with torch._C.DisableTorchFunctionSubclass():
+            with self.keeper.room_for(self.bytes, members[0].device):
+                # Every value is made before any is given out, as making one may fail.
+                values = [member._pending.read() for member in members]
+            self.members = []
+            for member, value in zip(members, values, strict=True):
+                with no_dispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+                    aten.set_.source_Tensor(member, value)
+                member._pending = None
 
 
 class _Deferring(threading.local):
@@ -93,14 +102,14 @@ def deferring() -> Iterator[None]:
 
 def lazy_alias(tensor: torch.Tensor, family: Family, watched: Watched | None = None) -> Any:
     """Return a lazy tensor with this one's values, through which gradients flow to it."""
-    return _Alias.apply(tensor, family, watched or family.watching(tensor))
+    return _Alias.apply(tensor, family, family.watching(tensor, watched))
 
 
 class _Alias(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, family: Family, watched: Watched) -> Any:
-        pending = _Pending(torch.detach, ((watched,), {}))
-        return LazyOutput(pending, _without_values(tensor), tensor.device, family)
+        pending = Pending(aten.detach.default, (watched,), {}, _without_values(tensor))
+        return LazyOutput(pending, tensor.device, family)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
@@ -114,21 +123,26 @@ def _without_values(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def with_lazy_outputs(
-    compiled: Callable[..., Any], tails: Mapping[tuple[int, ...], Tail]
+    compiled: Callable[..., Any], tails: Mapping[tuple[int, ...], Tail], is_unasked: bool
 ) -> Callable[..., Any]:
+    """With `is_unasked`, the script did not ask for a compile, and expects eager's autograd."""
+
     def run(*args: Any) -> Any:
         given = {places: [args[x] for x in tail.arguments] for places, tail in tails.items()}
         # Before the call, in which a custom op could change them unseen.
         watched = {x: [*map(_watched, inputs)] for x, inputs in given.items()}
-        outputs = [*compiled(*args)]
+        outputs = [*keeper_of(LazyOutput).call(compiled, args)]
         lazy: dict[int, Any] = {}
         for places, tail in reversed([*tails.items()]):
             returned = [outputs.pop() for _ in range(tail.results)][::-1]
-            family, inputs = Family(), [*given[places], *returned]
+            family = Family(_without_hooks if is_unasked else None)
+            inputs = [*given[places], *returned]
             pairs = zip(inputs, [*watched[places], *map(_watched, returned)], strict=True)
             inputs = [lazy_alias(x, family, each) if each else x for x, each in pairs]
             with deferring(), torch._C._DisableAutocast():
-                lazy |= dict.fromkeys(places, tail.module.forward(*inputs))
+                output = tail.module.forward(*inputs)
+            output.is_bypassed = is_unasked
+            lazy |= dict.fromkeys(places, output)
         for place in sorted(lazy):
             outputs.insert(place, lazy[place])
         return outputs
@@ -136,8 +150,17 @@ def with_lazy_outputs(
     return run
 
 
+def _without_hooks(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if (name := getattr(function, "__name__", "")) in HOOKS and args[0].is_bypassed:
+        raise UsageError(
+            f"{name} cannot be served: to keep to the limit, the loss was computed without this "
+            "output. Call it inside the model, before the loss, or set lazy_outputs=False."
+        )
+    return function(*args, **kwargs)
+
+
 def _watched(value: Any) -> Watched | None:
-    return Watched(value) if isinstance(value, torch.Tensor) and not is_compiling() else None
+    return watching(value) if isinstance(value, torch.Tensor) and not is_compiling() else None
 
 
 def _on_its_value(name: str) -> Any:
@@ -145,10 +168,9 @@ def _on_its_value(name: str) -> Any:
 
     @torch.compiler.disable
     def method(self: LazyOutput, *args: Any, **kwargs: Any) -> Any:
-        self.family.fill()
-        with no_dispatch():
-            plain = torch.Tensor._make_subclass(torch.Tensor, self, self.requires_grad)
-        return getattr(plain, name)(*args, **kwargs)
+        plain = self.plain()
+        result = getattr(plain, name)(*args, **kwargs)
+        return self if result is plain else result
 
     return method
 
@@ -156,15 +178,15 @@ def _on_its_value(name: str) -> Any:
 class LazyOutput(torch.Tensor):
     """It gets its memory when an op first reads it, and is an ordinary tensor from then on."""
 
-    _pending: Any
+    _pending: Any = None
     _like: torch.Tensor  # without values
     family: Family
     origin: Any = None  # for its family's listener
+    is_bypassed = False  # A loss was computed from its source, so that gradient passes it by.
 
     @staticmethod
-    def __new__(
-        cls, pending: _Pending, like: torch.Tensor, device: torch.device, family: Family
-    ) -> Any:
+    def __new__(cls, pending: Pending, device: torch.device, family: Family) -> Any:
+        like = pending.like
         layout: Any = {"strides": like.stride(), "dtype": like.dtype, "device": device}
         self = torch.Tensor._make_wrapper_subclass(
             cls, like.shape, storage_offset=like.storage_offset(), **layout
@@ -174,14 +196,35 @@ class LazyOutput(torch.Tensor):
         torch._C._set_throw_on_mutable_data_ptr(self)  # for C++ that takes it without an op
         return self
 
+    def plain(self) -> torch.Tensor:
+        """Return an ordinary tensor that shares its memory, and has no history."""
+        if self._pending:
+            self.family.fill()
+        with no_dispatch(), torch._C.DisableTorchFunctionSubclass():
+            return torch.Tensor._make_subclass(torch.Tensor, self, self.requires_grad)
+
+    # With these, Dynamo takes it for an ordinary tensor, and its guards fill it.
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        self.plain()
+        return ["_value"], None
+
+    def _is_view(self) -> bool:
+        return False
+
+    @property
+    def _value(self) -> torch.Tensor:
+        return self.plain()
+
+    @staticmethod
+    def __tensor_unflatten__(inner: Mapping[str, torch.Tensor], *_: Any) -> torch.Tensor:
+        return inner["_value"]
+
     @classmethod
-    @torch.compiler.disable
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        lazy = (x for x in args if isinstance(x, cls) and x._pending and x.family.listener)
         with torch._C.DisableTorchFunctionSubclass():
-            if (first := next(lazy, None)) is None:
+            if torch.compiler.is_dynamo_compiling():
                 return function(*args, **kwargs or {})
-            return first.family.listener(function, args, kwargs or {})  # type: ignore[misc]
+            return _called(function, args, kwargs or {})
 
     @classmethod
     @torch.compiler.disable
@@ -190,15 +233,39 @@ class LazyOutput(torch.Tensor):
         lazy = [x for x in tree_leaves((args, kwargs)) if isinstance(x, cls) and x._pending]
         if len({x.family for x in lazy}) == 1 and _can_wait(op, lazy[0], kwargs):
             return _deferred(op, args, kwargs, lazy[0])
+        if lazy and (found := _by_rows(op, args, kwargs, lazy)) is not NOT_BY_ROWS:
+            return found
         for each in lazy:
             each.family.fill()
         with no_dispatch():
-            return op(*args, **kwargs)
+            result = op(*args, **kwargs)
+            # `nn.Parameter` insists that `detach` keeps the class.
+            return cls._make_subclass(cls, result) if op is aten.detach.default else result
 
     numpy, tolist = _on_its_value("numpy"), _on_its_value("tolist")
     data_ptr, untyped_storage = _on_its_value("data_ptr"), _on_its_value("untyped_storage")
     __repr__, __dlpack__ = _on_its_value("__repr__"), _on_its_value("__dlpack__")
     __reduce_ex__, __deepcopy__ = _on_its_value("__reduce_ex__"), _on_its_value("__deepcopy__")
+    apply_, map_, map2_ = _on_its_value("apply_"), _on_its_value("map_"), _on_its_value("map2_")
+    storage, share_memory_ = _on_its_value("storage"), _on_its_value("share_memory_")
+
+
+@torch.compiler.disable
+def _called(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    lazy = [x for x in args if isinstance(x, LazyOutput) and (x._pending or x.is_bypassed)]
+    if function in _MAKE_A_LEAF:
+        for each in (x for x in lazy if x._pending):
+            each.family.fill()
+    if listener := next((x.family.listener for x in lazy if x.family.listener), None):
+        return listener(function, args, kwargs)
+    return function(*args, **kwargs)
+
+
+def _by_rows(op: Any, args: Any, kwargs: Any, lazy: Sequence[LazyOutput]) -> Any:
+    if len(lazy) > 1 or lazy[0] is not args[0]:
+        return NOT_BY_ROWS
+    with no_dispatch():
+        return read_by_rows(op, lazy[0]._pending, lazy[0].device, args[1:], kwargs)
 
 
 @functools.cache
@@ -211,7 +278,7 @@ def _makes_one_tensor(op: Any) -> bool:
 
 
 def _can_wait(op: Any, first: LazyOutput, kwargs: Mapping[str, Any]) -> bool:
-    is_asked = _deferring.is_on or op in _NEVER_READ or op is aten._to_copy.default
+    is_asked = _deferring.is_on or op.is_view or op is aten._to_copy.default
     return is_asked and _makes_one_tensor(op) and kwargs.get("device") in (None, first.device)
 
 
@@ -223,7 +290,7 @@ def _deferred(op: Any, args: Any, kwargs: Any, first: LazyOutput) -> LazyOutput:
 
     on_meta = kwargs | ({"device": first._like.device} if "device" in kwargs else {})
     blanks, named = tree_map_only(torch.Tensor, _without_values, (args, on_meta))
-    pending = _Pending(op, tree_map(source, (args, kwargs)))
     is_inference = first.is_inference() if op.is_view else torch.is_inference_mode_enabled()
     with torch.inference_mode(is_inference):
-        return LazyOutput(pending, op(*blanks, **named), first.device, first.family)
+        pending = Pending(op, *tree_map(source, (args, kwargs)), op(*blanks, **named))
+        return LazyOutput(pending, first.device, first.family)

@@ -106,15 +106,22 @@ class Chain:
         self._backward: Iterator[dict[int, Any]] | None = None
         self._made: dict[int, Any] = {}
         self.is_wanted = False
+        self.unused: Container[int] = ()  # the inputs that get no gradient in this backward
+        self.anchor = 0
         self.watchers: list[Watcher] = []
 
     @property
     def is_running(self) -> bool:
         return self._backward is not None
 
+    @property
+    def entrance(self) -> tuple[Any, int]:
+        """Return the edge along which the graph's node hands on the anchor's gradient."""
+        return self._nodes[0](), 0
+
     def linked(self, args: Sequence[Any], anchor: int) -> torch.Tensor:
         """The alias of the anchor, through which the graph's node leads to the first stage."""
-        token = args[anchor].detach().new_empty(0)
+        token, self.anchor = args[anchor].detach().new_empty(0), anchor
         later = None if self._groups[-1] else token.detach().requires_grad_()
         for number, group in reversed([*enumerate(self._groups)]):
             inputs = [args[position] for position in group]
@@ -133,7 +140,7 @@ class Chain:
     @torch.compiler.disable
     def prepare(self, _: Any) -> None:
         """Under `create_graph`, the graph's own node must return gradients that lead back to it."""
-        self._backward, self._made = None, {}
+        self._backward, self._made, self.unused = None, {}, ()
         is_possible = not (torch.is_grad_enabled() or is_autograd_compiled())
         self.is_wanted = is_possible and will_run(self._nodes[0]())
 
@@ -168,7 +175,7 @@ class Chain:
         if is_last:
             self._backward, self._made = None, {}
         self._tell(Moment.ENDED if is_last else Moment.PAUSED, gradients)
-        return [*gradients.values()]
+        return [None if x in self.unused else y for x, y in gradients.items()]
 
     def _check_for_changes(self, group: Sequence[int]) -> None:
         for position in self._versions.keys() & group:

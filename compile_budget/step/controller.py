@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import gc
+import itertools
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -19,19 +21,24 @@ from compile_budget.compat.autograd import (
     retains_the_graph,
 )
 from compile_budget.compat.dynamo import is_compiling
+from compile_budget.config.options import Options
 from compile_budget.device.protocol import Device
+from compile_budget.diagnostics import messages
+from compile_budget.errors import BudgetError, UsageError
+from compile_budget.runtime.keeper import move_copies_off
 from compile_budget.state import state
 from compile_budget.step import profile
 from compile_budget.step.compiling import Pick, compile_a_row
 from compile_budget.step.journal import Journal
 from compile_budget.step.limits import DeviceLimit, limit_of
+from compile_budget.step.measuring import Measurement
 from compile_budget.step.micro_batch import GraphCall, MicroBatch
 from compile_budget.step.observer import MIDWAY, Observer, is_new_midway
 from compile_budget.step.plan_table import TableRow
 from compile_budget.step.problem import Problem, Solution
 from compile_budget.step.progress import showing
 from compile_budget.step.readings import Event
-from compile_budget.step.running import Invocation, Runs
+from compile_budget.step.running import Invocation, RanOut, Runs
 from compile_budget.step.selecting import Selector, lost_seconds, may_be_due, promised
 from compile_budget.step.shortfall import Shortfall, shortfall_of
 from compile_budget.step.starting import Start, new_batch, take_its_limit
@@ -39,6 +46,9 @@ from compile_budget.step.starting import Start, new_batch, take_its_limit
 # Under this share of the room, a step fits even if it makes several times its usual calls. Its
 # calls then need not be able to give memory back, and run without hooks on their saved tensors.
 _PLAINLY_FITS = 1 / 4
+# How much is missing is not known, so each try halves what the step may take.
+_TRIES_AFTER_RUNNING_OUT, _ROOM_AFTER_RUNNING_OUT = 3, 1 / 2
+_READ_COPIES = 4  # A loss on whole logits makes about so many tensors of their size.
 
 
 class UnsuitablePlan(Exception):
@@ -52,6 +62,10 @@ def controller_of(device: Device) -> Controller:
     return state.running[key]  # type: ignore[return-value]
 
 
+def has_a_controller() -> bool:
+    return any(isinstance(x, Controller) for x in state.running.values())
+
+
 class Controller:
     """It serves one device in one thread, under any kind of limit."""
 
@@ -60,6 +74,7 @@ class Controller:
         self._histories = WeakIdKeyDictionary()
         self._batch: MicroBatch | None = None
         self._runs: Runs | None = None  # of that micro-batch
+        self._last: MicroBatch | None = None  # that began under `device_memory`
         self._solution: Solution | None = None
         self._waiting: list[GraphCall] = []  # from earlier micro-batches
         self._has_run_a_step = False
@@ -82,7 +97,8 @@ class Controller:
         batch = self._open(start)
         batch.is_in_the_model = True
         try:
-            yield batch
+            with self._explaining(batch, "outside the planned calls"):
+                yield batch
         except BaseException:
             batch.has_failed = True
             raise
@@ -91,6 +107,20 @@ class Controller:
             if batch is self._batch and (batch.has_failed or batch.is_over):
                 self.finish()
 
+    def beside(
+        self, name: str, options: Options, start: Callable[[], Start]
+    ) -> AbstractContextManager[Any]:
+        """Around a model's call that has no planned part."""
+        if self.device.is_host:
+            return self.running(start)
+        limit = self._limit()
+        return limit.explaining(name, "in a call that no plan can lower", limit.of(options))
+
+    def _explaining(self, batch: MicroBatch, where: str) -> AbstractContextManager[None]:
+        if not batch.options.device_memory:
+            return nullcontext()
+        return self._limit().explaining(batch.name, where, batch.limit)
+
     def call(self, invocation: Invocation, start: Callable[[], Start]) -> Any:
         """Choose a row for one call, and run it."""
         batch = self._open(start)
@@ -98,10 +128,8 @@ class Controller:
         assert runs is not None
         try:
             call = runs.call_for(invocation)
-            row = self._row_for(batch, call, invocation.alike)
-            peak = self._solution.peak if self._solution else batch.room.usable
-            may_give_back = not batch.model or peak > _PLAINLY_FITS * batch.room.usable
-            outputs = runs.run(call, row, invocation, may_give_back and batch.has_a_limit)
+            with self._explaining(batch, f"in {invocation.module or invocation.table.label}"):
+                row, outputs = self._run(batch, runs, call, invocation)
         except UnsuitablePlan:
             raise
         except BaseException:
@@ -114,6 +142,47 @@ class Controller:
         if batch.is_over:
             self.finish(may_raise=True)
         return outputs
+
+    def _run(
+        self, batch: MicroBatch, runs: Runs, call: GraphCall, invocation: Invocation
+    ) -> tuple[TableRow, Any]:
+        for tries in itertools.count(1):
+            row = self._row_for(batch, call, invocation.alike)
+            peak = self._solution.peak if self._solution else batch.room.usable
+            may_give_back = not batch.model or peak > _PLAINLY_FITS * batch.room.usable
+            try:
+                return row, runs.run(call, row, invocation, may_give_back and batch.has_a_limit)
+            except RanOut as error:
+                if tries == _TRIES_AFTER_RUNNING_OUT:
+                    raise error.__cause__ from None  # type: ignore[misc]
+            # Only here has the error let go of what the failed call had made.
+            self.journal.say_once(f"{batch.name}: {messages.RAN_OUT}")
+            runs.give_back_all()
+            move_copies_off(self.device.place)
+            self.device.empty_cache()
+            usable = min(peak, batch.room.usable) * _ROOM_AFTER_RUNNING_OUT
+            batch.room, self._solution = batch.room._replace(usable=int(usable)), None
+            batch.history.to_measure += 1
+        raise AssertionError
+
+    def _make_room(self, size: int) -> None:
+        """The script is about to read an output whole, which it may not have done when measured."""
+        batch, runs, limit = self._batch or self._last, self._runs, self._limit()
+        if batch is None or is_in_a_backward():
+            return
+        batch.read_bytes += size
+        unforeseen = batch.read_bytes - batch.history.read_share * batch.elements
+        peak = self._solution.peak if self._solution and runs else 0
+        if runs and peak + _READ_COPIES * unforeseen > batch.room.usable and unforeseen > 0:
+            runs.give_back_all()
+            self._solution = None
+        waiting = (x.kept + x.output_bytes for x in batch.calls if x.is_waiting)
+        free = limit.free_bytes() - sum(waiting) * self.device.is_host
+        if size > free and batch.read_bytes > batch.history.told_read:
+            batch.history.told_read = batch.read_bytes * (batch.options.on_miss != "error")
+            if batch.options.on_miss != "error":
+                limit.release()
+            self.journal.refuse(batch, messages.no_room_to_read(size, free, batch.limit))
 
     def prepare(self, invocation: Invocation, start: Callable[[], Start]) -> None:
         """Compile a graph's first plan while Dynamo waits, which may have to start again."""
@@ -146,7 +215,9 @@ class Controller:
             self._batch, self._solution = batch, None
             if batch.options.device_memory:
                 self._limit().before_an_update = self._before_an_update
+                self._limit().make_room, self._last = self._make_room, batch
             self._runs = Runs(batch, self._observer.begin(batch), self._turned, self._released)
+            self._runs.is_recorded |= self._observer.watch is not None
             self._waiting = []
         elif self._batch.has_turned and not self._batch.is_in_the_model:
             self._batch.has_failed = True  # Another thread's profiler cannot be stopped from here.
@@ -208,12 +279,19 @@ class Controller:
         inputs: Sequence[Any] | None = None,
     ) -> None:
         table, step_id = call.table, batch.step_id or self.journal.step_id_under(batch.options)
-        with self.compiling(
-            f"{table.name}: compiling plan {len(table.plans) + 1} of {table.label}"
-        ):
-            record = compile_a_row(
-                table, call.size, batch.room.usable, pick, step_id, key, inputs=inputs
-            )
+        what = f"{table.name}: compiling plan {len(table.plans) + 1} of {table.label}"
+        try:
+            with self.compiling(what):
+                record = compile_a_row(
+                    table, call.size, batch.room.usable, pick, step_id, key, inputs=inputs
+                )
+        except Exception as error:
+            is_ours = isinstance(error, (UsageError, BudgetError, torch.OutOfMemoryError))
+            if is_ours or not any(runner.is_eager for runner in table.runners):
+                raise
+            table.can_compile = False
+            cause = messages.not_compiled(table.label, messages.cause_of(error))
+            return self.journal.say_once(f"{table.name}: {cause}")
         self.journal.add(table.options, record)
         batch.is_replanned = True
         if table.trace and not table.trace.suits(call.size):
@@ -274,20 +352,34 @@ class Controller:
         self.finish()
         return False
 
+    def _check_its_peak(self, batch: MicroBatch, measurement: Measurement | None) -> None:
+        """For one that teaches nothing else: it has no planned call, or was only watched."""
+        if measurement is None and (peak := self._observer.peak_if_over(batch)) > batch.limit:
+            self.journal.unplanned(batch, peak)
+            batch.history.to_measure += bool(batch.calls)
+        elif measurement and not (batch.calls or batch.trains):
+            batch.model.note_a_batch(batch.elements, is_provisional=False)
+            self.journal.unplanned(batch, measurement.whole_peak())
+        elif measurement:
+            share = batch.read_bytes / batch.elements
+            batch.history.read_share = max(batch.history.read_share, share)
+
     def finish(self, may_raise: bool = False) -> None:
         """End the micro-batch. With `may_raise`, a miss under on_miss="error" is raised."""
         batch, runs = self._batch, self._runs
         if batch is None or runs is None:
             return
-        if (measurement := runs.measurement) and not measurement.recorder.can_close:
+        measurement = runs.measurement
+        recorder = measurement.recorder if measurement else self._observer.watch
+        if recorder and not recorder.can_close:
             return
         self._batch = self._runs = None
         if measurement:
             measurement.end()
         self._observer.stop()
         self._waiting = [x for x in (*batch.earlier, *batch.calls) if x.is_waiting]
-        if measurement and not (batch.calls or batch.trains):  # or each would be measured again
-            batch.model.note_a_batch(batch.elements, is_provisional=False)
+        if not batch.has_failed and batch.options.device_memory:
+            self._check_its_peak(batch, measurement)
         if not batch.calls or (batch.has_failed and not measurement):
             return
         history, solution = batch.history, self._solution

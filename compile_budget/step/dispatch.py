@@ -9,9 +9,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import fx
 
 from compile_budget.capture.frame import Capture
+from compile_budget.capture.outputs import outputs_of
 from compile_budget.capture.trace import Trace
 from compile_budget.compat.autograd import are_saved_tensors_hooked, is_in_a_backward
 from compile_budget.compat.dynamo import is_compiling
@@ -19,6 +21,7 @@ from compile_budget.compat.tracing import Tracing
 from compile_budget.config.options import LARGEST_LIMIT, Options
 from compile_budget.diagnostics import messages
 from compile_budget.ir.formulas import Size
+from compile_budget.ir.hazards import Hazard
 from compile_budget.ir.sizes import device_of
 from compile_budget.pipeline.partitioner import Choose
 from compile_budget.planning.footprint import Footprint
@@ -26,6 +29,12 @@ from compile_budget.planning.quotas import StepLimit
 from compile_budget.step import profile
 from compile_budget.step.compiling import EXACT, compile_a_row, compile_for_its_limit
 from compile_budget.step.controller import UnsuitablePlan, controller_of
+from compile_budget.step.eager_row import (
+    eager_runner,
+    has_foreign_ops,
+    has_unbacked_sizes,
+    may_compile_later,
+)
 from compile_budget.step.plan_table import PlanTable, Runner
 from compile_budget.step.running import Invocation
 from compile_budget.step.starting import Start
@@ -89,6 +98,27 @@ class CompiledGraph:
         self._step_id = step.step_id if step else None
         self._pinned: Runner | None = None
         self._is_alone = not (step or options.device_memory or profile.current.get())
+
+    def run_as_in_eager(self, inputs: Sequence[Any], hidden: int) -> None:
+        """For a script that did not ask for a compile. It never sees the last `hidden` outputs."""
+        table, options = self.table, self.table.options
+        assert table.trace is not None
+        module, found = table.trace.module, outputs_of(table.trace.module)
+        seen = len(module.graph.output_node().args[0]) - hidden  # type: ignore[arg-type]
+        table.outputs = found._replace(intermediates=[x for x in found.intermediates if x < seen])
+        has_patterns = options.save or options.recompute
+        if has_patterns or has_unbacked_sizes(module) or not _has_tensors(inputs):
+            return
+        with controller_of(table.device).compiling():
+            runner = eager_runner(table, inputs, allowance=0)
+        estimate: Any = runner and runner.estimate
+        if not runner or Hazard.COLLECTIVE in estimate.hazards:
+            return
+        table.replay = runner.replay = None if has_foreign_ops(table, estimate) else runner.replay
+        is_plain = options.device_memory and not (profile.current.get() or _is_anothers_to_save())
+        if is_plain and may_compile_later(table, estimate):
+            table.prefers_eager = bool(table.outputs.intermediates)
+            table.add(runner)
 
     def compile_the_first(self, inputs: Sequence[Any], capture: Capture, choose: Choose) -> None:
         table, whole_step = self.table, profile.current.get()
@@ -156,6 +186,10 @@ class CompiledGraph:
                 compile_a_row(table, size, LARGEST_LIMIT, pick, None, "plain", inputs=inputs)
         self._pinned = table.runners[0 if self._is_alone else -1]
         return self._pinned
+
+
+def _has_tensors(inputs: Sequence[Any]) -> bool:
+    return any(type(x) in (torch.Tensor, torch.nn.Parameter) for x in inputs)
 
 
 def _is_anothers_to_save() -> bool:

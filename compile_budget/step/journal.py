@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,6 +22,7 @@ from compile_budget.step.micro_batch import GraphCall, MicroBatch
 from compile_budget.step.plan_table import PlanTable
 from compile_budget.step.problem import Need, Solution
 from compile_budget.step.progress import say
+from compile_budget.step.refusal import refusal
 from compile_budget.step.shortfall import Shortfall, message_of, parts_of
 from compile_budget.units import format_bytes
 
@@ -86,7 +88,7 @@ class Journal:
             message = message_of(shortfall, batch, need._asdict(), enough, None)
             self._flush_records()
             log_doubt(batch.name, options, self._device.place, (), message)
-            return complain(options, batch.name, message)
+            return self.refuse(batch, message)
         resident, is_update = limit_of(self._device).resident, shortfall.most is None
         parts = parts_of(resident, shortfall.resident, need)
         total = sum(parts.values()) + batch.resident - shortfall.resident
@@ -102,7 +104,19 @@ class Journal:
         self._told_update = max(self._told_update, int(_NEWS * total))
         self._device_steps.add(options.log_dir, row, is_urgent=True)
         self.flush()
-        complain(options, batch.name, message)
+        self.refuse(batch, message)
+
+    def refuse(self, batch: MicroBatch, message: str) -> None:
+        if batch.options.on_miss == "error":
+            raise refusal(batch.name, message, self._device)
+        logger.warning("%s: %s", batch.name, message)
+
+    def unplanned(self, batch: MicroBatch, peak: int) -> None:
+        """For a micro-batch of which only the peak is known."""
+        if peak > max(batch.limit, batch.history.told_peak):
+            self._batches += not batch.calls
+            row = self._device_row(batch, parts_of(limit_of(self._device).resident, peak, Need()))
+            batch.history.told_peak = self._add_measured(batch, row, peak, 0)
 
     def device_step(
         self,
@@ -194,6 +208,9 @@ class Journal:
         history.measured[batch.kind] = max(peak, history.measured.get(batch.kind, 0))
         if is_over and options.on_miss == "error":  # The next such step must raise too.
             del history.measured[batch.kind]
+        is_over_in_all = found.with_gradients > (options.peak_memory or math.inf)
+        if is_over_in_all and not is_over and self._is_news((history, "accumulating")):
+            logger.warning("%s: %s", batch.name, messages.over_with_gradients(found.with_gradients))
         is_news = peak > history.told_peak or options.on_miss == "error"
         if not is_over or not (is_news or history.has_missed):
             return
@@ -219,7 +236,7 @@ class Journal:
             self._measured_steps.add(table.options.log_dir, row, is_urgent=True)
 
     def _log(self, batch: MicroBatch, calls: Sequence[GraphCall], found: Measured) -> None:
-        (peak, inside, note, _), limit, first = found, batch.options.peak_memory, calls[0].table
+        (peak, inside, note, *_), limit, first = found, batch.options.peak_memory, calls[0].table
         row = step_row(batch.name, batch.options, self._device.place, batch.step_id) | {
             "graph_ids": graph_ids(calls),
             "shapes": _shapes(batch),
@@ -258,6 +275,8 @@ def _shapes(batch: MicroBatch) -> str:
 
 def _measured_over(row: Row) -> str:
     remedy = "Later batches are planned with that in view."
+    if not row["graph_ids"] and row["phase"] == EVALUATION:
+        remedy = "Give this call a smaller batch or a shorter length."
     if row["phase"] == UPDATE:
         remedy = (
             f"Its temporaries took {format_bytes(row['temporaries_bytes'])}. Use an optimizer that "

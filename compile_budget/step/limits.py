@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import functools
 import gc
 import logging
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Protocol
 
 from torch.optim import Optimizer
 
 from compile_budget.codegen.compilers import replays
-from compile_budget.compat.hooks import told_of_optimizers
+from compile_budget.compat.hooks import Backward, told_of_backwards, told_of_optimizers
 from compile_budget.config.options import AUTO, Options
 from compile_budget.device.protocol import Device
-from compile_budget.runtime.watched import outlast
+from compile_budget.errors import UsageError
+from compile_budget.runtime.keeper import kept_bytes, move_copies_off
 from compile_budget.state import state
 from compile_budget.step.micro_batch import MicroBatch, Room
-from compile_budget.step.optimizers import trained_by
 from compile_budget.step.problem import Need
+from compile_budget.step.refusal import is_torchs, ran_out
 from compile_budget.step.resident import Resident
 from compile_budget.step.shortfall import Shortfall
 from compile_budget.step.updates import Updates
@@ -50,9 +50,12 @@ class DeviceLimit:
         self._confined, self._splitting, self._was_tight = ExitStack(), device.splitting(), False
         self._updates = Updates(device, self.resident, self._updated)
         self._last: tuple[MicroBatch, Listener] | None = None
-        self._copies = ExitStack()  # of weights, for lazy outputs that are read after an update
+        self._name, self._limit = "", 0  # of the last micro-batch that began
         self._hooks = ExitStack()
         self._hooks.enter_context(told_of_optimizers(self._around_an_optimizer))
+        self._hooks.enter_context(told_of_backwards(self._around_a_backward))
+        # It is told how many more bytes the script is about to hold.
+        self.make_room: Callable[[int], None] = lambda _: None
         # It says whether an optimizer steps in the middle of a micro-batch.
         self.before_an_update: Callable[[bool, Optimizer], bool] = lambda *_: False
 
@@ -68,11 +71,12 @@ class DeviceLimit:
     def find_room(self, batch: MicroBatch) -> None:
         """Call it before the micro-batch has allocated anything."""
         self._updates.drop()
-        self._copies.close()
         batch.limit, batch.resident = self.of(batch.options), self.resident.resident(batch.elements)
         # A CPU's census misses what earlier calls keep, which the choice of rows counts.
         batch.resident -= 0 if self._device.is_host else sum(call.kept for call in batch.earlier)
+        batch.resident += self._uncounted()
         batch.all_gradients = self.resident.gradients()
+        self._name, self._limit = batch.name, batch.limit
         self._set_room(batch)
 
     def _set_room(self, batch: MicroBatch) -> None:
@@ -82,6 +86,7 @@ class DeviceLimit:
     def recount(self, batch: MicroBatch) -> None:
         """Before a complaint, which is worth an exact figure."""
         gc.collect()
+        move_copies_off(self._device.place)
         fall = max(batch.resident - self.resident.recounted(), 0)
         batch.resident -= fall
         self._set_room(batch)
@@ -120,7 +125,6 @@ class DeviceLimit:
 
     def close(self) -> None:
         self._updates.drop()
-        self._copies.close()
         self._hooks.close()
         self.release()
         if self._splitting:
@@ -131,18 +135,58 @@ class DeviceLimit:
         if has_ended:
             self._updates.end(optimizer)
             return
-        if not is_inside:
-            weights = functools.partial(trained_by, optimizer, self._device)
-            self._copies.enter_context(outlast(weights, self._room_in_an_update))
         self._updates.begin(optimizer, is_between_batches=not is_inside)
 
-    def _room_in_an_update(self) -> int:
-        if self._last is None:
-            return 0
+    def _around_a_backward(self, backward: Backward) -> None:
+        if any(getattr(x, "is_bypassed", False) for x in backward.inputs):
+            raise UsageError(
+                "The gradient of this activation cannot be taken: to keep to the limit, what "
+                "follows it has run as one compiled call. Use retain_grad() on it, or raise "
+                "device_memory."
+            )
+        if is_torchs(backward.error) and self._limit:
+            where = "in the backward"
+            raise ran_out(self._name, where, self._limit, self._device) from backward.error
+
+    def _uncounted(self) -> int:
+        """A census leaves out what we keep for lazy outputs."""
+        return kept_bytes(self._device.place) * self._device.is_host
+
+    def _free(self, limit: int) -> int:
         resident = self.resident
-        taken = resident.resident() + resident.gradients()
-        room = self._last[0].limit - taken - resident.coming_state - resident.temporaries
+        return limit - resident.last_known() - resident.gradients() - self._uncounted()
+
+    def free_bytes(self) -> int:
+        """On a CPU, this leaves out what the calls of a micro-batch keep."""
+        return self._free(self._limit)
+
+    def spare_bytes(self) -> int:
+        """Return what would be free in an optimizer's step, without copies for lazy outputs."""
+        resident = self.resident
+        room = self.free_bytes() - resident.coming_state - resident.temporaries
+        room += kept_bytes(self._device.place)
         return room - self._device.unusable_bytes(max(room, 0))
+
+    def room_under(self, options: Options) -> int:
+        limit = self.of(options)
+        self.resident.resident()
+        return self._free(limit) - self.resident.coming_state
+
+    @contextmanager
+    def room_for(self, size: int) -> Iterator[None]:
+        self.make_room(size)
+        with self.explaining(self._name, "where the script read its logits whole", self._limit):
+            yield
+
+    @contextmanager
+    def explaining(self, name: str, where: str, limit: int) -> Iterator[None]:
+        """Inside, running out of memory ends in our own error."""
+        try:
+            yield
+        except RuntimeError as error:
+            if not is_torchs(error):
+                raise
+            raise ran_out(name, where, limit, self._device) from error
 
     def _updated(self, peak: int, temporaries: int) -> None:
         if self._last:

@@ -34,6 +34,7 @@ class Measured(NamedTuple):
     inside: int | None = None  # of that, what the calls had allocated
     why_not: str | None = None
     is_new: bool = False  # One of its calls had a size that had not been measured.
+    with_gradients: int = 0  # the peak with those that its model had at its start
 
 
 class Measurement:
@@ -95,9 +96,13 @@ class Measurement:
         batch.model.note_a_batch(batch.elements, is_provisional)
         batch.history.has_news = True
         if batch.options.device_memory:
-            return Measured(self._level + max(x.peak - x.freed for x in raw), found.inside)
-        left = (x.peak + max(self._level - x.freed, 0) for x in readings)
-        return Measured(max(left) if self._level else found.peak, found.inside)
+            return Measured(self.whole_peak(), found.inside)
+        most = max(x.peak + max(batch.gradients - x.freed, 0) for x in readings)
+        return Measured(most if self._level else found.peak, found.inside, with_gradients=most)
+
+    def whole_peak(self) -> int:
+        """Return all that was allocated at the peak, or 0 if the recorder was blind."""
+        return max((self._level + x.peak - x.freed for x in self.recorder.readings), default=0)
 
     def _learn_callers(self, readings: Sequence[Reading]) -> Collection[int]:
         """Return the calls whose gradients were freed as they were handed over."""

@@ -102,6 +102,8 @@ class History:
     told_need: int = 0
     told_elements: int = 0
     told_peak: float = 0
+    told_read: int = 0
+    read_share: float = 0  # the most `read_bytes` of a measured one, for each of its elements
 
     def note_parameters(self, values: Iterable[Any]) -> None:
         for value in values:
@@ -128,6 +130,7 @@ class MicroBatch:
     step_id: str | None  # of a limit on the whole step
     history: History
     shapes: Shapes
+    main_shape: tuple[int, ...]  # as a user would name the batch, and so without a width
     elements: int
     has_a_length: bool  # Its batch is of sequences.
     trains: bool
@@ -142,6 +145,7 @@ class MicroBatch:
     room: Room = Room(0, 0)  # noqa: RUF009
     calls: list[GraphCall] = field(default_factory=list)
     occurrences: Counter[Hashable] = field(default_factory=Counter)
+    read_bytes: int = 0  # of lazy outputs that the script has read whole
     is_in_the_model: bool = False
     is_as_promised: bool = True
     has_turned: bool = False

@@ -19,6 +19,7 @@ from compile_budget.step import profile
 from compile_budget.step.limits import limit_of
 from compile_budget.step.measuring import Measured, Measurement
 from compile_budget.step.micro_batch import GraphCall, MicroBatch
+from compile_budget.step.readings import Event
 from compile_budget.step.recorder import NO_BACKWARD, Recorder
 
 MIDWAY = "the new shape came in the middle of a step, so the next steps are measured"
@@ -40,6 +41,7 @@ class Observer:
         self._backward_ended, self._around_an_optimizer = backward_ended, around_an_optimizer
         self._outputs: Sequence[weakref.ref[torch.Tensor]] = ()  # of the last call
         self.statistics: Statistics | None = None  # at the micro-batch's start
+        self.watch: Recorder | None = None  # It only finds the peak.
 
     def note_outputs(self, outputs: Any) -> None:
         """The next micro-batch may free them, which a CPU's profiler would not see."""
@@ -48,7 +50,7 @@ class Observer:
     def begin(self, batch: MicroBatch) -> Measurement | None:
         """Return None if the micro-batch is not recorded."""
         options, history, whole_step = batch.options, batch.history, profile.current.get()
-        self.statistics = None
+        self.statistics = self.watch = None
         if whole_step and (recorder := whole_step.recorders.get(self._device.place)):
             self._recording.enter_context(told_of_optimizers(self._around_an_optimizer))
             whole_step.measurements.append(Measurement(batch, recorder))
@@ -61,6 +63,10 @@ class Observer:
         else:
             return None
         if not (history.to_measure or is_due) or history.tries[batch.kind] >= _MOST_TRIES:
+            # A GPU's allocator refuses to go over the limit. A CPU's must be watched.
+            if options.device_memory and self._device.is_host:
+                self.watch = Recorder(self._device, list, (), self._backward_ended)
+                self._recording.callback(self.watch.close)
             return None
         history.to_measure = max(history.to_measure - 1, 0)
         level = batch.gradients * batch.counts_gradients
@@ -75,7 +81,20 @@ class Observer:
         return Measurement(batch, recorder, level)
 
     def stop(self) -> None:
+        if self.watch:
+            self.watch.mark(Event.END)
         self._recording.close()
+
+    def peak_if_over(self, batch: MicroBatch) -> int:
+        """Return 0 unless the watch has seen the micro-batch go over its limit."""
+        for reading in self.watch.readings if self.watch else ():
+            estimate = batch.resident + batch.all_gradients + reading.peak
+            if estimate > max(batch.limit, batch.history.told_peak):
+                # What stays is known only as the most that it has been, so it is counted anew.
+                resident = limit_of(self._device).resident
+                resident.is_fresh = False
+                return min(resident.level() + reading.peak - reading.level, estimate)
+        return 0
 
     def result(
         self, batch: MicroBatch, measurement: Measurement | None, is_whole: bool, is_first_run: bool

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from compile_budget.capture.outputs import Outputs
 from compile_budget.capture.trace import Trace
 from compile_budget.config.options import Options
 from compile_budget.device.protocol import Device
@@ -110,12 +111,14 @@ class PlanTable:
     device: Device
     trace: Trace | None = None  # None for a block that runs as it was written
     is_block: bool = False  # We chose it as the unit, and not the user.
+    outputs: Outputs | None = None  # if the script did not ask for a compile
     step: StepLimit | None = None  # from `plan_step` or `tune`
     runners: list[Runner] = field(default_factory=list)
     promise: Promise | None = None
     alternatives: dict[str, Alternatives] = field(default_factory=dict)  # by solver
     trains: bool = True
     can_compile: bool = True
+    prefers_eager: bool = False  # The script does what a plan can serve only by running twice.
     measured_sizes: set[Size] = field(default_factory=set)
     replay: Replay | None = None  # of a block, as its eager code was found to allow
     gradient_bytes: int = 0  # of its parameters
@@ -159,8 +162,10 @@ class PlanTable:
         self.forget()
 
     def keep_to_eager(self) -> None:
-        if eager := [runner for runner in self.runners if runner.is_eager]:
-            self.runners, self.can_compile = eager, False
+        """From now on, it has a plan only where nothing else fits."""
+        eager = [runner for runner in self.runners if runner.is_eager]
+        if eager and not self.prefers_eager:
+            self.runners, self.tried, self.prefers_eager = eager, [], True
             self.forget()
 
     def replay_as(self, replay: Replay | None) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import random
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -208,25 +208,40 @@ class Saved:
         return output.untyped_storage()
 
     def _again(self, pack: Callable[[torch.Tensor], None]) -> Any:
+        def detached(_: int, value: torch.Tensor) -> torch.Tensor:
+            return value if _is_a_weight(value) else value.detach().requires_grad_()
+
+        with saved_tensors_hooks(pack, lambda _: torch.empty(0)):
+            return self.run_as(self._function, detached)
+
+    def run_as(
+        self, function: Callable[..., Any], learning: Callable[[int, torch.Tensor], torch.Tensor]
+    ) -> Any:
+        """Run it from the forward's state. `learning` makes each input that needs a gradient."""
         for parameter, version in self._versions:
             if parameter._version != version:
                 raise _modified(parameter.shape)
         args: list[Any] = [x.get() if isinstance(x, _Held) else x for x in self._args]
-        with ExitStack() as stack:
-            for context in (
-                torch.enable_grad(),
-                torch.autocast(**self._autocast),
-                self._snapshot(),
-            ):
-                stack.enter_context(context)
-            stack.enter_context(_random_as(self._random, self._device, self._replay))
+        with (
+            torch.enable_grad(),
+            torch.autocast(**self._autocast),
+            self._snapshot(),
+            _random_as(self._random, self._device, self._replay),
+        ):
             for place, given in enumerate(self._args):
-                if isinstance(given, _Held):
-                    args[place] = args[place].detach().requires_grad_(self._needs_grad[place])
-                    if place in self._replay.changing:
-                        args[place] = args[place].clone()
-            stack.enter_context(saved_tensors_hooks(pack, lambda _: torch.empty(0)))
-            return self._function(*args)
+                args[place] = (
+                    learning(place, args[place]) if self._needs_grad[place] else args[place]
+                )
+                if isinstance(given, _Held) and place in self._replay.changing:
+                    args[place] = args[place].clone()
+            return function(*args)
+
+    def undo(self, args: Sequence[Any]) -> None:
+        """Put back what a forward that has failed has changed."""
+        _restore(self._device, *self._random)
+        with torch.no_grad():
+            for place in self._replay.changing:
+                args[place].copy_(self._args[place].get())
 
     def recompute(self) -> None:
         """Fill in the tensors that were dropped, and that autograd still holds."""
@@ -265,7 +280,11 @@ class Saved:
 
 
 def _is_input(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter)
+    return isinstance(value, torch.Tensor) and not _is_a_weight(value)
+
+
+def _is_a_weight(value: Any) -> bool:
+    return isinstance(value, torch.nn.Parameter)
 
 
 def _unpack(held: _Held) -> torch.Tensor:
@@ -306,17 +325,18 @@ def _random_state(device: Device, replay: Replay) -> tuple[Any, ...]:
     return [state.numpy().copy() for state in device.generator_states()], *of_python
 
 
+def _restore(device: Device, states: Any, *of_python: Any) -> None:
+    device.set_generator_states([*map(torch.from_numpy, states)])
+    if of_python:
+        random.setstate(of_python[0])
+        np.random.set_state(of_python[1])
+
+
 @contextmanager
 def _random_as(wanted: tuple[Any, ...], device: Device, replay: Replay) -> Iterator[None]:
-    def restore(states: Any, *of_python: Any) -> None:
-        device.set_generator_states([*map(torch.from_numpy, states)])
-        if of_python:
-            random.setstate(of_python[0])
-            np.random.set_state(of_python[1])
-
     now = _random_state(device, replay)
-    restore(*wanted)
+    _restore(device, *wanted)
     try:
         yield
     finally:
-        restore(*now)
+        _restore(device, *now)

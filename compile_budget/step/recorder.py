@@ -10,14 +10,14 @@ from itertools import accumulate
 import torch
 
 from compile_budget.compat.autograd import is_in_a_backward, is_only_holder
-from compile_budget.compat.hooks import told_of_backwards, told_of_profilers
+from compile_budget.compat.hooks import Backward, told_of_backwards, told_of_profilers
 from compile_budget.device.meter import add_mark, changes_between_marks, is_profiled, memory_events
 from compile_budget.device.protocol import Device
 from compile_budget.state import state
 from compile_budget.step.readings import Event, Reading
 
 UNDER_A_PROFILER = "a profiler was running"
-_SEVERAL_CARDS = "several cards were in use"
+_UNKNOWN_DEVICE = "its allocator cannot be followed"
 NO_BACKWARD = "no backward followed in the same thread"
 _ANOTHER_THREAD = "a step in another thread was being measured"
 _TOO_LONG = "it made too many calls"
@@ -28,7 +28,7 @@ class Recorder:
     """It follows every allocation with a profiler that gives way to any other.
 
     If it cannot follow them, `why_blind` says why. With `resets_statistics` it reads a card's
-    own counters, which also works with several cards.
+    own counters. It does so too where the profiler cannot tell one card's allocations.
     """
 
     def __init__(
@@ -51,17 +51,22 @@ class Recorder:
         self._freed, self._gaps = 0, set[int]()
         self._size_of, self._events = device.event_bytes(), list[object]()
         self._first_level: int | None = None
-        if resets_statistics and (found := device.statistics()):
+        self._backward_ended = backward_ended
+        self._stack.enter_context(told_of_backwards(self._around_a_backward))
+        if (resets_statistics or not self._size_of) and (found := device.statistics()):
             device.reset_statistics()
             self._first_level = found.level
         else:
-            self._stack.enter_context(told_of_backwards(lambda x: backward_ended(x is None)))
             self._stack.enter_context(told_of_profilers(self.make_way))
             self.why_blind = self._start_the_profiler()
 
+    def _around_a_backward(self, backward: Backward) -> None:
+        if backward.has_ended:
+            self._backward_ended(backward.error is None)
+
     def _start_the_profiler(self) -> str | None:
         if self._size_of is None:
-            return _SEVERAL_CARDS
+            return _UNKNOWN_DEVICE
         if is_profiled():
             return UNDER_A_PROFILER
         if (other := state.recorder) and not other._thread.is_alive():
@@ -79,6 +84,9 @@ class Recorder:
         if threading.current_thread() is self._thread and not is_in_a_backward():
             self.why_blind = self.why_blind or UNDER_A_PROFILER
             self._profiler.close()
+
+    def give_up(self, why: str) -> None:
+        self.why_blind = self.why_blind or why
 
     def mark(self, event: Event, call: int = -1) -> int:
         """Return the index of its reading."""

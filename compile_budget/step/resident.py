@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from compile_budget.device.census import among, census, parameters_among
 from compile_budget.device.protocol import Device
+from compile_budget.runtime.lazy import LazyOutput
 from compile_budget.state import state
 from compile_budget.step.optimizers import Appetite, appetite_of, local, trained_by
 
@@ -77,6 +78,10 @@ class Resident:
         if (is_larger and not self.is_fresh) or time.monotonic() >= self._due:
             self.count(may_fall=False)
         self._elements = max(self._elements, elements * self.is_fresh)
+        return self.last_known()
+
+    def last_known(self) -> int:
+        """Return all but the gradients, without a new census."""
         found = self._device.statistics()
         return found.level - self.gradients() if found else self._resident
 
@@ -97,7 +102,8 @@ class Resident:
         self._count_optimizers(among(found, Optimizer))
         gradients = [local(x.grad) for x in self.trained if x.grad is not None]
         wrappers = among(found, DistributedDataParallel)
-        level = self._bytes_of([*found, *gradients]) + sum(map(_bytes_of_buckets, wrappers))
+        read = [x.plain() for x in among(found, LazyOutput) if not x._pending]
+        level = self._bytes_of([*found, *gradients, *read]) + sum(map(_bytes_of_buckets, wrappers))
         self._resident = max(level - self.gradients(), 0 if may_fall else self._resident)
         self._due = start + _PATIENCE * (time.monotonic() - start)
         self._elements *= not may_fall
@@ -112,7 +118,7 @@ class Resident:
 
     def _found(self) -> list[Any]:
         if self._device.is_host:
-            return census()
+            return census([*self._known, *state.optimizers])
         if not (state.optimizers or self._has_searched):  # It was made before the limit was set.
             state.optimizers.update(among(census(), Optimizer))
         self._has_searched, known = True, [*self._known]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn import Parameter
 from torch.utils._pytree import tree_leaves
 
 from compile_budget.compat.autograd import (
@@ -21,12 +22,14 @@ from compile_budget.compat.autograd import (
     storage_key,
 )
 from compile_budget.ir.formulas import Size
+from compile_budget.step.as_in_eager import EagerBackward
 from compile_budget.step.measuring import Measurement
 from compile_budget.step.micro_batch import GraphCall, MicroBatch, Waiting
 from compile_budget.step.plan_table import PlanTable, TableRow
 from compile_budget.step.problem import Solution
 from compile_budget.step.readings import Event
 from compile_budget.step.recompute import Replay, Saved
+from compile_budget.step.refusal import is_torchs
 
 
 class Invocation(NamedTuple):
@@ -48,6 +51,10 @@ class Invocation(NamedTuple):
     inspect: Callable[[Saved], None] | None = None  # It is called once the forward has run.
 
 
+class RanOut(Exception):
+    """A call ran out of memory, and has left no trace. Its cause is the allocator's error."""
+
+
 class _Output(NamedTuple):
     position: int
     version: int
@@ -67,6 +74,7 @@ class Runs:
         self._outputs: dict[int, _Output] = {}  # of the last call, if it can make them again
         self._followed: Solution | None = None
         self.has_gradients = self.is_running = False
+        self.is_recorded = measurement is not None
 
     def call_for(self, invocation: Invocation) -> GraphCall:
         site, position = self._batch.next_site(invocation.place), invocation.activation
@@ -143,18 +151,34 @@ class Runs:
         batch.occurrences[call.site.place] += 1
         batch.runs_new_code |= not (runner.has_run or runner.is_eager)
         call.row, runner.has_run, self.is_running = TableRow(runner), True, True
-        first_node, saved = next_node_number(), None
+        table, trains = call.table, torch.is_grad_enabled()
+        is_unasked = table.outputs and not (runner.is_eager or is_autograd_compiled())
+        as_in_eager = EagerBackward(table, args) if is_unasked and trains else None
+        first_node = next_node_number()
         run = invocation.first_run or functools.partial(function, *args)
         self._mark(Event.FORWARD, index)
         try:
-            if (is_held or invocation.must_be_held) and torch.is_grad_enabled():
-                replay = (runner.replay or Replay())._replace(snapshot=invocation.snapshot)
-                saved = Saved(function, args, replay, call.table.device)
-            outputs = saved.run(run) if saved else run()
+            is_held = (is_held or invocation.must_be_held) and trains
+            replay = runner.replay or (table.replay if table.outputs else None)
+            before = None
+            if is_held or (replay and (batch.options.device_memory or as_in_eager)):
+                known = (replay or Replay())._replace(snapshot=invocation.snapshot)
+                before = Saved(function, args, known, table.device)
+            saved = before if is_held else None
+            try:
+                outputs = saved.run(run) if saved else run()
+            except torch.OutOfMemoryError as error:
+                is_safe = before and replay and table.trace and batch.options.device_memory
+                if not (is_safe and is_torchs(error) and _overwrites_no_activation(replay, args)):
+                    raise
+                self._undo(call, before, args)
+                raise RanOut from error
             tensors = self._note_outputs(call, invocation, outputs, saved)
             self._mark(Event.RETURNED, index)
             if nodes := nodes_since(first_node, (x.grad_fn for x in tensors)):
                 self._await_the_backward(index, nodes)
+                if as_in_eager:
+                    as_in_eager.follow(args, outputs, before if replay else None)
                 if self.measurement:
                     self.measurement.follow(index, args, outputs, nodes, first_node)
             if saved and invocation.inspect:
@@ -170,6 +194,25 @@ class Runs:
         finally:
             self.is_running = False
         return outputs
+
+    def _undo(self, call: GraphCall, before: Any, args: Sequence[Any]) -> None:
+        before.undo(args)
+        self._batch.calls.pop()
+        self._batch.occurrences[call.site.place] -= 1
+        call.row = None
+        if self.measurement:
+            self.measurement.recorder.give_up("it ran out of memory")
+
+    def give_back_all(self) -> None:
+        """Make every waiting call drop what it can make again."""
+        batch = self._batch
+        for index, call in enumerate([*batch.earlier, *batch.calls], -len(batch.earlier)):
+            if (
+                call.row
+                and call.is_waiting
+                and not (call.row.is_checkpointed or call.row.is_offloaded)
+            ):
+                self._change(call, index, call.row._replace(is_checkpointed=True))
 
     def _note_outputs(
         self, call: GraphCall, invocation: Invocation, outputs: Any, saved: Saved | None
@@ -191,7 +234,7 @@ class Runs:
         self._batch.calls[index].waiting_reference = weakref.ref(waiting)
         for node in nodes:
             node.register_prehook(functools.partial(_turn, self, index, waiting))
-        if self.measurement:
+        if self.is_recorded:
             weakref.finalize(waiting, self._released, self._batch).atexit = False
 
     def turn(self, index: int) -> None:
@@ -215,6 +258,10 @@ class Runs:
             with self._moving(index - 1):
                 saved.prefetch()
         self._mark(Event.RETAINED_BACKWARD if retains_the_graph() else Event.BACKWARD, index)
+
+
+def _overwrites_no_activation(replay: Any, args: Sequence[Any]) -> bool:
+    return not any(args[x].requires_grad or isinstance(args[x], Parameter) for x in replay.changing)
 
 
 @torch.compiler.disable

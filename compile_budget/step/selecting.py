@@ -220,7 +220,7 @@ def promised(batch: MicroBatch, call: GraphCall) -> Runner | None:
 def may_be_due(batch: MicroBatch, table: PlanTable) -> bool:
     """Return whether the table's next call is one at which a faster plan is considered."""
     history = batch.history
-    is_possible = table.trace and table.trains and table.can_compile
+    is_possible = table.trace and table.trains and table.can_compile and not table.prefers_eager
     if not (is_possible and (batch.model or history.is_blind)):
         return False
     if any(call.table is table for call in batch.calls):

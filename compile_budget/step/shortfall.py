@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -81,7 +81,7 @@ def message_of(
         {"temporaries": "the optimizer's temporaries"} if shortfall.most is None else {}
     )
     sizes = (f"{labels[part]} {format_bytes(size)}" for part, size in parts.items())
-    shape = " x ".join(map(str, main_shape(batch.shapes)))
+    shape = " x ".join(map(str, batch.main_shape))
     who = (
         "The optimizer step"
         if shortfall.most is None
@@ -100,17 +100,13 @@ def message_of(
 
 
 def _remedies(shortfall: Shortfall, batch: MicroBatch) -> Iterator[str]:
-    shape, most = main_shape(batch.shapes), shortfall.most or 0
+    shape, most = batch.main_shape, shortfall.most or 0
     if shape and (size := int(shape[0] * most)):
         yield f"a batch size of {size}, with more gradient accumulation"
     if batch.has_a_length and (length := int(shape[1] * most)):
         yield f"a length of {length}"
     if shortfall.host:
         yield f"host_memory='{format_bytes(shortfall.host, round_up=True)}'"
-
-
-def main_shape(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
-    return max(shapes, key=len, default=())
 
 
 def _beyond_us(shortfall: Shortfall, parts: Mapping[str, int], has_remedies: bool) -> str:

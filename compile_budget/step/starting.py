@@ -48,6 +48,7 @@ def new_batch(
         start.step_id,
         history,
         shapes=tuple(tuple(x.shape) for x in given if not x.is_nested),
+        main_shape=_main_shape([x for x in given if not x.is_nested]),
         elements=max(sum(x.numel() for x in given), 1),
         has_a_length=any(x.ndim == 2 + x.is_floating_point() for x in given),
         trains=start.trains,
@@ -58,6 +59,13 @@ def new_batch(
     )
     _find_room(batch, device)
     return batch
+
+
+def _main_shape(tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
+    shapes = (
+        x.shape[:-1] if x.is_floating_point() and x.ndim in (2, 3) else x.shape for x in tensors
+    )
+    return tuple(max(shapes, key=len, default=()))
 
 
 def take_its_limit(batch: MicroBatch, call: GraphCall) -> None:

@@ -7,6 +7,7 @@ import socket
 import sys
 from collections.abc import Sequence
 from importlib.resources import files
+from importlib.util import find_spec
 from pathlib import Path
 
 from compile_budget.errors import UsageError
@@ -16,6 +17,11 @@ HOST = "127.0.0.1"
 
 
 def serve(folders: Sequence[Path], port: int) -> None:
+    if find_spec("streamlit") is None:
+        raise UsageError(
+            "The dashboard needs Streamlit 1.69, and so Python 3.11 or later. Open the log from "
+            "there, or use compile-budget report."
+        )
     require_a_log(folders[0], may_be_missing=True)  # Training may be about to make it.
     try:
         socket.create_server((HOST, port)).close()

@@ -1,6 +1,7 @@
 """A torch that has renamed something, or no longer calls one of our hooks, is never silent."""
 
 import inspect
+import pkgutil
 from contextlib import nullcontext
 
 import pytest
@@ -20,10 +21,19 @@ def test_a_missing_private_name_names_the_supported_versions(monkeypatch):
         compat.require_supported_torch()
 
 
-@pytest.mark.parametrize("patch", patches.PATCHES, ids=lambda patch: patch.name)
+def declared_patches():
+    values = (
+        x if type(x) is tuple else [x] for name, x in vars(patches).items() if name != "PATCHES"
+    )
+    return [x for each in values for x in each if isinstance(x, patches.Patch)]
+
+
+@pytest.mark.parametrize("patch", declared_patches(), ids=lambda patch: patch.name)
 def test_a_missing_name_that_we_replace(patch, monkeypatch):
-    monkeypatch.setattr(compat, "PATCHES", [patch._replace(name="renamed")])
-    with pytest.raises(ImportError, match=f"{patch.owner}.renamed"):
+    """Some are inherited from C++, and cannot be deleted."""
+    resolve, missing = pkgutil.resolve_name, f"{patch.owner}.{patch.name}"
+    monkeypatch.setattr(pkgutil, "resolve_name", lambda x: resolve(x + "_gone" * (x == missing)))
+    with pytest.raises(ImportError, match=missing):
         compat.require_supported_torch()
 
 

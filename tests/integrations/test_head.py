@@ -112,5 +112,21 @@ def test_a_hook_after_the_loss_works_on_affordable_logits_and_else_is_an_error(l
     limited(12 * LOGITS)
     torch.testing.assert_close(gradients(model, hooked_late), wanted)
     limited(4 * LOGITS)
-    with pytest.raises(UsageError, match="register_hook comes too late"):
+    with pytest.raises(UsageError, match="came after their loss"):
         gradients(model, hooked_late)
+
+
+def test_hooks_that_only_look_may_come_after_a_loss_in_tiles(limited):  # noqa: F811
+    def seen_by_hooks():
+        logits, seen = model(x), []
+        loss = shifted(logits, ids)
+        logits.retain_grad()
+        logits.register_hook(seen.append)
+        loss.backward()
+        return logits.grad, seen
+
+    model, x, ids = Language(), torch.randn(2, ROWS // 2, 16), torch.randint(9, (2, ROWS // 2))
+    wanted = seen_by_hooks()
+    limited(5 * LOGITS)
+    torch.testing.assert_close(seen_by_hooks(), wanted)
+    assert "the head" in {*calls()["block"]}

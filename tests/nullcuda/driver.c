@@ -12,6 +12,7 @@
 
 enum {
   MIB = 1 << 20,
+  MOST_CARDS = 8,
   PAGE_BYTES = 4096,
   DEFAULT_CARD_MIB = 81000,
   POSED_CUDA_VERSION = 13000,
@@ -42,6 +43,13 @@ static size_t card_bytes(void) {
   const char *mib = getenv("NULL_GPU_MIB");
   return (size_t)(mib && *mib ? atol(mib) : DEFAULT_CARD_MIB) * MIB;
 }
+
+static int card_count(void) {
+  const char *count = getenv("NULL_GPUS");
+  return count && *count ? atoi(count) : 1;
+}
+
+static _Thread_local int current_card;
 
 static int card_attribute(int attribute) {
   switch (attribute) {
@@ -98,16 +106,18 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *card, int device) {
 // Writes the call's one result and succeeds.
 #define ANSWER(result, value) { *(result) = (value); return 0; }
 
-cudaError_t cudaGetDeviceCount(int *count) ANSWER(count, 1)
-cudaError_t cudaGetDevice(int *device) ANSWER(device, 0)
+cudaError_t cudaGetDeviceCount(int *count) ANSWER(count, card_count())
+cudaError_t cudaGetDevice(int *device) ANSWER(device, current_card)
+cudaError_t cudaSetDevice(int device) ANSWER(&current_card, device)
 cudaError_t cudaDriverGetVersion(int *version) ANSWER(version, POSED_CUDA_VERSION)
 cudaError_t cudaRuntimeGetVersion(int *version) ANSWER(version, POSED_CUDA_VERSION)
 cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, int device)
     ANSWER(value, card_attribute(attribute))
 
-CUresult cuDeviceGetCount(int *count) ANSWER(count, 1)
-CUresult cuDeviceGet(CUdevice *device, int ordinal) ANSWER(device, 0)
-CUresult cuCtxGetDevice(CUdevice *device) ANSWER(device, 0)
+CUresult cuDeviceGetCount(int *count) ANSWER(count, card_count())
+CUresult cuDeviceGet(CUdevice *device, int ordinal) ANSWER(device, ordinal)
+CUresult cuCtxGetDevice(CUdevice *device) ANSWER(device, current_card)
+cudaError_t cudaDeviceCanAccessPeer(int *can, int device, int peer) ANSWER(can, 0)
 CUresult cuCtxGetCurrent(CUcontext *context) ANSWER(context, SOME_HANDLE)
 CUresult cuDriverGetVersion(int *version) ANSWER(version, POSED_CUDA_VERSION)
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device)
@@ -131,37 +141,83 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, 
 // Memory
 
 // Atomic, since autograd allocates from a thread of its own.
-static atomic_size_t used_bytes;
+static atomic_size_t used_bytes[MOST_CARDS];
 
 static void *address_space(size_t bytes, int access) {
   void *start = mmap(NULL, bytes, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   return start == MAP_FAILED ? NULL : start;
 }
 
-// As on a card, the host faults if it touches the block. The page before it holds its size.
+struct header { size_t bytes; int card; };
+
+static struct header *header_of(void *block) { return (void *)((char *)block - PAGE_BYTES); }
+
+// As on a card, the host faults if it touches the block. The page before it is its header.
 cudaError_t cudaMalloc(void **block, size_t bytes) {
-  if (used_bytes + bytes > card_bytes()) return cudaErrorMemoryAllocation;
-  size_t *header = address_space(PAGE_BYTES + bytes, PROT_NONE);
+  if (used_bytes[current_card] + bytes > card_bytes()) return cudaErrorMemoryAllocation;
+  struct header *header = address_space(PAGE_BYTES + bytes, PROT_NONE);
   if (!header) return cudaErrorMemoryAllocation;
   mprotect(header, PAGE_BYTES, PROT_READ | PROT_WRITE);
-  *header = bytes;
-  used_bytes += bytes;
+  *header = (struct header){bytes, current_card};
+  used_bytes[current_card] += bytes;
   *block = (char *)header + PAGE_BYTES;
   return cudaSuccess;
 }
 
 cudaError_t cudaFree(void *block) {
   if (!block) return cudaSuccess;
-  size_t *header = (size_t *)((char *)block - PAGE_BYTES);
-  used_bytes -= *header;
-  munmap(header, PAGE_BYTES + *header);
+  struct header *header = header_of(block);
+  used_bytes[header->card] -= header->bytes;
+  munmap(header, PAGE_BYTES + header->bytes);
   return cudaSuccess;
 }
 
 cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
   *total_bytes = card_bytes();
-  *free_bytes = *total_bytes - used_bytes;
+  *free_bytes = *total_bytes - used_bytes[current_card];
   return cudaSuccess;
+}
+
+// For backend:cudaMallocAsync. Its one pool caches nothing.
+static atomic_size_t pool_bytes, pool_peak;
+
+cudaError_t cudaMallocAsync(void **block, size_t bytes, cudaStream_t stream) {
+  cudaError_t error = cudaMalloc(block, bytes);
+  if (!error && (pool_bytes += bytes) > pool_peak) pool_peak = pool_bytes;
+  return error;
+}
+
+cudaError_t cudaFreeAsync(void *block, cudaStream_t stream) {
+  if (block) pool_bytes -= header_of(block)->bytes;
+  return cudaFree(block);
+}
+
+static bool is_a_peak(enum cudaMemPoolAttr attribute) {
+  return attribute == cudaMemPoolAttrUsedMemHigh || attribute == cudaMemPoolAttrReservedMemHigh;
+}
+
+cudaError_t cudaMemPoolGetAttribute(cudaMemPool_t pool, enum cudaMemPoolAttr attribute, void *value)
+    ANSWER((size_t *)value, is_a_peak(attribute) ? pool_peak : pool_bytes)
+
+cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t pool, enum cudaMemPoolAttr attribute,
+                                    void *value) {
+  if (is_a_peak(attribute)) pool_peak = pool_bytes;
+  return cudaSuccess;
+}
+
+// For expandable segments. A handle is a block that is never mapped.
+CUresult cuMemAddressReserve(CUdeviceptr *start, size_t bytes, size_t alignment, CUdeviceptr wanted,
+                             unsigned long long flags)
+    ANSWER(start, (CUdeviceptr)address_space(bytes, PROT_NONE))
+
+CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t bytes,
+                     const CUmemAllocationProp *properties, unsigned long long flags) {
+  return cudaMalloc((void **)handle, bytes) ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_SUCCESS;
+}
+
+CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
+  cudaFree((void *)handle);
+  return CUDA_SUCCESS;
 }
 
 cudaError_t cudaHostAlloc(void **block, size_t bytes, unsigned flags) {

@@ -7,10 +7,11 @@ allocator, ATen's host code with its scratch buffers, autograd's device thread, 
 scheduler and CUDA graph trees are real, so the allocator's statistics are what that code asks for,
 at any model size. No kernel runs, so values and times mean nothing: small copies to the host give
 zeros. cuDNN is off, so convolutions, batch norm and attention use ATen's own kernels, whose scratch
-memory differs from cuDNN's. NCCL and expandable segments are untried.
+memory differs from cuDNN's. NCCL is untried.
 
     NULL_CUDA=1          is set for the program and its children when they are on the null driver
     NULL_GPU_MIB=24000   sets the card's size, which is otherwise 81000 MiB
+    NULL_GPUS=2          poses as so many cards, up to 8
     NULL_TRITON=compile  also compiles each of Inductor's kernels for sm_90
 """
 
@@ -68,6 +69,8 @@ def check_settings():
         sys.exit("NULL_TRITON must be 'compile' or unset.")
     if not (os.environ.get("NULL_GPU_MIB") or "0").isdecimal():
         sys.exit("NULL_GPU_MIB must be a whole number of MiB.")
+    if os.environ.get("NULL_GPUS", "") not in ("", *"12345678"):
+        sys.exit("NULL_GPUS must be a number from 1 to 8.")
 
 
 def main():

@@ -86,6 +86,17 @@ def written_through_an_alias(logits):
     return logits.detach() + early
 
 
+def as_data(logits):
+    other = torch.zeros(1)
+    other.data = logits
+    return other
+
+
+def with_new_data(logits):
+    logits.data = torch.ones(logits.shape)
+    return logits + 0
+
+
 READS = {
     "argmax": lambda x: x.argmax(-1),
     "index": lambda x: x[1, :3],
@@ -103,6 +114,12 @@ READS = {
     "compiled": lambda x: torch.compile(lambda y: y.detach().sin() + 1, backend="aot_eager")(x),
     "inference": torch.inference_mode()(lambda x: x.detach().float().sum(-1)),
     "function": Doubled.apply,
+    "one graph": torch.compile(lambda x: x.tanh().mean(), backend="aot_eager", fullgraph=True),
+    "capsule": lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x.detach())),
+    "applied": lambda x: x.detach()[:1, :1].apply_(abs),
+    "as data": as_data,
+    "new data": with_new_data,
+    "parameter": lambda x: nn.ParameterList([nn.Parameter(x.detach())]).double()[0] + 0,
     "sizes": lambda x: (x.shape, x.stride(), x.requires_grad, len(repr(x.detach()))),
 }
 
@@ -113,6 +130,39 @@ def test_every_way_to_read_gives_the_value():
     for name, read in READS.items():
         given, wanted = (read(each(batch)["logits"]) for each in (forward, model))
         torch.testing.assert_close(given, wanted, msg=name)
+    assert note() == 1
+
+
+ROW_READS = {
+    "argmax": lambda x: x[:, :-1].argmax(-1),
+    "kept": lambda x: x.transpose(0, 1)[1:].argmin(2, keepdim=True),
+    "max": lambda x: tuple(x.float().max(dim=-1)),
+    "top": lambda x: tuple(x.view(-1, CLASSES).topk(3)),
+    "logsumexp": lambda x: x.detach()[0].logsumexp(-1),
+    "sum": lambda x: x.sum(-1, dtype=torch.float64),
+    "masked": lambda x: x.detach()[torch.eye(8, 256, dtype=torch.bool)],
+    "chosen": lambda x: x.detach()[:, torch.tensor([3, -1])],
+}
+
+
+def test_a_read_by_rows_never_makes_them_whole():
+    model, batch = Model(lambda logits: 3 * torch.tanh(logits / 3)), tokens(8, 256)
+    logits, wanted = lazily(model)(batch)["logits"], model(batch)["logits"]
+    for name, read in ROW_READS.items():
+        torch.testing.assert_close(read(logits), read(wanted), msg=name)
+        assert peak_of(lambda read=read: read(logits)) < wanted.nbytes / 4, name
+    for read in (lambda x: x.argmax(1), lambda x: x[..., 5:].argmax(-1), torch.argmax):
+        assert torch.equal(read(lazily(model)(batch)["logits"]), read(wanted))
+
+
+def test_a_float8_head():
+    def forward(x):
+        logits = nn.functional.linear(x.tanh(), head.to(x.dtype))
+        return logits.logsumexp(-1).mean(), logits
+
+    head = torch.randn(CLASSES, WIDTH).to(torch.float8_e4m3fn)
+    x = torch.randn(64, WIDTH, requires_grad=True)
+    torch.testing.assert_close(lazily(forward)(x), forward(x))
     assert note() == 1
 
 
@@ -164,9 +214,29 @@ def test_it_is_never_stale(change):
     early["logits"].sum()
     CHANGES[change](model.head.weight)
     assert torch.equal(early["logits"], wanted)
-    for unread in (late["logits"], late["logits"].float()):
-        with pytest.raises(UsageError, match="have changed since the forward"):
-            unread.sum()
+    assert torch.equal(late["logits"].float(), wanted.float())
+
+
+def test_a_change_that_torch_cannot_see_is_an_error():
+    model = Model()
+    weights = model.head.weight.detach().numpy()
+    logits = lazily(model)(tokens())["logits"]
+    weights[3, 3] += 1
+    with pytest.raises(UsageError, match="behind torch's back"):
+        logits.sum()
+
+
+def test_weights_in_a_mapped_file_are_copied_in_time(tmp_path):
+    model, batch = Model(), tokens()
+    torch.save(model.state_dict(), tmp_path / "weights")
+    model.load_state_dict(torch.load(tmp_path / "weights", mmap=True), assign=True)
+    for mode in (torch.enable_grad, torch.no_grad):
+        with mode():
+            wanted, output = model(batch)["logits"], lazily(model)(batch)
+        if output["loss"].requires_grad:
+            output["loss"].backward()
+        model.head.weight.data.neg_()
+        assert torch.equal(output["logits"], wanted)
 
 
 @pytest.mark.parametrize(
@@ -225,9 +295,9 @@ def test_a_view_without_gradients_and_a_wider_scalar():
     assert note() == 1
 
 
-def test_taking_its_memory_without_an_op_is_an_error():
+def test_cpp_that_takes_its_memory_without_an_op_gets_an_error():
     with pytest.raises(RuntimeError, match="Cannot access data pointer"):
-        torch.utils.dlpack.to_dlpack(lazily(Model())(tokens())["logits"].detach())
+        torch._C._to_dlpack(lazily(Model())(tokens())["logits"].detach())
 
 
 def test_a_graph_break_before_the_loss_is_told_of(caplog):

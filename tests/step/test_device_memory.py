@@ -13,6 +13,7 @@ from support import (
     THOROUGH,
     Transformer,
     alive_bytes,
+    alive_tensors,
     command,
     only_if_thorough,
     peak_of,
@@ -26,7 +27,6 @@ from torch.utils.checkpoint import checkpoint
 
 import compile_budget
 from compile_budget.device import device_at
-from compile_budget.device.census import census, parameters_among
 from compile_budget.device.meter import HOST
 from compile_budget.state import state
 from compile_budget.step.limits import limit_of
@@ -68,7 +68,7 @@ class Whole(Net):
 @pytest.fixture(autouse=True)
 def no_earlier_optimizers():
     """torch never collects one that runs in a parameter's hook, and it would be counted here."""
-    for parameter in parameters_among(census()):
+    for parameter in alive_tensors():
         (parameter._post_accumulate_grad_hooks or {}).clear()
     gc.collect()
 

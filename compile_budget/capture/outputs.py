@@ -1,0 +1,53 @@
+"""How a traced graph's outputs depend on its inputs and on each other, as autograd sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch.autograd.graph import get_gradient_edge
+
+
+class Outputs(NamedTuple):
+    # By the position of each output that has a gradient, the inputs to which that flows.
+    reached: Mapping[int, frozenset[int]]
+    intermediates: Collection[int]  # the positions of those that other outputs are made from
+
+    def unreached_by(self, used: Collection[int]) -> set[int]:
+        """Return the inputs that get a gradient only through the other outputs."""
+        needed = (x for position in used for x in self.reached.get(position, ()))
+        return {x for inputs in self.reached.values() for x in inputs}.difference(needed)
+
+
+def outputs_of(module: fx.GraphModule) -> Outputs:
+    """Call it inside a backend, while the graph's example values have their history."""
+    results: Any = module.graph.output_node().args[0]
+    learning = {i: x for i, x in enumerate(results) if getattr(_example(x), "grad_fn", None)}
+    feeding: set[fx.Node] = set()
+    for node in reversed(module.graph.nodes):
+        if node in feeding or node in learning.values():
+            feeding.update(node.all_input_nodes)
+    intermediates = [i for i, x in learning.items() if x in feeding and x.op != "placeholder"]
+    given = enumerate(map(_example, module.graph.find_nodes(op="placeholder")))
+    inputs = {get_gradient_edge(x).node: i for i, x in given if getattr(x, "requires_grad", False)}
+    reached = {i: _reached_from(_example(x), inputs) for i, x in learning.items()}
+    known = {i: x for i, x in reached.items() if x is not None}
+    return Outputs(known if len(known) == len(reached) else {}, intermediates)
+
+
+def _example(node: Any) -> Any:
+    return node.meta.get("example_value") if isinstance(node, fx.Node) else None
+
+
+def _reached_from(output: torch.Tensor, inputs: Mapping[Any, int]) -> frozenset[int] | None:
+    """Return None if its history ends anywhere else, as it does where Dynamo made a value up."""
+    nodes: list[Any] = [output.grad_fn]
+    seen = {*nodes}
+    for node in (x for x in nodes if x not in inputs):
+        if not (earlier := {x for x, _ in node.next_functions if x}):
+            return None
+        nodes += earlier - seen
+        seen |= earlier
+    return frozenset(inputs[node] for node in seen if node in inputs)

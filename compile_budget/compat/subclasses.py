@@ -1,0 +1,36 @@
+"""The ways in which torch takes a tensor's memory and does not tell its subclass."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from compile_budget.compat.patches import TO_DLPACK
+
+# `tensor.data = other` calls this op first, and nothing else that `other` could see.
+_BEFORE_SETTING_DATA = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+
+@contextmanager
+def told_of_raw_reads(kind: type[Any]) -> Iterator[None]:
+    """Inside, the method `plain` of this subclass is called before its memory is taken."""
+
+    def plain(tensor: Any) -> Any:
+        return tensor.plain() if isinstance(tensor, kind) else tensor
+
+    def are_compatible(*tensors: torch.Tensor) -> Any:
+        return _BEFORE_SETTING_DATA.decompose(*map(plain, tensors))
+
+    def exported(export: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        return export(plain(tensor), *args, **kwargs)
+
+    with ExitStack() as stack:
+        library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
+        library.impl(_BEFORE_SETTING_DATA, are_compatible, "PythonTLSSnapshot")
+        for patch in TO_DLPACK:
+            stack.enter_context(patch.replaced_by(functools.partial(exported, patch.current())))
+        yield
