@@ -19,9 +19,11 @@ import pandas as pd
 import pytest
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from compile_budget import cli
 from compile_budget.codegen import routines
+from compile_budget.device.census import census
 from compile_budget.verify import count, verdict
 
 ROOT = Path(__file__).parent.parent
@@ -202,6 +204,7 @@ def peak_of(step, device="cpu"):
 
 
 _frozen = []  # The collector no longer lists these.
+_strays = WeakIdKeyDictionary()
 
 
 def alive_tensors():
@@ -218,9 +221,16 @@ def freeze_what_stays():
         gc.freeze()
 
 
+def leave_out_strays():
+    """Before a test. What earlier ones have left in libraries is no part of its script."""
+    alive, reached = alive_tensors(), {*map(id, census())}
+    _strays.clear()
+    _strays.update(WeakIdKeyDictionary({x: None for x in alive if id(x) not in reached}))
+
+
 def alive_bytes():
     """Of all CPU tensors that Python holds."""
-    tensors = alive_tensors()
+    tensors = [x for x in alive_tensors() if x not in _strays]
     tensors += [x.grad for x in tensors if x.is_leaf and type(x.grad) is torch.Tensor]
     dense = (x for x in tensors if x.is_cpu and x.layout is torch.strided)
     real = (x for x in dense if torch._C._has_storage(x) and not torch._is_functional_tensor(x))

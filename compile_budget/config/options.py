@@ -110,7 +110,7 @@ def _size(key: str, value: Any) -> int:
         size = math.floor(value) if least <= value <= LARGEST_LIMIT else None
     if size is None or not 1 <= size <= LARGEST_LIMIT:
         raise UsageError(
-            f"{key} must be a whole number of bytes up to 2**60, or text such as '6GiB', "
+            f"{key} must be a whole number of bytes from 1 to 2**60, or text such as '6GiB', "
             f"'6 GB' or '512M', got {value!r}. For a share, use activation_memory_budget."
         )
     return int(size)

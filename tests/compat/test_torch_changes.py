@@ -32,7 +32,11 @@ def declared_patches():
 def test_a_missing_name_that_we_replace(patch, monkeypatch):
     """Some are inherited from C++, and cannot be deleted."""
     resolve, missing = pkgutil.resolve_name, f"{patch.owner}.{patch.name}"
-    monkeypatch.setattr(pkgutil, "resolve_name", lambda x: resolve(x + "_gone" * (x == missing)))
+
+    def without_it(name):
+        return resolve(name + "_gone" * (name.replace(":", ".") == missing))
+
+    monkeypatch.setattr(pkgutil, "resolve_name", without_it)
     with pytest.raises(ImportError, match=missing):
         compat.require_supported_torch()
 

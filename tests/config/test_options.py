@@ -78,7 +78,9 @@ def test_any_value_resolves_or_gets_an_error_that_names_the_option(key, value):
         ({"peak_memory": 10**400}, "from 1 to 2"),
         ({"peak_memory": "9" * 400}, "from 1 to 2"),
         ({"activation_memory_budget": 10**400}, "from 0"),
-        ({"peak_memory": "6G"}, "6GiB"),
+        ({"peak_memory": 1.0}, "use activation_memory_budget"),
+        ({"peak_memory": "1.0"}, "use activation_memory_budget"),
+        ({"host_memory": 64}, "64GiB"),
         ({"peak_memory": "1,5GB"}, "6GiB"),
         ({"peak_memory": 1, "activation_memory_budget": 1}, "exclude each other"),
         ({"compiler": "eager", "mode": "max-autotune"}, "no effect"),
@@ -88,3 +90,11 @@ def test_any_value_resolves_or_gets_an_error_that_names_the_option(key, value):
 def test_errors_name_the_remedy(given, message):
     with pytest.raises(UsageError, match=message):
         resolve(given, inductor_keys={"max_autotune"})
+
+
+@pytest.mark.parametrize(
+    ("key", "given", "meant"),
+    [("device_memory", "24G", 24 << 30), ("host_memory", "0GiB", 0), ("log_dir", "None", None)],
+)
+def test_values_as_people_type_them(key, given, meant):
+    assert getattr(resolve({key: given}), key) == meant

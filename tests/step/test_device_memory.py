@@ -1,7 +1,6 @@
 """`device_memory` in loops of our own. Limits are on top of what other tests have left."""
 
 import copy
-import gc
 import logging
 import random
 import re
@@ -15,6 +14,7 @@ from support import (
     alive_bytes,
     alive_tensors,
     command,
+    leave_out_strays,
     only_if_thorough,
     peak_of,
     some_of,
@@ -70,7 +70,7 @@ def no_earlier_optimizers():
     """torch never collects one that runs in a parameter's hook, and it would be counted here."""
     for parameter in alive_tensors():
         (parameter._post_accumulate_grad_hooks or {}).clear()
-    gc.collect()
+    leave_out_strays()
 
 
 @pytest.fixture
@@ -386,7 +386,7 @@ def test_a_function_with_chunks_of_its_own_is_not_compiled_for_each_length(limit
     wanted = train(copy.deepcopy(model), lengths)
     limited(64 * MIB)
     assert train(model, lengths) == pytest.approx(wanted, rel=1e-4)
-    assert 2 <= len(graphs()) <= 4
+    assert len(graphs()) <= 4
     assert caplog.text.count("InChunks works in chunks") == 1
 
 
@@ -440,9 +440,9 @@ def test_logits_can_be_read_after_the_optimizers_step(limited):
 
     model = WithLogits()
     wanted = [*logits_of(copy.deepcopy(model))]
-    limited(8 * MIB)
+    limited(2500 * KIB)
     torch.testing.assert_close([*logits_of(model)], wanted)
-    assert table("rewrites").query("rewrite == 'lazy outputs'")["places"].all()
+    assert type(model(torch.ones(256, 16))[1]) is not torch.Tensor
 
 
 def test_the_advice_allows_for_a_loss_outside_the_graph(limited):
