@@ -51,9 +51,14 @@ class Listeners:
                     self._hooks.close()
 
     def _tell(self, *news: Any) -> None:
-        for key, listener in [*self._listeners.items()]:
-            if key in self._listeners:
-                listener(*news)
+        """All are told in the order in which they came, even if one raises."""
+        with ExitStack() as stack:
+            for key in reversed([*self._listeners]):
+                stack.callback(self._tell_one, key, news)
+
+    def _tell_one(self, key: object, news: Sequence[Any]) -> None:
+        if listener := self._listeners.get(key):
+            listener(*news)
 
 
 def _into_optimizers(tell: Tell, hooks: ExitStack) -> None:

@@ -13,11 +13,11 @@ import torch.distributed as dist
 
 from compile_budget.compat.patches import REPLAY
 from compile_budget.device import pool
+from compile_budget.device.fragmentation import Fragmentation
 from compile_budget.device.host import CudaLink, Link
 from compile_budget.device.layout import Layout
 from compile_budget.device.meter import Statistics, cards
 from compile_budget.device.protocol import Change, Device, Scratch
-from compile_budget.device.splitting import Splitting
 from compile_budget.planning import costs
 
 # The names of the two factors. cuBLAS's own workspace is allocated once and stays.
@@ -98,7 +98,7 @@ class Cuda(Device):
 
     def free_bytes(self) -> int:
         free, total = torch.cuda.mem_get_info(self.place)
-        share = int(total * torch.cuda.get_per_process_memory_fraction(self.place))
+        share = int(total * self._fraction())
         reserved = torch.cuda.memory_reserved(self.place)
         # What the cache holds beside a live block, or for a CUDA graph, is not to be had.
         idle = sum(
@@ -107,12 +107,16 @@ class Cuda(Device):
         idle += 0 if _is_native() else reserved - torch.cuda.memory_allocated(self.place)
         return max(min(free, share - reserved) + idle, 0)
 
+    def _fraction(self) -> float:
+        """Until one is set, cudaMallocAsync gives a figure far above 1."""
+        return min(torch.cuda.get_per_process_memory_fraction(self.place), 1.0)
+
     def total_bytes(self) -> int:
         return torch.cuda.mem_get_info(self.place)[1]
 
     def available_bytes(self, allocated: int) -> int:
         free, total = torch.cuda.mem_get_info(self.place)
-        share = int(total * torch.cuda.get_per_process_memory_fraction(self.place))
+        share = int(total * self._fraction())
         beside = min(_BESIDE_THE_ALLOCATOR, total // 50)
         beside += min(_FOR_NCCL, total // 20) * _has_peers()
         return min(torch.cuda.memory_reserved(self.place) + free - beside, share)
@@ -122,7 +126,7 @@ class Cuda(Device):
 
     @contextmanager
     def confined_to(self, limit: int) -> Iterator[None]:
-        before = torch.cuda.get_per_process_memory_fraction(self.place)
+        before = self._fraction()
         share = min(limit / self.total_bytes(), before)
         torch.cuda.set_per_process_memory_fraction(share, self.place)
         self.empty_cache()
@@ -131,8 +135,8 @@ class Cuda(Device):
         finally:
             torch.cuda.set_per_process_memory_fraction(before, self.place)
 
-    def splitting(self) -> Splitting:
-        return Splitting()
+    def fragmentation(self) -> Fragmentation:
+        return Fragmentation(self.place)
 
     def empty_cache(self) -> None:
         torch.cuda.empty_cache()

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from compile_budget.device.fragmentation import Fragmentation
 from compile_budget.device.host import Link
 from compile_budget.device.meter import Statistics
-from compile_budget.device.splitting import Splitting
 from compile_budget.errors import UsageError
 from compile_budget.planning import costs
 
@@ -94,7 +94,7 @@ class Device:
         """Inside, the allocator keeps its cache within the limit too."""
         return nullcontext()
 
-    def splitting(self) -> Splitting | None:
+    def fragmentation(self) -> Fragmentation | None:
         """If its allocator cuts cached blocks up, what can stop that."""
         return None
 

@@ -45,6 +45,7 @@ class CacheEntry:
     def __init__(self, module: fx.GraphModule, request: Request, attempt: int) -> None:
         key = _key_of(module, request)
         self._keys = [f"{attempt} {key} {each}" for each in request.cache_keys or [""]]
+        self._serves_many_sizes = bool(request.cache_keys)
         self._path: Path | None = None
         self._token = uuid.uuid4().hex  # ties the code to these notes
         self.notes: Any = None
@@ -69,7 +70,10 @@ class CacheEntry:
             raise CACHE_KEY.never_called()
 
     def keep(self, notes: Any) -> None:
-        if self._path is not None:
+        if self._path and self.notes is not None and self._serves_many_sizes:
+            # The token now leads to the code of two plans, and either would get the other's notes.
+            self._path.unlink(missing_ok=True)
+        elif self._path:
             write_atomic(str(self._path), pickle.dumps((self._token, notes)), make_dirs=True)
 
 

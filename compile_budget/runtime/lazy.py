@@ -26,6 +26,7 @@ from compile_budget.runtime.watched import Watched, watching
 
 aten = torch.ops.aten
 _MAKE_A_LEAF = (torch.Tensor.requires_grad_, torch.Tensor.data.__set__)  # type: ignore[attr-defined]
+_ON_ITS_VALUE: list[Any] = []  # A script may call them as `torch.Tensor.name(output)` too.
 HOOKS = frozenset(("register_hook", "retain_grad"))
 
 
@@ -172,6 +173,7 @@ def _on_its_value(name: str) -> Any:
         result = getattr(plain, name)(*args, **kwargs)
         return self if result is plain else result
 
+    _ON_ITS_VALUE.append(method)
     return method
 
 
@@ -256,6 +258,8 @@ def _called(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> An
     if function in _MAKE_A_LEAF:
         for each in (x for x in lazy if x._pending):
             each.family.fill()
+    if lazy and (own := vars(LazyOutput).get(getattr(function, "__name__", ""))) in _ON_ITS_VALUE:
+        return own(*args, **kwargs)  # type: ignore[misc]
     if listener := next((x.family.listener for x in lazy if x.family.listener), None):
         return listener(function, args, kwargs)
     return function(*args, **kwargs)

@@ -139,7 +139,7 @@ def _cache_keys(table: PlanTable, size: Size, room: int, key: str) -> list[str]:
     classes = sorted(range(own - reach, own + reach + 1), key=lambda each: abs(each - own))
     rooms = sorted({round(math.log2(max(room, 1)) + x) for x in (0, -0.25, 0.25)})
     rooms.sort(key=lambda each: abs(each - math.log2(max(room, 1))))
-    return [f"{key} {len(table.plans)} {x} {y}" for x in classes for y in rooms]
+    return [f"{key} {table.retraces} {len(table.plans)} {x} {y}" for x in classes for y in rooms]
 
 
 def _picking(table: PlanTable, pick: Pick) -> Choose:

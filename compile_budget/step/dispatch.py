@@ -72,9 +72,9 @@ class Tables:
         while True:
             table = next((x for x in self._all if x.trace and x.trace.suits(size)), None)
             if table is None:
-                self._all.append(
-                    table := self.first.for_another_trace(self.first.trace.retraced(size))
-                )
+                table = self.first.for_another_trace(self.first.trace.retraced(size))
+                table.retraces = len(self._all)
+                self._all.append(table)
             try:
                 return run(table, size)
             except UnsuitablePlan:

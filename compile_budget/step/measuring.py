@@ -151,8 +151,9 @@ class Measurement:
             kept, forward, backward = zip(*excesses, strict=True)
             # What only a few calls keep is something that is made once.
             point = statistics.median_low(kept), max(forward), max(backward)
-            if not (is_provisional and runner.estimate):
-                runner.excess.add(elements, point, is_provisional)
+            if is_provisional and runner.estimate:  # Its peaks have the tuning of kernels in them.
+                point = point[0] * (len(kept) > 2), 0, 0
+            runner.excess.add(elements, point, is_provisional)
             table.forget()
 
 

@@ -118,6 +118,7 @@ class PlanTable:
     alternatives: dict[str, Alternatives] = field(default_factory=dict)  # by solver
     trains: bool = True
     can_compile: bool = True
+    retraces: int = 0  # for sizes that the plans before were not compiled for
     prefers_eager: bool = False  # The script does what a plan can serve only by running twice.
     measured_sizes: set[Size] = field(default_factory=set)
     replay: Replay | None = None  # of a block, as its eager code was found to allow

@@ -12,7 +12,7 @@ import numpy as np
 from compile_budget.planning.spread import BACKWARD, FORWARD, HANDING, KEPT, Intervals
 from compile_budget.step.choose import Item, Outside, RowCost, Selection, choose, own_peak
 from compile_budget.step.memory_model import Surroundings
-from compile_budget.step.micro_batch import GraphCall, MicroBatch, keys_of
+from compile_budget.step.micro_batch import GraphCall, MicroBatch, Room, keys_of
 from compile_budget.step.plan_table import Conditions, PlanTable, Rows, Runner, TableRow
 
 _NOTHING = (RowCost(0, 0, 0, 0.0),)
@@ -109,6 +109,11 @@ class Problem:
             return self.room
         has_blocks = self.calls[-1].table.is_block and not self.batch.history.is_blind
         return int(self.room * (_UNMEASURED_BLOCKS if has_blocks else _UNMEASURED))
+
+    def lowest_peak(self) -> int:
+        """Return that of a whole micro-batch like this one, if no input is dropped."""
+        cramped = replace(self.scaled(), batch=replace(self.batch, room=Room(0, 0)))
+        return cramped.solve(may_drop_inputs=False).peak
 
     def that_may_go_lower(self) -> set[PlanTable]:
         return {x.table for x in self.calls if x.row is None and x.table.may_go_lower(x.size)}

@@ -74,6 +74,7 @@ static int card_attribute(int attribute) {
     case cudaDevAttrMaxThreadsPerMultiProcessor: return MULTIPROCESSOR_THREADS;
     case cudaDevAttrMaxBlocksPerMultiprocessor: return MULTIPROCESSOR_BLOCKS;
     case cudaDevAttrComputeCapabilityMajor: return COMPUTE_MAJOR;
+    case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: return !getenv("NULL_NO_VMM");
     default: return 0;
   }
 }
@@ -115,6 +116,9 @@ cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attribute, in
     ANSWER(value, card_attribute(attribute))
 
 CUresult cuDeviceGetCount(int *count) ANSWER(count, card_count())
+int nvmlDeviceGetCount_v2(int *count) ANSWER(count, card_count())
+int nvmlDeviceGetComputeRunningProcesses(void *card, unsigned *count, void *all) ANSWER(count, 0)
+
 CUresult cuDeviceGet(CUdevice *device, int ordinal) ANSWER(device, ordinal)
 CUresult cuCtxGetDevice(CUdevice *device) ANSWER(device, current_card)
 cudaError_t cudaDeviceCanAccessPeer(int *can, int device, int peer) ANSWER(can, 0)
@@ -129,12 +133,13 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *is_ac
   return CUDA_SUCCESS;
 }
 
+static int succeed(void) { return 0; }
+
 cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version,
                                              unsigned long long flags,
                                              enum cudaDriverEntryPointQueryResult *result) {
-  *function = dlsym(RTLD_DEFAULT, name);
-  if (result)
-    *result = *function ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
+  *function = dlsym(RTLD_DEFAULT, name) ?: succeed;
+  if (result) *result = cudaDriverEntryPointSuccess;
   return cudaSuccess;
 }
 

@@ -12,6 +12,7 @@ HERE = Path(__file__).resolve().parent
 SOURCE = HERE / "driver.c"
 BUILDS = HERE.parent.parent / "build" / "nullcuda"
 LIBRARY_NAME = "libcuda.so.1"
+NVML_NAME = "libnvidia-ml.so.1"  # Expandable segments ask it about links to other cards.
 TORCH_LIBRARIES = ["libtorch_cuda.so", "libc10_cuda.so", "libtorch_python.so"]
 # Called by Triton or looked up at run time, so torch's symbol tables do not list them.
 UNLISTED_CALLS = {
@@ -30,6 +31,13 @@ UNLISTED_CALLS = {
     "cuPointerGetAttributes",
     "cuTensorMapEncodeIm2col",
     "cuTensorMapEncodeTiled",
+    "nvmlDeviceGetGpuFabricInfoV",
+    "nvmlDeviceGetHandleByPciBusId_v2",
+    "nvmlDeviceGetNvLinkRemoteDeviceType",
+    "nvmlDeviceGetNvLinkRemotePciInfo_v2",
+    "nvmlInit",
+    "nvmlInit_v2",
+    "nvmlSystemGetCudaDriverVersion_v2",
 }
 KERNEL_LAUNCH_CALLS = {
     "__cudaGetKernel",
@@ -70,6 +78,8 @@ def build(library, packages):
         flags += [f"-I{packages}/nvidia/cu13/include"]
         flags += [f"-I{packages}/triton/backends/nvidia/include"]
         subprocess.check_call(["gcc", *flags, SOURCE, defaults, "-o", output])
+        (link := Path(scratch, NVML_NAME)).symlink_to(LIBRARY_NAME)
+        link.replace(library.with_name(NVML_NAME))
         output.replace(library)
 
 

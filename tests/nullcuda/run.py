@@ -12,6 +12,7 @@ memory differs from cuDNN's. NCCL is untried.
     NULL_CUDA=1          is set for the program and its children when they are on the null driver
     NULL_GPU_MIB=24000   sets the card's size, which is otherwise 81000 MiB
     NULL_GPUS=2          poses as so many cards, up to 8
+    NULL_NO_VMM=1        says that it has no expandable segments
     NULL_TRITON=compile  also compiles each of Inductor's kernels for sm_90
 """
 

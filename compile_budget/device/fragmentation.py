@@ -1,0 +1,126 @@
+"""Keep CUDA's caching allocator from losing room between its blocks.
+
+A saved tensor that is cut from a larger block pins all of it, and near the limit a fifth of the
+room is lost that way. Expandable segments prevent that. Where the driver has none, large blocks
+stay whole, so that each can go back to the driver, or one segment takes all the room.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import logging
+import re
+import sys
+from typing import ClassVar
+
+import torch
+
+from compile_budget.units import MIB
+
+logger = logging.getLogger(__name__)
+_SHARED_SEGMENT_MIB = 20  # by default. Smaller blocks share segments of this size.
+_HAS_VIRTUAL_MEMORY = 102  # the driver's number for this attribute
+_EXPANDABLE = "expandable_segments:True"
+_FOR_SMALL_BLOCKS = 96 * MIB  # They have segments of their own, beside the large one.
+
+
+class Fragmentation:
+    """One GPU's. The settings are the whole process's, so any GPU's wish holds for all."""
+
+    _wishes: ClassVar[dict[torch.device, str]] = {}
+    _users_own = ""
+
+    def __init__(self, place: torch.device) -> None:
+        self._place, self._calls, self._mallocs = place, 0, 0
+        self._is_ours = torch.cuda.get_allocator_backend() == "native"
+        self.is_expandable = self.has_one_segment = False
+        if self._is_ours and not self._wishes:
+            text = torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]
+            Fragmentation._users_own = re.sub(r"\s", "", text).strip(",")
+        self.is_expandable = _EXPANDABLE in self._users_own
+        self._is_ours &= not (self.is_expandable or "max_split_size_mb" in self._users_own)
+        self._may_expand = "expandable" not in self._users_own and _can_expand(place)
+
+    def prevent(self, is_tight: bool) -> None:
+        """Until a step is known to be tight, nothing is set that would outlast the setting."""
+        if not self._is_ours or self.is_expandable:
+            return
+        if is_tight and self._may_expand:
+            self._may_expand, self.is_expandable = False, self._expands()
+        if not self.is_expandable:
+            self._keep_blocks_whole()
+
+    def _expands(self) -> bool:
+        self._wish(_EXPANDABLE)
+        try:
+            with torch.cuda.stream(torch.cuda.Stream(self._place)):  # It has no cached block.
+                torch.empty(1, device=self._place)
+        except RuntimeError as error:  # as on a part of a GPU, where NVML refuses
+            logger.info("Expandable segments do not work on %s: %s", self._place, error)
+            self._wish(None)
+        torch.cuda.empty_cache()
+        return self._place in self._wishes
+
+    def _keep_blocks_whole(self) -> None:
+        shared = re.search(r"large_segment_size_mb:(\d+)", self._users_own)
+        least = int(shared[1] if shared else _SHARED_SEGMENT_MIB) + 1
+        now, self.has_one_segment = self._wishes.get(self._place), False
+        if now == f"max_split_size_mb:{least}":
+            return
+        # A large segment may stay cut for good, so each further look waits twice as long.
+        self._calls = self._calls + 1 if now else 1
+        if self._calls.bit_count() > 1:
+            return
+        torch.cuda.empty_cache()
+        # The allocator takes any free block of that size for a segment, so none may be a part.
+        cut = (x["total_size"] for x in torch.cuda.memory_snapshot() if len(x["blocks"]) > 1)
+        self._wish(f"max_split_size_mb:{max(max(cut, default=0) // MIB + 1, least)}")
+
+    def has_called_the_driver(self) -> bool:
+        """Return whether whole blocks have cost a `cudaMalloc` since this was last asked."""
+        if not self._is_ours or self.is_expandable:
+            return False
+        before = self._mallocs
+        self._mallocs = torch.cuda.memory_stats_as_nested_dict(self._place)["num_device_alloc"]
+        return self._mallocs > before and self._place in self._wishes
+
+    def take_one_segment(self, limit: int) -> None:
+        """Blocks that are freed there join their neighbours, and the driver is called no more."""
+        if self.has_one_segment:
+            return
+        self.allow()
+        torch.cuda.empty_cache()
+        size = limit - torch.cuda.memory_reserved(self._place) - _FOR_SMALL_BLOCKS
+        torch.empty(max(size, 0), dtype=torch.uint8, device=self._place)
+        self.has_one_segment = True
+
+    def allow(self) -> None:
+        if self._place in self._wishes:
+            self._may_expand, self.is_expandable = self._may_expand or self.is_expandable, False
+            self._wish(None)
+
+    def _wish(self, setting: str | None) -> None:
+        wishes = self._wishes
+        was_expandable = _EXPANDABLE in wishes.values()
+        wishes.pop(self._place, None)
+        wishes |= {self._place: setting} if setting else {}
+        ours = max(wishes.values(), key=lambda x: (x == _EXPANDABLE, len(x), x), default="")
+        if was_expandable and ours != _EXPANDABLE:  # Torch keeps that until it is told otherwise.
+            torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+        torch._C._accelerator_setAllocatorSettings(",".join(filter(None, (self._users_own, ours))))
+
+
+@functools.cache
+def _can_expand(place: torch.device) -> bool:
+    if sys.platform != "linux" or torch.version.hip:
+        return False
+    try:
+        ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:  # Torch would crash without it.
+        return False
+    has_it, index = ctypes.c_int(), place.index or 0
+    ctypes.CDLL("libcuda.so.1").cuDeviceGetAttribute(
+        ctypes.byref(has_it), _HAS_VIRTUAL_MEMORY, index
+    )
+    return bool(has_it.value)
