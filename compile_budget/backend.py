@@ -42,7 +42,7 @@ from compile_budget.pipeline import plain
 from compile_budget.pipeline.attempts import compile_until_it_fits
 from compile_budget.pipeline.partitioner import Choose
 from compile_budget.planning.quotas import StepLimit
-from compile_budget.runtime.lazy import with_lazy_outputs
+from compile_budget.runtime.lazy_tails import with_lazy_outputs
 from compile_budget.state import state
 from compile_budget.step import profile
 from compile_budget.step.dispatch import CompiledGraph

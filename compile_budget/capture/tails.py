@@ -1,6 +1,6 @@
 """Cut the ops that make a large output, such as logits, off the end of Dynamo's graph.
 
-The graph returns their small inputs in its place. `runtime.lazy` runs them if the output is read.
+The graph returns their small inputs in its place. They run only if the output is read.
 """
 
 from __future__ import annotations

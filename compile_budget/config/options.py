@@ -117,7 +117,7 @@ def _size(key: str, value: Any) -> int:
 
 
 def _size_or_nothing(key: str, value: Any) -> int:
-    size = parse_bytes(value) if isinstance(value, str) else value
+    size: Any = parse_bytes(value) if isinstance(value, str) else value
     if _is_number(size) and (size == 0 or _LEAST_BARE_BYTES <= size <= LARGEST_LIMIT):
         return int(size)
     raise UsageError(

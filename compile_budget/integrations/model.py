@@ -25,7 +25,7 @@ from compile_budget.config.options import Options
 from compile_budget.device import device_at
 from compile_budget.diagnostics import messages
 from compile_budget.diagnostics.reporting import is_news
-from compile_budget.integrations import transformers
+from compile_budget.integrations import transformers, untraced
 from compile_budget.integrations.blocks import kind_of
 from compile_budget.integrations.head import HeadFinder, RunHead, is_a_projection
 from compile_budget.integrations.kinds import BlockCall, BlockKind
@@ -142,6 +142,7 @@ class ModelCall:
         self._start = functools.partial(
             _start_of, weakref.ref(self.model), self.adopted, shapes, self.trains
         )
+        again = untraced.repeater(self.model, args, kwargs, self.adopted.device)
         with ExitStack() as stack:
             self._batch = stack.enter_context(
                 controller_of(self.adopted.device).running(self._start)
@@ -155,7 +156,7 @@ class ModelCall:
                     self.adopted.returns_its_logits.add(self.trains)
                     family.fill()
         for cache in self._caches.values():
-            transformers.mark_as_unfilled(cache)
+            transformers.fill_when_read(cache, again())
         return result
 
     def run_part(self, module: nn.Module, args: Any, kwargs: Any) -> Any:

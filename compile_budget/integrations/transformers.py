@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from compile_budget.errors import UsageError
 
@@ -25,7 +27,7 @@ def asks_for_a_cache(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
 
 
 def cached_length(args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
-    layers = (x for cache in caches_among(args, kwargs) for x in vars(cache).get("layers", ()))
+    layers = (x for cache in caches_among(args, kwargs) for x in getattr(cache, "layers", ()))
     keys = (getattr(layer, "keys", None) for layer in layers)
     return max((x.shape[-2] for x in keys if getattr(x, "ndim", 0) > 1), default=0)  # type: ignore[union-attr]
 
@@ -53,22 +55,40 @@ def without(cache: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple
     return tuple(None if value is cache else value for value in args), kwargs
 
 
-def mark_as_unfilled(cache: Any) -> None:
-    """A script that went on from an empty cache would get wrong results without a word."""
-    for each in (cache, *caches_among((), vars(cache))):
-        each.__class__ = _unfilled(each.__class__)
+def fill_when_read(cache: Any, run_again: Callable[[], Any]) -> None:
+    """`run_again` repeats the model's call with its cache, and returns what the model does."""
+    parts = [cache, *caches_among((), vars(cache))]
+    references = [*map(weakref.ref, parts)]
+
+    def fill() -> None:
+        if not (made := caches_among(tree_leaves(run_again(), is_leaf=_is_a_cache), {})):
+            raise UsageError(
+                "This cache was not filled. Under device_memory, as under gradient checkpointing, "
+                "a forward with gradients fills it only on request. Pass use_cache=True."
+            )
+        for reference, real in zip(
+            references, [made[0], *caches_among((), vars(made[0]))], strict=True
+        ):
+            if (each := reference()) is not None:
+                each.__class__ = type(real)
+                each.__dict__ = dict(vars(real))
+
+    for each in parts:
+        each.__class__, each._fill = _unfilled(each.__class__), fill
+
+
+def _is_a_cache(value: Any) -> bool:
+    return bool(caches_among([value], {}))
 
 
 @functools.cache
 def _unfilled(kind: Any) -> type:
-    def refuse(_: Any) -> NoReturn:
-        raise UsageError(
-            "This cache was not filled. Under device_memory, as under gradient checkpointing, a "
-            "forward with gradients fills it only on request. Pass use_cache=True to the model."
-        )
+    def layers(cache: Any) -> Any:
+        cache._fill()
+        return cache.layers
 
-    described = {"__repr__": lambda _: f"{kind.__name__}(not filled)"}
-    return type(kind.__name__, (kind,), {"layers": property(refuse)} | described)
+    described = {"__repr__": lambda _: f"{kind.__name__}(not filled yet)"}
+    return type(kind.__name__, (kind,), {"layers": property(layers)} | described)
 
 
 def is_checkpointed(block: nn.Module) -> bool:

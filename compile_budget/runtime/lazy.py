@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -16,9 +16,6 @@ import torch
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from compile_budget.capture.tails import Tail
-from compile_budget.compat.dynamo import is_compiling
-from compile_budget.errors import UsageError
 from compile_budget.runtime.keeper import keeper_of
 from compile_budget.runtime.pending import Pending, is_a_view
 from compile_budget.runtime.row_reads import NOT_BY_ROWS, read_by_rows
@@ -121,47 +118,6 @@ def _without_values(tensor: torch.Tensor) -> torch.Tensor:
     if isinstance(tensor, LazyOutput) and tensor._pending:
         return tensor._like
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-
-
-def with_lazy_outputs(
-    compiled: Callable[..., Any], tails: Mapping[tuple[int, ...], Tail], is_unasked: bool
-) -> Callable[..., Any]:
-    """With `is_unasked`, the script did not ask for a compile, and expects eager's autograd."""
-
-    def run(*args: Any) -> Any:
-        given = {places: [args[x] for x in tail.arguments] for places, tail in tails.items()}
-        # Before the call, in which a custom op could change them unseen.
-        watched = {x: [*map(_watched, inputs)] for x, inputs in given.items()}
-        outputs = [*keeper_of(LazyOutput).call(compiled, args)]
-        lazy: dict[int, Any] = {}
-        for places, tail in reversed([*tails.items()]):
-            returned = [outputs.pop() for _ in range(tail.results)][::-1]
-            family = Family(_without_hooks if is_unasked else None)
-            inputs = [*given[places], *returned]
-            pairs = zip(inputs, [*watched[places], *map(_watched, returned)], strict=True)
-            inputs = [lazy_alias(x, family, each) if each else x for x, each in pairs]
-            with deferring(), torch._C._DisableAutocast():
-                output = tail.module.forward(*inputs)
-            output.is_bypassed = is_unasked
-            lazy |= dict.fromkeys(places, output)
-        for place in sorted(lazy):
-            outputs.insert(place, lazy[place])
-        return outputs
-
-    return run
-
-
-def _without_hooks(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    if (name := getattr(function, "__name__", "")) in HOOKS and args[0].is_bypassed:
-        raise UsageError(
-            f"{name} cannot be served: to keep to the limit, the loss was computed without this "
-            "output. Call it inside the model, before the loss, or set lazy_outputs=False."
-        )
-    return function(*args, **kwargs)
-
-
-def _watched(value: Any) -> Watched | None:
-    return watching(value) if isinstance(value, torch.Tensor) and not is_compiling() else None
 
 
 def _on_its_value(name: str) -> Any:
@@ -296,5 +252,7 @@ def _deferred(op: Any, args: Any, kwargs: Any, first: LazyOutput) -> LazyOutput:
     blanks, named = tree_map_only(torch.Tensor, _without_values, (args, on_meta))
     is_inference = first.is_inference() if op.is_view else torch.is_inference_mode_enabled()
     with torch.inference_mode(is_inference):
-        pending = Pending(op, *tree_map(source, (args, kwargs)), op(*blanks, **named))
+        pending = Pending(
+            op, tree_map(source, args), tree_map(source, kwargs), op(*blanks, **named)
+        )
         return LazyOutput(pending, first.device, first.family)

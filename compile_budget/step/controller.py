@@ -25,9 +25,8 @@ from compile_budget.config.options import Options
 from compile_budget.device.protocol import Device
 from compile_budget.diagnostics import messages
 from compile_budget.errors import BudgetError, UsageError
-from compile_budget.runtime.keeper import move_copies_off
 from compile_budget.state import state
-from compile_budget.step import profile
+from compile_budget.step import making_room, profile
 from compile_budget.step.compiling import Pick, compile_a_row
 from compile_budget.step.journal import Journal
 from compile_budget.step.limits import DeviceLimit, limit_of
@@ -46,9 +45,7 @@ from compile_budget.step.starting import Start, new_batch, take_its_limit
 # Under this share of the room, a step fits even if it makes several times its usual calls. Its
 # calls then need not be able to give memory back, and run without hooks on their saved tensors.
 _PLAINLY_FITS = 1 / 4
-# How much is missing is not known, so each try halves what the step may take.
-_TRIES_AFTER_RUNNING_OUT, _ROOM_AFTER_RUNNING_OUT = 3, 1 / 2
-_READ_COPIES = 4  # A loss on whole logits makes about so many tensors of their size.
+_TRIES_AFTER_RUNNING_OUT = 3
 
 
 class UnsuitablePlan(Exception):
@@ -156,33 +153,16 @@ class Controller:
                 if tries == _TRIES_AFTER_RUNNING_OUT:
                     raise error.__cause__ from None  # type: ignore[misc]
             # Only here has the error let go of what the failed call had made.
-            self.journal.say_once(f"{batch.name}: {messages.RAN_OUT}")
-            runs.give_back_all()
-            move_copies_off(self.device.place)
-            self.device.empty_cache()
-            usable = min(peak, batch.room.usable) * _ROOM_AFTER_RUNNING_OUT
-            batch.room, self._solution = batch.room._replace(usable=int(usable)), None
-            batch.history.to_measure += 1
+            making_room.after_running_out(batch, runs, peak, self.journal, self.device)
+            self._solution = None
         raise AssertionError
 
     def _make_room(self, size: int) -> None:
-        """The script is about to read an output whole, which it may not have done when measured."""
-        batch, runs, limit = self._batch or self._last, self._runs, self._limit()
-        if batch is None or is_in_a_backward():
-            return
-        batch.read_bytes += size
-        unforeseen = batch.read_bytes - batch.history.read_share * batch.elements
-        peak = self._solution.peak if self._solution and runs else 0
-        if runs and peak + _READ_COPIES * unforeseen > batch.room.usable and unforeseen > 0:
-            runs.give_back_all()
-            self._solution = None
-        waiting = (x.kept + x.output_bytes for x in batch.calls if x.is_waiting)
-        free = limit.free_bytes() - sum(waiting) * self.device.is_host
-        if size > free and batch.read_bytes > batch.history.told_read:
-            batch.history.told_read = batch.read_bytes * (batch.options.on_miss != "error")
-            if batch.options.on_miss != "error":
-                limit.release()
-            self.journal.refuse(batch, messages.no_room_to_read(size, free, batch.limit))
+        if (batch := self._batch or self._last) and not is_in_a_backward():
+            peak = self._solution.peak if self._solution else 0
+            if making_room.for_a_read(batch, self._runs, peak, size):
+                self._solution = None
+            making_room.require_room_to_read(batch, size, self.journal, self.device)
 
     def prepare(self, invocation: Invocation, start: Callable[[], Start]) -> None:
         """Compile a graph's first plan while Dynamo waits, which may have to start again."""

@@ -1,4 +1,4 @@
-"""`device_memory` in bytes, the room that it leaves, and the allocator's part in keeping to it."""
+"""`device_memory` in bytes, and the room that it leaves."""
 
 from __future__ import annotations
 
@@ -17,8 +17,9 @@ from compile_budget.device.protocol import Device
 from compile_budget.errors import UsageError
 from compile_budget.runtime.keeper import kept_bytes, move_copies_off
 from compile_budget.state import state
+from compile_budget.step.allocator_policy import AllocatorPolicy
 from compile_budget.step.micro_batch import MicroBatch, Room
-from compile_budget.step.problem import Need, Problem
+from compile_budget.step.problem import Need
 from compile_budget.step.refusal import is_torchs, ran_out
 from compile_budget.step.resident import Resident
 from compile_budget.step.shortfall import Shortfall
@@ -28,11 +29,6 @@ from compile_budget.units import MIB, format_bytes
 logger = logging.getLogger(__name__)
 # What is free varies a little from run to run, and the limit is part of the compile cache's key.
 _STEP = 64 * MIB
-# Shares of the room. A block that was cached for another length may be twice as large as needed.
-_TIGHT, _NO_ROOM_FOR_OLD_BLOCKS = 0.35, 0.5
-# Of the room, on top of the usual allowance, as a gap there cannot go back to the driver.
-_LOST_IN_ONE_SEGMENT = 0.08
-_STEPS_TO_BE_STEADY = 2
 
 
 class Listener(Protocol):
@@ -50,9 +46,8 @@ class DeviceLimit:
     def __init__(self, device: Device) -> None:
         self._device, self.resident = device, Resident(device)
         self._found: dict[int | str | None, int] = {}
-        self._confined, self._was_tight = ExitStack(), False
-        self._fragmentation = device.fragmentation()
-        self._wasteful_steps = 0  # how many equal micro-batches in a row have called the driver
+        self._confined, fragmentation = ExitStack(), device.fragmentation()
+        self._allocator = fragmentation and AllocatorPolicy(device, fragmentation)
         self._updates = Updates(device, self.resident, self._updated)
         self._last: tuple[MicroBatch, Listener] | None = None
         self._name, self._limit = "", 0  # of the last micro-batch that began
@@ -83,7 +78,8 @@ class DeviceLimit:
         batch.all_gradients = self.resident.gradients()
         self._name, self._limit = batch.name, batch.limit
         self._set_room(batch)
-        self._spare_the_driver(batch)
+        if self._allocator:
+            self._allocator.begin(batch)
 
     def _set_room(self, batch: MicroBatch) -> None:
         whole = batch.limit - batch.resident - self.resident.coming_state - batch.all_gradients
@@ -107,40 +103,8 @@ class DeviceLimit:
 
     def ready_for(self, batch: MicroBatch, peak: int, options: Options) -> None:
         """Before the calls of a micro-batch with this peak. The first ones make what stays."""
-        if options.mode is not None and replays(options):
-            return
-        share = peak / max(batch.room.whole, 1)
-        self._was_tight |= share > _TIGHT
-        is_settled = bool(batch.model) and self.resident.is_foreseen
-        if (fragmentation := self._fragmentation) is None:
-            return
-        if fragmentation.has_one_segment:
-            return
-        if self._was_tight or not is_settled:
-            fragmentation.prevent(self._was_tight)
-        else:
-            fragmentation.allow()
-        is_other = not (self._last and self._last[0].shapes == batch.shapes)
-        if share > _NO_ROOM_FOR_OLD_BLOCKS and is_other and not fragmentation.is_expandable:
-            self._device.empty_cache()
-
-    def _spare_the_driver(self, batch: MicroBatch) -> None:
-        """Equal steps get one segment. Gradients that outlast a micro-batch would cut it up."""
-        fragmentation, last = self._fragmentation, self._last and self._last[0]
-        if fragmentation is None or not last:
-            return
-        is_steady = last.shapes == batch.shapes and last.trains and batch.trains
-        is_steady &= not (batch.accumulates or last.accumulates or last.is_replanned)
-        has_called = fragmentation.has_called_the_driver() or fragmentation.has_one_segment
-        self._wasteful_steps = self._wasteful_steps + 1 if is_steady and has_called else 0
-        usable = int(batch.room.usable * (1 - _LOST_IN_ONE_SEGMENT))
-        if self._wasteful_steps < _STEPS_TO_BE_STEADY:
-            if fragmentation.has_one_segment:  # Now, before anything is cut from it.
-                fragmentation.prevent(is_tight=True)
-            return
-        if fragmentation.has_one_segment or Problem(batch, last.calls).lowest_peak() <= usable:
-            batch.room = batch.room._replace(usable=usable)
-            fragmentation.take_one_segment(batch.limit)
+        if self._allocator and not (options.mode is not None and replays(options)):
+            self._allocator.ready_for(batch, peak, bool(batch.model) and self.resident.is_foreseen)
 
     def after(self, batch: MicroBatch, listener: Listener) -> None:
         self._last, self.resident.is_fresh = (batch, listener), False
@@ -156,8 +120,8 @@ class DeviceLimit:
         self._updates.drop()
         self._hooks.close()
         self.release()
-        if self._fragmentation:
-            self._fragmentation.allow()
+        if self._allocator:
+            self._allocator.close()
 
     def _around_an_optimizer(self, has_ended: bool, optimizer: Optimizer) -> None:
         is_inside = self.before_an_update(has_ended, optimizer)

@@ -114,7 +114,7 @@ class Saved:
         self._given = {*map(storage_key, args), 0}
         self._changing = {storage_key(args[place]) for place in replay.changing} - {0}
         self._autocast = autocast_now(device.place.type, cache_enabled=False)
-        self._random = _random_state(device, replay)
+        self._random = random_state(device, replay.snapshot is not None)
         self._snapshot = replay.snapshot() if replay.snapshot else nullcontext
         self._saved: list[weakref.ref[_Held]] = []
         self._parcels: list[Parcel] = []
@@ -226,7 +226,7 @@ class Saved:
             torch.enable_grad(),
             torch.autocast(**self._autocast),
             self._snapshot(),
-            _random_as(self._random, self._device, self._replay),
+            random_as(self._random, self._device),
         ):
             for place, given in enumerate(self._args):
                 args[place] = (
@@ -319,9 +319,9 @@ def _is_other(first: torch.Tensor, second: torch.Tensor) -> bool:
     return bool((first - second).nan_to_num().norm() > _ROUNDING * first.nan_to_num(0, 0, 0).norm())
 
 
-def _random_state(device: Device, replay: Replay) -> tuple[Any, ...]:
+def random_state(device: Device, of_python_too: bool = False) -> tuple[Any, ...]:
     """As arrays, torch's states take nothing from its allocator, which the limit is about."""
-    of_python = (random.getstate(), np.random.get_state()) if replay.snapshot else ()
+    of_python = (random.getstate(), np.random.get_state()) if of_python_too else ()
     return [state.numpy().copy() for state in device.generator_states()], *of_python
 
 
@@ -333,8 +333,8 @@ def _restore(device: Device, states: Any, *of_python: Any) -> None:
 
 
 @contextmanager
-def _random_as(wanted: tuple[Any, ...], device: Device, replay: Replay) -> Iterator[None]:
-    now = _random_state(device, replay)
+def random_as(wanted: tuple[Any, ...], device: Device) -> Iterator[None]:
+    now = random_state(device, len(wanted) > 1)
     _restore(device, *wanted)
     try:
         yield

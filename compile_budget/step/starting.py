@@ -65,7 +65,7 @@ def _main_shape(tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
     shapes = (
         x.shape[:-1] if x.is_floating_point() and x.ndim in (2, 3) else x.shape for x in tensors
     )
-    return tuple(max(shapes, key=len, default=()))
+    return max((tuple(x) for x in shapes), key=len, default=())
 
 
 def take_its_limit(batch: MicroBatch, call: GraphCall) -> None:

@@ -121,7 +121,7 @@ def test_gradient_checkpointing_recomputes_only_what_the_limit_needs(is_reentran
     assert model.is_gradient_checkpointing
 
 
-def test_a_cache_is_filled_if_it_was_asked_for_and_else_cannot_be_used(limited):  # noqa: F811
+def test_a_cache_is_filled_at_once_if_it_was_asked_for_and_else_when_it_is_read(limited):  # noqa: F811
     model, ids = decoder("Llama", num_hidden_layers=2), torch.randint(1000, (1, 8))
 
     def next_logits(**asked):
@@ -131,8 +131,12 @@ def test_a_cache_is_filled_if_it_was_asked_for_and_else_cannot_be_used(limited):
     wanted = next_logits()
     limited(256 << 20)
     text(model, 0).backward()
+    torch.testing.assert_close(next_logits(), wanted)
+    stale = model(input_ids=ids).past_key_values
+    with torch.no_grad():
+        model.lm_head.weight.mul_(1)
     with pytest.raises(UsageError, match="Pass use_cache=True"):
-        next_logits()
+        stale.get_seq_length()
     torch.testing.assert_close(next_logits(use_cache=True), wanted)
     with torch.no_grad():
         torch.testing.assert_close(next_logits(), wanted)

@@ -1,0 +1,56 @@
+"""Give a compiled graph the outputs back that `capture.tails` cut off it, as lazy tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from compile_budget.capture.tails import Tail
+from compile_budget.compat.dynamo import is_compiling
+from compile_budget.errors import UsageError
+from compile_budget.runtime.keeper import keeper_of
+from compile_budget.runtime.lazy import HOOKS, Family, LazyOutput, deferring, lazy_alias
+from compile_budget.runtime.watched import Watched, watching
+
+
+def with_lazy_outputs(
+    compiled: Callable[..., Any], tails: Mapping[tuple[int, ...], Tail], is_unasked: bool
+) -> Callable[..., Any]:
+    """With `is_unasked`, the script did not ask for a compile, and expects eager's autograd."""
+
+    def run(*args: Any) -> Any:
+        given = {places: [args[x] for x in tail.arguments] for places, tail in tails.items()}
+        # Before the call, in which a custom op could change them unseen.
+        watched = {x: [*map(_watched, inputs)] for x, inputs in given.items()}
+        outputs = [*keeper_of(LazyOutput).call(compiled, args)]
+        lazy: dict[int, Any] = {}
+        for places, tail in reversed([*tails.items()]):
+            returned = [outputs.pop() for _ in range(tail.results)][::-1]
+            family = Family(_without_hooks if is_unasked else None)
+            inputs = [*given[places], *returned]
+            pairs = zip(inputs, [*watched[places], *map(_watched, returned)], strict=True)
+            inputs = [lazy_alias(x, family, each) if each else x for x, each in pairs]
+            with deferring(), torch._C._DisableAutocast():
+                output = tail.module.forward(*inputs)
+            output.is_bypassed = is_unasked
+            lazy |= dict.fromkeys(places, output)
+        for place in sorted(lazy):
+            outputs.insert(place, lazy[place])
+        return outputs
+
+    return run
+
+
+def _without_hooks(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if (name := getattr(function, "__name__", "")) in HOOKS and args[0].is_bypassed:
+        raise UsageError(
+            f"{name} cannot be served: to keep to the limit, the loss was computed without this "
+            "output. Call it inside the model, before the loss, or set lazy_outputs=False."
+        )
+    return function(*args, **kwargs)
+
+
+def _watched(value: Any) -> Watched | None:
+    return watching(value) if isinstance(value, torch.Tensor) and not is_compiling() else None
