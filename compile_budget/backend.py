@@ -6,7 +6,7 @@ import atexit
 import logging
 import multiprocessing
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from types import CodeType
 from typing import Any
@@ -42,6 +42,7 @@ from compile_budget.pipeline import plain
 from compile_budget.pipeline.attempts import compile_until_it_fits
 from compile_budget.pipeline.partitioner import Choose
 from compile_budget.planning.quotas import StepLimit
+from compile_budget.runtime.keeper import filled_afterwards
 from compile_budget.runtime.lazy_tails import with_lazy_outputs
 from compile_budget.state import state
 from compile_budget.step import profile
@@ -315,7 +316,8 @@ class Enabled:
 
 def _switch_to(enabled: Enabled | None) -> None:
     state.enabled = enabled
-    state.stop()
+    with nullcontext() if enabled else filled_afterwards():
+        state.stop()
     (_hooks.install if enabled else _hooks.remove)()
     replace_inductor(enabled.compile if enabled else None)
     if enabled and enabled.settings.may_limit_a_device:

@@ -42,6 +42,23 @@ def _function_nodes(values: Sequence[Any]) -> list[Any]:
     return [node for node in nodes if isinstance(node, torch.autograd.function.BackwardCFunction)]
 
 
+class History(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        strides = [0] * tensor.ndim
+        return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
+
+    @staticmethod
+    def backward(_: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient
+
+
+def history_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor that leads to this one in a backward, and does not hold its memory."""
+    return History.apply(tensor)  # type: ignore[no-any-return]
+
+
 def keep_saved_tensors_intact() -> None:
     """A backward that may overwrite them could not serve `retain_graph=True`."""
     context = TracingContext.try_get()

@@ -20,8 +20,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from compile_budget.compat.autograd import are_saved_tensors_hooked, autocast_now, is_in_a_backward
+from compile_budget.integrations.detour import with_a_detour
 from compile_budget.integrations.head_program import RESHAPES, Program, Step
-from compile_budget.integrations.late_hooks import serve_hooks
 from compile_budget.runtime.lazy import HOOKS, Family, LazyOutput, deferring, lazy_alias
 
 # An MLP is up to about this much wider than its input, and a vocabulary more.
@@ -40,6 +40,7 @@ _WIDE = frozenset(
 _NARROW = frozenset(("cross_entropy", "nll_loss", "gather", "logsumexp", "sum", "mean"))
 _KNOWN = _WIDE | _NARROW
 _OBSERVERS = HOOKS | {"__set__"}
+_GET_NODE = torch.Tensor.grad_fn.__get__  # type: ignore[union-attr]
 _TORCHS_OWN = ("torch", "torch.nn.functional", "torch._C._nn", "torch._tensor", None)
 _FOLDERS = tuple(str(Path(x).parent) for x in (torch.__file__, Path(__file__).parent))
 # It gets the functions as a module, what stands for them, the script's line, and their operands.
@@ -70,6 +71,8 @@ class HeadFinder(TorchFunctionMode):
         listeners: list[Any] = [family.listener for family in self._families]
         for listener in listeners:
             listener.is_in_the_model = False
+        if self._families and not torch.is_grad_enabled():
+            self._families[0].keeper.expect_no_backward()
         return [x for x, y in zip(self._families, listeners, strict=True) if not y.has_run]
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -92,7 +95,9 @@ class HeadFinder(TorchFunctionMode):
 def _step(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Step:
     device = next(x.device for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor))
     steps = tree_map(lambda x: x.origin.step if isinstance(x, LazyOutput) else x, (args, kwargs))
-    return Step(function, steps, (*autocast_now(device.type).items(),), torch.is_grad_enabled())
+    histories = [(x, x.requires_grad, x.grad_fn) for x in tree_leaves(steps) if torch.is_tensor(x)]
+    autocast = (*autocast_now(device.type).items(),)
+    return Step(function, steps, autocast, torch.is_grad_enabled(), histories)
 
 
 def _noted(result: Any, step: Step) -> Any:
@@ -103,21 +108,23 @@ def _noted(result: Any, step: Step) -> Any:
 
 class _Listener:
     def __init__(self, run: RunHead) -> None:
-        self._run, self._is_observed = run, False
-        self._losses: list[tuple[Step, Any]] = []  # the last step of each, and its node
-        self._served: set[tuple[int, int]] = set()  # the ids of a hooked step and a loss
+        self._run = run
         self.is_in_the_model, self.has_run = True, False
 
     def __call__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         name = getattr(function, "__name__", "")
+        family = next(
+            x.family
+            for x in args
+            if isinstance(x, LazyOutput) and x.family and x.family.listener is self
+        )
         # A hook waits for a gradient, which a call in tiles would not make.
-        self._is_observed |= name in _OBSERVERS
-        if name in HOOKS and getattr(args[0], "is_bypassed", False):
-            return self._hooked_late(function, args, kwargs)
+        if (name in _OBSERVERS or function == _GET_NODE) and not self._is_fsdps(name, args):
+            family.is_observed = True
         is_torchs = getattr(function, "__module__", None) in _TORCHS_OWN
         given = tree_leaves((args, kwargs)) if is_torchs and name in _KNOWN else ()
         lazy = [x for x in given if isinstance(x, LazyOutput)]
-        if not lazy or self._is_observed or "out" in kwargs or not all(map(self._knows, lazy)):
+        if not lazy or family.is_observed or "out" in kwargs or not all(map(self._knows, lazy)):
             return function(*args, **kwargs)
         if name in _WIDE:
             if name == "__getitem__" and not _is_a_slice(args[1]):
@@ -125,8 +132,12 @@ class _Listener:
             with deferring():
                 return _noted(function(*args, **kwargs), _step(function, args, kwargs))
         # The call reads the weights as they are now, which after an update are not the forward's.
-        family = lazy[0].family
-        is_current = all(x.is_live if self.is_in_the_model else x.is_intact for x in family.sources)
+        is_current = all(
+            (self.is_in_the_model and x.is_live) or x.is_intact for x in family.sources
+        )
+        is_current = (
+            is_current and not family.is_spent and all(x.origin.step.is_current for x in lazy)
+        )
         if is_in_a_backward() or are_saved_tensors_hooked() or not is_current:
             return function(*args, **kwargs)
         picks = name == "gather" and _picks_from_each_row(*args, **kwargs)
@@ -136,21 +147,12 @@ class _Listener:
         if result is None:
             return function(*args, **kwargs)
         self.has_run = True
-        if result.requires_grad:
-            self._losses.append((last, result.grad_fn))
-            for each in family.unfilled():
-                each.is_bypassed |= bool(each.origin and program.has(each.origin.step))
-        return result
+        return with_a_detour(result, last, lazy)
 
-    def _hooked_late(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        logits, result = args[0], function(*args, **kwargs)
-        logits.register_hook(lambda _: None).remove()  # Later hooks then join the same dict.
-        for last, node in self._losses if logits.origin else ():
-            key = id(logits.origin.step), id(last)
-            if key not in self._served and Program(last).has(logits.origin.step):
-                self._served.add(key)
-                serve_hooks(logits, last, node)
-        return result
+    def _is_fsdps(self, name: str, args: Sequence[Any]) -> bool:
+        """It hooks every output to learn when the backward starts, which the loss shows too."""
+        home = getattr(args[-1], "__module__", None) or ""
+        return self.has_run and name == "register_hook" and home.startswith("torch.distributed.")
 
     def _knows(self, tensor: LazyOutput) -> bool:
         if not (tensor.origin and tensor._pending and tensor.family.listener is self):

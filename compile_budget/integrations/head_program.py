@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_leaves, tree_map
 
 RESHAPES = ("view", "reshape")
 
@@ -21,6 +21,14 @@ class Step:
     arguments: Any
     autocast: tuple[tuple[str, Any], ...]
     has_gradients: bool
+    histories: Sequence[tuple[torch.Tensor, bool, Any]]  # of its other tensors, as they were
+
+    @property
+    def is_current(self) -> bool:
+        """A tensor may have been frozen or detached since."""
+        earlier = (x for x in tree_leaves(self.arguments) if isinstance(x, Step))
+        is_same = all((x.requires_grad, x.grad_fn) == (y, z) for x, y, z in self.histories)
+        return is_same and all(step.is_current for step in earlier)
 
 
 class Program:
@@ -33,9 +41,6 @@ class Program:
         self.operands: list[Any] = []
         self._graph.output(self._node_of(last))
         self.key = self._graph.python_code("self").src
-
-    def has(self, step: Step) -> bool:
-        return id(step) in self._nodes
 
     def module(self) -> fx.GraphModule:
         return fx.GraphModule({}, self._graph)

@@ -25,8 +25,9 @@ from compile_budget.config.options import Options
 from compile_budget.device import device_at
 from compile_budget.diagnostics import messages
 from compile_budget.diagnostics.reporting import is_news
-from compile_budget.integrations import transformers, untraced
+from compile_budget.integrations import transformers
 from compile_budget.integrations.blocks import kind_of
+from compile_budget.integrations.caches import Rerun
 from compile_budget.integrations.head import HeadFinder, RunHead, is_a_projection
 from compile_budget.integrations.kinds import BlockCall, BlockKind
 from compile_budget.ir.sizes import device_of
@@ -142,7 +143,7 @@ class ModelCall:
         self._start = functools.partial(
             _start_of, weakref.ref(self.model), self.adopted, shapes, self.trains
         )
-        again = untraced.repeater(self.model, args, kwargs, self.adopted.device)
+        rerun = Rerun(self.model, args, kwargs, self.adopted.device)
         with ExitStack() as stack:
             self._batch = stack.enter_context(
                 controller_of(self.adopted.device).running(self._start)
@@ -156,7 +157,11 @@ class ModelCall:
                     self.adopted.returns_its_logits.add(self.trains)
                     family.fill()
         for cache in self._caches.values():
-            transformers.fill_when_read(cache, again())
+            controller, adopted = controller_of(self.adopted.device), self.adopted
+            rerun.fills(
+                cache,
+                functools.partial(controller.beside, adopted.name, adopted.options, self._start),
+            )
         return result
 
     def run_part(self, module: nn.Module, args: Any, kwargs: Any) -> Any:

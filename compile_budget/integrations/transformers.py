@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import sys
-import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
-from torch.utils._pytree import tree_leaves
-
-from compile_budget.errors import UsageError
 
 _REPEATED_HOOK = "PreTrainedModel.enable_input_require_grads.<locals>.make_inputs_require_grads"
 
@@ -53,42 +48,6 @@ def without(cache: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple
     kwargs = {name: None if value is cache else value for name, value in kwargs.items()}
     kwargs |= {"use_cache": False} if "use_cache" in kwargs else {}
     return tuple(None if value is cache else value for value in args), kwargs
-
-
-def fill_when_read(cache: Any, run_again: Callable[[], Any]) -> None:
-    """`run_again` repeats the model's call with its cache, and returns what the model does."""
-    parts = [cache, *caches_among((), vars(cache))]
-    references = [*map(weakref.ref, parts)]
-
-    def fill() -> None:
-        if not (made := caches_among(tree_leaves(run_again(), is_leaf=_is_a_cache), {})):
-            raise UsageError(
-                "This cache was not filled. Under device_memory, as under gradient checkpointing, "
-                "a forward with gradients fills it only on request. Pass use_cache=True."
-            )
-        for reference, real in zip(
-            references, [made[0], *caches_among((), vars(made[0]))], strict=True
-        ):
-            if (each := reference()) is not None:
-                each.__class__ = type(real)
-                each.__dict__ = dict(vars(real))
-
-    for each in parts:
-        each.__class__, each._fill = _unfilled(each.__class__), fill
-
-
-def _is_a_cache(value: Any) -> bool:
-    return bool(caches_among([value], {}))
-
-
-@functools.cache
-def _unfilled(kind: Any) -> type:
-    def layers(cache: Any) -> Any:
-        cache._fill()
-        return cache.layers
-
-    described = {"__repr__": lambda _: f"{kind.__name__}(not filled yet)"}
-    return type(kind.__name__, (kind,), {"layers": property(layers)} | described)
 
 
 def is_checkpointed(block: nn.Module) -> bool:

@@ -12,12 +12,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from compile_budget.compat.autograd import autocast_now
-from compile_budget.device.protocol import Device
 from compile_budget.ir.formulas import Size
 from compile_budget.step.eager_row import LARGEST_COPIED_BUFFER
 from compile_budget.step.plan_table import PlanTable
-from compile_budget.step.recompute import Saved, random_as, random_state
+from compile_budget.step.recompute import Saved
 from compile_budget.step.running import Invocation
 from compile_budget.verify.prediction import Work
 
@@ -53,29 +51,6 @@ def invocation_of(
         function=function,
         snapshot=functools.partial(_snapshot, modules),
     )
-
-
-def repeater(
-    model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], device: Device
-) -> Callable[[], Callable[[], Any]]:
-    """Call it before a model's call, and its result after that.
-
-    That gives a function which repeats the call in plain eager, with the same random numbers. It
-    returns None once the weights have changed.
-    """
-    autocast, states = autocast_now(device.place.type), random_state(device)
-
-    def once_it_has_run() -> Callable[[], Any]:
-        weights = [(x, x._version) for x in model.parameters() if x.requires_grad]
-        return functools.partial(torch.compiler.disable(again), weights)
-
-    def again(weights: Sequence[tuple[torch.Tensor, int]]) -> Any:
-        if any(weight._version != version for weight, version in weights):
-            return None
-        with torch.autocast(**autocast), random_as(states, device):
-            return model._call_impl(*args, **kwargs)
-
-    return once_it_has_run
 
 
 def large_buffers(block: nn.Module) -> list[torch.Tensor]:

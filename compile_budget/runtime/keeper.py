@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from compile_budget.compat.autograd import after_this_backward, backward_node, storage_key
 from compile_budget.compat.hooks import told_of_optimizers
 from compile_budget.compat.subclasses import told_of_raw_reads
+from compile_budget.device import device_at
 from compile_budget.runtime import watched
 from compile_budget.runtime.stages import chain_of
 from compile_budget.runtime.watched import Watched
@@ -50,6 +51,17 @@ def keeper_of(kind: type[Any]) -> Keeper:
     if _KEY not in state.running:
         state.running[_KEY] = Keeper(kind)
     return state.running[_KEY]  # type: ignore[return-value]
+
+
+@contextmanager
+def filled_afterwards() -> Iterator[None]:
+    """Around the end of our hooks, without which only an ordinary tensor is safe in any hands."""
+    families = [*getattr(state.running.get(_KEY), "families", ())]
+    yield
+    for family in families:
+        places = {each.place for each in family.sources}
+        if all(2 * family.bytes <= device_at(place).free_bytes() for place in places):
+            family.fill()
 
 
 def kept_bytes(place: torch.device) -> int:
@@ -92,9 +104,13 @@ class Keeper:
             node.register_prehook(functools.partial(self._turn, weakref.ref(node)))
         elif trained := [x for x in tree_leaves(outputs) if getattr(x, "grad_fn", None)]:
             trained[0].grad_fn.register_prehook(functools.partial(self._turn, lambda: None))
-        else:  # No backward will say when the weights may change.
-            self._outlast(x for x in watched.live() if x.is_trained and not x.is_guarded)
+        else:
+            self.expect_no_backward()
         return outputs
+
+    def expect_no_backward(self) -> None:
+        """Nothing will then say when the weights may change."""
+        self._outlast(x for x in watched.live() if x.is_trained and not x.is_guarded)
 
     @torch.compiler.disable
     def _turn(self, reference: Callable[[], Any], _: Any) -> None:
@@ -125,7 +141,8 @@ class Keeper:
         changing = [x for x in sources if x.memory in weights and x.is_trained]
         self._foreseen = {x.memory for x in changing} or self._foreseen
         for family in self.families:
-            family.forget_origins()
+            if any(source in changing for source in family.sources):
+                family.forget_origins()
         self._outlast(changing)
         self._tidy()
 

@@ -18,12 +18,14 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from compile_budget.runtime.keeper import keeper_of
 from compile_budget.runtime.pending import Pending, is_a_view
-from compile_budget.runtime.row_reads import NOT_BY_ROWS, read_by_rows
+from compile_budget.runtime.row_reads import NOT_BY_ROWS, few_rows, read_by_rows
 from compile_budget.runtime.watched import Watched, watching
 
 aten = torch.ops.aten
 _MAKE_A_LEAF = (torch.Tensor.requires_grad_, torch.Tensor.data.__set__)  # type: ignore[attr-defined]
 _ON_ITS_VALUE: list[Any] = []  # A script may call them as `torch.Tensor.name(output)` too.
+_MOST_SMALL_READS = 256  # Each reads all the weights, so a loop over tokens gets the whole.
+_ONLY_READ = ("tolist", "__repr__")
 HOOKS = frozenset(("register_hook", "retain_grad"))
 
 
@@ -43,6 +45,9 @@ class Family:
         self.members: list[weakref.ref[LazyOutput]] = []
         self.sources = weakref.WeakSet[Watched]()
         self.keeper.families.add(self)
+        self.is_observed = False  # The script waits for the gradient of one of them.
+        self.is_spent = False  # A backward has freed what leads to them.
+        self.small_reads = 0
 
     def watching(self, tensor: torch.Tensor, watched: Watched | None = None) -> Watched:
         self.sources.add(watched := watched or watching(tensor))
@@ -106,6 +111,7 @@ def lazy_alias(tensor: torch.Tensor, family: Family, watched: Watched | None = N
 class _Alias(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, family: Family, watched: Watched) -> Any:
+        ctx.set_materialize_grads(False)
         pending = Pending(aten.detach.default, (watched,), {}, _without_values(tensor))
         return LazyOutput(pending, tensor.device, family)
 
@@ -125,7 +131,8 @@ def _on_its_value(name: str) -> Any:
 
     @torch.compiler.disable
     def method(self: LazyOutput, *args: Any, **kwargs: Any) -> Any:
-        plain = self.plain()
+        small = _with_few_rows(self, [self]) if self._pending and name in _ONLY_READ else None
+        plain = self.plain() if small is None else small.requires_grad_(self.requires_grad)
         result = getattr(plain, name)(*args, **kwargs)
         return self if result is plain else result
 
@@ -138,7 +145,7 @@ class LazyOutput(torch.Tensor):
 
     _pending: Any = None
     _like: torch.Tensor  # without values
-    family: Family
+    family: Any = None  # None for what is detached from one that has been filled
     origin: Any = None  # for its family's listener
     is_bypassed = False  # A loss was computed from its source, so that gradient passes it by.
 
@@ -210,7 +217,7 @@ class LazyOutput(torch.Tensor):
 
 @torch.compiler.disable
 def _called(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    lazy = [x for x in args if isinstance(x, LazyOutput) and (x._pending or x.is_bypassed)]
+    lazy = [x for x in args if isinstance(x, LazyOutput) and x.family]
     if function in _MAKE_A_LEAF:
         for each in (x for x in lazy if x._pending):
             each.family.fill()
@@ -222,10 +229,27 @@ def _called(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> An
 
 
 def _by_rows(op: Any, args: Any, kwargs: Any, lazy: Sequence[LazyOutput]) -> Any:
-    if len(lazy) > 1 or lazy[0] is not args[0]:
+    if op._schema.is_mutable or any(x.alias_info for x in op._schema.returns):
         return NOT_BY_ROWS
     with no_dispatch():
-        return read_by_rows(op, lazy[0]._pending, lazy[0].device, args[1:], kwargs)
+        if len(lazy) == 1 and lazy[0] is args[0]:
+            found = read_by_rows(op, lazy[0]._pending, lazy[0].device, args[1:], kwargs)
+            if found is not NOT_BY_ROWS:
+                return found
+        small = _with_few_rows((args, kwargs), lazy)
+        return NOT_BY_ROWS if small is None else op(*small[0], **small[1])
+
+
+def _with_few_rows(values: Any, lazy: Sequence[LazyOutput]) -> Any:
+    """Return them with a copy in the place of each lazy tensor, or None unless all are small."""
+    if lazy[0].family.small_reads >= _MOST_SMALL_READS:
+        return None
+    with no_dispatch(), torch._C.DisableTorchFunctionSubclass():
+        copies = {id(x): few_rows(x._pending, x.device) for x in lazy}
+    if any(copy is None for copy in copies.values()):
+        return None
+    lazy[0].family.small_reads += 1
+    return tree_map(lambda x: copies.get(id(x), x), values)
 
 
 @functools.cache

@@ -96,8 +96,12 @@ class Watched:
     def is_intact(self) -> bool:
         """Whether the script's tensor still has this value."""
         original = self._original()
-        is_rebound = original is not None and storage_key(original) != self.memory
-        return self.is_live and not is_rebound and self._fingerprint.matches(self._value)
+        if original is not None and storage_key(original) != self.memory:
+            return False
+        if self.is_live:
+            return self._fingerprint.matches(self._value)
+        is_comparable = original is not None and _key_of(original) == self.key
+        return is_comparable and self._fingerprint.matches(original)  # type: ignore[arg-type]
 
     def guard(self) -> None:
         if self in _live and self._clone is None:

@@ -10,29 +10,18 @@ from __future__ import annotations
 import functools
 import weakref
 from collections import OrderedDict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch.autograd.graph import get_gradient_edge
 
-from compile_budget.compat.autograd import backward_node, retains_the_graph
+from compile_budget.compat.autograd import History, backward_node, history_of, retains_the_graph
 from compile_budget.errors import UsageError
 from compile_budget.runtime.stages import chain_of
 from compile_budget.step.plan_table import PlanTable
 from compile_budget.step.recompute import Saved
-
-
-class _History(torch.autograd.Function):
-    """Returns a tensor that leads to this one in the backward, and does not hold its memory."""
-
-    @staticmethod
-    def forward(_: Any, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.new_empty_strided(tensor.shape, [0] * tensor.ndim)
-
-    @staticmethod
-    def backward(_: Any, gradient: torch.Tensor) -> torch.Tensor:
-        return gradient
 
 
 class _WithHistory(torch.autograd.Function):
@@ -48,12 +37,18 @@ class _WithHistory(torch.autograd.Function):
 class EagerBackward:
     """Make it before the call's forward."""
 
-    def __init__(self, table: PlanTable, args: Sequence[Any]) -> None:
-        self._table = table
+    def __init__(
+        self,
+        table: PlanTable,
+        args: Sequence[Any],
+        aside: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        """What is allocated inside `aside()` is not taken for the plan's."""
+        self._table, self._aside = table, aside
         self._inputs = {
-            position: x if x.is_leaf and isinstance(x, torch.nn.Parameter) else _History.apply(x)
+            position: history_of(x) if type(x) is torch.Tensor and _is_dense(x) else x
             for position, x in enumerate(args)
-            if isinstance(x, torch.Tensor) and x.requires_grad and not x.is_nested
+            if isinstance(x, torch.Tensor) and x.requires_grad
         }
         self._saved: Saved | None = None
         # By the node's own numbering: which outputs are made from each, and whether as its views.
@@ -86,10 +81,14 @@ class EagerBackward:
         self._saved = saved if retains_the_graph() else None
         hooked = [i for i, (x, hooks) in self._hooks.items() if hooks or _retains(x())]
         assert outputs is not None
-        if given and (hooked or torch.is_grad_enabled()):
+        # An input that the call overwrites is one more output of its node.
+        is_all = len(given) == sum(each is not None for each in incoming)
+        if (given or not is_all) and (hooked or torch.is_grad_enabled()):
             self._table.keep_to_eager()
-            self._replace(node, self._in_eager(saved, given, hooked), is_whole=True)
-        elif len(given) < len(self._slots):
+            with self._aside():
+                gradients = self._in_eager(saved if is_all else None, given, hooked)
+            self._replace(node, gradients, is_whole=True)
+        elif is_all and len(given) < len(self._slots):
             used = [position for slot in given for position in self._slots[slot]]
             unused = outputs.unreached_by(used) if given else self._inputs
             self._replace(node, dict.fromkeys(unused), is_whole=False)
@@ -165,8 +164,14 @@ def _root(outputs: Sequence[Any], views: Mapping[int, bool]) -> torch.Tensor:
 
 
 def _edge_of(known: torch.Tensor) -> Any:
+    if getattr(known.grad_fn, "_forward_cls", None) is History:
+        return known.grad_fn.next_functions[0]  # type: ignore[union-attr]
     with torch.enable_grad():
-        return known.grad_fn.next_functions[0] if known.grad_fn else get_gradient_edge(known)[:2]
+        return get_gradient_edge(known)[:2]
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
 
 
 def _like(gradient: torch.Tensor | None, planned: torch.Tensor) -> torch.Tensor | None:

@@ -11,11 +11,13 @@ from typing import Protocol
 from torch.optim import Optimizer
 
 from compile_budget.codegen.compilers import replays
+from compile_budget.compat.dynamo import is_compiling
 from compile_budget.compat.hooks import Backward, told_of_backwards, told_of_optimizers
 from compile_budget.config.options import AUTO, Options
 from compile_budget.device.protocol import Device
 from compile_budget.errors import UsageError
 from compile_budget.runtime.keeper import kept_bytes, move_copies_off
+from compile_budget.runtime.lazy import LazyOutput
 from compile_budget.state import state
 from compile_budget.step.allocator_policy import AllocatorPolicy
 from compile_budget.step.micro_batch import MicroBatch, Room
@@ -50,6 +52,7 @@ class DeviceLimit:
         self._allocator = fragmentation and AllocatorPolicy(device, fragmentation)
         self._updates = Updates(device, self.resident, self._updated)
         self._last: tuple[MicroBatch, Listener] | None = None
+        self.events = 0  # It rises with each backward and each step of an optimizer.
         self._name, self._limit = "", 0  # of the last micro-batch that began
         self._hooks = ExitStack()
         self._hooks.enter_context(told_of_optimizers(self._around_an_optimizer))
@@ -124,6 +127,7 @@ class DeviceLimit:
             self._allocator.close()
 
     def _around_an_optimizer(self, has_ended: bool, optimizer: Optimizer) -> None:
+        self.events += 1
         is_inside = self.before_an_update(has_ended, optimizer)
         if has_ended:
             self._updates.end(optimizer)
@@ -131,6 +135,10 @@ class DeviceLimit:
         self._updates.begin(optimizer, is_between_batches=not is_inside)
 
     def _around_a_backward(self, backward: Backward) -> None:
+        self.events += not is_compiling()
+        for each in backward.inputs:
+            if isinstance(each, LazyOutput) and each._pending:
+                each.family.is_observed = True
         if any(getattr(x, "is_bypassed", False) for x in backward.inputs):
             raise UsageError(
                 "The gradient of this activation cannot be taken: to keep to the limit, what "

@@ -9,7 +9,7 @@ from __future__ import annotations
 import random
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -226,6 +226,7 @@ class Saved:
             torch.enable_grad(),
             torch.autocast(**self._autocast),
             self._snapshot(),
+            _trained_as(self._args, self._needs_grad),
             random_as(self._random, self._device),
         ):
             for place, given in enumerate(self._args):
@@ -281,6 +282,18 @@ class Saved:
 
 def _is_input(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not _is_a_weight(value)
+
+
+@contextmanager
+def _trained_as(args: Sequence[Any], needs_grad: Sequence[bool]) -> Iterator[None]:
+    """A script may freeze weights for its forward alone."""
+    pairs = zip(args, needs_grad, strict=True)
+    toggled = [x for x, needs in pairs if _is_a_weight(x) and x.requires_grad != needs]
+    with ExitStack() as stack:
+        for weight in {id(x): x for x in toggled}.values():
+            stack.callback(weight.requires_grad_, weight.requires_grad)
+            weight.requires_grad_(not weight.requires_grad)
+        yield
 
 
 def _is_a_weight(value: Any) -> bool:

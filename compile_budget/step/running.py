@@ -88,6 +88,9 @@ class Runs:
     def _moving(self, index: int) -> AbstractContextManager[None]:
         return self.measurement.aside(Event.MOVED, index) if self.measurement else nullcontext()
 
+    def _aside(self) -> AbstractContextManager[None]:
+        return self.measurement.aside(Event.COMPILED) if self.measurement else nullcontext()
+
     def _mark(self, event: Event, index: int) -> None:
         if self.measurement:
             self.measurement.mark(event, index)
@@ -153,7 +156,7 @@ class Runs:
         call.row, runner.has_run, self.is_running = TableRow(runner), True, True
         table, trains = call.table, torch.is_grad_enabled()
         is_unasked = table.outputs and not (runner.is_eager or is_autograd_compiled())
-        as_in_eager = EagerBackward(table, args) if is_unasked and trains else None
+        as_in_eager = EagerBackward(table, args, self._aside) if is_unasked and trains else None
         first_node = next_node_number()
         run = invocation.first_run or functools.partial(function, *args)
         self._mark(Event.FORWARD, index)
@@ -182,7 +185,7 @@ class Runs:
                 if self.measurement:
                     self.measurement.follow(index, args, outputs, nodes, first_node)
             if saved and invocation.inspect:
-                with self.measurement.aside(Event.COMPILED) if self.measurement else nullcontext():
+                with self._aside():
                     invocation.inspect(saved)
             if nodes and batch.has_a_limit:
                 call.kept = call.table.kept_by(runner, call.size)

@@ -1,6 +1,7 @@
 """The one line on models that it knows nothing of, against eager."""
 
 import copy
+import pickle
 import random
 
 import pytest
@@ -132,11 +133,12 @@ def test_a_cache_is_filled_at_once_if_it_was_asked_for_and_else_when_it_is_read(
     limited(256 << 20)
     text(model, 0).backward()
     torch.testing.assert_close(next_logits(), wanted)
-    stale = model(input_ids=ids).past_key_values
-    with torch.no_grad():
-        model.lm_head.weight.mul_(1)
-    with pytest.raises(UsageError, match="Pass use_cache=True"):
-        stale.get_seq_length()
+    assert pickle.loads(pickle.dumps(model(input_ids=ids).past_key_values)).get_seq_length() == 8
+    for change in (torch.optim.AdamW(model.parameters(), 0, fused=True).step, model.eval):
+        stale = model.train()(input_ids=ids).past_key_values
+        change()
+        with pytest.raises(UsageError, match="Pass use_cache=True"):
+            stale.get_seq_length()
     torch.testing.assert_close(next_logits(use_cache=True), wanted)
     with torch.no_grad():
         torch.testing.assert_close(next_logits(), wanted)

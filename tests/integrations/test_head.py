@@ -9,8 +9,6 @@ from support import table, warnings_in
 from torch import nn
 from torch.nn import functional
 
-from compile_budget.errors import UsageError
-
 pytestmark = pytest.mark.slow
 
 CLASSES, ROWS = 4000, 512
@@ -101,32 +99,53 @@ def test_logits_that_are_reduced_after_an_update_are_the_forwards(limited):  # n
     assert "the head" in {*calls()["block"]}
 
 
-def test_a_hook_after_the_loss_works_on_affordable_logits_and_else_is_an_error(limited):  # noqa: F811
-    def hooked_late(logits, ids):
-        loss = shifted(logits, ids)
-        logits.register_hook(torch.neg)
-        return loss
-
-    model = Language()
-    wanted = gradients(copy.deepcopy(model), hooked_late)
-    limited(12 * LOGITS)
-    torch.testing.assert_close(gradients(model, hooked_late), wanted)
-    limited(4 * LOGITS)
-    with pytest.raises(UsageError, match="came after their loss"):
-        gradients(model, hooked_late)
+def hooked_late(model, logits, loss):
+    logits.retain_grad()
+    logits.register_hook(lambda gradient: gradient.clamp(-1e-4, 1e-4))
+    torch.optim.SGD([nn.Parameter(torch.ones(1))]).step()
+    (loss + logits.logsumexp(-1).mean()).backward()
+    return logits.grad
 
 
-def test_hooks_that_only_look_may_come_after_a_loss_in_tiles(limited):  # noqa: F811
-    def seen_by_hooks():
-        logits, seen = model(x), []
-        loss = shifted(logits, ids)
-        logits.retain_grad()
-        logits.register_hook(seen.append)
-        loss.backward()
-        return logits.grad, seen
+def at_its_node(model, logits, loss):
+    logits.grad_fn.register_prehook(lambda gradients: (-gradients[0],))
+    loss.backward()
+
+
+def differentiated(model, logits, loss):
+    (gradient,) = torch.autograd.grad(loss, logits, create_graph=True)
+    gradient.square().sum().backward()
+    return gradient
+
+
+@pytest.mark.parametrize("look", [hooked_late, at_its_node, differentiated])
+def test_the_logits_gradient_can_be_had_after_a_loss_in_tiles(look, limited):  # noqa: F811
+    def results():
+        model.zero_grad()
+        logits = model(x)
+        return look(model, logits, shifted(logits, ids)), [x.grad for x in model.parameters()]
 
     model, x, ids = Language(), torch.randn(2, ROWS // 2, 16), torch.randint(9, (2, ROWS // 2))
-    wanted = seen_by_hooks()
-    limited(5 * LOGITS)
-    torch.testing.assert_close(seen_by_hooks(), wanted)
+    wanted = results()
+    limited(5 * LOGITS, on_miss="warn")
+    torch.testing.assert_close(results(), wanted)
     assert "the head" in {*calls()["block"]}
+
+
+def test_weights_that_are_frozen_for_the_forward_alone(limited, monkeypatch):  # noqa: F811
+    def results():
+        model.zero_grad()
+        for part in (parts := (model.head, model.blocks[1])):
+            part.requires_grad_(False)
+        logits = model(x)
+        for part in parts:
+            part.requires_grad_(True)
+        shifted(logits, ids).backward()
+        return [x.grad for x in model.parameters()]
+
+    model, x, ids = Language(), torch.randn(2, ROWS // 2, 16), torch.randint(9, (2, ROWS // 2))
+    wanted = results()
+    limited(5 * LOGITS)
+    monkeypatch.setattr("compile_budget.step.problem._UNMEASURED_BLOCKS", 0)
+    torch.testing.assert_close(results(), wanted)
+    assert "checkpoint" in {*calls()["row"]}

@@ -32,6 +32,7 @@ from compile_budget.units import format_bytes
 
 pytestmark = pytest.mark.slow
 
+INDUCTOR_SEED = 3
 CLASSES, ROWS = 1024, 2048
 LOGITS = 4 * CLASSES * ROWS
 
@@ -44,9 +45,6 @@ def test_a_generated_script(seed):
 def test_a_generated_script_under_inductor():
     assert random_scripts.compare(INDUCTOR_SEED, "inductor") is None
     assert torch._dynamo.utils.counters["inductor"]
-
-
-INDUCTOR_SEED = 0
 
 
 class Language(nn.Module):
@@ -332,6 +330,7 @@ for _ in range(4):
 assert torchs() != before
 compile_budget.disable()
 assert torchs() == before
+torch.zeros(1).data = logits
 """
     lines = run_python(source).stderr.splitlines()
     assert [line for line in lines if not line.startswith("[compile_budget] Language: ")] == []

@@ -141,6 +141,10 @@ ROW_READS = {
     "logsumexp": lambda x: x.detach()[0].logsumexp(-1),
     "sum": lambda x: x.sum(-1, dtype=torch.float64),
     "masked": lambda x: x.detach()[torch.eye(8, 256, dtype=torch.bool)],
+    "gathered": lambda x: x.gather(-1, torch.ones(8, 256, 2, dtype=torch.long)),
+    "one row": lambda x: x[0, -1].argmax(-1),
+    "a corner": lambda x: x[1, :3, 2:9:3].tolist(),
+    "last tokens": lambda x: x[:, -1].detach().double().t()[1:].clone(),
     "chosen": lambda x: x.detach()[:, torch.tensor([3, -1])],
 }
 
@@ -151,8 +155,9 @@ def test_a_read_by_rows_never_makes_them_whole():
     for name, read in ROW_READS.items():
         torch.testing.assert_close(read(logits), read(wanted), msg=name)
         assert peak_of(lambda read=read: read(logits)) < wanted.nbytes / 4, name
-    for read in (lambda x: x.argmax(1), lambda x: x[..., 5:].argmax(-1), torch.argmax):
-        assert torch.equal(read(lazily(model)(batch)["logits"]), read(wanted))
+    mask = wanted > 1
+    for read in (lambda x: x.argmax(1), lambda x: x[..., 5].sum(), lambda x: x[mask], torch.argmax):
+        torch.testing.assert_close(read(lazily(model)(batch)["logits"]), read(wanted))
 
 
 def test_a_float8_head():
