@@ -1,8 +1,8 @@
 """Keep CUDA's caching allocator from losing room between its blocks.
 
 A saved tensor that is cut from a larger block pins all of it, and near the limit a fifth of the
-room is lost that way. Expandable segments prevent that. Where the driver has none, large blocks
-stay whole, so that each can go back to the driver, or one segment takes all the room.
+room is lost that way. Large blocks that stay whole lose the least, as each can go back to the
+driver, but calling that is slow. Expandable segments, or one segment for all the room, spare it.
 """
 
 from __future__ import annotations
@@ -42,14 +42,15 @@ class Fragmentation:
         self._is_ours &= not (self.is_expandable or "max_split_size_mb" in self._users_own)
         self._may_expand = "expandable" not in self._users_own and _can_expand(place)
 
-    def prevent(self, is_tight: bool) -> None:
-        """Until a step is known to be tight, nothing is set that would outlast the setting."""
-        if not self._is_ours or self.is_expandable:
-            return
-        if is_tight and self._may_expand:
-            self._may_expand, self.is_expandable = False, self._expands()
+    @property
+    def may_expand(self) -> bool:
+        return self.is_expandable or (self._is_ours and self._may_expand)
+
+    def expand(self) -> None:
+        if self.may_expand and not self.is_expandable:
+            self.is_expandable = self._may_expand = self._expands()
         if not self.is_expandable:
-            self._keep_blocks_whole()
+            self.keep_blocks_whole()
 
     def _expands(self) -> bool:
         self._wish(_EXPANDABLE)
@@ -62,7 +63,11 @@ class Fragmentation:
         torch.cuda.empty_cache()
         return self._place in self._wishes
 
-    def _keep_blocks_whole(self) -> None:
+    def keep_blocks_whole(self) -> None:
+        if not self._is_ours:
+            return
+        if self.is_expandable:
+            self.allow()
         shared = re.search(r"large_segment_size_mb:(\d+)", self._users_own)
         least = int(shared[1] if shared else _SHARED_SEGMENT_MIB) + 1
         now, self.has_one_segment = self._wishes.get(self._place), False
@@ -97,7 +102,7 @@ class Fragmentation:
 
     def allow(self) -> None:
         if self._place in self._wishes:
-            self._may_expand, self.is_expandable = self._may_expand or self.is_expandable, False
+            self.is_expandable = False
             self._wish(None)
 
     def _wish(self, setting: str | None) -> None:

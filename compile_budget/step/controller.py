@@ -237,6 +237,9 @@ class Controller:
     def _solved(self, batch: MicroBatch, call: GraphCall, alike: Sequence[str]) -> Solution:
         problem = self._problem(batch, call, alike)
         found = Selector(problem, call, functools.partial(self._compile, batch)).solution()
+        is_first = batch.options.device_memory and not batch.calls
+        if is_first and self._limit().takes_all_the_room(batch, found):
+            return self._solved(batch, call, alike)
         # Estimates err high, and must not refuse a batch that has been seen to fit.
         seen = batch.history.needs.get((batch.kind, len(problem.calls)), math.inf)
         is_in_doubt = found.peak > problem.room and seen > batch.room.whole
@@ -246,7 +249,7 @@ class Controller:
                 shortfall = shortfall_of(problem, self.device)
             if shortfall:
                 self._fall_short(batch, shortfall)
-        if batch.options.device_memory and not batch.calls:
+        if is_first:
             self._limit().ready_for(batch, found.peak, call.table.options)
         return found
 

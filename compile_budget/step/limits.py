@@ -21,7 +21,7 @@ from compile_budget.runtime.lazy import LazyOutput
 from compile_budget.state import state
 from compile_budget.step.allocator_policy import AllocatorPolicy
 from compile_budget.step.micro_batch import MicroBatch, Room
-from compile_budget.step.problem import Need
+from compile_budget.step.problem import Need, Solution
 from compile_budget.step.refusal import is_torchs, ran_out
 from compile_budget.step.resident import Resident
 from compile_budget.step.shortfall import Shortfall
@@ -103,6 +103,10 @@ class DeviceLimit:
         lasting = resident.parameters + resident.state
         is_over = lasting + resident.coming_state + sum(need) > batch.limit
         return Shortfall(lasting, need, sum(need)) if is_over and batch.trains else None
+
+    def takes_all_the_room(self, batch: MicroBatch, found: Solution) -> bool:
+        """Return whether its room has grown, as these rows are at the edge."""
+        return bool(self._allocator and self._allocator.takes_all_the_room(batch, found))
 
     def ready_for(self, batch: MicroBatch, peak: int, options: Options) -> None:
         """Before the calls of a micro-batch with this peak. The first ones make what stays."""

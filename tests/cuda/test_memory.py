@@ -222,11 +222,13 @@ def test_values_wait_in_pinned_memory_that_is_bounded_and_reused(compiler):
     model, limit, most = wide_and_mostly_frozen(), 500 * MIB, 700 * MIB
     options = {"peak_memory": limit, "host_memory": most, "on_miss": "error"}
     forward, x = budgeted(model, compiler=compiler, **options), model.batch(8, 500).cuda()
+    before = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)  # other tests'
     assert max(peaks_of(model, forward, x)) <= limit
     pinned = torch.cuda.host_memory_stats()["allocated_bytes.current"]
     forward(x).backward()
     assert table("transfers").drop_duplicates("node")["bytes"].sum() <= pinned
-    assert pinned == torch.cuda.host_memory_stats()["allocated_bytes.current"] <= most + MIB
+    assert pinned == torch.cuda.host_memory_stats()["allocated_bytes.current"]
+    assert pinned - before <= most + MIB
 
 
 SANITIZED = """

@@ -31,7 +31,8 @@ def test_llama_at_its_real_size(job, limit):
     options = {"peak_memory": limit * GIB}
     measured = real_size.peaks_of(real_size.JOBS[job], backend="budgeted", options=options)
     assert_kept(limit * GIB, measured)
-    assert last_graph()["loss_chunks"] > 1  # Either job's logits and loss alone are over its limit.
+    # Only the long job's logits alone are over its limit.
+    assert (last_graph()["loss_chunks"] > 1) == real_size.JOBS[job].has_lora
 
 
 @pytest.mark.parametrize("name", BUILTINS if THOROUGH else ("llama", "t5", "vit", "unet"))
