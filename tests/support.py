@@ -221,6 +221,12 @@ def freeze_what_stays():
         gc.freeze()
 
 
+def drop_optimizers_in_hooks():
+    """torch never collects one that runs in a parameter's hook, and it would take up room."""
+    for parameter in alive_tensors():
+        (parameter._post_accumulate_grad_hooks or {}).clear()
+
+
 def leave_out_strays():
     """Before a test. What earlier ones have left in libraries is no part of its script."""
     alive, reached = alive_tensors(), {*map(id, census())}

@@ -3,6 +3,7 @@ import os
 
 import pytest
 import torch
+from support import drop_optimizers_in_hooks
 
 from benchmarks.breadth import warm_up
 
@@ -21,6 +22,8 @@ def device():
 
 @pytest.fixture(autouse=True)
 def empty_card(fresh_start):
+    if torch.cuda.memory_allocated() > 1 << 29:
+        drop_optimizers_in_hooks()
     gc.collect()
     torch.cuda.empty_cache()
     warm_up()

@@ -12,8 +12,8 @@ from support import (
     THOROUGH,
     Transformer,
     alive_bytes,
-    alive_tensors,
     command,
+    drop_optimizers_in_hooks,
     leave_out_strays,
     only_if_thorough,
     peak_of,
@@ -67,9 +67,7 @@ class Whole(Net):
 
 @pytest.fixture(autouse=True)
 def no_earlier_optimizers():
-    """torch never collects one that runs in a parameter's hook, and it would be counted here."""
-    for parameter in alive_tensors():
-        (parameter._post_accumulate_grad_hooks or {}).clear()
+    drop_optimizers_in_hooks()
     leave_out_strays()
 
 
