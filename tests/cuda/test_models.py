@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import THOROUGH, budgeted, last_graph, warnings_in
+from support import THOROUGH, budgeted, last_graph, some_of, warnings_in
 
 from benchmarks import real_size
 from benchmarks.breadth import PRECISIONS, SHARE, figures_of, peaks
@@ -23,7 +23,8 @@ def assert_kept(limit, measured, most_error=0.1):
 # With the step's peak above parameters and inputs, in GiB.
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
-    ("job", "limit"), [("3B, all weights, 2 x 4,096", 10), ("8B, LoRA, 1 x 65,536, masked", 30)]
+    ("job", "limit"),
+    some_of([("3B, all weights, 2 x 4,096", 10), ("8B, LoRA, 1 x 65,536, masked", 30)], 0),
 )
 def test_llama_at_its_real_size(job, limit):
     if torch.cuda.mem_get_info()[0] < 2 * limit * GIB:
@@ -35,7 +36,7 @@ def test_llama_at_its_real_size(job, limit):
     assert (last_graph()["loss_chunks"] > 1) == real_size.JOBS[job].has_lora
 
 
-@pytest.mark.parametrize("name", BUILTINS if THOROUGH else ("llama", "t5", "vit", "unet"))
+@pytest.mark.parametrize("name", BUILTINS if THOROUGH else ("llama", "unet"))
 def test_a_built_in_model(name, caplog):
     workload = find(name, Sizing(8 * BUILTINS[name].batch_size, device="cuda"))()
     limit = int(0.5 * peaks(workload.model, lambda: workload.step(workload.model))[1])

@@ -38,6 +38,7 @@ def said(caplog):
 def train(model, *batches, between=lambda: None, **options):
     forward = budgeted(model, **options)
     for x in batches:
+        model.zero_grad()
         loss, _held = forward(x), between()
         loss.backward()
 

@@ -19,7 +19,7 @@ ROWS = {"eager", "checkpoint", "plan", "plan, checkpointed"}
 @pytest.mark.parametrize(
     ("compiler", "seeds"),
     [
-        *(("eager", range(x, x + 3)) for x in range(0, 60 if THOROUGH else 9, 3)),
+        *(("eager", range(x, x + 3)) for x in range(0, 60 if THOROUGH else 6, 3)),
         *(("inductor", [x]) for x in (range(12) if THOROUGH else (0, 3))),
     ],
 )

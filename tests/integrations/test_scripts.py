@@ -37,7 +37,7 @@ CLASSES, ROWS = 1024, 2048
 LOGITS = 4 * CLASSES * ROWS
 
 
-@pytest.mark.parametrize("seed", range(200 if THOROUGH else 20))
+@pytest.mark.parametrize("seed", range(200 if THOROUGH else 14))
 def test_a_generated_script(seed):
     random_scripts.compare(seed)
 

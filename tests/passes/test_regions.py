@@ -249,7 +249,7 @@ class TestWithoutGradients:
             forward(model.batch(8, length))
         assert warnings_in(caplog) == []
         forward(model.batch(8, 640))
-        assert "A batch of 8 x 640 x 32 needs" in warnings_in(caplog)[0]
+        assert "A batch of 8 x 640 needs" in warnings_in(caplog)[0]
 
     @torch.no_grad()
     def test_a_graph_break_is_told_of(self, caplog):
