@@ -47,13 +47,14 @@ def test_a_built_in_model(name, caplog):
 
 
 LIKE_A_BUILT_IN = ("grouped-query decoder", "encoder", "encoder-decoder", "ViT")
+SLOWEST = ("max-autotune", "sliding-window decoder")
 IN_KERNEL_TESTS = ("flex_attention", "Triton kernel")
 
 
 def breadth():
     """Each kind once, masked, in one precision or the other."""
     for turn, (name, kind) in enumerate(KINDS.items()):
-        if name in (*LIKE_A_BUILT_IN, *IN_KERNEL_TESTS) and not THOROUGH:
+        if name in (*LIKE_A_BUILT_IN, *IN_KERNEL_TESTS, *SLOWEST) and not THOROUGH:
             continue
         for precision in PRECISIONS if THOROUGH else [PRECISIONS[turn % 2]]:
             yield name, precision, kind.takes_a_mask

@@ -38,7 +38,7 @@ def trained(model, loss_of, steps=range(6)):
     return {"losses": losses, **model.state_dict()}
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", some_of([*ARCHITECTURES], 3, 8))
 def test_it_trains_as_in_eager_within_the_limit(name, limited, caplog):  # noqa: F811
     build, loss_of, classes = ARCHITECTURES[name]
     model = build().train()

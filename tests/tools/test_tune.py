@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
+from step.test_device_memory import no_earlier_optimizers  # noqa: F401
 from support import (
     alive_bytes,
     assert_matches_eager,
