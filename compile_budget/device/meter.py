@@ -46,7 +46,8 @@ def memory_events() -> Iterator[list[Any]]:
         with without_cpp_warnings():
             yield events
     finally:
-        if owner.is_alive():  # Otherwise the profiler has ended with it.
+        # Otherwise the profiler has ended with it. At exit, the main thread says that it has ended.
+        if owner.is_alive() or owner is threading.current_thread():
             torch.autograd._enable_record_function(True)
             threads = torch.autograd._disable_profiler_legacy()
     events += [e for t in threads for e in t if e.kind() == "memory_alloc" or is_mark(e)]
