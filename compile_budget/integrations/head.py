@@ -143,7 +143,11 @@ class _Listener:
         picks = name == "gather" and _picks_from_each_row(*args, **kwargs)
         program = Program(last := _step(_pick if picks else function, args, kwargs))
         run = functools.partial(self._run, program.module, program.key, _line_of_the_script())
-        result = family.keeper.call(lambda *operands: run(operands), program.operands)
+        learns = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in given)
+        if learns and any(x.is_inference() for x in program.operands if torch.is_tensor(x)):
+            return function(*args, **kwargs)
+        with torch.set_grad_enabled(learns):
+            result = family.keeper.call(lambda *operands: run(operands), program.operands)
         if result is None:
             return function(*args, **kwargs)
         self.has_run = True

@@ -38,7 +38,7 @@ def said(caplog):
 def train(model, *batches, between=lambda: None, **options):
     forward = budgeted(model, **options)
     for x in batches:
-        model.zero_grad()
+        getattr(model, "zero_grad", list)()  # Some are functions.
         loss, _held = forward(x), between()
         loss.backward()
 
