@@ -27,6 +27,7 @@ if __name__ == "__main__":
     options = {"compiler": "eager", "name": "installed"}
     torch.compile(model, backend="budgeted", options=options)(x).sum().backward()
 """
+BEING_WRITTEN = ("build", "__pycache__", ".hypothesis")  # by tests that run beside this one
 PIP_INSTALL = ("-m", "pip", "install", "--quiet", "--no-compile")
 
 
@@ -39,7 +40,9 @@ def call(*command):
 def committed_copy():
     """Of the working tree, so that no earlier build can supply a missing file."""
     copy = Path("source").absolute()
-    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".git", ".venv*", ".*_cache"))
+    shutil.copytree(
+        ROOT, copy, ignore=shutil.ignore_patterns(".git", ".venv*", ".*_cache", *BEING_WRITTEN)
+    )
     git = ("git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@example.invalid")
     call(*git, "init")
     call(*git, "add", ".")
