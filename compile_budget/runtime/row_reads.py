@@ -146,7 +146,7 @@ class _Reader:
             layout = pending.like.shape, pending.like.stride(), pending.like.storage_offset()
             return value.clone().view(pending.like.dtype).as_strided(*layout)
         like, width = pending.like, base.like.shape[-1]
-        start, column = divmod(like.storage_offset(), width)
+        start, column = divmod(int(like.storage_offset()), width)
         steps = [divmod(step, width) for step in like.stride()]
         last = column + sum((size - 1) * x for size, (_, x) in zip(like.shape, steps, strict=True))
         sizes = [size if down else 1 for size, (down, _) in zip(like.shape, steps, strict=True)]
