@@ -24,20 +24,20 @@ class Outputs(NamedTuple):
 def outputs_of(module: fx.GraphModule) -> Outputs:
     """Call it inside a backend, while the graph's example values have their history."""
     results: Any = module.graph.output_node().args[0]
-    learning = {i: x for i, x in enumerate(results) if getattr(_example(x), "grad_fn", None)}
+    learning = {i: x for i, x in enumerate(results) if getattr(example_of(x), "grad_fn", None)}
     feeding: set[fx.Node] = set()
     for node in reversed(module.graph.nodes):
         if node in feeding or node in learning.values():
             feeding.update(node.all_input_nodes)
     intermediates = [i for i, x in learning.items() if x in feeding and x.op != "placeholder"]
-    given = enumerate(map(_example, module.graph.find_nodes(op="placeholder")))
+    given = enumerate(map(example_of, module.graph.find_nodes(op="placeholder")))
     inputs = {get_gradient_edge(x).node: i for i, x in given if getattr(x, "requires_grad", False)}
-    reached = {i: _reached_from(_example(x), inputs) for i, x in learning.items()}
+    reached = {i: _reached_from(example_of(x), inputs) for i, x in learning.items()}
     known = {i: x for i, x in reached.items() if x is not None}
     return Outputs(known if len(known) == len(reached) else {}, intermediates)
 
 
-def _example(node: Any) -> Any:
+def example_of(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, fx.Node) else None
 
 

@@ -14,6 +14,7 @@ from torch import fx
 from torch._subclasses import FakeTensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from compile_budget.capture.outputs import example_of
 from compile_budget.compat.dynamo import feeds_compiled_code
 from compile_budget.ir.sizes import concrete
 
@@ -62,7 +63,7 @@ def defer_outputs(module: fx.GraphModule, most_real_elements: int) -> Deferred:
         if not any(map(_widens, products)):
             continue
         # The second comparison adds a guard, so that a larger batch is traced anew.
-        if _elements(node) <= most_real_elements and _example(node).numel() <= most_real_elements:
+        if _elements(node) <= most_real_elements and example_of(node).numel() <= most_real_elements:
             note = "there is room for it"
             continue
         try:
@@ -83,16 +84,12 @@ def defer_outputs(module: fx.GraphModule, most_real_elements: int) -> Deferred:
     return Deferred(tails, len(tails) or note, obstacle)
 
 
-def _example(node: Any) -> Any:
-    return node.meta.get("example_value") if isinstance(node, fx.Node) else None
-
-
 def _is_float(node: Any) -> bool:
-    return isinstance(value := _example(node), torch.Tensor) and value.is_floating_point()
+    return isinstance(value := example_of(node), torch.Tensor) and value.is_floating_point()
 
 
 def _elements(node: fx.Node) -> int:
-    value = _example(node)
+    value = example_of(node)
     return math.prod(map(concrete, value.shape)) if isinstance(value, torch.Tensor) else 0
 
 
@@ -181,11 +178,13 @@ def _check(
             raise _MustBeMade(
                 f"{_name(node) or node.name} makes it, and is not known to be safe to put off"
             )
-    values = {x: _example(x) for x in (*nodes, *inputs) if isinstance(_example(x), torch.Tensor)}
+    values = {
+        x: example_of(x) for x in (*nodes, *inputs) if isinstance(example_of(x), torch.Tensor)
+    }
     for node, value in values.items():
         if not isinstance(value, FakeTensor) or value.layout is not torch.strided:
             raise _MustBeMade(f"{node.name} is not a plain tensor")
-        if value.device != _example(output).device or value.is_complex():
+        if value.device != example_of(output).device or value.is_complex():
             raise _MustBeMade(f"{node.name} is complex, or on another device")
     written = {_storage(x) for node in output.graph.nodes for x in _written_by(node)} - {None}
     for node in (x for x in values if _storage(x) in written):
@@ -195,7 +194,7 @@ def _check(
 
 
 def _storage(node: fx.Node) -> StorageWeakRef | None:
-    value = _example(node)
+    value = example_of(node)
     is_dense = isinstance(value, FakeTensor) and value.layout is torch.strided
     return StorageWeakRef(value.untyped_storage()) if is_dense else None
 
@@ -203,7 +202,7 @@ def _storage(node: fx.Node) -> StorageWeakRef | None:
 def _written_by(node: fx.Node) -> list[fx.Node]:
     """`.data` has a version counter of its own, and some ops raise none."""
     name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
-    written = [node] if _storage(node) and _example(node)._version else []
+    written = [node] if _storage(node) and example_of(node)._version else []
     if node.op.startswith("call") and name.endswith("_") and not name.endswith("__"):
         fx.map_arg(node.args[:1], written.append)
     return written
@@ -211,11 +210,13 @@ def _written_by(node: fx.Node) -> list[fx.Node]:
 
 def _without_autocast(node: fx.Node, made: Mapping[fx.Node, fx.Node], graph: fx.Graph) -> fx.Node:
     """The dtypes, and what takes a gradient, are as they were traced."""
-    value = _example(node)
+    value = example_of(node)
 
     def operand(source: fx.Node) -> fx.Node:
         is_other = (
-            _is_float(source) and _example(source).ndim and _example(source).dtype != value.dtype
+            _is_float(source)
+            and example_of(source).ndim
+            and example_of(source).dtype != value.dtype
         )
         return graph.call_method("to", (made[source], value.dtype)) if is_other else made[source]
 
@@ -226,5 +227,5 @@ def _without_autocast(node: fx.Node, made: Mapping[fx.Node, fx.Node], graph: fx.
             node.op, node.target, *fx.map_arg((node.args, node.kwargs), operand)
         )
     # A view that was made under `no_grad` says that it requires a gradient, and passes none on.
-    is_same = any(_example(source) is value for source in node.all_input_nodes)
+    is_same = any(example_of(source) is value for source in node.all_input_nodes)
     return copy if is_same or value.grad_fn else graph.call_method("detach", (copy,))

@@ -23,6 +23,7 @@ from compile_budget.compat.autograd import are_saved_tensors_hooked, autocast_no
 from compile_budget.integrations.detour import with_a_detour
 from compile_budget.integrations.head_program import RESHAPES, Program, Step
 from compile_budget.runtime.lazy import HOOKS, Family, LazyOutput, deferring, lazy_alias
+from compile_budget.runtime.row_reads import picks_from_each_row
 
 # An MLP is up to about this much wider than its input, and a vocabulary more.
 WIDENING = 4
@@ -140,7 +141,7 @@ class _Listener:
         )
         if is_in_a_backward() or are_saved_tensors_hooked() or not is_current:
             return function(*args, **kwargs)
-        picks = name == "gather" and _picks_from_each_row(*args, **kwargs)
+        picks = name == "gather" and _is_a_pick(*args, **kwargs)
         program = Program(last := _step(_pick if picks else function, args, kwargs))
         run = functools.partial(self._run, program.module, program.key, _line_of_the_script())
         learns = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in given)
@@ -164,8 +165,8 @@ class _Listener:
         return bool(tensor.origin[1:] == (tensor.grad_fn, tensor.requires_grad))
 
 
-def _picks_from_each_row(input: torch.Tensor, dim: int, index: torch.Tensor, **more: Any) -> bool:
-    return not more and dim in (-1, input.ndim - 1) and index.shape[:-1] == input.shape[:-1]
+def _is_a_pick(input: torch.Tensor, dim: int, index: torch.Tensor, **more: Any) -> bool:
+    return not more and picks_from_each_row(input, dim, index)
 
 
 def _pick(input: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:

@@ -44,7 +44,7 @@ def read_by_rows(
     numbers = torch.arange(like.shape[:-1].numel(), device=place).view(like.shape[:-1])
     if op is aten.index.Tensor and _picks_rows(args[0], like):
         numbers, function = op(numbers, *args), None
-    elif op is aten.gather.default and _picks_from_each_row(like, *args[:2]):
+    elif op is aten.gather.default and picks_from_each_row(like, *args[:2]):
         indices = args[1].flatten(0, -2)
         function = lambda tile, own: op(tile, -1, indices[own])  # noqa: E731
     elif op in _REDUCTIONS and (function := _over_the_last_dimension(op, like, args, kwargs)):
@@ -81,7 +81,7 @@ def _picks_rows(indices: Sequence[Any], like: torch.Tensor) -> bool:
     return sum(x.ndim if y else 1 for x, y in zip(indices, is_a_mask, strict=True)) < like.ndim
 
 
-def _picks_from_each_row(like: torch.Tensor, dim: int, index: torch.Tensor) -> bool:
+def picks_from_each_row(like: torch.Tensor, dim: int, index: torch.Tensor) -> bool:
     return dim in (-1, like.ndim - 1) and index.shape[:-1] == like.shape[:-1]
 
 
