@@ -3,6 +3,7 @@
 from itertools import dropwhile
 from typing import Any
 
+import torch
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -23,6 +24,8 @@ class FlopCounter(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
+            return NotImplemented  # The subclass says which ops really run.
         if op is TILES:
             digest, *operands = args
             with self:
@@ -30,6 +33,7 @@ class FlopCounter(TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         if isinstance(op, HigherOrderOperator):  # A checkpoint wraps random ops to replay them.
             op, *args = dropwhile(lambda arg: not isinstance(arg, OpOverload), args)
-        if formula := flop_formula(op):
+        is_real = not any(getattr(x, "is_meta", False) for x in args)
+        if is_real and (formula := flop_formula(op)):
             self.flops += int(formula(*args, **(kwargs or {}), out_val=result))
         return result

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import fx
@@ -22,7 +22,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from compile_budget.compat.autograd import real_tensors
 from compile_budget.compat.inductor import without_known_faults
 from compile_budget.ir.sizes import concrete
-from compile_budget.ir.tiles import Body, bodies, bounds_of, functions, loops_in
+from compile_budget.ir.tiles import Body, Operand, bodies, bounds_of, functions, loops_in
 
 # The graph around the loop is what a CUDA graph captures, and only Python can be counted.
 _SETTINGS: dict[str, Any] = {"cpp_wrapper": False, "fx_wrapper": False, "triton.cudagraphs": False}
@@ -60,6 +60,17 @@ def prepare(uses: Sequence[Use], settings: Mapping[str, Any] | None) -> None:
             compiled.code_for(numbers)
 
 
+class Compilable(Protocol):
+    @property
+    def scalars(self) -> int: ...
+
+    @property
+    def operands(self) -> Sequence[Operand]: ...
+
+    def __call__(self, values: list[Any]) -> list[torch.Tensor]:
+        """It gets the tile's rows, the scalars and the operands."""
+
+
 @dataclass(eq=False)
 class _Code:
     compiled: Any
@@ -69,7 +80,7 @@ class _Code:
 class CompiledBody:
     """Inductor's code may assume things of the sizes, such as that an index fits 32 bits."""
 
-    def __init__(self, body: Body, settings: Mapping[str, Any]) -> None:
+    def __init__(self, body: Compilable, settings: Mapping[str, Any]) -> None:
         self._body, self._settings = body, {**settings, **_SETTINGS}
         self._codes: list[_Code] = []
         self._chosen: dict[Numbers, _Code] = {}

@@ -10,18 +10,19 @@ import functools
 import inspect
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import fx, nn
+from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from compile_budget.compat.autograd import are_saved_tensors_hooked, autocast_now, is_in_a_backward
 from compile_budget.integrations.detour import with_a_detour
-from compile_budget.integrations.head_program import RESHAPES, Program, Step
+from compile_budget.integrations.head_program import RESHAPES, Program, Result, Step
 from compile_budget.runtime.lazy import HOOKS, Family, LazyOutput, deferring, lazy_alias
 from compile_budget.runtime.row_reads import picks_from_each_row
 
@@ -44,8 +45,8 @@ _OBSERVERS = HOOKS | {"__set__"}
 _GET_NODE = torch.Tensor.grad_fn.__get__  # type: ignore[union-attr]
 _TORCHS_OWN = ("torch", "torch.nn.functional", "torch._C._nn", "torch._tensor", None)
 _FOLDERS = tuple(str(Path(x).parent) for x in (torch.__file__, Path(__file__).parent))
-# It gets the functions as a module, what stands for them, the script's line, and their operands.
-RunHead = Callable[[Callable[[], fx.GraphModule], str, str, Sequence[Any]], Any]
+# It gets the functions, the script's line, and their operands.
+RunHead = Callable[[Program, str, Sequence[Any]], Any]
 
 
 class _Origin(NamedTuple):
@@ -103,6 +104,7 @@ def _step(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Step
 
 def _noted(result: Any, step: Step) -> Any:
     if isinstance(result, LazyOutput) and result._pending:
+        step = replace(step, result=Result(result.shape, result.dtype, result.device))
         result.origin = result.origin or _Origin(step, result.grad_fn, result.requires_grad)
     return result
 
@@ -143,7 +145,7 @@ class _Listener:
             return function(*args, **kwargs)
         picks = name == "gather" and _is_a_pick(*args, **kwargs)
         program = Program(last := _step(_pick if picks else function, args, kwargs))
-        run = functools.partial(self._run, program.module, program.key, _line_of_the_script())
+        run = functools.partial(self._run, program, _line_of_the_script())
         learns = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in given)
         if learns and any(x.is_inference() for x in program.operands if torch.is_tensor(x)):
             return function(*args, **kwargs)

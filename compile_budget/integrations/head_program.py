@@ -4,13 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves, tree_map
 
 RESHAPES = ("view", "reshape")
+
+
+class Result(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +28,12 @@ class Step:
     autocast: tuple[tuple[str, Any], ...]
     has_gradients: bool
     histories: Sequence[tuple[torch.Tensor, bool, Any]]  # of its other tensors, as they were
+    result: Any = None  # a `Result`, if that is lazy
+
+    @property
+    def is_first(self) -> bool:
+        """Whether it is the projection."""
+        return not any(isinstance(x, Step) for x in tree_leaves(self.arguments))
 
     @property
     def is_current(self) -> bool:
@@ -36,7 +48,7 @@ class Program:
 
     def __init__(self, last: Step, known: Mapping[int, torch.Tensor] | None = None) -> None:
         """`known` has, by their ids, the results of steps that are not to run."""
-        self._graph, self._last, self._known = fx.Graph(), last, known or {}
+        self._graph, self.last, self._known = fx.Graph(), last, known or {}
         self._nodes: dict[int, fx.Node] = {}
         self.operands: list[Any] = []
         self._graph.output(self._node_of(last))
@@ -47,7 +59,7 @@ class Program:
 
     def run(self) -> Any:
         """Run it in eager, under the autocast that the script had."""
-        with torch.autocast(**dict(self._last.autocast)):
+        with torch.autocast(**dict(self.last.autocast)):
             return self.module().forward(*self.operands)
 
     def _operand(self, value: Any) -> fx.Node:
@@ -76,7 +88,7 @@ class Program:
         if name in RESHAPES:
             args = args[0], *_with_free_rows(args[1:])
         is_method = getattr(torch.Tensor, name, None) is step.function
-        if is_other := step.autocast != self._last.autocast:
+        if is_other := step.autocast != self.last.autocast:
             settings = dict(step.autocast)
             order = ("device_type", "dtype", "enabled")
             entered = graph.call_function(

@@ -29,6 +29,8 @@ from compile_budget.integrations import transformers
 from compile_budget.integrations.blocks import kind_of
 from compile_budget.integrations.caches import Rerun
 from compile_budget.integrations.head import HeadFinder, RunHead, is_a_projection
+from compile_budget.integrations.head_loss import MOST_HEADS, Losses
+from compile_budget.integrations.head_program import Program
 from compile_budget.integrations.kinds import BlockCall, BlockKind
 from compile_budget.ir.sizes import device_of
 from compile_budget.passes.rules import matches
@@ -36,6 +38,7 @@ from compile_budget.state import state
 from compile_budget.step import profile
 from compile_budget.step.controller import controller_of
 from compile_budget.step.micro_batch import MicroBatch
+from compile_budget.step.plan_table import HEAD
 from compile_budget.step.starting import Start
 
 logger = logging.getLogger(__name__)
@@ -47,7 +50,6 @@ _LOSS_BYTES, _SMALL_LOGITS = 12, 1 / 16
 _AFFORDABLE_LOGITS = 1 / 2
 # No block's forward is likely to take more than so many times its input.
 _WIDEST_BLOCK = 64
-_MOST_HEADS = 16  # A script that applies other functions each time gets its logits whole.
 
 
 def affordable_logits(room: int) -> int:
@@ -87,6 +89,7 @@ class AdoptedModel:
         others = (x for x in model.parameters() if id(x) not in inside)
         self.may_have_a_head = options.lazy_outputs and any(map(is_a_projection, others))
         self.heads: dict[Hashable, tuple[fx.GraphModule, BlockKind]] = {}
+        self.losses = Losses(self.name, options)
         self.head_names: dict[Hashable, str] = {}  # of those that have been put off, by shape
         # By whether gradients are on. Once logits are lazy they stay so, as the rows expect that.
         self.returns_its_logits, self.has_large_logits = set[bool](), False
@@ -294,26 +297,25 @@ def _run_head(
     weight: tuple[torch.Size, torch.device],
     start: Callable[..., Start],
     has_a_length: bool,
-    make: Callable[[], fx.GraphModule],
-    text: str,
+    program: Program,
     source: str,
     operands: Sequence[Any],
 ) -> Any:
     """Return None if the logits must be made whole."""
-    key, name, model = (weight, text), adopted.head_names[weight], reference()
+    key, name, model = (weight, program.key), adopted.head_names[weight], reference()
     is_adopted = any(
         x is adopted for x in getattr(state.running.get("adoption"), "models", {}).values()
     )
-    if (
-        model is None
-        or not is_adopted
-        or (key not in adopted.heads and len(adopted.heads) >= _MOST_HEADS)
-    ):
+    if model is None or not is_adopted:
+        return None
+    start, device = functools.partial(start, part=program.key), device_at(weight[1])
+    if (loss := adopted.losses.call(program.last, model, name, start)) is not None:
+        return loss
+    if key not in adopted.heads and len(adopted.heads) >= MOST_HEADS:
         return None
     if key not in adopted.heads:
-        kind = BlockKind(adopted.name, "the head", 1, adopted.options, device_at(weight[1]))
-        adopted.heads[key] = make(), kind
+        kind = BlockKind(adopted.name, HEAD, 1, adopted.options, device)
+        adopted.heads[key] = program.module(), kind
     module, kind = adopted.heads[key]
-    start = functools.partial(start, part=text)
     call = BlockCall(model, module, module.forward, name, start, (), has_a_length, source=source)
     return kind.call(call, operands, {})

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -85,10 +85,13 @@ def _chosen(
     if search.has_moved:
         search.refill(max(aim, lowest, min(int(lowest * _NEGLIGIBLE_RISE), room)))
     needs = search.needs()
-    seconds = sum(item.costs[row].seconds for item, row in zip(items, search.rows, strict=True))
-    seconds += sum(_forward_seconds(items[index - 1]) for index in search.dropped)
-    peak = max(needs)
+    peak, seconds = max(needs), seconds_of(items, search.rows, search.dropped)
     return Selection(search.rows, frozenset(search.dropped), peak, needs.index(peak), seconds)
+
+
+def seconds_of(items: Sequence[Item], rows: Sequence[int], dropped: Iterable[int]) -> float:
+    seconds = sum(item.costs[row].seconds for item, row in zip(items, rows, strict=True))
+    return seconds + sum(_forward_seconds(items[index - 1]) for index in dropped)
 
 
 def _forward_seconds(item: Item) -> float:

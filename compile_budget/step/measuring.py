@@ -66,7 +66,8 @@ class Measurement:
         """Mark the end of a call's backward. `nodes` are those of its outputs."""
         own, mark = self.batch.calls[call], functools.partial(self.mark, call=call)
         assert own.row is not None
-        if own.row.runner.is_eager or (node := backward_node(outputs, args)) is None:
+        is_compiled = own.table.trace and not own.row.runner.is_eager
+        if not is_compiled or (node := backward_node(outputs, args)) is None:
             finished = torch.compiler.disable(lambda *_: (mark(Event.FINISHED), None)[1])
             last_to_run(first_node, nodes).register_hook(finished)
             return

@@ -71,6 +71,13 @@ class GraphCall:
         growth = self.table.growth(work, self.size)
         return growth * work.flops, growth * row.repeated_flops, growth * work.replay_flops
 
+    @property
+    def checkpoint_flops(self) -> float:
+        """Return those that it repeats under gradient checkpointing, which leaves the head out."""
+        works = (x.work for x in self.table.runners if x.is_eager and not self.table.is_head)
+        work = next(works, None) if self.table.is_block else None
+        return work.replay_flops * self.table.growth(work, self.size) if work else 0.0
+
     def expected_again(self, size: Size, table: PlanTable | None = None) -> GraphCall:
         input_bytes = self.input_bytes * size.elements // self.size.elements
         return GraphCall(

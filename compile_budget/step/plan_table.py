@@ -21,7 +21,8 @@ from compile_budget.step.memory_model import Curve
 from compile_budget.step.recompute import Replay
 from compile_budget.verify.prediction import Alternatives, Caller, Outcome, Work
 
-EAGER, CHECKPOINT, PLAN = "eager", "checkpoint", "plan"
+EAGER, CHECKPOINT, PLAN, TILES = "eager", "checkpoint", "plan", "tiles"
+HEAD = "the head"
 _MOST_REMEMBERED = 1 << 12
 # A plan's tiles and its balance of attention against matmuls suit sizes within this factor.
 NEAR = 4
@@ -44,6 +45,7 @@ class Runner:
     function: Callable[..., Any] | None = None  # None for a plan that has not been compiled
     replay: Replay | None = None  # None if it must not run twice
     is_eager: bool = False
+    name: str = PLAN  # of its row, unless it is eager
     graph_id: str | None = None
     outcome: Outcome | None = None
     is_lowest: bool = False  # No plan was found that needs less.
@@ -64,7 +66,7 @@ class TableRow(NamedTuple):
     def name(self) -> str:
         if self.runner.is_eager:
             return CHECKPOINT if self.is_checkpointed else EAGER
-        return f"{PLAN}, checkpointed" if self.is_checkpointed else PLAN
+        return f"{PLAN}, checkpointed" if self.is_checkpointed else self.runner.name
 
     @property
     def repeated_flops(self) -> float:
@@ -117,6 +119,7 @@ class PlanTable:
     promise: Promise | None = None
     alternatives: dict[str, Alternatives] = field(default_factory=dict)  # by solver
     trains: bool = True
+    is_pure: bool = False  # A call that has failed has changed nothing.
     can_compile: bool = True
     retraces: int = 0  # for sizes that the plans before were not compiled for
     prefers_eager: bool = False  # The script does what a plan can serve only by running twice.
@@ -137,6 +140,10 @@ class PlanTable:
     @property
     def plans(self) -> list[Runner]:
         return [runner for runner in self.runners if not runner.is_eager]
+
+    @property
+    def is_head(self) -> bool:
+        return self.label == HEAD
 
     @property
     def is_dynamic(self) -> bool:

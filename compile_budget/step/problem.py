@@ -10,7 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from compile_budget.planning.spread import BACKWARD, FORWARD, HANDING, KEPT, Intervals
-from compile_budget.step.choose import Item, Outside, RowCost, Selection, choose, own_peak
+from compile_budget.step.choose import (
+    Item,
+    Outside,
+    RowCost,
+    Selection,
+    choose,
+    own_peak,
+    seconds_of,
+)
 from compile_budget.step.memory_model import Surroundings
 from compile_budget.step.micro_batch import GraphCall, MicroBatch, Room, keys_of
 from compile_budget.step.plan_table import Conditions, PlanTable, Rows, Runner, TableRow
@@ -27,6 +35,9 @@ _HOPED_PEAK, _HOPED_TIME = 1 / 4, 1.05
 # So that a selection still fits when what lies beside it varies.
 _HEADROOM = 0.985
 _WIDEST_DTYPE = 8
+_SAME_FLOPS = 1.001  # Rows that were made for other sizes are scaled, and so differ a little.
+# With a repeated FLOP at this multiple of its time in float32, rows are chosen by FLOPs alone.
+_PRICE_OF_FLOPS = 100
 
 
 class Need(NamedTuple):
@@ -55,8 +66,20 @@ class Solution(NamedTuple):
 
     @property
     def repeated_flops(self) -> float:
-        pairs = zip(self.calls, self.rows, strict=True)
-        return sum(call.flops_in(row)[1] for call, row in pairs if row)
+        return sum(self.repeated_by(place) for place in range(len(self.calls)))
+
+    def repeated_by(self, place: int) -> float:
+        """Return the FLOPs that a call repeats, also to make the next one's input."""
+        if (row := self.rows[place]) is None:
+            return 0.0
+        _, repeated, forward = self.calls[place].flops_in(row)
+        return repeated + forward * (place + 1 in self.dropped)
+
+    @property
+    def excess_flops(self) -> float:
+        """Return how many more it repeats than gradient checkpointing would."""
+        allowed = sum(call.checkpoint_flops for call in self.calls)
+        return max(self.repeated_flops - allowed * _SAME_FLOPS, 0) if allowed else 0.0
 
     def cost_at(self, place: int) -> RowCost:
         return self.items[place + 1].costs[self.selection.rows[place + 1]]
@@ -131,21 +154,35 @@ class Problem:
         may_drop_inputs: bool = True,
     ) -> Solution:
         """`more` are plans that could be compiled, and `hoped` tables that may get a lower one."""
-        found: dict[Hashable, Rows] = {}
+        known: dict[Hashable, Rows] = {}
         offered, (start, *around) = [], self._surroundings
         items = [Item(_NOTHING, start.outside, start.gradients)]
         for place, (call, each) in enumerate(zip(self.calls, around, strict=True)):
             conditions = self._conditions(call, each)
             key = call.table, call.size, conditions, call.row, call.row and _state_of(call)
-            if key not in found:
-                found[key] = self._rows(call, conditions, (more or {}).get(call.table), hoped)
-            offered.append(found[key].rows)
+            if key not in known:
+                known[key] = self._rows(call, conditions, (more or {}).get(call.table), hoped)
+            offered.append(known[key].rows)
             droppable = call.input_bytes * self._is_droppable(place)
             is_dropped = call.input_is_dropped and call.is_waiting
             facts = each.outside, each.gradients, each.is_retained, droppable, is_dropped
-            items.append(Item(found[key].costs, *facts))
+            items.append(Item(known[key].costs, *facts))
+        found = self._solved(items, items, offered, may_drop_inputs)
+        if not found.excess_flops or found.peak > self.room:
+            return found
+        priced = _priced_by_flops(items, self.calls, offered)
+        other = self._solved(items, priced, offered, may_drop_inputs)
+        return found if other.excess_flops or other.peak > max(self.aim, found.peak) else other
+
+    def _solved(
+        self, items: list[Item], priced: list[Item], offered: Sequence[Any], may_drop_inputs: bool
+    ) -> Solution:
+        """`priced` are the items with the times by which rows are chosen."""
         room, aim = (self.batch.room.whole,) * 2 if self.is_sure else (self.room, self.aim)
-        selection = choose(items, room, aim, self.batch.options.host_memory, may_drop_inputs)
+        selection = choose(priced, room, aim, self.batch.options.host_memory, may_drop_inputs)
+        if priced is not items:
+            seconds = seconds_of(items, selection.rows, selection.dropped)
+            selection = selection._replace(seconds=seconds)
         rows = [own[row] for own, row in zip(offered, selection.rows[1:], strict=True)]
         return Solution(self.calls, rows, {x - 1 for x in selection.dropped}, items, selection)
 
@@ -242,6 +279,19 @@ class Problem:
             held += outside.held
         found += [(base, waiting + running) for base, running in retained]
         return Intervals(np.array([x for x, _ in found]), np.array([x for _, x in found]))
+
+
+def _priced_by_flops(
+    items: Sequence[Item], calls: Sequence[GraphCall], offered: Sequence[Any]
+) -> list[Item]:
+    priced: dict[int, list[RowCost]] = {}
+    for item, call, rows in zip(items[1:], calls, offered, strict=True):
+        if id(item.costs) not in priced:
+            price = _PRICE_OF_FLOPS / call.table.device.rates.flops
+            flops = (call.flops_in(row)[1] if row else call.checkpoint_flops for row in rows)
+            pairs = zip(item.costs, flops, strict=True)
+            priced[id(item.costs)] = [x._replace(seconds=x.seconds + price * y) for x, y in pairs]
+    return [items[0], *(item._replace(costs=priced[id(item.costs)]) for item in items[1:])]
 
 
 def _state_of(call: GraphCall) -> tuple[bool, bool]:

@@ -171,8 +171,9 @@ class Runs:
             try:
                 outputs = saved.run(run) if saved else run()
             except torch.OutOfMemoryError as error:
-                is_safe = before and replay and table.trace and batch.options.device_memory
-                if not (is_safe and is_torchs(error) and _overwrites_no_activation(replay, args)):
+                can_undo = before and replay and table.trace
+                is_safe = table.is_pure or (can_undo and _overwrites_no_activation(replay, args))
+                if not (is_safe and batch.options.device_memory and is_torchs(error)):
                     raise
                 self._undo(call, before, args)
                 raise RanOut from error
@@ -199,7 +200,8 @@ class Runs:
         return outputs
 
     def _undo(self, call: GraphCall, before: Any, args: Sequence[Any]) -> None:
-        before.undo(args)
+        if before:
+            before.undo(args)
         self._batch.calls.pop()
         self._batch.occurrences[call.site.place] -= 1
         call.row = None
@@ -264,7 +266,8 @@ class Runs:
 
 
 def _overwrites_no_activation(replay: Any, args: Sequence[Any]) -> bool:
-    return not any(args[x].requires_grad or isinstance(args[x], Parameter) for x in replay.changing)
+    changing = (args[position] for position in replay.changing)
+    return not any(x.requires_grad or isinstance(x, Parameter) for x in changing)
 
 
 @torch.compiler.disable

@@ -188,17 +188,18 @@ class Selector:
             return bounds if peak <= problem.room or not must_fit else None
         offers = _undominated(table, alternatives, self.call)
 
-        def rank(offer: Runner) -> tuple[int, float, float]:
+        def rank(offer: Runner) -> tuple[tuple[int, bool], float, float]:
             found = [each.solve({table: offer}, hoped) for each in problems]
             seconds, flops = (sum(x.seconds for x in found), sum(x.repeated_flops for x in found))
-            return max(found[0].peak - problems[0].room, 0), seconds, flops
+            over = max(found[0].peak - problems[0].room, 0), bool(found[0].excess_flops)
+            return over, seconds, flops
 
         ranks = [*map(rank, offers)]
         over, seconds, _ = min(ranks)
         # Times are estimates and FLOPs are counts, so those decide between near equals.
         near = (i for i, x in enumerate(ranks) if x[0] == over and x[1] <= _NEAR_EQUAL * seconds)
         best: Any = offers[min(near, key=lambda place: (ranks[place][2], ranks[place][1]))]
-        return None if must_fit and over else best.estimate
+        return None if must_fit and over[0] else best.estimate
 
 
 def promised(batch: MicroBatch, call: GraphCall) -> Runner | None:

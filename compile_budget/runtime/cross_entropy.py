@@ -1,0 +1,237 @@
+"""A projection and its cross-entropy in tiles of rows, with no matmul more than eager's.
+
+Each tile's gradients are made right after its loss, and are scaled once the backward says by how
+much. Rows whose label is ignored never reach the projection.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import functional
+
+from compile_budget.ir.tiles import ADDING_BLOCKS, MOST_NARROW_SUMS, bounds_of
+
+# Counts of rows are rounded up to a multiple of this, which suits tensor cores.
+ROW_MULTIPLE = 16
+# float16 gradients that were made for a scale within this factor lose two bits at most.
+_NEAR_SCALE = 4
+
+
+class Elementwise(NamedTuple):
+    """One function between the projection and the loss: `to`, `mul`, `div` or `tanh`."""
+
+    name: str
+    operands: tuple[Any, ...] = ()
+
+    def __call__(self, values: torch.Tensor) -> torch.Tensor:
+        return getattr(values, self.name)(*self.operands)  # type: ignore[no-any-return]
+
+    def backward(self, given: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+        if self.name == "tanh":
+            return torch.ops.aten.tanh_backward(gradient, self(given))  # type: ignore[no-any-return]
+        return gradient.to(given.dtype) if self.name == "to" else self(gradient)
+
+    @property
+    def gain(self) -> float:
+        """The most by which it enlarges a gradient."""
+        power = {"mul": 1, "div": -1}.get(self.name)
+        return max(abs(self.operands[0]) ** power, 1) if power else 1.0
+
+
+class Loss(NamedTuple):
+    """All that defines it but the tensors."""
+
+    dtype: torch.dtype  # of the projection
+    functions: tuple[Elementwise, ...]
+    smoothing: float
+    is_mean: bool
+    result_dtype: torch.dtype
+
+    @property
+    def wide_dtype(self) -> torch.dtype:
+        given = [x.operands[0] for x in self.functions if x.name == "to"]
+        return torch.promote_types([self.dtype, *given][-1], torch.float32)
+
+    @property
+    def has_float16(self) -> bool:
+        return torch.float16 in (self.dtype, *(y for x in self.functions for y in x.operands))
+
+    def of_a_tile(
+        self, logits: torch.Tensor, labels: torch.Tensor, scale: torch.Tensor | None = None
+    ) -> list[torch.Tensor]:
+        """Return each row's loss. With a `scale`, the logits are overwritten by their gradient.
+
+        A negative label is ignored.
+        """
+        values, counts, classes = [logits], labels >= 0, logits.shape[1]
+        for function in self.functions:
+            values.append(function(values[-1]))
+        dtype, scores = values[-1].dtype, values.pop().to(self.wide_dtype)
+        log_total, labels = scores.logsumexp(1, keepdim=True), labels.clamp(min=0)[:, None]
+        losses = log_total - (1 - self.smoothing) * scores.gather(1, labels)
+        if self.smoothing:
+            losses = losses - self.smoothing * scores.mean(1, keepdim=True)
+        if scale is not None:
+            scores = (scores - log_total).exp()
+            is_label = torch.arange(classes, device=logits.device) == labels
+            scores = torch.where(is_label, scores - (1 - self.smoothing), scores)
+            scores = scores - self.smoothing / classes if self.smoothing else scores
+            scores = (scores * (scale * counts[:, None])).to(dtype)
+            for function in reversed(self.functions):
+                scores = function.backward(values.pop(), scores)
+            logits.copy_(scores)
+        return [torch.where(counts, losses[:, 0], 0)]
+
+
+class Rows(NamedTuple):
+    """The rows of the projection that the loss reads, those with a label first."""
+
+    positions: torch.Tensor
+    labels: torch.Tensor  # negative if ignored
+    counted: int
+
+
+def rows_of(
+    positions: torch.Tensor, labels: torch.Tensor, ignored: int, classes: int
+) -> Rows | None:
+    """Return None if a label is out of range. It waits for the device, once."""
+    is_ignored = labels == ignored
+    is_invalid = ~is_ignored & ((labels < 0) | (labels >= classes))
+    skipped, invalid = torch.stack([is_ignored.sum(), is_invalid.sum()]).tolist()
+    counted = len(labels) - skipped
+    order = is_ignored.to(torch.uint8).argsort(stable=True)[: padded(counted)]
+    labels = labels.masked_fill(is_ignored, -1)
+    return None if invalid else Rows(positions[order], labels[order], counted)
+
+
+def padded(rows: int) -> int:
+    return max(math.ceil(rows / ROW_MULTIPLE), 1) * ROW_MULTIPLE
+
+
+def total_dtype(weight: torch.dtype, tiles: int) -> torch.dtype:
+    """Return the dtype in which the weight's gradient is added up."""
+    return torch.promote_types(weight, torch.float32) if tiles > MOST_NARROW_SUMS else weight
+
+
+@dataclass(eq=False)
+class TiledLoss:
+    loss: Loss
+    # It gets the arguments of `Loss.of_a_tile`.
+    tile: Callable[..., Sequence[torch.Tensor]]
+    last_incoming: float | None = None  # the gradient that the last backward started from
+
+    def __call__(self, most_rows: int, x: Any, weight: Any, bias: Any, rows: Rows) -> Any:
+        """`weight` has a row for each class."""
+        return _Function.apply((self, most_rows, rows, torch.is_grad_enabled()), x, weight, bias)
+
+    def run(
+        self, most_rows: int, rows: Rows, tensors: Any, wanted: Sequence[bool], incoming: Any
+    ) -> tuple[torch.Tensor, list[Any]]:
+        """Return the loss, and the gradients that are wanted of the input, weight and bias."""
+        (x, weight, bias), loss = tensors, self.loss
+        bounds, wide = bounds_of(len(rows.labels), most_rows), loss.wide_dtype
+        dtypes = x.dtype, total_dtype(weight.dtype, len(bounds)), wide
+        gradients: list[Any] = [
+            torch.zeros(given.shape, dtype=dtype, device=x.device) if is_wanted else None
+            for given, dtype, is_wanted in zip(tensors, dtypes, wanted, strict=True)
+        ]
+        scale = x.new_ones((), dtype=wide) * incoming / max(rows.counted * loss.is_mean, 1)
+        losses, listed = x.new_empty(len(rows.labels), dtype=wide), x.reshape(-1, x.shape[-1])
+        with torch.autocast(x.device.type, enabled=False):
+            weight, bias = (None if y is None else y.to(loss.dtype) for y in (weight, bias))
+            for start, stop in bounds:
+                positions, labels = rows.positions[start:stop], rows.labels[start:stop].clone()
+                given = listed.index_select(0, positions).to(loss.dtype)
+                logits = functional.linear(given, weight, bias)
+                (losses[start:stop],) = self.tile(logits, labels, *[scale] * any(wanted))
+                _add_a_tile(gradients, logits, given, weight, positions)
+                del logits, given  # before the next tile's are made
+        del weight, listed
+        total = losses.sum() / (rows.counted if loss.is_mean else 1)
+        pairs = zip(gradients, tensors, strict=True)
+        return total.to(loss.result_dtype), [y if y is None else y.to(z.dtype) for y, z in pairs]
+
+    def whole(self, rows: Rows, x: Any, weight: Any, bias: Any) -> torch.Tensor:
+        """Return the loss as eager makes it, which can be differentiated twice."""
+        loss, given = self.loss, (x.reshape(-1, x.shape[-1])[rows.positions], weight, bias)
+        with torch.autocast(x.device.type, enabled=False):
+            logits = functional.linear(*(y if y is None else y.to(loss.dtype) for y in given))
+            for function in loss.functions:
+                logits = function(logits)
+            return functional.cross_entropy(
+                logits.to(loss.wide_dtype),
+                rows.labels,
+                ignore_index=-1,
+                reduction="mean" if loss.is_mean else "sum",
+                label_smoothing=loss.smoothing,
+            ).to(loss.result_dtype)
+
+    def assumed_incoming(self) -> float | None:
+        """Gradients in float16 vanish or overflow unless they are made at about their scale."""
+        return self.last_incoming if self.loss.has_float16 else 1.0
+
+    def may_scale(
+        self, gradients: Sequence[Any], assumed: float, incoming: Any, rows: Rows
+    ) -> bool:
+        """Return whether gradients that were made for `assumed` overflow just when eager's do."""
+        if not self.loss.has_float16:
+            return True
+        self.last_incoming = now = float(incoming)
+        most = now * math.prod(x.gain for x in self.loss.functions)
+        is_safe = abs(most) / max(rows.counted * self.loss.is_mean, 1) < torch.finfo(torch.half).max
+        if not (assumed and is_safe and 1 / _NEAR_SCALE <= now / assumed <= _NEAR_SCALE):
+            return False
+        ends = (end for x in gradients if x is not None for end in x.aminmax())
+        return now == assumed or all(end.isfinite() for end in ends)
+
+
+def _add_a_tile(
+    gradients: Sequence[Any], of_logits: Any, given: Any, weight: Any, positions: torch.Tensor
+) -> None:
+    of_x, of_weight, of_bias = gradients
+    if of_x is not None:
+        of_x.view(-1, of_x.shape[-1]).index_copy_(0, positions, (of_logits @ weight).to(of_x.dtype))
+    if of_weight is not None and of_weight.dtype == given.dtype:
+        torch.addmm(of_weight, of_logits.T, given, out=of_weight)
+    elif of_weight is not None:  # By blocks, as a whole product would be as large as the weight.
+        rows = padded(len(weight) // ADDING_BLOCKS)
+        for total, part in zip(of_weight.split(rows), of_logits.T.split(rows), strict=True):
+            total.add_(part @ given)
+    if of_bias is not None:
+        of_bias.add_(of_logits.sum(0))
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, known: tuple[TiledLoss, int, Rows, bool], *tensors: Any) -> torch.Tensor:
+        tiled, most_rows, rows, has_gradients = ctx.known = known
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
+        ctx.assumed = tiled.assumed_incoming() if has_gradients else None
+        wanted = [bool(x and ctx.assumed) for x in ctx.needs_input_grad[1:]]
+        total, ctx.gradients = tiled.run(most_rows, rows, tensors, wanted, ctx.assumed or 1.0)
+        return total
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(ctx: Any, incoming: torch.Tensor | None) -> Any:
+        (tiled, most_rows, rows, _), wanted = ctx.known, ctx.needs_input_grad[1:]
+        tensors, gradients, ctx.gradients = ctx.saved_tensors, ctx.gradients, None
+        if incoming is None:
+            return None, None, None, None
+        if torch.is_grad_enabled():
+            # A gradient that is taken at a weight itself would call the weight's hooks.
+            aliases = [x if x is None else x.view_as(x) for x in tensors]
+            learning = [x for x, is_wanted in zip(aliases, wanted, strict=True) if is_wanted]
+            total = tiled.whole(rows, *aliases)
+            found = iter(torch.autograd.grad(total, learning, incoming, create_graph=True))
+            return None, *(next(found) if is_wanted else None for is_wanted in wanted)
+        if gradients and tiled.may_scale(gradients, ctx.assumed, incoming, rows):
+            return None, *(x if x is None else x.mul_(incoming / ctx.assumed) for x in gradients)
+        del gradients
+        return None, *tiled.run(most_rows, rows, tensors, wanted, incoming)[1]

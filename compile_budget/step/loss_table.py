@@ -1,0 +1,175 @@
+"""The rows of a head whose loss is a cross-entropy: one for each height of its tiles."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from compile_budget.codegen.bodies import CompiledBody
+from compile_budget.codegen.compilers import inductor_settings, require_cpp_compiler
+from compile_budget.config.options import Options
+from compile_budget.device.layout import Layout
+from compile_budget.device.protocol import Device
+from compile_budget.ir.formulas import Size
+from compile_budget.ir.tiles import ADDING_BLOCKS, Operand, bounds_of
+from compile_budget.planning.footprint import Footprint
+from compile_budget.runtime.cross_entropy import (
+    ROW_MULTIPLE,
+    Loss,
+    TiledLoss,
+    padded,
+    total_dtype,
+)
+from compile_budget.step.plan_table import HEAD, TILES, PlanTable, Runner
+from compile_budget.verify.prediction import Caller, Work
+
+# Above the tallest, a matmul runs no faster.
+_HEIGHTS = tuple(ROW_MULTIPLE << power for power in reversed(range(10)))
+# Inductor chooses how to split a reduction by the sizes that it first sees.
+_USUAL_HEIGHT = 1024
+_PASSES_OVER_LOGITS = 6  # the three matmuls', and three of the loss
+_TILE_SECONDS = 2e-4  # of Python
+_BYTES_OF_A_ROW = 32  # its position, its label and its loss
+
+
+class Operands(NamedTuple):
+    """A head's tensors without their values."""
+
+    width: int
+    classes: int
+    input_dtype: torch.dtype
+    weight_dtype: torch.dtype
+    learns_the_input: bool
+    learns_the_weight: bool
+    learns_the_bias: bool
+
+    @property
+    def trains(self) -> bool:
+        return self.learns_the_input or self.learns_the_weight or self.learns_the_bias
+
+
+def loss_table(
+    name: str, loss: Loss, operands: Operands, size: Size, options: Options, device: Device
+) -> PlanTable:
+    """Compile the loss of one tile, and return a table that needs no further compile."""
+    table = PlanTable(name, HEAD, (loss, operands), options, device, is_block=True)
+    table.trains, table.is_pure = operands.trains, True
+    weight_bytes = operands.width * operands.classes * operands.weight_dtype.itemsize
+    table.gradient_bytes = weight_bytes * operands.learns_the_weight
+    tile: Any = loss.of_a_tile
+    if options.compiler == "inductor":
+        tile = _compiled(loss, operands.classes, options, device)
+        for has_a_scale in {operands.trains, False} if loss.has_float16 else [operands.trains]:
+            tile.prepare(has_a_scale)
+    tiled = TiledLoss(loss, tile)
+    row_bytes = operands.classes * loss.dtype.itemsize
+    if options.compiler != "inductor" or device.is_host:  # Triton keeps a row in registers.
+        row_bytes += _scratch_of_a_row(tiled, operands, device)
+    for height in _HEIGHTS:
+        estimate = _Estimate(loss, operands, height, row_bytes, size.elements, device)
+        table.add(Runner(estimate, functools.partial(tiled, height), name=TILES, has_run=True))
+    return table
+
+
+@dataclass(frozen=True)
+class _Tile:
+    """`Loss.of_a_tile`, in the form in which bodies are compiled."""
+
+    loss: Loss
+    operands: tuple[Operand, ...]
+    scalars: int = 0
+
+    def __call__(self, values: list[Any]) -> list[torch.Tensor]:
+        return self.loss.of_a_tile(*values[1:])
+
+
+class _CompiledTile:
+    def __init__(self, bodies: Sequence[CompiledBody]) -> None:
+        self._bodies = bodies  # without and with a scale
+
+    def prepare(self, has_a_scale: bool) -> None:
+        self._bodies[has_a_scale].code_for([_USUAL_HEIGHT])
+
+    def __call__(self, logits: Any, labels: Any, *scale: Any) -> Sequence[torch.Tensor]:
+        return self._bodies[len(scale)]([len(logits), logits, labels, *scale])
+
+
+def _compiled(loss: Loss, classes: int, options: Options, device: Device) -> _CompiledTile:
+    settings, place = inductor_settings(options), device.place
+    if device.is_host:
+        with torch._inductor.config.patch(settings):
+            require_cpp_compiler()
+    operands = (
+        Operand(Layout((classes,), (1,), loss.dtype, place), has_rows=True),
+        Operand(Layout((), (), torch.long, place), has_rows=True),
+        Operand(Layout((), (), loss.wide_dtype, place), has_rows=False),
+    )
+    return _CompiledTile([CompiledBody(_Tile(loss, x), settings) for x in (operands[:2], operands)])
+
+
+def _scratch_of_a_row(tiled: TiledLoss, operands: Operands, device: Device) -> int:
+    loss, zeros = tiled.loss, functools.partial(torch.zeros, device=device.place)
+    logits = zeros(ROW_MULTIPLE, operands.classes, dtype=loss.dtype)
+    given = logits, zeros(ROW_MULTIPLE, dtype=torch.long), zeros((), dtype=loss.wide_dtype)
+    taken = device.taken_by(lambda: tiled.tile(*given[: 2 + operands.trains]))
+    return math.ceil(taken.bytes / ROW_MULTIPLE)
+
+
+@dataclass(frozen=True)
+class _Estimate:
+    """It counts on no label being ignored, as the next batch may have none."""
+
+    loss: Loss
+    operands: Operands
+    height: int
+    row_bytes: int  # of the logits and their loss
+    elements: int  # of the first call's input
+    device: Device
+
+    def _tiles(self, elements: int) -> tuple[int, int]:
+        """Return how many there are, and the rows of the tallest."""
+        bounds = bounds_of(padded(elements // self.operands.width), self.height)
+        return len(bounds), bounds[0][1]
+
+    @property
+    def work(self) -> Work:
+        operands, rates, itemsize = self.operands, self.device.rates, self.loss.dtype.itemsize
+        matmuls = 1 + operands.learns_the_input + operands.learns_the_weight
+        flops, rows = 2 * self.elements * operands.classes, self.elements / operands.width
+        total = total_dtype(operands.weight_dtype, self._tiles(self.elements)[0])
+        for_a_tile = matmuls * itemsize + 2 * total.itemsize * operands.learns_the_weight
+        tiles = rows / self.height  # Not rounded, as the time is scaled to other sizes.
+        moved = _PASSES_OVER_LOGITS * rows * itemsize + tiles * operands.width * for_a_tile
+        speedup = self.device.speedup("mm", self.loss.dtype)
+        seconds = rates.kernel_seconds(matmuls * flops, moved * operands.classes, speedup)
+        seconds += rows * operands.classes * 2 * rates.transcendental_weight / rates.elements
+        # The C library maps a large block anew for each tile.
+        each = _TILE_SECONDS + rates.allocation_seconds(self.height * self.row_bytes)
+        return Work(self.elements, seconds + tiles * each, 0, matmuls * flops, 0, 0)
+
+    def footprint(self, size: Size, caller: Caller, is_replanned: bool = False) -> Footprint:
+        operands, dtype = self.operands, self.loss.dtype
+        (tiles, height), weight = self._tiles(size.elements), operands.width * operands.classes
+        total, own = total_dtype(operands.weight_dtype, tiles), operands.weight_dtype
+        of_weight = weight * operands.learns_the_weight
+        of_input = size.elements * operands.input_dtype.itemsize * operands.learns_the_input
+        lists = size.elements // operands.width * _BYTES_OF_A_ROW + 16 * operands.classes
+        adding = self._blocks(of_input, lists, of_weight * total.itemsize)
+        in_a_tile = self._blocks(
+            height * self.row_bytes,
+            *[height * operands.width * max(dtype.itemsize, operands.input_dtype.itemsize)] * 3,
+            weight * dtype.itemsize * (own != dtype),
+            of_weight * (dtype.itemsize + total.itemsize) // ADDING_BLOCKS * (total != dtype),
+        )
+        peak = adding + max(in_a_tile, self._blocks(of_weight * own.itemsize * (total != own)))
+        kept = self._blocks(of_input, lists, of_weight * own.itemsize) * operands.trains
+        backward = peak if self.loss.has_float16 and operands.trains else kept
+        return Footprint(kept, peak, backward, backward)
+
+    def _blocks(self, *sizes: int) -> int:
+        return sum(self.device.rounded(x) + self.device.slack(x) for x in sizes if x)

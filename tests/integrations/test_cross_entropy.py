@@ -1,0 +1,150 @@
+"""A head's cross-entropy gives eager's values, in no more matmuls than eager's."""
+
+import copy
+import random
+
+import pytest
+import torch
+from step.test_device_memory import Net, calls, limited, no_earlier_optimizers, steps  # noqa: F401
+from support import THOROUGH
+from torch import nn
+from torch.nn import functional
+
+from benchmarks.flops import FlopCounter
+
+pytestmark = pytest.mark.slow
+CLASSES, WIDTH, BATCH, LENGTH = 2003, 16, 3, 171
+LOGITS = 4 * CLASSES * BATCH * LENGTH
+PARTS = {
+    "layout": [
+        lambda z, y: (z.view(-1, CLASSES), y.view(-1)),
+        lambda z, y: (z[:, :-1].contiguous().flatten(0, 1), y[:, 1:].flatten()),
+        lambda z, y: (z[..., 5::2, :].transpose(1, 2), y[:, 5::2]),
+        lambda z, y: (z.permute(1, 2, 0), y.T),
+        lambda z, y: (z.transpose(0, 1).reshape(-1, CLASSES), y.T.flatten()),
+        lambda z, y: (z[1].unsqueeze(0).squeeze(0), y[1]),
+    ],
+    "function": [lambda z: z, lambda z: (z / 0.7).tanh() * 3, lambda z: 2 * z.float()],
+    "ignored": [0, 0.3, 0.99],
+    "ignore_index": [-100, 7],
+    "reduction": ["mean", "sum"],
+    "label_smoothing": [0.0, 0.0, 0.1],
+    "autocast": [False, False, True],
+    "head": ["with a bias", "without", "frozen", "transposed"],
+    "afterwards": [
+        lambda loss: loss.backward(),
+        lambda loss: (-0.3 * loss.sqrt()).backward(),
+        lambda loss: [loss.backward(retain_graph=True), (2 * loss).backward()],
+        lambda loss: [loss.backward(create_graph=True)],
+    ],
+}
+
+
+class Language(nn.Module):
+    def __init__(self, head="without"):
+        super().__init__()
+        self.blocks, self.is_transposed = Net(2).blocks, head == "transposed"
+        self.head = nn.Linear(WIDTH, CLASSES, bias=head != "without")
+        self.head.requires_grad_(head != "frozen")
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = x + block(x)
+        return x @ self.head.weight.T if self.is_transposed else self.head(x)
+
+
+def batch_of(ignored=0.0, ignore_index=-100):
+    labels = torch.randint(CLASSES, (BATCH, LENGTH))
+    is_ignored = torch.rand(labels.shape) < ignored
+    return torch.randn(BATCH, LENGTH, WIDTH), labels.masked_fill(is_ignored, ignore_index)
+
+
+def results(model, parts):
+    torch.manual_seed(0)
+    found, named = [], {x: parts[x] for x in ("ignore_index", "reduction", "label_smoothing")}
+    for has_gradients in (True, False, True):
+        x, labels = batch_of(parts["ignored"], parts["ignore_index"])
+        with torch.set_grad_enabled(has_gradients), torch.autocast("cpu", enabled=parts["autocast"]):
+            given = parts["layout"](parts["function"](model(x)), labels)
+            found.append(functional.cross_entropy(*given, **named))
+        if has_gradients:
+            parts["afterwards"](found[-1])
+    return [*found, *(x.grad for x in model.parameters() if x.grad is not None)]
+
+
+def assert_near(found, wanted, share):
+    for ours, theirs in zip(found, wanted, strict=True):
+        most = share * theirs.detach().nan_to_num().abs().max().item()
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=most, equal_nan=True)
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+@pytest.mark.parametrize(
+    ("seed", "compiler"),
+    [(x, "eager") for x in range(200 if THOROUGH else 10)]
+    + [(x, "inductor") for x in range(200, 240 if THOROUGH else 201)],
+)
+def test_generated_losses(seed, compiler, limited):  # noqa: F811
+    draw = random.Random(seed)
+    parts = {name: draw.choice(values) for name, values in PARTS.items()}
+    model = Language(parts["head"])
+    wanted = results(copy.deepcopy(model), parts)
+    limited(LOGITS // draw.choice([1, 3]), compiler=compiler, on_miss="warn")
+    assert_near(results(model, parts), wanted, 3e-2 if parts["autocast"] else 2e-5)
+    assert {*calls().query("block == 'the head'")["row"]} == {"tiles"}
+
+
+def loss_of(model, x, labels, **named):
+    return functional.cross_entropy(model(x).flatten(0, 1), labels.flatten(), **named)
+
+
+def flops_of_the_head(model, *batch):
+    """The blocks are frozen, and their few FLOPs are left out."""
+    with FlopCounter() as counter:
+        loss_of(model, *batch).backward()
+    return counter.flops / (2 * CLASSES * WIDTH * BATCH * LENGTH)
+
+
+@pytest.mark.parametrize(("head", "matmuls"), [("without", 3), ("frozen", 2)])
+def test_the_head_takes_eagers_matmuls_for_the_rows_that_count(head, matmuls, limited):  # noqa: F811
+    model = Language(head)
+    model.blocks.requires_grad_(False)
+    for block in model.blocks:
+        block.forward = torch.sin
+    limit = limited(LOGITS // 2)
+    for ignored in (0, 0.75):
+        x, labels = batch_of(ignored)
+        share = (labels >= 0).float().mean().item()
+        found = flops_of_the_head(model, x.requires_grad_(), labels)
+        assert matmuls * share <= found <= matmuls * (share + 0.035)
+    assert steps()["peak_bytes"].max() <= limit
+
+
+def test_float16_overflows_and_vanishes_as_in_eager(limited):  # noqa: F811
+    def gradients(model):
+        for scale in (2**24, 2**15, 2**14, 2**13, 3.0, 5.0, 2**12, 2**14, 2**16, 2**10):
+            model.zero_grad()
+            with torch.autocast("cpu", torch.float16):
+                loss = loss_of(model, *batch, reduction="sum")
+            (scale * loss / 16).backward()
+            yield model.head.weight.grad
+
+    model, batch = Language(), batch_of(0.3)
+    wanted = [*gradients(copy.deepcopy(model))]
+    assert {bool(x.isfinite().all()) for x in wanted} == {True, False}
+    limited(LOGITS)
+    for ours, theirs in zip(gradients(model), wanted, strict=True):
+        assert ours.isfinite().all() == theirs.isfinite().all()
+        assert_near([ours] * bool(ours.isfinite().all()), [theirs][: ours.isfinite().all()], 5e-3)
+
+
+def test_no_label_and_a_label_out_of_range(limited):  # noqa: F811
+    model = Language()
+    limited(LOGITS)
+    x, labels = batch_of(ignored=1)
+    (loss := loss_of(model, x, labels)).backward()
+    assert loss.isnan()
+    assert not any(x.grad.any() for x in model.parameters())
+    labels[0, 0] = CLASSES
+    with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+        loss_of(model, x, labels)
