@@ -23,7 +23,9 @@ def source_of(placeholder: fx.Node) -> str:
 
 
 def is_state(source: str) -> bool:
-    return "._parameters[" in source or "._buffers[" in source
+    """bitsandbytes keeps an 8-bit weight and its scales in an attribute."""
+    is_registered = "._parameters[" in source or "._buffers[" in source
+    return is_registered or source.endswith((".state.CB", ".state.SCB"))
 
 
 def _example(node: fx.Node) -> torch.Tensor | None:

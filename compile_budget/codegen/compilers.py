@@ -18,6 +18,7 @@ from torch._inductor import config as inductor_config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.cpp_builder import get_cpp_compiler
 from torch._inductor.custom_graph_pass import CustomPartitionerFn
+from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.exc import InvalidCxxCompiler
 from torch._inductor.output_code import CompiledFxGraph
 from torch._inductor.utils import get_donated_idxs
@@ -36,6 +37,7 @@ from compile_budget.compat.patches import unsupported
 from compile_budget.config.options import LARGEST_LIMIT, Options
 from compile_budget.emit.writer import Partition
 from compile_budget.errors import UsageError
+from compile_budget.ir import quantized
 from compile_budget.ir.ops import FENCE
 from compile_budget.ir.sizes import device_of
 from compile_budget.partition.choice import Request, Retry
@@ -209,10 +211,11 @@ class _Run:
             self.evaluation = self._evaluator(module)
         return self.evaluation.module if self.evaluation else module
 
-    def eager(self, module: fx.GraphModule, inputs: Sequence[Any], _: Request) -> Compiled:
+    def eager(self, module: fx.GraphModule, inputs: Sequence[Any], request: Request) -> Compiled:
         backend = aot_autograd(
             fw_compiler=self._interpreted,
             partition_fn=self.partition,
+            decompositions=_decompositions(module, request) or None,
             keep_inference_input_mutations=True,
         )
         with aot_config.patch(enable_autograd_cache=False):
@@ -239,8 +242,10 @@ class _Run:
         allowance = LARGEST_LIMIT if options.is_unbudgeted else MOST_FOR_TRIALS
         if options.peak_memory and not (request.quota or request.is_lean):
             allowance = options.peak_memory
+        with inductor_config.patch(settings):
+            table = (ours := _decompositions(module, request)) and select_decomp_table() | ours
         with timed_within(allowance), without_known_faults():
-            return compile_fx(module, inputs, self._compile_and_note, settings)
+            return compile_fx(module, inputs, self._compile_and_note, settings, table or None)
 
     def _compile_and_note(
         self, module: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any
@@ -282,6 +287,13 @@ class _Run:
             V.set_choices_handler(fenced_choices()),
         ):
             return compile_fx_inner(module, inputs, **kwargs)
+
+
+def _decompositions(module: fx.GraphModule, request: Request) -> dict[Any, Any]:
+    graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
+    called = {node.target for graph in graphs for node in graph.nodes}
+    known = {} if request.options.is_unbudgeted else quantized.decompositions()
+    return {op: function for op, function in known.items() if {op, op.overloadpacket} & called}
 
 
 def _keyed_by_donations() -> Any:

@@ -13,9 +13,12 @@ from torch._dispatch.python import no_python_dispatcher
 from torch._dynamo import compiled_autograd
 from torch._guards import TracingContext
 from torch._inductor.utils import align_inputs_from_check_idxs, clone_preserve_strides
+from torch.nn.parameter import is_lazy
 from torch.utils._python_dispatch import _disable_current_modes
 
 from compile_budget.compat.patches import unsupported
+
+_NO_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
 @contextmanager
@@ -98,8 +101,10 @@ def without_function_mode(mode: Any) -> AbstractContextManager[Any]:
 
 def storage_key(value: Any) -> int:
     """Return a number that tensors share if they share memory, or 0 for any other value."""
-    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
-    return value.untyped_storage()._cdata if is_plain else 0
+    kind = type(value)
+    is_a_weight = issubclass(kind, torch.nn.Parameter) and not is_lazy(value)
+    is_plain = kind is torch.Tensor or (is_a_weight and kind.__torch_dispatch__ is _NO_DISPATCH)
+    return value.untyped_storage()._cdata if is_plain and value.layout is torch.strided else 0
 
 
 def is_only_holder(storage: torch.UntypedStorage, but_for: int = 0) -> bool:

@@ -1,4 +1,4 @@
-"""The ways in which torch takes a tensor's memory and does not tell its subclass."""
+"""The memory of tensor subclasses: what holds it, and where torch takes it without telling them."""
 
 from __future__ import annotations
 
@@ -8,11 +8,21 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from compile_budget.compat.patches import TO_DLPACK
 
 # `tensor.data = other` calls this op first, and nothing else that `other` could see.
 _BEFORE_SETTING_DATA = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+
+def inner_tensors(value: Any) -> list[Any]:
+    """Return the tensors that hold a sharded or quantized one's values, or else itself."""
+    if not is_traceable_wrapper_subclass(value):
+        return [value]
+    return [
+        x for name in value.__tensor_flatten__()[0] for x in inner_tensors(getattr(value, name))
+    ]
 
 
 @contextmanager

@@ -29,8 +29,8 @@ FIRST_STEP = (
     "workspaces, so the next step decides whether it fits."
 )
 OWN_CHECKPOINTS = (
-    "The model's checkpoints are planned through: under device_memory they recompute only what the "
-    "limit needs. There is no need to turn them off."
+    "The checkpoints around the model's blocks are taken over: under device_memory they recompute "
+    "only what the limit needs. There is no need to turn them off."
 )
 SAVED_BY_ANOTHER = (
     "It runs inside an uncompiled checkpoint or under saved-tensor hooks, which decide what is "
@@ -256,6 +256,12 @@ def region_budget_overridden(budget: float) -> str:
 def cause_of(error: BaseException) -> str:
     cause = getattr(error, "inner_exception", error)
     return f"{type(cause).__name__}: {cause}".splitlines()[0]
+
+
+def with_its_line(error: BaseException) -> str:
+    """Return the cause of a failed trace, with the line at which Dynamo stopped."""
+    lines = [f", at {x.filename}:{x.lineno}" for x in getattr(error, "real_stack", None) or ()]
+    return cause_of(error).rstrip(".") + "".join(lines[1:][-1:])
 
 
 def without_routines(error: BaseException) -> str:

@@ -157,6 +157,9 @@ class Adoption:
         _now.call = call = ModelCall(module, adopted, self.held)
         try:
             result = call.run(args, kwargs)
+        except torch.OutOfMemoryError:
+            self.has_run = True  # The limit has had its effect.
+            raise
         finally:
             _now.call = None
             self.has_run |= call.blocks_called > 0

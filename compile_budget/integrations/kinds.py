@@ -167,7 +167,7 @@ class BlockKind:
                 raise
             logger.debug("Tracing %s failed.", self.label, exc_info=True)
             self._traces.pop()
-            self._why_untraceable[torch.is_grad_enabled()] = messages.cause_of(error)
+            self._why_untraceable[torch.is_grad_enabled()] = messages.with_its_line(error)
         finally:
             _now.tracing = None
             tracing.close()

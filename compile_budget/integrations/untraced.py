@@ -105,9 +105,12 @@ def guess_its_costs(
         rows = given.numel() // max(given.shape[1 if given.ndim > 3 else -1], 1)
     (runner,), kept, rates = table.runners, saved.made_bytes, table.device.rates
     weights = [x for x in block.parameters() if x.ndim > 1]
-    forward_flops = 2.0 * rows * sum(x.numel() for x in weights)
+    # bitsandbytes packs two 4-bit weights into each element.
+    shapes = (getattr(getattr(x, "quant_state", None), "shape", x.shape) for x in weights)
+    forward_flops = 2.0 * rows * sum(shape.numel() for shape in shapes)
     flops = 2 * forward_flops + 2.0 * rows * sum(x.numel() for x in weights if x.requires_grad)
-    speedup = table.device.speedup("mm", weights[0].dtype) if weights else 1.0
+    dtype = next((x.dtype for x in weights if x.dtype.itemsize > 1), torch.bfloat16)
+    speedup = table.device.speedup("mm", dtype)
     seconds = rates.kernel_seconds(flops, _PASSES_OVER_MEMORY * kept, speedup)
     share = forward_flops / flops if flops else 1 / 3
     runner.work = Work(size.elements, seconds, seconds * share, flops, 0, forward_flops)

@@ -13,6 +13,8 @@ from torch import fx
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._ops import HigherOrderOperator, OpOverload
 
+from compile_budget.ir import quantized
+
 aten = torch.ops.aten
 _BUILTIN = ("aten", "prims")
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "symm_mem")
@@ -25,6 +27,7 @@ PURE_OPS = (
     "flash_attn::_flash_attn_varlen_forward",
     "flash_attn_3::_flash_attn_forward",
     "torch_attn::_varlen_attn",
+    *quantized.PURE,
 )
 TRITON_KERNEL = "triton_kernel_wrapper_functional"
 # With these a kernel's result may vary between runs, or it may write where tracing cannot see.

@@ -13,6 +13,7 @@ from torch._ops import OpOverload
 from torch.utils.flop_counter import flop_registry
 
 from compile_budget.device.layout import Layout
+from compile_budget.ir import quantized
 from compile_budget.ir.hazards import is_symbolic
 from compile_budget.ir.nodes import op_name
 from compile_budget.ir.sizes import Layouts
@@ -164,6 +165,8 @@ def flop_formula(target: Any) -> Callable[..., int] | None:
     if not isinstance(target, OpOverload):
         return {"flex_attention": _flex, "flex_attention_backward": _flex_backward}.get(str(target))
     name = target._opname
+    if formula := quantized.flop_formula(target):
+        return formula
     if target.namespace == "aten" and name in _PRODUCTS:
         return _product
     if target is torch.ops.aten.convolution_backward.default:

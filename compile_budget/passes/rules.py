@@ -9,11 +9,12 @@ from fnmatch import fnmatchcase
 import torch
 from torch import fx
 from torch._functorch import config as aot_config
-from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput, PlainAOTInput
 from torch.utils.checkpoint import CheckpointPolicy
 
 from compile_budget.errors import UsageError
 from compile_budget.ir.hazards import SNAPSHOT_KEY, Hazard, hazard_of
+from compile_budget.ir.kinds import flop_formula
 from compile_budget.ir.nodes import (
     RULE_KEY,
     base_of,
@@ -93,6 +94,27 @@ def apply_patterns(
         for pattern, option, policy in rules:
             if matches(names.of(node), pattern):
                 _rule(node, policy, f"its module matches the {option} pattern {pattern!r}")
+
+
+def recompute_dequantized_weights(graph: fx.Graph, batch: Collection[int]) -> None:
+    """To keep one would undo the quantization, for an op that takes next to no time."""
+    quantized, varying = set(), set()
+    for node in graph.nodes:
+        sources, value = node.all_input_nodes, node.meta.get("val")
+        if node.op == "placeholder":
+            description = node.meta.get("desc")
+            while hasattr(description, "base"):  # It is a part of a tensor subclass.
+                description = description.base
+            if not isinstance(description, PlainAOTInput) or description.idx in batch:
+                varying.add(node)
+            elif isinstance(value, torch.Tensor) and value.element_size() == 1:
+                quantized |= {node} if value.dtype != torch.bool else set()
+        elif not varying.isdisjoint(sources) or hazard_of(node) or flop_formula(node.target):
+            varying.add(node)
+        elif node.op == "call_function" and not quantized.isdisjoint(sources):
+            quantized.add(node)
+            if not is_backward(node):
+                _rule(node, CheckpointPolicy.MUST_RECOMPUTE, "it is a dequantized weight")
 
 
 def keep_what_followers_make(

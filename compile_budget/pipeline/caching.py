@@ -11,6 +11,7 @@ import hashlib
 import logging
 import pickle
 import uuid
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -64,7 +65,9 @@ class CacheEntry:
                 self._token, self.notes = _read(self._path) or (self._token, None)
             return key + self._token, explanation
 
-        with CACHE_KEY.replaced_by(our_key):
+        with CACHE_KEY.replaced_by(our_key), warnings.catch_warnings():
+            # It is meant for the authors of a quantized tensor. The default hash is sound.
+            warnings.filterwarnings("ignore", ".* does not implement _stable_hash_for_caching")
             yield
         if self._path is None and counts["autograd_cache_hit"] > hits:
             raise CACHE_KEY.never_called()

@@ -35,6 +35,7 @@ def partition(
         if has_patterns:
             rules.apply_patterns(module.graph, capture.names, options.save, options.recompute)
         if has_patterns and not options.is_unbudgeted:
+            rules.recompute_dequantized_weights(module.graph, capture.sizes)
             rules.keep_what_followers_make(module.graph, capture.followers, capture.parameters)
         rules.keep_hazards(module.graph)
         return prepare(module, inputs, **kwargs)

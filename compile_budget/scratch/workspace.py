@@ -17,6 +17,7 @@ import torch
 from compile_budget.compat.autograd import real_tensors
 from compile_budget.device.layout import Layout
 from compile_budget.device.protocol import Scratch
+from compile_budget.ir import quantized
 from compile_budget.ir.kinds import flop_formula, is_memory_bound
 from compile_budget.scratch.calls import Call, with_operands
 from compile_budget.scratch.shrinking import ever_smaller
@@ -64,7 +65,9 @@ def workspace_of(call: Call, allowance: int) -> Workspace:
     is_idle = not (reads and (call.result_bytes or call.written))
     if is_builtin and (is_idle or call.name in _WITHOUT_SCRATCH):
         return Workspace(Basis.EXACT)
-    if (blocks := call.device.scratch_by_formula(call.op, call.arguments)) is not None:
+    if (blocks := quantized.scratch_of(call.op, call.arguments)) is None:
+        blocks = call.device.scratch_by_formula(call.op, call.arguments)
+    if blocks is not None:
         return Workspace(Basis.EXACT, Scratch(sum(blocks), len(blocks)))
     if not can_be_tried(call):
         return Workspace(Basis.UNKNOWN)

@@ -51,7 +51,9 @@ class AllocatorPolicy:
     def takes_all_the_room(self, batch: MicroBatch, found: Solution) -> bool:
         """Give the pages' share back to a micro-batch at the edge. Return whether it had one."""
         is_away = found.dropped or any(row and row.is_offloaded for row in found.rows)
-        if not (self._for_pages and (is_away or found.peak > batch.room.usable)):
+        if not (
+            self._for_pages and (is_away or found.excess_flops or found.peak > batch.room.usable)
+        ):
             return False
         batch.room = batch.room._replace(usable=batch.room.usable + self._for_pages)
         self._for_pages = 0

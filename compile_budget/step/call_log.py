@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from compile_budget.log import Row
@@ -25,6 +26,22 @@ def call_row(calls: Sequence[GraphCall], position: int) -> Row:
         "flops": needed,
         "recomputed_flops": repeated,
     }
+
+
+def rows_taken(calls: Sequence[GraphCall]) -> str:
+    """Return a sentence that says how many calls of each class of block took which row."""
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    for call in calls:
+        table = call.table
+        is_as_written = table.trace is None and not table.is_head
+        counts[table.label + " (not traced)" * is_as_written][
+            call.row.name if call.row else ""
+        ] += 1
+    parts = (
+        f"{label}: {', '.join(f'{count} x {row!r}' for row, count in rows.most_common())}"
+        for label, rows in counts.items()
+    )
+    return f"Its rows are, for {'; for '.join(parts)}. All else runs as it was written."
 
 
 def graph_ids(calls: Sequence[GraphCall]) -> list[str]:

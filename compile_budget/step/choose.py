@@ -83,7 +83,9 @@ def _chosen(
         search.drop_inputs(search.lowest_reach(room) if may_drop_inputs else math.inf)
     lowest = max(search.needs())
     if search.has_moved:
-        search.refill(max(aim, lowest, min(int(lowest * _NEGLIGIBLE_RISE), room)))
+        # A lower aim leaves room for what is unknown, and that may lie at any of the calls.
+        most = max(aim, lowest, min(int(lowest * _NEGLIGIBLE_RISE), room))
+        search.refill(aim if aim < room else most)
     needs = search.needs()
     peak, seconds = max(needs), seconds_of(items, search.rows, search.dropped)
     return Selection(search.rows, frozenset(search.dropped), peak, needs.index(peak), seconds)

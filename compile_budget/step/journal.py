@@ -15,7 +15,7 @@ from compile_budget.diagnostics import messages
 from compile_budget.diagnostics.records import Record, rank, run_id, step_row
 from compile_budget.diagnostics.reporting import complain, log_doubt
 from compile_budget.log import Batches, Row, append, new_id
-from compile_budget.step.call_log import call_row, graph_ids, recomputed_share
+from compile_budget.step.call_log import call_row, graph_ids, recomputed_share, rows_taken
 from compile_budget.step.limits import limit_of
 from compile_budget.step.measuring import Measured
 from compile_budget.step.micro_batch import GraphCall, MicroBatch
@@ -146,7 +146,7 @@ class Journal:
             say(
                 f"{batch.name}: settled at a peak of {format_bytes(peak)} under device_memory "
                 f"{format_bytes(batch.limit)}, with {row['recomputed_share']:.0%} of the FLOPs "
-                "recomputed"
+                f"recomputed. {rows_taken(batch.calls)}"
             )
 
     def updated(self, batch: MicroBatch, peak: int, temporaries: int) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import logging
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from compile_budget.compat.autograd import real_tensors
 from compile_budget.device.protocol import Device
 
 logger = logging.getLogger(__name__)
+_LEAST_PAGED = 100_000  # elements. bitsandbytes allocates a smaller state as any other tensor.
 
 
 class Appetite(NamedTuple):
@@ -41,6 +43,8 @@ def _here(parameters: Iterable[torch.Tensor], device: Device) -> list[torch.Tens
 def appetite_of(optimizer: Optimizer, device: Device) -> Appetite | None:
     """None if it cannot be tried. One that is not torch's own may do anything in its step."""
     kind: Any = type(optimizer)
+    if any(x.__module__.startswith("bitsandbytes.optim.") for x in kind.__mro__):
+        return _appetite_of_bitsandbytes(optimizer, device)
     if not kind.__module__.startswith("torch.optim."):
         return None
     groups, is_fused = [], True
@@ -66,6 +70,24 @@ def appetite_of(optimizer: Optimizer, device: Device) -> Appetite | None:
         logger.debug("%s's first step will be measured: %s", kind.__name__, error)
         return None
     return Appetite(tally.level, 0 if is_fused else tally.peak - tally.level)
+
+
+def _appetite_of_bitsandbytes(optimizer: Any, device: Device) -> Appetite:
+    """Its kernels work in place. Paged state is the driver's, which moves it out to make room."""
+    twin, total = object.__new__(type(optimizer)), 0
+    vars(twin).update(vars(optimizer), is_paged=False, name2qmap=dict(optimizer.name2qmap))
+    for place, group in enumerate(optimizer.param_groups):
+        for position, parameter in enumerate(group["params"]):
+            if not _here([parameter], device):
+                continue
+            blank, twin.state = torch.empty_like(local(parameter), device="meta"), defaultdict(dict)
+            with real_tensors():
+                twin.init_state(group, blank, place, position)
+            is_paged = optimizer.is_paged and not device.is_host and blank.numel() >= _LEAST_PAGED
+            others = ("qmap", "state") if is_paged else ("qmap",)  # The tables are shared.
+            own = (x for name, x in twin.state[blank].items() if not name.startswith(others))
+            total += sum(device.rounded(x.nbytes) for x in own if torch.is_tensor(x))
+    return Appetite(total, 0)
 
 
 class _Tally(TorchDispatchMode):

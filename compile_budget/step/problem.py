@@ -115,6 +115,7 @@ class Problem:
     earlier: int = 0  # how many of them are from earlier micro-batches
     is_sure: bool = False  # It counts only what is certain to be needed.
     is_imagined: bool = False
+    is_uncompiled: bool = False  # A call takes a plan only if it has no other row.
 
     @property
     def room(self) -> int:
@@ -137,6 +138,9 @@ class Problem:
         """Return that of a whole micro-batch like this one, if no input is dropped."""
         cramped = replace(self.scaled(), batch=replace(self.batch, room=Room(0, 0)))
         return cramped.solve(may_drop_inputs=False).peak
+
+    def peak_under_checkpointing(self) -> int:
+        return replace(self, is_uncompiled=True, is_sure=False).lowest_peak()
 
     def that_may_go_lower(self) -> set[PlanTable]:
         return {x.table for x in self.calls if x.row is None and x.table.may_go_lower(x.size)}
@@ -201,6 +205,10 @@ class Problem:
     ) -> Rows:
         if call.row is None:
             rows, costs = found = call.table.rows_at(call.size, conditions, more)
+            if self.is_uncompiled and (
+                eager := [x for x in zip(*found, strict=True) if x[0].runner.is_eager]
+            ):
+                return Rows([row for row, _ in eager], [cost for _, cost in eager])
             if call.table not in hoped:
                 return found
             *_, forward, backward, seconds, _ = map(min, zip(*costs or _NOTHING, strict=True))

@@ -24,6 +24,7 @@ from compile_budget.compat.autograd import (
     retains_the_graph,
     storage_key,
 )
+from compile_budget.compat.subclasses import inner_tensors
 from compile_budget.device.protocol import Device
 from compile_budget.ir.transfers import Parcel
 
@@ -111,7 +112,7 @@ class Saved:
         ]
         self._needs_grad = [getattr(x, "requires_grad", False) for x in args]
         self._versions = [(x, x._version) for x in args if isinstance(x, torch.nn.Parameter)]
-        self._given = {*map(storage_key, args), 0}
+        self._given = {0, *(storage_key(x) for given in args for x in inner_tensors(given))}
         self._changing = {storage_key(args[place]) for place in replay.changing} - {0}
         self._autocast = autocast_now(device.place.type, cache_enabled=False)
         self._random = random_state(device, replay.snapshot is not None)

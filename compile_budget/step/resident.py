@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from compile_budget.compat.subclasses import inner_tensors
 from compile_budget.device.census import among, census, parameters_among
 from compile_budget.device.protocol import Device
 from compile_budget.runtime.lazy import LazyOutput
@@ -96,9 +97,11 @@ class Resident:
         """What one micro-batch leaves to the next varies, so a CPU's figure is the highest yet."""
         start = time.monotonic()
         found = self._found()
-        parameters = [x for x in parameters_among(found) if self._is_here(local(x))]
+        parameters = [
+            x for x in parameters_among(found) if any(map(self._is_here, inner_tensors(x)))
+        ]
         self._trained = [weakref.ref(x) for x in parameters if x.requires_grad and x.is_leaf]
-        self.parameters = self._bytes_of(map(local, parameters))
+        self.parameters = self._bytes_of(y for x in parameters for y in inner_tensors(x))
         self._count_optimizers(among(found, Optimizer))
         gradients = [local(x.grad) for x in self.trained if x.grad is not None]
         wrappers = among(found, DistributedDataParallel)
@@ -136,7 +139,10 @@ class Resident:
         # A framework's wrapper has no groups of its own.
         ours = [x for x in found if "param_groups" in vars(x) and trained_by(x, self._device)]
         self.state = self._bytes_of(
-            local(x) for each in ours for x in tree_leaves([*each.state.values()])
+            y
+            for each in ours
+            for x in tree_leaves([*each.state.values()])
+            for y in inner_tensors(x)
         )
         self.coming_state = self.temporaries = self.updating = 0
         self.is_foreseen = True

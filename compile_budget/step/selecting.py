@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -112,10 +113,11 @@ class Selector:
         others = {call.table for call in self.problem.calls} - {table}
         hoped = {each for each in others if each.trace and not each.plans}
         if table.is_planned_near(self.call.size):
-            gain, loss = self._gain_and_loss(problems, hoped)
+            gain, loss, ends_the_excess = self._gain_and_loss(problems, hoped)
             spared = gain * table.lost_seconds * _LONGER_JOB
             worth = is_paid and spared > loss * compile_seconds(table)
-            if not (worth or (is_free and gain > _NOTABLE_GAIN * found.seconds * len(problems))):
+            is_notable = gain > _NOTABLE_GAIN * found.seconds * len(problems)
+            if not (worth or (is_free and (is_notable or ends_the_excess))):
                 table.patience *= 2 if is_paid else 1
                 return False
         table.lost_seconds, table.patience = 0.0, 1.0
@@ -126,6 +128,9 @@ class Selector:
         table, is_losing = self.call.table, _is_losing(self.call.table, found)
         if not table.is_block:
             return is_losing and len(table.plans) < _PLANS_AT_ONCE
+        # Each such plan is measured in its turn, so their number must be bounded.
+        if _repeats_too_much(table, found) and len(table.plans) < _PLANS_AT_ONCE:
+            return True
         own = (place for place, call in enumerate(found.calls) if call.table is table)
         is_main = sum(found.cost_at(place).seconds for place in own) >= _MAIN_KIND * found.seconds
         if all(plan.is_lowest for plan in table.plans) and is_main:
@@ -134,8 +139,11 @@ class Selector:
 
     def _gain_and_loss(
         self, problems: Sequence[Problem], hoped: set[PlanTable]
-    ) -> tuple[float, float]:
-        """Return the seconds that the best new plan would spare, and those that are lost now."""
+    ) -> tuple[float, float, bool]:
+        """Return the seconds that the best new plan would spare, and those that are lost now.
+
+        The third says whether it would bring the repeated FLOPs down to checkpointing's.
+        """
         table = self.call.table
         alternatives = table.alternatives[table.options.solver]
         picked = self._best(alternatives, problems, hoped, must_fit=False)
@@ -144,9 +152,10 @@ class Selector:
         now = [each.solve(hoped=hoped) for each in problems]
         loss = sum(lost_seconds(each).get(table, 0) for each in now)
         if picked is None:
-            return 0.0, loss
-        then = (each.solve({table: _offer(table, picked)}, hoped) for each in problems)
-        return sum(x.seconds - y.seconds for x, y in zip(now, then, strict=True)), loss
+            return 0.0, loss, False
+        then = [each.solve({table: _offer(table, picked)}, hoped) for each in problems]
+        gain = sum(x.seconds - y.seconds for x, y in zip(now, then, strict=True))
+        return gain, loss, now[0].excess_flops > 0 == then[0].excess_flops
 
     def _compile_the_best(
         self, problems: Sequence[Problem], hoped: set[PlanTable], must_fit: bool
@@ -237,6 +246,16 @@ def _is_paid(batch: MicroBatch, table: PlanTable) -> bool:
 
 def _is_losing(table: PlanTable, found: Solution) -> bool:
     return lost_seconds(found).get(table, 0) > _NOTABLE_GAIN * found.seconds
+
+
+def _repeats_too_much(table: PlanTable, found: Solution) -> bool:
+    """Return whether the step repeats more than under checkpointing, and this table most of all."""
+    if not found.excess_flops:
+        return False
+    excess: Counter[PlanTable] = Counter()
+    for place, call in enumerate(found.calls):
+        excess[call.table] += int(found.repeated_by(place) - call.checkpoint_flops)
+    return table in (found.binding, excess.most_common(1)[0][0])
 
 
 def _offer(table: PlanTable, prediction: Prediction) -> Runner:

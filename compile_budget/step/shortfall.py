@@ -25,6 +25,7 @@ _LABELS = {
 _HALVINGS = 12
 _MARGIN = 0.95  # A smaller batch's plan is estimated, not made.
 _NOTABLE = 0.25
+_EAGER_ERROR = 1.05  # An eager row's estimate adds all the scratch and slack that may occur.
 
 
 class Shortfall(NamedTuple):
@@ -41,6 +42,12 @@ def shortfall_of(problem: Problem, device: Device) -> Shortfall | None:
     found = replace(problem, is_sure=True).solve(hoped=problem.that_may_go_lower())
     gaps = device.least_unusable_bytes(found.peak) if batch.options.device_memory else 0
     if found.peak + gaps <= batch.room.whole:
+        return None
+    # What may fit with checkpointing is always tried. A GPU's allocator holds the limit meanwhile.
+    is_confined = (
+        batch.options.device_memory and not device.is_host and problem.calls[0].table.is_block
+    )
+    if is_confined and problem.peak_under_checkpointing() <= _EAGER_ERROR * batch.room.whole:
         return None
 
     def peak_at(share: float) -> int:

@@ -21,6 +21,7 @@ from compile_budget.ir.kinds import (
     kind_of,
 )
 from compile_budget.ir.nodes import op_name
+from compile_budget.ir.quantized import DEQUANTIZING, name_of
 from compile_budget.ir.sizes import Layouts, tensors_in
 from compile_budget.planning.costs import UNKNOWN_FLOPS_PER_ELEMENT, Rates
 from compile_budget.planning.graph import Kind
@@ -69,7 +70,7 @@ def _is_cheap(node: fx.Node) -> bool:
     """A Triton kernel without a matmul takes a few passes over memory."""
     if str(node.target) == TRITON_KERNEL:
         return not any("dot" in source for source in triton_sources(node))
-    return is_memory_bound(node.target)
+    return is_memory_bound(node.target) or name_of(node.target) in DEQUANTIZING
 
 
 def _weight(name: str, rates: Rates) -> float:

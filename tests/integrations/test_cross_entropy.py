@@ -64,7 +64,10 @@ def results(model, parts):
     found, named = [], {x: parts[x] for x in ("ignore_index", "reduction", "label_smoothing")}
     for has_gradients in (True, False, True):
         x, labels = batch_of(parts["ignored"], parts["ignore_index"])
-        with torch.set_grad_enabled(has_gradients), torch.autocast("cpu", enabled=parts["autocast"]):
+        with (
+            torch.set_grad_enabled(has_gradients),
+            torch.autocast("cpu", enabled=parts["autocast"]),
+        ):
             given = parts["layout"](parts["function"](model(x)), labels)
             found.append(functional.cross_entropy(*given, **named))
         if has_gradients:

@@ -348,7 +348,7 @@ def test_a_models_own_checkpoints_are_planned_through(limited, caplog):
     assert train(model, [64] * 3) == pytest.approx(wanted, rel=1e-4)
     assert graphs()["recomputed_flops"].iloc[-1] == 0
     assert not table("decisions")["reason"].str.contains("checkpoint").any()
-    assert caplog.text.count("checkpoints are planned through") == 1
+    assert caplog.text.count("blocks are taken over") == 1
 
 
 def test_a_checkpoint_that_runs_uncompiled_gets_one_code_for_both_its_calls(limited, caplog):

@@ -13,13 +13,14 @@ from torch._ops import OpOverload
 
 from compile_budget.ir.hazards import hazard_of, is_view
 from compile_budget.ir.nodes import argument_of, op_name
+from compile_budget.ir.quantized import INT8_MM
 from compile_budget.ir.sizes import concrete
 from compile_budget.ir.symbols import all_equal, equal, is_static, product, shape_of
 from compile_budget.passes.tiling.rows import Cut, Rows, bounds_of
 
 aten = torch.ops.aten
 RESHAPES = {"view", "_unsafe_view", "reshape", "squeeze", "unsqueeze"}
-PRODUCTS = (aten.mm.default, aten.addmm.default)
+PRODUCTS = (aten.mm.default, aten.addmm.default, INT8_MM)
 FILLED = {"full", "zeros", "ones", "new_zeros", "new_ones", "new_full"}
 _POINTWISE = {
     *("convert_element_type", "_to_copy", "alias", "detach", "fma", "expand", "copy", "fill"),
@@ -186,7 +187,11 @@ def _links(node: fx.Node) -> Links | None:
         return [*map(broadcast, operands)]
     if node.target in PRODUCTS:
         args: Any = node.args
-        return [*map(broadcast, args[:-2]), (args[-2], [0, None]), (args[-1], [None, 1])]
+        return [
+            *map(broadcast, filter(None, args[:-2])),
+            (args[-2], [0, None]),
+            (args[-1], [None, 1]),
+        ]
     if name in ("permute", "t", "transpose"):
         order = _order(node, rank)
         return [(operands[0], [order.index(axis) for axis in range(rank)])]
