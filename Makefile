@@ -63,5 +63,5 @@ $(CUDA_VENV)/.torch: | $(CUDA_BIN)/pip
 	touch $@
 
 $(CUDA_VENV)/.dev: pyproject.toml | $(CUDA_BIN)/pip
-	$(CUDA_BIN)/pip install "$(CUDA_TORCH)" -e ".[models,dev]"
+	$(CUDA_BIN)/pip install "$(CUDA_TORCH)" -e ".[models,dev,cuda-dev]"
 	touch $@

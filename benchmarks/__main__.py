@@ -34,6 +34,7 @@ CUDA_PARTS = (
     "whole_device",
     "long_context",
     "longest",
+    "never_worse",
     "databases",
     "solvers_real_size",
     "first_step",

@@ -32,7 +32,7 @@ class FlopCounter(TorchDispatchMode):
                 return run_tiles(bodies[digest], functions.get(digest, bodies[digest]), *operands)
         result = op(*args, **(kwargs or {}))
         if isinstance(op, HigherOrderOperator):  # A checkpoint wraps random ops to replay them.
-            op, *args = dropwhile(lambda arg: not isinstance(arg, OpOverload), args)
+            op, *args = [*dropwhile(lambda arg: not isinstance(arg, OpOverload), args)] or [op]
         is_real = not any(getattr(x, "is_meta", False) for x in args)
         if is_real and (formula := flop_formula(op)):
             self.flops += int(formula(*args, **(kwargs or {}), out_val=result))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from torch import fx
 
 from compile_budget.capture.frame import Capture
+from compile_budget.compat.functions import for_eager
 from compile_budget.compat.tracing import Tracing
 from compile_budget.ir.formulas import Formulas, Size, elements_in, expression_of, formulas_of
 from compile_budget.ir.sizes import concrete, planned_sizes, sizes_of
@@ -32,6 +34,11 @@ class Trace:
     @property
     def inputs(self) -> Sequence[Any]:
         return self._tracing.inputs
+
+    @functools.cached_property
+    def in_eager(self) -> Callable[..., Any]:
+        """The graph as a function that runs op by op."""
+        return for_eager(self.module).forward
 
     @property
     def is_dynamic(self) -> bool:

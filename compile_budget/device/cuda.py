@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from compile_budget.compat.patches import REPLAY
 from compile_budget.device import pool
-from compile_budget.device.fragmentation import Fragmentation
+from compile_budget.device.fragmentation import Fragmentation, is_native
 from compile_budget.device.host import CudaLink, Link
 from compile_budget.device.layout import Layout
 from compile_budget.device.meter import Statistics, cards
@@ -104,7 +104,7 @@ class Cuda(Device):
         idle = sum(
             _idle_bytes(x) for x in self._segments() if x["segment_pool_id"] == _DEFAULT_POOL
         )
-        idle += 0 if _is_native() else reserved - torch.cuda.memory_allocated(self.place)
+        idle += 0 if is_native() else reserved - torch.cuda.memory_allocated(self.place)
         return max(min(free, share - reserved) + idle, 0)
 
     def _fraction(self) -> float:
@@ -144,7 +144,7 @@ class Cuda(Device):
     def taken_by(self, kernel: Callable[[], object]) -> Scratch:
         """All that it requests. Unlike its peak, that is the same whatever is cached."""
         kernel()  # The first call also pays for autotuning and for cuBLAS's lasting workspace.
-        if not _is_native():  # It counts no requests.
+        if not is_native():  # It counts no requests.
             return Scratch(self.peak_bytes(kernel), 0)
         before = torch.cuda.memory_stats(self.place)
         kernel()
@@ -169,7 +169,7 @@ class Cuda(Device):
 
     def event_bytes(self) -> Callable[[Any], int] | None:
         in_use = sum(torch.cuda.memory_reserved(card) > 0 for card in cards())
-        return methodcaller("cuda_memory_usage") if in_use <= 1 and _is_native() else None
+        return methodcaller("cuda_memory_usage") if in_use <= 1 and is_native() else None
 
     def statistics(self) -> Statistics | None:
         found = torch.cuda.memory_stats_as_nested_dict(self.place)["allocated_bytes"]["all"]
@@ -187,12 +187,8 @@ class Cuda(Device):
 
     def _segments(self) -> list[dict[str, Any]]:
         index = torch.cuda.current_device() if self.place.index is None else self.place.index
-        segments = torch.cuda.memory_snapshot() if _is_native() else ()
+        segments = torch.cuda.memory_snapshot() if is_native() else ()
         return [segment for segment in segments if segment["device"] == index]
-
-
-def _is_native() -> bool:
-    return torch.cuda.get_allocator_backend() == "native"
 
 
 def _has_peers() -> bool:

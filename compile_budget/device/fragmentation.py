@@ -20,6 +20,7 @@ from compile_budget.units import MIB
 
 logger = logging.getLogger(__name__)
 _SHARED_SEGMENT_MIB = 20  # by default. Smaller blocks share segments of this size.
+_LARGE_SEGMENT_MIB = 256  # About a block's input. Gaps in smaller ones are within the margin.
 _HAS_VIRTUAL_MEMORY = 102  # the driver's number for this attribute
 _EXPANDABLE = "expandable_segments:True"
 _FOR_SMALL_BLOCKS = 96 * MIB  # They have segments of their own, beside the large one.
@@ -33,8 +34,9 @@ class Fragmentation:
 
     def __init__(self, place: torch.device) -> None:
         self._place, self._calls, self._mallocs = place, 0, 0
-        self._is_ours = torch.cuda.get_allocator_backend() == "native"
+        self._is_ours = is_native()
         self.is_expandable = self.has_one_segment = False
+        self.is_cut = False  # A large segment was, so that smaller blocks cannot be kept whole.
         if self._is_ours and not self._wishes:
             text = torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]
             Fragmentation._users_own = re.sub(r"\s", "", text).strip(",")
@@ -80,7 +82,9 @@ class Fragmentation:
         torch.cuda.empty_cache()
         # The allocator takes any free block of that size for a segment, so none may be a part.
         cut = (x["total_size"] for x in torch.cuda.memory_snapshot() if len(x["blocks"]) > 1)
-        self._wish(f"max_split_size_mb:{max(max(cut, default=0) // MIB + 1, least)}")
+        size = max(max(cut, default=0) // MIB + 1, least)
+        self.is_cut = size > _LARGE_SEGMENT_MIB
+        self._wish(f"max_split_size_mb:{size}")
 
     def has_called_the_driver(self) -> bool:
         """Return whether whole blocks have cost a `cudaMalloc` since this was last asked."""
@@ -114,6 +118,10 @@ class Fragmentation:
         if was_expandable and ours != _EXPANDABLE:  # Torch keeps that until it is told otherwise.
             torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
         torch._C._accelerator_setAllocatorSettings(",".join(filter(None, (self._users_own, ours))))
+
+
+def is_native() -> bool:
+    return torch.cuda.get_allocator_backend() == "native"
 
 
 @functools.cache

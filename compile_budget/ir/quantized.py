@@ -12,6 +12,8 @@ from torch.nn import functional
 GEMM_4BIT = "bitsandbytes::gemm_4bit"
 DEQUANTIZING = ("bitsandbytes::dequantize_4bit", "bitsandbytes::dequantize_blockwise")
 _INT8_MM = "compile_budget::int8_mm"
+# bitsandbytes' own, each with the position of its weight.
+_INT8_PRODUCTS = {"bitsandbytes::int8_scaled_mm": 1, "bitsandbytes::int8_mixed_scaled_mm": 2}
 PURE = (GEMM_4BIT, *DEQUANTIZING, _INT8_MM)
 _NESTED_BLOCK = 256  # scales, which share one scale of their own under double quantization
 
@@ -85,6 +87,9 @@ def flop_formula(target: Any) -> Callable[..., int] | None:
         return lambda *args, **_: 2 * args[3].numel() * args[4].shape[1]
     if name_of(target) == GEMM_4BIT:
         return lambda x, _, shape, *__, **___: 2 * x.numel() * shape[0]
+    if name_of(target) in _INT8_PRODUCTS:
+        place = _INT8_PRODUCTS[name_of(target)]
+        return lambda *args, **_: 2 * args[0].numel() * args[place].shape[0]
     return None
 
 

@@ -64,12 +64,12 @@ class AllocatorPolicy:
         self._was_tight |= share > _TIGHT
         if fragmentation.has_one_segment:
             return
-        if self._for_pages:
-            fragmentation.expand()
-        elif self._was_tight or not is_settled:
-            fragmentation.keep_blocks_whole()
-        else:
+        if is_settled and not self._was_tight:
             fragmentation.allow()
+        elif not (self._for_pages or (fragmentation.is_cut and fragmentation.is_expandable)):
+            fragmentation.keep_blocks_whole()
+        if self._for_pages or (self._was_tight and fragmentation.is_cut):
+            fragmentation.expand()
         has_old_blocks = not (self._is_like_the_last or fragmentation.is_expandable)
         if share > _NO_ROOM_FOR_OLD_BLOCKS and has_old_blocks:
             self._device.empty_cache()

@@ -110,7 +110,7 @@ class EagerBackward:
             aliases[position] = _WithHistory.apply(known, value.detach())
             return aliases[position]
 
-        outputs = saved.run_as(table.trace.module.forward, aliased)
+        outputs = saved.run_as(table.trace.in_eager, aliased)
         roots = {slot: _root(outputs, self._slots[slot]) for slot in given}
         for position in hooked:
             outside = (given[x] for x, y in roots.items() if y is outputs[position])

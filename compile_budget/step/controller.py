@@ -371,6 +371,7 @@ class Controller:
         history.count += 1
         if is_whole:
             history.recent.append(batch.calls)
+            history.inputs.append(batch.input_elements)
             history.keeps_promises = batch.is_as_promised
             for table, seconds in lost_seconds(solution).items() if solution else ():
                 table.lost_seconds += seconds

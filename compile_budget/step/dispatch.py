@@ -155,7 +155,7 @@ class CompiledGraph:
             controller_of(table.device).journal.not_followed(table, _IN_A_BACKWARD)
         runner = self._pinned or self._pin(table.trace.size_of(args))
         suits = table.trace.suits(table.trace.size_of(args))
-        return (runner.function if suits else table.trace.module)(*args)  # type: ignore[misc]
+        return (runner.function if suits else table.trace.in_eager)(*args)  # type: ignore[misc]
 
     def _call(self, args: Sequence[Any], table: PlanTable, size: Size) -> Any:
         invocation = Invocation(table, size, args, table.kind)

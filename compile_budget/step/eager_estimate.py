@@ -91,7 +91,9 @@ def _estimate(trace: Trace, device: Device, allowance: int) -> EagerEstimate:
         versions = [getattr(x, "_version", None) for x in inputs]
         learning = [x for x in inputs if isinstance(x, torch.Tensor) and x.requires_grad]
         with tally, torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-            outputs = [x for x in tree_leaves(trace.module(*inputs)) if isinstance(x, torch.Tensor)]
+            outputs = [
+                x for x in tree_leaves(trace.in_eager(*inputs)) if isinstance(x, torch.Tensor)
+            ]
         turn, forward_ops = len(tally.moments), len(tally.ops)
         returned = {x.untyped_storage()._cdata for x in outputs}
         kept = [column for key, column in tally.live.items() if key not in returned]

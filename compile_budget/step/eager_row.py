@@ -36,7 +36,7 @@ def eager_runner(table: PlanTable, inputs: Sequence[Any], allowance: int) -> Run
     names = (getattr(x, "__name__", "") for x in _targets(table))
     stops_early = not any(name.startswith(("_enter", "_set")) for name in names)
     replay = Replay({*small_buffers(table, inputs), *estimate.changing}, stops_early)
-    return Runner(estimate, trace.module.forward, replay, is_eager=True)
+    return Runner(estimate, trace.in_eager, replay, is_eager=True)
 
 
 def may_compile_later(table: PlanTable, estimate: EagerEstimate) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterable, Sequence
@@ -19,6 +20,7 @@ from compile_budget.step.plan_table import PlanTable, TableRow
 from compile_budget.step.recompute import Saved
 
 _RECENT = 6  # micro-batches, on which a plan is weighed before it is compiled
+_ALIKE = 1.05  # Shifted labels grow a little faster than their text.
 Shapes = tuple[tuple[int, ...], ...]
 
 
@@ -45,6 +47,7 @@ class GraphCall:
     module: str = ""
     input_bytes: int = 0  # of the activation that it is given
     is_chained: bool = False  # The call before made that, and can make it again.
+    least_share: float = 1.0  # of its size that is certain, while that is only expected
     # The rest is set when it runs.
     row: TableRow | None = None
     kept: int = 0  # by its row's estimate
@@ -92,6 +95,8 @@ class History:
     # By whether a micro-batch starts with gradients.
     models: dict[bool, MemoryModel] = field(default_factory=lambda: defaultdict(MemoryModel))
     recent: deque[Sequence[GraphCall]] = field(default_factory=lambda: deque(maxlen=_RECENT))
+    # For each of those, the elements of each of the model's inputs.
+    inputs: deque[Sequence[int]] = field(default_factory=lambda: deque(maxlen=_RECENT))
     trained: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
     unchained: set[Site] = field(default_factory=set)  # Other code holds their inputs.
     measured: dict[Hashable, int] = field(default_factory=dict)  # the highest peak, by shapes
@@ -204,7 +209,7 @@ class MicroBatch:
         rest = last[places[known.site] + 1 :] if known else last
         like = last[places[known.site]] if known else last[0]
         growth = (known or call).size.elements / like.size.elements
-        scaled: dict[Hashable, Size] = {}
+        scaled: dict[Hashable, tuple[Size, float]] = {}
         expected = []
         for each in rest:
             if each.site == call.site or each.site.occurrence < self.occurrences[each.site.place]:
@@ -213,9 +218,37 @@ class MicroBatch:
                 expected.append(each.expected_again(known.size, known.table))
                 continue
             if (key := (each.table, each.size)) not in scaled:
-                scaled[key] = each.table.scaled(each.size, growth)
-            expected.append(each.expected_again(scaled[key]))
+                likely, least = self._growth_of(each, like, growth)
+                scaled[key] = each.table.scaled(each.size, likely), least / likely
+            expected.append(each.expected_again(scaled[key][0]))
+            expected[-1].least_share = scaled[key][1]
         return expected
+
+    @property
+    def input_elements(self) -> list[int]:
+        return [max(math.prod(shape), 1) for shape in self.shapes]
+
+    def _growth_of(self, call: GraphCall, known: GraphCall, growth: float) -> tuple[float, float]:
+        """Return how much a call of the last micro-batch is likely to have grown, and at least.
+
+        It may follow the known call, which has grown so much, or another of the model's inputs,
+        as the text does beside the images. The one that it has followed best so far decides.
+        """
+        history, now = self.history, self.input_elements
+        if len(now) != len(history.inputs[-1]):
+            return growth, min(growth, 1)
+        growths = [growth, *(x / y for x, y in zip(now, history.inputs[-1], strict=True))]
+        if max(growths) <= _ALIKE * min(growths):
+            return growth, growth
+        shares = []
+        for calls, inputs in zip(history.recent, history.inputs, strict=True):
+            sizes = {x.site: x.size.elements for x in calls}
+            if len(inputs) == len(now) and {call.site, known.site} <= sizes.keys():
+                shares.append([sizes[call.site] / x for x in (sizes[known.site], *inputs)])
+        spreads = [max(each) / min(each) for each in zip(*shares, strict=True)]
+        best = next(place for place, x in enumerate(spreads) if x <= _ALIKE * min(spreads))
+        is_certain = len({*map(tuple, shares)}) > 2 and spreads[best] == 1
+        return growths[best], growths[best] if is_certain else min(growths)
 
 
 def keys_of(call: GraphCall | None, following: GraphCall | None) -> Sequence[Hashable]:

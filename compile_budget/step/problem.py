@@ -139,6 +139,14 @@ class Problem:
         cramped = replace(self.scaled(), batch=replace(self.batch, room=Room(0, 0)))
         return cramped.solve(may_drop_inputs=False).peak
 
+    def at_least(self) -> Problem:
+        """Return the problem that counts only what is certain to be needed."""
+        calls = [
+            x.expected_again(x.table.scaled(x.size, x.least_share)) if x.least_share < 1 else x
+            for x in self.calls
+        ]
+        return replace(self, calls=calls, is_sure=True)
+
     def peak_under_checkpointing(self) -> int:
         return replace(self, is_uncompiled=True, is_sure=False).lowest_peak()
 

@@ -30,6 +30,7 @@ from compile_budget.ir.transfers import Parcel
 
 # Atomic additions make two runs differ by rounding, and other random numbers by far more.
 _ROUNDING = 0.02
+_LARGEST_STATISTIC = 1 << 16  # elements. To hold larger tensors would take much memory.
 
 
 class Replay(NamedTuple):
@@ -270,15 +271,18 @@ class Saved:
 
     def repeats_itself(self) -> bool:
         """Run it again while its tensors are still there, and return whether it saves the same."""
-        originals, differences = iter(self._saved), []
+        originals, suspects = iter(self._saved), list[tuple[Any, Any]]()
 
         def pack(tensor: torch.Tensor) -> None:
             held: Any = next(originals, lambda: False)()
-            if held is not None:
-                differences.append(not held or _is_other(held.tensor, tensor.detach()))
+            if held is not None and (not held or _is_other(held.tensor, tensor.detach())):
+                is_small = held and tensor.numel() <= _LARGEST_STATISTIC
+                suspects.append((held.tensor, tensor.detach()) if is_small else (None, None))
 
         self._again(pack)
-        return next(originals, None) is None and not any(differences)
+        # A running statistic is saved before it is updated, so it agrees only now.
+        is_same = all(x is not None and not _is_other(x, y) for x, y in suspects)
+        return is_same and next(originals, None) is None
 
 
 def _is_input(value: Any) -> bool:

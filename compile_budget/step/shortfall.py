@@ -39,7 +39,7 @@ class Shortfall(NamedTuple):
 def shortfall_of(problem: Problem, device: Device) -> Shortfall | None:
     """Return None unless the micro-batch is sure not to fit."""
     batch, tables = problem.batch, {call.table for call in problem.calls}
-    found = replace(problem, is_sure=True).solve(hoped=problem.that_may_go_lower())
+    found = problem.at_least().solve(hoped=problem.that_may_go_lower())
     gaps = device.least_unusable_bytes(found.peak) if batch.options.device_memory else 0
     if found.peak + gaps <= batch.room.whole:
         return None

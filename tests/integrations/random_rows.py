@@ -72,6 +72,26 @@ class Averaging(nn.Linear):
         return y
 
 
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, power):
+        ctx.power, ctx.lower = power, x ** (power - 2)
+        ctx.save_for_backward(x)
+        return ctx.lower * x * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.power * ctx.lower * ctx.saved_tensors[0], None
+
+
+class WithAFunction(nn.Linear):
+    def __init__(self, _):
+        super().__init__(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return Cube.apply(super().forward(x).tanh(), 3)
+
+
 class Untraceable(nn.Linear):
     """It draws from Python's generator, and counts its calls."""
 
@@ -91,6 +111,7 @@ class Block(nn.Module):
         rng = random.Random(seed)
         parts = rng.sample([Mlp, Mlp, Attention, Convolution, DropPath, Averaging], 2)
         parts += [Untraceable] * (rng.random() < 0.2)
+        parts += [WithAFunction] * (random.Random(-seed).random() < 0.4)
         self.norm, self.parts = nn.LayerNorm(WIDTH), nn.ModuleList(part(rng) for part in parts)
         self.returns_more = rng.random() < 0.3
 

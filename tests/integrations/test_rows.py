@@ -5,7 +5,7 @@ from operator import attrgetter
 
 import pytest
 import torch
-from integrations.random_rows import check
+from integrations.random_rows import Untraceable, check
 from pipeline.test_host_memory import link  # noqa: F401
 from step.test_device_memory import Net, calls, limited, train  # noqa: F401
 from support import THOROUGH, warnings_in
@@ -26,7 +26,7 @@ ROWS = {"eager", "checkpoint", "plan", "plan, checkpointed"}
 def test_random_rows_of_random_models(compiler, seeds, link):  # noqa: F811
     for seed in seeds:
         check(seed, compiler, host_memory="64MiB")
-    assert {*calls()["row"]} == ROWS
+    assert {*calls()["row"]} >= ROWS
     assert {*calls()["input"]} >= {"device", "host"}
 
 
@@ -71,3 +71,36 @@ def test_an_input_that_is_overwritten_after_the_call_is_an_error_as_in_eager(lim
     limited(3 << 20)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         train(model, [128])
+
+
+class Sine(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0].cos()
+
+
+def test_a_checkpoint_frees_what_a_traced_autograd_function_saved(limited, caplog):  # noqa: F811
+    model = Net(8)
+    for block in model.blocks:
+        block[1].forward = lambda x: Sine.apply(x)
+    wanted = train(copy.deepcopy(model), [128] * 3)
+    limited(2 << 20)
+    assert train(model, [128] * 3) == pytest.approx(wanted, rel=1e-5)
+    assert "checkpoint" in {*calls()["row"]}
+    assert calls()["graph_id"].notna().any()
+    assert not warnings_in(caplog)
+
+
+def test_an_untraced_block_with_a_batch_norm_is_recomputed(limited, caplog):  # noqa: F811
+    model = Net(6)
+    for block in model.blocks:
+        block.extend([nn.BatchNorm1d(128), Untraceable(None)])
+    limited(3 << 20)
+    train(model, [128] * 2)
+    assert "checkpoint" in {*calls()["row"]}
+    assert not warnings_in(caplog)

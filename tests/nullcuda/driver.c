@@ -230,6 +230,11 @@ cudaError_t cudaHostAlloc(void **block, size_t bytes, unsigned flags) {
   return *block ? cudaSuccess : cudaErrorMemoryAllocation;
 }
 
+// The driver would move it to the host whenever the card is short of room.
+cudaError_t cudaMallocManaged(void **block, size_t bytes, unsigned flags) {
+  return cudaHostAlloc(block, bytes, flags);
+}
+
 // Large copies to the host write nothing, so that pinned memory of any size costs no RAM.
 cudaError_t cudaMemcpy(void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind) {
   if (kind == cudaMemcpyDeviceToHost && bytes <= MIB) memset(to, 0, bytes);
