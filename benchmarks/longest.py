@@ -19,21 +19,28 @@ import torch
 
 import compile_budget
 from benchmarks import by_hand, results
+from benchmarks.quantized import qlora
 from benchmarks.real_size import LLAMA_8B, Job, built, without_a_mask
 from compile_budget.errors import BudgetError
 from compile_budget.units import GIB, MIB
 
 CARDS = {"24 GiB": 24 * GIB, "80 GB": 80 * 10**9}
-CHECKPOINTED, BY_HAND, ONE_LINE = "checkpointing", "by hand", "the one line"
+HOSTS = {"24 GiB": 64 * GIB, "80 GB": 192 * GIB}
+BFLOAT16, NF4 = "bfloat16", "4 bits"
+CHECKPOINTED, BY_HAND = "checkpointing", "by hand"
+ONE_LINE, WITH_THE_HOST = "the one line", "with `host_memory`"
 THEIR_GRAIN = 1024
-# Each of our tries is a new process, so that search is coarser: six tries for a card.
-OUR_GRAINS, OUR_MOST_GRAINS = {"24 GiB": 2048, "80 GB": 8192}, 63
+# Each of our tries is a new process, so that search is coarser.
+OUR_GRAINS, THEIR_MOST_GRAINS = {"24 GiB": 2048, "80 GB": 8192}, 63
 STEPS = 3
 _DOES_NOT_FIT = 3
 
 
-def trainer(setup: str) -> Callable[[int], None]:
-    model, _ = built(Job(LLAMA_8B, (1, 1), has_lora=True))
+def trainer(weights: str, setup: str) -> Callable[[int], None]:
+    if weights == NF4:
+        model = qlora("nf4, double", LLAMA_8B, "cuda", torch.bfloat16).get_base_model()
+    else:
+        model, _ = built(Job(LLAMA_8B, (1, 1), has_lora=True))
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], fused=True)
     loss: Any = by_hand.patched(model) if setup == BY_HAND else lambda x: model(x, labels=x).loss
     if setup == CHECKPOINTED:
@@ -42,7 +49,10 @@ def trainer(setup: str) -> Callable[[int], None]:
     def train(length: int) -> None:
         ids = torch.zeros(1, length, dtype=torch.long, device="cuda")
         for _ in range(STEPS):
-            loss(ids).backward()
+            # peft keeps its adapters in float32.
+            with torch.autocast("cuda", torch.bfloat16, weights == NF4):
+                value = loss(ids)
+            value.backward()
             optimizer.step()
             optimizer.zero_grad()
 
@@ -54,8 +64,18 @@ def longest_that(fits: Callable[[int], bool], grain: int, most_grains: int) -> i
     return grain * bisect.bisect(lengths, False, key=lambda length: not fits(length))
 
 
-def theirs(setup: str, card: str) -> int:
-    train = without_a_mask()(trainer(setup))
+def longest_near(fits: Callable[[int], bool], grain: int, guess: int) -> int:
+    """It takes two tries if the guess is right."""
+    low, high, step = guess // grain, guess // grain + 1, 1
+    while low and not fits(low * grain):
+        low, high, step = max(low - step, 0), low, 2 * step
+    while step == 1 and fits(high * grain):
+        low, high = high, high + max(high - guess // grain, 1)
+    return low * grain + longest_that(lambda x: fits(low * grain + x), grain, high - low - 1)
+
+
+def theirs(weights: str, setup: str, card: str) -> int:
+    train = without_a_mask()(trainer(weights, setup))
 
     def fits(length: int) -> bool:
         torch.cuda.empty_cache()
@@ -63,32 +83,37 @@ def theirs(setup: str, card: str) -> int:
         train(length)
         return torch.cuda.max_memory_allocated() <= CARDS[card]
 
-    return longest_that(fits, THEIR_GRAIN, OUR_MOST_GRAINS * OUR_GRAINS[card] // THEIR_GRAIN)
+    return longest_that(fits, THEIR_GRAIN, THEIR_MOST_GRAINS * OUR_GRAINS[card] // THEIR_GRAIN)
 
 
-def ours(card: str) -> int:
+def ours(weights: str, setup: str, card: str) -> int:
+    host = HOSTS[card] * (setup == WITH_THE_HOST)
+
     def fits(length: int) -> bool:
-        command = [sys.executable, "-m", __name__, str(length)]
+        command = [sys.executable, "-m", __name__, weights, str(length), str(host)]
         environment = os.environ | {"NULL_GPU_MIB": str(CARDS[card] // MIB)}
         status = subprocess.run(command, env=environment, check=False).returncode
         if status not in (0, _DOES_NOT_FIT):
             raise RuntimeError(f"{length} tokens on {card} failed, as printed above.")
         return status == 0
 
-    return longest_that(fits, OUR_GRAINS[card], OUR_MOST_GRAINS)
+    stored = results.load()["tables"]["longest"]
+    last = next(x[setup] for x in stored if (x["weights"], x["card"]) == (weights, card))
+    return longest_near(fits, OUR_GRAINS[card], int(last.replace(",", "")))
 
 
 def measure(arguments: argparse.Namespace) -> None:
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(arguments.jobs, spawn, max_tasks_per_child=1) as pool:
+        searches = {CHECKPOINTED: theirs, BY_HAND: theirs, ONE_LINE: ours, WITH_THE_HOST: ours}
         started = {
-            card: {setup: pool.submit(theirs, setup, card) for setup in (CHECKPOINTED, BY_HAND)}
-            | {ONE_LINE: pool.submit(ours, card)}
+            (weights, card): {x: pool.submit(y, weights, x, card) for x, y in searches.items()}
+            for weights in (BFLOAT16, NF4)
             for card in CARDS
         }
         rows = [
-            {"card": card} | {setup: f"{each.result():,}" for setup, each in searches.items()}
-            for card, searches in started.items()
+            {"weights": weights, "card": card} | {x: f"{y.result():,}" for x, y in own.items()}
+            for (weights, card), own in started.items()
         ]
     results.store("tables", "longest", rows, "cuda")
 
@@ -96,10 +121,10 @@ def measure(arguments: argparse.Namespace) -> None:
 if __name__ == "__main__":
     with (
         tempfile.TemporaryDirectory() as log,
-        compile_budget.enable(device_memory="auto", log_dir=log),
+        compile_budget.enable(device_memory="auto", log_dir=log, host_memory=int(sys.argv[3])),
     ):
         try:
-            without_a_mask()(trainer(ONE_LINE))(int(sys.argv[1]))
+            without_a_mask()(trainer(sys.argv[1], ONE_LINE))(int(sys.argv[2]))
         except (BudgetError, torch.OutOfMemoryError) as error:
-            print(f"{sys.argv[1]} tokens: {error!r}", file=sys.stderr)
+            print(f"{sys.argv[1:]}: {error!r}", file=sys.stderr)
             sys.exit(_DOES_NOT_FIT)

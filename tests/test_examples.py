@@ -100,3 +100,11 @@ def test_torchrun(arguments):
         {0},
     )
     assert len([*Path("compile_budget_logs").rglob("*.parquet")]) <= 20
+
+
+@only_if_thorough
+@pytest.mark.parametrize("name", ["qlora", "vlm"])
+def test_one_line_on_pretrained_models_of_many_layers(name, example, caplog):
+    assert_it_learns(example(name, needs="peft"))
+    assert table("device_steps")["fits"].all()
+    assert not warnings_in(caplog)

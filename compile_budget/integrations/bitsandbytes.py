@@ -1,7 +1,7 @@
-"""Let bitsandbytes' 8-bit layers be traced and recomputed.
+"""Let bitsandbytes' layers be traced and recomputed.
 
-Their own autograd functions keep each input where no checkpoint can free it, and their forward
-writes to the layer.
+Their first forward writes to the layer. The 8-bit ones also keep each input where no checkpoint can
+free it, so they get a forward of ours.
 """
 
 from __future__ import annotations
@@ -24,8 +24,13 @@ _LARGEST_INT8 = 127
 
 def prepare(model: nn.Module) -> None:
     """Call it before the model's blocks first run."""
-    kind = getattr(sys.modules.get("bitsandbytes.nn"), "Linear8bitLt", ())
-    for layer in (x for x in model.modules() if isinstance(x, kind)):
+    layers: Any = sys.modules.get("bitsandbytes.nn")
+    for layer in model.modules() if layers else ():
+        is_4bit = isinstance(layer, layers.Linear4bit)
+        if is_4bit and layer.bias is not None and layer.compute_dtype:
+            layer.bias.data = layer.bias.data.to(layer.compute_dtype)  # type: ignore[arg-type, union-attr]
+        if not isinstance(layer, layers.Linear8bitLt):
+            continue
         if getattr(layer.weight, "CB", None) is not None:
             layer.init_8bit_state()  # type: ignore[operator]
         if _KEY not in state.running:
@@ -46,9 +51,9 @@ class _Patch:
 
 def _traceable(own: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     def forward(self: Any, x: torch.Tensor) -> torch.Tensor:
-        known, bias = self.state, self.bias
+        known, bias = self.state, None if self.bias is None else self.bias.to(x.dtype)
         is_frozen = not known.has_fp16_weights and known.CB is not None
-        is_plain = x.ndim in (2, 3) and x.numel() > 0 and (bias is None or bias.dtype == x.dtype)
+        is_plain = x.ndim in (2, 3) and x.numel() > 0
         if not (
             is_frozen and is_plain and (torch.is_grad_enabled() or torch.compiler.is_compiling())
         ):

@@ -143,7 +143,7 @@ class TiledLoss:
         scale = x.new_ones((), dtype=wide) * incoming / max(rows.counted * loss.is_mean, 1)
         losses, listed = x.new_empty(len(rows.labels), dtype=wide), x.reshape(-1, x.shape[-1])
         with torch.autocast(x.device.type, enabled=False):
-            weight, bias = (None if y is None else y.to(loss.dtype) for y in (weight, bias))
+            weight, bias = _cast(loss.dtype, weight, bias)
             for start, stop in bounds:
                 positions, labels = rows.positions[start:stop], rows.labels[start:stop].clone()
                 given = listed.index_select(0, positions).to(loss.dtype)
@@ -160,7 +160,7 @@ class TiledLoss:
         """Return the loss as eager makes it, which can be differentiated twice."""
         loss, given = self.loss, (x.reshape(-1, x.shape[-1])[rows.positions], weight, bias)
         with torch.autocast(x.device.type, enabled=False):
-            logits = functional.linear(*(y if y is None else y.to(loss.dtype) for y in given))
+            logits = functional.linear(*_cast(loss.dtype, *given))
             for function in loss.functions:
                 logits = function(logits)
             return functional.cross_entropy(
@@ -188,6 +188,10 @@ class TiledLoss:
             return False
         ends = (end for x in gradients if x is not None for end in x.aminmax())
         return now == assumed or all(end.isfinite() for end in ends)
+
+
+def _cast(dtype: torch.dtype, *tensors: torch.Tensor | None) -> list[Any]:
+    return [x if x is None else x.to(dtype) for x in tensors]
 
 
 def _add_a_tile(
@@ -226,7 +230,7 @@ class _Function(torch.autograd.Function):
             return None, None, None, None
         if torch.is_grad_enabled():
             # A gradient that is taken at a weight itself would call the weight's hooks.
-            aliases = [x if x is None else x.view_as(x) for x in tensors]
+            aliases: list[Any] = [x if x is None else x.view_as(x) for x in tensors]
             learning = [x for x, is_wanted in zip(aliases, wanted, strict=True) if is_wanted]
             total = tiled.whole(rows, *aliases)
             found = iter(torch.autograd.grad(total, learning, incoming, create_graph=True))

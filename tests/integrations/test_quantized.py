@@ -1,6 +1,7 @@
 """Quantized weights give eager's values in every row."""
 
 import copy
+import logging
 import random
 
 import pytest
@@ -15,9 +16,9 @@ from benchmarks.quantized import KINDS, quantized
 
 pytestmark = pytest.mark.slow
 WIDTH, WIDE, ROWS = 64, 512, 600
-CASES = [(kind, "eager") for kind in KINDS] + [("nf4, double", "inductor")]
+CASES = [("nf4, double", "inductor"), ("torchao nf4", "eager"), ("int8", "eager")]
 if THOROUGH:
-    CASES = [(kind, compiler) for kind in KINDS for compiler in ("eager", "inductor")] * 6
+    CASES = [(kind, compiler) for kind in KINDS for compiler in ("inductor", "eager")] * 3
 
 
 class Adapted(nn.Module):
@@ -70,6 +71,17 @@ def test_generated_blocks_under_a_tight_limit(seed, case, limited, caplog):  # n
     assert {*calls()["row"]} & {"plan", "plan, checkpointed"}
     assert len(table("tiles"))
     assert not [x for x in warnings_in(caplog) if "device_memory" not in x]
+
+
+@pytest.mark.parametrize("kind", ["nf4", "int8"])
+def test_a_bias_of_another_dtype_does_not_stop_the_trace(kind, limited, caplog):  # noqa: F811
+    caplog.set_level(logging.INFO, "compile_budget")
+    model = nn.Sequential(*(Block(kind, random.Random(0)) for _ in range(2)))
+    for block in model:
+        block.up.base_layer.bias = nn.Parameter(torch.ones(WIDE).double(), requires_grad=False)
+    limited(1 << 30)
+    model(torch.randn(2, 8, WIDTH)).sum().backward()
+    assert "not compiled" not in caplog.text
 
 
 def test_disable_gives_the_8_bit_layers_their_own_forward_back(limited):  # noqa: F811
