@@ -107,6 +107,12 @@ def storage_key(value: Any) -> int:
     return value.untyped_storage()._cdata if is_plain and value.layout is torch.strided else 0
 
 
+def is_batched(gradient: torch.Tensor) -> bool:
+    """Return whether it stands for several, as under `is_grads_batched`."""
+    functorch = torch._C._functorch
+    return functorch.is_batchedtensor(gradient) or functorch.is_legacy_batchedtensor(gradient)
+
+
 def is_only_holder(storage: torch.UntypedStorage, but_for: int = 0) -> bool:
     """Whether no tensor uses it any more, but for so many."""
     return torch._C._storage_Use_Count(storage._cdata) == 1 + but_for

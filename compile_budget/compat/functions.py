@@ -19,10 +19,23 @@ def for_eager(module: fx.GraphModule) -> fx.GraphModule:
     if not module.graph.find_nodes(op="call_function", target=autograd_function_apply):
         return module
     graph = copy.deepcopy(module.graph)
+    result = fx.GraphModule(module, graph)
     for node in graph.nodes:
         if node.target is autograd_function_apply:
-            node.target = _apply
-    return fx.GraphModule(module, graph)
+            node.target, name = _apply, node.args[1].target  # type: ignore[union-attr]
+            setattr(result, name, _differentiable(getattr(result, name)))  # type: ignore[arg-type]
+    result.recompile()
+    return result
+
+
+def _differentiable(backward: fx.GraphModule) -> fx.GraphModule:
+    """Dynamo turns gradients off around it, which in eager is left to `create_graph`."""
+    graph = copy.deepcopy(backward.graph)
+    switches = graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+    if len(switches) > 1 and switches[0].args == (False,):
+        graph.erase_node(switches[0])
+        graph.erase_node(switches[-1])
+    return fx.GraphModule(backward, graph)
 
 
 def _apply(forward: fx.GraphModule, backward: fx.GraphModule, *args: Any, **positions: Any) -> Any:

@@ -117,9 +117,11 @@ class Cuda(Device):
     def available_bytes(self, allocated: int) -> int:
         free, total = torch.cuda.mem_get_info(self.place)
         share = int(total * self._fraction())
-        beside = min(_BESIDE_THE_ALLOCATOR, total // 50)
-        beside += min(_FOR_NCCL, total // 20) * _has_peers()
+        beside = self.reserve_bytes() + min(_FOR_NCCL, total // 20) * _has_peers()
         return min(torch.cuda.memory_reserved(self.place) + free - beside, share)
+
+    def reserve_bytes(self) -> int:
+        return min(_BESIDE_THE_ALLOCATOR, self.total_bytes() // 50)
 
     def unusable_bytes(self, room: int) -> int:
         return min(int(room * _LOST_SHARE) + _LOST_BYTES, room // 3)

@@ -82,6 +82,10 @@ class Device:
         """What this process can hold in all, of which it has allocated so much."""
         return self.total_bytes()
 
+    def reserve_bytes(self) -> int:
+        """What `available_bytes` keeps back for kernels that are loaded later."""
+        return 0
+
     def unusable_bytes(self, room: int) -> int:
         """How much of the room for a step the allocator may lose between its blocks."""
         return 0

@@ -25,7 +25,7 @@ from compile_budget.compat.patches import ADD_PARAMETERS, MODULE_CALL, REENTRANT
 from compile_budget.config.options import Options
 from compile_budget.diagnostics import messages
 from compile_budget.diagnostics.reporting import is_news
-from compile_budget.integrations import transformers
+from compile_budget.integrations import bitsandbytes, transformers
 from compile_budget.integrations.blocks import blocks_of
 from compile_budget.integrations.model import AdoptedModel, ModelCall, is_frozen
 from compile_budget.integrations.unplanned import run_unplanned
@@ -148,6 +148,7 @@ class Adoption:
             options = self._frozen[module] = self.options_for(module) if is_ours else None  # type: ignore[misc]
             is_new = options and is_frozen(module) and module not in self.models
             if is_new and (blocks := blocks_of(module)):
+                bitsandbytes.prepare(module)
                 self.models[module] = AdoptedModel(module, blocks, options)  # type: ignore[arg-type]
         return self._frozen[module]  # type: ignore[no-any-return]
 
@@ -198,6 +199,7 @@ class Adoption:
             options = None if _is_anothers(module) else self.options_for(module)
             self._trains[module] = options is not None
             if options:
+                bitsandbytes.prepare(module)
                 self.note(module, options, torch.compile)
         return bool(self._trains.get(module))
 

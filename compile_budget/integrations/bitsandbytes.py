@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-from compile_budget.compat.patches import INT8_FORWARD
+from compile_budget.compat.patches import INT8_FORWARD, MATMUL_4BIT
 from compile_budget.ir.quantized import INT8_MM
 from compile_budget.state import state
 
@@ -25,28 +26,37 @@ _LARGEST_INT8 = 127
 def prepare(model: nn.Module) -> None:
     """Call it before the model's blocks first run."""
     layers: Any = sys.modules.get("bitsandbytes.nn")
-    for layer in model.modules() if layers else ():
-        is_4bit = isinstance(layer, layers.Linear4bit)
-        if is_4bit and layer.bias is not None and layer.compute_dtype:
-            layer.bias.data = layer.bias.data.to(layer.compute_dtype)  # type: ignore[arg-type, union-attr]
-        if not isinstance(layer, layers.Linear8bitLt):
-            continue
+    kinds = (layers.Linear4bit, layers.Linear8bitLt) if layers else ()
+    layer: Any
+    for layer in (x for x in model.modules() if isinstance(x, kinds)):
+        if layer.bias is not None and getattr(layer, "compute_dtype", None):
+            layer.bias.data = layer.bias.data.to(layer.compute_dtype)
         if getattr(layer.weight, "CB", None) is not None:
-            layer.init_8bit_state()  # type: ignore[operator]
+            layer.init_8bit_state()
         if _KEY not in state.running:
-            state.running[_KEY] = _Patch()
+            state.running[_KEY] = _Patches()
 
 
-class _Patch:
+class _Patches(ExitStack):
     def __init__(self) -> None:
-        self._patch = INT8_FORWARD.replaced_by(_traceable(INT8_FORWARD.current()))
-        self._patch.__enter__()
+        super().__init__()
+        self.enter_context(INT8_FORWARD.replaced_by(_traceable(INT8_FORWARD.current())))
+        self.enter_context(MATMUL_4BIT.replaced_by(_with_autocast(MATMUL_4BIT.current())))
 
     def flush(self) -> None:
         pass
 
-    def close(self) -> None:
-        self._patch.__exit__(None, None, None)
+
+def _with_autocast(own: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Autocast applies inside its op, where a trace cannot see that."""
+
+    def matmul_4bit(A: Any, B: Any, quant_state: Any, out: Any = None, bias: Any = None) -> Any:
+        if torch.compiler.is_compiling() and torch.is_autocast_enabled(A.device.type):
+            dtype = torch.get_autocast_dtype(A.device.type)
+            A, bias = A.to(dtype), None if bias is None else bias.to(dtype)
+        return own(A, B, quant_state, out, bias)
+
+    return matmul_4bit
 
 
 def _traceable(own: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:

@@ -25,7 +25,7 @@ from compile_budget.config.options import Options
 from compile_budget.device import device_at
 from compile_budget.diagnostics import messages
 from compile_budget.diagnostics.reporting import is_news
-from compile_budget.integrations import bitsandbytes, transformers
+from compile_budget.integrations import transformers
 from compile_budget.integrations.blocks import kind_of
 from compile_budget.integrations.caches import Rerun
 from compile_budget.integrations.head import HeadFinder, RunHead, is_a_projection
@@ -71,7 +71,6 @@ class AdoptedModel:
         self.options, self.name = options, options.name or type(model).__name__
         self.device = device_of(model.parameters())
         self.is_frozen = is_frozen(model)
-        bitsandbytes.prepare(model)
         keys = {
             name: (kind_of(block), _patterns_in(name, block, options))
             for name, block in blocks.items()

@@ -45,7 +45,8 @@ def _dequantized_then_multiplied(
         nested = absmax_8bit, absmax, absmax_code, _NESTED_BLOCK, torch.float32
         absmax = ops.dequantize_blockwise.default(*nested) + absmax_offset
     weight = ops.dequantize_4bit.default(packed, absmax, block, kind, shape, x.dtype)
-    return functional.linear(x, weight, bias)
+    with torch.autocast(x.device.type, enabled=False):  # The op was traced with the dtype of `x`.
+        return functional.linear(x, weight, bias)
 
 
 def _int8_mm(
@@ -65,7 +66,9 @@ def _int8_mm(
     if outliers is None:
         return ops.int8_scaled_mm.default(*operands, bias, rows.dtype)
     quantized.masked_fill_(outliers, 0)
-    return ops.int8_mixed_scaled_mm.default(rows, *operands, outliers.nonzero()[:, 0], bias)[0]
+    product, _ = ops.int8_mixed_scaled_mm.default(rows, *operands, outliers.nonzero()[:, 0], bias)
+    # Under autocast, its dtype depends on whether there are outliers.
+    return product.to(rows.dtype)
 
 
 _library = torch.library.Library("compile_budget", "FRAGMENT")

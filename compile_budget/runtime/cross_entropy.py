@@ -9,17 +9,32 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
 
+from compile_budget.compat.autograd import is_batched
 from compile_budget.ir.tiles import ADDING_BLOCKS, MOST_NARROW_SUMS, bounds_of
 
 # Counts of rows are rounded up to a multiple of this, which suits tensor cores.
 ROW_MULTIPLE = 16
 # float16 gradients that were made for a scale within this factor lose two bits at most.
 _NEAR_SCALE = 4
+
+
+class Keeps(Enum):
+    """What waits for the backward."""
+
+    GRADIENTS = auto()
+    LOGITS = auto()  # which for few rows are smaller than the weight's gradient
+    NOTHING = auto()  # The logits are made again.
+
+
+class Tiling(NamedTuple):
+    most_rows: int
+    keeps: Keeps
 
 
 class Elementwise(NamedTuple):
@@ -125,14 +140,23 @@ class TiledLoss:
     tile: Callable[..., Sequence[torch.Tensor]]
     last_incoming: float | None = None  # the gradient that the last backward started from
 
-    def __call__(self, most_rows: int, x: Any, weight: Any, bias: Any, rows: Rows) -> Any:
+    def __call__(self, tiling: Tiling, x: Any, weight: Any, bias: Any, rows: Rows) -> Any:
         """`weight` has a row for each class."""
-        return _Function.apply((self, most_rows, rows, torch.is_grad_enabled()), x, weight, bias)
+        return _Function.apply((self, tiling, rows, torch.is_grad_enabled()), x, weight, bias)
 
     def run(
-        self, most_rows: int, rows: Rows, tensors: Any, wanted: Sequence[bool], incoming: Any
+        self,
+        most_rows: int,
+        rows: Rows,
+        tensors: Any,
+        wanted: Sequence[bool],
+        incoming: Any,
+        kept: list[torch.Tensor] | None = None,
     ) -> tuple[torch.Tensor, list[Any]]:
-        """Return the loss, and the gradients that are wanted of the input, weight and bias."""
+        """Return the loss, and the gradients that are wanted of the input, weight and bias.
+
+        A run without gradients adds each tile's logits to `kept`, and one with them takes those.
+        """
         (x, weight, bias), loss = tensors, self.loss
         bounds, wide = bounds_of(len(rows.labels), most_rows), loss.wide_dtype
         dtypes = x.dtype, total_dtype(weight.dtype, len(bounds)), wide
@@ -147,7 +171,11 @@ class TiledLoss:
             for start, stop in bounds:
                 positions, labels = rows.positions[start:stop], rows.labels[start:stop].clone()
                 given = listed.index_select(0, positions).to(loss.dtype)
-                logits = functional.linear(given, weight, bias)
+                logits = (
+                    kept.pop(0) if kept and any(wanted) else functional.linear(given, weight, bias)
+                )
+                if kept is not None and not any(wanted):
+                    kept.append(logits)
                 (losses[start:stop],) = self.tile(logits, labels, *[scale] * any(wanted))
                 _add_a_tile(gradients, logits, given, weight, positions)
                 del logits, given  # before the next tile's are made
@@ -176,11 +204,11 @@ class TiledLoss:
         return self.last_incoming if self.loss.has_float16 else 1.0
 
     def may_scale(
-        self, gradients: Sequence[Any], assumed: float, incoming: Any, rows: Rows
+        self, gradients: Sequence[Any], assumed: float | None, incoming: Any, rows: Rows
     ) -> bool:
         """Return whether gradients that were made for `assumed` overflow just when eager's do."""
         if not self.loss.has_float16:
-            return True
+            return bool(assumed)
         self.last_incoming = now = float(incoming)
         most = now * math.prod(x.gain for x in self.loss.functions)
         is_safe = abs(most) / max(rows.counted * self.loss.is_mean, 1) < torch.finfo(torch.half).max
@@ -212,30 +240,34 @@ def _add_a_tile(
 
 class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, known: tuple[TiledLoss, int, Rows, bool], *tensors: Any) -> torch.Tensor:
-        tiled, most_rows, rows, has_gradients = ctx.known = known
+    def forward(ctx: Any, known: tuple[TiledLoss, Tiling, Rows, bool], *tensors: Any) -> Any:
+        tiled, (most_rows, keeps), rows, has_gradients = ctx.known = known
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
-        ctx.assumed = tiled.assumed_incoming() if has_gradients else None
+        is_early = has_gradients and keeps is Keeps.GRADIENTS
+        ctx.assumed = tiled.assumed_incoming() if is_early else None
+        ctx.logits = [] if has_gradients and keeps is Keeps.LOGITS else None
         wanted = [bool(x and ctx.assumed) for x in ctx.needs_input_grad[1:]]
-        total, ctx.gradients = tiled.run(most_rows, rows, tensors, wanted, ctx.assumed or 1.0)
+        given = most_rows, rows, tensors, wanted
+        total, ctx.gradients = tiled.run(*given, ctx.assumed or 1.0, ctx.logits)
         return total
 
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Any, incoming: torch.Tensor | None) -> Any:
-        (tiled, most_rows, rows, _), wanted = ctx.known, ctx.needs_input_grad[1:]
+        (tiled, (most_rows, _), rows, _), wanted = ctx.known, ctx.needs_input_grad[1:]
         tensors, gradients, ctx.gradients = ctx.saved_tensors, ctx.gradients, None
         if incoming is None:
             return None, None, None, None
-        if torch.is_grad_enabled():
-            # A gradient that is taken at a weight itself would call the weight's hooks.
-            aliases: list[Any] = [x if x is None else x.view_as(x) for x in tensors]
+        if (is_differentiated := torch.is_grad_enabled()) or is_batched(incoming):
+            with torch.enable_grad():
+                # A gradient that is taken at a weight itself would call the weight's hooks.
+                aliases: list[Any] = [x if x is None else x.view_as(x) for x in tensors]
+                total = tiled.whole(rows, *aliases)
             learning = [x for x, is_wanted in zip(aliases, wanted, strict=True) if is_wanted]
-            total = tiled.whole(rows, *aliases)
-            found = iter(torch.autograd.grad(total, learning, incoming, create_graph=True))
+            found = iter(torch.autograd.grad(total, learning, incoming, None, is_differentiated))
             return None, *(next(found) if is_wanted else None for is_wanted in wanted)
         if gradients and tiled.may_scale(gradients, ctx.assumed, incoming, rows):
             return None, *(x if x is None else x.mul_(incoming / ctx.assumed) for x in gradients)
         del gradients
-        return None, *tiled.run(most_rows, rows, tensors, wanted, incoming)[1]
+        return None, *tiled.run(most_rows, rows, tensors, wanted, incoming, ctx.logits)[1]

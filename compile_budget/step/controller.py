@@ -21,7 +21,7 @@ from compile_budget.compat.autograd import (
     retains_the_graph,
 )
 from compile_budget.compat.dynamo import is_compiling
-from compile_budget.config.options import Options
+from compile_budget.config.options import AUTO, Options
 from compile_budget.device.protocol import Device
 from compile_budget.diagnostics import messages
 from compile_budget.errors import BudgetError, UsageError
@@ -39,7 +39,7 @@ from compile_budget.step.progress import showing
 from compile_budget.step.readings import Event
 from compile_budget.step.running import Invocation, RanOut, Runs
 from compile_budget.step.selecting import Selector, lost_seconds, may_be_due, promised
-from compile_budget.step.shortfall import Shortfall, shortfall_of
+from compile_budget.step.shortfall import EAGER_ERROR, Shortfall, shortfall_of
 from compile_budget.step.starting import Start, new_batch, take_its_limit
 
 # Under this share of the room, a step fits even if it makes several times its usual calls. Its
@@ -240,6 +240,14 @@ class Controller:
         is_first = batch.options.device_memory and not batch.calls
         if is_first and self._limit().takes_all_the_room(batch, found):
             return self._solved(batch, call, alike)
+        if (
+            batch.options.device_memory == AUTO
+            and found.peak > problem.room
+            and call.table.is_block
+        ):
+            missing = int(problem.peak_under_checkpointing() / EAGER_ERROR) - batch.room.whole
+            if self._limit().takes_the_reserve(batch, missing):
+                return self._solved(batch, call, alike)
         # Estimates err high, and must not refuse a batch that has been seen to fit.
         seen = batch.history.needs.get((batch.kind, len(problem.calls)), math.inf)
         is_in_doubt = found.peak > problem.room and seen > batch.room.whole

@@ -52,6 +52,7 @@ class DeviceLimit:
         self._allocator = fragmentation and AllocatorPolicy(device, fragmentation)
         self._updates = Updates(device, self.resident, self._updated)
         self._last: tuple[MicroBatch, Listener] | None = None
+        self._has_the_reserve = not device.reserve_bytes()
         self.events = 0  # It rises with each backward and each step of an optimizer.
         self._name, self._limit = "", 0  # of the last micro-batch that began
         self._hooks = ExitStack()
@@ -96,12 +97,32 @@ class DeviceLimit:
         batch.resident -= fall
         self._set_room(batch)
 
+    def takes_the_reserve(self, batch: MicroBatch, missing: int) -> bool:
+        """Checkpointing may use all of a GPU, so `"auto"` does if no more than that is missing."""
+        reserve = self._device.reserve_bytes()
+        if (
+            batch.options.device_memory != AUTO
+            or self._has_the_reserve
+            or missing > reserve + _STEP
+        ):
+            return False
+        self.release()
+        available = self._device.available_bytes(self.resident.level())
+        self._found[AUTO] = batch.limit = self._limit = max(available + reserve, batch.limit)
+        self._confined.enter_context(self._device.confined_to(batch.limit))
+        self._has_the_reserve = True
+        self._set_room(batch)
+        return True
+
     def optimizer_shortfall(self, batch: MicroBatch) -> Shortfall | None:
         """No plan can change what its step needs, so there is no need to wait for one."""
         resident = self.resident
         need = Need(gradients=resident.updating, temporaries=resident.temporaries)
         lasting = resident.parameters + resident.state
-        is_over = lasting + resident.coming_state + sum(need) > batch.limit
+        total = lasting + resident.coming_state + sum(need)
+        if batch.trains and total + self._device.least_unusable_bytes(sum(need)) > batch.limit:
+            self.takes_the_reserve(batch, total - batch.limit)
+        is_over = total > batch.limit
         return Shortfall(lasting, need, sum(need)) if is_over and batch.trains else None
 
     def takes_all_the_room(self, batch: MicroBatch, found: Solution) -> bool:

@@ -20,8 +20,10 @@ from compile_budget.ir.tiles import ADDING_BLOCKS, Operand, bounds_of
 from compile_budget.planning.footprint import Footprint
 from compile_budget.runtime.cross_entropy import (
     ROW_MULTIPLE,
+    Keeps,
     Loss,
     TiledLoss,
+    Tiling,
     padded,
     total_dtype,
 )
@@ -64,15 +66,19 @@ def loss_table(
     tile: Any = loss.of_a_tile
     if options.compiler == "inductor":
         tile = _compiled(loss, operands.classes, options, device)
-        for has_a_scale in {operands.trains, False} if loss.has_float16 else [operands.trains]:
+        is_ever_late = loss.has_float16 or operands.learns_the_weight
+        for has_a_scale in {operands.trains, operands.trains and not is_ever_late}:
             tile.prepare(has_a_scale)
     tiled = TiledLoss(loss, tile)
     row_bytes = operands.classes * loss.dtype.itemsize
     if options.compiler != "inductor" or device.is_host:  # Triton keeps a row in registers.
         row_bytes += _scratch_of_a_row(tiled, operands, device)
-    for height in _HEIGHTS:
-        estimate = _Estimate(loss, operands, height, row_bytes, size.elements, device)
-        table.add(Runner(estimate, functools.partial(tiled, height), name=TILES, has_run=True))
+    # Only the weight's gradient is too large to keep. The first row keeps what eager does.
+    others = (Keeps.LOGITS, Keeps.NOTHING) if operands.learns_the_weight else ()
+    tilings = [Tiling(height, keeps) for keeps in others for height in _HEIGHTS[::3]]
+    for tiling in (*tilings, *(Tiling(height, Keeps.GRADIENTS) for height in _HEIGHTS)):
+        estimate = _Estimate(loss, operands, tiling, row_bytes, size.elements, device)
+        table.add(Runner(estimate, functools.partial(tiled, tiling), name=TILES, has_run=True))
     return table
 
 
@@ -126,14 +132,14 @@ class _Estimate:
 
     loss: Loss
     operands: Operands
-    height: int
+    tiling: Tiling
     row_bytes: int  # of the logits and their loss
     elements: int  # of the first call's input
     device: Device
 
     def _tiles(self, elements: int) -> tuple[int, int]:
         """Return how many there are, and the rows of the tallest."""
-        bounds = bounds_of(padded(elements // self.operands.width), self.height)
+        bounds = bounds_of(padded(elements // self.operands.width), self.tiling.most_rows)
         return len(bounds), bounds[0][1]
 
     @property
@@ -143,14 +149,22 @@ class _Estimate:
         flops, rows = 2 * self.elements * operands.classes, self.elements / operands.width
         total = total_dtype(operands.weight_dtype, self._tiles(self.elements)[0])
         for_a_tile = matmuls * itemsize + 2 * total.itemsize * operands.learns_the_weight
-        tiles = rows / self.height  # Not rounded, as the time is scaled to other sizes.
+        tiles = rows / self.tiling.most_rows  # Not rounded, as the time is scaled to other sizes.
         moved = _PASSES_OVER_LOGITS * rows * itemsize + tiles * operands.width * for_a_tile
+        keeps, weight_bytes = self.tiling.keeps, operands.width * operands.weight_dtype.itemsize
+        again = flops * (keeps is Keeps.NOTHING)
+        # Either the gradient is scaled, or the loss is made a second time.
+        moved += 2 * (
+            weight_bytes * operands.learns_the_weight
+            if keeps is Keeps.GRADIENTS
+            else rows * itemsize
+        )
         speedup = self.device.speedup("mm", self.loss.dtype)
-        seconds = rates.kernel_seconds(matmuls * flops, moved * operands.classes, speedup)
+        seconds = rates.kernel_seconds(matmuls * flops + again, moved * operands.classes, speedup)
         seconds += rows * operands.classes * 2 * rates.transcendental_weight / rates.elements
         # The C library maps a large block anew for each tile.
-        each = _TILE_SECONDS + rates.allocation_seconds(self.height * self.row_bytes)
-        return Work(self.elements, seconds + tiles * each, 0, matmuls * flops, 0, 0)
+        each = _TILE_SECONDS + rates.allocation_seconds(self.tiling.most_rows * self.row_bytes)
+        return Work(self.elements, seconds + tiles * each, 0, matmuls * flops, again, 0)
 
     def footprint(self, size: Size, caller: Caller, is_replanned: bool = False) -> Footprint:
         operands, dtype = self.operands, self.loss.dtype
@@ -167,6 +181,11 @@ class _Estimate:
             of_weight * (dtype.itemsize + total.itemsize) // ADDING_BLOCKS * (total != dtype),
         )
         peak = adding + max(in_a_tile, self._blocks(of_weight * own.itemsize * (total != own)))
+        if self.tiling.keeps is not Keeps.GRADIENTS:
+            of_a_tile = height * operands.classes * dtype.itemsize
+            logits = tiles * self._blocks(of_a_tile) * (self.tiling.keeps is Keeps.LOGITS)
+            kept, others = logits + self._blocks(lists), max(logits - of_a_tile, 0)
+            return Footprint(kept, kept + in_a_tile, peak + others, peak + others)
         kept = self._blocks(of_input, lists, of_weight * own.itemsize) * operands.trains
         backward = peak if self.loss.has_float16 and operands.trains else kept
         return Footprint(kept, peak, backward, backward)

@@ -43,7 +43,7 @@ def _here(parameters: Iterable[torch.Tensor], device: Device) -> list[torch.Tens
 def appetite_of(optimizer: Optimizer, device: Device) -> Appetite | None:
     """None if it cannot be tried. One that is not torch's own may do anything in its step."""
     kind: Any = type(optimizer)
-    if any(x.__module__.startswith("bitsandbytes.optim.") for x in kind.__mro__):
+    if kind.__module__.startswith("bitsandbytes.optim.") and hasattr(optimizer, "name2qmap"):
         return _appetite_of_bitsandbytes(optimizer, device)
     if not kind.__module__.startswith("torch.optim."):
         return None
@@ -76,6 +76,7 @@ def _appetite_of_bitsandbytes(optimizer: Any, device: Device) -> Appetite:
     """Its kernels work in place. Paged state is the driver's, which moves it out to make room."""
     twin, total = object.__new__(type(optimizer)), 0
     vars(twin).update(vars(optimizer), is_paged=False, name2qmap=dict(optimizer.name2qmap))
+    twin.check_overrides()  # Trainer asks for 32 bits for its embeddings, as its first step finds.
     for place, group in enumerate(optimizer.param_groups):
         for position, parameter in enumerate(group["params"]):
             if not _here([parameter], device):

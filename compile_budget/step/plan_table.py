@@ -78,6 +78,10 @@ class Rows(NamedTuple):
     rows: Sequence[TableRow]
     costs: Sequence[RowCost]
 
+    def where(self, holds: Callable[[TableRow, RowCost], bool]) -> Rows:
+        pairs = [pair for pair in zip(*self, strict=True) if holds(*pair)]
+        return Rows([row for row, _ in pairs], [cost for _, cost in pairs])
+
 
 class Promise(NamedTuple):
     """A plan that was made for a limit on a known step, and that needs no choice in that step."""

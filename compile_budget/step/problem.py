@@ -213,10 +213,11 @@ class Problem:
     ) -> Rows:
         if call.row is None:
             rows, costs = found = call.table.rows_at(call.size, conditions, more)
-            if self.is_uncompiled and (
-                eager := [x for x in zip(*found, strict=True) if x[0].runner.is_eager]
-            ):
-                return Rows([row for row, _ in eager], [cost for _, cost in eager])
+            if self.is_uncompiled and any(row.runner.is_eager for row in rows):
+                return found.where(lambda row, _: row.runner.is_eager)
+            if call.table.is_pure and not self.batch.history.recent:
+                # It may be one of many calls, and cannot give back what it keeps.
+                return found.where(lambda _, cost: cost.kept <= costs[0].kept)
             if call.table not in hoped:
                 return found
             *_, forward, backward, seconds, _ = map(min, zip(*costs or _NOTHING, strict=True))
@@ -247,10 +248,14 @@ class Problem:
         batch, own = self.batch, self.calls[self.earlier :]
         neighbours = [*zip([None, *own], [*own, None], strict=True)]
         fresh = batch.history.models[False] if batch.accumulates else None
-        found, gradients = [], 0
+        found, gradients, last = [], 0, {x.site.place: x for x in own}
         for call, following in reversed(neighbours):
             keys, size = keys_of(call, following), (call or own[0]).size.elements
-            each = batch.model.around(keys, size, self.is_sure) or self._guess(call, following)
+            each = batch.model.around(keys, size, self.is_sure)
+            if each is None:  # A block that is called again adds to the same gradients.
+                is_last = following is None or last[following.site.place] is following
+                each = self._guess(call, following)
+                each = each._replace(gradients=each.gradients * is_last)
             if self.is_sure and not batch.options.device_memory:
                 each = each._replace(outside=Outside())  # A measured step speaks for that.
             gradients += each.gradients

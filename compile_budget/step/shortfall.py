@@ -25,7 +25,7 @@ _LABELS = {
 _HALVINGS = 12
 _MARGIN = 0.95  # A smaller batch's plan is estimated, not made.
 _NOTABLE = 0.25
-_EAGER_ERROR = 1.05  # An eager row's estimate adds all the scratch and slack that may occur.
+EAGER_ERROR = 1.05  # An eager row's estimate adds all the scratch and slack that may occur.
 
 
 class Shortfall(NamedTuple):
@@ -47,7 +47,7 @@ def shortfall_of(problem: Problem, device: Device) -> Shortfall | None:
     is_confined = (
         batch.options.device_memory and not device.is_host and problem.calls[0].table.is_block
     )
-    if is_confined and problem.peak_under_checkpointing() <= _EAGER_ERROR * batch.room.whole:
+    if is_confined and problem.peak_under_checkpointing() <= EAGER_ERROR * batch.room.whole:
         return None
 
     def peak_at(share: float) -> int:

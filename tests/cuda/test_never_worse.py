@@ -72,6 +72,8 @@ def test_spare_memory_spares_ligers_layers_their_recomputation(is_traced, caplog
 def test_the_state_of_bitsandbytes_optimizers_is_foreseen(kind):
     model = Net(4, 512).cuda()
     optimizer = getattr(bnb.optim, kind)(model.parameters())
+    manager = bnb.optim.GlobalOptimManager.get_instance()
+    manager.register_module_override(model.blocks[0][0], "weight", {"optim_bits": 32})
     with compile_budget.enable(device_memory="auto", compiler="eager"):
         model(torch.empty(2, 8, 512, device="cuda")).backward()
         before = torch.cuda.memory_allocated()
@@ -79,6 +81,34 @@ def test_the_state_of_bitsandbytes_optimizers_is_foreseen(kind):
     made = torch.cuda.memory_allocated() - before
     assert steps()["state_bytes"].iloc[0] == pytest.approx(made, abs=4096)
     assert (made < MIB) == ("Paged" in kind)
+
+
+def test_many_short_forwards_before_one_backward():
+    def loss(model):
+        ids = torch.zeros(1, 256, dtype=torch.long, device="cuda")
+        return sum(model(input_ids=ids, labels=ids).loss for _ in range(8))
+
+    architecture = ARCHITECTURES["Qwen3"]._replace(loss=loss)
+    theirs = figures_of(architecture, has_checkpoints=True)
+    ours = figures_of(architecture, True, theirs.reserved, compiler="eager")
+    assert ours.reserved <= theirs.reserved
+    assert ours.flops <= theirs.flops
+
+
+def test_auto_gives_up_its_reserve_for_a_step_that_needs_it(monkeypatch):
+    model = Net(8, 2048).cuda()
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    size = torch.cuda.memory_reserved() + 3 * sum(x.nbytes for x in model.parameters()) + 300 * MIB
+    total = torch.cuda.mem_get_info()[1]
+    monkeypatch.setattr(
+        torch.cuda, "mem_get_info", lambda _: (size - torch.cuda.memory_reserved(), total)
+    )
+    with compile_budget.enable(device_memory="auto", compiler="eager"):
+        for _ in range(2):
+            model(torch.empty(2, 64, 2048, device="cuda")).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert steps()["device_memory"].max() == size
 
 
 def diffusion(size):

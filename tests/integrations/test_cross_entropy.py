@@ -11,6 +11,8 @@ from torch import nn
 from torch.nn import functional
 
 from benchmarks.flops import FlopCounter
+from compile_budget.runtime.cross_entropy import Keeps, Tiling
+from compile_budget.step import loss_table
 
 pytestmark = pytest.mark.slow
 CLASSES, WIDTH, BATCH, LENGTH = 2003, 16, 3, 171
@@ -84,14 +86,16 @@ def assert_near(found, wanted, share):
 @pytest.mark.filterwarnings("ignore:Using backward")
 @pytest.mark.parametrize(
     ("seed", "compiler"),
-    [(x, "eager") for x in range(200 if THOROUGH else 10)]
+    [(x, "eager") for x in range(200 if THOROUGH else 9)]
     + [(x, "inductor") for x in range(200, 240 if THOROUGH else 201)],
 )
-def test_generated_losses(seed, compiler, limited):  # noqa: F811
+def test_generated_losses(seed, compiler, limited, monkeypatch):  # noqa: F811
     draw = random.Random(seed)
     parts = {name: draw.choice(values) for name, values in PARTS.items()}
     model = Language(parts["head"])
     wanted = results(copy.deepcopy(model), parts)
+    keeps = [*Keeps][seed % 3]
+    monkeypatch.setattr(loss_table, "Tiling", lambda height, _: Tiling(height, keeps))
     limited(LOGITS // draw.choice([1, 3]), compiler=compiler, on_miss="warn")
     assert_near(results(model, parts), wanted, 3e-2 if parts["autocast"] else 2e-5)
     assert {*calls().query("block == 'the head'")["row"]} == {"tiles"}

@@ -74,13 +74,19 @@ def test_generated_blocks_under_a_tight_limit(seed, case, limited, caplog):  # n
 
 
 @pytest.mark.parametrize("kind", ["nf4", "int8"])
-def test_a_bias_of_another_dtype_does_not_stop_the_trace(kind, limited, caplog):  # noqa: F811
+def test_a_bias_and_an_autocast_of_other_dtypes_than_the_layers(kind, limited, caplog):  # noqa: F811
     caplog.set_level(logging.INFO, "compile_budget")
     model = nn.Sequential(*(Block(kind, random.Random(0)) for _ in range(2)))
     for block in model:
         block.up.base_layer.bias = nn.Parameter(torch.ones(WIDE).double(), requires_grad=False)
-    limited(1 << 30)
-    model(torch.randn(2, 8, WIDTH)).sum().backward()
+    twin = copy.deepcopy(model)
+    with torch.autocast("cpu"):
+        wanted = twin(x := torch.randn(2, 8, WIDTH)).sum()
+        limited(1 << 30)
+        found = model(x).sum()
+    (found + wanted).backward()
+    ours, theirs = model[0].scale.grad, twin[0].scale.grad
+    assert (ours - theirs).norm() < 0.02 * theirs.norm()
     assert "not compiled" not in caplog.text
 
 

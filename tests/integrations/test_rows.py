@@ -104,3 +104,18 @@ def test_an_untraced_block_with_a_batch_norm_is_recomputed(limited, caplog):  # 
     train(model, [128] * 2)
     assert "checkpoint" in {*calls()["row"]}
     assert not warnings_in(caplog)
+
+
+def test_a_double_backward_through_a_traced_autograd_function(limited):  # noqa: F811
+    def gradients():
+        model.zero_grad()
+        (slope,) = torch.autograd.grad(model(x), x, create_graph=True)
+        slope.square().sum().backward()
+        return [each.grad for each in model.parameters()]
+
+    model, x = Net(2), torch.randn(2, 8, 16, requires_grad=True)
+    for block in model.blocks:
+        block[1].forward = lambda x: Sine.apply(x)
+    wanted = gradients()
+    limited(1 << 30)
+    torch.testing.assert_close(gradients(), wanted, rtol=1e-4, atol=1e-9)
