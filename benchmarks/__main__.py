@@ -13,6 +13,7 @@ from benchmarks import figures, results
 
 PARTS = (
     "frontier",
+    "half",
     "solvers",
     "logits",
     "losses",

@@ -22,6 +22,7 @@ from compile_budget.pipeline.plain import choose
 from compile_budget.planning.costs import CPU
 from compile_budget.planning.simulator import Simulator
 from compile_budget.scratch.workspace import MOST_FOR_TRIALS
+from compile_budget.state import state
 from compile_budget.tools.bench.compiling import compiled
 from compile_budget.tools.bench.measure import interleaved_seconds
 from compile_budget.translate.translation import Translation
@@ -42,7 +43,7 @@ def parts_of(choice: Choice) -> np.ndarray:
     saved, _ = joint.cut(bans=2)
 
     def gain(**changed: float) -> np.ndarray:
-        with mock.patch.object(device, "rates", replace(CPU, **changed)):
+        with mock.patch.dict(state.rates, {device.label: replace(CPU, **changed)}):
             graph = Translation(joint, True, saved, MOST_FOR_TRIALS).graph
         plan = Simulator(graph).run(choice.plan.drops())
         return np.subtract(plan.slot_seconds, choice.plan.slot_seconds)
@@ -125,6 +126,7 @@ def error_of(slots: Slots, factors: np.ndarray) -> str:
 
 def measure(_: argparse.Namespace) -> None:
     torch.set_num_threads(1)
+    state.rates["cpu"] = CPU
     torch._inductor.config.compile_threads = 1
     torch._functorch.config.enable_autograd_cache = False
     build_on_first_call(by_graph=True)

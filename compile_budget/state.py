@@ -27,6 +27,8 @@ class State:
         self.told = WeakIdKeyDictionary()  # by model: the topics that it was warned of
         self.scratch: dict[str, Any] = {}  # by kernel call
         self.optimizers: WeakSet[Any] = WeakSet()  # that were made under `enable`, or have stepped
+        self.rates: dict[str, Any] = {}  # by a device's label
+        self.shared_rates: set[str] = set()  # the labels of those that all ranks have agreed on
         self.enabled: Any = None
         self.profiling = threading.Lock()  # held by the one recorder that hooks into torch
         self.recorder: Any = None  # that recorder

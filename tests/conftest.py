@@ -6,6 +6,8 @@ from logging.handlers import BufferingHandler
 # Read when torch is imported. Inductor would test the CPU's vector units anew in each process.
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+# Tests expect certain plans, whatever the machine's own rates.
+os.environ["COMPILE_BUDGET_RATES"] = "assumed"
 
 import pytest
 import torch
@@ -34,6 +36,7 @@ def fresh_start(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for variable in [name for name in os.environ if name.startswith("COMPILE_BUDGET_")]:
         monkeypatch.delenv(variable)
+    monkeypatch.setenv("COMPILE_BUDGET_RATES", "assumed")
     state.reset()
     torch.compiler.reset()
     torch.manual_seed(0)

@@ -95,10 +95,12 @@ TRACE_CHECKPOINT = Patch(
 )
 TRACE_FUNCTION = Patch(f"{_VARIABLES}.misc.AutogradFunctionVariable", "call_apply")
 TRACE_LOGGER = Patch(f"{_VARIABLES}.misc.LoggingLoggerVariable", "call_method")
-# A traceable 8-bit layer that keeps no input. These two are not among torch's `PATCHES`.
+# A traceable 8-bit layer that keeps no input. These three are not among torch's `PATCHES`.
 INT8_FORWARD = Patch("bitsandbytes.nn.Linear8bitLt", "forward")
 # A 4-bit matmul that is traced with the dtype that it has under autocast.
 MATMUL_4BIT = Patch("bitsandbytes", "matmul_4bit")
+# A Trainer that passes its label smoothing to `cross_entropy`.
+SMOOTHED_LOSS = Patch("transformers.trainer_pt_utils.LabelSmoother", "__call__")
 PATCHES = (
     *(CHOOSE_SAVED, RANDOM_OPS, MINIMUM_CUT, CACHE_KEY, SHOULD_PAD, REPLAY, INDUCTOR_BACKEND),
     *(RUN_BACKWARD, *PROFILER_STARTS, CONVERT_FRAME, COMPILE_FRAME, RECOMPILE_LIMIT),

@@ -16,6 +16,8 @@ from compile_budget.config.options import (
 from compile_budget.errors import UsageError
 
 PREFIX = "COMPILE_BUDGET_"
+# It is about the machine, and so no option of a compile.
+RATES_VARIABLE = f"{PREFIX}RATES"
 _VARIABLES = {PREFIX + name.upper(): name for name in NAMES}
 
 
@@ -23,7 +25,7 @@ def from_environment() -> dict[str, Any]:
     """An empty variable counts as unset."""
     given = {}
     for variable, text in sorted(os.environ.items()):
-        if not (variable.startswith(PREFIX) and text.strip()):
+        if not (variable.startswith(PREFIX) and text.strip()) or variable == RATES_VARIABLE:
             continue
         if variable not in _VARIABLES:
             raise UsageError(_unknown(variable))
@@ -51,4 +53,5 @@ def _value(name: str, text: str) -> Any:
 def _unknown(variable: str) -> str:
     nearest = nearest_name(variable.removeprefix(PREFIX).lower(), NAMES)
     hint = f" Did you mean {PREFIX}{nearest.upper()}?" if nearest else ""
-    return f"Unknown variable {variable}.{hint} Valid ones: {', '.join(_VARIABLES)}."
+    valid = ", ".join([*_VARIABLES, RATES_VARIABLE])
+    return f"Unknown variable {variable}.{hint} Valid ones: {valid}."

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from compile_budget.config import host
 from compile_budget.errors import UsageError
 from compile_budget.units import parse_bytes
 
@@ -116,12 +117,15 @@ def _size(key: str, value: Any) -> int:
     return int(size)
 
 
-def _size_or_nothing(key: str, value: Any) -> int:
+def _size_of_the_host(key: str, value: Any) -> int:
+    if isinstance(value, str) and value.strip().lower() == AUTO:
+        return host.bytes_to_pin()
     size: Any = parse_bytes(value) if isinstance(value, str) else value
     if _is_number(size) and (size == 0 or _LEAST_BARE_BYTES <= size <= LARGEST_LIMIT):
         return int(size)
     raise UsageError(
-        f"{key} must be 0, or a size from 1KiB to 2**60 bytes such as '64GiB', got {value!r}."
+        f"{key} must be 'auto', 0, or a size from 1KiB to 2**60 bytes such as '64GiB', "
+        f"got {value!r}."
     )
 
 
@@ -184,7 +188,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "activation_memory_budget": _budget,
     "peak_memory": _size,
     "device_memory": _size_of_a_device,
-    "host_memory": _size_or_nothing,
+    "host_memory": _size_of_the_host,
     "lazy_outputs": _switch,
     "solver": lambda _, value: canonical_solver(value),
     "compiler": _one_of(*COMPILERS),

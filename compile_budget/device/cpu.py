@@ -3,35 +3,28 @@
 from __future__ import annotations
 
 import mmap
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 from operator import methodcaller
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 
+from compile_budget.config import host
 from compile_budget.device.layout import Layout
 from compile_budget.device.meter import is_profiled, memory_events
 from compile_budget.device.protocol import Device, Scratch
 from compile_budget.planning import costs
 
-_MEMBERSHIPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-# By controller, which version 2 leaves unnamed: the limit, the use, and the cache that can go.
-_CGROUP_FIGURES = {
-    "": ("memory.max", "memory.current", "inactive_file"),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-}
 # Of free memory. Compiling, Python and the heap's own gaps take the rest.
 _SHARE_FOR_TENSORS = 0.75
 _COLLECTIVES_IN_PLACE = ("all_reduce", "broadcast", "wait_tensor")
 
 
 class Cpu(Device):
-    rates = costs.CPU
+    assumed_rates = costs.CPU
+    probe_bytes = 64 << 20
     is_host = True
     is_measured = True
     has_free_zeros = True
@@ -56,15 +49,14 @@ class Cpu(Device):
         return (given.bytes * ranks,) if isinstance(given, Layout) else None
 
     def free_bytes(self) -> int:
-        return min([psutil.virtual_memory().available, *(free for _, free in _cgroups())])
+        return host.free_bytes()
 
     def total_bytes(self) -> int:
-        return min([psutil.virtual_memory().total, *(most for most, _ in _cgroups())])
+        return host.total_bytes()
 
     def available_bytes(self, allocated: int) -> int:
         """The ranks on one machine share what is free."""
-        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        return allocated + int(self.free_bytes() * _SHARE_FOR_TENSORS / ranks)
+        return allocated + int(self.free_bytes() * _SHARE_FOR_TENSORS / host.local_ranks())
 
     def zeros(self, size: int) -> torch.Tensor:
         """All the pages of a private mapping are one page for as long as they are only read."""
@@ -86,22 +78,3 @@ class Cpu(Device):
         with memory_events() as events:
             function()
         return max(accumulate((event.cpu_memory_usage() for event in events), initial=0))
-
-
-def _cgroups() -> Iterator[tuple[int, int]]:
-    """Each limit from this process's own group up, and what is free under it.
-
-    psutil sees only the machine's.
-    """
-    for line in _MEMBERSHIPS.read_text().splitlines() if _MEMBERSHIPS.exists() else ():
-        _, controller, path = line.split(":", 2)
-        if controller not in _CGROUP_FIGURES:
-            continue
-        limit_file, use_file, cache_key = _CGROUP_FIGURES[controller]
-        own = Path(path.lstrip("/"))
-        for folder in (_CGROUPS / controller / group for group in (own, *own.parents)):
-            limit = folder / limit_file
-            if limit.exists() and (most := limit.read_text().strip()) != "max":
-                words = (folder / "memory.stat").read_text().split()
-                cache = int(words[words.index(cache_key) + 1])
-                yield int(most), max(int(most) - int((folder / use_file).read_text()) + cache, 0)

@@ -47,7 +47,7 @@ _LOST_SHARE, _LOST_BYTES = 0.04, 192 << 20
 class Cuda(Device):
     is_measured = True
 
-    @property
+    @functools.cached_property
     def label(self) -> str:
         return f"cuda: {torch.cuda.get_device_name(self.place)}"
 
@@ -55,12 +55,30 @@ class Cuda(Device):
     def link(self) -> Link:
         return CudaLink(self.place)
 
-    def speedup(self, op: str, dtype: torch.dtype) -> float:
+    @property
+    def has_bfloat16(self) -> bool:  # type: ignore[override]
+        return torch.cuda.get_device_capability(self.place) >= (8, 0)
+
+    def moment(self) -> Any:
+        with torch.cuda.device(self.place):
+            if torch.cuda.is_current_stream_capturing():
+                return None
+            return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+
+    def has_reached(self, moment: Any) -> bool:
+        return bool(moment.query())
+
+    def seconds_between(self, start: Any, end: Any) -> float:
+        start.synchronize()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1000
+
+    def _speedup_in(self, op: str, dtype: torch.dtype) -> float:
         backends: Any = torch.backends
         library = backends.cudnn.conv if "conv" in op else backends.cuda.matmul
         if dtype is torch.float32 and "attention" not in op and library.fp32_precision == "tf32":
             return costs.TF32_SPEEDUP
-        return super().speedup(op, dtype)
+        return super()._speedup_in(op, dtype)
 
     def kernel_settings(self) -> tuple[Any, ...]:
         cudnn: Any = torch.backends.cudnn

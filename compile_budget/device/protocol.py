@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from compile_budget.device.host import Link
 from compile_budget.device.meter import Statistics
 from compile_budget.errors import UsageError
 from compile_budget.planning import costs
+from compile_budget.state import state
 
 
 class Change(NamedTuple):
@@ -28,7 +30,10 @@ class Scratch(NamedTuple):
 
 
 class Device:
-    rates = costs.ACCELERATOR
+    assumed_rates = costs.ACCELERATOR
+    # The most memory that timing its rates takes. It is several times its largest cache.
+    probe_bytes = 1 << 30
+    has_bfloat16 = True
     # The host's generated code is C++, and running out of its memory ends the process.
     is_host = False
     # Whether its allocator can be watched, and so whether kernels can be tried on it.
@@ -48,9 +53,32 @@ class Device:
         """To host memory in which its values can wait."""
         return None
 
+    @property
+    def rates(self) -> costs.Rates:
+        return state.rates.get(self.label, self.assumed_rates)  # type: ignore[no-any-return]
+
     def speedup(self, op: str, dtype: torch.dtype) -> float:
         """Of a library kernel's arithmetic in this dtype, over `rates.flops`."""
-        return 1.0 if self.is_host else costs.SPEEDUP_BY_ITEMSIZE.get(dtype.itemsize, 1.0)
+        rates = self.rates
+        of_the_kind = rates.attention_speedup if "attention" in op else 1.0
+        of_the_kind = rates.convolution_speedup if "convolution" in op else of_the_kind
+        return of_the_kind * self._speedup_in(op, dtype)
+
+    def _speedup_in(self, op: str, dtype: torch.dtype) -> float:
+        if dtype.itemsize == 1 and not self.is_host:  # Matrix units take twice as many of these.
+            return 2 * self.rates.float16_speedup
+        return self.rates.speedup_in(str(dtype))
+
+    def moment(self) -> Any:
+        """Return a mark of when the work that has been started so far will have ended."""
+        return time.perf_counter()
+
+    def has_reached(self, moment: Any) -> bool:
+        return True
+
+    def seconds_between(self, start: Any, end: Any) -> float:
+        """It waits until the device has reached both moments."""
+        return end - start  # type: ignore[no-any-return]
 
     def kernel_settings(self) -> tuple[Any, ...]:
         """The flags that choose among a library's kernels, and so set their scratch memory."""

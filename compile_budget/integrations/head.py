@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from compile_budget.compat.autograd import are_saved_tensors_hooked, autocast_now, is_in_a_backward
 from compile_budget.integrations.detour import with_a_detour
-from compile_budget.integrations.head_program import RESHAPES, Program, Result, Step
+from compile_budget.integrations.head_program import RESHAPES, Program, Result, Step, pick
 from compile_budget.runtime.lazy import HOOKS, Family, LazyOutput, deferring, lazy_alias
 from compile_budget.runtime.row_reads import picks_from_each_row
 
@@ -144,7 +144,7 @@ class _Listener:
         if is_in_a_backward() or are_saved_tensors_hooked() or not is_current:
             return function(*args, **kwargs)
         picks = name == "gather" and _is_a_pick(*args, **kwargs)
-        program = Program(last := _step(_pick if picks else function, args, kwargs))
+        program = Program(last := _step(pick if picks else function, args, kwargs))
         run = functools.partial(self._run, program, _line_of_the_script())
         learns = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in given)
         if learns and any(x.is_inference() for x in program.operands if torch.is_tensor(x)):
@@ -169,11 +169,6 @@ class _Listener:
 
 def _is_a_pick(input: torch.Tensor, dim: int, index: torch.Tensor, **more: Any) -> bool:
     return not more and picks_from_each_row(input, dim, index)
-
-
-def _pick(input: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
-    """An index may have fewer rows. Tiles need a trace that knows it to have as many."""
-    return input.gather(dim, index.expand(*input.shape[:-1], -1))
 
 
 def _is_a_slice(index: Any) -> bool:

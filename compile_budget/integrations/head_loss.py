@@ -1,4 +1,4 @@
-"""Recognise a head whose logits go, row by row, into a cross-entropy that is one number."""
+"""Recognise a head whose logits go, row by row, into a cross-entropy, however that is written."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from compile_budget.config.options import Options
 from compile_budget.device import device_at
-from compile_budget.integrations.head_program import Step
+from compile_budget.integrations.head_program import Step, pick
 from compile_budget.ir.formulas import Size
 from compile_budget.runtime.cross_entropy import Elementwise, Loss, Rows, rows_of
 from compile_budget.step import profile
@@ -41,7 +41,7 @@ class Losses:
         """Return None for any other use of the logits, which is then traced and planned."""
         if (found := _head_loss_of(last)) is None:
             return None
-        loss, x, weight, *_ = found
+        loss, x, weight, *_, reading = found
         learns = (torch.is_grad_enabled() and y is not None and y.requires_grad for y in found[1:4])
         operands = Operands(x.shape[-1], len(weight), x.dtype, weight.dtype, *learns)
         key, size, device = (loss, operands, x.device), Size((), x.numel()), device_at(x.device)
@@ -54,8 +54,25 @@ class Losses:
             self._tables[key] = table
         if whole_step := profile.current.get():
             whole_step.owners[self._tables[key]] = [model]
-        invocation = Invocation(self._tables[key], size, found[1:], head, head, activation=0)
-        return controller.call(invocation, start)
+        invocation = Invocation(self._tables[key], size, found[1:5], head, head, activation=0)
+        result = controller.call(invocation, start)
+        result = result.view(reading.shape) if loss.is_by_row else result
+        return result if reading.factor == 1 else result * reading.factor
+
+
+class _Reading(NamedTuple):
+    """The function that makes the rows narrow, as a multiple of a cross-entropy."""
+
+    given: Any  # the step of its input
+    labels: Any  # None if it reads all the classes alike
+    shape: Any  # of its result, if that is not reduced
+    axis: int  # of the classes in its input
+    ignored: int | None = None
+    reduction: str = "none"
+    smoothing: float = 0.0
+    factor: float = 1.0
+    needs_log_probabilities: bool = True
+    dtype: torch.dtype | None = None  # of its result, if not its input's
 
 
 class _HeadLoss(NamedTuple):
@@ -64,41 +81,63 @@ class _HeadLoss(NamedTuple):
     weight: torch.Tensor  # with a row for each class
     bias: torch.Tensor | None
     rows: Rows
+    reading: _Reading
 
 
 def _head_loss_of(last: Step) -> _HeadLoss | None:
-    if last.function is not functional.cross_entropy:
+    if (reading := _reading_of(last)) is None or not (steps := _chain_to(reading.given)):
         return None
-    args, kwargs = last.arguments
-    steps, labels, ignored, reduction, smoothing, is_plain = _arguments(*args, **kwargs)
-    if not (is_plain and reduction in ("mean", "sum") and 0 <= smoothing <= 1):
+    if any(x.has_gradients != last.has_gradients for x in steps):
         return None
     projection, *steps = steps
-    if any(x.has_gradients != last.has_gradients for x in (projection, *steps)):
-        return None
     (x, weight, *bias), classes = projection.arguments[0], projection.result.shape[-1]
-    if type(labels) is not torch.Tensor or (labels.dtype, labels.device) != (torch.long, x.device):
-        return None
     logits = _Logits(projection, x.device)
     if any(map(torch.is_tensor, bias)) and bias[0].shape != (classes,):
         return None
-    if not (all(map(logits.follow, steps)) and logits.axis == 1):
+    if not (all(map(logits.follow, steps)) and logits.is_axis(reading.axis)):
         return None
-    positions = logits.positions.squeeze(1)
+    if logits.sign == 0 if reading.needs_log_probabilities else logits.sign < 0:
+        return None
+    positions, labels = logits.positions.squeeze(logits.axis), reading.labels
+    labels = torch.zeros_like(positions) if labels is None else labels
+    if type(labels) is not torch.Tensor or (labels.dtype, labels.device) != (torch.long, x.device):
+        return None
     if positions.shape != labels.shape or not labels.numel():
         return None
-    if not (rows := rows_of(positions.flatten(), labels.flatten(), ignored, classes)):
+    if not (rows := rows_of(positions.flatten(), labels.flatten(), reading.ignored, classes)):
         return None
-    dtype = logits.dtype
-    if dict(last.autocast)["enabled"]:
-        dtype = torch.promote_types(dtype, torch.float32)
-    functions = tuple(logits.functions)
-    loss = Loss(projection.result.dtype, functions, smoothing, reduction == "mean", dtype)
+    dtype, functions = reading.dtype or logits.dtype, tuple(logits.functions)
+    loss = Loss(projection.result.dtype, functions, reading.smoothing, reading.reduction, dtype)
     weight = weight if projection.function is functional.linear else weight.T
-    return _HeadLoss(loss, x, weight, bias[0] if bias else None, rows)
+    reading = reading._replace(factor=reading.factor * (logits.sign or 1))
+    return _HeadLoss(loss, x, weight, bias[0] if bias else None, rows, reading)
 
 
-def _arguments(
+def _chain_to(last: Any) -> list[Step]:
+    """Return the steps from the projection on, or none unless each is the next one's input."""
+    steps = [last]
+    while isinstance(steps[0], Step) and steps[0].arguments[0]:
+        steps.insert(0, steps[0].arguments[0][0])
+    return steps[1:] if len(steps) > 1 and steps[1].is_first else []
+
+
+def _reading_of(last: Step) -> _Reading | None:
+    (args, kwargs), name = last.arguments, last.function.__name__
+    if not (args and isinstance(args[0], Step)):
+        return None
+    if last.function is pick:
+        return _of_a_pick(*args, **kwargs)
+    if last.function in (functional.cross_entropy, functional.nll_loss):
+        found = _of_a_loss(*args, **kwargs)
+        is_autocast, dtype = dict(last.autocast)["enabled"], args[0].result.dtype
+        return found and found._replace(
+            needs_log_probabilities=last.function is functional.nll_loss,
+            dtype=torch.promote_types(dtype, torch.float32) if is_autocast else None,
+        )
+    return _of_a_total(last, *args, **kwargs) if name in ("sum", "mean") else None
+
+
+def _of_a_loss(
     input: Step,
     target: Any,
     weight: Any = None,
@@ -107,13 +146,38 @@ def _arguments(
     reduce: Any = None,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
-) -> tuple[Any, ...]:
-    """It has `cross_entropy`'s signature. The steps are returned from the projection on."""
-    steps = [input]
-    while isinstance(steps[0], Step) and steps[0].arguments[0]:
-        steps.insert(0, steps[0].arguments[0][0])
-    is_plain = weight is size_average is reduce is None and len(steps) > 1 and steps[1].is_first
-    return steps[1:], target, ignore_index, reduction, label_smoothing, is_plain
+) -> _Reading | None:
+    """It has the signature of `cross_entropy`, which includes that of `nll_loss`."""
+    is_plain = weight is size_average is reduce is None and torch.is_tensor(target)
+    if not (is_plain and reduction in ("mean", "sum", "none") and 0 <= label_smoothing <= 1):
+        return None
+    return _Reading(input, target, target.shape, 1, ignore_index, reduction, label_smoothing)
+
+
+def _of_a_pick(input: Step, dim: int, index: Any) -> _Reading | None:
+    if type(index) is not torch.Tensor or index.shape[-1] != 1:
+        return None
+    return _Reading(input, index.squeeze(-1), index.shape, dim, factor=-1)
+
+
+def _of_a_total(last: Step, input: Step, *args: Any, **kwargs: Any) -> _Reading | None:
+    """The mean of a row's log-probabilities is a cross-entropy that is smoothed all the way."""
+    axis, (shape, dtype, device) = [*args, kwargs.get("dim")][0], input.result
+    if type(axis) is not int or not -len(shape) <= axis < len(shape):
+        return None
+    with torch.autocast(**dict(last.autocast)):
+        like = last.function(
+            torch.empty([1] * len(shape), dtype=dtype, device=device), *args, **kwargs
+        )
+    if torch.promote_types(dtype, like.dtype) != like.dtype or like.is_complex():
+        return None
+    narrow = [*shape]
+    narrow[axis % len(shape) : axis % len(shape) + 1] = [1] * (like.ndim == len(shape))
+    is_a_sum = last.function.__name__ == "sum"
+    if is_a_sum and like.dtype is torch.float16:  # It may overflow, and the mean would not.
+        return None
+    factor = -shape[axis] if is_a_sum else -1
+    return _Reading(input, None, narrow, axis, smoothing=1.0, factor=factor, dtype=like.dtype)
 
 
 class _Logits:
@@ -123,8 +187,12 @@ class _Logits:
         *leading, self._classes = projection.result.shape
         self.dtype, self.axis, self._device = projection.result.dtype, len(leading), device
         self.functions: list[Elementwise] = []
+        self.sign = 0  # After a `log_softmax` it is 1, or -1 if that has been negated.
         # It has the logits' shape, but for one class. Each element is its row's number.
         self.positions = torch.arange(torch.Size(leading).numel(), device=device).view(*leading, 1)
+
+    def is_axis(self, axis: Any) -> bool:
+        return type(axis) is int and axis in (self.axis, self.axis - self.positions.ndim)
 
     def follow(self, step: Step) -> bool:
         """Return False if the step mixes rows or classes, or reads another tensor."""
@@ -135,7 +203,17 @@ class _Logits:
         self.dtype = dtype
         if device != self._device or not dtype.is_floating_point:
             return False
-        if name in _CASTS:
+        if name == "log_softmax" and not self.sign:
+            self.functions += [Elementwise("to", (dtype,))] * (dtype != was)
+            self.sign = 1
+            return self.is_axis([*args, kwargs.get("dim")][0])
+        if self.sign and name in _CASTS:
+            return torch.promote_types(was, dtype) == dtype
+        if self.sign and name in ("neg", "__neg__"):
+            self.sign = -self.sign
+        elif self.sign and (name == "tanh" or name in _SCALINGS):
+            return False
+        elif name in _CASTS:
             self.functions += [Elementwise("to", (dtype,))] * (dtype != was)
         elif name == "tanh":
             self.functions.append(Elementwise(name))

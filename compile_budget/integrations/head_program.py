@@ -43,6 +43,11 @@ class Step:
         return is_same and all(step.is_current for step in earlier)
 
 
+def pick(input: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
+    """An index may have fewer rows. Tiles need a trace that knows it to have as many."""
+    return input.gather(dim, index.expand(*input.shape[:-1], -1))
+
+
 class Program:
     """The steps that lead to a result, as a graph whose text is the same for any batch."""
 

@@ -25,7 +25,7 @@ from compile_budget.config.options import Options
 from compile_budget.device import device_at
 from compile_budget.diagnostics import messages
 from compile_budget.diagnostics.reporting import is_news
-from compile_budget.integrations import transformers
+from compile_budget.integrations import label_smoothing, transformers
 from compile_budget.integrations.blocks import kind_of
 from compile_budget.integrations.caches import Rerun
 from compile_budget.integrations.head import HeadFinder, RunHead, is_a_projection
@@ -265,6 +265,7 @@ class ModelCall:
                 x for x, y in self.model.named_parameters(remove_duplicate=False) if y is weight
             )
             adopted.head_names[key] = ["", *owners][-1].rpartition(".")[0]
+            label_smoothing.prepare()
         model, has_a_length = weakref.ref(self.model), self._batch.has_a_length
         return functools.partial(_run_head, model, adopted, key, self._start, has_a_length)
 

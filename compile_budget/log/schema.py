@@ -109,6 +109,10 @@ _COLUMNS = {
     | {"replanned": _BOOL, "device_memory": _INT, "device_bytes": _INT, "peak_bytes": _INT}
     | {f"{part}_bytes": _INT for part in DEVICE_PARTS}
     | {"note": _TEXT, "warnings": _TEXTS, "recomputed_share": _FLOAT},
+    "timings": {"run_id": _TEXT, "step_id": _TEXT}
+    | {column: _SETUP[column] for column in ("created", "model", "device", "torch_version")}
+    | {"rank": _INT, "batch": _INT, "shapes": _TEXT, "graph_ids": _TEXTS, "is_steady": _BOOL}
+    | {"seconds": _FLOAT, "estimated_seconds": _FLOAT},
     "calls": _GRAPH
     | {"step_id": _TEXT, "model": _TEXT, "batch": _INT, "position": _INT, "module": _TEXT}
     | {"block": _TEXT, "row": _TEXT, "input": _TEXT, "input_bytes": _INT, "kept_bytes": _INT}

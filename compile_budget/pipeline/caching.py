@@ -124,7 +124,7 @@ def _key_of(module: fx.GraphModule, request: Request) -> str:
             (request.is_for_a_table, request.capture.likely_calls, bool(request.size)),
             (origins, names.owners, names.root_path, request.capture.exposed_buffers),
             (request.capture.is_part, request.capture.is_stackable, request.capture.is_block),
-            [(device.label, device.kernel_settings()) for device in dict.fromkeys(devices)],
+            [(x.label, x.kernel_settings(), x.rates) for x in dict.fromkeys(devices)],
         )
     )
 

@@ -1,4 +1,4 @@
-"""Roofline constants. They are fixed, not timed, so that every process plans alike."""
+"""The rates of a roofline model, and those that are assumed until a device has been timed."""
 
 from __future__ import annotations
 
@@ -8,16 +8,16 @@ from dataclasses import dataclass
 # An op of unknown cost is priced like a matmul with an inner dimension of 4,096.
 UNKNOWN_FLOPS_PER_ELEMENT = 8192
 # Of an accelerator's matrix units, over its float32 arithmetic.
-SPEEDUP_BY_ITEMSIZE, TF32_SPEEDUP = {2: 10.0, 1: 20.0}, 5.0
+TF32_SPEEDUP = 5.0
 # malloc reuses smaller blocks. A larger one is mapped anew, and faults on every page.
 _LARGEST_REUSED_BLOCK = 32 << 20
 
 
 @dataclass(frozen=True)
 class Rates:
-    """Per second, except `launch`. Only their ratios shape a plan."""
+    """Per second, except `launch`."""
 
-    flops: float
+    flops: float  # of a matmul in float32
     bytes: float
     elements: float
     booleans: float  # stored or loaded by generated code
@@ -30,6 +30,17 @@ class Rates:
     random_weight: float
     gather_weight: float
     pooling_weight: float
+    # Of a matmul in these dtypes, over one in float32.
+    bfloat16_speedup: float = 1.0
+    float16_speedup: float = 1.0
+    # Of these kernels' FLOPs, over a matmul's in the same dtype.
+    attention_speedup: float = 1.0
+    convolution_speedup: float = 1.0
+
+    def speedup_in(self, dtype: str) -> float:
+        """Return that of a matmul in the dtype with this name, over one in float32."""
+        by_name = {"torch.bfloat16": self.bfloat16_speedup, "torch.float16": self.float16_speedup}
+        return by_name.get(dtype, 1.0)
 
     def allocation_seconds(self, size: int) -> float:
         return size / self.mapped_bytes if size > _LARGEST_REUSED_BLOCK else 0.0
@@ -66,4 +77,6 @@ ACCELERATOR = Rates(
     random_weight=60,
     gather_weight=4,
     pooling_weight=4,
+    bfloat16_speedup=10,
+    float16_speedup=10,
 )

@@ -1,7 +1,8 @@
 """A projection and its cross-entropy in tiles of rows, with no matmul more than eager's.
 
 Each tile's gradients are made right after its loss, and are scaled once the backward says by how
-much. Rows whose label is ignored never reach the projection.
+much. Rows whose label is ignored never reach the projection. A loss for each row, which the script
+may weigh in any way, takes one more matmul unless the weight is frozen or the weights are equal.
 """
 
 from __future__ import annotations
@@ -64,7 +65,7 @@ class Loss(NamedTuple):
     dtype: torch.dtype  # of the projection
     functions: tuple[Elementwise, ...]
     smoothing: float
-    is_mean: bool
+    reduction: str  # as for `cross_entropy`
     result_dtype: torch.dtype
 
     @property
@@ -73,13 +74,20 @@ class Loss(NamedTuple):
         return torch.promote_types([self.dtype, *given][-1], torch.float32)
 
     @property
+    def is_by_row(self) -> bool:
+        return self.reduction == "none"
+
+    def divisor(self, rows: Rows) -> int:
+        return rows.counted if self.reduction == "mean" else 1
+
+    @property
     def has_float16(self) -> bool:
         return torch.float16 in (self.dtype, *(y for x in self.functions for y in x.operands))
 
     def of_a_tile(
         self, logits: torch.Tensor, labels: torch.Tensor, scale: torch.Tensor | None = None
     ) -> list[torch.Tensor]:
-        """Return each row's loss. With a `scale`, the logits are overwritten by their gradient.
+        """Return each row's loss. With a `scale` for each, the logits become their gradient.
 
         A negative label is ignored.
         """
@@ -96,7 +104,7 @@ class Loss(NamedTuple):
             is_label = torch.arange(classes, device=logits.device) == labels
             scores = torch.where(is_label, scores - (1 - self.smoothing), scores)
             scores = scores - self.smoothing / classes if self.smoothing else scores
-            scores = (scores * (scale * counts[:, None])).to(dtype)
+            scores = (scores * (scale * counts)[:, None]).to(dtype)
             for function in reversed(self.functions):
                 scores = function.backward(values.pop(), scores)
             logits.copy_(scores)
@@ -109,19 +117,37 @@ class Rows(NamedTuple):
     positions: torch.Tensor
     labels: torch.Tensor  # negative if ignored
     counted: int
+    places: torch.Tensor  # among the labels that were given
+    given: int  # how many those were
+
+    def spread(self, losses: torch.Tensor) -> torch.Tensor:
+        """Return the rows' losses in the order of the labels that were given."""
+        return losses.new_zeros(self.given).index_copy(0, self.places, losses)
+
+    def that_weigh(self, incoming: torch.Tensor) -> Rows:
+        """Return those whose incoming gradient is not 0. It waits for the device, once."""
+        is_idle = (incoming[self.places] == 0) | (self.labels < 0)
+        order = _idle_last(is_idle, counted := len(is_idle) - int(is_idle.sum()))
+        labels = self.labels.masked_fill(is_idle, -1)[order]
+        return Rows(self.positions[order], labels, counted, self.places[order], self.given)
 
 
 def rows_of(
-    positions: torch.Tensor, labels: torch.Tensor, ignored: int, classes: int
+    positions: torch.Tensor, labels: torch.Tensor, ignored: int | None, classes: int
 ) -> Rows | None:
     """Return None if a label is out of range. It waits for the device, once."""
-    is_ignored = labels == ignored
+    is_ignored = (
+        torch.zeros_like(labels, dtype=torch.bool) if ignored is None else labels == ignored
+    )
     is_invalid = ~is_ignored & ((labels < 0) | (labels >= classes))
     skipped, invalid = torch.stack([is_ignored.sum(), is_invalid.sum()]).tolist()
     counted = len(labels) - skipped
-    order = is_ignored.to(torch.uint8).argsort(stable=True)[: padded(counted)]
-    labels = labels.masked_fill(is_ignored, -1)
-    return None if invalid else Rows(positions[order], labels[order], counted)
+    order, labels = _idle_last(is_ignored, counted), labels.masked_fill(is_ignored, -1)
+    return None if invalid else Rows(positions[order], labels[order], counted, order, len(labels))
+
+
+def _idle_last(is_idle: torch.Tensor, counted: int) -> torch.Tensor:
+    return is_idle.to(torch.uint8).argsort(stable=True)[: padded(counted)]
 
 
 def padded(rows: int) -> int:
@@ -138,7 +164,8 @@ class TiledLoss:
     loss: Loss
     # It gets the arguments of `Loss.of_a_tile`.
     tile: Callable[..., Sequence[torch.Tensor]]
-    last_incoming: float | None = None  # the gradient that the last backward started from
+    # The gradient that the last backward started from, if that was the same for all rows.
+    last_incoming: float | None = None
 
     def __call__(self, tiling: Tiling, x: Any, weight: Any, bias: Any, rows: Rows) -> Any:
         """`weight` has a row for each class."""
@@ -164,7 +191,10 @@ class TiledLoss:
             torch.zeros(given.shape, dtype=dtype, device=x.device) if is_wanted else None
             for given, dtype, is_wanted in zip(tensors, dtypes, wanted, strict=True)
         ]
-        scale = x.new_ones((), dtype=wide) * incoming / max(rows.counted * loss.is_mean, 1)
+        incoming = (
+            incoming[rows.places] if loss.is_by_row and torch.is_tensor(incoming) else incoming
+        )
+        scales = x.new_ones(len(rows.labels), dtype=wide) * incoming / max(loss.divisor(rows), 1)
         losses, listed = x.new_empty(len(rows.labels), dtype=wide), x.reshape(-1, x.shape[-1])
         with torch.autocast(x.device.type, enabled=False):
             weight, bias = _cast(loss.dtype, weight, bias)
@@ -176,11 +206,12 @@ class TiledLoss:
                 )
                 if kept is not None and not any(wanted):
                     kept.append(logits)
-                (losses[start:stop],) = self.tile(logits, labels, *[scale] * any(wanted))
+                scale = [scales[start:stop].clone()] if any(wanted) else []
+                (losses[start:stop],) = self.tile(logits, labels, *scale)
                 _add_a_tile(gradients, logits, given, weight, positions)
                 del logits, given  # before the next tile's are made
         del weight, listed
-        total = losses.sum() / (rows.counted if loss.is_mean else 1)
+        total = rows.spread(losses) if loss.is_by_row else losses.sum() / loss.divisor(rows)
         pairs = zip(gradients, tensors, strict=True)
         return total.to(loss.result_dtype), [y if y is None else y.to(z.dtype) for y, z in pairs]
 
@@ -191,17 +222,43 @@ class TiledLoss:
             logits = functional.linear(*_cast(loss.dtype, *given))
             for function in loss.functions:
                 logits = function(logits)
-            return functional.cross_entropy(
+            total = functional.cross_entropy(
                 logits.to(loss.wide_dtype),
                 rows.labels,
                 ignore_index=-1,
-                reduction="mean" if loss.is_mean else "sum",
+                reduction=loss.reduction,
                 label_smoothing=loss.smoothing,
-            ).to(loss.result_dtype)
+            )
+        return (rows.spread(total) if loss.is_by_row else total).to(loss.result_dtype)
 
-    def assumed_incoming(self) -> float | None:
-        """Gradients in float16 vanish or overflow unless they are made at about their scale."""
-        return self.last_incoming if self.loss.has_float16 else 1.0
+    def assumed_incoming(self, learns_a_weight: bool) -> float | None:
+        """Return the gradient for which the forward makes its own, or None if it cannot.
+
+        Gradients in float16 vanish or overflow unless they are made at about their scale. Those
+        of a weight are sums over the rows, which can afterwards only be scaled all alike.
+        """
+        if self.loss.has_float16:
+            return None if self.loss.is_by_row else self.last_incoming
+        is_unequal = self.loss.is_by_row and learns_a_weight and self.last_incoming is None
+        return None if is_unequal else 1.0
+
+    def scaled_by_row(
+        self, gradients: Sequence[Any] | None, incoming: torch.Tensor, rows: Rows, wanted: Any
+    ) -> list[Any] | None:
+        """Return the forward's gradients for this incoming one, or None if they do not serve."""
+        incoming, has_sums = incoming[rows.places], any(wanted[1:])
+        if has_sums:
+            least, most = torch.stack(incoming[: max(rows.counted, 1)].aminmax()).tolist()
+            self.last_incoming = most if least == most else None
+        if not gradients or (has_sums and self.last_incoming is None):
+            return None
+        if has_sums:
+            return [x if x is None else x.mul_(incoming[0]) for x in gradients]
+        listed = gradients[0].view(-1, gradients[0].shape[-1])
+        listed.mul_(
+            incoming.new_zeros(len(listed)).index_copy(0, rows.positions, incoming)[:, None]
+        )
+        return [*gradients]
 
     def may_scale(
         self, gradients: Sequence[Any], assumed: float | None, incoming: Any, rows: Rows
@@ -211,7 +268,7 @@ class TiledLoss:
             return bool(assumed)
         self.last_incoming = now = float(incoming)
         most = now * math.prod(x.gain for x in self.loss.functions)
-        is_safe = abs(most) / max(rows.counted * self.loss.is_mean, 1) < torch.finfo(torch.half).max
+        is_safe = abs(most) / max(self.loss.divisor(rows), 1) < torch.finfo(torch.half).max
         if not (assumed and is_safe and 1 / _NEAR_SCALE <= now / assumed <= _NEAR_SCALE):
             return False
         ends = (end for x in gradients if x is not None for end in x.aminmax())
@@ -245,7 +302,7 @@ class _Function(torch.autograd.Function):
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
         is_early = has_gradients and keeps is Keeps.GRADIENTS
-        ctx.assumed = tiled.assumed_incoming() if is_early else None
+        ctx.assumed = tiled.assumed_incoming(any(ctx.needs_input_grad[2:])) if is_early else None
         ctx.logits = [] if has_gradients and keeps is Keeps.LOGITS else None
         wanted = [bool(x and ctx.assumed) for x in ctx.needs_input_grad[1:]]
         given = most_rows, rows, tensors, wanted
@@ -267,7 +324,12 @@ class _Function(torch.autograd.Function):
             learning = [x for x, is_wanted in zip(aliases, wanted, strict=True) if is_wanted]
             found = iter(torch.autograd.grad(total, learning, incoming, None, is_differentiated))
             return None, *(next(found) if is_wanted else None for is_wanted in wanted)
-        if gradients and tiled.may_scale(gradients, ctx.assumed, incoming, rows):
+        if tiled.loss.is_by_row:
+            gradients = gradients if ctx.assumed else None
+            if scaled := tiled.scaled_by_row(gradients, incoming, rows, wanted):
+                return None, *scaled
+            rows = rows if ctx.logits else rows.that_weigh(incoming)
+        elif gradients and tiled.may_scale(gradients, ctx.assumed, incoming, rows):
             return None, *(x if x is None else x.mul_(incoming / ctx.assumed) for x in gradients)
         del gradients
         return None, *tiled.run(most_rows, rows, tensors, wanted, incoming, ctx.logits)[1]

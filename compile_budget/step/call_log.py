@@ -55,6 +55,18 @@ def recomputed_share(calls: Sequence[GraphCall]) -> float:
     return sum(again for _, again in flops) / (sum(needed for needed, _ in flops) or 1)
 
 
+def estimated_seconds(calls: Sequence[GraphCall]) -> float | None:
+    """Return the time of the calls' forwards and backwards, or None if one has no estimate."""
+    total = 0.0
+    for call, following in zip(calls, [*calls[1:], None], strict=True):
+        if call.row is None or call.row.runner.estimate is None:
+            return None
+        work = call.row.runner.work
+        replays = call.row.is_checkpointed + bool(following and following.input_was_dropped)
+        total += call.table.growth(work, call.size) * (work.seconds + replays * work.replay_seconds)
+    return total
+
+
 def _flops(calls: Sequence[GraphCall], place: int) -> tuple[float, float]:
     """Return those that a call needs, and those that it repeats, also for the next one's input."""
     call, following = calls[place], calls[place + 1 : place + 2]

@@ -52,6 +52,7 @@ class Selection(NamedTuple):
     peak: int
     at: int  # the item during which the peak is reached
     seconds: float
+    needs: Sequence[int] = ()  # the peak during each item
 
 
 def choose(
@@ -88,7 +89,9 @@ def _chosen(
         search.refill(aim if aim < room else most)
     needs = search.needs()
     peak, seconds = max(needs), seconds_of(items, search.rows, search.dropped)
-    return Selection(search.rows, frozenset(search.dropped), peak, needs.index(peak), seconds)
+    return Selection(
+        search.rows, frozenset(search.dropped), peak, needs.index(peak), seconds, needs
+    )
 
 
 def seconds_of(items: Sequence[Item], rows: Sequence[int], dropped: Iterable[int]) -> float:

@@ -41,6 +41,7 @@ from compile_budget.step.running import Invocation, RanOut, Runs
 from compile_budget.step.selecting import Selector, lost_seconds, may_be_due, promised
 from compile_budget.step.shortfall import EAGER_ERROR, Shortfall, shortfall_of
 from compile_budget.step.starting import Start, new_batch, take_its_limit
+from compile_budget.step.timing import is_sampled
 
 # Under this share of the room, a step fits even if it makes several times its usual calls. Its
 # calls then need not be able to give memory back, and run without hooks on their saved tensors.
@@ -199,6 +200,9 @@ class Controller:
             self._runs = Runs(batch, self._observer.begin(batch), self._turned, self._released)
             self._runs.is_recorded |= self._observer.watch is not None
             self._waiting = []
+            is_timed = self._runs.measurement or is_sampled(batch.history.count + 1)
+            if is_timed and batch.trains and batch.options.log_dir:
+                batch.start = self.device.moment()
         elif self._batch.has_turned and not self._batch.is_in_the_model:
             self._batch.has_failed = True  # Another thread's profiler cannot be stopped from here.
         return self._batch
@@ -307,6 +311,8 @@ class Controller:
         has_compiled = batch.runs_new_code and not batch.calls[0].table.is_block
         if not batch.has_turned and is_measured and has_compiled:
             gc.collect()  # What a trace holds would be taken for what the caller holds.
+        if not batch.has_turned and batch.start:
+            after_this_backward(lambda: setattr(batch, "end", self.device.moment()))
         if not batch.has_turned and self._observer.statistics and not is_measured:
             # Behind the callbacks that are queued later, such as DDP's, since it may raise.
             ended = functools.partial(self._finish_after_a_backward, batch)
@@ -403,6 +409,9 @@ class Controller:
         elif measured:
             self.journal.measured_step(batch, measured, is_first_run, may_raise)
         self.journal.calls(batch)
+        if is_whole and batch.start and batch.end:
+            has_compiled = batch.is_replanned or batch.runs_new_code or is_first_run
+            self.journal.timed(batch, is_steady=not (measurement or has_compiled))
 
 
 def _foresees(solution: Solution, place: int, call: GraphCall) -> bool:

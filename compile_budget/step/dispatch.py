@@ -19,6 +19,8 @@ from compile_budget.compat.autograd import are_saved_tensors_hooked, is_in_a_bac
 from compile_budget.compat.dynamo import is_compiling
 from compile_budget.compat.tracing import Tracing
 from compile_budget.config.options import LARGEST_LIMIT, Options
+from compile_budget.device.calibration import calibrate, is_calibrated
+from compile_budget.device.protocol import Device
 from compile_budget.diagnostics import messages
 from compile_budget.ir.formulas import Size
 from compile_budget.ir.hazards import Hazard
@@ -35,6 +37,7 @@ from compile_budget.step.eager_row import (
     has_unbacked_sizes,
     may_compile_later,
 )
+from compile_budget.step.limits import limit_of
 from compile_budget.step.plan_table import PlanTable, Runner
 from compile_budget.step.running import Invocation
 from compile_budget.step.starting import Start
@@ -98,6 +101,9 @@ class CompiledGraph:
         self._step_id = step.step_id if step else None
         self._pinned: Runner | None = None
         self._is_alone = not (step or options.device_memory or profile.current.get())
+        if not is_calibrated(device := self.table.device):
+            with controller_of(device).compiling():
+                calibrate(device, _room_under(options, device))
 
     def run_as_in_eager(self, inputs: Sequence[Any], hidden: int) -> None:
         """For a script that did not ask for a compile. It never sees the last `hidden` outputs."""
@@ -186,6 +192,14 @@ class CompiledGraph:
                 compile_a_row(table, size, LARGEST_LIMIT, pick, None, "plain", inputs=inputs)
         self._pinned = table.runners[0 if self._is_alone else -1]
         return self._pinned
+
+
+def _room_under(options: Options, device: Device) -> int:
+    if (whole_step := profile.current.get()) and whole_step.peak_memory:
+        return whole_step.peak_memory
+    if options.device_memory:
+        return limit_of(device).room_under(options)
+    return options.peak_memory or LARGEST_LIMIT
 
 
 def _has_tensors(inputs: Sequence[Any]) -> bool:

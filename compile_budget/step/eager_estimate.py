@@ -67,7 +67,7 @@ def eager_estimate(trace: Trace, device: Device, allowance: int) -> EagerEstimat
     cuda: Any = torch.backends.cuda
     attention = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
     modes = torch.is_grad_enabled(), autocast_now(device.place.type), attention
-    key = repr((code, inputs, modes, device.label, device.kernel_settings()))
+    key = repr((code, inputs, modes, device.label, device.kernel_settings(), device.rates))
     with trace.resumed(trace.size_of(trace.inputs)):
         return remembered(key, lambda: _estimate(trace, device, allowance))
 

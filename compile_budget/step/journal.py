@@ -15,7 +15,13 @@ from compile_budget.diagnostics import messages
 from compile_budget.diagnostics.records import Record, rank, run_id, step_row
 from compile_budget.diagnostics.reporting import complain, log_doubt
 from compile_budget.log import Batches, Row, append, new_id
-from compile_budget.step.call_log import call_row, graph_ids, recomputed_share, rows_taken
+from compile_budget.step.call_log import (
+    call_row,
+    estimated_seconds,
+    graph_ids,
+    recomputed_share,
+    rows_taken,
+)
 from compile_budget.step.limits import limit_of
 from compile_budget.step.measuring import Measured
 from compile_budget.step.micro_batch import GraphCall, MicroBatch
@@ -24,6 +30,7 @@ from compile_budget.step.problem import Need, Solution
 from compile_budget.step.progress import say
 from compile_budget.step.refusal import refusal
 from compile_budget.step.shortfall import Shortfall, message_of, parts_of
+from compile_budget.step.timing import Timings
 from compile_budget.units import format_bytes
 
 logger = logging.getLogger(__name__)
@@ -37,6 +44,7 @@ class Journal:
         self._records: dict[Path | None, Record] = defaultdict(lambda: defaultdict(list))
         self._device_steps = Batches("device_steps", rows_at_once=1)
         self._measured_steps, self._calls = Batches("measured_steps"), Batches("calls", 0)
+        self._timings = Timings(device)
         self._told: set[object] = set()
         self._unlogged: list[str] = []
         self._told_update = 0
@@ -52,7 +60,7 @@ class Journal:
 
     def flush(self) -> None:
         self._flush_records()
-        for rows in (self._calls, self._device_steps, self._measured_steps):
+        for rows in (self._calls, self._device_steps, self._measured_steps, self._timings):
             rows.flush()
 
     def _flush_records(self) -> None:
@@ -267,6 +275,18 @@ class Journal:
         for position in range(len(batch.calls)):
             row = shared | {"batch": self._batches} | call_row(batch.calls, position)
             self._calls.add(options.log_dir, row, is_urgent=False)
+
+    def timed(self, batch: MicroBatch, is_steady: bool) -> None:
+        """Log its time beside its estimate. Call it after `calls`, which numbers it."""
+        step_id = batch.step_id or self.step_id_under(batch.options)
+        row = step_row(batch.name, batch.options, self._device.place, step_id) | {
+            "batch": self._batches,
+            "shapes": _shapes(batch),
+            "graph_ids": graph_ids(batch.calls),
+            "is_steady": is_steady,
+            "estimated_seconds": estimated_seconds(batch.calls),
+        }
+        self._timings.add(batch.options.log_dir, row, batch.start, batch.end)
 
 
 def _shapes(batch: MicroBatch) -> str:

@@ -36,7 +36,7 @@ _HEIGHTS = tuple(ROW_MULTIPLE << power for power in reversed(range(10)))
 _USUAL_HEIGHT = 1024
 _PASSES_OVER_LOGITS = 6  # the three matmuls', and three of the loss
 _TILE_SECONDS = 2e-4  # of Python
-_BYTES_OF_A_ROW = 32  # its position, its label and its loss
+_BYTES_OF_A_ROW = 48  # its position and place, its label, its scale and its loss
 
 
 class Operands(NamedTuple):
@@ -66,7 +66,7 @@ def loss_table(
     tile: Any = loss.of_a_tile
     if options.compiler == "inductor":
         tile = _compiled(loss, operands.classes, options, device)
-        is_ever_late = loss.has_float16 or operands.learns_the_weight
+        is_ever_late = loss.has_float16 or operands.learns_the_weight or operands.learns_the_bias
         for has_a_scale in {operands.trains, operands.trains and not is_ever_late}:
             tile.prepare(has_a_scale)
     tiled = TiledLoss(loss, tile)
@@ -113,7 +113,7 @@ def _compiled(loss: Loss, classes: int, options: Options, device: Device) -> _Co
     operands = (
         Operand(Layout((classes,), (1,), loss.dtype, place), has_rows=True),
         Operand(Layout((), (), torch.long, place), has_rows=True),
-        Operand(Layout((), (), loss.wide_dtype, place), has_rows=False),
+        Operand(Layout((), (), loss.wide_dtype, place), has_rows=True),
     )
     return _CompiledTile([CompiledBody(_Tile(loss, x), settings) for x in (operands[:2], operands)])
 
@@ -121,7 +121,11 @@ def _compiled(loss: Loss, classes: int, options: Options, device: Device) -> _Co
 def _scratch_of_a_row(tiled: TiledLoss, operands: Operands, device: Device) -> int:
     loss, zeros = tiled.loss, functools.partial(torch.zeros, device=device.place)
     logits = zeros(ROW_MULTIPLE, operands.classes, dtype=loss.dtype)
-    given = logits, zeros(ROW_MULTIPLE, dtype=torch.long), zeros((), dtype=loss.wide_dtype)
+    given = (
+        logits,
+        zeros(ROW_MULTIPLE, dtype=torch.long),
+        zeros(ROW_MULTIPLE, dtype=loss.wide_dtype),
+    )
     taken = device.taken_by(lambda: tiled.tile(*given[: 2 + operands.trains]))
     return math.ceil(taken.bytes / ROW_MULTIPLE)
 
@@ -143,6 +147,13 @@ class _Estimate:
         return len(bounds), bounds[0][1]
 
     @property
+    def _may_run_again(self) -> bool:
+        """Whether the gradients of the forward are of no use if the rows' weights differ."""
+        operands = self.operands
+        has_sums = operands.learns_the_weight or operands.learns_the_bias
+        return operands.trains and self.loss.is_by_row and (has_sums or self.loss.has_float16)
+
+    @property
     def work(self) -> Work:
         operands, rates, itemsize = self.operands, self.device.rates, self.loss.dtype.itemsize
         matmuls = 1 + operands.learns_the_input + operands.learns_the_weight
@@ -153,6 +164,8 @@ class _Estimate:
         moved = _PASSES_OVER_LOGITS * rows * itemsize + tiles * operands.width * for_a_tile
         keeps, weight_bytes = self.tiling.keeps, operands.width * operands.weight_dtype.itemsize
         again = flops * (keeps is Keeps.NOTHING)
+        # It is counted in full, but priced at half, so that equal weights still gain from this row.
+        maybe = flops * (keeps is Keeps.GRADIENTS and self._may_run_again)
         # Either the gradient is scaled, or the loss is made a second time.
         moved += 2 * (
             weight_bytes * operands.learns_the_weight
@@ -160,11 +173,13 @@ class _Estimate:
             else rows * itemsize
         )
         speedup = self.device.speedup("mm", self.loss.dtype)
-        seconds = rates.kernel_seconds(matmuls * flops + again, moved * operands.classes, speedup)
+        seconds = rates.kernel_seconds(
+            matmuls * flops + again + maybe / 2, moved * operands.classes, speedup
+        )
         seconds += rows * operands.classes * 2 * rates.transcendental_weight / rates.elements
         # The C library maps a large block anew for each tile.
         each = _TILE_SECONDS + rates.allocation_seconds(self.tiling.most_rows * self.row_bytes)
-        return Work(self.elements, seconds + tiles * each, 0, matmuls * flops, again, 0)
+        return Work(self.elements, seconds + tiles * each, 0, matmuls * flops, again + maybe, 0)
 
     def footprint(self, size: Size, caller: Caller, is_replanned: bool = False) -> Footprint:
         operands, dtype = self.operands, self.loss.dtype
@@ -187,7 +202,8 @@ class _Estimate:
             kept, others = logits + self._blocks(lists), max(logits - of_a_tile, 0)
             return Footprint(kept, kept + in_a_tile, peak + others, peak + others)
         kept = self._blocks(of_input, lists, of_weight * own.itemsize) * operands.trains
-        backward = peak if self.loss.has_float16 and operands.trains else kept
+        is_late = self._may_run_again or (self.loss.has_float16 and operands.trains)
+        backward = peak if is_late else kept
         return Footprint(kept, peak, backward, backward)
 
     def _blocks(self, *sizes: int) -> int:

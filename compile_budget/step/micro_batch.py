@@ -54,6 +54,7 @@ class GraphCall:
     output_bytes: int = 0
     input_is_dropped: bool = False
     input_was_dropped: bool = False
+    copies_overlap: bool = False  # with the next call, if it is offloaded
     input_position: int = 0
     source_position: int = 0  # of its input among the outputs of the call before
     saved_reference: weakref.ref[Saved] | None = None
@@ -165,6 +166,9 @@ class MicroBatch:
     has_failed: bool = False
     is_replanned: bool = False  # A plan was compiled for it.
     runs_new_code: bool = False
+    # If it is timed: the device's moments at its start and at the end of its backward.
+    start: Any = None
+    end: Any = None
 
     @property
     def accumulates(self) -> bool:

@@ -84,6 +84,12 @@ class Solution(NamedTuple):
     def cost_at(self, place: int) -> RowCost:
         return self.items[place + 1].costs[self.selection.rows[place + 1]]
 
+    def may_overlap(self, place: int) -> bool:
+        """Return whether the call before may copy to and from the host while this one runs."""
+        if (row := self.rows[place]) and row.is_offloaded:
+            return True  # Its cost counts on that.
+        return self.selection.needs[place + 1] + self.cost_at(place - 1).host <= self.peak
+
     @property
     def binding(self) -> PlanTable | None:
         """Return the table of the call during which the peak is reached."""

@@ -105,10 +105,11 @@ class Runs:
         since = max(place - 2, 0) if solution is self._followed else 0
         self._followed = solution
         for other, call in enumerate([*batch.earlier, *batch.calls][since:], since):
-            row, next_row = solution.rows[other], solution.rows[other + 1]
+            row = solution.rows[other]
             if row and row != call.row and not self._change(call, other - first, row):
                 return False
-            is_hidden = other == place - 1 and next_row and next_row.is_offloaded
+            if is_hidden := other == place - 1:
+                is_hidden = call.copies_overlap = solution.may_overlap(place)
             if call.row and call.row.is_offloaded and not is_hidden and (saved := call.saved):
                 with self._moving(other - first):
                     saved.finish_sending()
@@ -253,13 +254,15 @@ class Runs:
             first -= 1
         for other in range(first, index + 1):
             call = calls[other]
-            is_away = call.input_is_dropped or (call.row and call.row.is_offloaded)
-            if is_away and (saved := call.saved):
+            is_absent = call.input_is_dropped or (call.row and call.row.is_offloaded)
+            if is_absent and (saved := call.saved):
                 with self._moving(other):
                     saved.restore_inputs()
             call.input_is_dropped = False
-        are_away = index and all(x.row and x.row.is_offloaded for x in calls[index - 1 : index + 1])
-        if are_away and (saved := calls[index - 1].saved):
+        before = calls[index - 1]
+        is_away = index and before.row and before.row.is_offloaded
+        may_overlap = before.copies_overlap or ((row := calls[index].row) and row.is_offloaded)
+        if is_away and may_overlap and (saved := before.saved):
             with self._moving(index - 1):
                 saved.prefetch()
         self._mark(Event.RETAINED_BACKWARD if retains_the_graph() else Event.BACKWARD, index)

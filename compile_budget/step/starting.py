@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from compile_budget.config.options import Options
+from compile_budget.config.options import LARGEST_LIMIT, Options
+from compile_budget.device.calibration import calibrate
 from compile_budget.device.protocol import Device
 from compile_budget.step.limits import limit_of
 from compile_budget.step.micro_batch import GraphCall, History, MicroBatch, Room
@@ -58,6 +59,7 @@ def new_batch(
         has_hooks=any(x._post_accumulate_grad_hooks for x in trained),
     )
     _find_room(batch, device)
+    calibrate(device, batch.room.usable if batch.has_a_limit else LARGEST_LIMIT)
     return batch
 
 

@@ -13,7 +13,7 @@ from rich.console import Console
 
 from compile_budget.capture.signature import fingerprint_of
 from compile_budget.config.environment import from_environment
-from compile_budget.config.options import LIMITS, SOLVERS, resolve
+from compile_budget.config.options import AUTO, LIMITS, SOLVERS, resolve
 from compile_budget.config.settings import layered
 from compile_budget.config.tuned import (
     FILE_NAME,
@@ -120,6 +120,8 @@ def _tune(source: Any, given: Mapping[str, Any], sizing: Sizing, wishes: Wishes)
     written = {limit: given[limit] if isinstance(given[limit], str) else getattr(options, limit)}
     written |= {name: value for name, value in chosen.items() if name != "peak_memory"}
     written |= {name: getattr(options, name) for name in others if given.get(name) is not None}
+    if str(given.get("host_memory")).strip().lower() == AUTO:  # The next host may have less.
+        written["host_memory"] = AUTO
     tuned = Tuned(spec, chosen, winner.spread.limit)
     label = write_entry(path, model, fingerprint, written, tuned)
     if isinstance(workload.loss_fn, DefaultLoss) and workload.loss_fn.took_a_mean:

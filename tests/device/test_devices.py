@@ -1,6 +1,7 @@
 import pytest
 
-from compile_budget.device import cpu, device_at
+from compile_budget.config import host
+from compile_budget.device import device_at
 from compile_budget.device.meter import HOST
 
 VERSION_2 = ("0::/jobs/mine", "jobs", "memory.max", "memory.current", "inactive_file")
@@ -19,6 +20,6 @@ def test_a_parent_cgroups_limit_bounds_free_memory(
     for name, text in files.items():
         (tmp_path / folder / name).write_text(text + "\n")
     (tmp_path / "memberships").write_text(membership + "\n")
-    monkeypatch.setattr(cpu, "_MEMBERSHIPS", tmp_path / "memberships")
-    monkeypatch.setattr(cpu, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(host, "_MEMBERSHIPS", tmp_path / "memberships")
+    monkeypatch.setattr(host, "_CGROUPS", tmp_path)
     assert device_at(HOST).free_bytes() == 5000 - 4000 + 300

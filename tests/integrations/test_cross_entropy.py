@@ -9,6 +9,7 @@ from step.test_device_memory import Net, calls, limited, no_earlier_optimizers, 
 from support import THOROUGH
 from torch import nn
 from torch.nn import functional
+from transformers.trainer_pt_utils import LabelSmoother
 
 from benchmarks.flops import FlopCounter
 from compile_budget.runtime.cross_entropy import Keeps, Tiling
@@ -17,6 +18,26 @@ from compile_budget.step import loss_table
 pytestmark = pytest.mark.slow
 CLASSES, WIDTH, BATCH, LENGTH = 2003, 16, 3, 171
 LOGITS = 4 * CLASSES * BATCH * LENGTH
+
+
+def by_row(logits, labels, **named):
+    return functional.cross_entropy(logits, labels, **named | {"reduction": "none"})
+
+
+def by_nll(logits, labels, label_smoothing, **named):
+    return functional.nll_loss(logits.log_softmax(1), labels, **named)
+
+
+def picked(logits, labels, **_):
+    rows = functional.log_softmax(logits, 1, dtype=torch.float32).transpose(1, -1)
+    return -rows.gather(-1, labels.clamp(min=0)[:, None].transpose(1, -1))
+
+
+def smoothed(logits, labels, **_):
+    rows = -torch.log_softmax(logits.float(), dim=1)
+    return rows.mean(1) + rows.sum(dim=1, keepdim=True)[:, 0] / 999
+
+
 PARTS = {
     "layout": [
         lambda z, y: (z.view(-1, CLASSES), y.view(-1)),
@@ -30,6 +51,8 @@ PARTS = {
     "ignored": [0, 0.3, 0.99],
     "ignore_index": [-100, 7],
     "reduction": ["mean", "sum"],
+    "loss": [functional.cross_entropy, functional.cross_entropy, by_row, by_nll, picked, smoothed],
+    "weights": [torch.ones_like, lambda x: torch.rand_like(x).sub(0.5).relu()],
     "label_smoothing": [0.0, 0.0, 0.1],
     "autocast": [False, False, True],
     "head": ["with a bias", "without", "frozen", "transposed"],
@@ -64,16 +87,17 @@ def batch_of(ignored=0.0, ignore_index=-100):
 def results(model, parts):
     torch.manual_seed(0)
     found, named = [], {x: parts[x] for x in ("ignore_index", "reduction", "label_smoothing")}
-    for has_gradients in (True, False, True):
+    for has_gradients in (True, False, True, True):
         x, labels = batch_of(parts["ignored"], parts["ignore_index"])
         with (
             torch.set_grad_enabled(has_gradients),
             torch.autocast("cpu", enabled=parts["autocast"]),
         ):
             given = parts["layout"](parts["function"](model(x)), labels)
-            found.append(functional.cross_entropy(*given, **named))
+            found.append(losses := parts["loss"](*given, **named))
         if has_gradients:
-            parts["afterwards"](found[-1])
+            weights = parts["weights"](losses) if losses.ndim else 1
+            parts["afterwards"]((losses * weights).mean())
     return [*found, *(x.grad for x in model.parameters() if x.grad is not None)]
 
 
@@ -86,12 +110,13 @@ def assert_near(found, wanted, share):
 @pytest.mark.filterwarnings("ignore:Using backward")
 @pytest.mark.parametrize(
     ("seed", "compiler"),
-    [(x, "eager") for x in range(200 if THOROUGH else 9)]
+    [(x, "eager") for x in range(200 if THOROUGH else 12)]
     + [(x, "inductor") for x in range(200, 240 if THOROUGH else 201)],
 )
 def test_generated_losses(seed, compiler, limited, monkeypatch):  # noqa: F811
     draw = random.Random(seed)
     parts = {name: draw.choice(values) for name, values in PARTS.items()}
+    parts["loss"] = PARTS["loss"][seed // 2 % len(PARTS["loss"])]
     model = Language(parts["head"])
     wanted = results(copy.deepcopy(model), parts)
     keeps = [*Keeps][seed % 3]
@@ -105,7 +130,7 @@ def loss_of(model, x, labels, **named):
     return functional.cross_entropy(model(x).flatten(0, 1), labels.flatten(), **named)
 
 
-def flops_of_the_head(model, *batch):
+def flops_of_the_head(model, *batch, loss_of=loss_of):
     """The blocks are frozen, and their few FLOPs are left out."""
     with FlopCounter() as counter:
         loss_of(model, *batch).backward()
@@ -124,6 +149,41 @@ def test_the_head_takes_eagers_matmuls_for_the_rows_that_count(head, matmuls, li
         share = (labels >= 0).float().mean().item()
         found = flops_of_the_head(model, x.requires_grad_(), labels)
         assert matmuls * share <= found <= matmuls * (share + 0.035)
+    assert steps()["peak_bytes"].max() <= limit
+
+
+def masked_pick(model, x, labels):
+    picks = model(x).log_softmax(-1).gather(-1, labels.clamp(min=0)[..., None])[..., 0]
+    return -(picks * (labels >= 0)).mean()
+
+
+def as_trainer_smooths(model, x, labels):
+    return LabelSmoother(0.1)({"logits": model(x)}, labels, shift_labels=True)
+
+
+@pytest.mark.parametrize(
+    ("loss_of", "head", "ignored", "matmuls"),
+    [
+        (masked_pick, "frozen", 0.5, 2),
+        (masked_pick, "without", 0, 3),
+        (masked_pick, "without", 0.75, 1 + 3 / 4),
+        (as_trainer_smooths, "without", 0.75, 3 / 4),
+    ],
+)
+def test_a_loss_that_the_script_writes_out(loss_of, head, ignored, matmuls, limited):  # noqa: F811
+    model, (x, labels) = Language(head), batch_of(ignored)
+    model.blocks.requires_grad_(False)
+    for block in model.blocks:
+        block.forward = torch.sin
+    tensors = [each for each in (x.requires_grad_(), model.head.weight) if each.requires_grad]
+
+    def gradients():
+        return (loss := loss_of(model, x, labels)), *torch.autograd.grad(loss, tensors)
+
+    wanted, limit = gradients(), limited(LOGITS // 2)
+    for _ in range(2):
+        assert_near(gradients(), wanted, 2e-5)
+    assert flops_of_the_head(model, x, labels, loss_of=loss_of) == pytest.approx(matmuls, abs=0.15)
     assert steps()["peak_bytes"].max() <= limit
 
 

@@ -39,7 +39,7 @@ def shifted(logits, ids):
 
 
 def chosen(logits, ids):
-    return logits.float().log_softmax(-1).gather(-1, ids[..., None]).sum(1).sigmoid().mean()
+    return logits.float().softmax(-1).gather(-1, ids[..., None]).sum(1).sigmoid().mean()
 
 
 @pytest.mark.parametrize("loss_of", [shifted, chosen])

@@ -559,8 +559,8 @@ def test_auto_and_a_share_respect_the_cgroup(monkeypatch, tmp_path):
     files = {"max": 800 * MIB, "current": 500 * MIB, "stat": f"inactive_file {100 * MIB}"}
     for name, text in files.items():
         (tmp_path / f"memory.{name}").write_text(str(text))
-    monkeypatch.setattr("compile_budget.device.cpu._MEMBERSHIPS", tmp_path / "groups")
-    monkeypatch.setattr("compile_budget.device.cpu._CGROUPS", tmp_path)
+    monkeypatch.setattr("compile_budget.config.host._MEMBERSHIPS", tmp_path / "groups")
+    monkeypatch.setattr("compile_budget.config.host._CGROUPS", tmp_path)
     model = Net(1)
     for asked in ("auto", "25%", "1TiB"):
         monkeypatch.setenv("COMPILE_BUDGET_DEVICE_MEMORY", asked)

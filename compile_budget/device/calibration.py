@@ -1,0 +1,122 @@
+"""Find a device's rates once, keep them on disk, and share them among the ranks."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import math
+import os
+import platform
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from filelock import FileLock
+from torch._inductor.codecache import write_atomic
+from torch._inductor.runtime.runtime_utils import cache_dir
+
+from compile_budget.config.environment import RATES_VARIABLE
+from compile_budget.device.probes import probed_rates, runs_kernels
+from compile_budget.device.protocol import Device
+from compile_budget.errors import UsageError
+from compile_budget.planning.costs import Rates
+from compile_budget.state import state
+
+logger = logging.getLogger(__name__)
+ASSUMED = "assumed"
+# With less, the probes would time only the calls of their kernels.
+_LEAST_ROOM = 2 << 20
+
+
+def is_calibrated(device: Device) -> bool:
+    return device.label in (state.shared_rates if _has_peers() else state.rates)
+
+
+def calibrate(device: Device, room: int) -> None:
+    """Set `device.rates` if this process has yet to, with less than `room` bytes of its memory."""
+    if (label := device.label) not in state.rates:
+        # A new thread is under none of the script's modes, such as autocast or a profiler.
+        with ThreadPoolExecutor(1) as thread:
+            state.rates[label] = thread.submit(_own_rates, device, room).result()
+    if not is_calibrated(device):
+        state.rates[label] = _of_the_first_rank(device)
+        state.shared_rates.add(label)
+
+
+def _own_rates(device: Device, room: int) -> Rates:
+    given = os.environ.get(RATES_VARIABLE, "").strip()
+    if given == ASSUMED or not device.is_measured:
+        return device.assumed_rates
+    if given and Path(given).expanduser().exists():
+        return _read(device, Path(given).expanduser())
+    size, half = device.probe_bytes, min(room, device.free_bytes()) // 2
+    # Few sizes, so that a room that varies from run to run finds the same file.
+    while size > half:
+        size //= 4
+    if size < _LEAST_ROOM or not runs_kernels(device):
+        logger.info("The rates of %s cannot be measured, so assumed ones are used.", device.label)
+        return device.assumed_rates
+    path = Path(given).expanduser() if given else _usual_path(device, size)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{path}.lock"):
+        if not (path.exists() and (given or _is_sound(device, path))):
+            write_atomic(str(path), _text_of(probed_rates(device, size)))
+            device.empty_cache()
+    return _read(device, path)
+
+
+def _usual_path(device: Device, size: int) -> Path:
+    processor = platform.machine(), torch.backends.cpu.get_cpu_capability()
+    key = repr((device.label, device.is_host and processor, device.kernel_settings(), size))
+    digest = hashlib.sha256(key.encode()).hexdigest()[:12]
+    name = f"rates-{device.place.type}-{torch.__version__}-{digest}.json"
+    return Path(cache_dir(), "compile_budget", name)
+
+
+def _is_sound(device: Device, path: Path) -> bool:
+    try:
+        _read(device, path)
+    except UsageError as error:
+        logger.info("Measuring anew. %s", error)
+        return False
+    return True
+
+
+def _text_of(rates: Rates) -> str:
+    finite = {name: float(f"{x:.3g}") for name, x in asdict(rates).items() if math.isfinite(x)}
+    return json.dumps(finite, indent=1) + "\n"
+
+
+def _read(device: Device, path: Path) -> Rates:
+    try:
+        return _parsed(device, path.read_bytes())
+    except (OSError, TypeError, ValueError) as error:
+        raise UsageError(
+            f"{path} does not hold a device's rates: {error}. Delete it to have them measured "
+            f"again, or unset {RATES_VARIABLE}."
+        ) from error
+
+
+def _parsed(device: Device, text: bytes) -> Rates:
+    rates = replace(device.assumed_rates, **json.loads(text))
+    if wrong := [name for name, x in asdict(rates).items() if not x > 0]:
+        raise ValueError(f"{wrong[0]} must be above 0")
+    return rates
+
+
+def _has_peers() -> bool:
+    is_on = dist.is_available() and dist.is_initialized()
+    return is_on and dist.get_world_size() > 1 and dist.get_backend() != "fake"
+
+
+def _of_the_first_rank(device: Device) -> Rates:
+    """Ranks with different plans could call their collectives in different orders.
+
+    The group's store takes the first result that it is offered. Unlike a collective, that waits
+    for no rank, of which some may never compile.
+    """
+    store, key = dist.distributed_c10d._get_default_store(), f"compile_budget/{device.place.type}"
+    return _parsed(device, store.compare_set(key, "", _text_of(device.rates)))  # type: ignore[arg-type]

@@ -1,0 +1,176 @@
+"""Time a few kernels on a device, to find the rates by which plans are priced."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from compile_budget.device.protocol import Device
+from compile_budget.planning.costs import Rates
+
+# Each yields ever larger kernels, with the FLOPs or bytes of one call.
+Kernels = Iterator[tuple[Callable[[], object], float]]
+# No probe starts after this, so that all have ended within three seconds.
+_LAST_START_SECONDS = 1.8
+# A kernel that takes this long is large enough. Without this bound, a dtype that the device only
+# emulates would take seconds.
+_LONG_ENOUGH_SECONDS = 0.004
+_REPEAT_SECONDS, _FEWEST_REPEATS, _MOST_REPEATS = 0.1, 3, 40
+_HEAD_WIDTH = 64
+
+
+def runs_kernels(device: Device) -> bool:
+    """Return False for a driver that only poses as a device, whose times mean nothing."""
+    return torch.ones((), dtype=torch.uint8, device=device.place).item() == 1
+
+
+def probed_rates(device: Device, room: int) -> Rates:
+    """Return the device's rates, measured with at most `room` bytes of its memory.
+
+    What there is no time to measure keeps its assumed ratio to the float32 matmul.
+    """
+    assumed, last_start = device.assumed_rates, time.perf_counter() + _LAST_START_SECONDS
+    matmul = _rate(device, _matmuls(device, torch.float32, room))
+    flops = matmul / device.speedup("mm", torch.float32)
+    moved = _rate(device, _additions(device, room))
+    # Generated loops are bound by the vector units on a CPU, and by memory on a GPU.
+    pace = flops / assumed.flops if device.is_host else moved / assumed.bytes
+    rates = replace(
+        assumed,
+        flops=flops,
+        bytes=moved,
+        elements=assumed.elements * pace,
+        booleans=assumed.booleans * pace,
+    )
+    for name, kernels, unit in _further_probes(device, room):
+        if time.perf_counter() < last_start:
+            rates = replace(rates, **{name: _rate(device, kernels) / unit(rates)})
+    return rates
+
+
+def _further_probes(
+    device: Device, room: int
+) -> Iterator[tuple[str, Kernels, Callable[[Rates], float]]]:
+    """Yield a field of `Rates`, the kernels that measure it, and the unit that it is given in."""
+    narrow = [torch.bfloat16] * device.has_bfloat16 + [torch.float16]
+    for dtype in narrow:
+        name = f"{str(dtype).removeprefix('torch.')}_speedup"
+        yield name, _matmuls(device, dtype, room), lambda rates: rates.flops
+    if device.link:
+        yield "link", _copies_to_the_host(device, room), lambda _: 1.0
+    usual = torch.float32 if device.is_host else narrow[0]
+
+    def of_a_matmul(rates: Rates) -> float:
+        return rates.flops * rates.speedup_in(str(usual))
+
+    yield "attention_speedup", _attentions(device, usual, room), of_a_matmul
+    if device.is_host:  # On a GPU, cuDNN alone can take seconds to load.
+        yield "convolution_speedup", _convolutions(device, room), of_a_matmul
+
+
+def _rate(device: Device, kernels: Kernels) -> float:
+    """Return the work per second of the first kernel that is long enough, or of the largest."""
+    rate = math.nan
+    for kernel, work in kernels:
+        kernel()  # The first call loads code and touches new memory.
+        times = [_seconds(device, kernel)]
+        is_long = times[0] >= _LONG_ENOUGH_SECONDS
+        while len(times) < _FEWEST_REPEATS or (
+            is_long and sum(times) < _REPEAT_SECONDS and len(times) < _MOST_REPEATS
+        ):
+            times.append(_seconds(device, kernel))
+        # Other work on the machine only ever adds time.
+        rate = work / min(times)
+        del kernel  # before the next one's tensors are made
+        if min(times) >= _LONG_ENOUGH_SECONDS:
+            break
+    return rate
+
+
+def _seconds(device: Device, kernel: Callable[[], object]) -> float:
+    start = device.moment()
+    kernel()
+    return max(device.seconds_between(start, device.moment()), 1e-9)
+
+
+def _values(device: Device, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    """Equal values would draw less power, and so run at a higher clock, than training's do."""
+    generator = torch.Generator(device.place).manual_seed(0)
+    return torch.empty(shape, dtype=dtype, device=device.place).uniform_(-1, 1, generator=generator)
+
+
+def _doubling(first: int, bytes_at: Callable[[int], float], room: int) -> list[int]:
+    return [first << power for power in range(12) if not power or bytes_at(first << power) <= room]
+
+
+def _matmuls(device: Device, dtype: torch.dtype, room: int) -> Kernels:
+    def at(side: int) -> Any:
+        left, right, out = (_values(device, dtype, side, side) for _ in range(3))
+        return lambda: torch.mm(left, right.T, out=out), 2 * side**3
+
+    # The library may pack both factors, or widen them.
+    return map(at, _doubling(64, lambda side: 6 * 4 * side**2, room))
+
+
+def _additions(device: Device, room: int) -> Kernels:
+    def at(elements: int) -> Any:
+        parts = torch.zeros(3, elements, dtype=torch.float32, device=device.place)
+        return lambda: torch.add(parts[0], parts[1], out=parts[2]), parts.nbytes
+
+    return map(at, [room // 16])  # Anything smaller would time a cache.
+
+
+def _copies_to_the_host(device: Device, room: int) -> Kernels:
+    def at(size: int) -> Any:
+        link = device.link
+        assert link is not None
+        copies = [(link.allocate(size), device.zeros(size))]
+        return lambda: link.start(copies)(), size
+
+    return map(at, [min(room // 2, 16 << 20)])
+
+
+def _attentions(device: Device, dtype: torch.dtype, room: int) -> Kernels:
+    heads = 2 if device.is_host else 32
+
+    def at(length: int) -> Any:
+        shape = 1, heads, length, _HEAD_WIDTH
+        given = [_values(device, dtype, *shape).requires_grad_() for _ in range(3)]
+
+        def both_passes() -> None:
+            result = functional.scaled_dot_product_attention(*given)
+            torch.autograd.grad(result, given, result.detach())
+
+        # Two matmuls in the forward, and five in the backward.
+        return both_passes, 7 * 2 * heads * length**2 * _HEAD_WIDTH
+
+    def most_bytes(length: int) -> int:
+        """A device without a fused kernel holds the scores."""
+        return 4 * heads * length * (16 * _HEAD_WIDTH + 4 * length)
+
+    # Each new shape can cost a GPU's library a search for its kernel.
+    lengths = _doubling(16, most_bytes, room)
+    return map(at, lengths if device.is_host else lengths[-1:])
+
+
+def _convolutions(device: Device, room: int) -> Kernels:
+    channels, window = 64, 3
+
+    def at(side: int) -> Any:
+        shapes = (2, channels, side, side), (channels, channels, window, window)
+        given = [_values(device, torch.float32, *shape) for shape in shapes]
+        given = [x.to(memory_format=torch.channels_last).requires_grad_() for x in given]
+
+        def both_passes() -> None:
+            result = functional.conv2d(*given, padding=1)
+            torch.autograd.grad(result, given, result.detach())
+
+        return both_passes, 3 * 2 * given[0].numel() * channels * window**2
+
+    return map(at, _doubling(4, lambda side: 8 * 4 * 2 * channels * side**2 + (1 << 20), room))
