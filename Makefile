@@ -38,7 +38,7 @@ benchmark: $(VENV)/.benchmarks
 	$(BIN)/python -m benchmarks $(PARTS)
 
 benchmark-cuda: $(CUDA_VENV)/.dev
-	$(CUDA_BIN)/python -m benchmarks.card
+	$(ON_CUDA) -m benchmarks.race $(RACE)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -36,4 +36,8 @@ class FlopCounter(TorchDispatchMode):
         is_real = not any(getattr(x, "is_meta", False) for x in args)
         if is_real and (formula := flop_formula(op)):
             self.flops += int(formula(*args, **(kwargs or {}), out_val=result))
+        self.note(op, args, kwargs or {}, result)
         return result
+
+    def note(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """For a subclass that counts more."""

@@ -44,6 +44,7 @@ class Setups:
 
     def _add(self, name: str, model: Any, backend: Any) -> None:
         self.forwards[name] = forward = compiled(model, backend)
+        self.workload.clear_gradients()
         self.workload.step(forward)
         self.peaks[name] = step_peak(self.workload, forward)
 

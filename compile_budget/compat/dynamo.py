@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import re
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import CodeType, FrameType
@@ -192,3 +193,11 @@ def replace_inductor(stand_in: StandIn | None) -> None:
 
     INDUCTOR_BACKEND.replace_for_good(_inductor if stand_in is None else __call__)
     torch._dynamo.reset()
+
+
+@contextmanager
+def without_dynamos_advice() -> Iterator[None]:
+    """It is for those who asked for a compile, and speaks of code that the script did not write."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Dynamo (detected a call|does not know how)", UserWarning)
+        yield

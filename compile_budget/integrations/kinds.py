@@ -18,7 +18,12 @@ from torch.utils._pytree import tree_leaves
 
 from compile_budget.capture.frame import capture_of
 from compile_budget.capture.outputs import outputs_of
-from compile_budget.compat.dynamo import BLOCK_SETTINGS, failing_guard, has_compiled_code
+from compile_budget.compat.dynamo import (
+    BLOCK_SETTINGS,
+    failing_guard,
+    has_compiled_code,
+    without_dynamos_advice,
+)
 from compile_budget.config.options import Options
 from compile_budget.device.protocol import Device
 from compile_budget.diagnostics import messages
@@ -160,6 +165,7 @@ class BlockKind:
             tracing.enter_context(controller_of(self.device).compiling(what, is_brief=True))
             tracing.enter_context(torch._dynamo.config.patch(BLOCK_SETTINGS))
             tracing.enter_context(_with_dynamic_lengths(values))
+            tracing.enter_context(without_dynamos_advice())
             return compiled(call.block, *args, **kwargs)
         except Exception as error:
             # The block then runs as it was written, and raises the error again if it is its own.

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from compile_budget.config import host
 from compile_budget.config.options import LIMITS, resolve
 from compile_budget.errors import UsageError
 from compile_budget.units import format_bytes, parse_bytes
@@ -98,3 +99,10 @@ def test_errors_name_the_remedy(given, message):
 )
 def test_values_as_people_type_them(key, given, meant):
     assert getattr(resolve({key: given}), key) == meant
+
+
+def test_the_host_on_auto_is_a_round_share_of_what_is_free(monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    monkeypatch.setattr(host, "free_bytes", lambda: 121 << 30)
+    monkeypatch.setattr(host, "bytes_to_pin", host.bytes_to_pin.__wrapped__)
+    assert resolve({"host_memory": " Auto"}).host_memory == 28 << 30

@@ -1,6 +1,8 @@
 """`device_memory` against what a card's allocator reserves."""
 
+import json
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import compile_budget
+from compile_budget.device.host import CudaLink
 from compile_budget.state import state
 from compile_budget.units import GIB, MIB
 
@@ -105,3 +108,33 @@ def test_a_length_at_which_the_blocks_inputs_alone_would_not_fit(host_memory, wh
     assert torch.cuda.max_memory_reserved() <= limit
     assert {*calls()["input"]} == {"device", where}
     assert not warnings_in(caplog)
+
+
+def test_the_host_replaces_recomputation_where_the_link_hides_it(monkeypatch):
+    def repeated_share(link):
+        Path("rates.json").write_text(json.dumps({"link": link}))
+        monkeypatch.setenv("COMPILE_BUDGET_RATES", "rates.json")
+        state.reset()
+        with compile_budget.enable(device_memory=limit, host_memory="auto", compiler="eager"):
+            for _ in range(3):
+                model.zero_grad()
+                hidden.clear()
+                loss = model(x)
+                in_the_forward[:] = hidden
+                loss.backward()
+        return steps()["recomputed_share"].iloc[-1]
+
+    def start(self, copies, own=CudaLink.start):
+        wait, before = own(self, copies), len(blocks)
+        return lambda: (hidden.append(len(blocks) - before), wait())
+
+    model, x = Net(8, 1024).cuda(), torch.empty(1, 16384, 1024, device="cuda")
+    limit, blocks, hidden, in_the_forward = torch.cuda.memory_allocated() + 3000 * MIB, [], [], []
+    monkeypatch.setattr(CudaLink, "start", start)
+    for block in model.blocks:
+        block.register_forward_hook(lambda *_: blocks.append(None))
+    assert repeated_share(link=1e8) > 0.12
+    assert not hidden
+    assert repeated_share(link=1e13) < 0.03
+    # A copy is waited for once its own block has returned, and the next one too.
+    assert {*in_the_forward} == {2}

@@ -1,0 +1,1 @@
+"""The one line against what users would run instead, on a GPU or on the null driver."""
