@@ -83,5 +83,6 @@ def row_of(name: str) -> dict[str, str]:
 
 def measure(arguments: argparse.Namespace) -> None:
     spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(arguments.jobs, spawn) as pool:
+    # What one model leaves in the allocator would count against the next.
+    with ProcessPoolExecutor(arguments.jobs, spawn, max_tasks_per_child=1) as pool:
         results.store("tables", "never-worse", [*pool.map(row_of, ARCHITECTURES)], "cuda")

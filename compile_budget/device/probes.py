@@ -141,7 +141,7 @@ def _attentions(device: Device, dtype: torch.dtype, room: int) -> Kernels:
 
     def at(length: int) -> Any:
         shape = 1, heads, length, _HEAD_WIDTH
-        given = [_values(device, dtype, *shape).requires_grad_() for _ in range(3)]
+        given: Any = [_values(device, dtype, *shape).requires_grad_() for _ in range(3)]
 
         def both_passes() -> None:
             result = functional.scaled_dot_product_attention(*given)
@@ -164,7 +164,7 @@ def _convolutions(device: Device, room: int) -> Kernels:
 
     def at(side: int) -> Any:
         shapes = (2, channels, side, side), (channels, channels, window, window)
-        given = [_values(device, torch.float32, *shape) for shape in shapes]
+        given: Any = [_values(device, torch.float32, *shape) for shape in shapes]
         given = [x.to(memory_format=torch.channels_last).requires_grad_() for x in given]
 
         def both_passes() -> None:

@@ -129,12 +129,13 @@ def test_the_host_replaces_recomputation_where_the_link_hides_it(monkeypatch):
         return lambda: (hidden.append(len(blocks) - before), wait())
 
     model, x = Net(8, 1024).cuda(), torch.empty(1, 16384, 1024, device="cuda")
-    limit, blocks, hidden, in_the_forward = torch.cuda.memory_allocated() + 3000 * MIB, [], [], []
+    limit, blocks, hidden, in_the_forward = torch.cuda.memory_allocated() + 3200 * MIB, [], [], []
     monkeypatch.setattr(CudaLink, "start", start)
+    monkeypatch.setattr("compile_budget.config.host.bytes_to_pin", lambda: 12 * GIB)
     for block in model.blocks:
         block.register_forward_hook(lambda *_: blocks.append(None))
     assert repeated_share(link=1e8) > 0.12
     assert not hidden
-    assert repeated_share(link=1e13) < 0.03
+    assert repeated_share(link=1e13) == 0
     # A copy is waited for once its own block has returned, and the next one too.
     assert {*in_the_forward} == {2}
