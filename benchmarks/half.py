@@ -21,6 +21,7 @@ from compile_budget.compat.dynamo import many_variants
 from compile_budget.config.options import resolve
 from compile_budget.tools.bench.compiling import checkpointed, compiled, plain_backend
 from compile_budget.tools.bench.measure import interleaved_seconds, step_peak
+from compile_budget.tools.bench.workloads import Workload
 
 # Dropout would flatter us, as our masks are faster on a CPU than plain compile's.
 MODELS = ("convnext", "llama", "resnet", "swin", "unet", "vit", "whisper")
@@ -30,15 +31,14 @@ PLAIN, AGAIN, HALF, CHECKPOINT, AT_ITS_PEAK = "plain", "again", "half", "checkpo
 
 
 class Setups:
-    def __init__(self, name: str) -> None:
-        self.workload = workload = load(name, None)
-        workload.step(workload.model)  # Some models set themselves up in their first call.
+    def __init__(self, workload: Workload) -> None:
+        self.workload = workload
         self.forwards: dict[str, Any] = {}
         self.peaks: dict[str, int] = {}
         self.graphs: dict[str, Any] = {}
         self._add(PLAIN, workload.model, plain_backend("inductor"))
         self._add_ours(HALF, self.peaks[PLAIN] // 2)
-        if name in AGAINST_CHECKPOINTING:
+        if workload.name in AGAINST_CHECKPOINTING:
             self._add(CHECKPOINT, checkpointed(workload.model), plain_backend("inductor"))
             self._add_ours(AT_ITS_PEAK, self.peaks[CHECKPOINT])
 
@@ -85,7 +85,11 @@ def work(names: Any, rounds: int, all_compiled: Any, machine: Any) -> list[dict[
     """Workers compile side by side. Each then times its models while the others sleep."""
     with many_variants():
         try:
-            models = [Setups(name) for name in iter(names.get, None)]
+            workloads = [load(name, None) for name in names]
+            # All come first, as a later model's imports would fail an earlier one's guards.
+            for each in workloads:
+                each.step(each.model)
+            models = [*map(Setups, workloads)]
         finally:
             all_compiled.wait()
         with machine:
@@ -102,11 +106,8 @@ def measure(arguments: argparse.Namespace) -> None:
     names, jobs = arguments.models or MODELS, arguments.jobs
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(jobs, context, prepare) as pool:
-        queue = manager.Queue()
-        for name in (*names, *[None] * jobs):
-            queue.put(name)
-        shared = (queue, arguments.rounds or ROUNDS, manager.Barrier(jobs), manager.Lock())
-        futures = [pool.submit(work, *shared) for _ in range(jobs)]
+        shared = (arguments.rounds or ROUNDS, manager.Barrier(jobs), manager.Lock())
+        futures = [pool.submit(work, names[place::jobs], *shared) for place in range(jobs)]
         rows = sorted((row for x in futures for row in x.result()), key=lambda row: row["model"])
     print(*rows, sep="\n", file=sys.stderr)
     results.store("tables", "half", rows)

@@ -47,7 +47,7 @@ from compile_budget.scratch.workspace import MOST_FOR_TRIALS
 Compiled = Callable[..., Any]
 Evaluator = Callable[[fx.GraphModule], Evaluation | None]
 # Part of Inductor's cache key. Raise it whenever fences come to mean something else.
-_FENCES_VERSION = "compile_budget fences 8"
+_FENCES_VERSION = "compile_budget fences 9"
 _WITHOUT_REUSE = FENCED_SETTINGS | {"inplace_buffers": False}
 # This fusion's guards cut the sizes into three ranges, and each would need compiles of its own.
 _FOR_ALL_SIZES = {"triton.mix_order_reduction": False}

@@ -17,6 +17,7 @@ from torch._inductor import ir, lowering
 from torch._inductor.choices import InductorChoices
 from torch._inductor.virtualized import V
 
+from compile_budget.codegen.convolutions import around_matmuls
 from compile_budget.compat.patches import MAY_CHANGE_LAYOUTS
 from compile_budget.ir.ops import FENCE
 from compile_budget.ir.tiles import TILES, bodies
@@ -76,6 +77,8 @@ def fenced_choices() -> InductorChoices:
 def _lower_fence(leaving: list[Any], after_kernel: bool, pins: bool = False) -> None:
     graph = V.graph
     fences: Fences = getattr(V.choices, "fences", None) or Fences()
+    if fences.graph is not graph and graph.layout_opt:
+        graph.nodes_prefer_channels_last.difference_update(around_matmuls(graph.module.graph))
     for box, node in zip(leaving, graph.current_node.args[0], strict=True):
         if isinstance(box, ir.TensorBox):
             box.realize()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -23,6 +24,8 @@ _LAST_START_SECONDS = 1.8
 _LONG_ENOUGH_SECONDS = 0.004
 _REPEAT_SECONDS, _FEWEST_REPEATS, _MOST_REPEATS = 0.1, 3, 40
 _HEAD_WIDTH = 64
+# It takes about a millisecond, and torch keeps that much pinned memory afterwards.
+_LARGEST_COPY = 16 << 20
 
 
 def runs_kernels(device: Device) -> bool:
@@ -48,30 +51,34 @@ def probed_rates(device: Device, room: int) -> Rates:
         elements=assumed.elements * pace,
         booleans=assumed.booleans * pace,
     )
-    for name, kernels, unit in _further_probes(device, room):
+    for name, probe in _further_probes(device, room):
         if time.perf_counter() < last_start:
-            rates = replace(rates, **{name: _rate(device, kernels) / unit(rates)})
+            rates = replace(rates, **{name: probe(rates)})
     return rates
 
 
-def _further_probes(
-    device: Device, room: int
-) -> Iterator[tuple[str, Kernels, Callable[[Rates], float]]]:
-    """Yield a field of `Rates`, the kernels that measure it, and the unit that it is given in."""
+def _further_probes(device: Device, room: int) -> Iterator[tuple[str, Callable[[Rates], float]]]:
+    """Yield a field of `Rates`, and what measures it, given the rates that are known by then."""
+
+    def speedup(kernels: Kernels) -> Callable[[Rates], float]:
+        return lambda rates: _rate(device, kernels) / rates.flops
+
+    def of_attention(rates: Rates) -> float:
+        """The cost model prices the exponentials apart, so they are taken out."""
+        for_a_flop = 1 / _rate(device, _attentions(device, usual, room))
+        for_a_flop -= min(rates.softmax_seconds(1, _HEAD_WIDTH), for_a_flop / 2)
+        return 1 / (for_a_flop * rates.flops * rates.speedup_in(str(usual)))
+
     narrow = [torch.bfloat16] * device.has_bfloat16 + [torch.float16]
-    for dtype in narrow:
-        name = f"{str(dtype).removeprefix('torch.')}_speedup"
-        yield name, _matmuls(device, dtype, room), lambda rates: rates.flops
-    if device.link:
-        yield "link", _copies_to_the_host(device, room), lambda _: 1.0
     usual = torch.float32 if device.is_host else narrow[0]
-
-    def of_a_matmul(rates: Rates) -> float:
-        return rates.flops * rates.speedup_in(str(usual))
-
-    yield "attention_speedup", _attentions(device, usual, room), of_a_matmul
+    for dtype in narrow:
+        yield f"{str(dtype).removeprefix('torch.')}_speedup", speedup(_matmuls(device, dtype, room))
+    if device.link:
+        yield "link", lambda _: _rate(device, _copies_to_the_host(device, room))
+    yield "attention_speedup", of_attention
     if device.is_host:  # On a GPU, cuDNN alone can take seconds to load.
-        yield "convolution_speedup", _convolutions(device, room), of_a_matmul
+        yield "convolution_speedup", speedup(_convolutions(device, room, is_depthwise=False))
+        yield "depthwise_speedup", speedup(_convolutions(device, room, is_depthwise=True))
 
 
 def _rate(device: Device, kernels: Kernels) -> float:
@@ -119,21 +126,19 @@ def _matmuls(device: Device, dtype: torch.dtype, room: int) -> Kernels:
 
 
 def _additions(device: Device, room: int) -> Kernels:
-    def at(elements: int) -> Any:
-        parts = torch.zeros(3, elements, dtype=torch.float32, device=device.place)
-        return lambda: torch.add(parts[0], parts[1], out=parts[2]), parts.nbytes
-
-    return map(at, [room // 16])  # Anything smaller would time a cache.
+    """Anything smaller than the whole room would time a cache."""
+    if device.is_host:  # Even a limit may fit the cache. This is less than a compile takes.
+        parts = torch.from_numpy(np.ones((3, device.probe_bytes // 16), np.float32))
+    else:
+        parts = torch.ones(3, room // 16, dtype=torch.float32, device=device.place)
+    yield lambda: torch.add(parts[0], parts[1], out=parts[2]), parts.nbytes
 
 
 def _copies_to_the_host(device: Device, room: int) -> Kernels:
-    def at(size: int) -> Any:
-        link = device.link
-        assert link is not None
-        copies = [(link.allocate(size), device.zeros(size))]
-        return lambda: link.start(copies)(), size
-
-    return map(at, [min(room // 2, 16 << 20)])
+    link, size = device.link, min(room // 2, _LARGEST_COPY)
+    assert link is not None
+    copies = [(link.allocate(size), device.zeros(size))]
+    yield lambda: link.start(copies)(), size
 
 
 def _attentions(device: Device, dtype: torch.dtype, room: int) -> Kernels:
@@ -159,18 +164,18 @@ def _attentions(device: Device, dtype: torch.dtype, room: int) -> Kernels:
     return map(at, lengths if device.is_host else lengths[-1:])
 
 
-def _convolutions(device: Device, room: int) -> Kernels:
-    channels, window = 64, 3
+def _convolutions(device: Device, room: int, is_depthwise: bool) -> Kernels:
+    channels, window, inner = (64, 5, 1) if is_depthwise else (64, 3, 64)
 
     def at(side: int) -> Any:
-        shapes = (2, channels, side, side), (channels, channels, window, window)
+        shapes = (2, channels, side, side), (channels, inner, window, window)
         given: Any = [_values(device, torch.float32, *shape) for shape in shapes]
         given = [x.to(memory_format=torch.channels_last).requires_grad_() for x in given]
 
         def both_passes() -> None:
-            result = functional.conv2d(*given, padding=1)
+            result = functional.conv2d(*given, padding=window // 2, groups=channels // inner)
             torch.autograd.grad(result, given, result.detach())
 
-        return both_passes, 3 * 2 * given[0].numel() * channels * window**2
+        return both_passes, 3 * 2 * given[0].numel() * inner * window**2
 
     return map(at, _doubling(4, lambda side: 8 * 4 * 2 * channels * side**2 + (1 << 20), room))

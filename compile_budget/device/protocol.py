@@ -60,9 +60,12 @@ class Device:
     def speedup(self, op: str, dtype: torch.dtype) -> float:
         """Of a library kernel's arithmetic in this dtype, over `rates.flops`."""
         rates = self.rates
-        of_the_kind = rates.attention_speedup if "attention" in op else 1.0
-        of_the_kind = rates.convolution_speedup if "convolution" in op else of_the_kind
-        return of_the_kind * self._speedup_in(op, dtype)
+        kinds = {
+            "attention": rates.attention_speedup,
+            "depthwise": rates.depthwise_speedup,
+            "convolution": rates.convolution_speedup,
+        }
+        return next((y for x, y in kinds.items() if x in op), 1.0) * self._speedup_in(op, dtype)
 
     def _speedup_in(self, op: str, dtype: torch.dtype) -> float:
         if dtype.itemsize == 1 and not self.is_host:  # Matrix units take twice as many of these.

@@ -36,11 +36,16 @@ class Rates:
     # Of these kernels' FLOPs, over a matmul's in the same dtype.
     attention_speedup: float = 1.0
     convolution_speedup: float = 1.0
+    depthwise_speedup: float = 1.0  # of a convolution with one input channel in each group
 
     def speedup_in(self, dtype: str) -> float:
         """Return that of a matmul in the dtype with this name, over one in float32."""
         by_name = {"torch.bfloat16": self.bfloat16_speedup, "torch.float16": self.float16_speedup}
         return by_name.get(dtype, 1.0)
+
+    def softmax_seconds(self, flops: float, head_width: int) -> float:
+        """Attention has about one exponential for each score, which takes 4 FLOPs a channel."""
+        return flops / (4 * head_width) * self.transcendental_weight / self.elements
 
     def allocation_seconds(self, size: int) -> float:
         return size / self.mapped_bytes if size > _LARGEST_REUSED_BLOCK else 0.0

@@ -58,12 +58,20 @@ def cost_of(node: fx.Node, layouts: Layouts, device: Device, fuses: bool) -> Cos
     priced_flops = flops if known else largest * UNKNOWN_FLOPS_PER_ELEMENT
     moved = sum(layout.touched_bytes for layout in (*inputs, *outputs))
     if flops and "attention" in name and inputs[0].shape:
-        # About one exponential for each score, which takes four FLOPs per channel.
-        seconds += flops / (4 * inputs[0].shape[-1]) * rates.transcendental_weight / rates.elements
+        seconds += rates.softmax_seconds(flops, inputs[0].shape[-1])
     # By its operands: an 8-bit product has a 16-bit result.
     factors = [layout.dtype for layout in inputs if len(layout.shape) > 1 and flops]
-    speedup = device.speedup(str(node.target), factors[0]) if factors else 1.0
+    kernel = f"depthwise {name}" if _is_depthwise(node, layouts) else name
+    speedup = device.speedup(kernel, factors[0]) if factors else 1.0
     return Cost(kind, seconds + rates.kernel_seconds(priced_flops, moved, speedup), flops, known)
+
+
+def _is_depthwise(node: fx.Node, layouts: Layouts) -> bool:
+    places = {"convolution": (1, 8), "convolution_backward": (2, 9)}.get(op_name(node))
+    if places is None or len(node.args) <= places[1]:
+        return False
+    weight, groups = (node.args[place] for place in places)
+    return groups != 1 and layouts[weight].shape[1] == 1  # type: ignore[index]
 
 
 def _is_cheap(node: fx.Node) -> bool:

@@ -44,7 +44,7 @@ def rates_of_a_new_run(room=1 << 30):
 @pytest.mark.parametrize("room", [4 * MIB, 16 * MIB])
 def test_the_probes_keep_to_their_room_and_leave_the_generator_alone(room):
     found, before = [], torch.get_rng_state()
-    assert room / 2 < peak_of(lambda: found.append(probes.probed_rates(DEVICE, room))) <= room
+    assert room / 8 < peak_of(lambda: found.append(probes.probed_rates(DEVICE, room))) <= room
     assert torch.equal(before, torch.get_rng_state())
     assert all(0 < x < math.inf for x in vars(found[0]).values())
 
@@ -52,7 +52,7 @@ def test_the_probes_keep_to_their_room_and_leave_the_generator_alone(room):
 def test_a_rate_is_the_work_over_the_time(monkeypatch):
     monkeypatch.setattr(probes, "_seconds", lambda *_: 0.5)
     rates = probes.probed_rates(DEVICE, 16 * MIB)
-    assert (rates.flops, rates.bytes) == (2 * 2 * 64**3, 2 * 12 * MIB)
+    assert (rates.flops, rates.bytes) == (2 * 2 * 64**3, 2 * 48 * MIB)
     assert rates.bfloat16_speedup == rates.float16_speedup == 1
 
 
