@@ -159,13 +159,13 @@ class _Search:
             needs = self.needs()
             open_ = [index for index in open_ if needs[index] > aim]
             open_.sort(key=needs.__getitem__)
-            while open_ and not self._lower(open_[-1], needs[open_[-1]] - aim):
+            while open_ and not self._lower(open_[-1], needs, aim):
                 open_.pop()
             if open_:  # A move may have raised a need that was under the aim.
                 open_ = [*{*open_, *(i for i, x in enumerate(needs) if x <= aim)}]
 
-    def _lower(self, worst: int, excess: int) -> bool:
-        items, rows = self._items, self.rows
+    def _lower(self, worst: int, needs: Sequence[int], aim: int) -> bool:
+        items, rows, excess, peak = self._items, self.rows, needs[worst] - aim, max(needs)
         alike: dict[tuple[int, int], list[int]] = {}
         for index in range(len(items) if items[worst].is_retained else worst):
             if index != worst:
@@ -187,6 +187,11 @@ class _Search:
                 if price < lowest_price:
                     movers = [x for x in group if (x, row) not in self._left]
                     if cost.host > now.host:
+                        # Copies take room while they run, which must not make a new peak.
+                        rises = (own_peak(items[x], cost) - self._own[x] for x in movers)
+                        movers = [
+                            x for x, y in zip(movers, rises, strict=True) if needs[x] + y <= peak
+                        ]
                         movers = movers[: host_room // (cost.host - now.host)]
                     # The last of them is left to a later round, which may find a cheaper row.
                     if movers := movers[: max(excess // gain, 1)]:

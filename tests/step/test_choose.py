@@ -112,3 +112,9 @@ def test_a_curve_lies_above_what_is_convex_between_its_points(factors, sizes, da
     size = data.draw(st.integers(1, max(sizes)))
     assert curve.most(size)[0] >= real(size) - 1
     assert curve.least(max(sizes)) == curve.most(max(sizes)) == (real(max(sizes)),)
+
+
+def test_an_offload_for_a_later_call_does_not_raise_the_peak():
+    wide = Item([RowCost(10, 0, 100, 1.0), RowCost(0, 0, 110, 1.0, host=10)])
+    found = choose([wide, Item([RowCost(0, 50, 50, 1.0)])], room=100, aim=20, host_room=99)
+    assert (found.rows, found.peak) == ([0, 0], 100)
