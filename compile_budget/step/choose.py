@@ -52,7 +52,7 @@ class Selection(NamedTuple):
     peak: int
     at: int  # the item during which the peak is reached
     seconds: float
-    needs: Sequence[int] = ()  # the peak during each item
+    needs: Sequence[int]  # the peak during each item
 
 
 def choose(

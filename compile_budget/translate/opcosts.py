@@ -58,12 +58,20 @@ def cost_of(node: fx.Node, layouts: Layouts, device: Device, fuses: bool) -> Cos
     priced_flops = flops if known else largest * UNKNOWN_FLOPS_PER_ELEMENT
     moved = sum(layout.touched_bytes for layout in (*inputs, *outputs))
     if flops and "attention" in name and inputs[0].shape:
-        seconds += rates.softmax_seconds(flops, inputs[0].shape[-1])
+        # A GPU skips the blocks of scores that are masked. A CPU's blocks are too large for that.
+        priced_flops //= 1 + (_is_causal(node) and not device.is_host)
+        seconds += rates.softmax_seconds(priced_flops, inputs[0].shape[-1])
     # By its operands: an 8-bit product has a 16-bit result.
     factors = [layout.dtype for layout in inputs if len(layout.shape) > 1 and flops]
     kernel = f"depthwise {name}" if _is_depthwise(node, layouts) else name
     speedup = device.speedup(kernel, factors[0]) if factors else 1.0
     return Cost(kind, seconds + rates.kernel_seconds(priced_flops, moved, speedup), flops, known)
+
+
+def _is_causal(node: fx.Node) -> bool:
+    declared = getattr(getattr(node.target, "_schema", None), "arguments", ())
+    given = dict(zip((x.name for x in declared), node.args, strict=False)) | dict(node.kwargs)
+    return given.get("is_causal") is True
 
 
 def _is_depthwise(node: fx.Node, layouts: Layouts) -> bool:

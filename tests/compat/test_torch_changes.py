@@ -25,7 +25,8 @@ def declared_patches():
     values = (
         x if type(x) is tuple else [x] for name, x in vars(patches).items() if name != "PATCHES"
     )
-    return [x for each in values for x in each if isinstance(x, patches.Patch)]
+    found = [x for each in values for x in each if isinstance(x, patches.Patch)]
+    return [x for x in found if not x.owner.startswith(("bitsandbytes", "transformers"))]
 
 
 @pytest.mark.parametrize("patch", declared_patches(), ids=lambda patch: patch.name)

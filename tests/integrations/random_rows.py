@@ -184,7 +184,8 @@ def random_rows(rng):
         dropped = {i for i in can_go if rng.random() < 0.4} | {
             i for i, x in enumerate(items) if x.is_dropped
         }
-        return choose.Selection(rows, frozenset(dropped), 1 << 30, len(items) - 1, 1.0)
+        needs = [rng.choice([0, 1 << 30]) for _ in items]
+        return choose.Selection(rows, frozenset(dropped), 1 << 30, len(items) - 1, 1.0, needs)
 
     with (
         mock.patch.object(selecting.Selector, "solution", solution),
