@@ -74,7 +74,11 @@ def row_of(name: str) -> dict[str, str]:
     theirs = figures_of(ARCHITECTURES[name], has_checkpoints=True)
     row = {"model": name, "limit, GiB": f"{theirs.allocated / GIB:.2f}"}
     for label, has_checkpoints in (("on", True), ("off", False)):
-        ours = figures_of(ARCHITECTURES[name], has_checkpoints, theirs.allocated)
+        try:
+            ours = figures_of(ARCHITECTURES[name], has_checkpoints, theirs.allocated)
+        except torch.OutOfMemoryError:
+            row |= {f"{label}: reserved": "ran out", f"{label}: FLOPs": ""}
+            continue
         row[f"{label}: reserved"] = f"{ours.reserved / theirs.allocated:.2f}"
         row[f"{label}: FLOPs"] = f"{ours.flops / theirs.flops:.2f}"
     print(row, flush=True)

@@ -26,8 +26,10 @@ ALL = [(name, is_on, "inductor") for name in ARCHITECTURES for is_on in (True, F
 @pytest.mark.parametrize(("name", "has_checkpoints", "compiler"), ALL if THOROUGH else IN_CI)
 def test_at_checkpointings_peak(name, has_checkpoints, compiler):
     theirs = figures_of(ARCHITECTURES[name], has_checkpoints=True)
-    ours = figures_of(ARCHITECTURES[name], has_checkpoints, theirs.allocated, compiler=compiler)
-    assert ours.reserved <= theirs.allocated
+    # Checkpointing itself runs out on EfficientNet with 15% more than it allocates.
+    limit = int(theirs.allocated * (1.15 if name == "EfficientNet" else 1))
+    ours = figures_of(ARCHITECTURES[name], has_checkpoints, limit, compiler=compiler)
+    assert ours.reserved <= limit
     if ours.flops > theirs.flops:  # Checkpointing itself does not run without room for its gaps.
         ours = figures_of(ARCHITECTURES[name], has_checkpoints, theirs.reserved, compiler=compiler)
     assert ours.flops <= theirs.flops
