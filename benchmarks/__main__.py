@@ -36,6 +36,7 @@ CUDA_PARTS = (
     "long_context",
     "longest",
     "never_worse",
+    "estimates",
     "databases",
     "solvers_real_size",
     "first_step",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,6 +22,15 @@ from compile_budget.config.options import (
     resolve,
 )
 from compile_budget.errors import BudgetError, UsageError
+from compile_budget.tools.estimate.cards import CARDS
+from compile_budget.tools.estimate.question import (
+    DTYPES,
+    LARGEST_BATCH,
+    LARGEST_RANK,
+    LONGEST,
+    OPTIMIZERS,
+    question_of,
+)
 
 DEFAULT_BUDGETS = ("0.5", "0.2")
 app = typer.Typer(
@@ -97,6 +108,45 @@ def _setups(
             if options not in setups:
                 setups.append(options)
     return setups
+
+
+@app.command()
+def estimate(
+    workload: Workload,
+    device_memory: Annotated[
+        str | None, Option(help="The limit on all that the GPU holds, such as 24GiB.")
+    ] = None,
+    card: Annotated[
+        str | None, Option(help=f"Or a GPU: {', '.join(x.name for x in CARDS)}.")
+    ] = None,
+    batch_size: Annotated[int | None, Option(min=1, max=LARGEST_BATCH)] = None,
+    length: Annotated[
+        int | None, Option(min=2, max=LONGEST, help="Tokens per sequence, or an image's side.")
+    ] = None,
+    dtype: Annotated[str | None, Option(help=f"Of the weights: {', '.join(DTYPES)}.")] = None,
+    lora: Annotated[
+        int | None,
+        Option(min=1, max=LARGEST_RANK, metavar="RANK", help="On the blocks' linear layers."),
+    ] = None,
+    quantize: Annotated[str | None, Option(help="nf4, for those layers.")] = None,
+    optimizer: Annotated[str | None, Option(help=f"{', '.join(OPTIMIZERS)}.")] = None,
+    accumulate: Annotated[int, Option(min=1, help="Micro-batches to a step.")] = 1,
+    host_memory: Annotated[str | None, Option(help="Pinned memory, such as 64GiB.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Say what would fit on a GPU, and how fast. It needs no GPU and no weights."""
+    sizes, manner = (batch_size, length), (dtype, lora, quantize, optimizer, accumulate)
+    question = question_of(workload, device_memory, card, host_memory, *sizes, *manner)
+
+    from compile_budget.tools.estimate.answer import answer_to
+    from compile_budget.tools.estimate.printing import print_answer
+
+    with contextlib.redirect_stdout(sys.stderr):  # A workload's own prints would spoil the JSON.
+        answer = answer_to(question)
+    if as_json:
+        print(json.dumps(answer, indent=1))
+    else:
+        print_answer(answer)
 
 
 @app.command()

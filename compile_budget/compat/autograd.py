@@ -137,6 +137,7 @@ def address_of(tensor: torch.Tensor) -> int:
 
 def autocast_now(device_type: str, **changes: Any) -> dict[str, Any]:
     """Return the arguments with which `torch.autocast` restores the present state."""
+    device_type = device_type if torch.amp.is_autocast_available(device_type) else "cpu"
     dtype, enabled = torch.get_autocast_dtype(device_type), torch.is_autocast_enabled(device_type)
     return {"device_type": device_type, "dtype": dtype, "enabled": enabled} | changes
 

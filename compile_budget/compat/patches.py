@@ -95,6 +95,8 @@ TRACE_CHECKPOINT = Patch(
 )
 TRACE_FUNCTION = Patch(f"{_VARIABLES}.misc.AutogradFunctionVariable", "call_apply")
 TRACE_LOGGER = Patch(f"{_VARIABLES}.misc.LoggingLoggerVariable", "call_method")
+# A meta device that can pose as a GPU.
+ATTENTION = Patch("torch.nn.functional", "scaled_dot_product_attention")
 # A traceable 8-bit layer that keeps no input. These three are not among torch's `PATCHES`.
 INT8_FORWARD = Patch("bitsandbytes.nn.Linear8bitLt", "forward")
 # A 4-bit matmul that is traced with the dtype that it has under autocast.
@@ -104,6 +106,7 @@ SMOOTHED_LOSS = Patch("transformers.trainer_pt_utils.LabelSmoother", "__call__")
 PATCHES = (
     *(CHOOSE_SAVED, RANDOM_OPS, MINIMUM_CUT, CACHE_KEY, SHOULD_PAD, REPLAY, INDUCTOR_BACKEND),
     *(RUN_BACKWARD, *PROFILER_STARTS, CONVERT_FRAME, COMPILE_FRAME, RECOMPILE_LIMIT),
+    ATTENTION,
     *(WRITTEN_IN_PLACE, RESIZE_LOOP, MODULE_CALL, TRACE_CHECKPOINT, TRACE_FUNCTION, TRACE_LOGGER),
     *(REENTRANT_CHECKPOINT, ADD_PARAMETERS, *TO_DLPACK),
 )

@@ -9,10 +9,11 @@ import torch
 
 from compile_budget.device.cpu import Cpu
 from compile_budget.device.cuda import Cuda
+from compile_budget.device.imagined import ImaginedGpu
 from compile_budget.device.meter import HOST
 from compile_budget.device.protocol import Device
 
-_KINDS: dict[str, type[Device]] = {"cpu": Cpu, "cuda": Cuda}
+_KINDS: dict[str, type[Device]] = {"cpu": Cpu, "cuda": Cuda, "meta": ImaginedGpu}
 
 
 @functools.cache

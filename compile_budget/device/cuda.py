@@ -44,7 +44,32 @@ _EXPANDABLE_PAGE = 20 << 20
 _LOST_SHARE, _LOST_BYTES = 0.04, 192 << 20
 
 
-class Cuda(Device):
+class CudaFormulas(Device):
+    """What is known of any NVIDIA GPU's memory without asking one."""
+
+    def scratch_by_formula(self, op: Any, arguments: Mapping[str, Any]) -> Sequence[int] | None:
+        if op.namespace in _COLLECTIVES:
+            return ()
+        if op.namespace != "aten":
+            return None
+        if names := _PRODUCTS.get(op._opname.removesuffix("_")):
+            factors: list[Layout] = [arguments[name] for name in names]
+            return [x.elements * x.dtype.itemsize for x in factors if not _suits_blas(x)]
+        # These kernels convert each element as they load it.
+        return () if torch.Tag.pointwise in op.tags else None
+
+    def rounded(self, size: int) -> int:
+        return pool.rounded(size)
+
+    def slack(self, size: int, blocks: int = 1) -> int:
+        large = min(blocks, size // (pool.LARGEST_SMALL + 1))
+        return large * pool.LARGEST_UNSPLIT + max(blocks - 1, 0) * pool.rounded(1)
+
+    def unusable_bytes(self, room: int) -> int:
+        return min(int(room * _LOST_SHARE) + _LOST_BYTES, room // 3)
+
+
+class Cuda(CudaFormulas):
     is_measured = True
 
     @functools.cached_property
@@ -92,24 +117,6 @@ class Cuda(Device):
             ),
         )
 
-    def scratch_by_formula(self, op: Any, arguments: Mapping[str, Any]) -> Sequence[int] | None:
-        if op.namespace in _COLLECTIVES:
-            return ()
-        if op.namespace != "aten":
-            return None
-        if names := _PRODUCTS.get(op._opname.removesuffix("_")):
-            factors: list[Layout] = [arguments[name] for name in names]
-            return [x.elements * x.dtype.itemsize for x in factors if not _suits_blas(x)]
-        # These kernels convert each element as they load it.
-        return () if torch.Tag.pointwise in op.tags else None
-
-    def rounded(self, size: int) -> int:
-        return pool.rounded(size)
-
-    def slack(self, size: int, blocks: int = 1) -> int:
-        large = min(blocks, size // (pool.LARGEST_SMALL + 1))
-        return large * pool.LARGEST_UNSPLIT + max(blocks - 1, 0) * pool.rounded(1)
-
     def pool_bytes(self, forward: Sequence[Change], backward: Sequence[Change]) -> int | None:
         major, _ = torch.cuda.get_device_capability(self.place)
         return pool.reserved_by(forward, backward, blas_workspace=(32 if major >= 9 else 9) << 20)
@@ -140,9 +147,6 @@ class Cuda(Device):
 
     def reserve_bytes(self) -> int:
         return min(_BESIDE_THE_ALLOCATOR, self.total_bytes() // 50)
-
-    def unusable_bytes(self, room: int) -> int:
-        return min(int(room * _LOST_SHARE) + _LOST_BYTES, room // 3)
 
     @contextmanager
     def confined_to(self, limit: int) -> Iterator[None]:

@@ -164,7 +164,7 @@ class BlockKind:
             what = f"{self.name}: tracing {self.label}"
             tracing.enter_context(controller_of(self.device).compiling(what, is_brief=True))
             tracing.enter_context(torch._dynamo.config.patch(BLOCK_SETTINGS))
-            tracing.enter_context(_with_dynamic_lengths(values))
+            tracing.enter_context(with_dynamic_lengths(values))
             tracing.enter_context(without_dynamos_advice())
             return compiled(call.block, *args, **kwargs)
         except Exception as error:
@@ -326,7 +326,7 @@ def _as_on_every_rank(table: PlanTable, call: BlockCall) -> None:
 
 
 @contextmanager
-def _with_dynamic_lengths(values: Sequence[Any]) -> Iterator[None]:
+def with_dynamic_lengths(values: Sequence[Any]) -> Iterator[None]:
     """Otherwise Dynamo would first trace the block for this one length."""
     tensors = [x for x in values if type(x) is torch.Tensor and x.layout is torch.strided]
     lengths = (max(x.shape[:-1]) for x in tensors if x.is_floating_point() and x.ndim == 3)

@@ -184,7 +184,7 @@ def flops_of(node: fx.Node, layouts: Layouts) -> int | None:
         return None
     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: _shapes(layouts[source]))
     if isinstance(node.target, OpOverload) and "attention" in node.target._opname:
-        args = _with_all_heads(args)
+        args = with_all_heads(args)
     return int(formula(*args, **kwargs, out_val=_shapes(layouts[node])))
 
 
@@ -194,7 +194,7 @@ def _shapes(described: Any) -> Any:
     return tuple(map(_shapes, described)) if isinstance(described, tuple) else described
 
 
-def _with_all_heads(args: tuple[Any, ...]) -> tuple[Any, ...]:
+def with_all_heads(args: tuple[Any, ...]) -> tuple[Any, ...]:
     """Not every version's formula accepts grouped-query attention, which costs the same."""
     first = args[0]
     return tuple(

@@ -59,10 +59,6 @@ def loss_table(
     name: str, loss: Loss, operands: Operands, size: Size, options: Options, device: Device
 ) -> PlanTable:
     """Compile the loss of one tile, and return a table that needs no further compile."""
-    table = PlanTable(name, HEAD, (loss, operands), options, device, is_block=True)
-    table.trains, table.is_pure = operands.trains, True
-    weight_bytes = operands.width * operands.classes * operands.weight_dtype.itemsize
-    table.gradient_bytes = weight_bytes * operands.learns_the_weight
     tile: Any = loss.of_a_tile
     if options.compiler == "inductor":
         tile = _compiled(loss, operands.classes, options, device)
@@ -73,6 +69,24 @@ def loss_table(
     row_bytes = operands.classes * loss.dtype.itemsize
     if options.compiler != "inductor" or device.is_host:  # Triton keeps a row in registers.
         row_bytes += _scratch_of_a_row(tiled, operands, device)
+    return table_of_tiles(name, tiled, operands, row_bytes, size, options, device)
+
+
+def table_of_tiles(
+    name: str,
+    tiled: TiledLoss,
+    operands: Operands,
+    row_bytes: int,
+    size: Size,
+    options: Options,
+    device: Device,
+) -> PlanTable:
+    """`row_bytes` is what the logits of one row and their loss take."""
+    loss = tiled.loss
+    table = PlanTable(name, HEAD, (loss, operands), options, device, is_block=True)
+    table.trains, table.is_pure = operands.trains, True
+    weight_bytes = operands.width * operands.classes * operands.weight_dtype.itemsize
+    table.gradient_bytes = weight_bytes * operands.learns_the_weight
     # Only the weight's gradient is too large to keep. The first row keeps what eager does.
     others = (Keeps.LOGITS, Keeps.NOTHING) if operands.learns_the_weight else ()
     tilings = [Tiling(height, keeps) for keeps in others for height in _HEIGHTS[::3]]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -121,7 +121,8 @@ class Problem:
     earlier: int = 0  # how many of them are from earlier micro-batches
     is_sure: bool = False  # It counts only what is certain to be needed.
     is_imagined: bool = False
-    is_uncompiled: bool = False  # A call takes a plan only if it has no other row.
+    # The rows that a call may take. If it has none of them, it may take any.
+    allows: Callable[[GraphCall, TableRow], bool] | None = None
 
     @property
     def room(self) -> int:
@@ -154,7 +155,7 @@ class Problem:
         return replace(self, calls=calls, is_sure=True)
 
     def peak_under_checkpointing(self) -> int:
-        return replace(self, is_uncompiled=True, is_sure=False).lowest_peak()
+        return replace(self, allows=lambda _, row: row.runner.is_eager, is_sure=False).lowest_peak()
 
     def that_may_go_lower(self) -> set[PlanTable]:
         return {x.table for x in self.calls if x.row is None and x.table.may_go_lower(x.size)}
@@ -219,9 +220,9 @@ class Problem:
     ) -> Rows:
         if call.row is None:
             rows, costs = found = call.table.rows_at(call.size, conditions, more)
-            if self.is_uncompiled and any(row.runner.is_eager for row in rows):
-                return found.where(lambda row, _: row.runner.is_eager)
-            if call.table.is_pure and not self.batch.history.recent:
+            if (allows := self.allows) and any(allows(call, row) for row in rows):
+                return found.where(lambda row, _: allows(call, row))
+            if call.table.is_pure and not (self.batch.history.recent or self.is_imagined):
                 # It may be one of many calls, and cannot give back what it keeps.
                 return found.where(lambda _, cost: cost.kept <= costs[0].kept)
             if call.table not in hoped:

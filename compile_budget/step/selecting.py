@@ -195,7 +195,7 @@ class Selector:
             problem = self.problem.scaled(alternatives.planned.elements / self.call.size.elements)
             bounds, peak = bounds_in(problem, table, alternatives)
             return bounds if peak <= problem.room or not must_fit else None
-        offers = _undominated(table, alternatives, self.call)
+        offers = undominated(table, alternatives, self.call.size)
 
         def rank(offer: Runner) -> tuple[tuple[int, bool], float, float]:
             found = [each.solve({table: offer}, hoped) for each in problems]
@@ -262,12 +262,12 @@ def _offer(table: PlanTable, prediction: Prediction) -> Runner:
     return Runner(prediction, replay=next((x.replay for x in table.runners), None))
 
 
-def _undominated(table: PlanTable, alternatives: Alternatives, call: GraphCall) -> list[Runner]:
+def undominated(table: PlanTable, alternatives: Alternatives, size: Size) -> list[Runner]:
     """Return the plans that no other beats in time and in every part of its memory."""
     offers = [_offer(table, each) for each in alternatives.predictions(table.caller)]
     best: list[tuple[Runner, Sequence[int]]] = []
     for offer in sorted(offers, key=lambda offer: offer.work.seconds):
-        memory = table.cost_of(offer, call.size, Conditions())[:3]
+        memory = table.cost_of(offer, size, Conditions())[:3]
         if not any(all(np.less_equal(faster, memory)) for _, faster in best):
             best.append((offer, memory))
     places = np.linspace(0, len(best) - 1, min(len(best), _MOST_WEIGHED)).round().astype(int)

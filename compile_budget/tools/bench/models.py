@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -16,6 +17,7 @@ from compile_budget.errors import UsageError
 Batch = dict[str, Any]
 VOCABULARY = 1024
 CLASSES = 10
+_LENGTH = 256  # for a checkpoint
 UNET_WIDTHS = (16, 32, 64, 128)
 
 
@@ -162,37 +164,62 @@ BUILTINS = {
 
 def pretrained(source: str, batch_size: int | None, length: int | None) -> tuple[nn.Module, Batch]:
     """Load a checkpoint with the head that it was published with."""
+    model = _published(source, lambda kind, _: kind.from_pretrained(source, dtype=torch.float32))
+    longest = getattr(model.config, "max_position_embeddings", None)
+    if model.main_input_name == "input_ids" and (length or _LENGTH) > (longest or math.inf):
+        raise UsageError(
+            f"This model takes a --length of at most {longest}, got {length or _LENGTH}."
+        )
+    return model, batch_for(model, batch_size, length)
+
+
+def from_a_config(source: str, dtype: torch.dtype) -> nn.Module:
+    """Build a checkpoint's model on the default device, and read none of its weights."""
+
+    def build(kind: Any, config: Any) -> Any:
+        vars(config).pop("quantization_config", None)
+        return (getattr(kind, "_from_config", None) or kind.from_config)(config, dtype=dtype)
+
+    return _published(source, build).train()  # type: ignore[no-any-return]
+
+
+def _published(source: str, build: Callable[[Any, Any], Any]) -> Any:
+    """`build` gets the model's class and its config."""
     hf = _transformers()
     try:
-        config = hf.AutoConfig.from_pretrained(source)
+        config = hf.AutoConfig.from_pretrained(source, trust_remote_code=False)
         named = [name for name in config.architectures or [] if hasattr(hf, name)]
-        model_class = getattr(hf, named[0]) if named else hf.AutoModel
-        model = model_class.from_pretrained(source, dtype=torch.float32)
+        model = build(getattr(hf, named[0]) if named else _class_for(hf, config), config)
     except (OSError, ValueError) as error:
         raise UsageError(
             f"Cannot load hf:{source}. Give a Hugging Face model id or a folder written by "
-            f"save_pretrained. transformers said: {error}"
+            "save_pretrained. For a gated model, accept its terms and run `hf auth login`. "
+            f"transformers said: {error}"
         ) from error
-    model.config.use_cache = False
+    model.config.use_cache = model.config.get_text_config().use_cache = False
     head = type(model).__name__
     if head.endswith(("LMHeadModel", "ForCausalLM")):
         model.loss_type = "ForCausalLM"
     if head.endswith("Classification"):
         model.config.problem_type = "single_label_classification"
-    return model, _batch_for(model, batch_size, length)
+    return model
 
 
-def _batch_for(model: Any, batch_size: int | None, length: int | None) -> Batch:
+def _class_for(hf: Any, config: Any) -> Any:
+    """For a config that names none. A decoder without its head would look far smaller."""
+    is_a_decoder = type(config) in hf.MODEL_FOR_CAUSAL_LM_MAPPING
+    is_a_decoder &= type(config) not in hf.MODEL_FOR_MASKED_LM_MAPPING
+    return hf.AutoModelForCausalLM if is_a_decoder else hf.AutoModel
+
+
+def batch_for(model: Any, batch_size: int | None, length: int | None) -> Batch:
     config, head = model.config, type(model).__name__
     if head.endswith("ForImageClassification"):
         side = length or getattr(config, "image_size", 224)
         return _image_batch(batch_size or 8, side, config.num_labels, config.num_channels)
     if model.main_input_name == "input_ids":
-        batch_size, length = batch_size or 2, length or 256
-        longest = getattr(config, "max_position_embeddings", length)
-        if length > longest:
-            raise UsageError(f"This model takes a --length of at most {longest}, got {length}.")
-        batch = _token_batch(batch_size, length, config.vocab_size)
+        batch_size, length = batch_size or 2, length or _LENGTH
+        batch = _token_batch(batch_size, length, config.get_text_config().vocab_size)
         if head.endswith(("LMHeadModel", "LM", "ForConditionalGeneration")):
             return batch
         if head.endswith("ForSequenceClassification"):

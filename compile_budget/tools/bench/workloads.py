@@ -155,23 +155,34 @@ def find(source: Any, sizing: Sizing) -> Callable[[], Workload]:
     return load
 
 
+def default_sizes(function: Callable[..., Any]) -> dict[str, int]:
+    """Return the defaults of the sizes that a workload's own function takes."""
+    given = inspect.signature(function).parameters
+    sizes = (given[name] for name in ("batch_size", "length") if name in given)
+    return {each.name: each.default for each in sizes if type(each.default) is int}
+
+
 def _builder(spec: str, sizing: Sizing) -> Callable[[], Any]:
     if spec in models.BUILTINS:
         builtin = models.BUILTINS[spec]
         return lambda: builtin.build(
             sizing.batch_size or builtin.batch_size, sizing.length or builtin.length
         )
+    if spec.startswith("hf:") and spec != "hf:":
+        return lambda: models.pretrained(spec.removeprefix("hf:"), sizing.batch_size, sizing.length)
+    return _sized(spec, function_of(spec), sizing)
+
+
+def function_of(spec: str) -> Callable[..., Any]:
     source, _, name = spec.rpartition(":")
     if not source or not name:
         raise UsageError(f"Unknown workload {spec!r}. Give {_FORMS}.")
-    if spec.startswith("hf:"):
-        return lambda: models.pretrained(spec.removeprefix("hf:"), sizing.batch_size, sizing.length)
     function = _namespace(source).get(name)
     if not callable(function):
         raise UsageError(
             f"{source} has no function named {name!r}. Check the name after the colon."
         )
-    return _sized(spec, function, sizing)
+    return function  # type: ignore[no-any-return]
 
 
 def _sized(spec: str, function: Callable[..., Any], sizing: Sizing) -> Callable[[], Any]:

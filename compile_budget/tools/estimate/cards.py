@@ -1,0 +1,78 @@
+"""Common GPUs, by the figures that NVIDIA publishes. This needs no torch."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from typing import NamedTuple
+
+from compile_budget.errors import UsageError
+from compile_budget.planning.costs import ACCELERATOR, Rates
+from compile_budget.units import MIB
+
+# Guesses at the shares of its published peaks that a GPU reaches in training.
+_OF_ITS_FLOPS, _OF_ITS_BANDWIDTH, _ATTENTION_OVER_MATMUL = 0.65, 0.8, 0.7
+# The driver and the CUDA context take about 600 MiB, and `"auto"` keeps back 512.
+_BESIDE_THE_LIMIT = 1112 * MIB
+_GB_PER_SECOND_OF_PCIE = {3: 12, 4: 25, 5: 50}
+
+
+class Card(NamedTuple):
+    name: str
+    mib: int  # as `nvidia-smi` shows it
+    float32_tflops: float
+    half_tflops: float  # on tensor cores, dense, with sums in float32
+    gb_per_second: float
+    pcie: int
+    source: str
+    has_bfloat16: bool = True
+
+    @property
+    def limit(self) -> int:
+        """Return about what `device_memory="auto"` comes to when the GPU is otherwise idle."""
+        return self.mib * MIB - _BESIDE_THE_LIMIT
+
+    @property
+    def rates(self) -> Rates:
+        speedup, moved = self.half_tflops / self.float32_tflops, self.gb_per_second * 1e9
+        return replace(
+            ACCELERATOR,
+            flops=_OF_ITS_FLOPS * self.float32_tflops * 1e12,
+            bytes=_OF_ITS_BANDWIDTH * moved,
+            booleans=_OF_ITS_BANDWIDTH * moved,
+            elements=self.float32_tflops * 1e12 / 2,
+            link=_GB_PER_SECOND_OF_PCIE[self.pcie] * 1e9,
+            bfloat16_speedup=speedup,
+            float16_speedup=speedup,
+            attention_speedup=_ATTENTION_OVER_MATMUL,
+        )
+
+
+CARDS = (
+    Card("T4", 15360, 8.1, 65, 300, 3, "NVIDIA T4 datasheet", has_bfloat16=False),
+    Card("L4", 23034, 30.3, 121, 300, 4, "NVIDIA L4 datasheet"),
+    Card("A10", 23028, 31.2, 125, 600, 4, "NVIDIA A10 datasheet"),
+    Card("RTX-3090", 24576, 35.6, 71, 936, 4, "NVIDIA Ampere GA102 whitepaper"),
+    Card("RTX-4090", 24564, 82.6, 165.2, 1008, 4, "NVIDIA Ada GPU architecture whitepaper"),
+    Card("RTX-5090", 32607, 104.8, 209.5, 1792, 5, "NVIDIA RTX Blackwell architecture whitepaper"),
+    Card("A100-40GB", 40960, 19.5, 312, 1555, 4, "NVIDIA A100 datasheet"),
+    Card("L40S", 46068, 91.6, 362, 864, 4, "NVIDIA L40S datasheet"),
+    Card("A100-80GB", 81920, 19.5, 312, 2039, 4, "NVIDIA A100 datasheet, SXM"),
+    Card("H100", 81559, 67, 989, 3350, 5, "NVIDIA H100 datasheet, SXM"),
+    Card("H200", 143771, 67, 989, 4800, 5, "NVIDIA H200 datasheet, SXM"),
+)
+# Its rates stand in where only a size is given.
+USUAL_CARD = next(card for card in CARDS if card.name == "A100-80GB")
+
+
+def card_named(name: str) -> Card:
+    def plain(text: str) -> str:
+        return re.sub(r"nvidia|geforce|tesla|rtx|gb|[\W_]", "", text.lower())
+
+    found = next((card for card in CARDS if plain(card.name) == plain(name)), None)
+    if found is None:
+        raise UsageError(
+            f"Unknown --card {name!r}. Choose from: {', '.join(card.name for card in CARDS)}. "
+            "For any other, give its size, as in --device-memory 24GiB."
+        )
+    return found

@@ -1,0 +1,173 @@
+"""Whether a step of a given size fits, by the rows that training would choose for it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from compile_budget.config.options import Options
+from compile_budget.device import device_at
+from compile_budget.step.micro_batch import GraphCall, History, MicroBatch, Room
+from compile_budget.step.plan_table import TableRow
+from compile_budget.step.problem import Problem, Solution
+from compile_budget.tools.estimate.job import META, Job
+from compile_budget.tools.estimate.question import LARGEST_BATCH, LONGEST, Question
+from compile_budget.tools.estimate.resident import Resident, resident_of
+from compile_budget.tools.estimate.survey import Survey, Surveyor
+from compile_budget.tools.estimate.tables import EstimatedTable
+
+OURS, CHECKPOINTING, PLAIN = SETUPS = "the one line", "checkpointing", "plain training"
+SHORTEST = 32
+# Text is planned at this length or more, at which the planner also weighs tiles.
+_PLANNED_LENGTH = 8192
+# A search ends once it has the answer within this factor, which is less than the estimates' error.
+_PRECISION = 1.015
+# A 4-bit weight is written and read again for the forward, and for the backward.
+_PASSES_OVER_DEQUANTIZED = 4
+
+
+class Outcome(NamedTuple):
+    fits: bool
+    parts: dict[str, int]  # of the peak
+    recomputed_share: float
+    seconds: float  # of a forward and a backward
+    rows: dict[str, int]  # how many calls take each
+
+    @property
+    def peak(self) -> int:
+        return sum(self.parts.values())
+
+
+class Fitter:
+    def __init__(self, job: Job, question: Question) -> None:
+        self._job, self._question = job, question
+        self._surveyor = Surveyor(job.workload.model, Options(device_memory=question.limit))
+        self._resident = resident_of(job.workload, question)
+        self._survey = functools.cache(self._surveyed)
+        if job.is_text and job.length:
+            length = min(max(job.length, _PLANNED_LENGTH), job.most_positions or LONGEST)
+            self.at(OURS, job.batch_size, length)
+
+    def _surveyed(
+        self, batch_size: int | None, length: int | None, has_tiles: bool, accumulates: bool
+    ) -> Survey:
+        job, like = self._job, None
+        if batch_size != job.batch_size:
+            like = self._survey(job.batch_size, length, has_tiles, accumulates)
+        is_as_asked = (batch_size, length) == (job.batch_size, job.length)
+        workload = job.workload if is_as_asked else job.resized(batch_size, length)
+        return self._surveyor.survey(workload, has_tiles, accumulates, like)
+
+    def at(
+        self,
+        setup: str,
+        batch_size: int | None,
+        length: int | None,
+        resident: Resident | None = None,
+        host_memory: int | None = None,
+    ) -> Outcome:
+        """Another `resident` is taken to have all its gradients from the start, which errs high."""
+        question, device = self._question, device_at(META)
+        accumulates = question.accumulate > 1 or resident is not None
+        resident = resident or self._resident
+        survey = self._survey(batch_size, length, setup == OURS, accumulates)
+        host = question.host_memory if host_memory is None else host_memory
+        options = Options(device_memory=question.limit, host_memory=host * (setup == OURS))
+        for call in survey.calls:
+            call.table.options = options
+            if setup == OURS and isinstance(call.table, EstimatedTable):
+                call.table.plan(call.size)
+        lasting = resident.weights + resident.optimizer + resident.other + survey.input_bytes
+        gradients = resident.gradients * accumulates
+        whole = question.limit - lasting - gradients
+        history = History()
+        history.models[accumulates] = survey.model
+        batch = MicroBatch("", options, None, history, (), (), 1, True, True, (), gradients)
+        batch.room = Room(whole, whole - device.unusable_bytes(max(whole, 0)))
+        problem = Problem(batch, survey.calls, is_imagined=True, allows=_rows_of(setup, survey))
+        found = problem.solve(may_drop_inputs=setup == OURS)
+        if setup == OURS and found.peak > problem.room:  # Training then has the lowest plans alone.
+            lowest = replace(problem, allows=lambda _, row: row.runner.is_lowest).solve()
+            found = min(found, lowest, key=lambda each: each.peak)
+        need = found.need()
+        parts = {
+            "weights": resident.weights,
+            "optimizer": resident.optimizer,
+            "gradients": gradients + need.gradients,
+            "activations": need.activations,
+            "temporaries": need.temporaries + need.outside,
+            "other": resident.other + survey.input_bytes,
+        }
+        in_an_update = resident.gradients + resident.in_an_update
+        if in_an_update > gradients + found.peak:
+            parts |= {"gradients": resident.gradients, "temporaries": resident.in_an_update}
+            parts["activations"] = 0
+        fits = found.peak <= problem.room and in_an_update <= gradients + batch.room.usable
+        seconds = found.seconds + survey.seconds
+        seconds += _PASSES_OVER_DEQUANTIZED * resident.dequantized / device.rates.bytes
+        return Outcome(fits, parts, _recomputed_share(found, survey), seconds, _rows_taken(found))
+
+    def longest(self, setup: str) -> int | None:
+        """Return None if the workload takes no length, and 0 if none fits."""
+        job = self._job
+        if job.length is None or (job.most_positions and not job.is_text):
+            return None
+        most, step = job.most_positions or LONGEST, 8 if job.is_text else SHORTEST
+
+        def fits(steps: int) -> bool:
+            return self.at(setup, job.batch_size, steps * step).fits
+
+        least = math.ceil(min(SHORTEST, most) / step)
+        return step * _largest(fits, max(job.length // step, least), least, most // step)
+
+    def largest_batch(self, setup: str) -> int | None:
+        job = self._job
+        if job.batch_size is None:
+            return None
+        return _largest(
+            lambda x: self.at(setup, x, job.length).fits, job.batch_size, 1, LARGEST_BATCH
+        )
+
+
+def _largest(fits: Callable[[int], bool], first: int, least: int, most: int) -> int:
+    """Return the largest number from `least` to `most` that fits, or 0."""
+    low, high = least, min(first, most)
+    if fits(high):
+        while True:
+            low, high = high, min(4 * high, most)
+            if low == most or not fits(high):
+                break
+    elif not fits(least):
+        return 0
+    while high > max(low * _PRECISION, low + 1):
+        middle = min(max(round(math.sqrt(low * high)), low + 1), high - 1)
+        low, high = (middle, high) if fits(middle) else (low, middle)
+    return low
+
+
+def _rows_of(setup: str, survey: Survey) -> Callable[[GraphCall, TableRow], bool] | None:
+    """Checkpointing leaves out what is called only once, such as a final norm."""
+    counts = Counter(call.table.label for call in survey.calls)
+
+    def allows(call: GraphCall, row: TableRow) -> bool:
+        is_checkpointed = setup == CHECKPOINTING and counts[call.table.label] > 1
+        return row.runner.is_eager and row.is_checkpointed == (
+            is_checkpointed and call.table.trains
+        )
+
+    return None if setup == OURS else allows
+
+
+def _recomputed_share(found: Solution, survey: Survey) -> float:
+    pairs = zip(found.calls, found.rows, strict=True)
+    needed = survey.flops + sum(call.flops_in(row)[0] for call, row in pairs if row)
+    return found.repeated_flops / needed if needed else 0.0
+
+
+def _rows_taken(found: Solution) -> dict[str, int]:
+    names = (row.name + ", on the host" * row.is_offloaded for row in found.rows if row)
+    return dict(Counter(names).most_common())

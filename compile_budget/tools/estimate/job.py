@@ -1,0 +1,162 @@
+"""Build a job's model and batches on the meta device, where they take no memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils._pytree import tree_map
+
+from compile_budget.errors import UsageError
+from compile_budget.integrations.blocks import blocks_of
+from compile_budget.tools.bench import models
+from compile_budget.tools.bench.workloads import (
+    DefaultLoss,
+    Sizing,
+    Workload,
+    default_sizes,
+    find,
+    function_of,
+)
+from compile_budget.tools.estimate.question import Question
+
+META = torch.device("meta")
+_USUAL_BATCH, _USUAL_LENGTH = 1, 2048
+
+
+@dataclass(frozen=True)
+class Job:
+    workload: Workload  # at the size that was asked for
+    batch_size: int | None  # None if it cannot be changed
+    length: int | None
+    resized: Callable[[int | None, int | None], Workload]  # with the same model
+    most_positions: int | None = None  # if it learns an embedding for each
+    context: int | None = None  # the length that it was published for
+    is_text: bool = False
+
+
+class Lora(nn.Module):
+    """It has what peft's layer holds under autocast: float32 weights that are cast for each use."""
+
+    def __init__(self, base_layer: nn.Module, inputs: int, outputs: int, rank: int) -> None:
+        super().__init__()
+        self.base_layer = base_layer
+        self.down = nn.Parameter(torch.empty(rank, inputs, dtype=torch.float32, device=META))
+        self.up = nn.Parameter(torch.empty(outputs, rank, dtype=torch.float32, device=META))
+
+    @property
+    def weight(self) -> Any:
+        return self.base_layer.weight
+
+    def forward(self, x: torch.Tensor) -> Any:
+        narrow = functional.linear(x, self.down.to(x.dtype))
+        return self.base_layer(x) + functional.linear(narrow, self.up.to(x.dtype)) * 2
+
+
+def job_of(question: Question) -> Job:
+    with META:
+        job = _from_a_config(question) if question.workload.startswith("hf:") else _built(question)
+    model = job.workload.model
+    if not (blocks := blocks_of(model)):
+        raise UsageError(
+            f"{question.workload} repeats no block, so only a GPU can tell. "
+            "Run `compile-budget tune --max-batch` on one."
+        )
+    if question.lora:
+        model.requires_grad_(False)
+        adapted = [_add_lora(block, question.lora) for block in blocks.values()]
+        if not any(adapted):
+            raise UsageError("--lora found no linear layer in the model's blocks. Leave it out.")
+    return job
+
+
+def linear_layers(block: nn.Module) -> dict[str, Any]:
+    """GPT-2's are of a class of their own."""
+    layers = block.named_modules()
+    return {x: y for x, y in layers if isinstance(y, nn.Linear) or type(y).__name__ == "Conv1D"}
+
+
+def _add_lora(block: nn.Module, rank: int) -> bool:
+    for name, layer in (layers := linear_layers(block)).items():
+        outputs, inputs = layer.weight.shape[:: 1 if isinstance(layer, nn.Linear) else -1]
+        block.set_submodule(name, Lora(layer, inputs, outputs, rank))
+    return bool(layers)
+
+
+def _built(question: Question) -> Job:
+    name, builtin = question.workload, models.BUILTINS.get(question.workload)
+    source: Any = name if builtin else function_of(name)
+    defaults = vars(builtin) if builtin else default_sizes(source)
+
+    def built(batch_size: int | None, length: int | None) -> Workload:
+        build = find(source, Sizing(batch_size, length, dtype=question.dtype))
+        try:
+            with META:
+                return _on_meta(build())
+        except UsageError:
+            raise
+        except Exception as error:
+            raise UsageError(
+                f"Cannot build {name} without values: {type(error).__name__}: {error}\n"
+                "Let its function make the model from a config, and leave the device to us."
+            ) from error
+
+    batch_size = question.batch_size or defaults.get("batch_size")
+    length = question.length or defaults.get("length")
+    workload = built(batch_size, length)
+    is_text = any(x.ndim == 2 and not x.is_floating_point() for x in workload.tensors)
+
+    def resized(batch_size: int | None, length: int | None) -> Workload:
+        other = built(batch_size, length)
+        return replace(workload, args=other.args, kwargs=other.kwargs, loss_fn=other.loss_fn)
+
+    is_fixed = builtin is not None and _has_other_weights(
+        workload, built(batch_size, 2 * builtin.length)
+    )
+    return Job(workload, batch_size, length, resized, length if is_fixed else None, None, is_text)
+
+
+def _has_other_weights(first: Workload, second: Workload) -> bool:
+    shapes = ([x.shape for x in each.model.parameters()] for each in (first, second))
+    return next(shapes) != next(shapes)
+
+
+def _on_meta(workload: Workload) -> Workload:
+    def moved(value: Any) -> Any:
+        return value.to(META) if isinstance(value, torch.Tensor) else value
+
+    args, kwargs = tree_map(moved, (workload.args, workload.kwargs))
+    return replace(workload, model=workload.model.to(META), args=args, kwargs=kwargs)
+
+
+def _from_a_config(question: Question) -> Job:
+    name = question.workload
+    half = "bfloat16" if question.card.has_bfloat16 else "float16"
+    model: Any = models.from_a_config(
+        name.removeprefix("hf:"), getattr(torch, question.dtype or half)
+    )
+    config = model.config.get_text_config()
+    is_text = model.main_input_name == "input_ids"
+    context = getattr(config, "max_position_embeddings", None)
+    tables = (x for name, x in model.named_modules() if "pos" in name or name.endswith("wpe"))
+    most = context if any(isinstance(x, nn.Embedding) for x in tables) else None
+    length = question.length or min(_USUAL_LENGTH, context or _USUAL_LENGTH)
+    if not is_text:
+        most = side = getattr(config, "image_size", None) or 224
+        length = question.length or side
+    elif most and length > most:
+        raise UsageError(f"This model takes a --length of at most {most}, got {length}.")
+
+    def resized(batch_size: int | None, length: int | None) -> Workload:
+        with META:
+            batch = models.batch_for(model, batch_size, length)
+        dtype = model.dtype
+        batch = {x: y.to(dtype) if y.is_floating_point() else y for x, y in batch.items()}
+        return Workload(name, model, (), batch, DefaultLoss())
+
+    batch_size = question.batch_size or _USUAL_BATCH
+    return Job(resized(batch_size, length), batch_size, length, resized, most, context, is_text)

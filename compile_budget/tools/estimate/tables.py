@@ -1,0 +1,140 @@
+"""Trace and plan each kind of block as training does, but generate no code."""
+
+from __future__ import annotations
+
+import itertools
+import types
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch._inductor import config as inductor_config
+from torch.utils._pytree import tree_flatten
+
+from compile_budget.capture.frame import capture_of
+from compile_budget.compat.dynamo import BLOCK_SETTINGS, without_dynamos_advice
+from compile_budget.config.options import LARGEST_LIMIT, Options
+from compile_budget.diagnostics import messages
+from compile_budget.errors import UsageError
+from compile_budget.integrations.blocks import kind_of
+from compile_budget.integrations.kinds import with_dynamic_lengths
+from compile_budget.ir.formulas import Size
+from compile_budget.pipeline.caching import without_the_cache
+from compile_budget.step.compiling import compile_a_row
+from compile_budget.step.dispatch import table_of
+from compile_budget.step.eager_row import eager_runner
+from compile_budget.step.plan_table import Conditions, PlanTable, Runner
+from compile_budget.step.selecting import undominated
+from compile_budget.tools.estimate.as_on_a_gpu import Allocator
+from compile_budget.verify.prediction import Alternatives, Work
+
+_PASSES_OF_ATTENTION = 3.5  # Its forward has two matmuls, and its backward five.
+_numbers = itertools.count()
+
+
+class _Planned(BaseException):
+    """It ends a compile once the plans are known. The planner's own fallback lets it pass."""
+
+
+@dataclass(eq=False)
+class EstimatedTable(PlanTable):
+    """Its plans are made for one size, so it is told how FLOPs grow with a call's size."""
+
+    flops_at: dict[Any, float] = field(default_factory=dict)  # by the values of its dynamic sizes
+    passes: float = 0.0  # how many times its forward's FLOPs all but attention takes
+
+    def note(self, size: Size, forward: float, of_attention: float) -> None:
+        """Call it with the FLOPs of each size's forward, first with those of the traced size."""
+        others, attention = forward - of_attention, _PASSES_OF_ATTENTION * of_attention
+        if not self.flops_at:
+            self.passes = max(self.runners[0].work.flops - attention, 0) / (others or 1)
+        self.flops_at[size.values] = self.passes * others + attention
+
+    def growth(self, work: Work, size: Size) -> float:
+        known = self.flops_at[size.values] * size.scale
+        return known / work.flops if known and work.flops else size.elements / work.elements
+
+    def plan(self, size: Size) -> None:
+        """Add a row for each plan that no other beats. It does nothing the second time."""
+
+        def pick(alternatives: Alternatives) -> None:
+            raise _Planned(alternatives)
+
+        if not (self.can_compile and self.trains):
+            return
+        try:
+            # That pass replaces whatever is on the meta device with an empty tensor.
+            with without_the_cache(), inductor_config.patch(joint_graph_constant_folding=False):
+                compile_a_row(self, size, LARGEST_LIMIT, pick, None, "estimate")
+        except _Planned as planned:
+            offers: list[Runner] = undominated(self, planned.args[0], size)
+            costs = {x: self.cost_of(x, size, Conditions()) for x in offers}
+            min(offers, key=lambda x: costs[x].kept + max(costs[x][1:3])).is_lowest = True
+            for offer in offers:
+                self.add(offer)
+        self.can_compile = False
+
+
+class Tracer:
+    """Finds the table of a block's call."""
+
+    def __init__(self, model: nn.Module, options: Options) -> None:
+        self._model, self._options = model, options
+        self._compiled: dict[Hashable, Callable[..., Any]] = {}
+        self._label = ""  # of the block that is being called
+        self._found: tuple[EstimatedTable, Size] | None = None
+
+    def call(
+        self, block: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[EstimatedTable, Size, Any]:
+        """Return its table, the call's size, and what it returns."""
+        values, structure = tree_flatten((args, kwargs))
+        key = kind_of(block), structure, tuple(getattr(x, "ndim", None) for x in values)
+        if key not in self._compiled:
+            code = _forward.__code__.replace(co_name=f"estimated_{next(_numbers)}")
+            function = types.FunctionType(code, globals())
+            self._compiled[key] = torch.compile(function, backend=self._backend, fullgraph=True)
+        self._label = type(block).__name__
+        try:
+            with (
+                torch._dynamo.config.patch(BLOCK_SETTINGS),
+                with_dynamic_lengths(values),
+                without_dynamos_advice(),
+            ):
+                outputs = self._compiled[key](block, *args, **kwargs)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            raise UsageError(
+                f"Cannot follow {self._label} without values: {messages.with_its_line(error)}\n"
+                "The one line can still checkpoint it. To learn what fits, run "
+                "`compile-budget tune --max-length` on a GPU."
+            ) from error
+        assert self._found is not None
+        return *self._found, outputs
+
+    def _backend(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        capture = capture_of(module, inputs, "a block returns what it computes", self._model)
+        plain = table_of(
+            module, inputs, replace(capture, is_part=True, is_block=True), self._options
+        )
+        table = EstimatedTable(**vars(plain) | {"label": self._label, "is_block": True})
+        table.kind = table
+        if (runner := eager_runner(table, inputs, allowance=0)) is None:
+            raise NotImplementedError("it has an op that runs only when it is compiled")
+        table.replay = runner.replay
+        table.add(runner)
+
+        def run(*args: Any) -> Any:
+            assert table.trace is not None
+            self._found = table, (size := table.trace.size_of(args))
+            with torch.no_grad(), Allocator() as counted:
+                outputs = module(*args)
+            table.note(size, counted.flops, counted.attention_flops)
+            return outputs
+
+        return run
+
+
+def _forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return self.forward(*args, **kwargs)
