@@ -88,7 +88,9 @@ def trains(case: Case, length: int, **options: Any) -> bool:
     optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], fused=True)
     options |= {"device_memory": case.limit, "host_memory": case.host_memory, "log_dir": None}
     # It looks at values to see that the text is not packed, and the null driver has none.
-    unpacked = mock.patch("transformers.masking_utils.find_packed_sequence_indices", lambda _: None)
+    unpacked = mock.patch(
+        "transformers.masking_utils.find_packed_sequence_indices", return_value=None
+    )
     try:
         with compile_budget.enable(**options), unpacked:
             for number in range(1, STEPS * case.accumulate + 1):

@@ -31,6 +31,8 @@ OPTIONS = "peak_memory activation_memory_budget solver compiler mode save recomp
 KNAPSACKS = ["greedy", "dp", "dp_knapsack_sliding_hirschberg", "hirschberg", "ilp"]
 SIZING = "--batch-size --length --device --dtype --compiler --log-dir --peak-memory --solver"
 FLAGS = {
+    "estimate": "--device-memory --card --batch-size --length --dtype --lora --quantize "
+    "--optimizer --accumulate --host-memory --json",
     "compare": f"{SIZING} --solvers --budgets --budget --rounds",
     "tune": f"{SIZING} --solvers --max-batch --max-length --device-memory --per-block --rounds",
     "check": f"{SIZING} --budget --whole-step --per-block --stock",

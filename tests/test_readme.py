@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 from support import ROOT, Transformer, command, table
+from transformers import MistralConfig
 
 import compile_budget
 
@@ -65,7 +66,16 @@ def test_commands(monkeypatch):
     monkeypatch.setenv("COMPILE_BUDGET_COMPILER", "eager")
     Path("my_model.py").write_text("from support import mlp_workload as build")
     lines = shell_lines("compile-budget")
-    assert [line[0] for line in lines] == ["tune", "check", "compare", "dashboard", "dashboard"]
+    estimate, *lines = lines
+    MistralConfig(num_hidden_layers=2).save_pretrained(estimate[1].removeprefix("hf:"))
+    lines.append(estimate)
+    assert [line[0] for line in lines[:-1]] == [
+        "tune",
+        "check",
+        "compare",
+        "dashboard",
+        "dashboard",
+    ]
     with mock.patch("os.execv") as serve, mock.patch("socket.create_server"):
         for line in lines:
             status, output = command(*line)

@@ -99,7 +99,8 @@ def _remedies(job: Job, question: Question, fitter: Fitter) -> Iterator[str]:
     """Yield the flags with which the batch that was asked for would fit, the mildest first."""
 
     def fits(rank: int = 0, host_memory: int | None = None, **changes: Any) -> bool:
-        resident = resident_of(job.workload, replace(question, **changes), rank)
+        model, optimizer = job.workload.model, job.workload.optimizer
+        resident = resident_of(model, optimizer, replace(question, **changes), rank)
         given = resident if rank or changes else None
         return fitter.at(OURS, job.batch_size, job.length, given, host_memory).fits
 

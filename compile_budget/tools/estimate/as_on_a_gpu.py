@@ -54,7 +54,7 @@ def _attention(
 
 
 class Allocator(TorchDispatchMode):
-    """Follows the memory and the work of what is made on the meta device, and answers for its values.
+    """Follows the memory and the work of the meta device, and answers for its values.
 
     The answers are those of a batch without padding: all of a mask is true, and no check fails.
     """

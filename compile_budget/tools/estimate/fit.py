@@ -7,7 +7,9 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from torch import nn
 
 from compile_budget.config.options import Options
 from compile_budget.device import device_at
@@ -18,7 +20,7 @@ from compile_budget.tools.estimate.job import META, Job
 from compile_budget.tools.estimate.question import LARGEST_BATCH, LONGEST, Question
 from compile_budget.tools.estimate.resident import Resident, resident_of
 from compile_budget.tools.estimate.survey import Survey, Surveyor
-from compile_budget.tools.estimate.tables import EstimatedTable
+from compile_budget.tools.estimate.tables import EstimatedTable, Tracer
 
 OURS, CHECKPOINTING, PLAIN = SETUPS = "the one line", "checkpointing", "plain training"
 SHORTEST = 32
@@ -45,22 +47,27 @@ class Outcome(NamedTuple):
 class Fitter:
     def __init__(self, job: Job, question: Question) -> None:
         self._job, self._question = job, question
-        self._surveyor = Surveyor(job.workload.model, Options(device_memory=question.limit))
-        self._resident = resident_of(job.workload, question)
+        self._tracer = Tracer(job.workload.model, Options(device_memory=question.limit))
+        # A workload's own function makes a model for each size, whose weights may follow that.
+        self._about = functools.lru_cache(2)(self._about_the_model)
         self._survey = functools.cache(self._surveyed)
         if job.is_text and job.length:
             length = min(max(job.length, _PLANNED_LENGTH), job.most_positions or LONGEST)
             self.at(OURS, job.batch_size, length)
 
+    def _about_the_model(self, model: nn.Module, optimizer: Any) -> tuple[Surveyor, Resident]:
+        return Surveyor(model, self._tracer), resident_of(model, optimizer, self._question)
+
     def _surveyed(
         self, batch_size: int | None, length: int | None, has_tiles: bool, accumulates: bool
-    ) -> Survey:
+    ) -> tuple[Survey, Resident]:
         job, like = self._job, None
         if batch_size != job.batch_size:
-            like = self._survey(job.batch_size, length, has_tiles, accumulates)
+            like, _ = self._survey(job.batch_size, length, has_tiles, accumulates)
         is_as_asked = (batch_size, length) == (job.batch_size, job.length)
         workload = job.workload if is_as_asked else job.resized(batch_size, length)
-        return self._surveyor.survey(workload, has_tiles, accumulates, like)
+        surveyor, resident = self._about(workload.model, workload.optimizer)
+        return surveyor.survey(workload, has_tiles, accumulates, like), resident
 
     def at(
         self,
@@ -73,8 +80,8 @@ class Fitter:
         """Another `resident` is taken to have all its gradients from the start, which errs high."""
         question, device = self._question, device_at(META)
         accumulates = question.accumulate > 1 or resident is not None
-        resident = resident or self._resident
-        survey = self._survey(batch_size, length, setup == OURS, accumulates)
+        survey, own = self._survey(batch_size, length, setup == OURS, accumulates)
+        resident = resident or own
         host = question.host_memory if host_memory is None else host_memory
         options = Options(device_memory=question.limit, host_memory=host * (setup == OURS))
         for call in survey.calls:

@@ -33,7 +33,7 @@ class Job:
     workload: Workload  # at the size that was asked for
     batch_size: int | None  # None if it cannot be changed
     length: int | None
-    resized: Callable[[int | None, int | None], Workload]  # with the same model
+    resized: Callable[[int | None, int | None], Workload]
     most_positions: int | None = None  # if it learns an embedding for each
     context: int | None = None  # the length that it was published for
     is_text: bool = False
@@ -58,9 +58,10 @@ class Lora(nn.Module):
 
 
 def job_of(question: Question) -> Job:
-    with META:
-        job = _from_a_config(question) if question.workload.startswith("hf:") else _built(question)
-    model = job.workload.model
+    return _from_a_config(question) if question.workload.startswith("hf:") else _built(question)
+
+
+def _prepare(model: nn.Module, question: Question) -> None:
     if not (blocks := blocks_of(model)):
         raise UsageError(
             f"{question.workload} repeats no block, so only a GPU can tell. "
@@ -71,7 +72,6 @@ def job_of(question: Question) -> Job:
         adapted = [_add_lora(block, question.lora) for block in blocks.values()]
         if not any(adapted):
             raise UsageError("--lora found no linear layer in the model's blocks. Leave it out.")
-    return job
 
 
 def linear_layers(block: nn.Module) -> dict[str, Any]:
@@ -96,7 +96,7 @@ def _built(question: Question) -> Job:
         build = find(source, Sizing(batch_size, length, dtype=question.dtype))
         try:
             with META:
-                return _on_meta(build())
+                workload = _on_meta(build())
         except UsageError:
             raise
         except Exception as error:
@@ -104,25 +104,14 @@ def _built(question: Question) -> Job:
                 f"Cannot build {name} without values: {type(error).__name__}: {error}\n"
                 "Let its function make the model from a config, and leave the device to us."
             ) from error
+        _prepare(workload.model, question)
+        return workload
 
     batch_size = question.batch_size or defaults.get("batch_size")
     length = question.length or defaults.get("length")
     workload = built(batch_size, length)
     is_text = any(x.ndim == 2 and not x.is_floating_point() for x in workload.tensors)
-
-    def resized(batch_size: int | None, length: int | None) -> Workload:
-        other = built(batch_size, length)
-        return replace(workload, args=other.args, kwargs=other.kwargs, loss_fn=other.loss_fn)
-
-    is_fixed = builtin is not None and _has_other_weights(
-        workload, built(batch_size, 2 * builtin.length)
-    )
-    return Job(workload, batch_size, length, resized, length if is_fixed else None, None, is_text)
-
-
-def _has_other_weights(first: Workload, second: Workload) -> bool:
-    shapes = ([x.shape for x in each.model.parameters()] for each in (first, second))
-    return next(shapes) != next(shapes)
+    return Job(workload, batch_size, length, built, is_text=is_text)
 
 
 def _on_meta(workload: Workload) -> Workload:
@@ -136,9 +125,10 @@ def _on_meta(workload: Workload) -> Workload:
 def _from_a_config(question: Question) -> Job:
     name = question.workload
     half = "bfloat16" if question.card.has_bfloat16 else "float16"
-    model: Any = models.from_a_config(
-        name.removeprefix("hf:"), getattr(torch, question.dtype or half)
-    )
+    dtype = getattr(torch, question.dtype or half)
+    with META:
+        model: Any = models.from_a_config(name.removeprefix("hf:"), dtype)
+    _prepare(model, question)
     config = model.config.get_text_config()
     is_text = model.main_input_name == "input_ids"
     context = getattr(config, "max_position_embeddings", None)
@@ -154,7 +144,6 @@ def _from_a_config(question: Question) -> Job:
     def resized(batch_size: int | None, length: int | None) -> Workload:
         with META:
             batch = models.batch_for(model, batch_size, length)
-        dtype = model.dtype
         batch = {x: y.to(dtype) if y.is_floating_point() else y for x, y in batch.items()}
         return Workload(name, model, (), batch, DefaultLoss())
 

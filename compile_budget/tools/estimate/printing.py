@@ -82,11 +82,15 @@ def _speed(place: int | None) -> Callable[[Any], str]:
     return cell
 
 
+def _count(number: int) -> str:
+    return f"{number / 1e9:.3g} billion" if number >= 999.5e6 else f"{number / 1e6:.3g} million"
+
+
 def _introduction(answer: Answer) -> str:
     facts = [
-        f"{answer['parameters'] / 1e6:,.0f} million parameters in {answer['dtype']}",
+        f"{_count(answer['parameters'])} parameters in {answer['dtype']}",
         answer["quantize"] and f"with the blocks' linear layers in {answer['quantize']}",
-        f"{answer['trained_parameters'] / 1e6:,.0f} million of them trained by {answer['optimizer']}",
+        f"{_count(answer['trained_parameters'])} of them trained by {answer['optimizer']}",
         answer["accumulate"] > 1 and f"{answer['accumulate']} micro-batches to a step",
     ]
     host = f" and {format_bytes(answer['host_memory'])} on the host" * bool(answer["host_memory"])

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from torch import nn
+from torch.optim import Optimizer
+
 from compile_budget.device import device_at
 from compile_budget.integrations.blocks import blocks_of
 from compile_budget.step.optimizers import appetite_of
-from compile_budget.tools.bench.workloads import Workload
 from compile_budget.tools.estimate.job import META, linear_layers
 from compile_budget.tools.estimate.question import OPTIMIZERS, Question
 from compile_budget.units import MIB
@@ -27,9 +29,11 @@ class Resident(NamedTuple):
     dequantized: int  # the bytes of all the 4-bit weights, in the dtype that they are used in
 
 
-def resident_of(workload: Workload, question: Question, added_rank: int = 0) -> Resident:
+def resident_of(
+    model: nn.Module, optimizer: Optimizer | None, question: Question, added_rank: int = 0
+) -> Resident:
     """With `added_rank`, it is that of the same model if LoRA were added."""
-    model, blocks = workload.model, blocks_of(workload.model).values()
+    blocks = blocks_of(model).values()
     by_block = [[x.weight for x in linear_layers(block).values()] for block in blocks]
     linear = {x for weights in by_block for x in weights}
     trained = [(x.numel(), x.element_size()) for x in model.parameters() if x.requires_grad]
@@ -46,8 +50,8 @@ def resident_of(workload: Workload, question: Question, added_rank: int = 0) -> 
     copies, for_an_element, temporaries = OPTIMIZERS[question.optimizer or USUAL_OPTIMIZER]
     state = int(copies * gradients + for_an_element * sum(x for x, _ in trained))
     temporaries *= _FLOAT32 * max(elements for elements, _ in trained)
-    if workload.optimizer and not (question.optimizer or question.lora or added_rank):
-        state, temporaries = appetite_of(workload.optimizer, device_at(META)) or (
+    if optimizer and not (question.optimizer or question.lora or added_rank):
+        state, temporaries = appetite_of(optimizer, device_at(META)) or (
             state,
             temporaries,
         )

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -17,9 +17,9 @@ from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from compile_budget.config.options import Options
 from compile_budget.device import device_at
 from compile_budget.errors import UsageError
+from compile_budget.integrations import transformers
 from compile_budget.integrations.blocks import blocks_of, kind_of
 from compile_budget.integrations.head import WIDENING
 from compile_budget.ir.formulas import Size
@@ -45,8 +45,8 @@ class Survey(NamedTuple):
 
 
 class Surveyor:
-    def __init__(self, model: nn.Module, options: Options) -> None:
-        self.model, self.options, self.tracer = model, options, Tracer(model, options)
+    def __init__(self, model: nn.Module, tracer: Tracer) -> None:
+        self.tracer = tracer
         self.blocks = {name: (x, kind_of(x)) for name, x in blocks_of(model).items()}
         self.gradient_bytes = {
             x: gradient_bytes(y.parameters()) for x, (y, _) in self.blocks.items()
@@ -98,10 +98,8 @@ class _Step:
                 stack.enter_context(head.register_forward_pre_hook(self._head))
             stack.enter_context(fused_attention())
             stack.enter_context(self._allocator)
-            try:
+            with suppress(_AtTheHead):
                 self._loss = workload.loss_fn(workload.model(*workload.args, **workload.kwargs))
-            except _AtTheHead:
-                pass
             if not self._calls:
                 raise UsageError(f"{workload.name} calls none of its blocks.")
             assert self._loss is not None
@@ -124,6 +122,8 @@ class _Step:
         allocator.peak = allocator.level
 
     def _block(self, name: str, block: nn.Module, kind: Hashable, *args: Any, **kwargs: Any) -> Any:
+        for cache in transformers.caches_among(args, kwargs):
+            args, kwargs = transformers.without(cache, args, kwargs)
         values = tree_leaves((args, kwargs))
         tensors = [x for x in values if torch.is_tensor(x)]
         learns = torch.is_grad_enabled() and bool(
@@ -158,7 +158,7 @@ class _Step:
         learns = x.requires_grad, weight.requires_grad, False
         operands = Operands(*weight.shape[::-1], x.dtype, weight.dtype, *learns)
         tiled = TiledLoss(loss := Loss(x.dtype, (), 0.0, "mean", torch.float32), loss.of_a_tile)
-        size, options = Size((), x.numel()), self._surveyor.options
+        size, options = Size((), x.numel()), self._surveyor.tracer.options
         row_bytes = operands.classes * x.dtype.itemsize
         table = table_of_tiles("", tiled, operands, row_bytes, size, options, device_at(META))
         blank = torch.empty((), device=META)

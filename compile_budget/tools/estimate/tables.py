@@ -81,7 +81,7 @@ class Tracer:
     """Finds the table of a block's call."""
 
     def __init__(self, model: nn.Module, options: Options) -> None:
-        self._model, self._options = model, options
+        self._model, self.options = model, options
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
         self._label = ""  # of the block that is being called
         self._found: tuple[EstimatedTable, Size] | None = None
@@ -116,7 +116,7 @@ class Tracer:
     def _backend(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         capture = capture_of(module, inputs, "a block returns what it computes", self._model)
         plain = table_of(
-            module, inputs, replace(capture, is_part=True, is_block=True), self._options
+            module, inputs, replace(capture, is_part=True, is_block=True), self.options
         )
         table = EstimatedTable(**vars(plain) | {"label": self._label, "is_block": True})
         table.kind = table
