@@ -135,8 +135,19 @@ def estimate(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Say what would fit on a GPU, and how fast. It needs no GPU and no weights."""
-    sizes, manner = (batch_size, length), (dtype, lora, quantize, optimizer, accumulate)
-    question = question_of(workload, device_memory, card, host_memory, *sizes, *manner)
+    question = question_of(
+        workload,
+        device_memory,
+        card,
+        host_memory,
+        batch_size,
+        length,
+        dtype,
+        lora,
+        quantize,
+        optimizer,
+        accumulate,
+    )
 
     from compile_budget.tools.estimate.answer import answer_to
     from compile_budget.tools.estimate.printing import print_answer

@@ -173,7 +173,9 @@ def _convolutions(device: Device, room: int, is_depthwise: bool) -> Kernels:
         given = [x.to(memory_format=torch.channels_last).requires_grad_() for x in given]
 
         def both_passes() -> None:
-            result = functional.conv2d(*given, padding=window // 2, groups=channels // inner)
+            result = functional.conv2d(
+                given[0], given[1], padding=window // 2, groups=channels // inner
+            )
             torch.autograd.grad(result, given, result.detach())
 
         return both_passes, 3 * 2 * given[0].numel() * inner * window**2

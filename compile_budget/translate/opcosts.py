@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import fx
 
@@ -78,8 +79,8 @@ def _is_depthwise(node: fx.Node, layouts: Layouts) -> bool:
     places = {"convolution": (1, 8), "convolution_backward": (2, 9)}.get(op_name(node))
     if places is None or len(node.args) <= places[1]:
         return False
-    weight, groups = (node.args[place] for place in places)
-    return groups != 1 and layouts[weight].shape[1] == 1  # type: ignore[index]
+    weight: Any = node.args[places[0]]
+    return bool(node.args[places[1]] != 1 and layouts[weight].shape[1] == 1)
 
 
 def _is_cheap(node: fx.Node) -> bool:

@@ -156,7 +156,7 @@ class _Step:
             return
         (x,), weight = args, head.weight
         learns = x.requires_grad, weight.requires_grad, False
-        operands = Operands(*weight.shape[::-1], x.dtype, weight.dtype, *learns)
+        operands = Operands(head.in_features, head.out_features, x.dtype, weight.dtype, *learns)
         tiled = TiledLoss(loss := Loss(x.dtype, (), 0.0, "mean", torch.float32), loss.of_a_tile)
         size, options = Size((), x.numel()), self._surveyor.tracer.options
         row_bytes = operands.classes * x.dtype.itemsize

@@ -118,8 +118,8 @@ class Tracer:
         plain = table_of(
             module, inputs, replace(capture, is_part=True, is_block=True), self.options
         )
-        table = EstimatedTable(**vars(plain) | {"label": self._label, "is_block": True})
-        table.kind = table
+        table = EstimatedTable(**vars(plain))
+        table.label, table.kind, table.is_block = self._label, table, True
         if (runner := eager_runner(table, inputs, allowance=0)) is None:
             raise NotImplementedError("it has an op that runs only when it is compiled")
         table.replay = runner.replay
