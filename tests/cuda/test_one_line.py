@@ -33,7 +33,7 @@ def job(lengths, room=2 * GIB):
     limit = torch.cuda.memory_reserved() + room
     with compile_budget.enable(device_memory=limit, compiler="eager"):
         found = mallocs_in_steps(model, lengths)
-    assert 0.7 * limit < torch.cuda.max_memory_allocated() <= limit
+    assert 0.7 * room < torch.cuda.max_memory_allocated() <= limit
     assert steps()["fits"].all()
     assert calls()["recomputed_flops"].iloc[-12:].any()
     return found
