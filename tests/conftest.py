@@ -12,7 +12,7 @@ os.environ["COMPILE_BUDGET_RATES"] = "assumed"
 import pytest
 import torch
 from hypothesis import settings
-from support import FALLBACK, freeze_what_stays
+from support import FALLBACK, ROOT, freeze_what_stays, only_if_thorough
 
 from benchmarks.kernels import build_on_first_call
 from compile_budget.codegen import compilers
@@ -28,6 +28,14 @@ os.environ["OMP_NUM_THREADS"] = "1"
 logging.getLogger("torch.__trace").propagate = True
 logging.getLogger("torch.__trace").disabled = True
 build_on_first_call(by_graph=True)
+
+
+def pytest_collection_modifyitems(items):
+    lines = (ROOT / "tests" / "thorough.txt").read_text().splitlines()
+    starts = tuple(f"tests/{line}" for line in lines if not line.startswith("#"))
+    for item in items:
+        if item.nodeid.startswith(starts):
+            item.add_marker(only_if_thorough)
 
 
 @pytest.fixture(autouse=True)

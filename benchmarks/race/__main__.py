@@ -13,15 +13,13 @@ import os
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from benchmarks import figures, results
-from compile_budget.device import device_at
-from compile_budget.device.calibration import calibrate
+from benchmarks.race.job import race
 from compile_budget.units import GIB
 
 JOBS = ("full", "lora", "vit", "resnet")
@@ -30,18 +28,6 @@ IS_NULL = "NULL_CUDA" in os.environ
 SMALL_SECONDS = 9 * 60
 GIB_FOR_FULL_SIZE = 39
 SPAWN = multiprocessing.get_context("spawn")
-
-
-def race(name: str, is_small: bool, seconds: float, found: Any) -> None:
-    from benchmarks.race import jobs, turns
-
-    torch.manual_seed(0)
-    device = device_at(torch.device("cuda", torch.cuda.current_device()))
-    calibrate(device, device.free_bytes())
-    rates = {x: y for x, y in asdict(device.rates).items() if math.isfinite(y)}
-    found["device"] = {"name": device.label, "torch": str(torch.__version__), "rates": rates}
-    job = (jobs.SMALL if is_small else jobs.FULL)[name]()
-    turns.Race(name, job).run(seconds, lambda rows: found.update({name: rows}))
 
 
 def raced(names: list[str], is_small: bool, seconds: float) -> tuple[Any, results.Rows, bool]:
