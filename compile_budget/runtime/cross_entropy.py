@@ -104,7 +104,8 @@ class Loss(NamedTuple):
             is_label = torch.arange(classes, device=logits.device) == labels
             scores = torch.where(is_label, scores - (1 - self.smoothing), scores)
             scores = scores - self.smoothing / classes if self.smoothing else scores
-            scores = (scores * (scale * counts)[:, None]).to(dtype)
+            # As in eager, an ignored row gets 0 even if its scale is not finite.
+            scores = (scores * torch.where(counts, scale, 0)[:, None]).to(dtype)
             for function in reversed(self.functions):
                 scores = function.backward(values.pop(), scores)
             logits.copy_(scores)
@@ -246,7 +247,7 @@ class TiledLoss:
         self, gradients: Sequence[Any] | None, incoming: torch.Tensor, rows: Rows, wanted: Any
     ) -> list[Any] | None:
         """Return the forward's gradients for this incoming one, or None if they do not serve."""
-        incoming, has_sums = incoming[rows.places], any(wanted[1:])
+        incoming, has_sums = incoming[rows.places].masked_fill(rows.labels < 0, 0), any(wanted[1:])
         if has_sums:
             least, most = torch.stack(incoming[: max(rows.counted, 1)].aminmax()).tolist()
             self.last_incoming = most if least == most else None
@@ -330,6 +331,7 @@ class _Function(torch.autograd.Function):
                 return None, *scaled
             rows = rows if ctx.logits else rows.that_weigh(incoming)
         elif gradients and tiled.may_scale(gradients, ctx.assumed, incoming, rows):
-            return None, *(x if x is None else x.mul_(incoming / ctx.assumed) for x in gradients)
+            factor = incoming / ctx.assumed if rows.counted else 0  # 0 times inf would be NaN.
+            return None, *(x if x is None else x.mul_(factor) for x in gradients)
         del gradients
         return None, *tiled.run(most_rows, rows, tensors, wanted, incoming, ctx.logits)[1]

@@ -205,6 +205,33 @@ def test_float16_overflows_and_vanishes_as_in_eager(limited):  # noqa: F811
         assert_near([ours] * bool(ours.isfinite().all()), [theirs][: ours.isfinite().all()], 5e-3)
 
 
+def mean_of_sequences(model, x, labels):
+    losses = by_row(model(x).flatten(0, 1), labels.flatten()).view_as(labels)
+    return (losses.sum(1) / (labels >= 0).sum(1)).nanmean()
+
+
+def sum_over_count(model, x, labels):
+    return loss_of(model, x, labels, reduction="sum") / (labels >= 0).sum()
+
+
+@pytest.mark.parametrize("keeps", Keeps)
+@pytest.mark.parametrize("head", ["with a bias", "frozen"])
+def test_an_ignored_row_drops_a_gradient_that_is_not_finite(head, keeps, limited, monkeypatch):  # noqa: F811
+    def gradients():
+        learning = [x for x in model.parameters() if x.requires_grad]
+        for loss_of in (mean_of_sequences, sum_over_count, as_trainer_smooths):
+            for given in (labels, torch.full_like(labels, -100), labels):
+                yield from torch.autograd.grad(loss_of(model, x, given), learning)
+
+    model, (x, labels) = Language(head), batch_of(0.2)
+    labels[0] = -100
+    wanted = [*gradients()]
+    assert all(x.isfinite().all() for x in wanted)
+    monkeypatch.setattr(loss_table, "Tiling", lambda height, _: Tiling(height, keeps))
+    limited(LOGITS, on_miss="warn")
+    assert_near([*gradients()], wanted, 2e-5)
+
+
 def test_no_label_and_a_label_out_of_range(limited):  # noqa: F811
     model = Language()
     limited(LOGITS)
