@@ -72,14 +72,18 @@ def main() -> None:
     device, rows, has_ended = raced(
         arguments.jobs, is_small, SMALL_SECONDS if is_small else math.inf
     )
+    tried = {row["job"] for row in rows if row.pop("tried")}
+    untried = [name for name in arguments.jobs if name not in tried]
     tables = {"race-counts" if IS_NULL else "race": rows}
     tables |= {"card-checks": checks()} if is_whole and not IS_NULL else {}
     failed = [row for each in tables.values() for row in each if not row.pop("passed")]
-    report = {"device": device, "is_small": is_small, "failed": failed, **tables}
+    report = {"device": device, "is_small": is_small, "failed": failed, "untried": untried} | tables
     Path("race.json").write_text(json.dumps(report, indent=1) + "\n")
     print(*map(figures.markdown, tables.values()), sep="\n")
     if failed or not has_ended:
         sys.exit(f"These failed:\n{figures.markdown(failed)}" if failed else "A job has crashed.")
+    if untried:
+        sys.exit(f"The one line ended no turn of {', '.join(untried)}. Give --jobs {untried[0]}.")
     if is_whole:
         for name, each in tables.items():
             results.store("tables", name, each, "cuda")

@@ -24,7 +24,8 @@ EAGER, CHECKPOINTING, LIGER, PLAIN = (
     "plain compile",
 )
 AT_THE_RIVALS_PEAK = "the one line, at the rival's peak"
-Peaks = Mapping[str, int]  # of the set-ups that have run, and of the weights under ""
+# Of the set-ups that have run, of the weights under "", and what the rival reserved.
+Peaks, RESERVED = Mapping[str, int], "reserved"
 
 
 class Setup(NamedTuple):
@@ -86,8 +87,8 @@ def _ours(job: Job, limit: int | None, **more: Any) -> Setup:
     return Setup(lambda: job.loss(model), around, is_ours=True, limit=limit)
 
 
-def _at_the_rivals_peak(job: Job, peaks: Peaks, **more: Any) -> Setup | None:
-    return _ours(job, peaks[rival_of(job)], **more) if rival_of(job) in peaks else None
+def _at_the_peak_of(name: str, job: Job, peaks: Peaks, **more: Any) -> Setup | None:
+    return _ours(job, peaks[name], **more) if name in peaks else None
 
 
 def _at_half(job: Job, peaks: Peaks) -> Setup | None:
@@ -102,11 +103,12 @@ def setups_of(job: Job) -> dict[str, Callable[[Job, Peaks], Setup | None]]:
         CHECKPOINTING: partial(_eager, has_checkpoints=True),
         **(with_liger if rival == LIGER else {}),
         EAGER: _eager,
-        AT_THE_RIVALS_PEAK: _at_the_rivals_peak,
+        AT_THE_RIVALS_PEAK: partial(_at_the_peak_of, rival),
+        "the one line, at what the rival reserves": partial(_at_the_peak_of, RESERVED),
         "compiled blocks, checkpointing": partial(_blocks, has_checkpoints=True),
         "compiled blocks": _blocks,
         'the one line, "auto"': lambda job, _: _ours(job, None),
-        f"{AT_THE_RIVALS_PEAK}, with the host": partial(_at_the_rivals_peak, host_memory="auto"),
+        f"{AT_THE_RIVALS_PEAK}, with the host": partial(_at_the_peak_of, rival, host_memory="auto"),
         PLAIN: _whole,
         "the one line, at half of plain compile's": _at_half,
         "PyTorch's budget, 0.5": partial(_whole, budget=0.5),

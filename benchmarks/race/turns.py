@@ -17,7 +17,7 @@ import torch
 from benchmarks import results
 from benchmarks.race.counts import Counts, counts_of
 from benchmarks.race.jobs import Job
-from benchmarks.race.setups import CHECKPOINTING, Setup, rival_of, setups_of
+from benchmarks.race.setups import RESERVED, Setup, rival_of, setups_of
 from benchmarks.real_size import without_a_mask
 from compile_budget.compat.dynamo import many_variants
 from compile_budget.units import GIB
@@ -32,6 +32,7 @@ _LOSS_SCALE = 1024  # without which float16 gradients would vanish
 _SAMPLE = 1 << 14  # elements of each gradient
 # Eager and Inductor round differently. We may be this many times further off than any rival.
 _ROUNDING, _LEAST_ERROR = 3, 0.02
+_OUT_OF_MEMORY = "out of memory"
 
 
 @dataclass
@@ -55,8 +56,7 @@ class Race:
         start, shuffler = time.monotonic(), random.Random(0)
         with many_variants(), without_a_mask():
             for name, build in setups_of(self._job).items():
-                peaks = {x: y.allocated for x, y in self._entries.items() if not y.failure}
-                setup = build(self._job, peaks | {"": self._weights})
+                setup = build(self._job, self._peaks())
                 entry = self._entries[name] = Entry(setup or Setup(self._job.model))
                 if setup is None:
                     entry.failure = "its limit is not known"
@@ -70,6 +70,15 @@ class Race:
                 for entry in shuffler.sample(running, len(running)):
                     self._turn(entry)
                     report(self.rows())
+
+    def _peaks(self) -> dict[str, int]:
+        ended = {x: y for x, y in self._entries.items() if not y.failure}
+        peaks = {"": self._weights} | {x: y.allocated for x, y in ended.items()}
+        rival = ended.get(rival_of(self._job))
+        return peaks | ({RESERVED: rival.reserved} if rival else {})
+
+    def _rivals(self) -> list[Entry]:
+        return [x for x in self._entries.values() if x.seconds and not x.setup.is_ours]
 
     def _step(self, setup: Setup) -> float:
         job = self._job
@@ -97,7 +106,7 @@ class Race:
                     entry.counts = counts_of(lambda: self._step(setup))
             entry.gradients = self._gradients()
         except torch.OutOfMemoryError:
-            entry.failure = "out of memory"
+            entry.failure = _OUT_OF_MEMORY
         except Exception as error:  # The other set-ups' figures are still of use.
             traceback.print_exc()
             entry.failure = f"failed with {type(error).__name__}"
@@ -110,26 +119,31 @@ class Race:
         return torch.cat([x.flatten()[:: 1 + x.numel() // _SAMPLE].float().cpu() for x in found])
 
     def _error_of(self, entry: Entry) -> float:
-        wanted = self._entries[CHECKPOINTING].gradients
+        """It is against the first rival that fitted, which as a rule is checkpointing."""
+        wanted = next((x.gradients for x in self._rivals()), None)
         if IS_NULL or wanted is None or entry.gradients is None:
             return math.nan
         return float((entry.gradients - wanted).norm() / wanted.norm())
 
     def _passes(self, entry: Entry) -> bool:
         """Only our own set-ups can fail the race, by a crash, a miss or wrong gradients."""
-        if not entry.setup.is_ours or entry.failure:
-            return not (entry.setup.is_ours and entry.failure.startswith("failed"))
-        theirs = [self._error_of(x) for x in self._entries.values() if not x.setup.is_ours]
-        most = max(_ROUNDING * np.nanmax([0, *theirs]), _LEAST_ERROR)
-        is_right = IS_NULL or self._error_of(entry) <= most
-        return is_right and entry.reserved <= (entry.setup.limit or math.inf)
+        limit, rivals = entry.setup.limit or math.inf, self._rivals()
+        if not entry.setup.is_ours:
+            return True
+        if entry.failure == _OUT_OF_MEMORY:
+            return all(x.reserved > limit for x in rivals)
+        if entry.failure:
+            return not entry.failure.startswith("failed")
+        most = max(_ROUNDING * np.nanmax([0, *map(self._error_of, rivals)]), _LEAST_ERROR)
+        is_right = IS_NULL or not rivals or self._error_of(entry) <= most
+        return is_right and entry.reserved <= limit
 
     def rows(self) -> results.Rows:
         return [
             {"job": self._name, "set-up": name}
             | {"peak, GiB": entry.failure or f"{entry.allocated / GIB:.2f}"}
             | (_counted(entry) if IS_NULL else self._timed(entry))
-            | {"passed": self._passes(entry)}
+            | {"passed": self._passes(entry), "tried": entry.setup.is_ours and bool(entry.seconds)}
             for name, entry in self._entries.items()
         ]
 

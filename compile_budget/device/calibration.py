@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 ASSUMED = "assumed"
 # With less, the probes would time only the calls of their kernels.
 _LEAST_ROOM = 2 << 20
+_LEAST_ROOM_OF_A_GPU = 64 << 20  # cuBLAS takes up to 32 MiB beside the probes.
 
 
 def is_calibrated(device: Device) -> bool:
@@ -56,15 +57,20 @@ def _own_rates(device: Device, room: int) -> Rates:
     # Few sizes, so that a room that varies from run to run finds the same file.
     while size > half:
         size //= 4
-    if size < _LEAST_ROOM or not runs_kernels(device):
+    if size < (_LEAST_ROOM if device.is_host else _LEAST_ROOM_OF_A_GPU) or not runs_kernels(device):
         logger.info("The rates of %s cannot be measured, so assumed ones are used.", device.label)
         return device.assumed_rates
     path = Path(given).expanduser() if given else _usual_path(device, size)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{path}.lock"):
-        if not (path.exists() and (given or _is_sound(device, path))):
-            write_atomic(str(path), _text_of(probed_rates(device, size)))
-            device.empty_cache()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{path}.lock"):
+            if not (path.exists() and (given or _is_sound(device, path))):
+                write_atomic(str(path), _text_of(probed_rates(device, size)))
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write the device's rates to {path}: {error}. Set {RATES_VARIABLE} to a file "
+            f"that can be written, or to {ASSUMED}."
+        ) from error
     return _read(device, path)
 
 

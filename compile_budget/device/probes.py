@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from compile_budget.device.protocol import Device
 from compile_budget.planning.costs import Rates
@@ -24,6 +25,8 @@ _LAST_START_SECONDS = 1.8
 _LONG_ENOUGH_SECONDS = 0.004
 _REPEAT_SECONDS, _FEWEST_REPEATS, _MOST_REPEATS = 0.1, 3, 40
 _HEAD_WIDTH = 64
+# The script's own choice holds for all threads, and may be of a kernel that cannot run the probe.
+_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # It takes about a millisecond, and torch keeps that much pinned memory afterwards.
 _LARGEST_COPY = 16 << 20
 
@@ -65,7 +68,8 @@ def _further_probes(device: Device, room: int) -> Iterator[tuple[str, Callable[[
 
     def of_attention(rates: Rates) -> float:
         """The cost model prices the exponentials apart, so they are taken out."""
-        for_a_flop = 1 / _rate(device, _attentions(device, usual, room))
+        with sdpa_kernel(_ATTENTION_KERNELS):
+            for_a_flop = 1 / _rate(device, _attentions(device, usual, room))
         for_a_flop -= min(rates.softmax_seconds(1, _HEAD_WIDTH), for_a_flop / 2)
         return 1 / (for_a_flop * rates.flops * rates.speedup_in(str(usual)))
 
@@ -95,6 +99,7 @@ def _rate(device: Device, kernels: Kernels) -> float:
         # Other work on the machine only ever adds time.
         rate = work / min(times)
         del kernel  # before the next one's tensors are made
+        device.empty_cache()  # A library's lasting workspace would pin a whole cached segment.
         if min(times) >= _LONG_ENOUGH_SECONDS:
             break
     return rate

@@ -36,6 +36,25 @@ def test_a_job_is_timed_in_rounds(monkeypatch):
     assert {row["rounds"] for row in rows[-1]} == {"2"}
 
 
+def test_what_fails_the_race(monkeypatch):
+    def passes(**facts):
+        setup = setups.Setup(None, is_ours=True, limit=facts.pop("limit", 9))
+        return race._passes(turns.Entry(setup, **{"gradients": torch.ones(4)} | facts))
+
+    monkeypatch.setattr(turns, "IS_NULL", False)
+    race, theirs = turns.Race("", None), setups.Setup(None)
+    race._entries = {
+        setups.CHECKPOINTING: turns.Entry(theirs, failure="out of memory"),
+        setups.LIGER: turns.Entry(theirs, 7, 8, [1.0], torch.ones(4)),
+    }
+    assert passes(reserved=9)
+    assert passes(failure="out of memory", limit=7)
+    assert not passes(failure="out of memory", limit=8)
+    assert not passes(reserved=10)
+    assert not passes(gradients=torch.full([4], 1.1))
+    assert not passes(gradients=torch.full([4], math.nan))
+
+
 def test_the_notebook_finds_its_clone_and_runs_the_small_race(monkeypatch):
     cells = json.loads((ROOT / "benchmarks/race/race.ipynb").read_text())["cells"]
     finding, _, racing, showing = ("".join(x["source"]) for x in cells if x["cell_type"] == "code")
@@ -55,6 +74,15 @@ def test_the_probes_keep_to_their_room():
     peak = peak_of(lambda: found.append(probes.probed_rates(device, 256 * MIB)), "cuda")
     assert 128 * MIB < peak <= 256 * MIB
     assert found[0].link != device.assumed_rates.link
+
+
+def test_the_probes_leave_nothing_reserved_but_workspaces(monkeypatch):
+    monkeypatch.setattr(probes, "_LAST_START_SECONDS", math.inf)
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    probes.probed_rates(device_at(torch.device("cuda", 0)), 1024 * MIB)
+    assert torch.cuda.memory_reserved() - before <= 80 * MIB
 
 
 def test_only_a_device_that_runs_kernels_is_timed(monkeypatch, tmp_path):

@@ -9,6 +9,7 @@ import pytest
 import torch
 from step.test_device_memory import Net, limited, no_earlier_optimizers  # noqa: F401
 from support import Transformer, budgeted, last_graph, peak_of, table
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from compile_budget.device import calibration, device_at, probes
 from compile_budget.device.meter import HOST
@@ -49,6 +50,14 @@ def test_the_probes_keep_to_their_room_and_leave_the_generator_alone(room):
     assert all(0 < x < math.inf for x in vars(found[0]).values())
 
 
+def test_the_scripts_choice_of_attention_does_not_reach_the_probes(monkeypatch):
+    monkeypatch.setattr(probes, "_seconds", lambda *_: 0.5)
+    wanted = probes.probed_rates(DEVICE, 4 * MIB)
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        assert probes.probed_rates(DEVICE, 4 * MIB) == wanted
+        assert not torch.backends.cuda.math_sdp_enabled()
+
+
 def test_a_rate_is_the_work_over_the_time(monkeypatch):
     monkeypatch.setattr(probes, "_seconds", lambda *_: 0.5)
     rates = probes.probed_rates(DEVICE, 16 * MIB)
@@ -79,6 +88,9 @@ def test_a_file_that_the_user_names(rooms, monkeypatch):
         path.write_text(text)
         with pytest.raises(UsageError, match=r"cpu\.json does not hold a device's rates"):
             rates_of_a_new_run()
+    monkeypatch.setenv("COMPILE_BUDGET_RATES", "my rates/cpu.json/more.json")
+    with pytest.raises(UsageError, match="to a file that can be written"):
+        rates_of_a_new_run()
 
 
 def test_they_price_the_plans_of_a_compile(rooms, monkeypatch):
