@@ -29,8 +29,9 @@ def _portable(cell: Any) -> Any:
 def ship(model: str, log_dir: Path, amended: Callable[[Row], Row] = dict) -> None:
     """`amended` is applied to each row of `measurements`."""
     name = re.sub(r"\W+", "_", model.lower())
-    # What `compare` saw of its own steps while it trained adds nothing to its measurements.
-    for table in SCHEMAS.keys() - {"measured_steps"}:
+    # What `compare` saw of its own steps while it trained adds nothing to its measurements, and the
+    # null driver's times mean nothing.
+    for table in SCHEMAS.keys() - {"measured_steps", "timings"}:
         files = (read_file(entry.path, table) for entry in files_of(log_dir, table))
         rows = [row for file in files for row in file.to_pylist()]
         rows = [*map(amended, rows)] if table == "measurements" else rows

@@ -78,15 +78,17 @@ class Measured:
         print(f"{self.name}: timing {len(forwards)} set-ups in {rounds} rounds", file=sys.stderr)
         timing = timed(self._workload, forwards, rounds)
         self._workload.clear_gradients()
+        again = timing.columns(PLAIN_AGAIN, PLAIN)
 
         def with_its_time(row: Row) -> Row:
             if row["status"] != "ok":
                 return row
             name = row["same_plan_as"] or label_of(row)
-            return row | timing.columns(name, PLAIN) | {"timed_against": PLAIN}
+            against = {"timed_against": PLAIN, "self_ratio": again["time_ratio"]}
+            return row | timing.columns(name, PLAIN) | against
 
         example.ship(self.name, self.log_dir, with_its_time)
-        results.store("solvers", self.name, timing.columns(PLAIN_AGAIN, PLAIN))
+        results.store("solvers", self.name, again)
 
 
 def work(names: Any, rounds: int | None, all_compiled: Any, machine: Any) -> None:

@@ -133,6 +133,7 @@ def estimate(
     accumulate: Annotated[int, Option(min=1, help="Micro-batches to a step.")] = 1,
     host_memory: Annotated[str | None, Option(help="Pinned memory, such as 64GiB.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    log_dir: LogOption = None,
 ) -> None:
     """Say what would fit on a GPU, and how fast. It needs no GPU and no weights."""
     question = question_of(
@@ -148,12 +149,13 @@ def estimate(
         optimizer,
         accumulate,
     )
+    log_dir = resolve(from_environment() | _given(log_dir=log_dir)).log_dir
 
     from compile_budget.tools.estimate.answer import answer_to
     from compile_budget.tools.estimate.printing import print_answer
 
     with contextlib.redirect_stdout(sys.stderr):  # A workload's own prints would spoil the JSON.
-        answer = answer_to(question)
+        answer = answer_to(question, log_dir)
     if as_json:
         print(json.dumps(answer, indent=1))
     else:

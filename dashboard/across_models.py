@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -40,7 +41,7 @@ def show(heading: Any, found: Sequence[Comparison], limit: int | None) -> None:
     widgets.show_warnings(f"{each.model}: {text}" for each in current for text in each.warnings)
     best = best_of_each_solver(drawn, limit)
     if len(best):
-        left, right = st.columns([6, 5], gap="small")
+        left, right = st.columns([5, 6], gap="small")
         with left:
             widgets.chart(compare_charts.across_models(best, "peak_ratio", "Peak memory ratio"))
         with right:
@@ -98,7 +99,9 @@ def best_of_each_solver(found: Sequence[Comparison], limit: int | None) -> pd.Da
         choice = ranking.choose(comparison, limit)
         name = names[comparison.model] + "\n(memory only)" * (comparison.basis == MEMORY_ONLY)
         rows += [
-            _relative(comparison, setting) | {"winner": setting == choice.winner, "name": name}
+            _relative(comparison, setting)
+            | {"winner": setting == choice.winner, "name": name}
+            | {"is_over": (setting.peak_bytes or 0) > (limit or math.inf)}
             for setting in dict.fromkeys(filter(None, [*choice.best_of_solver, choice.winner]))
             if setting.solver not in (PLAIN, EAGER) or setting == choice.winner
         ]
@@ -109,11 +112,14 @@ def _show_figures(best: pd.DataFrame) -> None:
     times = best["time"].map(" / {:.2f}".format, na_action="ignore").astype(object).fillna("")
     cells = best["timed"].map({True: "", False: "~"}).where(best["time"].notna(), "")
     cells += best["peak_ratio"].map("{:.2f}".format) + times.astype(str)
+    cells += best["is_over"].map({True: " ✗", False: ""})
     figures = best.assign(cell=cells, name=best["name"].str.replace("\n", " "))
     rows = figures.pivot_table("cell", "name", "solver", aggfunc="first", sort=False)
     solvers = [name for name in map(short_name, SOLVER_ORDER) if name in rows.columns]
     columns = {"name": Column("Peak / time")} | {name: Column(name) for name in solvers}
     widgets.table(rows.reset_index(), columns, tallest=600)
+    if best["is_over"].any():
+        st.caption("✗ is over your limit.")
     if cells.str.startswith("~").any():
         st.caption("~ rests on a prediction.")
 

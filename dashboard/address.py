@@ -40,6 +40,7 @@ class _View:
     written: Values = field(default_factory=dict)
     clicked: Values = field(default_factory=dict)  # since the last run
     pages: Mapping[str, Any] = field(default_factory=dict)
+    is_new: bool = True  # The tab has just been opened or reloaded.
 
 
 def _view() -> _View:
@@ -49,6 +50,7 @@ def _view() -> _View:
 def read(page: str, pages: Mapping[str, Any]) -> None:
     st.html(_FILL_IN_PLACE, unsafe_allow_javascript=True)
     view, given = _view(), {name: st.query_params.get_all(name) for name in st.query_params}
+    view.is_new = view.page is None
     if (page, given) != (view.page, view.written):
         last = view.chosen | view.written
         view.chosen = given or {name: last[name] for name in _SHARED if name in last}
@@ -63,6 +65,10 @@ def write() -> None:
     if shown != view.written:
         st.query_params.from_dict(shown)
         view.written = shown
+
+
+def is_new() -> bool:
+    return _view().is_new
 
 
 def values(name: str) -> list[str]:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import pandas as pd
 
-from compile_budget.log.schema import CHECKPOINT, PLAIN
-
-from .compare_data import point_labels
+from .compare_data import baseline_lines, point_labels
 from .tables import Unit
 from .vega import ALERT, GREY, Spec, category, figure, layer, number, solver_colour, solver_marks
 
@@ -110,7 +108,7 @@ def peak_against_budget(points: pd.DataFrame, budget: str, unit: Unit) -> Spec:
         layer("asked", _RING | {"size": 420, "color": ALERT}, "datum.backfires", x=x, y=y),
         solver_marks("asked", asked["solver"], 0.7, x=x, y=y, tooltip=_tooltip(unit)),
     ]
-    baselines = points[points["solver"].isin([PLAIN, CHECKPOINT])]
+    baselines = baseline_lines(points)
     if len(baselines):
         caption = {"align": "right", "baseline": "bottom", "dy": -3}
         layers[:0] = [
@@ -137,7 +135,7 @@ def predicted_against_measured(errors: pd.DataFrame, unit: Unit) -> Spec:
 
 
 def across_models(best: pd.DataFrame, field: str, title: str) -> Spec:
-    """Two stand side by side. The peak's names the models, and the time's the solvers."""
+    """Two stand side by side. Both name the models, as a phone has one above the other."""
     models, is_left = list(best["name"].unique()), field == "peak_ratio"
     x = number(
         field,
@@ -146,7 +144,7 @@ def across_models(best: pd.DataFrame, field: str, title: str) -> Spec:
         axis={"format": ".2f", "grid": True, "orient": "top"},
     )
     axis: Spec = {"labelExpr": "split(datum.label, '\\n')", "labelLimit": 260}
-    axis |= {"grid": True, "tickBand": "extent", "labels": is_left}
+    axis |= {"grid": True, "tickBand": "extent"}
     axis |= {"gridColor": GREY, "gridOpacity": 0.5}
     y = category("name", axis=axis, scale={"domain": models, "paddingInner": 0, "paddingOuter": 0})
     solvers = solver_colour(best["solver"])["scale"]["domain"]
@@ -171,6 +169,8 @@ def across_models(best: pd.DataFrame, field: str, title: str) -> Spec:
             tooltip=tooltip,
         ),
     ]
+    crossed = _LABEL | {"text": "✗ over", "color": ALERT, "dx": 9, "fontSize": 10}
+    layers.append(layer("best", crossed, "datum.is_over", **place))
     height = max(56 + _ROW_HEIGHT * len(models), 60 + 28 * len(solvers))
     legend = {"disable": is_left, "orient": "right", "columns": 1, "offset": 16}
     return figure(layers, height, legend, best=best, plain=pd.DataFrame({field: [1.0]}))

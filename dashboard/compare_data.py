@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from datetime import datetime, timedelta, timezone
+
 import pandas as pd
 
 from compile_budget.log import Row, ranking
 from compile_budget.log.comparisons import IN_TRAINING, MEASURED, MEMORY_ONLY, PREDICTED, Comparison
 from compile_budget.log.queries import short_name
-from compile_budget.log.schema import BASELINES
+from compile_budget.log.schema import BASELINES, CHECKPOINT, PLAIN
 
 from .tables import Unit
 
 _NUMBERS = ("share", "limit", "peak", "measured_peak", "predicted_peak", "peak_ratio", "ms")
 _TIMES = ("time", "time_q1", "time_q3")
 # Labels closer than these shares of the chart's width and height would overprint.
-_LABEL_ROOM = (0.12, 0.06)
+_LABEL_ROOM = (0.17, 0.06)
+_LONGEST_COMPILE = timedelta(minutes=10)
 
 
 def settings_frame(comparison: Comparison, choice: ranking.Choice, unit: Unit) -> pd.DataFrame:
@@ -61,16 +64,33 @@ def point_labels(points: pd.DataFrame) -> pd.DataFrame:
     times = points[list(_TIMES)]
     width = _LABEL_ROOM[0] * points["peak"].max()
     height = _LABEL_ROOM[1] * max(times.max().max() - times.min().min(), 0.1)
+    # A baseline's label is above its mark, and a solver's below it and to the left.
+    wanted = wanted.assign(
+        across=wanted["peak"] / width - 0.5 * ~wanted["is_baseline"],
+        up=wanted["time"] / height + wanted["is_baseline"] * 1.4 - 0.6,
+    )
     kept: list[Row] = []
-    for row in wanted[["setting", "peak", "time", "is_baseline"]].to_dict("records"):
-        if not any(
-            row["is_baseline"] == other["is_baseline"]
-            and abs(row["peak"] - other["peak"]) < width
-            and abs(row["time"] - other["time"]) < height
-            for other in kept
-        ):
+    for row in wanted[["setting", "peak", "time", "is_baseline", "across", "up"]].to_dict(
+        "records"
+    ):
+        if not any(all(abs(row[x] - other[x]) < 1 for x in ("across", "up")) for other in kept):
             kept.append(row)
     return pd.DataFrame(kept)
+
+
+def baseline_lines(points: pd.DataFrame) -> pd.DataFrame:
+    """Two at about one height share a label."""
+    lines = points[points["solver"].isin([PLAIN, CHECKPOINT])][["setting", "peak"]]
+    if lines["peak"].max() - lines["peak"].min() < _LABEL_ROOM[1] * points["peak"].max():
+        names = [", ".join(lines["setting"]), *[""] * (len(lines) - 1)]
+        return lines.sort_values("peak", ascending=False).assign(setting=names)
+    return lines
+
+
+def may_be_running(comparison: Comparison) -> bool:
+    """A command does not log its end, so the age of its last row stands in."""
+    is_swept = comparison.basis in (MEASURED, MEMORY_ONLY)
+    return is_swept and datetime.now(timezone.utc) - comparison.updated < _LONGEST_COMPILE
 
 
 def prediction_errors(points: pd.DataFrame) -> pd.DataFrame:

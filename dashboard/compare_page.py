@@ -41,8 +41,9 @@ def show(log: Log) -> None:
 
 
 def _ask_limit(place: Any) -> int | None:
-    what = "For what forward and backward allocate, without parameters or optimizer state."
-    return pickers.ask_size(place, "Memory limit", "limit", placeholder="such as 6GiB", help=what)
+    limit = pickers.ask_size(place, "Memory limit", "limit", placeholder="such as 6GiB")
+    place.caption("Without weights and optimizer state. Fit counts the whole GPU.")
+    return limit
 
 
 def _pick_comparison(place: Any, found: Sequence[Comparison]) -> Comparison:
@@ -69,6 +70,10 @@ def _show_one_model(log: Log, found: Sequence[Comparison]) -> None:
     choice = ranking.choose(comparison, typed)
     st.text(compare_data.provenance(comparison))
     widgets.show_warnings(compare_data.warnings(comparison, choice))
+    if compare_data.may_be_running(comparison):
+        st.caption(
+            "These rows are new. While the command runs, more appear and the winner may change."
+        )
     unit = unit_for(setting.peak_bytes for setting in comparison.settings)
     settings = compare_data.settings_frame(comparison, choice, unit)
     points = settings[settings["sound"]]

@@ -13,7 +13,7 @@ from compile_budget.units import format_bytes
 
 from . import moves, node_list, pickers, plan_charts, plan_data, widgets
 from .names import short_modules
-from .plan_labels import outcome
+from .plan_labels import device_limit, outcome
 from .tables import NODE_WIDTH, Column, unit_for
 from .widgets import chart
 
@@ -61,6 +61,8 @@ def _show_totals(plan: Row, log: Log) -> None:
     measured = (
         ran.peak_measured and ran.peak_bytes and f"step measured at {ceiling(ran.peak_bytes)}"
     )
+    if measured and (limit := device_limit(plan, log)):
+        measured = f"device at {ceiling(ran.peak_bytes or 0)} of {format_bytes(limit)}"
     result.metric("Result", ran.verdict(), measured or "not measured", "off", delta_arrow="off")
     widgets.show_warnings(dict.fromkeys([*warnings_of(plan), *ran.warnings]))
     if plan["rerun_gap_seconds"] is not None and plan["recompute_seconds"]:
@@ -72,7 +74,8 @@ def _show_totals(plan: Row, log: Log) -> None:
     if plan["step_id"] or plan["is_part"]:
         st.caption(
             "The predictions are this graph's own. The measured peak is the whole step's, and "
-            "under `device_memory` the whole device's."
+            "under `device_memory` the whole device's. The plan's own limit is then the room that "
+            "was left for all calls."
         )
 
 
@@ -99,7 +102,7 @@ def _show_peak(peaks: pd.DataFrame, peak_bytes: int) -> pd.Series | None:
     st.subheader("Live at the peak ▼", anchor=False)
     unit = unit_for(peaks["bytes"].nlargest(1))
     columns = {
-        "node": Column("Tensor", widest=NODE_WIDTH - 30),
+        "node": Column("Tensor", widest=NODE_WIDTH),
         "size": Column(unit.name, "%.2f"),
         "kind": Column("Kind"),
         "place": Column("Module"),

@@ -14,7 +14,7 @@ from compile_budget.log.plans import newest_first
 from compile_budget.log.queries import setting_label
 from compile_budget.log.reader import Log
 from compile_budget.log.schema import DEVICE_PARTS
-from compile_budget.log.training import asked_in
+from compile_budget.log.training import asked_in, with_earlier_gradients
 from compile_budget.units import format_bytes
 
 from .tables import Unit
@@ -72,9 +72,17 @@ def _trainings(log: Log, plans: Sequence[Row]) -> list[Run]:
 
 
 def _training(steps: list[Row]) -> Run:
+    measured = iter(with_earlier_gradients([x for x in steps if x["peak_bytes"] is not None]))
+    steps = [x if x["peak_bytes"] is None else _in_all(next(measured)) for x in steps]
     first = steps[0]
     asked = setting_label(first["solver"], first["activation_memory_budget"], first["peak_memory"])
     return Run(first["graph_ids"][0], _label(first, asked), first["peak_memory"], steps)
+
+
+def _in_all(step: Row) -> Row:
+    """Compare counts the earlier gradients too."""
+    earlier = step["total_bytes"] - step["peak_bytes"]
+    return step | {"peak_bytes": step["total_bytes"], "earlier_gradient_bytes": earlier}
 
 
 def parts_of(step: Row, unit: Unit) -> pd.DataFrame:
@@ -86,6 +94,8 @@ def parts_of(step: Row, unit: Unit) -> pd.DataFrame:
             sizes[UNPLANNED] = beyond
     elif step["inside_bytes"] is not None:
         sizes = {INSIDE: step["inside_bytes"], OUTSIDE: step["outside_bytes"]}
+        if earlier := step["earlier_gradient_bytes"]:
+            sizes["gradients"] = earlier
     else:
         sizes = {}
     rows = [(place, name, size / unit.bytes) for place, (name, size) in enumerate(sizes.items())]

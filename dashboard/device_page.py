@@ -7,11 +7,13 @@ import streamlit as st
 
 from compile_budget.log import Row
 from compile_budget.log.devices import highest_of
-from compile_budget.log.plans import warnings_of
+from compile_budget.log.plans import newest_first, warnings_of
 from compile_budget.log.queries import ceiling
 from compile_budget.log.reader import Log
 from compile_budget.log.snippets import code_for_a_device
 from compile_budget.log.training import STARTS_LATE
+from compile_budget.step.forecasts import Gpu, Outline
+from compile_budget.tools.estimate.cards import USUAL_CARD
 from compile_budget.units import format_bytes
 
 from . import address, device_charts, device_data, pickers, widgets
@@ -24,7 +26,9 @@ _FARTHEST_LINE = 8  # times the peak
 
 def show(log: Log) -> None:
     left, right = st.columns([2, 5])
-    if (model := pickers.pick_model(left, log)) is None:
+    trained = (newest_first(log.rows(x)) for x in ("device_steps", "measured_steps"))
+    preferred = [row["model"] for rows in trained for row in rows]
+    if (model := pickers.pick_model(left, log, preferred=preferred)) is None:
         return
     plans = pickers.plans_of(log, model)
     if not (runs := device_data.runs_of(log, model, plans)):
@@ -34,6 +38,7 @@ def show(log: Log) -> None:
     run = runs[pickers.pick(right, "Run", "run", options, clears=["step"])]
     highest = highest_of(run.steps)
     _show_totals(run, highest)
+    _show_the_longest(run, log)
     ran = {each for step in run.steps for each in step["graph_ids"] or ()}
     said = warnings_of(*run.steps, *(plan for plan in plans if plan["graph_id"] in ran))
     widgets.show_warnings([*said, *[STARTS_LATE] * bool(highest.get("starts_late"))])
@@ -54,7 +59,7 @@ def show(log: Log) -> None:
         "prediction. Steps that were not measured have no mark."
     )
     if run.is_whole_device:
-        st.code(code_for_a_device(run.steps[-1]), wrap_lines=True)
+        st.code(code_for_a_device(run.steps), wrap_lines=True)
 
 
 def _show_calls(calls: pd.DataFrame) -> None:
@@ -84,7 +89,7 @@ def _show_no_run(log: Log) -> None:
 
 
 def _show_totals(run: Run, highest: Row) -> None:
-    peak, limit, size, replanned = st.columns(4)
+    peak, limit, size, recomputed, replanned = st.columns(5)
     peaks = [step["peak_bytes"] for step in run.steps if step["peak_bytes"] is not None]
     count = f"of {len(peaks):,} measured step(s)"
     peak.metric(
@@ -97,7 +102,22 @@ def _show_totals(run: Run, highest: Row) -> None:
         limit.metric("Limit", format_bytes(run.limit), verdict, "off", delta_arrow="off")
     if run.is_whole_device:
         size.metric("The device's size", format_bytes(highest["device_bytes"]))
+    shares = [x.get("recomputed_share") for x in run.steps if x["phase"] == "training"]
+    if shares := [share for share in shares if share is not None]:
+        most = f"{max(shares):.0%} at most"
+        recomputed.metric("FLOPs recomputed", f"{shares[-1]:.0%}", most, "off", delta_arrow="off")
     replanned.metric("Steps planned anew", sum(bool(step["replanned"]) for step in run.steps))
+
+
+def _show_the_longest(run: Run, log: Log) -> None:
+    own = (x for x in newest_first(log.rows("outlines")) if x["step_id"] == run.steps[0]["step_id"])
+    if (row := next(own, None)) is None:
+        return
+    gpu = Gpu(row["device_memory"], USUAL_CARD.rates, row["host_memory"] or 0)
+    longest = Outline.of(row).longest(gpu, row["solver"], row["batch_size"])
+    line = st.container(horizontal=True, vertical_alignment="center")
+    line.text(f"Under this limit, about {row['batch_size']:,} x {longest:,} tokens would fit.")
+    address.link(line, "Fit", "Try other GPUs and lengths", job=row["step_id"])
 
 
 def _lines(run: Run, peak: int, unit: Unit) -> pd.DataFrame:
@@ -137,7 +157,7 @@ def _show_step(step: Row, lines: pd.DataFrame, unit: Unit) -> None:
         )
     else:
         st.caption(
-            "Peaks are above the step's start, without earlier gradients. Parameters and "
+            "Peaks are above the step's start, with earlier gradients added. Parameters and "
             "optimizer state are logged only under `device_memory`."
         )
     links = st.container(horizontal=True)

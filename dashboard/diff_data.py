@@ -17,6 +17,7 @@ from .tables import Unit
 _SAME_GRAPH = ("model", "device", "compiler", "torch_version", "shapes", "flops", "graph_hash")
 _MOST_OPS_DRAWN = 7
 _ABSENT = {"decision": "absent", "decided": "not in it", "recomputations": 0, "reason": ""}
+_ABSENT |= {"on_host": False}
 
 
 def _graph_of(plan: Row) -> Hashable:
@@ -56,7 +57,7 @@ def flips(a: pd.DataFrame, b: pd.DataFrame) -> pd.DataFrame:
     shared = ["node", "op", "family", "module", "bytes"]
     # One node has another source line or cost once its file has moved or the machine differs.
     unsteady = ["source", "estimated_seconds"]
-    own = ["decision", "decided", "recomputations", "reason", *unsteady]
+    own = ["decision", "decided", "on_host", "recomputations", "reason", *unsteady]
     both = a[[*shared, *own]].merge(b[[*shared, *own]], "outer", shared, suffixes=("_a", "_b"))
     for column in unsteady:
         both[column] = both.pop(f"{column}_b").fillna(both.pop(f"{column}_a"))
@@ -64,13 +65,17 @@ def flips(a: pd.DataFrame, b: pd.DataFrame) -> pd.DataFrame:
         {f"{column}_{side}": value for side in "ab" for column, value in _ABSENT.items()}
     )
     reruns = both["recomputations_b"] - both["recomputations_a"]
-    saved = (both["decision_b"] == "saved").astype(int) - (both["decision_a"] == "saved")
+    hosted = [both[f"on_host_{side}"].astype(int) for side in "ab"]
+    here = [(both[f"decision_{x}"] == "saved") * (1 - y) for x, y in zip("ab", hosted, strict=True)]
+    saved = here[1] - here[0]
+    has_an_effect = (both["bytes"] > 0) | (both["estimated_seconds"] > 0)
     flipped = (both["decided_a"] != both["decided_b"]) & (both["bytes"] > 0)
     is_in_both = (both["decision_a"] != "absent") & (both["decision_b"] != "absent")
     changed = both.assign(
         saved_bytes_change=saved * both["bytes"],
+        host_bytes_change=(hosted[1] - hosted[0]) * both["bytes"],
         seconds_change=reruns * both["estimated_seconds"],
-    )[(flipped | (reruns != 0)) & (is_in_both | (saved != 0))]
+    )[(flipped | (reruns != 0)) & has_an_effect & (is_in_both | (saved != 0))]
     by_effect = ["saved_bytes_change", "seconds_change"]
     return changed.sort_values(by_effect, key=abs, ascending=False, ignore_index=True)
 

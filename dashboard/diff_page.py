@@ -13,7 +13,7 @@ from compile_budget.log.queries import ceiling, module_label
 from compile_budget.log.reader import Log
 from compile_budget.units import format_bytes
 
-from . import diff_data, moves, pickers, plan_charts, plan_data, widgets
+from . import address, diff_data, moves, pickers, plan_charts, plan_data, widgets
 from .names import short_modules
 from .plan_labels import label_of, outcome
 from .tables import NODE_WIDTH, Column, unit_for
@@ -37,6 +37,9 @@ def show(log: Log) -> None:
         edited = " The model's other plans differ in one of those." * (len(plans) > 1)
         widgets.show_how_to_fill(log, lack + edited, "--solvers peak --budgets 0.5,0.2")
         return
+    # A plan B that was chosen stays, unless the new plan A cannot be set against it.
+    if any(x["graph_id"] == address.value("other") and x not in others for x in plans):
+        address.show("other", stays=False)
     default = diff_data.most_unlike(a, others)
     b = pickers.pick_among(st.columns([2, 5])[1], "Plan B", "other", others, default)
     _show_figures(a, b, log)
@@ -103,12 +106,15 @@ def _show_flips(flips: pd.DataFrame) -> None:
     if flips.empty:
         st.info("Both plans save and recompute the same nodes.")
         return
-    change = flips["saved_bytes_change"]
+    change, hosted = flips["saved_bytes_change"], int(flips["host_bytes_change"].sum())
+    on_the_host = f" {'AB'[hosted > 0]} has {format_bytes(abs(hosted))} more on the host."
     summary, button = st.columns([5, 1], vertical_alignment="center")
     summary.text(
         f"{len(flips):,} nodes differ. B saves {(change > 0).sum():,} that A does not "
         f"({format_bytes(int(change[change > 0].sum()))}), and A saves {(change < 0).sum():,} that "
-        f"B does not ({format_bytes(int(-change[change < 0].sum()))})."
+        f"B does not ({format_bytes(int(-change[change < 0].sum()))}), on the device."
+        + on_the_host
+        * bool(hosted)
     )
     widgets.download(button, flips, "flips.csv")
     unit = unit_for(change.abs().nlargest(1))

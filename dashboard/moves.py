@@ -11,7 +11,7 @@ from compile_budget.log.reader import Log
 
 from .tables import Column, Unit
 
-TILES, HAND_OVER, ON_THE_HOST = "in tiles", "handed over", "on the host"
+TILES, WHOLE, HAND_OVER, ON_THE_HOST = "in tiles", "recomputed whole", "handed over", "on the host"
 _COLUMNS = ("decision", "what", "module", "source", "how", "spared", "seconds")
 EXPLAINED = (
     "Sizes and times are estimates. Tiles spare memory while their loop runs. A region that is run "
@@ -35,13 +35,26 @@ def _tiles(tiles: pd.DataFrame) -> list[tuple[Any, ...]]:
     rows = []
     for region, runs in tiles.groupby("region", sort=False):
         first, by_phase = runs.iloc[0], runs.groupby("phase", sort=False)["tiles"].max()
-        how = ", ".join(f"{phase} in {count}" for phase, count in by_phase.items())
+        how = ", ".join(
+            f"{phase} in {count} tiles" if count > 1 else f"{phase} whole"
+            for phase, count in by_phase.items()
+        )
         what = f"the loss, from {region}" if first["is_loss"] else region
         spared, seconds = (runs["whole_bytes"] - runs["bytes"]).max(), runs["extra_seconds"].sum()
-        if by_phase.max() == 1:
+        if is_whole := by_phase.max() == 1:
             how, spared = "whole, and made again in the backward", first["whole_bytes"]
-        rows.append((TILES, what, first["module"], first["source"], how, spared, seconds))
-    return sorted(rows, key=lambda row: -row[-2])
+        rows.append(
+            (
+                WHOLE if is_whole else TILES,
+                what,
+                first["module"],
+                first["source"],
+                how,
+                spared,
+                seconds,
+            )
+        )
+    return sorted(rows, key=lambda row: (row[0] == WHOLE, -row[-2]))
 
 
 def _hand_overs(hand_overs: pd.DataFrame) -> list[tuple[Any, ...]]:

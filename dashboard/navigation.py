@@ -18,12 +18,14 @@ from . import (
     decisions_page,
     device_page,
     diff_page,
+    fit_page,
     live_solving,
     solvers_page,
     widgets,
 )
 
 _PAGES = {
+    "Fit": fit_page.show,
     "Compare": compare_page.show,
     "Device": device_page.show,
     "Decisions": decisions_page.show,
@@ -56,17 +58,22 @@ def show(folders: Sequence[Path]) -> None:
     st.set_page_config(page_title="compile_budget", layout="wide")
     st.html(_STYLE)
     pages = {title: st.Page(_nothing, title=title, url_path=title.lower()) for title in _PAGES}
-    # The first page would have no path of its own, and /compare would not be found.
-    is_by_name = (st.context.url or "").endswith("/compare")
+    home = _home(folders)
+    # The home page would have no path of its own, and would not be found by its name.
+    is_by_name = (st.context.url or "").endswith(f"/{home.lower()}")
     twins = [
-        st.Page(_nothing, title="Compare", url_path=path, default=path == "home", visibility=seen)
-        for path, seen in zip(("home", "compare"), _SEEN[:: -1 if is_by_name else 1], strict=True)
+        st.Page(_nothing, title=home, url_path=path, default=path == "home", visibility=seen)
+        for path, seen in zip(
+            ("home", home.lower()), _SEEN[:: -1 if is_by_name else 1], strict=True
+        )
     ]
-    pages["Compare"] = twins[is_by_name]
+    pages[home] = twins[is_by_name]
     title = st.navigation([*pages.values(), twins[not is_by_name]], position="top").title
     address.read(title, pages)
     widgets.hold_downloads()
     log = _log_at(*dict.fromkeys([*folders, *[EXAMPLE] * bool(address.value("example"))]))
+    if EXAMPLE in folders:  # A copy of the address then shows the same on any other server.
+        address.show("example", "1")
     drawn_at, notice = log.last_change(), st.empty()
     if EXAMPLE in log.folders and EXAMPLE not in folders:
         st.button("Close the example", on_click=address.choose, args=[["example", "model", "plan"]])
@@ -77,6 +84,17 @@ def show(folders: Sequence[Path]) -> None:
         with notice.expander(f"{files} left out", len(skipped) <= 3, icon=":material/warning:"):
             st.text("\n".join(skipped))
     _redraw_on_change(log, drawn_at)
+
+
+def _home(folders: Sequence[Path]) -> str:
+    """It is Fit if the log can answer that. A tab keeps its own, so that links in it stay valid."""
+    if "home" not in st.session_state:
+        given = [*folders, *[EXAMPLE] * bool(st.query_params.get("example"))]
+        can_answer = _log_at(*dict.fromkeys(given)).rows("outlines")
+        st.session_state["home"] = (
+            "Fit" if can_answer and "view" not in st.query_params else "Compare"
+        )
+    return str(st.session_state["home"])
 
 
 def _nothing() -> None:

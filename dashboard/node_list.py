@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,9 +19,9 @@ from . import address, plan_charts, plan_data, widgets
 from .names import short_modules
 from .tables import NODE_WIDTH, Column, unit_for
 
-_DECISIONS = ("saved", "recomputed", "dropped", "input")
+_DECISIONS = ("saved", "recomputed", "dropped", "input", plan_data.IN_TILES, plan_data.ON_THE_HOST)
 _ALL = "all"
-_TALLEST_MAP = 660
+_LAYERS_UNDER_ONE_HEADING = 24
 _MOST_STARTS_NAMED = 8
 
 
@@ -32,7 +34,7 @@ def show(plan: Row, nodes: pd.DataFrame) -> None:
     left, right = st.columns([10, 8], gap="medium")
     with left:
         columns = {
-            "node": Column("Node", widest=NODE_WIDTH - 30),
+            "node": Column("Node", widest=NODE_WIDTH),
             "decided": Column("Decision"),
             "size": Column(unit.name, "%.3f"),
             "place": Column("Module"),
@@ -40,6 +42,7 @@ def show(plan: Row, nodes: pd.DataFrame) -> None:
         }
         places = short_modules(nodes["module"], 28)[rows.index]
         shown = rows.assign(size=rows["bytes"] / unit.bytes, place=places)
+        wanted = nodes[nodes["node"] == address.value("node")]
         node = widgets.pick_row("node", shown, rows["node"], columns, 488)
         where = ", in {} and {}".format(*filters.cell) if filters.cell else ""
         size = format_bytes(int(rows["bytes"].sum()))
@@ -49,6 +52,12 @@ def show(plan: Row, nodes: pd.DataFrame) -> None:
         if filters.cell:
             buttons.button("List all cells", on_click=address.choose, args=[["cell"]])
     with right.container(border=True, key="node"):
+        if len(wanted) and address.is_new():
+            widgets.scroll_to("node")
+        if len(wanted) and wanted.index[0] not in rows.index:
+            st.caption("The filters hide this node from the list.")
+            address.show("node", address.value("node"))
+            node = wanted.iloc[0]
         if node is None:
             st.caption("No node matches these filters.")
         else:
@@ -61,17 +70,24 @@ def _show_map(plan: Row, nodes: pd.DataFrame) -> None:
     if cells.empty:
         return
     st.subheader("Saved or recomputed, by layer and op", anchor=False)
-    st.caption(f"Figures are {unit.name}. Click a cell to list its nodes.")
-    spec = plan_charts.layer_map(cells, unit, address.values("cell"))
-    key = f"map {plan['graph_id']} {address.values('cell')}"
+    tiled, hosted = (format_bytes(round(cells[x].sum() * unit.bytes)) for x in ("tiled", "hosted"))
+    st.caption(
+        f"Figures are {unit.name}. {plan_charts.TILED} marks what is made in tiles, {tiled} in "
+        f"all, and {plan_charts.HOSTED} what waits on the host, {hosted}. Click a cell to list its "
+        "nodes."
+    )
+    ops, chosen = [*cells["column"].unique()], address.values("cell")
+    layers = pd.factorize(cells["layer"])[0]
+    parts = math.ceil((layers.max() + 1) / _LAYERS_UNDER_ONE_HEADING)
+    for part, own in cells.groupby(layers * parts // (layers.max() + 1)):
+        key = f"map {plan['graph_id']} {part} {chosen}"
+        on_select = functools.partial(_list_the_cell, key)
+        widgets.chart(plan_charts.layer_map(own, ops, unit, chosen), on_select=on_select, key=key)
 
-    def on_select() -> None:
-        for cell in st.session_state[key].selection.get(plan_charts.CELL, ()):
-            address.choose(["node"], cell=[cell["layer"], cell["column"]])
 
-    scrolls = spec["height"] > _TALLEST_MAP
-    with st.container(height=_TALLEST_MAP if scrolls else "content", border=False):
-        widgets.chart(spec, on_select=on_select, key=key)
+def _list_the_cell(key: str) -> None:
+    for cell in st.session_state[key].selection.get(plan_charts.CELL, ()):
+        address.choose(["node"], cell=[cell["layer"], cell["column"]])
 
 
 def _ask_several(
@@ -133,10 +149,11 @@ def _show_chain(chain: plan_data.Chain) -> None:
     )
     if len(ops) > 1:
         columns = {
-            "node": Column("Chain", widest=NODE_WIDTH),
+            "node": Column("Chain, costliest first", widest=NODE_WIDTH),
             "ms": Column("ms", "%.3f"),
             "place": Column("Module"),
         }
+        ops = ops.sort_values("estimated_seconds", ascending=False, kind="stable")
         place = short_modules(ops["module"], 28)
         widgets.table(ops.assign(ms=ops["estimated_seconds"] * 1e3, place=place), columns, 218)
     st.caption(

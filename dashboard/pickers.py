@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,8 +19,8 @@ from .plan_labels import plan_labels
 from .tables import labelled
 
 _MODEL_WIDTH = 30
-_OF_A_PLAN = ("other", "node", "tensor", "move", "cell", "op", "capacity")
-_OF_A_MODEL = ("run", "step", "plan", *_OF_A_PLAN)
+_OF_A_PLAN = ("node", "tensor", "move", "cell", "op", "capacity")
+_OF_A_MODEL = ("run", "step", "plan", "other", *_OF_A_PLAN)
 
 
 def pick(
@@ -44,8 +45,13 @@ def pick(
     return index
 
 
-def pick_model(place: Any, log: Log, stays: bool | None = True) -> str | None:
-    """Every page offers all models, so that none changes the model for lack of something."""
+def pick_model(
+    place: Any, log: Log, stays: bool | None = True, preferred: Sequence[str] = ()
+) -> str | None:
+    """Every page offers all models, so that none changes the model for lack of something.
+
+    Until one is chosen it is the first of the `preferred`, or else the newest.
+    """
     rows = (row for table in ("graphs", "measurements", "device_steps") for row in log.rows(table))
     if not (models := [*dict.fromkeys(map(model_of, newest_first(rows)))]):
         widgets.show_how_to_fill(log, "This log has no runs yet.")
@@ -54,7 +60,8 @@ def pick_model(place: Any, log: Log, stays: bool | None = True) -> str | None:
     options = [(short[model], model) for model in models]
     wanted = address.value("plan")
     its = (models.index(model_of(x)) for x in log.rows("graphs") if x["graph_id"] == wanted)
-    model = models[pick(place, "Model", "model", options, next(its, 0), _OF_A_MODEL, stays)]
+    default = next(its, next((models.index(x) for x in preferred if x in models), 0))
+    model = models[pick(place, "Model", "model", options, default, _OF_A_MODEL, stays)]
     if short[model] != model:
         st.text(model)
     return model
@@ -83,11 +90,26 @@ def pick_plan(log: Log, title: str = "Plan") -> tuple[Row, list[Row]] | None:
     return pick_among(right, title, "plan", plans, default), plans
 
 
-def ask_size(place: Any, title: str, name: str, least: int = 1, **options: Any) -> int | None:
+def ask_number(place: Any, title: str, name: str, default: int, most: int) -> int:
+    text = address.value(name)
+    place.text_input(title, placeholder=f"{default:,}", **address.bound(name, text))
+    address.show(name, text)
+    digits = re.sub(r"[,_\s]", "", text)
+    if re.fullmatch(r"[0-9]{1,9}", digits) and 1 <= int(digits) <= most:
+        return int(digits)
+    if digits:
+        st.error(f"That {name} is not a whole number from 1 to {most:,}, so it is not applied.")
+    return default
+
+
+def ask_size(
+    place: Any, title: str, name: str, least: int = 1, unit: str = "", **options: Any
+) -> int | None:
+    """A bare number is in `unit`, or else in bytes."""
     text = address.value(name)
     place.text_input(title, **address.bound(name, text), **options)
     address.show(name, text)
-    size = parse_bytes(text)
+    size = parse_bytes(text + unit if re.fullmatch(r"[\d.\s]+", text) else text)
     if size is not None and size >= least:
         return size
     if text.strip():

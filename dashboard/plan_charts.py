@@ -11,6 +11,7 @@ from .tables import Unit
 from .vega import ALERT, GREY, KIND_COLOURS, Spec, category, colours, figure, layer, number
 
 CELL = "cell"  # the name of the map's selection
+TILED, HOSTED = "▦", "↑"  # in the map
 _LABEL = {"type": "text", "fontSize": 12, "color": GREY}
 _MAP_ROW_HEIGHT = 22
 _MOST_LEVEL_HEADINGS = 5
@@ -107,10 +108,10 @@ def _beside(text: str, align: str, dx: int) -> Spec:
     return {"text": text, "align": align, "dx": dx, "baseline": "top"}
 
 
-def layer_map(cells: pd.DataFrame, unit: Unit, chosen: Sequence[str]) -> Spec:
+def layer_map(cells: pd.DataFrame, ops: Sequence[str], unit: Unit, chosen: Sequence[str]) -> Spec:
     """`chosen` is the layer and the op of the cell whose nodes are listed."""
     layers = list(cells["name"].unique())
-    ops = sorted(cells["column"].unique(), key=lambda op: op == OTHER_OPS)
+    ops = sorted(ops, key=lambda op: op == OTHER_OPS)
     is_chosen = [
         not chosen or [*pair] == [*chosen]
         for pair in zip(cells["layer"], cells["column"], strict=True)
@@ -119,7 +120,7 @@ def layer_map(cells: pd.DataFrame, unit: Unit, chosen: Sequence[str]) -> Spec:
     if len(ops) > _MOST_LEVEL_HEADINGS:
         op_axis |= {"labelAngle": -35, "labelAlign": "left", "labelBaseline": "bottom"}
     place = {
-        "x": category("column", sort=ops, axis=op_axis, scale={"paddingInner": 0.04}),
+        "x": category("column", axis=op_axis, scale={"paddingInner": 0.04, "domain": ops}),
         "y": category("name", sort=layers, axis={"labelLimit": 320}, scale={"paddingInner": 0.1}),
     }
     blend = {"domain": [0, 1], "range": [KIND_COLOURS["saved"], KIND_COLOURS["recomputed"]]}
@@ -136,6 +137,8 @@ def layer_map(cells: pd.DataFrame, unit: Unit, chosen: Sequence[str]) -> Spec:
             category("column", "Op"),
             number("saved", f"Saved ({unit.name})", format=",.3f"),
             number("recomputed", f"Recomputed ({unit.name})", format=",.3f"),
+            number("tiled", f"In tiles ({unit.name})", format=",.3f"),
+            number("hosted", f"On the host ({unit.name})", format=",.3f"),
         ],
     )
     select = {"type": "point", "fields": ["layer", "column"], "toggle": False}
@@ -147,9 +150,9 @@ def layer_map(cells: pd.DataFrame, unit: Unit, chosen: Sequence[str]) -> Spec:
         text=category("figure"),
         color={"condition": {"test": "datum.share < 0.4", "value": "white"}, "value": "#1b1d24"},
     )
-    figures["transform"] = [
-        {"calculate": "datum.size < 0.05 ? '<0.1' : format(datum.size, ',.1f')", "as": "figure"}
-    ]
+    size = "(datum.size < 0.05 ? '<0.1' : format(datum.size, ',.1f'))"
+    marks = f"(datum.tiled ? ' {TILED}' : '') + (datum.hosted ? ' {HOSTED}' : '')"
+    figures["transform"] = [{"calculate": f"{size} + {marks}", "as": "figure"}]
     return figure(
         [tiles, figures],
         170 + _MAP_ROW_HEIGHT * len(layers),

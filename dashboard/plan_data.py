@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from compile_budget.log import Row
+from compile_budget.log import UNNAMED_BYTES, Row
 from compile_budget.log.queries import module_label
 
 from .names import shortened
@@ -23,6 +23,7 @@ _SEARCHED = ("node", "op", "source", "reason")
 _VIEW_OF = re.compile(r"a view of (\S+),")
 _LAYER_WIDTH = 30
 OTHER_OPS = "other ops"
+IN_TILES, ON_THE_HOST = "in tiles", "on the host"
 
 
 def reference_lines(plan: Row, unit: Unit) -> pd.DataFrame:
@@ -88,6 +89,8 @@ def nodes_frame(decisions: pd.DataFrame) -> pd.DataFrame:
         family=families,
         column=families.where(families.isin(largest.index), OTHER_OPS),
         decided=_decided(nodes),
+        in_tiles=nodes["tiles"].fillna(0).gt(1) & (nodes["decision"] == "recomputed"),
+        on_host=nodes["on_host"].eq(True),
         **_of_the_op(nodes),
     )
 
@@ -119,7 +122,11 @@ def peaks_frame(peaks: pd.DataFrame, decisions: pd.DataFrame) -> pd.DataFrame:
         for column in ("op", "source", "shape", "module")
     }
     described = peaks.assign(**texts, parameter=peaks["parameter"].fillna(""))
-    return described.sort_values("bytes", ascending=False, kind="stable")
+    ordered = described.sort_values("bytes", ascending=False, kind="stable")
+    unnamed = ordered[is_unnamed := ordered["node"] == UNNAMED_BYTES]
+    # What is no tensor comes last, in one row.
+    rest = unnamed.head(1).assign(bytes=unnamed["bytes"].sum(), kind="temporaries")
+    return pd.concat([ordered[~is_unnamed], rest])
 
 
 def layer_map(nodes: pd.DataFrame, unit: Unit) -> pd.DataFrame:
@@ -129,7 +136,10 @@ def layer_map(nodes: pd.DataFrame, unit: Unit) -> pd.DataFrame:
     saved = size.where(decided["decision"] == "saved", 0)
     cells = (
         decided.assign(saved=saved, recomputed=size - saved, size=size)
-        .groupby(["layer", "column"], sort=False)[["saved", "recomputed", "size"]]
+        .assign(tiled=size * decided["in_tiles"], hosted=size * decided["on_host"])
+        .groupby(["layer", "column"], sort=False)[
+            ["saved", "recomputed", "size", "tiled", "hosted"]
+        ]
         .sum()
         .reset_index()
     )
@@ -149,7 +159,10 @@ class Filters:
 def filtered(nodes: pd.DataFrame, filters: Filters) -> pd.DataFrame:
     keep = pd.Series(True, nodes.index)
     if filters.decisions:
-        keep &= nodes["decision"].isin(filters.decisions)
+        how = (nodes["in_tiles"] & (IN_TILES in filters.decisions)) | (
+            nodes["on_host"] & (ON_THE_HOST in filters.decisions)
+        )
+        keep &= nodes["decision"].isin(filters.decisions) | how
     if filters.families:
         keep &= nodes["family"].isin(filters.families)
     if filters.only_with_memory:

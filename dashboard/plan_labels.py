@@ -44,6 +44,12 @@ def plan_labels(plans: Sequence[Row]) -> list[str]:
     return [*map(describe, plans, details)]
 
 
+def device_limit(plan: Row, log: Log) -> int | None:
+    """Return the `device_memory` of the run that made the plan."""
+    steps = log.rows("device_steps") if plan["step_id"] else ()
+    return next((x["device_memory"] for x in steps if x["step_id"] == plan["step_id"]), None)
+
+
 def outcome(plan: Row, log: Log) -> Setting:
     """The worst of the measured steps that ran the plan, or else its prediction."""
 
@@ -65,6 +71,7 @@ def outcome(plan: Row, log: Log) -> Setting:
         predicted,
         status="ok" if is_planned(plan) else "failed",
         fits=fits,
+        peak_memory=step.get("device_memory", predicted.peak_memory),
         peak_bytes=step["peak_bytes"],
         peak_measured=step["peak_bytes"] is not None,
         in_doubt=bool(step.get("starts_late")),

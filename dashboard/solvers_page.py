@@ -88,7 +88,9 @@ def _logged_choice(plan: Row, chosen: pd.DataFrame) -> str:
 def _ask_capacity(slider: Any, box: Any, plan: Row, total: int) -> int:
     unit, logged = unit_for([total]), min(plan["knapsack_capacity"] or 0, total)
     start = logged if 0 < logged < total else total // 2  # At either end there is no choice.
-    typed = pickers.ask_size(box, "Or type it", "capacity", 0, placeholder=format_bytes(start))
+    typed = pickers.ask_size(
+        box, "Or type it", "capacity", 0, unit.name, placeholder=format_bytes(start)
+    )
     capacity, top = start if typed is None else typed, max(total, 1) / unit.bytes
     bound = address.bound(
         "capacity",

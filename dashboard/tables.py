@@ -26,7 +26,7 @@ class Column:
 
 
 # A few ops have very long names, which would push the module out of view.
-NODE_WIDTH = 125
+NODE_WIDTH = 170
 
 
 def column_width(cells: pd.Series, column: Column) -> int:

@@ -26,16 +26,31 @@ from .tables import Column, as_csv, as_text_cells, column_width
 from .vega import Spec
 
 _ROW_HEIGHT = 30
+_SCROLL = """<script>
+if (!window.hasScrolled) {
+  window.hasScrolled = true;
+  const show = () => document.querySelector(".st-key-KEY")?.scrollIntoView({block: "center"});
+  const timer = setInterval(show, 250), stop = () => clearInterval(timer);
+  for (const event of ["wheel", "pointerdown", "keydown"]) addEventListener(event, stop, true);
+  setTimeout(stop, 4000);
+}
+</script>"""
 _SECONDS_TO_START, _SECONDS_TO_DRAW = 0.3, 20
 
 
 def show_how_to_fill(log: Log, lack: str, flags: str = "") -> None:
     if absent := missing(log.folder):
         st.container(border=True).text(absent)
-    else:
-        st.info(f"{lack} This command adds some, and they appear here by themselves:")
+    st.info(
+        f"{'' if absent else lack} This command adds results, and they appear here by themselves:"
+    )
+    show_command(log, f"compare gpt2 {flags}".strip())
+
+
+def show_command(log: Log, command: str) -> None:
     folder = log.folder if log.folder != EXAMPLE else Path(DEFAULT_LOG_DIR)
-    st.code(f"{command_that_fills(folder)} {flags}".strip(), "bash", wrap_lines=True)
+    st.code(command_that_fills(folder, command), "bash", wrap_lines=True)
+    st.caption('It needs transformers, which `pip install ".[models]"` adds.')
     if EXAMPLE not in log.folders:
         st.button(
             "Open the example: five solvers on real models",
@@ -97,7 +112,12 @@ def pick_row(
 ) -> pd.Series | None:
     """A table in which a click chooses a row. Until then it is the first."""
     known, wanted = ids.tolist(), address.value(name)
-    key = f"{name} {hash(tuple(known))}"
+    table_id = f"{name} {hash(tuple(known))}"
+    key = f"{table_id} {st.session_state.setdefault(table_id, 0)}"
+    marked = st.session_state[key].selection.cells if key in st.session_state else ()
+    if any(known[row] != wanted for row, _ in marked):  # After Back, only a new table forgets it.
+        st.session_state[table_id] += 1
+        key = f"{table_id} {st.session_state[table_id]}"
 
     def on_select() -> None:
         for row, _ in st.session_state[key].selection.cells:
@@ -141,3 +161,9 @@ def download(place: Any, rows: pd.DataFrame, file_name: str) -> None:
         on_click="ignore",
         icon=":material/download:",
     )
+
+
+def scroll_to(key: str) -> None:
+    """Bring the container with this key into view, once the charts above it have their height."""
+    script = _SCROLL.replace("KEY", key)
+    st.html(script, unsafe_allow_javascript=True)

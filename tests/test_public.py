@@ -32,7 +32,7 @@ KNAPSACKS = ["greedy", "dp", "dp_knapsack_sliding_hirschberg", "hirschberg", "il
 SIZING = "--batch-size --length --device --dtype --compiler --log-dir --peak-memory --solver"
 FLAGS = {
     "estimate": "--device-memory --card --batch-size --length --dtype --lora --quantize "
-    "--optimizer --accumulate --host-memory --json",
+    "--optimizer --accumulate --host-memory --json --log-dir",
     "compare": f"{SIZING} --solvers --budgets --budget --rounds",
     "tune": f"{SIZING} --solvers --max-batch --max-length --device-memory --per-block --rounds",
     "check": f"{SIZING} --budget --whole-step --per-block --stock",

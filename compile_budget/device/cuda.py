@@ -19,6 +19,7 @@ from compile_budget.device.layout import Layout
 from compile_budget.device.meter import Statistics, cards
 from compile_budget.device.protocol import Change, Device, Scratch
 from compile_budget.planning import costs
+from compile_budget.planning.margins import gaps_on_a_gpu
 
 # The names of the two factors. cuBLAS's own workspace is allocated once and stays.
 _PRODUCTS = {
@@ -40,8 +41,6 @@ _BESIDE_THE_ALLOCATOR = 512 << 20
 # NCCL makes the buffers of a group at its first collective, which may come after our first look.
 _FOR_NCCL = 1 << 30
 _EXPANDABLE_PAGE = 20 << 20
-# To gaps in shared segments, and to whole blocks that are larger than was asked for.
-_LOST_SHARE, _LOST_BYTES = 0.04, 192 << 20
 
 
 class CudaFormulas(Device):
@@ -66,7 +65,7 @@ class CudaFormulas(Device):
         return large * pool.LARGEST_UNSPLIT + max(blocks - 1, 0) * pool.rounded(1)
 
     def unusable_bytes(self, room: int) -> int:
-        return min(int(room * _LOST_SHARE) + _LOST_BYTES, room // 3)
+        return gaps_on_a_gpu(room)
 
 
 class Cuda(CudaFormulas):

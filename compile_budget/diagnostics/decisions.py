@@ -14,7 +14,7 @@ from compile_budget.ir.sizes import tensors_in
 from compile_budget.log import Row
 from compile_budget.partition.choice import Choice
 from compile_budget.passes.tiling.loops import LOOP_KEY
-from compile_budget.planning.explain import reasons
+from compile_budget.planning.explain import rate, reasons
 from compile_budget.planning.simulator import Plan
 from compile_budget.translate.translation import Translation
 
@@ -57,6 +57,8 @@ def _in_tiles(node: fx.Node, row: Row, runs: list[tuple[int, bool]], is_whole: b
     again = f"the backward makes it {_in(runs[-1][0])}" if reruns else _UNNEEDED[1]
     if reruns and must_recompute(node) and RULE_KEY in node.meta:
         again += f": {node.meta[RULE_KEY]}"
+    elif reruns and row["bytes"]:
+        again += f": recomputing it costs {rate(reruns * row['estimated_seconds'], row['bytes'])}"
     decided = _decided("recomputed" if reruns else "dropped", f"{how}, and {again}", reruns)
     return decided | {"tiles": tiles}
 

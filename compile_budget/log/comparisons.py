@@ -68,6 +68,10 @@ class Comparison:
     def measured(self) -> bool:
         return self.basis == MEASURED
 
+    def is_out_of_reach(self, setting: Setting) -> bool:
+        """Return whether it missed its limit. In training, the script's own share may be why."""
+        return bool(setting.peak_memory) and setting.fits is False and self.basis != IN_TRAINING
+
     @property
     def tuned(self) -> list[Setting]:
         """What `tune` measured, if that was the last run."""

@@ -18,7 +18,21 @@ def by_run(steps: Iterable[Row]) -> list[list[Row]]:
     runs: dict[tuple[object, ...], list[Row]] = defaultdict(list)
     for step in newest_first(steps):
         runs[tuple(step[column] for column in _RUN)].append(step)
-    return [*runs.values()]
+    return [*map(_without_false_refusals, runs.values())]
+
+
+def _without_false_refusals(newest: list[Row]) -> list[Row]:
+    """Under on_miss="warn", a batch that cannot fit has a row before it runs, and one after."""
+    kept: list[Row] = []
+    for step in newest:
+        is_a_miss = step["fits"] is False and step["peak_bytes"] is None
+        is_same = kept and all(kept[-1][x] == step[x] for x in ("shapes", "phase"))
+        if is_a_miss and is_same and kept[-1]["peak_bytes"] is not None:
+            said = [*filter(None, [step["note"]]), *(kept[-1]["warnings"] or ())]
+            kept[-1] = kept[-1] | {"warnings": said, "on_miss": "warn"}
+        else:
+            kept.append(step)
+    return kept
 
 
 def highest_of(steps: Iterable[Row]) -> Row:

@@ -12,8 +12,8 @@ EXAMPLE = Path(__file__).parent.parent / "example"
 _REMEDY = "Give the log's folder, such as compile_budget_logs"
 
 
-def command_that_fills(log_dir: Path) -> str:
-    return f"compile-budget compare gpt2 --log-dir {shlex.quote(str(log_dir.absolute()))}"
+def command_that_fills(log_dir: Path, command: str = "compare gpt2") -> str:
+    return f"compile-budget {command} --log-dir {shlex.quote(str(log_dir.absolute()))}"
 
 
 def missing(log_dir: Path) -> str | None:

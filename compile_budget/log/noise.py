@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from compile_budget.log import Row
 
 _LEAST_CPU_SHARE = 0.8
+MOST_SELF_ERROR = 0.03  # of one set-up that is timed twice
 _MOST_DRIFT = 1.5
 _MOST_SPREAD = 0.2  # between a ratio's quartiles, as a share of it
 _REMEDY = "so its times are noise. Its peaks hold. Measure again on an idle machine"
@@ -18,6 +19,9 @@ def noise_in(run: Sequence[Row]) -> str | None:
     shares = [row["cpu_share"] for row in timed if row.get("cpu_share") is not None]
     if min(shares, default=1) < _LEAST_CPU_SHARE:
         return f"The machine was busy: a run got {min(shares):.0%} of a core, {_REMEDY}."
+    ratios = (row["self_ratio"] for row in timed if row.get("self_ratio"))
+    if (off := max((abs(ratio - 1) for ratio in ratios), default=0)) > MOST_SELF_ERROR:
+        return f"Plain compile differed from itself by {off:.0%}, {_REMEDY}."
     # Every set-up is timed beside the same reference, which should take the same each time.
     same = [row["step_seconds"] / row["time_ratio"] for row in timed if row.get("step_seconds")]
     if same and max(same) > _MOST_DRIFT * min(same):

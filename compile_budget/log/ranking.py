@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from compile_budget.log.comparisons import PREDICTED, Comparison
+from compile_budget.log.comparisons import IN_TRAINING, PREDICTED, Comparison
 from compile_budget.log.queries import ceiling
 from compile_budget.log.schema import PLAIN
 from compile_budget.log.settings import Setting
@@ -39,11 +39,13 @@ def _time(setting: Setting) -> float:
 
 
 def contenders(comparison: Comparison) -> list[Setting]:
-    """A prediction never competes with a measurement."""
+    """A prediction never competes with a measurement, but for plain compile's in training."""
     measured = comparison.basis != PREDICTED
-    sound = [s for s in comparison.settings if s.is_sound and s.peak_measured == measured]
+    stands_in = PLAIN if comparison.basis == IN_TRAINING else None
+    sound = [s for s in comparison.settings if s.is_sound]
+    sound = [s for s in sound if s.peak_measured == measured or s.solver == stands_in]
     # Plain compile is predicted from the plans' trace, so it is wrong if all of them proved wrong.
-    return sound if measured or any(s.solver != PLAIN for s in sound) else []
+    return sound if any(s.solver != PLAIN or s.peak_measured for s in sound) else []
 
 
 def tunable(settings: Iterable[Setting]) -> list[Setting]:
@@ -78,8 +80,8 @@ def fastest_within(settings: Sequence[Setting], limit: int | None) -> Setting | 
 
 def _leanest(settings: Sequence[Setting]) -> Setting:
     """The last per cent of a peak can cost a third of the step's time."""
-    lowest = _lowest(settings)
-    return fastest_within(settings, int((1 + _PEAK_MARGIN) * _peak(lowest))) or lowest
+    near = _within(settings, int((1 + _PEAK_MARGIN) * _peak(_lowest(settings))))
+    return fastest_within([s for s in near if s.fits is not False] or near, None) or near[0]
 
 
 def choose(comparison: Comparison, limit: int | None) -> Choice:
@@ -90,7 +92,7 @@ def choose(comparison: Comparison, limit: int | None) -> Choice:
     by_solver = defaultdict(list)
     for setting in sound:
         by_solver[setting.solver].append(setting)
-    best = [fastest_within(own, target) or _leanest(own) for own in by_solver.values()]
+    best = [min(_within(own, target) or [_leanest(own)], key=_time) for own in by_solver.values()]
     if not rivals:
         return Choice(None, limit, target, "No setting gave a result that can be used.", best)
 
@@ -100,10 +102,12 @@ def choose(comparison: Comparison, limit: int | None) -> Choice:
     winner, lowest = fastest_within(rivals, target), _lowest(rivals)
     half = f"half of plain compile's peak ({format_bytes(target or 0)})"
     if winner:
-        fit = "is predicted to fit" if comparison.basis == PREDICTED else "fits"
+        fit = "fits" if winner.peak_measured else "is predicted to fit"
         among = f"within {half}" if target else "that ran"
         among = f"that {fit} {format_bytes(limit)}" if limit else among
-        reason = _why_it_wins(winner, _within(rivals, target), among)
+        figured = (s for s in comparison.settings if s.peak_bytes is not None)
+        reason = _why_it_wins(winner, _within(rivals, target), among, len(_within(figured, target)))
+        reason += " Weights and optimizer state come on top of that." * bool(limit)
     elif limit is None:
         winner = _leanest(rivals)
         near = f"The fastest within {_PEAK_MARGIN:.0%} of the lowest peak"
@@ -117,14 +121,20 @@ def choose(comparison: Comparison, limit: int | None) -> Choice:
     if winner and is_tuned:
         reason += " This is the limit that tune was given, and its choice."
     if winner and winner.fits is False:
-        reason += " It missed its own budget, so expect a warning."
+        remedy = (
+            "the code has its peak" if comparison.is_out_of_reach(winner) else "expect a warning"
+        )
+        reason += f" It missed its own budget, so {remedy}."
     if winner and comparison.covers == "graph":
         reason += " This is for one compiled graph: a step with several needs more."
     return Choice(winner, limit, target, reason, best)
 
 
-def _why_it_wins(winner: Setting, fitting: Sequence[Setting], among: str) -> str:
+def _why_it_wins(winner: Setting, fitting: Sequence[Setting], among: str, within: int) -> str:
+    """`within` counts the settings with a low enough peak, also those that may not win."""
     fastest = min(fitting, key=_time)
+    if len(fitting) == 1 < within:
+        return f"Of {within} settings {among}, the only one that can win. The table says why."
     if len(fitting) == 1:
         return f"The only setting {among}."
     if _time(fastest) < _time(winner):

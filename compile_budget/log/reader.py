@@ -25,13 +25,14 @@ SUMMARY_TABLES = (
     "device_steps",
     "evaluations",
     "measurements",
+    "outlines",
 )
 DETAIL_TABLES = (
     *("decisions", "timelines", "peaks", "knapsacks", "rewrites", "hand_overs"),
     *("tiles", "left_whole", "transfers", "calls"),
 )
 # By which a file's rows are found, where that is not by their graph.
-_KEYS = {"calls": ["step_id", "batch"]}
+_KEYS = {"calls": ["step_id", "batch"], "timings": ["run_id"]}
 _NEVER_NULL = {
     "graphs": ("run_id", "graph_id", "created", "model", "solver"),
     "steps": ("run_id", "created", "model", "solver"),
@@ -39,6 +40,7 @@ _NEVER_NULL = {
     "device_steps": ("run_id", "created", "model", "solver", "batch", "phase", "device_memory"),
     "evaluations": ("run_id", "graph_id", "created", "model", "solver"),
     "measurements": ("run_id", "created", "model", "solver", "status"),
+    "outlines": ("step_id", "created", "model", "device_memory", "batch_size", "length", "outline"),
 }
 
 

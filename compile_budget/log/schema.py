@@ -108,7 +108,14 @@ _COLUMNS = {
     | {"rank": _INT, "batch": _INT, "phase": _TEXT, "shapes": _TEXT, "graph_ids": _TEXTS}
     | {"replanned": _BOOL, "device_memory": _INT, "device_bytes": _INT, "peak_bytes": _INT}
     | {f"{part}_bytes": _INT for part in DEVICE_PARTS}
-    | {"note": _TEXT, "warnings": _TEXTS, "recomputed_share": _FLOAT},
+    | {"note": _TEXT, "warnings": _TEXTS, "recomputed_share": _FLOAT}
+    | {"on_miss": _TEXT, "enough_bytes": _INT},
+    "outlines": {"run_id": _TEXT, "step_id": _TEXT}
+    | {column: _SETUP[column] for column in ("created", "model", "solver", "device", "host_memory")}
+    | {"is_estimate": _BOOL, "card": _TEXT, "device_memory": _INT, "dtype": _TEXT}
+    | {"batch_size": _INT, "length": _INT, "most_positions": _INT, "resident_bytes": _INT}
+    | {"earlier_gradient_bytes": _INT, "update_bytes": _INT, "moved_bytes": _INT}
+    | {"flops_per_second": _FLOAT, "bytes_per_second": _FLOAT, "outline": _TEXT},
     "timings": {"run_id": _TEXT, "step_id": _TEXT}
     | {column: _SETUP[column] for column in ("created", "model", "device", "torch_version")}
     | {"rank": _INT, "batch": _INT, "shapes": _TEXT, "graph_ids": _TEXTS, "is_steady": _BOOL}
@@ -204,6 +211,7 @@ _COLUMNS = {
         "machine": _TEXT,
         "blocks": _TEXTS,
         "cpu_share": _FLOAT,
+        "self_ratio": _FLOAT,
     },
 }
 SCHEMAS = {

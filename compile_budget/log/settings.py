@@ -81,6 +81,8 @@ class Setting:
             return "may need more"
         if limit is None and self.peak_memory is None:
             return "ok"
+        if limit is None and (self.peak_bytes or 0) > (self.peak_memory or 0):
+            return "fits without earlier gradients"
         return "fits" if self.peak_measured else "predicted to fit"
 
 

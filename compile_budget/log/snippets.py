@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
+from compile_budget.config.options import PEAK
 from compile_budget.log import NOT_LOGGED, Row
 from compile_budget.log.comparisons import Comparison
-from compile_budget.log.queries import options_of
+from compile_budget.log.queries import ceiling, options_of
 from compile_budget.log.schema import CHECKPOINT, EAGER, PLAIN
 from compile_budget.log.settings import Setting
 from compile_budget.units import format_bytes, parse_bytes
@@ -57,6 +58,9 @@ def code_for(setting: Setting, comparison: Comparison) -> str:
         lines.append(f"# Keep your mark_dynamic: the plan is for {setting.declared_shapes!a}.")
     arguments = ', backend="aot_eager"' if comparison.compiler == "eager" else ""
     limit = setting.peak_memory and _exact_size(setting.peak_memory)
+    if setting.peak_bytes and comparison.is_out_of_reach(setting):
+        reached = max(setting.peak_bytes, setting.predicted_peak_bytes or 0)
+        limit = ceiling(reached).replace(" ", "")
     if setting.solver == CHECKPOINT:
         imports += [
             "from functools import partial",
@@ -81,11 +85,25 @@ def code_for(setting: Setting, comparison: Comparison) -> str:
     return "\n".join([*imports, "", *lines])
 
 
-def code_for_a_device(step: Row) -> str:
+def code_for_a_device(steps: Sequence[Row]) -> str:
+    """`steps` are those of one run. If it was stopped, the limit is one that would be enough."""
+    step, comment = steps[-1], ""
     asked = {"device_memory": _exact_size(step["device_memory"]), "solver": step["solver"]}
     given = options_of(step) | {"lazy_outputs": bool(step["lazy_outputs"])}
+    if step["on_miss"] == "warn":
+        given["on_miss"] = "warn"
+    elif refused := [x for x in steps if x["fits"] is False and x["peak_bytes"] is None]:
+        enough = max(x["enough_bytes"] or x["predicted_peak_bytes"] for x in refused)
+        comment = f"# {format_bytes(step['device_memory'])} was too little for this run.\n"
+        asked["device_memory"] = ceiling(enough).replace(" ", "")
     options = _options(asked, step["compiler"], given)
-    return f"import compile_budget\n\n{options}\ncompile_budget.enable(**options)"
+    return f"import compile_budget\n\n{comment}{options}\ncompile_budget.enable(**options)"
+
+
+def code_for_a_gpu(solver: str, host_memory: int) -> str:
+    more = f", host_memory={_literal(_exact_size(host_memory))}" if host_memory else ""
+    more = more if solver == PEAK else f", solver={_literal(solver)}"
+    return f'import compile_budget\n\ncompile_budget.enable(device_memory="auto"{more})'
 
 
 def _exact_size(size: int) -> str | int:

@@ -50,7 +50,7 @@ def is_telling(step: Row, ran: Sequence[Row], whole: Row | None) -> bool:
     )
 
 
-def _with_earlier_gradients(steps: Sequence[Row]) -> list[Row]:
+def with_earlier_gradients(steps: Sequence[Row]) -> list[Row]:
     """Only a step that was followed exactly says how many it found."""
     found = [step["earlier_gradient_bytes"] for step in steps]
     most = max(filter(None, found), default=0)
@@ -71,7 +71,7 @@ def trainings(
         if is_telling(step, ran, planned.get(step["step_id"])):
             runs[asked_in(ran[0])].append(step | {"ran": ran})
     loose = [row for row in verdicts if not (is_planned(row) or row["graph_ids"])]
-    for steps in map(_with_earlier_gradients, runs.values()):
+    for steps in map(with_earlier_gradients, runs.values()):
         step = max(steps, key=lambda each: each["total_bytes"])
         ran, whole = step["ran"], planned.get(step["step_id"])
         graphs = [plan for each in steps for plan in each["ran"]]

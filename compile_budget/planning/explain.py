@@ -66,7 +66,7 @@ def live_in(plan: Plan, slot: int) -> list[tuple[int, str]]:
     return sorted(live, key=lambda pair: -graph.sizes[pair[0]])
 
 
-def _rate(seconds: float, size: int) -> str:
+def rate(seconds: float, size: int) -> str:
     milliseconds = max(seconds, 0) * 1e3
     return (
         f"{milliseconds:.3g} ms to free {format_bytes(size)} "
@@ -86,7 +86,7 @@ def reasons(plan: Plan, name_of: Callable[[int], str]) -> dict[int, str]:
         for value in op.writes:
             if value in read_in_backward or (graph.is_kernel[index] and value in feeds):
                 result[value] = (
-                    f"recomputing it costs {_rate(op.seconds, graph.sizes[value])}{times}"
+                    f"recomputing it costs {rate(op.seconds, graph.sizes[value])}{times}"
                 )
             elif value in feeds:
                 result[value] = f"needed to recompute {name_of(feeds[value])}{times}"
@@ -103,15 +103,15 @@ def reasons(plan: Plan, name_of: Callable[[int], str]) -> dict[int, str]:
         if gap.first_time <= graph.turn < gap.next_time:
             move = evictor.price(gap)
             result[gap.value] = (
-                f"recomputing it would cost {_rate(move.seconds, move.freed)}"
+                f"recomputing it would cost {rate(move.seconds, move.freed)}"
                 if move
                 else "recomputing it would hold at least as much memory, or rerun too long a chain"
             )
     for value in graph.hosted & plan.saved:
         result[value] = "it could wait in host memory, but the device has room for it"
     for trip in plan.trips:
-        rate = _rate(
+        copies = rate(
             graph.link_seconds(trip.value) * (1 + len(trip.absences)), graph.sizes[trip.value]
         )
-        result[trip.value] = f"it waits in host memory, and its copies take {rate}"
+        result[trip.value] = f"it waits in host memory, and its copies take {copies}"
     return result

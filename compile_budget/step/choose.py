@@ -12,6 +12,8 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+from compile_budget.planning.costs import Rates
+
 # Memory that a limit does not need is given up for speed if it raises the peak by no more.
 _NEGLIGIBLE_RISE = 1.03
 
@@ -24,6 +26,16 @@ class RowCost(NamedTuple):
     backward: int
     seconds: float
     host: int = 0  # of pinned memory
+
+    def offloaded(self, input_bytes: int, rates: Rates, forward_seconds: float) -> RowCost:
+        """Return its cost if the call's input, and all that the row keeps, wait on the host."""
+        sent = self.kept + input_bytes
+        # The way out hides behind the next forward, and the way back behind a backward.
+        wait = max(sent / rates.link - forward_seconds, 0) + rates.launch
+        # The call before sends its own during this one's forward, and fetches it during this
+        # one's backward.
+        peaks = self.forward + sent, self.backward + sent
+        return RowCost(-input_bytes, *peaks, self.seconds + wait, sent)
 
 
 class Outside(NamedTuple):
@@ -172,6 +184,7 @@ class _Search:
                 alike.setdefault((id(items[index].costs), rows[index]), []).append(index)
         best, lowest_price = None, math.inf
         host_room = self._host_room - sum(self._host)
+        highest_after = max(needs[worst + 1 :], default=0)
         for group in ([worst], *alike.values()):
             first = group[0]
             item, now = items[first], items[first].costs[rows[first]]
@@ -183,6 +196,8 @@ class _Search:
                     gain = self._own[first] - own_peak(item, cost) + gain * item.is_retained
                 if gain <= 0 or cost.host > min(now.host + host_room, most_sent):
                     continue
+                if now.host and cost.kept - now.kept > max(needs[worst] - highest_after, 0):
+                    continue  # What it took back from the host would raise the later calls more.
                 price = (cost.seconds - now.seconds) / min(gain, excess)
                 if price < lowest_price:
                     movers = [x for x in group if (x, row) not in self._left]

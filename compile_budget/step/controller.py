@@ -406,6 +406,8 @@ class Controller:
                 history.needs[batch.kind, len(batch.earlier) + len(batch.calls)] = need
             self._limit().after(batch, self.journal)
             self.journal.device_step(batch, solution, measured, is_settled)
+            if is_settled and is_whole and batch.trains and batch.model:
+                self.journal.outline(batch)
         elif measured:
             self.journal.measured_step(batch, measured, is_first_run, may_raise)
         self.journal.calls(batch)

@@ -21,7 +21,7 @@ from compile_budget.device import device_at
 from compile_budget.device.protocol import Device
 from compile_budget.ir.formulas import Formulas, Size, expression_of, formulas_of
 from compile_budget.ir.hazards import Hazard, hazard_of, is_view
-from compile_budget.ir.sizes import Layouts, described
+from compile_budget.ir.sizes import Layouts, described, tensors_in
 from compile_budget.pipeline.caching import remembered
 from compile_budget.planning.footprint import Footprint
 from compile_budget.scratch.calls import call_of
@@ -120,7 +120,18 @@ def _estimate(trace: Trace, device: Device, allowance: int) -> EagerEstimate:
         forward=tally.counts(tally.moments[:turn]),
         backward=tally.counts(tally.moments[turn:]),
         work=Work(
-            elements, sum(seconds), sum(seconds[:replayed]), sum(flops), 0, sum(flops[:replayed])
+            elements,
+            sum(seconds),
+            sum(seconds[:replayed]),
+            sum(flops),
+            0,
+            sum(flops[:replayed]),
+            sum(
+                x
+                for x, (node, *_) in zip(flops, tally.ops, strict=True)
+                if "attention" in str(node.target)
+            ),
+            tally.dtype_of(tally.ops[flops.index(max(flops))][0]) if any(flops) else None,
         ),
         hazards=frozenset(filter(None, (_hazard_of(node) for node, *_ in tally.ops))),
         changing=changing,
@@ -167,6 +178,9 @@ class _Tally(TorchDispatchMode):
             self.moments.append([*self.live.values()])
             self.ops.append((node, self.moments[-1], made[0].numel()))
         return result
+
+    def dtype_of(self, node: fx.Node) -> torch.dtype:
+        return tensors_in(self._layouts[node])[0].dtype
 
     def _node_for(self, value: Any) -> fx.Node:
         node = self._graph.placeholder("operand")

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from compile_budget.config.options import Options
 from compile_budget.device.protocol import Device
 from compile_budget.diagnostics import messages
@@ -25,8 +27,9 @@ from compile_budget.step.call_log import (
 from compile_budget.step.limits import limit_of
 from compile_budget.step.measuring import Measured
 from compile_budget.step.micro_batch import GraphCall, MicroBatch
+from compile_budget.step.outline import outline_row
 from compile_budget.step.plan_table import PlanTable
-from compile_budget.step.problem import Need, Solution
+from compile_budget.step.problem import Need, Problem, Solution
 from compile_budget.step.progress import say
 from compile_budget.step.refusal import refusal
 from compile_budget.step.shortfall import Shortfall, message_of, parts_of
@@ -108,6 +111,7 @@ class Journal:
             shortfall, batch, parts | ({"gaps": gaps} if gaps else {}), enough, remedy
         )
         row = self._device_row(batch, parts, is_update) | {"fits": False, "note": message}
+        row |= {"enough_bytes": enough}
         history.told_peak = max(history.told_peak, _NEWS * total, enough)
         self._told_update = max(self._told_update, int(_NEWS * total))
         self._device_steps.add(options.log_dir, row, is_urgent=True)
@@ -188,6 +192,7 @@ class Journal:
                 "graph_ids": graph_ids(batch.calls),
                 "replanned": batch.is_replanned,
                 "device_memory": batch.limit,
+                "on_miss": batch.options.on_miss,
                 "device_bytes": self._device.total_bytes(),
                 "predicted_peak_bytes": sum(parts.values()),
                 "recomputed_share": recomputed_share(batch.calls),
@@ -275,6 +280,28 @@ class Journal:
         for position in range(len(batch.calls)):
             row = shared | {"batch": self._batches} | call_row(batch.calls, position)
             self._calls.add(options.log_dir, row, is_urgent=False)
+
+    def outline(self, batch: MicroBatch) -> None:
+        """Log a settled job once, and again if it starts to accumulate or has twice the tokens."""
+        shape, options, history = batch.main_shape, batch.options, batch.history
+        is_of_use = options.log_dir and batch.has_a_length and len(shape) == 2 and not rank()
+        if not (is_of_use and all(x.table.is_block and x.table.trains for x in batch.calls)):
+            return
+        known = history.outlined.get(batch.accumulates, 0)
+        if math.prod(shape) < 2 * known or (not batch.accumulates and True in history.outlined):
+            return
+        history.outlined[batch.accumulates] = math.prod(shape)
+        resident, tables = limit_of(self._device).resident, (x.table for x in batch.calls)
+        dtype = next((x.dtype for x in tables if x.dtype), torch.float32)
+        row = step_row(batch.name, options, self._device.place, self._step_id)
+        row |= outline_row(Problem(batch, batch.calls), shape[0], shape[1], dtype) | {
+            "is_estimate": False,
+            "device_memory": batch.limit,
+            "resident_bytes": batch.resident + resident.coming_state,
+            "earlier_gradient_bytes": batch.all_gradients,
+            "update_bytes": resident.updating + resident.temporaries,
+        }
+        append(options.log_dir, {"outlines": [row]})
 
     def timed(self, batch: MicroBatch, is_steady: bool) -> None:
         """Log its time beside its estimate. Call it after `calls`, which numbers it."""

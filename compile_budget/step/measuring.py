@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from compile_budget.compat.autograd import backward_node, last_to_run
-from compile_budget.step.micro_batch import GraphCall, MicroBatch, keys_of
+from compile_budget.step.micro_batch import GraphCall, MicroBatch, handed_to, keys_of
 from compile_budget.step.plan_table import Conditions, PlanTable
 from compile_budget.step.readings import (
     BEFORE_THE_CALLS,
@@ -137,7 +137,8 @@ class Measurement:
             own, size = found[index], (call or calls[0]).size.elements
             new, gradients = max(own.gradients - gradients, 0), max(own.gradients, gradients)
             keys = keys_of(call, following)
-            self.batch.model.learn(keys, size, own, new, index in freeing, is_provisional)
+            facts = index in freeing, is_provisional, handed_to(following)
+            self.batch.model.learn(keys, size, own, new, *facts)
 
     def _learn_excess(
         self, found: dict[int, CallReadings], freeing: Collection[int], is_provisional: bool

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from bisect import bisect_left
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -41,6 +42,10 @@ class Curve:
         else:
             self._sizes.insert(place, size)
             self._points.insert(place, tuple(point))
+
+    def extend(self, other: Curve) -> None:
+        for size, point in zip(other._sizes, other._points, strict=True):
+            self.add(size, point)
 
     def is_measured_near(self, size: int) -> bool:
         is_near = any(each / _SMALLER <= size <= each * _LARGER for each in self._sizes)
@@ -137,19 +142,35 @@ class MemoryModel:
         new_gradients: int,
         frees_gradients: bool,
         is_provisional: bool,
+        handed: int = 0,
     ) -> None:
+        """`handed` is the part of the call's output that the next call takes."""
         for key in keys:
             record = self._records.setdefault(key, _Record())
-            record.outside.add(size, found.outside, is_provisional)
+            record.outside.add(size, (*found.outside, handed), is_provisional)
             record.gradients = max(record.gradients, new_gradients)
             record.is_retained |= found.is_retained
             record.frees_gradients |= frees_gradients
 
-    def around(self, keys: Sequence[Hashable], size: int, is_sure: bool) -> Surroundings | None:
+    def joined(self, others: Iterable[MemoryModel]) -> MemoryModel:
+        """Return one that also has what these have learnt of the same calls at other sizes."""
+        result = copy.deepcopy(self)
+        for key, record in (each for other in others for each in other._records.items()):
+            if key in result._records:
+                result._records[key].outside.extend(record.outside)
+        return result
+
+    def around(
+        self, keys: Sequence[Hashable], size: int, is_sure: bool, handed: int = 0
+    ) -> Surroundings | None:
         """Return the most that may lie around a call, or with `is_sure` the least."""
         for key in keys:
             if record := self._records.get(key):
-                outside = (record.outside.least if is_sure else record.outside.most)(size)
+                curve = record.outside.least if is_sure else record.outside.most
+                held, *others, expected = curve(size)
+                # A smaller batch is granted all that was measured. Of what is handed on that would
+                # add up over the calls, and its true size is known.
+                held -= max(expected - handed, 0) * bool(handed)
                 facts = record.gradients, record.is_retained, record.frees_gradients
-                return Surroundings(Outside(*outside), *facts)
+                return Surroundings(Outside(held, *others), *facts)
         return None

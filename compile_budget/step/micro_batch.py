@@ -54,7 +54,6 @@ class GraphCall:
     output_bytes: int = 0
     input_is_dropped: bool = False
     input_was_dropped: bool = False
-    copies_overlap: bool = False  # with the next call, if it is offloaded
     input_position: int = 0
     source_position: int = 0  # of its input among the outputs of the call before
     saved_reference: weakref.ref[Saved] | None = None
@@ -100,6 +99,7 @@ class History:
     inputs: deque[Sequence[int]] = field(default_factory=lambda: deque(maxlen=_RECENT))
     trained: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
     unchained: set[Site] = field(default_factory=set)  # Other code holds their inputs.
+    sharing: set[Site] = field(default_factory=set)  # It does so even in the backward.
     measured: dict[Hashable, int] = field(default_factory=dict)  # the highest peak, by shapes
     # Under `device_memory`, the room that was measured to be needed, by shapes and calls.
     needs: dict[Hashable, int] = field(default_factory=dict)
@@ -116,6 +116,7 @@ class History:
     told_elements: int = 0
     told_peak: float = 0
     told_read: int = 0
+    outlined: dict[bool, int] = field(default_factory=dict)  # the tokens, as `models` is keyed
     read_share: float = 0  # the most `read_bytes` of a measured one, for each of its elements
 
     def note_parameters(self, values: Iterable[Any]) -> None:
@@ -253,6 +254,11 @@ class MicroBatch:
         best = next(place for place, x in enumerate(spreads) if x <= _ALIKE * min(spreads))
         is_certain = len({*map(tuple, shares)}) > 2 and spreads[best] == 1
         return growths[best], growths[best] if is_certain else min(growths)
+
+
+def handed_to(call: GraphCall | None) -> int:
+    """Return the bytes that it gets from the call before."""
+    return call.input_bytes if call and call.is_chained else 0
 
 
 def keys_of(call: GraphCall | None, following: GraphCall | None) -> Sequence[Hashable]:

@@ -104,6 +104,7 @@ class Conditions(NamedTuple):
     input_bytes: int = 0  # if its input and its saved tensors may wait on the host
     is_imagined: bool = False  # It is of a batch that would get plans of its own.
     is_sure: bool = False  # Only what is certain to be needed counts.
+    shares_its_input: bool = False  # Other code holds that, so only its saved tensors can leave.
 
 
 @dataclass(eq=False)
@@ -144,6 +145,11 @@ class PlanTable:
     @property
     def plans(self) -> list[Runner]:
         return [runner for runner in self.runners if not runner.is_eager]
+
+    @property
+    def dtype(self) -> Any:
+        """Return the dtype in which it does the most FLOPs, if that is known."""
+        return next((x.work.dtype for x in self.runners if x.work.dtype), None)
 
     @property
     def is_head(self) -> bool:
@@ -224,19 +230,9 @@ class PlanTable:
         again = RowCost(0, cost.forward, backward, cost.seconds + replay_seconds)
         rows = [*rows[self.must_checkpoint :], (TableRow(runner, is_checkpointed=True), again)]
         for row, own in rows[:] if conditions.input_bytes else ():
-            sent = own.kept + conditions.input_bytes
-            # The way out hides behind the next forward, and the way back behind a backward.
-            wait = max(sent / self.device.rates.link - replay_seconds, 0) + self.device.rates.launch
-            # The call before sends its own during this one's forward, and fetches it during
-            # this one's backward.
-            away = RowCost(
-                -conditions.input_bytes,
-                own.forward + sent,
-                own.backward + sent,
-                own.seconds + wait,
-                sent,
-            )
-            rows.append((row._replace(is_offloaded=True), away))
+            given = conditions.input_bytes * (not conditions.shares_its_input)
+            if (away := own.offloaded(given, self.device.rates, replay_seconds)).host > 0:
+                rows.append((row._replace(is_offloaded=True), away))
         return rows
 
     def growth(self, work: Work, size: Size) -> float:
@@ -251,15 +247,18 @@ class PlanTable:
         return size.elements * float(np.interp(size.elements, *np.transpose(known))) / work.flops
 
     def cost_of(self, runner: Runner, size: Size, conditions: Conditions) -> RowCost:
+        kept, forward, backward = self.bytes_of(runner, size, conditions)
+        return RowCost(
+            kept, forward, backward, runner.work.seconds * self.growth(runner.work, size)
+        )
+
+    def bytes_of(self, runner: Runner, size: Size, conditions: Conditions) -> tuple[int, ...]:
+        """Return the estimate, with what has been measured above it."""
         found = self.estimated(runner, size, conditions)
-        if runner.excess:
-            excess = (runner.excess.least if conditions.is_sure else runner.excess.most)(
-                size.elements
-            )
-            found = tuple(map(sum, zip(found, excess, strict=True)))
-        kept, forward, backward = found
-        seconds = runner.work.seconds * self.growth(runner.work, size)
-        return RowCost(kept, forward, backward, seconds)
+        if not runner.excess:
+            return found
+        excess = (runner.excess.least if conditions.is_sure else runner.excess.most)(size.elements)
+        return tuple(map(sum, zip(found, excess, strict=True)))
 
     def estimated(self, runner: Runner, size: Size, conditions: Conditions) -> tuple[int, ...]:
         """Return what is kept, and the peaks of forward and backward, without measurements."""

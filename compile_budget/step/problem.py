@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from compile_budget.planning.margins import HEADROOM
 from compile_budget.planning.spread import BACKWARD, FORWARD, HANDING, KEPT, Intervals
 from compile_budget.step.choose import (
     Item,
@@ -20,7 +21,7 @@ from compile_budget.step.choose import (
     seconds_of,
 )
 from compile_budget.step.memory_model import Surroundings
-from compile_budget.step.micro_batch import GraphCall, MicroBatch, Room, keys_of
+from compile_budget.step.micro_batch import GraphCall, MicroBatch, Room, handed_to, keys_of
 from compile_budget.step.plan_table import Conditions, PlanTable, Rows, Runner, TableRow
 
 _NOTHING = (RowCost(0, 0, 0, 0.0),)
@@ -32,8 +33,6 @@ _UNMEASURED_AT_MOST = 3 / 4
 _AFTER_THE_BLOCKS = 8
 # What a plan that has yet to be made is hoped to take, of the peak and the time of the best row.
 _HOPED_PEAK, _HOPED_TIME = 1 / 4, 1.05
-# So that a selection still fits when what lies beside it varies.
-_HEADROOM = 0.985
 _WIDEST_DTYPE = 8
 _SAME_FLOPS = 1.001  # Rows that were made for other sizes are scaled, and so differ a little.
 # With a repeated FLOP at this multiple of its time in float32, rows are chosen by FLOPs alone.
@@ -86,9 +85,11 @@ class Solution(NamedTuple):
 
     def may_overlap(self, place: int) -> bool:
         """Return whether the call before may copy to and from the host while this one runs."""
-        if (row := self.rows[place]) and row.is_offloaded:
-            return True  # Its cost counts on that.
-        return self.selection.needs[place + 1] + self.cost_at(place - 1).host <= self.peak
+        if not 0 < place < len(self.calls):
+            return False
+        # Its cost counts on as much as it sends itself.
+        more = self.cost_at(place - 1).host - self.cost_at(place).host
+        return more <= 0 or self.selection.needs[place + 1] + more <= self.peak
 
     @property
     def binding(self) -> PlanTable | None:
@@ -127,7 +128,14 @@ class Problem:
     @property
     def room(self) -> int:
         usable = self.batch.room.usable
-        return int(usable * _HEADROOM) if self.batch.options.device_memory else usable
+        return int(usable * HEADROOM) if self.batch.options.device_memory else usable
+
+    @property
+    def _utmost_room(self) -> int:
+        """Return the peak above which a step is sure not to fit."""
+        whole, device = self.batch.room.whole, self.calls[0].table.device
+        has_gaps = bool(self.batch.options.device_memory)
+        return whole - device.least_unusable_bytes(max(whole, 0)) * has_gaps
 
     @property
     def safe_room(self) -> int:
@@ -174,7 +182,7 @@ class Problem:
     ) -> Solution:
         """`more` are plans that could be compiled, and `hoped` tables that may get a lower one."""
         known: dict[Hashable, Rows] = {}
-        offered, (start, *around) = [], self._surroundings
+        offered, (start, *around) = [], self.surroundings
         items = [Item(_NOTHING, start.outside, start.gradients)]
         for place, (call, each) in enumerate(zip(self.calls, around, strict=True)):
             conditions = self._conditions(call, each)
@@ -197,7 +205,7 @@ class Problem:
         self, items: list[Item], priced: list[Item], offered: Sequence[Any], may_drop_inputs: bool
     ) -> Solution:
         """`priced` are the items with the times by which rows are chosen."""
-        room, aim = (self.batch.room.whole,) * 2 if self.is_sure else (self.room, self.aim)
+        room, aim = (self._utmost_room,) * 2 if self.is_sure else (self.room, self.aim)
         selection = choose(priced, room, aim, self.batch.options.host_memory, may_drop_inputs)
         if priced is not items:
             seconds = seconds_of(items, selection.rows, selection.dropped)
@@ -208,8 +216,8 @@ class Problem:
     def _conditions(self, call: GraphCall, around: Surroundings) -> Conditions:
         table = call.table
         has_host = table.is_block and table.options.host_memory and table.device.link
-        input_bytes = call.input_bytes if has_host else 0
-        return Conditions(around.frees_gradients, input_bytes, self.is_imagined, self.is_sure)
+        facts = self.is_imagined, self.is_sure, call.site in self.batch.history.sharing
+        return Conditions(around.frees_gradients, call.input_bytes if has_host else 0, *facts)
 
     def _rows(
         self,
@@ -230,7 +238,7 @@ class Problem:
             *_, forward, backward, seconds, _ = map(min, zip(*costs or _NOTHING, strict=True))
             forward, backward = int(forward * _HOPED_PEAK), int(backward * _HOPED_PEAK)
             new = [RowCost(0, forward, backward, seconds * _HOPED_TIME)]
-            if sent := conditions.input_bytes:
+            if sent := conditions.input_bytes * (not conditions.shares_its_input):
                 new.append(RowCost(-sent, forward, backward, new[0].seconds * _HOPED_TIME, sent))
             unmade: list[Any] = [None] * len(new)
             return Rows([*rows, *unmade], [*costs, *new])
@@ -250,7 +258,7 @@ class Problem:
         return is_inner and call.is_chained and call.site not in self.batch.history.unchained
 
     @cached_property
-    def _surroundings(self) -> list[Surroundings]:
+    def surroundings(self) -> list[Surroundings]:
         """Return what lies before the first call and around each. Gradients are totals."""
         batch, own = self.batch, self.calls[self.earlier :]
         neighbours = [*zip([None, *own], [*own, None], strict=True)]
@@ -258,7 +266,7 @@ class Problem:
         found, gradients, last = [], 0, {x.site.place: x for x in own}
         for call, following in reversed(neighbours):
             keys, size = keys_of(call, following), (call or own[0]).size.elements
-            each = batch.model.around(keys, size, self.is_sure)
+            each = batch.model.around(keys, size, self.is_sure, handed_to(following))
             if each is None:  # A block that is called again adds to the same gradients.
                 is_last = following is None or last[following.site.place] is following
                 each = self._guess(call, following)
@@ -289,7 +297,7 @@ class Problem:
 
     def intervals(self, places: Mapping[Hashable, int]) -> Intervals:
         """Return its needs if each kind of graph, at its place, has one plan for all its calls."""
-        start, *around = self._surroundings
+        start, *around = self.surroundings
         waiting, held = np.zeros((len(places), 4), np.int64), start.outside.held
         found = [(max(start.outside.forward, start.outside.backward + start.gradients), waiting)]
         retained = []

@@ -54,6 +54,21 @@ class _Absent:
             self._storage, self._bring = self._bring(), None
         return self._storage
 
+    def stay(self, storage: torch.UntypedStorage) -> None:
+        self._storage, self._bring = storage, None
+
+
+class _Lingering(NamedTuple):
+    """An input that has a copy on the host, and is still on the device."""
+
+    storage: torch.UntypedStorage
+    absent: _Absent
+    parcel: Parcel
+
+
+def _storage_of(memory: StorageWeakRef) -> torch.UntypedStorage:
+    return torch.UntypedStorage._new_with_weak_ptr(memory.cdata)  # type: ignore[no-any-return]
+
 
 class _Held:
     """One tensor, without its history."""
@@ -120,12 +135,16 @@ class Saved:
         self._snapshot = replay.snapshot() if replay.snapshot else nullcontext
         self._saved: list[weakref.ref[_Held]] = []
         self._parcels: list[Parcel] = []
+        self._returned: set[int] = set()
+        self._lingering: _Lingering | None = None
         self.is_dropped = False
 
     def run(self, forward: Callable[[], Any]) -> Any:
         # Autocast's cache would keep its copies of the weights after the saved tensors have gone.
         with torch.autocast(**self._autocast), saved_tensors_hooks(self._pack, _unpack):
-            return forward()
+            outputs = forward()
+        self._returned = {*map(storage_key, tree_leaves(outputs))}
+        return outputs
 
     def _pack(self, tensor: torch.Tensor) -> _Held:
         # A later call's plan marks a running statistic as modified, where eager would not.
@@ -163,22 +182,45 @@ class Saved:
             held.leave(None)
         self.is_dropped = True
 
-    def offload(self, main_input: int, host_bytes: int) -> None:
-        """Start to send the saved tensors, and the input at this position, to the host."""
-        leaving = {storage_key(x.tensor): x.tensor for x in (*self._made(), self._args[main_input])}
+    def offload(self, main_input: int | None, host_bytes: int, source: Saved | None) -> None:
+        """Start to send the saved tensors, and the input at this position, to the host.
+
+        `source` is the call before, which may have saved that input as its own output.
+        """
+        # An output stays, or leaves as the next call's input.
+        made = (x for x in self._made() if storage_key(x.tensor) not in self._returned)
+        main = [] if main_input is None else [self._args[main_input]]
+        leaving = {storage_key(x.tensor): x.tensor for x in (*made, *main)}
+        given = {storage_key(x.tensor) for x in main}
         for key, tensor in leaving.items():
             if key and tensor is not None and tensor.device == self._device.place:
                 flat = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
                 self._parcels.append(parcel := Parcel(flat, host_bytes))
-                self._leave(key, _Absent(parcel.arrived))
+                self._leave(key, absent := _Absent(parcel.arrived))
+                if key in given:
+                    self._lingering = _Lingering(flat.untyped_storage(), absent, parcel)
+                    if source and key not in source._given:
+                        source._leave(key, absent)
 
-    def finish_sending(self) -> None:
-        """The device's memory is free from here on."""
+    def let_go(self) -> bool:
+        """Free what was sent, and return False if other code still holds the input.
+
+        It is then held here too, so that its release is not taken for the script's.
+        """
         for parcel in self._parcels:
             parcel.sending = None
+        if self._lingering:
+            memory, rest = StorageWeakRef(self._lingering.storage), self._lingering[1:]
+            self._lingering = None
+            if not memory.expired():
+                self._lingering = _Lingering(_storage_of(memory), *rest)
+        return self._lingering is None
 
     def prefetch(self) -> None:
-        self.finish_sending()
+        if not self.let_go() and self._lingering:  # To fetch it would make a second copy.
+            self._lingering.absent.stay(self._lingering.storage)
+            self._parcels.remove(self._lingering.parcel)
+            self._lingering = None
         while self._parcels:
             self._parcels.pop().start_fetching()
 
@@ -191,7 +233,7 @@ class Saved:
         del tensor
         self._leave(key, absent := _Absent(lambda: source._output(output)))
         if not memory.expired():
-            absent._storage = torch.UntypedStorage._new_with_weak_ptr(memory.cdata)
+            absent.stay(_storage_of(memory))
         return memory.expired()
 
     def _leave(self, key: int, absent: _Absent) -> None:

@@ -73,6 +73,7 @@ class Runs:
         self._turned, self._released = turned, released
         self._outputs: dict[int, _Output] = {}  # of the last call, if it can make them again
         self._followed: Solution | None = None
+        self._leaving: dict[int, GraphCall] = {}  # offloaded, but still on the device
         self.has_gradients = self.is_running = False
         self.is_recorded = measurement is not None
 
@@ -108,14 +109,18 @@ class Runs:
             row = solution.rows[other]
             if row and row != call.row and not self._change(call, other - first, row):
                 return False
-            if is_hidden := other == place - 1:
-                is_hidden = call.copies_overlap = solution.may_overlap(place)
-            if call.row and call.row.is_offloaded and not is_hidden and (saved := call.saved):
-                with self._moving(other - first):
-                    saved.finish_sending()
             if other in solution.dropped and not self._drop_input(other - first):
                 return False
+        self._let_go(place - first - 1 if self._leaving and solution.may_overlap(place) else None)
         return True
+
+    def _let_go(self, but: int | None = None) -> None:
+        """Free what has been sent to the host, as far as nothing else holds it."""
+        for index, call in [*self._leaving.items()]:
+            if index != but:
+                with self._moving(index):
+                    if not (saved := call.saved) or saved.let_go():
+                        del self._leaving[index]
 
     def _change(self, call: GraphCall, index: int, row: TableRow) -> bool:
         saved = call.saved
@@ -126,7 +131,10 @@ class Runs:
             if row.is_checkpointed and not saved.is_dropped:
                 saved.drop()
             if row.is_offloaded:
-                saved.offload(call.input_position, call.table.options.host_memory)
+                source = self._batch.calls[index - 1].saved if index > 0 else None
+                given = None if call.site in self._batch.history.sharing else call.input_position
+                saved.offload(given, call.table.options.host_memory, source)
+                self._leaving[index] = call
         call.row, call.kept = row, 0
         return True
 
@@ -247,6 +255,9 @@ class Runs:
         """Begin a call's backward, and bring back what it needs."""
         calls = self._batch.calls
         self._turned(self._batch)
+        self._let_go()
+        self._batch.history.sharing.update(x.site for x in self._leaving.values())
+        self._leaving.clear()
         if torch.is_grad_enabled():  # It is to be differentiated again, which a plan cannot be.
             calls[index].table.keep_to_eager()
         first = index
@@ -261,8 +272,8 @@ class Runs:
             call.input_is_dropped = False
         before = calls[index - 1]
         is_away = index and before.row and before.row.is_offloaded
-        may_overlap = before.copies_overlap or ((row := calls[index].row) and row.is_offloaded)
-        if is_away and may_overlap and (saved := before.saved):
+        solution, place = self._followed, len(self._batch.earlier) + index
+        if is_away and solution and solution.may_overlap(place) and (saved := before.saved):
             with self._moving(index - 1):
                 saved.prefetch()
         self._mark(Event.RETAINED_BACKWARD if retains_the_graph() else Event.BACKWARD, index)

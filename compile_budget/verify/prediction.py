@@ -45,6 +45,8 @@ class Work(NamedTuple):
     flops: float  # that it needs once
     repeated_flops: float
     replay_flops: float
+    attention_flops: float = 0  # among `flops`, if that is known
+    dtype: torch.dtype | None = None  # of the largest matmul, if that is known
 
 
 class _Growth(NamedTuple):

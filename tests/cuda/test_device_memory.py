@@ -110,6 +110,30 @@ def test_a_length_at_which_the_blocks_inputs_alone_would_not_fit(host_memory, wh
     assert not warnings_in(caplog)
 
 
+@pytest.mark.parametrize("lengths", [[8192] * 3, [16384, 6000, 16384, 3000]])
+def test_the_host_with_inputs_that_other_code_holds(lengths, monkeypatch, caplog):
+    """Each block saves its output, and each stage's caller holds the stage's input."""
+
+    class Block(torch.nn.Sequential):
+        def forward(self, x):
+            return (x + super().forward(x)).relu_()
+
+    def stage():
+        pair = (torch.nn.Linear(256, 256) for _ in range(12))
+        return torch.nn.Sequential(*(Block(x, torch.nn.Tanh(), next(pair)) for x in pair))
+
+    Path("rates.json").write_text(json.dumps({"link": 1e13}))
+    monkeypatch.setenv("COMPILE_BUDGET_RATES", "rates.json")
+    model = torch.nn.Sequential(*(stage() for _ in range(5))).cuda()
+    limit = torch.cuda.memory_allocated() + 15 * 8 * max(lengths) * 256 * 4
+    with compile_budget.enable(device_memory=limit, host_memory="8GiB", compiler="eager"):
+        for length in lengths:
+            model(torch.zeros(8, length, 256, device="cuda")).sum().backward()
+            model.zero_grad()
+    assert "host" in {*calls()["input"]}
+    assert not warnings_in(caplog)
+
+
 def test_the_host_replaces_recomputation_where_the_link_hides_it(monkeypatch):
     def repeated_share(link):
         Path("rates.json").write_text(json.dumps({"link": link}))

@@ -104,7 +104,7 @@ def explore_decisions(page):
     shows(page, f"{len(tanhs)} of {len(nodes)} nodes")
     click_second_row(cells(page, "Node"))
     shows(page, f"{second['node']} = aten.tanh", second["module"], second["reason"])
-    expect(cells(page, "Chain")).to_contain_text("addmm")
+    expect(cells(page, "Chain, costliest first")).to_contain_text("addmm")
 
     tensor = table("peaks").sort_values("bytes", ascending=False, kind="stable").iloc[1]
     click_second_row(cells(page, "Tensor"))

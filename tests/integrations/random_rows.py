@@ -113,12 +113,13 @@ class Block(nn.Module):
         parts += [Untraceable] * (rng.random() < 0.2)
         parts += [WithAFunction] * (random.Random(-seed).random() < 0.4)
         self.norm, self.parts = nn.LayerNorm(WIDTH), nn.ModuleList(part(rng) for part in parts)
-        self.returns_more = rng.random() < 0.3
+        self.returns_more, self.saves_its_output = rng.random() < 0.3, rng.random() < 0.4
 
     def forward(self, x, scale):
         y = self.norm(x)
         for part in self.parts:
             x = x + (y := part(y)) * scale
+        x = x.tanh() if self.saves_its_output else x
         return (x, y.square().mean(), scale) if self.returns_more else x
 
 

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 from support import command
 
 from compile_budget.config.options import OWN_KNAPSACKS
-from compile_budget.dashboard.moves import TILES, moves_of
+from compile_budget.dashboard.moves import TILES, WHOLE, moves_of
 from compile_budget.log.folders import EXAMPLE
 from compile_budget.log.reader import Log
 from compile_budget.log.schema import BASELINES
@@ -55,6 +55,7 @@ def test_every_region_spares_something_also_one_that_is_run_whole():
     regions = pd.concat(
         moves_of(plan, log) for plan in log.rows("graphs") if plan["solver"] == "peak"
     )
-    regions = regions[regions["decision"] == TILES]
-    assert regions["how"].str.startswith("whole").any()
+    regions = regions[regions["decision"].isin([TILES, WHOLE])]
+    assert regions["how"].str.startswith("whole").equals(regions["decision"] == WHOLE)
+    assert regions["decision"].nunique() == 2
     assert (regions["spared"] > 0).all()

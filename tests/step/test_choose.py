@@ -5,8 +5,10 @@ from itertools import product
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from compile_budget.planning.costs import ACCELERATOR
 from compile_budget.step.choose import Item, Outside, RowCost, choose
-from compile_budget.step.memory_model import Curve
+from compile_budget.step.memory_model import Curve, MemoryModel
+from compile_budget.step.readings import CallReadings
 
 
 @st.composite
@@ -118,3 +120,18 @@ def test_an_offload_for_a_later_call_does_not_raise_the_peak():
     wide = Item([RowCost(10, 0, 100, 1.0), RowCost(0, 0, 110, 1.0, host=10)])
     found = choose([wide, Item([RowCost(0, 50, 50, 1.0)])], room=100, aim=20, host_room=99)
     assert (found.rows, found.peak) == ([0, 0], 100)
+
+
+@given(st.integers(2, 40), st.integers(1, 40), st.integers(0, 900))
+def test_a_room_that_the_host_can_reach_is_reached_whatever_the_aim(count, given, aim):
+    """An aim that is out of reach has each call lower its own peak, which the copies raise."""
+    costs = [RowCost(50, 90, 120, 1.0), RowCost(0, 90, 120, 2.0), RowCost(0, 20, 40, 2.1)]
+    costs += [x.offloaded(given, ACCELERATOR, 1.0) for x in costs]
+    room = 40 + 2 * given
+    assert choose([Item(costs, Outside(held=given))] * count, room, aim, 1 << 20).peak <= room
+
+
+def test_what_a_smaller_batch_hands_on_is_not_taken_from_a_larger_one():
+    model = MemoryModel()
+    model.learn(["a"], 100, CallReadings(outside=Outside(held=850)), 0, False, False, handed=800)
+    assert model.around(["a"], 10, is_sure=False, handed=80).outside.held == 130

@@ -11,9 +11,14 @@ from hypothesis import strategies as st
 from support import ROOT, command
 
 import compile_budget
+from compile_budget.config.options import OWN_KNAPSACKS, PEAK
+from compile_budget.log.reader import Log
 from compile_budget.state import state
+from compile_budget.step.forecasts import Gpu, Outline
 from compile_budget.tools.estimate.cards import CARDS, card_named
 from compile_budget.tools.estimate.fit import _largest
+from compile_budget.tools.estimate.job import job_of
+from compile_budget.tools.estimate.question import question_of
 
 pytestmark = pytest.mark.slow
 WIDTH, LAYERS, WORDS = 2048, 4, 32000
@@ -40,6 +45,11 @@ class Model(nn.Module):
 def build(length=64):
     model = Model(length)
     return model, torch.zeros(2, length).long(), None, torch.optim.SGD(model.parameters())
+
+def with_a_table(length=64):
+    model = Model(500)
+    model.forward = lambda ids: model.blocks(model.words(ids) + model.places[: ids.shape[1]]).sum()
+    return model, torch.zeros(2, length).long()
 
 def with_values():
     return Model(int(torch.ones(()))), torch.zeros(1)
@@ -76,7 +86,15 @@ def test_a_config_alone_gives_the_memory_and_what_fits():
     assert shares[-1] > 0.2
     speeds = [each["estimated_tokens_per_second"] for each in (ours, plain, checkpointing)]
     assert speeds == sorted(speeds, reverse=True)
-    assert not Path("compile_budget_logs").exists()
+
+    (row,) = Log(Path("compile_budget_logs")).rows("outlines")
+    outline, gpu = Outline.of(row), Gpu(card_named("T4").limit, card_named("T4").rates)
+    assert outline.solvers == ["peak", *OWN_KNAPSACKS]
+    for solver, setup in ((PEAK, ours), ("checkpoint", checkpointing), ("eager", plain)):
+        assert outline.longest(gpu, solver, 1) == pytest.approx(setup["max_length"], rel=0.07)
+    for each in ours["lengths"][:-1]:
+        speed = outline.forecast(gpu, PEAK, 1, each["length"]).tokens_per_second
+        assert speed == pytest.approx(each["estimated_tokens_per_second"], rel=0.2)
 
 
 def test_when_nothing_fits_it_names_what_would_and_ends_with_a_line_that_runs():
@@ -101,6 +119,24 @@ def test_a_workload_of_ones_own_whose_weights_follow_the_length():
     assert longest["memory"]["weights"] > 4 * 512 * found["max_length"] > 1 << 26
 
 
+def test_the_longest_sequence_is_one_that_the_model_takes():
+    assert estimate("own.py:with_a_table --card T4 --json")["max_length"] == 496
+    few = {"num_hidden_layers": 2}
+    vision = few | {"model_type": "clip_vision_model"}
+    for config, name, most in (
+        (hf.RobertaConfig(**few, max_position_embeddings=514), "RobertaForMaskedLM", 512),
+        (
+            hf.LlavaConfig(vision_config=vision, text_config=few),
+            "LlavaForConditionalGeneration",
+            None,
+        ),
+    ):
+        config.architectures = [name]
+        config.save_pretrained(name)
+        question = question_of(f"hf:{name}", None, "T4", *[None] * 7, 1)
+        assert job_of(question).most_positions == most
+
+
 @pytest.mark.parametrize(
     ("flags", "remedy"),
     [
@@ -111,6 +147,7 @@ def test_a_workload_of_ones_own_whose_weights_follow_the_length():
         ("'hf:a model' --card T4 --quantize nf4", "Add --lora"),
         ("'hf:a model' --card T4 --quantize int8 --lora 1", "nf4"),
         ("'hf:a model' --card T4 --optimizer lion", "adamw-8bit"),
+        ("'hf:a model' --card T4 --device-memory 80GiB", "a larger --card"),
         ("hf:. --card T4", "save_pretrained"),
         ("own.py:with_values --card T4", "from a config"),
         ("own.py:without_blocks --card T4", "compile-budget tune"),

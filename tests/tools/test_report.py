@@ -175,7 +175,7 @@ def test_a_setting_that_missed_its_own_limit_wins_under_a_higher_one(report):
     (found,) = report(50)
     assert found["winner"]["label"] == "peak 45.00 MiB"
     assert "missed its own budget" in found["reason"]
-    assert '"peak_memory": "45MiB"' in found["code"]
+    assert '"peak_memory": "46.00MiB"' in found["code"]
     assert report(45)[0]["winner"] is None
 
 

@@ -5,12 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from compile_budget.compat.dynamo import many_variants
+from compile_budget.config.options import Options
 from compile_budget.device import device_at
+from compile_budget.diagnostics.records import step_row
+from compile_budget.log import append, new_id
 from compile_budget.state import state
 from compile_budget.tools.estimate.fit import CHECKPOINTING, OURS, PLAIN, SHORTEST, Fitter, Outcome
 from compile_budget.tools.estimate.job import META, Job, job_of
@@ -25,7 +29,10 @@ _LENGTHS_SHOWN = 3  # powers of four below the longest
 _HOSTS = tuple(GIB << power for power in (4, 6, 8, 10))
 
 
-def answer_to(question: Question) -> dict[str, Any]:
+def answer_to(
+    question: Question, log_dir: Path | None = None, name: str | None = None
+) -> dict[str, Any]:
+    """With a `log_dir`, the job is also logged for the dashboard, under `name` if that is given."""
     state.rates[device_at(META).label] = question.card.rates
     job = job_of(question)
     with many_variants(), torch.enable_grad():
@@ -43,6 +50,15 @@ def answer_to(question: Question) -> dict[str, Any]:
         }
         ours = setups[KEYS[OURS]]
         remedies = [] if ours["fits"] else [*_remedies(job, question, fitter)]
+        if log_dir and (outline := fitter.outline(longest[OURS])):
+            options = Options(host_memory=question.host_memory)
+            row = step_row(name or _name_of(question), options, META, new_id()) | outline
+            row |= {
+                "is_estimate": True,
+                "card": question.card.name,
+                "device_memory": question.limit,
+            }
+            append(log_dir, {"outlines": [row]})
     parameters = [*job.workload.model.parameters()]
     is_its_own = job.workload.optimizer and not question.lora
     return {
@@ -50,7 +66,7 @@ def answer_to(question: Question) -> dict[str, Any]:
         "workload": question.workload,
         "parameters": sum(x.numel() for x in parameters),
         "trained_parameters": sum(x.numel() for x in parameters if x.requires_grad),
-        "dtype": str(max(parameters, key=torch.numel).dtype).removeprefix("torch."),
+        "dtype": job.dtype,
         "lora": question.lora,
         "quantize": question.quantize,
         "optimizer": question.optimizer
@@ -69,6 +85,11 @@ def answer_to(question: Question) -> dict[str, Any]:
         "remedies": remedies,
         "line": _line(question),
     }
+
+
+def _name_of(question: Question) -> str:
+    facts = f"LoRA {question.lora}" * bool(question.lora), question.quantize, question.optimizer
+    return ", ".join(filter(None, (question.workload, *facts)))
 
 
 def _lengths_to_show(job: Job, longest: int | None) -> list[int]:

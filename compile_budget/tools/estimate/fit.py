@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import functools
+import logging
 import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from compile_budget.config.options import Options
 from compile_budget.device import device_at
+from compile_budget.errors import UsageError
+from compile_budget.log import Row
+from compile_budget.planning.margins import FORECAST_HEADROOM
 from compile_budget.step.micro_batch import GraphCall, History, MicroBatch, Room
+from compile_budget.step.outline import outline_row
 from compile_budget.step.plan_table import TableRow
 from compile_budget.step.problem import Problem, Solution
 from compile_budget.tools.estimate.job import META, Job
@@ -22,6 +28,7 @@ from compile_budget.tools.estimate.resident import Resident, resident_of
 from compile_budget.tools.estimate.survey import Survey, Surveyor
 from compile_budget.tools.estimate.tables import EstimatedTable, Tracer
 
+logger = logging.getLogger(__name__)
 OURS, CHECKPOINTING, PLAIN = SETUPS = "the one line", "checkpointing", "plain training"
 SHORTEST = 32
 # Text is planned at this length or more, at which the planner also weighs tiles.
@@ -46,14 +53,27 @@ class Outcome(NamedTuple):
 
 class Fitter:
     def __init__(self, job: Job, question: Question) -> None:
-        self._job, self._question = job, question
+        self._job, self._question, self._has_refused = job, question, False
         self._tracer = Tracer(job.workload.model, Options(device_memory=question.limit))
         # A workload's own function makes a model for each size, whose weights may follow that.
         self._about = functools.lru_cache(2)(self._about_the_model)
         self._survey = functools.cache(self._surveyed)
         if job.is_text and job.length:
             length = min(max(job.length, _PLANNED_LENGTH), job.most_positions or LONGEST)
-            self.at(OURS, job.batch_size, length)
+            self._fits_at(OURS, length)
+
+    def _fits_at(self, setup: str, length: int) -> bool:
+        """A model may take no more than a certain length, as with a table of positions."""
+        try:
+            return self.at(setup, self._job.batch_size, length).fits
+        except UsageError as error:
+            if length <= (self._job.length or length):
+                raise
+            if not self._has_refused:
+                reason = str(error).partition("\n")[0]
+                logger.warning("The model itself fails at a length of %s. %s", length, reason)
+            self._has_refused = True
+            return False
 
     def _about_the_model(self, model: nn.Module, optimizer: Any) -> tuple[Surveyor, Resident]:
         return Surveyor(model, self._tracer), resident_of(model, optimizer, self._question)
@@ -94,7 +114,8 @@ class Fitter:
         history = History()
         history.models[accumulates] = survey.model
         batch = MicroBatch("", options, None, history, (), (), 1, True, True, (), gradients)
-        batch.room = Room(whole, whole - device.unusable_bytes(max(whole, 0)))
+        usable = whole - device.unusable_bytes(max(whole, 0))
+        batch.room = Room(whole, int(FORECAST_HEADROOM * usable))
         problem = Problem(batch, survey.calls, is_imagined=True, allows=_rows_of(setup, survey))
         found = problem.solve(may_drop_inputs=setup == OURS)
         if setup == OURS and found.peak > problem.room:  # Training then has the lowest plans alone.
@@ -118,6 +139,29 @@ class Fitter:
         seconds += _PASSES_OVER_DEQUANTIZED * resident.dequantized / device.rates.bytes
         return Outcome(fits, parts, _recomputed_share(found, survey), seconds, _rows_taken(found))
 
+    def outline(self, longest: int | None) -> Row | None:
+        """Return the job's figures for the table `outlines`, or None unless it is of sequences."""
+        job, accumulates = self._job, self._question.accumulate > 1
+        if not (job.is_text and job.length):
+            return None
+        # What lies outside the calls is known better between two sizes than beyond one.
+        lengths = {min(x, job.most_positions or x) for x in (SHORTEST, longest or SHORTEST)}
+        survey, resident = self._survey(job.batch_size, job.length, True, accumulates)
+        others = (self._survey(job.batch_size, x, True, accumulates)[0] for x in lengths)
+        history = History()
+        history.models[accumulates] = survey.model.joined(x.model for x in others)
+        gradients, options = resident.gradients * accumulates, self._tracer.options
+        batch = MicroBatch("", options, None, history, (), (), 1, True, True, (), gradients)
+        batch_size = job.batch_size or len(job.workload.tensors[0])
+        dtype = max(job.workload.model.parameters(), key=torch.numel).dtype
+        moved = _PASSES_OVER_DEQUANTIZED * resident.dequantized
+        return outline_row(Problem(batch, survey.calls), batch_size, job.length, dtype, moved) | {
+            "most_positions": job.most_positions,
+            "resident_bytes": resident.weights + resident.optimizer + resident.other,
+            "earlier_gradient_bytes": gradients,
+            "update_bytes": resident.gradients + resident.in_an_update,
+        }
+
     def longest(self, setup: str) -> int | None:
         """Return None if the workload takes no length, and 0 if none fits."""
         job = self._job
@@ -126,7 +170,7 @@ class Fitter:
         most, step = job.most_positions or LONGEST, 8 if job.is_text else SHORTEST
 
         def fits(steps: int) -> bool:
-            return self.at(setup, job.batch_size, steps * step).fits
+            return self._fits_at(setup, steps * step)
 
         least = math.ceil(min(SHORTEST, most) / step)
         return step * _largest(fits, max(job.length // step, least), least, most // step)

@@ -31,6 +31,7 @@ _USUAL_BATCH, _USUAL_LENGTH = 1, 2048
 @dataclass(frozen=True)
 class Job:
     workload: Workload  # at the size that was asked for
+    dtype: str  # of the weights
     batch_size: int | None  # None if it cannot be changed
     length: int | None
     resized: Callable[[int | None, int | None], Workload]
@@ -111,7 +112,8 @@ def _built(question: Question) -> Job:
     length = question.length or defaults.get("length")
     workload = built(batch_size, length)
     is_text = any(x.ndim == 2 and not x.is_floating_point() for x in workload.tensors)
-    return Job(workload, batch_size, length, built, is_text=is_text)
+    dtype = str(max(workload.model.parameters(), key=torch.numel).dtype).removeprefix("torch.")
+    return Job(workload, dtype, batch_size, length, built, is_text=is_text)
 
 
 def _on_meta(workload: Workload) -> Workload:
@@ -122,19 +124,30 @@ def _on_meta(workload: Workload) -> Workload:
     return replace(workload, model=workload.model.to(META), args=args, kwargs=kwargs)
 
 
+def _most_positions(model: nn.Module, context: int | None) -> int | None:
+    """Return None unless the model learns an embedding for each position of its text."""
+    for name, table in model.named_modules():
+        is_of_places = ("pos" in name or name.endswith("wpe")) and "vis" not in name
+        if context and is_of_places and isinstance(table, nn.Embedding):
+            # RoBERTa counts its positions from behind the padding's.
+            return context - (0 if table.padding_idx is None else table.padding_idx + 1)
+    return None
+
+
 def _from_a_config(question: Question) -> Job:
     name = question.workload
     half = "bfloat16" if question.card.has_bfloat16 else "float16"
-    dtype = getattr(torch, question.dtype or half)
+    named = question.dtype or half
+    # Both take the same memory and time, and some ops lack a meta kernel for float16.
+    dtype = torch.float32 if named == "float32" else torch.bfloat16
     with META:
         model: Any = models.from_a_config(name.removeprefix("hf:"), dtype)
     _prepare(model, question)
     config = model.config.get_text_config()
     is_text = model.main_input_name == "input_ids"
     context = getattr(config, "max_position_embeddings", None)
-    tables = (x for name, x in model.named_modules() if "pos" in name or name.endswith("wpe"))
-    most = context if any(isinstance(x, nn.Embedding) for x in tables) else None
-    length = question.length or min(_USUAL_LENGTH, context or _USUAL_LENGTH)
+    most = _most_positions(model, context)
+    length = question.length or min(_USUAL_LENGTH, most or context or _USUAL_LENGTH)
     if not is_text:
         most = side = getattr(config, "image_size", None) or 224
         length = question.length or side
@@ -148,4 +161,5 @@ def _from_a_config(question: Question) -> Job:
         return Workload(name, model, (), batch, DefaultLoss())
 
     batch_size = question.batch_size or _USUAL_BATCH
-    return Job(resized(batch_size, length), batch_size, length, resized, most, context, is_text)
+    workload = resized(batch_size, length)
+    return Job(workload, named, batch_size, length, resized, most, context, is_text)

@@ -94,6 +94,11 @@ def question_of(
 def _limit(device_memory: str | None, card: Card | None) -> int:
     asked = checked("device_memory", device_memory) or "auto"
     if isinstance(asked, int):
+        if card and asked > card.mib << 20:
+            raise UsageError(
+                f"A {card.name} has {card.mib:,} MiB, which is less than --device-memory. "
+                "Leave that out, or name a larger --card."
+            )
         return min(asked, card.limit) if card else asked
     if card is None:
         raise UsageError(

@@ -27,7 +27,7 @@ from compile_budget.ir.sizes import gradient_bytes
 from compile_budget.runtime.cross_entropy import Loss, TiledLoss
 from compile_budget.step.loss_table import Operands, table_of_tiles
 from compile_budget.step.memory_model import MemoryModel
-from compile_budget.step.micro_batch import GraphCall, Site, keys_of
+from compile_budget.step.micro_batch import GraphCall, Site, handed_to, keys_of
 from compile_budget.step.plan_table import PlanTable
 from compile_budget.step.readings import BEFORE_THE_CALLS, Event, Reading, split
 from compile_budget.tools.bench.workloads import Workload
@@ -198,7 +198,9 @@ class _Step:
             )
             own, size = found.calls[index], (call or calls[0]).size.elements
             new, before = max(own.gradients - before, 0), max(own.gradients, before)
-            model.learn(keys_of(call, following)[:1], size, own, new, False, False)
+            model.learn(
+                keys_of(call, following)[:1], size, own, new, False, False, handed_to(following)
+            )
         model.note_a_batch(1, is_provisional=False)
         return model
 

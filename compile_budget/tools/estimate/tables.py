@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import types
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,20 +16,22 @@ from torch.utils._pytree import tree_flatten
 
 from compile_budget.capture.frame import capture_of
 from compile_budget.compat.dynamo import BLOCK_SETTINGS, without_dynamos_advice
-from compile_budget.config.options import LARGEST_LIMIT, Options
+from compile_budget.config.options import LARGEST_LIMIT, OWN_KNAPSACKS, PEAK, Options
 from compile_budget.diagnostics import messages
 from compile_budget.errors import UsageError
 from compile_budget.integrations.blocks import kind_of
 from compile_budget.integrations.kinds import with_dynamic_lengths
 from compile_budget.ir.formulas import Size
+from compile_budget.partition.choice import Choice, Request
+from compile_budget.partition.planner import Planner
+from compile_budget.pipeline.attempts import compile_until_it_fits
 from compile_budget.pipeline.caching import without_the_cache
-from compile_budget.step.compiling import compile_a_row
 from compile_budget.step.dispatch import table_of
 from compile_budget.step.eager_row import eager_runner
-from compile_budget.step.plan_table import Conditions, PlanTable, Runner
+from compile_budget.step.plan_table import Conditions, PlanTable
 from compile_budget.step.selecting import undominated
 from compile_budget.tools.estimate.as_on_a_gpu import Allocator
-from compile_budget.verify.prediction import Alternatives, Work
+from compile_budget.verify.prediction import Work, alternatives_of
 
 _PASSES_OF_ATTENTION = 3.5  # Its forward has two matmuls, and its backward five.
 _numbers = itertools.count()
@@ -53,23 +56,35 @@ class EstimatedTable(PlanTable):
         self.flops_at[size.values] = self.passes * others + attention
 
     def growth(self, work: Work, size: Size) -> float:
-        known = self.flops_at[size.values] * size.scale
+        known = self.flops_at.get(size.values, 0) * size.scale
         return known / work.flops if known and work.flops else size.elements / work.elements
 
     def plan(self, size: Size) -> None:
         """Add a row for each plan that no other beats. It does nothing the second time."""
 
-        def pick(alternatives: Alternatives) -> None:
-            raise _Planned(alternatives)
+        def choose(planner: Planner, request: Request) -> Choice:
+            self.alternatives = {
+                x: alternatives_of(planner.candidates(x), request) for x in solvers
+            }
+            raise _Planned
 
-        if not (self.can_compile and self.trains):
+        if not (self.can_compile and self.trains and self.trace):
             return
-        try:
-            # That pass replaces whatever is on the meta device with an empty tensor.
-            with without_the_cache(), inductor_config.patch(joint_graph_constant_folding=False):
-                compile_a_row(self, size, LARGEST_LIMIT, pick, None, "estimate")
-        except _Planned as planned:
-            offers: list[Runner] = undominated(self, planned.args[0], size)
+        trace, solvers = self.trace, (PEAK, *OWN_KNAPSACKS)
+        request = Request(
+            Options(peak_memory=LARGEST_LIMIT),
+            trace.capture,
+            sizes=trace.symbols_at(size),
+            why_one_stage="a block hands its gradients over when it ends",
+            size=size,
+            is_for_a_table=True,
+        )
+        # That pass replaces whatever is on the meta device with an empty tensor.
+        unfolded = inductor_config.patch(joint_graph_constant_folding=False)
+        with suppress(_Planned), without_the_cache(), unfolded, trace.resumed(size):
+            compile_until_it_fits(trace.module, trace.inputs, request, choose)
+        if self.alternatives:
+            offers = undominated(self, self.alternatives[PEAK], size)
             costs = {x: self.cost_of(x, size, Conditions()) for x in offers}
             min(offers, key=lambda x: costs[x].kept + max(costs[x][1:3])).is_lowest = True
             for offer in offers:

@@ -1,0 +1,131 @@
+"""Write down a job's calls and rows at several sizes, so that rows can be chosen without torch.
+
+`forecasts.py` reads the result.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from compile_budget.ir.formulas import Size
+from compile_budget.log import Row
+from compile_budget.step.plan_table import HEAD, Conditions, PlanTable, Runner
+from compile_budget.step.problem import Problem
+from compile_budget.step.selecting import undominated
+
+# The tokens of the batches that are written down. Memory between two lies on or below their line.
+TOKENS = tuple(128 << 2 * power for power in range(8))
+_MOST_PLANS = 8  # of one solver for one kind of block
+# For each logit, an eager loss keeps one float32 number, and has three in its backward.
+_KEPT_BY_A_LOSS, _PEAK_OF_A_LOSS, _MOVED_BY_A_LOSS = 4, 12, 48
+
+
+def outline_row(
+    problem: Problem, batch_size: int, length: int, dtype: torch.dtype, moved_bytes: int = 0
+) -> Row:
+    """Return the columns of `outlines` that follow from a micro-batch of this size.
+
+    A step of any size moves `moved_bytes` that the calls' rows leave out.
+    """
+    tokens, device = batch_size * length, problem.calls[0].table.device
+    at = {count: problem.scaled(count / tokens) for count in TOKENS}
+    return {
+        "batch_size": batch_size,
+        "length": length,
+        "dtype": str(dtype).removeprefix("torch."),
+        "flops_per_second": device.rates.flops * device.speedup("mm", dtype),
+        "bytes_per_second": device.rates.bytes,
+        "moved_bytes": moved_bytes,
+        "outline": _text_of(problem.scaled(), tokens, length, at),
+    }
+
+
+def _text_of(problem: Problem, tokens: int, length: int, at: dict[int, Problem]) -> str:
+    tables = [*dict.fromkeys(call.table for call in problem.calls)]
+    places = [next(i for i, x in enumerate(problem.calls) if x.table is table) for table in tables]
+    kinds = [
+        _kind(
+            table, problem.calls[place].size, [x.calls[place] for x in at.values()], tokens, length
+        )
+        for table, place in zip(tables, places, strict=True)
+    ]
+    surroundings = zip(*(each.surroundings for each in at.values()), strict=True)
+    start, *around = ([[*x.outside, x.gradients] for x in own] for own in surroundings)
+    calls = [
+        {
+            "module": call.module or call.table.label,
+            "kind": tables.index(call.table),
+            "is_chained": call.is_chained,
+            "outside": around[place],
+        }
+        for place, call in enumerate(problem.calls)
+    ]
+    return json.dumps({"tokens": [*at], "start": start, "kinds": kinds, "calls": calls})
+
+
+def _kind(table: PlanTable, size: Size, calls: Sequence[Any], tokens: int, length: int) -> Any:
+    eager = next((x.work for x in table.runners if x.is_eager and x.work.flops), None)
+    rows = []
+    for solver, runner in _runners(table, size):
+        work, growth = runner.work, table.growth(runner.work, size) / tokens
+        costs = (table.bytes_of(runner, x.size, Conditions(is_imagined=True)) for x in calls)
+        plan = getattr(runner.estimate, "plan", None)
+        rows.append(
+            {
+                "solver": solver,
+                "is_eager": runner.is_eager,
+                "can_replay": runner.replay is not None,
+                "has_tiles": bool(plan.tilings) if plan else table.label == HEAD,
+                "bytes": [*costs],
+                **{name: growth * getattr(work, name) for name in work._fields[1:6]},
+            }
+        )
+    if isinstance(table.kind, tuple) and table.is_head:
+        rows.append(_whole_loss(table, calls, rows, size.elements / tokens))
+    attention = 0.0
+    if eager and eager.attention_flops:  # For a token, the other FLOPs are the same at any length.
+        others = (eager.flops - eager.attention_flops) * size.elements / eager.elements
+        attention = 1 - others / (eager.flops * table.growth(eager, size))
+    return {
+        "label": table.label,
+        "input_bytes": [x.input_bytes for x in calls],
+        "rows": rows,
+        "attention": attention,  # its share of the FLOPs at this length
+        "length": length,
+    }
+
+
+def _runners(table: PlanTable, size: Size) -> Iterator[tuple[str | None, Runner]]:
+    """Yield each with its solver, or with None if it serves any."""
+    for runner in table.runners:
+        if runner.is_eager or not table.alternatives:
+            yield None, runner
+    for solver, alternatives in table.alternatives.items():
+        offers = undominated(table, alternatives, size)
+        costs = [table.cost_of(x, size, Conditions()) for x in offers]
+        lowest = min(range(len(offers)), key=lambda x: costs[x].kept + max(costs[x][1:3]))
+        places = np.linspace(0, len(offers) - 1, _MOST_PLANS - 1).round().astype(int)
+        yield from ((solver, offers[place]) for place in sorted({*places, lowest}))
+
+
+def _whole_loss(table: PlanTable, calls: Sequence[Any], rows: Sequence[Any], width: float) -> Any:
+    """Return the row that a head has without us. `width` is its input's elements for a token."""
+    operands: Any = table.kind[1]  # type: ignore[index]
+    fastest, for_an_element = (
+        min(rows, key=lambda x: x["seconds"]),
+        operands.classes / operands.width,
+    )
+    logits = [int(x.size.elements * for_an_element) for x in calls]
+    peaks = [_PEAK_OF_A_LOSS * x + table.gradient_bytes for x in logits]
+    moved = _MOVED_BY_A_LOSS * width * for_an_element
+    return fastest | {
+        "is_eager": True,
+        "has_tiles": False,
+        "bytes": [[_KEPT_BY_A_LOSS * x, y, y] for x, y in zip(logits, peaks, strict=True)],
+        "seconds": fastest["seconds"] + moved / table.device.rates.bytes,
+    }

@@ -1,0 +1,154 @@
+"""Will a job fit on a GPU, and how fast? It is answered from the log, with no compile."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import pandas as pd
+import streamlit as st
+
+from compile_budget.config.options import PEAK
+from compile_budget.log import Row
+from compile_budget.log.plans import newest_first
+from compile_budget.log.queries import ceiling, short_name
+from compile_budget.log.reader import Log
+from compile_budget.log.schema import CHECKPOINT, EAGER
+from compile_budget.log.snippets import code_for_a_gpu
+from compile_budget.step.forecasts import Forecast, Gpu, Outline
+from compile_budget.tools.estimate.cards import CARDS
+from compile_budget.units import format_bytes
+
+from . import address, fit_charts, pickers, widgets
+from .tables import Column, unit_for
+
+_LARGEST = 1 << 24
+_SHORTEST_DRAWN = 256
+
+
+def show(log: Log) -> None:
+    # A run that has been logged again since has only its newest row.
+    rows = newest_first(
+        {x["step_id"]: x for x in newest_first(log.rows("outlines"))[::-1]}.values()
+    )
+    if not rows:
+        st.info(
+            "This page needs an estimate, or a run of a sequence model under device_memory. "
+            "This command adds one, and it appears here by itself:"
+        )
+        widgets.show_command(log, "estimate hf:Qwen/Qwen3-8B --lora 16 --card RTX-4090")
+        return
+    st.subheader("Will it fit, and how fast?", anchor=False)
+    outline = _pick_job(rows)
+    gpu, solver, batch_size, length = _ask(outline)
+    try:
+        found = outline.forecast(gpu, solver, batch_size, length)
+    except (KeyError, IndexError, TypeError, ValueError, ZeroDivisionError):
+        st.error("This job's row in the table outlines is damaged. Estimate it again.")
+        return
+    longest = {x: _longest(outline, gpu, x, batch_size) for x in (solver, CHECKPOINT)}
+    _show_verdict(outline, gpu, found, longest[solver], longest[CHECKPOINT])
+    left, right = st.columns(2, gap="medium")
+    with left:
+        st.subheader("Speed against length", anchor=False)
+        curves = _curves(outline, gpu, batch_size, max(longest.values()))
+        if len(curves):
+            widgets.chart(fit_charts.speed_against_length(curves, length))
+        st.caption("A line ends where its solver no longer fits. The dashed line is your length.")
+    with right:
+        st.subheader("What each layer does", anchor=False)
+        layers = pd.DataFrame(found.layers)
+        unit = unit_for([*layers["kept_bytes"], *layers["host_bytes"]])
+        layers = layers.assign(
+            size=layers["kept_bytes"].clip(lower=0) / unit.bytes,
+            host=layers["host_bytes"] / unit.bytes,
+            recomputed=100 * layers["recomputed_share"],
+        )
+        widgets.chart(fit_charts.layers(layers.reset_index(), unit))
+    columns = {"module": Column("Module"), "does": Column("It")}
+    columns |= {"size": Column(f"Kept, {unit.name}", "%.2f")}
+    columns |= {"host": Column(f"On the host, {unit.name}", "%.2f")}
+    columns |= {
+        "recomputed": Column("FLOPs recomputed", "%.0f%%"),
+        "reason": Column("Why", None, 640),
+    }
+    widgets.table(layers, columns, 300)
+    if found.fits:
+        st.code(code_for_a_gpu(solver, gpu.host_memory), wrap_lines=True)
+
+
+@functools.lru_cache(16)
+def _outline(**row: Any) -> Outline:
+    """One object for each row, so that what is computed from it can be kept."""
+    return Outline.of(row)
+
+
+def _pick_job(rows: list[Row]) -> Outline:
+    def label(row: Row) -> str:
+        source = "estimated" if row["is_estimate"] else f"run on {row['device']}"
+        return f"{row['model']} · {source} · {row['created']:%Y-%m-%d %H:%M:%S} UTC"
+
+    options = [(label(row), row["step_id"]) for row in rows]
+    own = (place for place, row in enumerate(rows) if row["model"] == address.value("model"))
+    clears = ["gpu", "batch", "length", "host", "solver"]
+    return _outline(**rows[pickers.pick(st, "Job", "job", options, next(own, 0), clears, None)])
+
+
+def _ask(outline: Outline) -> tuple[Gpu, str, int, int]:
+    places, row = st.columns([3, 2, 2, 2, 2]), outline.row
+    options = [(f"{x.name}, {x.mib / 1024:.0f} GiB", x.name) for x in CARDS]
+    usual = min(CARDS, key=lambda x: (x.name != row["card"], abs(x.limit - row["device_memory"])))
+    card = CARDS[pickers.pick(places[0], "GPU", "gpu", options, CARDS.index(usual))]
+    batch_size = pickers.ask_number(places[1], "Batch size", "batch", row["batch_size"], _LARGEST)
+    most = row["most_positions"] or _LARGEST
+    length = pickers.ask_number(places[2], "Length", "length", row["length"], most)
+    given = row["host_memory"] or 0
+    host = pickers.ask_size(
+        places[3], "Host memory", "host", 0, "GiB", placeholder=format_bytes(given)
+    )
+    solvers = sorted(outline.solvers, key=lambda x: x != PEAK)
+    solver = solvers[
+        pickers.pick(places[4], "Solver", "solver", [(short_name(x), x) for x in solvers])
+    ]
+    if row["dtype"] == "bfloat16" and not card.has_bfloat16:
+        st.warning("This GPU has no bfloat16. The figures are for float16 in its place.")
+    host = given if host is None else host
+    if host and solver != PEAK:
+        st.warning("Only the peak solver uses host memory, so it is left out.")
+    return Gpu(card.limit, card.rates, host), solver, batch_size, length
+
+
+def _show_verdict(outline: Outline, gpu: Gpu, found: Forecast, longest: int, theirs: int) -> None:
+    verdict, speed, share, most = st.columns(4)
+    plain: Any = {"delta_color": "off", "delta_arrow": "off"}
+    peak = f"{ceiling(found.peak_bytes)} of {format_bytes(gpu.limit)}"
+    verdict.metric("The whole device", "Fits" if found.fits else "Does not fit", peak, **plain)
+    if found.fits:
+        speed.metric("Estimated tokens/s", f"{float(f'{found.tokens_per_second:.2g}'):,.0f}")
+        share.metric("FLOPs recomputed", f"{found.recomputed_share:.0%}")
+    most.metric("Longest sequence", f"{longest:,}", f"{theirs:,} with checkpointing", **plain)
+    st.caption(
+        f"That counts {format_bytes(outline.row['resident_bytes'])} of weights and optimizer "
+        "state, the gradients, all activations, the CUDA context and the allocator's gaps. "
+        "Nothing here is measured, and speeds come from the GPU's published rates. A batch is "
+        "taken to need the memory of one sequence with as many tokens."
+    )
+
+
+@functools.lru_cache(256)
+def _longest(outline: Outline, gpu: Gpu, solver: str, batch_size: int) -> int:
+    return outline.longest(gpu, solver, batch_size)
+
+
+@functools.lru_cache(16)
+def _curves(outline: Outline, gpu: Gpu, batch_size: int, longest: int) -> pd.DataFrame:
+    powers = range(int(math.log2(min(_SHORTEST_DRAWN, longest or 1))), longest.bit_length())
+    points = []
+    for solver in (*outline.solvers, CHECKPOINT, EAGER):
+        for length in sorted({*(1 << power for power in powers), longest} - {0}):
+            if not (found := outline.forecast(gpu, solver, batch_size, length)).fits:
+                break
+            figures = found.tokens_per_second, found.recomputed_share
+            points.append((short_name(solver), length, *figures, True))
+    return pd.DataFrame(points, columns=["solver", "length", "speed", "recomputed", "fits"])
