@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from browser import CHROMIUM, opened, shows
+from browser import CHROMIUM, go_to, opened, shows
 from support import ROOT, THOROUGH, table
 
 pytestmark = pytest.mark.slow
@@ -77,6 +77,8 @@ def assert_its_commands_work(program, log_dir):
     assert set(table("measurements", log_dir)["status"]) == {"ok"}
     if CHROMIUM:
         with opened(log_dir, "--example", program=[program]) as page:
+            shows(page, "Will it fit")
+            go_to(page, "Compare")
             shows(page, "Winners", "net.py:build", "distilgpt2")
 
 

@@ -105,9 +105,10 @@ def choose(comparison: Comparison, limit: int | None) -> Choice:
         fit = "fits" if winner.peak_measured else "is predicted to fit"
         among = f"within {half}" if target else "that ran"
         among = f"that {fit} {format_bytes(limit)}" if limit else among
-        figured = (s for s in comparison.settings if s.peak_bytes is not None)
+        others = rivals if is_tuned else comparison.settings
+        figured = (s for s in others if s.peak_bytes is not None)
         reason = _why_it_wins(winner, _within(rivals, target), among, len(_within(figured, target)))
-        reason += " Weights and optimizer state come on top of that." * bool(limit)
+        reason += " Weights and optimizer state come on top of that." * bool(limit and not is_tuned)
     elif limit is None:
         winner = _leanest(rivals)
         near = f"The fastest within {_PEAK_MARGIN:.0%} of the lowest peak"
@@ -134,7 +135,7 @@ def _why_it_wins(winner: Setting, fitting: Sequence[Setting], among: str, within
     """`within` counts the settings with a low enough peak, also those that may not win."""
     fastest = min(fitting, key=_time)
     if len(fitting) == 1 < within:
-        return f"Of {within} settings {among}, the only one that can win. The table says why."
+        return f"The only setting {among} that can win. The table says why the others cannot."
     if len(fitting) == 1:
         return f"The only setting {among}."
     if _time(fastest) < _time(winner):

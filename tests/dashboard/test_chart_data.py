@@ -25,7 +25,7 @@ from compile_budget.units import MIB
 BYTES = Unit("B", 1)
 
 
-def nodes(**changed):
+def nodes(hosted=None, **changed):
     rows = [
         ("x", "placeholder", "", 8, "input", ""),
         ("norm", "aten.native_layer_norm.default", "h.0.ln", 0, "saved", "x"),
@@ -42,7 +42,7 @@ def nodes(**changed):
     frame = frame.assign(position=frame.index, recomputations=reruns.astype(int))
     texts = dict.fromkeys(("source", "reason", "shape", "dtype"), "")
     return plan_data.nodes_frame(
-        frame.assign(estimated_seconds=0.5, tiles=0, on_host=False, **texts)
+        frame.assign(estimated_seconds=0.5, tiles=0, on_host=frame["node"] == hosted, **texts)
     )
 
 
@@ -78,6 +78,15 @@ def test_flips_leave_out_views_and_add_up():
     effects = flips[["node", "saved_bytes_change", "seconds_change"]].to_numpy().tolist()
     assert effects == [["mm_1", -96, 0.5], ["mm", 32, -0.5]]
     assert diff_data.flips(nodes(), nodes()).empty
+
+
+def test_what_waits_on_the_host_is_counted_apart():
+    away = nodes(hosted="mm_1")
+    (flip,) = diff_data.flips(nodes(), away).to_dict("records")
+    assert (flip["saved_bytes_change"], flip["host_bytes_change"]) == (-96, 96)
+    assert plan_data.layer_map(away, BYTES)["hosted"].tolist() == [0, 96, 0]
+    hosted = plan_data.Filters(decisions=[plan_data.ON_THE_HOST])
+    assert plan_data.filtered(away, hosted)["node"].tolist() == ["mm_1"]
 
 
 def test_a_moved_file_or_another_cost_flips_nothing():

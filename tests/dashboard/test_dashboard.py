@@ -40,6 +40,8 @@ from compile_budget.log import UNNAMED_BYTES, append
 from compile_budget.log.folders import EXAMPLE
 from compile_budget.log.reader import Log
 from compile_budget.pipeline import attempts
+from compile_budget.step.forecasts import Gpu, Outline
+from compile_budget.tools.estimate.cards import card_named
 from compile_budget.tools.report import print_report
 from compile_budget.units import MIB, format_bytes, parse_bytes
 
@@ -300,10 +302,11 @@ def test_the_example_opens_from_the_empty_page_and_the_address_holds_the_view():
     weight = int(example.details("knapsacks", cramped["graph_id"])["weight"].sum())
     with opened(LOG) as page:
         page.get_by_role("button", name="Open the example").click()
+        go_to(page, "Compare")
         shows(page, "Winners", "Memory only: 2 model(s)")
         shows(page, "Measured: 6 model(s), on 2 cores of AMD", "Measured: 2 model(s), on 2 cores")
         page.get_by_role("tab", name="One model").click()
-        choose(page, "Model", "Llama 3.1 8B")
+        choose(page, "Model", re.compile(r"^Llama 3\.1 8B, LoRA$"))
         shows(page, "Memory only")
         type_in(page, "Memory limit", "9GiB")
         shows(page, "that fits 9.00 GiB")
@@ -326,6 +329,66 @@ def test_the_example_opens_from_the_empty_page_and_the_address_holds_the_view():
         shows(page, "The address names a plan that is not here")
         visit(page, "solvers", example=1, plan=cramped["graph_id"])
         shows(page, f"Solving for {format_bytes(weight // 2)}")
+
+
+def ask_what_fits(page):
+    row = next(x for x in Log(EXAMPLE).rows("outlines") if x["is_estimate"])
+    card, verdict = card_named(row["card"]), page.get_by_test_id("stMetricValue").first
+    longest = Outline.of(row).longest(Gpu(card.limit, card.rates), "peak", 1)
+    shows(page, "Will it fit", f"{longest:,}", "with checkpointing", 'device_memory="auto")')
+    speeds, layers = (page.get_by_test_id("stVegaLiteChart").nth(i) for i in range(2))
+    for solver in ("peak", "greedy", "ilp", "checkpoint"):
+        expect(speeds).to_contain_text(solver)
+    expect(layers).to_contain_text("offloads")
+    expect(cells(page, "Why")).to_contain_text("ms per MiB")
+    type_in(page, "Length", f"{int(1.1 * longest):,}")
+    expect(verdict).to_have_text("Does not fit")
+    type_in(page, "Host memory", "64")
+    shows(page, 'host_memory="64GiB"')
+    expect(cells(page, "Why")).to_contain_text("offloads")
+    choose(page, "GPU", "T4")
+    for _ in range(2):
+        shows(page, "has no bfloat16")
+        expect(verdict).to_have_text("Does not fit")
+        page.reload()
+    type_in(page, "Batch size", "a few")
+    shows(page, "That batch is not a whole number")
+
+
+def follow_a_link_to_a_node(page):
+    log = Log(EXAMPLE)
+    wanted = ("Llama 3.1 8B, LoRA", "peak")
+    plan = next(x["graph_id"] for x in log.rows("graphs") if (x["model"], x["solver"]) == wanted)
+    node = log.details("decisions", plan).query("tiles > 1 and decision == 'recomputed'").iloc[-1]
+    visit(page, "decisions", plan=plan, node=node["node"], decision="saved")
+    shows(page, f"{node['node']} = ", "The filters hide this node", "what is made in tiles")
+    expect(page.locator(".st-key-node")).to_be_in_viewport()
+    expect(page.get_by_test_id("stVegaLiteChart").nth(2)).to_contain_text("layers.31")
+    page.wait_for_url(re.compile("example=1"))
+
+
+@needs_chromium
+def test_the_example_opens_on_what_fits_and_no_page_misleads():
+    LOG.mkdir()
+    with opened(LOG, "--example") as page:
+        ask_what_fits(page)
+        visit(page, "device")
+        shows(page, "FLOPs recomputed", "tokens would fit")
+        page.get_by_role("link", name="Try other GPUs").click()
+        shows(page, "Will it fit")
+        expect(page.get_by_role("combobox", name="Job")).to_have_value(re.compile("run on cuda"))
+        visit(page, "compare", model="Llama 3.1 8B, LoRA", limit="24GiB")
+        shows(page, "Weights and optimizer state come on top")
+        visit(page, "compare", model="ResNet-18, pretrained")
+        shows(page, "Plain compile differed from itself by 6%")
+        type_in(page, "Memory limit", "60MiB")
+        page.get_by_role("tab", name="Across models").click()
+        shows(page, "✗ is over your limit")
+        follow_a_link_to_a_node(page)
+        go_to(page, "Solvers")
+        shows(page, "Solving for")
+        type_in(page, "Or type it", "2")
+        shows(page, "Solving for 2.00 GiB")
 
 
 def test_one_table_is_refused_as_report_refuses_it():

@@ -12,8 +12,12 @@ from torch import nn
 import compile_budget
 from compile_budget.dashboard import diff_data, moves, plan_data
 from compile_budget.dashboard.plan_labels import plan_labels
+from compile_budget.device.census import census
+from compile_budget.log.devices import by_run
 from compile_budget.log.reader import Log
+from compile_budget.log.snippets import code_for_a_device
 from compile_budget.state import state
+from compile_budget.units import MIB
 
 LOG = Path("compile_budget_logs")
 PLAIN = {"activation_memory_budget": 1, "compiler": "eager", "log_dir": None}
@@ -89,6 +93,29 @@ def test_the_code_that_is_said_to_fit_does(script):
     assert below["winner"] is None
     assert (found["model"], found["winner"]["peak_bytes"]) == ("Language", measured)
     assert 0.95 * measured <= real_peak(pasted(found["code"], build())["model"]) <= measured
+
+
+def train_at(lengths, model, **options):
+    with compile_budget.enable(**options) if options else nullcontext():
+        for length in lengths:
+            model.zero_grad()
+            model.layers(torch.ones(8, length, 32)).sum().backward()
+
+
+@pytest.mark.parametrize("on_miss", ["warn", "error"])
+def test_a_batch_over_the_limit_has_one_row_and_code_with_which_it_runs(on_miss):
+    model, lengths = Language(), [16, 16, 16, 4096, 16]
+    model.layers = nn.Sequential(*model.layers)
+    limit = sum(x.untyped_storage().nbytes() for x in census()) + 2 * MIB
+    with pytest.raises(torch.OutOfMemoryError) if on_miss == "error" else nullcontext():
+        train_at(lengths, model, device_memory=limit, on_miss=on_miss, compiler="eager")
+    state.flush()
+    (steps,) = by_run(Log(LOG).rows("device_steps"))
+    (long,) = [x for x in steps if "4096" in x["shapes"]]
+    assert (long["peak_bytes"] is None) == (on_miss == "error")
+    pasted(code_for_a_device(steps[::-1]), model)
+    train_at(lengths, model)
+    compile_budget.disable()
 
 
 def test_accumulated_gradients_count():
