@@ -1,23 +1,36 @@
 """What `report` and the pages may conclude from a log of plain training."""
 
 import json
+import re
 from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
-from support import budgeted, command, last_decisions, last_graph, peak_of, table, warnings_in
+from support import (
+    budgeted,
+    command,
+    last_decisions,
+    last_graph,
+    measured_peak,
+    mlp_workload,
+    peak_of,
+    table,
+    warnings_in,
+)
 from torch import nn
 
 import compile_budget
 from compile_budget.dashboard import diff_data, moves, plan_data
 from compile_budget.dashboard.plan_labels import plan_labels
 from compile_budget.device.census import census
+from compile_budget.log.comparisons import comparisons
 from compile_budget.log.devices import by_run
 from compile_budget.log.reader import Log
-from compile_budget.log.snippets import code_for_a_device
+from compile_budget.log.snippets import code_for, code_for_a_device
 from compile_budget.state import state
-from compile_budget.units import MIB
+from compile_budget.tools.bench.workloads import DefaultLoss
+from compile_budget.units import MIB, parse_bytes
 
 LOG = Path("compile_budget_logs")
 PLAIN = {"activation_memory_budget": 1, "compiler": "eager", "log_dir": None}
@@ -93,6 +106,21 @@ def test_the_code_that_is_said_to_fit_does(script):
     assert below["winner"] is None
     assert (found["model"], found["winner"]["peak_bytes"]) == ("Language", measured)
     assert 0.95 * measured <= real_peak(pasted(found["code"], build())["model"]) <= measured
+
+
+@pytest.mark.slow
+def test_the_code_for_a_setting_that_missed_its_limit_fits_under_inductor():
+    flags = "--solvers=peak", "--peak-memory=1KiB", "--rounds=1"
+    assert command("compare", "support:mlp_workload", *flags)[0] == 0
+    (row,) = table("measurements").query("solver == 'peak'").to_dict("records")
+    (comparison,) = comparisons(Log(LOG))
+    code = code_for(next(x for x in comparison.settings if x.solver == "peak"), comparison)
+    limit = parse_bytes(re.search(r'"peak_memory": "(.*?)"', code)[1])
+    assert "eager" not in code
+    assert limit >= row["peak_bytes"] > 1024
+    model, x = mlp_workload()
+    compiled = pasted(code, model)["model"]
+    assert measured_peak(model, lambda x: DefaultLoss()(compiled(x)), x) <= limit
 
 
 def train_at(lengths, model, **options):
