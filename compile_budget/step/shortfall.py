@@ -26,6 +26,8 @@ _HALVINGS = 12
 _MARGIN = 0.95  # A smaller batch's plan is estimated, not made.
 _NOTABLE = 0.25
 EAGER_ERROR = 1.05  # An eager row's estimate adds all the scratch and slack that may occur.
+# Nothing confines a CPU's allocator, so there only the error of scaling a measurement is granted.
+_EXTRAPOLATION_ERROR = 1.001
 
 
 class Shortfall(NamedTuple):
@@ -44,10 +46,9 @@ def shortfall_of(problem: Problem, device: Device) -> Shortfall | None:
     if found.peak + gaps <= batch.room.whole:
         return None
     # What may fit with checkpointing is always tried. A GPU's allocator holds the limit meanwhile.
-    is_confined = (
-        batch.options.device_memory and not device.is_host and problem.calls[0].table.is_block
-    )
-    if is_confined and problem.peak_under_checkpointing() <= EAGER_ERROR * batch.room.whole:
+    error = _EXTRAPOLATION_ERROR if device.is_host else EAGER_ERROR
+    has_blocks = batch.options.device_memory and problem.calls[0].table.is_block
+    if has_blocks and problem.peak_under_checkpointing() <= error * batch.room.whole:
         return None
 
     def peak_at(share: float) -> int:
