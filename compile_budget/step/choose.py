@@ -27,6 +27,12 @@ class RowCost(NamedTuple):
     seconds: float
     host: int = 0  # of pinned memory
 
+    def checkpointed(self, forward_seconds: float) -> RowCost:
+        """Return its cost if what it saves is dropped, and made again in the backward."""
+        # The forward's peak comes again in the backward.
+        backward = max(self.backward, self.forward)
+        return RowCost(0, self.forward, backward, self.seconds + forward_seconds)
+
     def offloaded(self, input_bytes: int, rates: Rates, forward_seconds: float) -> RowCost:
         """Return its cost if the call's input, and all that the row keeps, wait on the host."""
         sent = self.kept + input_bytes
@@ -36,6 +42,9 @@ class RowCost(NamedTuple):
         # one's backward.
         peaks = self.forward + sent, self.backward + sent
         return RowCost(-input_bytes, *peaks, self.seconds + wait, sent)
+
+
+NO_COST = (RowCost(0, 0, 0, 0.0),)  # the costs of an item that is no call
 
 
 class Outside(NamedTuple):

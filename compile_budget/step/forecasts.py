@@ -14,11 +14,10 @@ from compile_budget.log import Row
 from compile_budget.log.schema import CHECKPOINT, EAGER
 from compile_budget.planning.costs import Rates
 from compile_budget.planning.margins import FORECAST_HEADROOM, HEADROOM, gaps_on_a_gpu
-from compile_budget.step.choose import Item, Outside, RowCost, Selection, choose
+from compile_budget.step.choose import NO_COST, Item, Outside, RowCost, Selection, choose
 from compile_budget.units import MIB
 
 KEEPS, RECOMPUTES, TILES, OFFLOADS = "keeps", "recomputes", "tiles", "offloads"
-_NOTHING = (RowCost(0, 0, 0, 0.0),)
 _PRECISION = 1.02  # of the longest length
 _LONGEST = 1 << 24
 
@@ -124,7 +123,7 @@ class Outline:
         calls, costs = self.sheet["calls"], [[x.cost for x in own] for own in offered]
         inputs = [self._input_bytes(kind, tokens) for kind in range(len(offered))]
         *outside, gradients = self._at(self.sheet["start"], tokens)
-        items = [Item(_NOTHING, Outside(*outside), gradients)]
+        items = [Item(NO_COST, Outside(*outside), gradients)]
         for place, call in enumerate(calls):
             *outside, gradients = self._at(call["outside"], tokens)
             given = inputs[call["kind"]] * (call["is_chained"] and 0 < place < len(calls) - 1)
@@ -154,7 +153,7 @@ class Outline:
                 )
             ]
             if row["can_replay"] and backward and solver != EAGER and (is_ours or repeats):
-                cost = RowCost(0, forward, max(forward, backward), seconds + replaying)
+                cost = own[0].cost.checkpointed(replaying)
                 does = TILES if row["has_tiles"] else RECOMPUTES
                 own = [*own * is_ours, _Choice(cost, does, flops, again + replay, row["is_eager"])]
             yield from own

@@ -225,9 +225,7 @@ class PlanTable:
         if runner.replay is None or not cost.backward:
             return rows
         replay_seconds = runner.work.replay_seconds * growth
-        # The forward's peak comes again in the backward.
-        backward = max(cost.backward, cost.forward)
-        again = RowCost(0, cost.forward, backward, cost.seconds + replay_seconds)
+        again = cost.checkpointed(replay_seconds)
         rows = [*rows[self.must_checkpoint :], (TableRow(runner, is_checkpointed=True), again)]
         for row, own in rows[:] if conditions.input_bytes else ():
             given = conditions.input_bytes * (not conditions.shares_its_input)

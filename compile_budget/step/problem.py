@@ -12,6 +12,7 @@ import numpy as np
 from compile_budget.planning.margins import HEADROOM
 from compile_budget.planning.spread import BACKWARD, FORWARD, HANDING, KEPT, Intervals
 from compile_budget.step.choose import (
+    NO_COST,
     Item,
     Outside,
     RowCost,
@@ -24,7 +25,6 @@ from compile_budget.step.memory_model import Surroundings
 from compile_budget.step.micro_batch import GraphCall, MicroBatch, Room, handed_to, keys_of
 from compile_budget.step.plan_table import Conditions, PlanTable, Rows, Runner, TableRow
 
-_NOTHING = (RowCost(0, 0, 0, 0.0),)
 # Until a step has been measured, anything may lie outside its calls. Blocks then keep next to
 # nothing, as checkpointing would. A graph that the user compiled has no row that is as cheap.
 _UNMEASURED_BLOCKS, _UNMEASURED = 1 / 16, 1 / 2
@@ -183,7 +183,7 @@ class Problem:
         """`more` are plans that could be compiled, and `hoped` tables that may get a lower one."""
         known: dict[Hashable, Rows] = {}
         offered, (start, *around) = [], self.surroundings
-        items = [Item(_NOTHING, start.outside, start.gradients)]
+        items = [Item(NO_COST, start.outside, start.gradients)]
         for place, (call, each) in enumerate(zip(self.calls, around, strict=True)):
             conditions = self._conditions(call, each)
             key = call.table, call.size, conditions, call.row, call.row and _state_of(call)
@@ -235,7 +235,7 @@ class Problem:
                 return found.where(lambda _, cost: cost.kept <= costs[0].kept)
             if call.table not in hoped:
                 return found
-            *_, forward, backward, seconds, _ = map(min, zip(*costs or _NOTHING, strict=True))
+            *_, forward, backward, seconds, _ = map(min, zip(*costs or NO_COST, strict=True))
             forward, backward = int(forward * _HOPED_PEAK), int(backward * _HOPED_PEAK)
             new = [RowCost(0, forward, backward, seconds * _HOPED_TIME)]
             if sent := conditions.input_bytes * (not conditions.shares_its_input):
@@ -244,7 +244,7 @@ class Problem:
             return Rows([*rows, *unmade], [*costs, *new])
         is_waiting, can_change = _state_of(call)
         pairs = [
-            (row, cost._replace(forward=0) if is_waiting else _NOTHING[0])
+            (row, cost._replace(forward=0) if is_waiting else NO_COST[0])
             for row, cost in zip(*call.table.rows_at(call.size, conditions), strict=True)
             if row == call.row or (can_change and _can_become(call.row, row))
         ]
