@@ -90,7 +90,7 @@ def timed_slots(choice: Choice, parts: np.ndarray, step: Any) -> Slots:
         seconds |= {slot: lengths[2 * place] for slot, place in places.items()}
         between = (a for a, b in itertools.pairwise(places) if b == a + 2)
         seconds |= {slot + 1: lengths[2 * places[slot] + 1] for slot in between}
-    kept = [slot for slot in seconds if slot not in plan.tilings and slot != plan.turn_slot]
+    kept = [slot for slot in seconds if slot not in plan.tilings and slot != plan.boundary_slot]
     return Slots(parts[kept], np.array([seconds[x] for x in kept]))
 
 

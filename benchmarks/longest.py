@@ -24,7 +24,7 @@ from benchmarks.real_size import LLAMA_8B, Job, built, without_a_mask
 from compile_budget.errors import BudgetError
 from compile_budget.units import GIB, MIB
 
-CARDS = {"24 GiB": 24 * GIB, "80 GB": 80 * 10**9}
+GPUS = {"24 GiB": 24 * GIB, "80 GB": 80 * 10**9}
 HOSTS = {"24 GiB": 64 * GIB, "80 GB": 192 * GIB}
 BFLOAT16, NF4 = "bfloat16", "4 bits"
 CHECKPOINTED, BY_HAND = "checkpointing", "by hand"
@@ -81,7 +81,7 @@ def theirs(weights: str, setup: str, card: str) -> int:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         train(length)
-        return torch.cuda.max_memory_allocated() <= CARDS[card]
+        return torch.cuda.max_memory_allocated() <= GPUS[card]
 
     return longest_that(fits, THEIR_GRAIN, THEIR_MOST_GRAINS * OUR_GRAINS[card] // THEIR_GRAIN)
 
@@ -91,7 +91,7 @@ def ours(weights: str, setup: str, card: str) -> int:
 
     def fits(length: int) -> bool:
         command = [sys.executable, "-m", __name__, weights, str(length), str(host)]
-        environment = os.environ | {"NULL_GPU_MIB": str(CARDS[card] // MIB)}
+        environment = os.environ | {"NULL_GPU_MIB": str(GPUS[card] // MIB)}
         status = subprocess.run(command, env=environment, check=False).returncode
         if status not in (0, _DOES_NOT_FIT):
             raise RuntimeError(f"{length} tokens on {card} failed, as printed above.")
@@ -109,7 +109,7 @@ def measure(arguments: argparse.Namespace) -> None:
         started = {
             (weights, card): {x: pool.submit(y, weights, x, card) for x, y in searches.items()}
             for weights in (BFLOAT16, NF4)
-            for card in CARDS
+            for card in GPUS
         }
         rows = [
             {"weights": weights, "card": card} | {x: f"{y.result():,}" for x, y in own.items()}

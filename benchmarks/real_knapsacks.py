@@ -19,7 +19,7 @@ def measure(_: argparse.Namespace) -> None:
     for model in sorted(graphs, key=str.lower):
         items = log.details("knapsacks", graphs[model]["graph_id"])
         weights = items["weight"].tolist()
-        instance = live_solving.Instance(weights, items["value"].tolist(), sum(weights) // 2)
+        instance = live_solving.LoggedKnapsack(weights, items["value"].tolist(), sum(weights) // 2)
         *_, answers = live_solving.solve_with_each(instance, _MOST_SECONDS, 4 * GIB)
         solved = solver_data.results(instance, answers).set_index("solver")
         cells = {name: f"{x.solve_ms:,.0f} / {x.ram_mib:.1f}" for name, x in solved.iterrows()}

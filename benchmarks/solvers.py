@@ -26,7 +26,7 @@ from compile_budget.log import Row
 from compile_budget.log.schema import PLAIN
 from compile_budget.tools.bench.measure import Forward, interleaved_seconds, timed
 from compile_budget.tools.bench.rows import label_of
-from compile_budget.tools.compare import Comparison, Sweep
+from compile_budget.tools.compare import ComparisonRun, Sweep
 from compile_budget.units import MIB
 
 SOLVERS = (PEAK, *OWN_KNAPSACKS)
@@ -51,7 +51,7 @@ class Measured:
         self._forwards: dict[str, Forward] = {}
         shared = {"log_dir": self.log_dir, "name": name}
         sweep = Sweep(resolve(shared), 0, str, checks_gradients, self._forwards.__setitem__)
-        comparison = Comparison(sweep, self._workload)
+        comparison = ComparisonRun(sweep, self._workload)
         with quiet():
             setups = [
                 resolve(shared | asked | {"solver": solver})

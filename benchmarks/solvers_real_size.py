@@ -32,7 +32,7 @@ LLAMA_1B = LLAMA_3 | {
     "num_attention_heads": 32,
     "tie_word_embeddings": True,
 }
-CARD_MIB, STEPS, ACCUMULATED = 24 << 10, 20, 2
+GPU_MIB, STEPS, ACCUMULATED = 24 << 10, 20, 2
 
 
 class Run(NamedTuple):
@@ -66,7 +66,7 @@ def compare(name: str) -> None:
 
 def train(name: str) -> None:
     """Batches of random length under `device_memory`, for the Fit and Device pages."""
-    os.environ["NULL_GPU_MIB"] = str(CARD_MIB)
+    os.environ["NULL_GPU_MIB"] = str(GPU_MIB)
     run, draw = RUNS[name], random.Random(0)
     model, options = run.build(), {"name": name, "host_memory": run.host_memory}
     optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad])

@@ -27,7 +27,7 @@ from benchmarks import results
 from benchmarks.longest import longest_that
 from benchmarks.real_size import LLAMA_8B, RANK, without_a_mask
 from compile_budget.step.call_log import recomputed_share
-from compile_budget.step.journal import Journal
+from compile_budget.step.step_log import StepLog
 from compile_budget.units import GIB
 
 ONE_LINE, CHECKPOINTED, DEFAULTS = "one line", "`gradient_checkpointing=True`", "its defaults"
@@ -89,13 +89,13 @@ def sft_job(folder: str, layers: int, length: int) -> None:
 
 
 def run_here(job: str, setup: str, layers: int, length: int) -> dict[str, Any]:
-    shares, device_step = [], Journal.device_step
+    shares, device_step = [], StepLog.device_step
 
-    def noted(journal: Journal, batch: Any, *more: Any) -> None:
+    def noted(step_log: StepLog, batch: Any, *more: Any) -> None:
         shares.extend([recomputed_share(batch.calls)] * batch.trains)
-        device_step(journal, batch, *more)
+        device_step(step_log, batch, *more)
 
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Journal, "device_step", noted):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(StepLog, "device_step", noted):
         log = os.environ.get("COMPILE_BUDGET_LOG_DIR", f"{folder}/log")
         line = (
             compile_budget.enable(device_memory="auto", log_dir=log) if setup == ONE_LINE else None
@@ -122,12 +122,12 @@ def _from_the_log(log: str, shares: list[float]) -> dict[str, Any]:
     }
 
 
-def run_on(card_gib: int, job: str, setup: str, length: int, layers: int = 32) -> dict[str, Any]:
+def run_on(gpu_gib: int, job: str, setup: str, length: int, layers: int = 32) -> dict[str, Any]:
     command = [sys.executable, "-m", __name__, json.dumps([job, setup, layers, length])]
-    environment = os.environ | {"NULL_GPU_MIB": str(card_gib << 10)}
+    environment = os.environ | {"NULL_GPU_MIB": str(gpu_gib << 10)}
     output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True)
     tokens = length * (BATCH if job == "Trainer" else 1)
-    row = {"script": job, "set-up": setup, "card": card_gib, "most tokens": f"{tokens:,}"}
+    row = {"script": job, "set-up": setup, "card": gpu_gib, "most tokens": f"{tokens:,}"}
     row |= dict.fromkeys(("ends", "allocated", "compiles", "FLOPs repeated"), "")
     return row | json.loads(output.stdout.splitlines()[-1])
 

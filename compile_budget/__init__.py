@@ -1,7 +1,7 @@
 """A `torch.compile` backend that holds a training step under a memory limit."""
 
 from compile_budget.api import disable, enable, plan_step, solve_knapsack, tune
-from compile_budget.moved import keep_old_paths
+from compile_budget.migration import register_pickled_modules
 
-keep_old_paths()
+register_pickled_modules()
 __all__ = ["disable", "enable", "plan_step", "solve_knapsack", "tune"]

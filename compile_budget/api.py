@@ -84,8 +84,8 @@ def tune(
     from compile_budget.tools.bench.workloads import Sizing
 
     sizing = Sizing(batch_size, length, device, dtype)
-    wishes = tuning.Wishes(names, max_batch, per_block, rounds, max_length)
-    return tuning.tune(workload, given, sizing, wishes)
+    wanted = tuning.SearchOptions(names, max_batch, per_block, rounds, max_length)
+    return tuning.tune(workload, given, sizing, wanted)
 
 
 def solve_knapsack(

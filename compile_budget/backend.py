@@ -20,10 +20,10 @@ from compile_budget.capture.tails import NONE_ASKED_FOR, defer_outputs
 from compile_budget.codegen.compilers import Compiled, inductor_option_names, torch_budget
 from compile_budget.compat.dynamo import is_inductor, replace_inductor, settings_of, settled
 from compile_budget.compat.frames import Skipped, listening
-from compile_budget.compat.recipes import has_own_chunks, tracing_recipes
+from compile_budget.compat.user_checkpoints import has_own_chunks, tracing_user_checkpoints
 from compile_budget.config.options import Options
-from compile_budget.config.settings import Identity, Settings
-from compile_budget.device.meter import cards
+from compile_budget.config.settings import SAVED_SETTINGS, Identity, Settings
+from compile_budget.device.meter import gpus
 from compile_budget.diagnostics import messages
 from compile_budget.diagnostics.records import Record
 from compile_budget.diagnostics.reporting import complain, is_news, log_doubt
@@ -42,7 +42,7 @@ from compile_budget.pipeline import plain
 from compile_budget.pipeline.attempts import compile_until_it_fits
 from compile_budget.pipeline.partitioner import Choose
 from compile_budget.planning.quotas import StepLimit
-from compile_budget.runtime.keeper import filled_afterwards
+from compile_budget.runtime.lazy_guard import filled_afterwards
 from compile_budget.runtime.lazy_tails import with_lazy_outputs
 from compile_budget.state import state
 from compile_budget.step import profile
@@ -66,7 +66,14 @@ def _budgeted(module: fx.GraphModule, inputs: Sequence[Any], **arguments: Any) -
     return compile_with(settled(arguments, _resolve_arguments), module, inputs)
 
 
+# A saved model then names the entry point, and loading it installs the hooks.
+_budgeted.__name__ = _budgeted.__qualname__ = "budgeted"
+
+
 def _resolve_arguments(arguments: Mapping[str, Any]) -> Settings:
+    """Return the settings of a `torch.compile` call. Released pickles name this function."""
+    if SAVED_SETTINGS in arguments:
+        return Settings.from_data(arguments[SAVED_SETTINGS])
     given = {key: value for key, value in arguments.items() if key != "options"}
     return resolve_settings(given | dict(arguments.get("options") or {}))
 
@@ -165,11 +172,11 @@ def _planned_step(capture: Capture, options: Options) -> StepLimit | None:
 
 def _is_bookkeeping(capture: Capture, inputs: Sequence[Any]) -> bool:
     """Whether it runs on the host beside a model on a card, as a counter's update does."""
-    is_on_a_card = torch.cuda.is_initialized() and any(map(torch.cuda.memory_allocated, cards()))
-    return device_of(inputs).is_host and is_on_a_card and not capture.parameters
+    is_on_a_gpu = torch.cuda.is_initialized() and any(map(torch.cuda.memory_allocated, gpus()))
+    return device_of(inputs).is_host and is_on_a_gpu and not capture.parameters
 
 
-class _Limits:
+class _DynamoListener:
     """Speaks up for a limit while Dynamo traces, and when it would run a frame without us."""
 
     def may_compile_again(self, backend: Any, code: CodeType, guard: str | None) -> bool:
@@ -197,7 +204,7 @@ class _Limits:
         found = _limited(backend)
         return bool(found and found[0].device_memory)
 
-    def found_recipe(self, backend: Any, chunked: str | None) -> None:
+    def found_checkpoint(self, backend: Any, chunked: str | None) -> None:
         if is_news(running_models()[:1] or [backend], ("recipe", chunked)):
             logger.info("%s", messages.own_chunks(chunked) if chunked else messages.OWN_CHECKPOINTS)
 
@@ -260,8 +267,8 @@ class _Hooks:
     def install(self) -> None:
         if self._stack is None:
             self._stack = ExitStack()
-            self._stack.enter_context(listening(_Limits()))
-            self._stack.enter_context(tracing_recipes(_Limits()))
+            self._stack.enter_context(listening(_DynamoListener()))
+            self._stack.enter_context(tracing_user_checkpoints(_DynamoListener()))
 
     def remove(self) -> None:
         if self._stack and not self.are_for_good:

@@ -22,7 +22,7 @@ from compile_budget.config.options import (
     resolve,
 )
 from compile_budget.errors import BudgetError, UsageError
-from compile_budget.tools.estimate.cards import CARDS
+from compile_budget.tools.estimate.gpus import GPUS
 from compile_budget.tools.estimate.question import (
     DTYPES,
     LARGEST_BATCH,
@@ -117,7 +117,7 @@ def estimate(
         str | None, Option(help="The limit on all that the GPU holds, such as 24GiB.")
     ] = None,
     card: Annotated[
-        str | None, Option(help=f"Or a GPU: {', '.join(x.name for x in CARDS)}.")
+        str | None, Option(help=f"Or a GPU: {', '.join(x.name for x in GPUS)}.")
     ] = None,
     batch_size: Annotated[int | None, Option(min=1, max=LARGEST_BATCH)] = None,
     length: Annotated[
@@ -279,7 +279,9 @@ def check(
 
     loaded = find(workload, Sizing(batch_size, length, device, dtype))()
     passed = True
-    for finding in checking.check(loaded, given, checking.Manner(per_block, whole_step, stock)):
+    for finding in checking.check(
+        loaded, given, checking.TrainingSetup(per_block, whole_step, stock)
+    ):
         print(f"{'ok' if finding.passed else 'FAILED'}: {finding.text}")
         passed &= finding.passed
     raise typer.Exit(0 if passed else 1)

@@ -13,7 +13,7 @@ class UnsafePartitionError(RuntimeError):
     """A backward would not reproduce its forward, so it is not handed out."""
 
 
-class RoutineError(RuntimeError):
+class SharedKernelError(RuntimeError):
     """A graph with routines did not compile. Its cause says why."""
 
 

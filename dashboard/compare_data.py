@@ -20,7 +20,9 @@ _LABEL_ROOM = (0.17, 0.06)
 _LONGEST_COMPILE = timedelta(minutes=10)
 
 
-def settings_frame(comparison: Comparison, choice: ranking.Choice, unit: Unit) -> pd.DataFrame:
+def settings_frame(
+    comparison: Comparison, choice: ranking.Recommendation, unit: Unit
+) -> pd.DataFrame:
     frontier, backfires = ranking.frontier(comparison), ranking.backfires(comparison)
     notes = ranking.notes(comparison)
 
@@ -110,7 +112,7 @@ def provenance(comparison: Comparison) -> str:
     return f"{basis}{machine}, {comparison.updated:%Y-%m-%d %H:%M} UTC: {comparison.setup}"
 
 
-def warnings(comparison: Comparison, choice: ranking.Choice) -> list[str]:
+def warnings(comparison: Comparison, choice: ranking.Recommendation) -> list[str]:
     """What the backend said of the winner, or of every setting if they come from training."""
     is_swept = comparison.basis in (MEASURED, MEMORY_ONLY)
     settings = filter(None, [choice.winner]) if is_swept else comparison.settings

@@ -110,7 +110,7 @@ def _show_peaks(
     )
 
 
-def _show_choice(comparison: Comparison, choice: ranking.Choice) -> None:
+def _show_choice(comparison: Comparison, choice: ranking.Recommendation) -> None:
     winner = choice.winner
     if winner is None or winner.peak_bytes is None:
         st.subheader("No winner", anchor=False)

@@ -13,7 +13,7 @@ from compile_budget.log.reader import Log
 from compile_budget.log.snippets import code_for_a_device
 from compile_budget.log.training import STARTS_LATE
 from compile_budget.step.forecasts import Gpu, Outline
-from compile_budget.tools.estimate.cards import USUAL_CARD
+from compile_budget.tools.estimate.gpus import DEFAULT_GPU
 from compile_budget.units import format_bytes
 
 from . import address, device_charts, device_data, pickers, widgets
@@ -113,7 +113,7 @@ def _show_the_longest(run: Run, log: Log) -> None:
     own = (x for x in newest_first(log.rows("outlines")) if x["step_id"] == run.steps[0]["step_id"])
     if (row := next(own, None)) is None:
         return
-    gpu = Gpu(row["device_memory"], USUAL_CARD.rates, row["host_memory"] or 0)
+    gpu = Gpu(row["device_memory"], DEFAULT_GPU.rates, row["host_memory"] or 0)
     longest = Outline.of(row).longest(gpu, row["solver"], row["batch_size"])
     line = st.container(horizontal=True, vertical_alignment="center")
     line.text(f"Under this limit, about {row['batch_size']:,} x {longest:,} tokens would fit.")

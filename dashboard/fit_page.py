@@ -17,7 +17,7 @@ from compile_budget.log.reader import Log
 from compile_budget.log.schema import CHECKPOINT, EAGER
 from compile_budget.log.snippets import code_for_a_gpu
 from compile_budget.step.forecasts import Forecast, Gpu, Outline
-from compile_budget.tools.estimate.cards import CARDS
+from compile_budget.tools.estimate.gpus import GPUS
 from compile_budget.units import format_bytes
 
 from . import address, fit_charts, pickers, widgets
@@ -97,9 +97,9 @@ def _pick_job(rows: list[Row]) -> Outline:
 
 def _ask(outline: Outline) -> tuple[Gpu, str, int, int]:
     places, row = st.columns([3, 2, 2, 2, 2]), outline.row
-    options = [(f"{x.name}, {x.mib / 1024:.0f} GiB", x.name) for x in CARDS]
-    usual = min(CARDS, key=lambda x: (x.name != row["card"], abs(x.limit - row["device_memory"])))
-    card = CARDS[pickers.pick(places[0], "GPU", "gpu", options, CARDS.index(usual))]
+    options = [(f"{x.name}, {x.mib / 1024:.0f} GiB", x.name) for x in GPUS]
+    usual = min(GPUS, key=lambda x: (x.name != row["card"], abs(x.limit - row["device_memory"])))
+    card = GPUS[pickers.pick(places[0], "GPU", "gpu", options, GPUS.index(usual))]
     batch_size = pickers.ask_number(places[1], "Batch size", "batch", row["batch_size"], _LARGEST)
     most = row["most_positions"] or _LARGEST
     length = pickers.ask_number(places[2], "Length", "length", row["length"], most)

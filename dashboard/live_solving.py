@@ -25,7 +25,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 
 
 @dataclass(frozen=True)
-class Instance:
+class LoggedKnapsack:
     weights: Sequence[int]
     values: Sequence[float]
     capacity: int
@@ -53,7 +53,7 @@ def _highest_rss() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _MAXRSS_UNIT
 
 
-def _solve_and_send(solver: str, instance: Instance, pipe: Connection) -> None:
+def _solve_and_send(solver: str, instance: LoggedKnapsack, pipe: Connection) -> None:
     from compile_budget.knapsack import solve  # The server itself never needs SciPy.
 
     solve([6, 5, 5], [7, 5, 5], 10, solver)  # Paging in the solver's code is not its RAM.
@@ -71,7 +71,7 @@ def _solve_and_send(solver: str, instance: Instance, pipe: Connection) -> None:
 
 
 class _Child:
-    def __init__(self, solver: str, instance: Instance) -> None:
+    def __init__(self, solver: str, instance: LoggedKnapsack) -> None:
         self.solver = solver
         self.pipe, sender = _CONTEXT.Pipe(duplex=False)
         arguments = (solver, instance, sender)
@@ -104,7 +104,7 @@ class _Child:
 
 
 def solve_with_each(
-    instance: Instance, most_seconds: float, most_ram: int = MOST_RAM
+    instance: LoggedKnapsack, most_seconds: float, most_ram: int = MOST_RAM
 ) -> Generator[list[Answer], None, None]:
     """Yields the answers so far, many times a second. Closing it stops the solvers."""
     running: list[_Child] = []

@@ -22,10 +22,10 @@ EXPLAINED = (
 
 
 def moves_of(plan: Row, log: Log) -> pd.DataFrame:
-    tiles, stages, trips = (
+    tiles, stages, offloads = (
         log.details(table, plan["graph_id"]) for table in ("tiles", "hand_overs", "transfers")
     )
-    rows = [*_tiles(tiles), *_hand_overs(stages), *_trips(trips)]
+    rows = [*_tiles(tiles), *_hand_overs(stages), *_offloads(offloads)]
     if tiles.empty and (plan["loss_chunks"] or 1) > 1:  # An older log has only this.
         rows.append((TILES, "the loss", "", "", f"{plan['loss_chunks']} chunks", None, None))
     return pd.DataFrame(rows, columns=_COLUMNS).astype({"spared": float, "seconds": float})
@@ -69,7 +69,7 @@ def _hand_overs(hand_overs: pd.DataFrame) -> list[tuple[Any, ...]]:
     return rows
 
 
-def _trips(transfers: pd.DataFrame) -> list[tuple[Any, ...]]:
+def _offloads(transfers: pd.DataFrame) -> list[tuple[Any, ...]]:
     rows = []
     for node, absences in transfers.groupby("node", sort=False):
         first = absences.iloc[0]

@@ -137,7 +137,7 @@ def _show_node(nodes: pd.DataFrame, node: pd.Series) -> None:
         _show_chain(plan_data.recompute_chain(nodes, node["node"]))
 
 
-def _show_chain(chain: plan_data.Chain) -> None:
+def _show_chain(chain: plan_data.RecomputeChain) -> None:
     ops = chain.rerun[(chain.rerun["bytes"] > 0) | (chain.rerun["estimated_seconds"] > 0)]
     starts = chain.starts_from["node"][chain.starts_from["decision"] == "saved"].tolist()
     if len(starts) > _MOST_STARTS_NAMED:

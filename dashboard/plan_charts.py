@@ -81,7 +81,7 @@ def timeline(
         steps=steps,
         lines=lines,
         stages=stages,
-        turn=pd.DataFrame({"step": backward.head(1) - 0.5}),
+        boundary=pd.DataFrame({"step": backward.head(1) - 0.5}),
         peak=steps.loc[[steps["total"].idxmax()]],
     )
 

@@ -178,12 +178,12 @@ def filtered(nodes: pd.DataFrame, filters: Filters) -> pd.DataFrame:
 
 
 @dataclass(frozen=True)
-class Chain:
+class RecomputeChain:
     rerun: pd.DataFrame  # in the order that they run, ending with the node itself
     starts_from: pd.DataFrame  # the saved values and inputs whose memory they read
 
 
-def recompute_chain(nodes: pd.DataFrame, name: str) -> Chain:
+def recompute_chain(nodes: pd.DataFrame, name: str) -> RecomputeChain:
     """What must run to remake a node when only the other saved values and the inputs are left."""
     columns = (nodes[column].tolist() for column in ("node", "op", "decision", "reads", "reason"))
     by_name = {node: rest for node, *rest in zip(*columns, strict=True)}
@@ -200,4 +200,4 @@ def recompute_chain(nodes: pd.DataFrame, name: str) -> Chain:
             else:
                 rerun.add(source)
                 waiting.append(source)
-    return Chain(nodes[nodes["node"].isin(rerun)], nodes[nodes["node"].isin(starts_from)])
+    return RecomputeChain(nodes[nodes["node"].isin(rerun)], nodes[nodes["node"].isin(starts_from)])

@@ -11,12 +11,12 @@ from compile_budget.config.options import OWN_KNAPSACKS
 from compile_budget.log.queries import short_name
 from compile_budget.units import MIB
 
-from .live_solving import Answer, Instance
+from .live_solving import Answer, LoggedKnapsack
 
 _SAME_VALUE = 1e-6  # ilp's tolerance
 
 
-def bound_curve(instance: Instance) -> pd.DataFrame:
+def bound_curve(instance: LoggedKnapsack) -> pd.DataFrame:
     """The value that each capacity would reach if items could be split. No solver exceeds it."""
     weights, values = np.array(instance.weights, float), np.array(instance.values, float)
     heavy = np.flatnonzero(weights > 0)
@@ -29,7 +29,7 @@ def bound_curve(instance: Instance) -> pd.DataFrame:
     )
 
 
-def optimum(instance: Instance, answers: Sequence[Answer]) -> tuple[float, bool]:
+def optimum(instance: LoggedKnapsack, answers: Sequence[Answer]) -> tuple[float, bool]:
     """The best value, and whether it is proven. If not, it is an upper bound."""
     finished = [answer for answer in answers if answer.value is not None]
     if any(answer.solver != "greedy" and not answer.approximate for answer in finished):
@@ -38,7 +38,7 @@ def optimum(instance: Instance, answers: Sequence[Answer]) -> tuple[float, bool]
     return float(np.interp(instance.capacity, curve["weight"], curve["value"])), False
 
 
-def results(instance: Instance, answers: Sequence[Answer]) -> pd.DataFrame:
+def results(instance: LoggedKnapsack, answers: Sequence[Answer]) -> pd.DataFrame:
     """A row for each solver. One that has no answer yet is still solving."""
     by_solver = {answer.solver: answer for answer in answers}
     rows = pd.DataFrame(

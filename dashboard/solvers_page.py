@@ -16,7 +16,7 @@ from compile_budget.log.reader import Log
 from compile_budget.units import format_bytes
 
 from . import address, pickers, solver_charts, solver_data, widgets
-from .live_solving import Answer, Instance, solve_with_each
+from .live_solving import Answer, LoggedKnapsack, solve_with_each
 from .tables import Column, unit_for
 from .widgets import chart
 
@@ -44,7 +44,7 @@ def show(log: Log) -> None:
     capacity = _ask_capacity(left, middle, plan, int(items["weight"].sum()))
     limits = [(f"{seconds} s of CPU", str(seconds)) for seconds in _TIME_LIMITS]
     most_seconds = _TIME_LIMITS[pickers.pick(right, "Stop a solver after", "seconds", limits)]
-    instance = Instance(items["weight"].tolist(), items["value"].tolist(), capacity)
+    instance = LoggedKnapsack(items["weight"].tolist(), items["value"].tolist(), capacity)
     st.text(
         f"{len(items):,} items, {format_bytes(int(items['weight'].sum()))} in all. Solving for "
         f"{format_bytes(capacity)}. {_logged_choice(plan, items[items['chosen']])}"
@@ -104,7 +104,7 @@ def _ask_capacity(slider: Any, box: Any, plan: Row, total: int) -> int:
     return min(capacity, total)
 
 
-def _solved(instance: Instance, most_seconds: int, table_place: Any) -> list[Answer]:
+def _solved(instance: LoggedKnapsack, most_seconds: int, table_place: Any) -> list[Answer]:
     """The last answer is kept, so that a new run in the log does not start the solvers again."""
     question, answers = st.session_state.get("solved", (None, []))
     if question != (instance, most_seconds):
@@ -120,7 +120,7 @@ def _solved(instance: Instance, most_seconds: int, table_place: Any) -> list[Ans
     return answers
 
 
-def _show_table(place: Any, instance: Instance, answers: list[Answer]) -> None:
+def _show_table(place: Any, instance: LoggedKnapsack, answers: list[Answer]) -> None:
     rows = solver_data.results(instance, answers)
     _, is_proven = solver_data.optimum(instance, answers)
     unit = unit_for([sum(instance.weights)])
@@ -151,7 +151,7 @@ def _show_bars(place: Any, rows: pd.DataFrame, is_proven: bool) -> None:
             st.text("\n".join(refusals["solver"] + ": " + refusals["note"]))
 
 
-def _show_curve(instance: Instance) -> None:
+def _show_curve(instance: LoggedKnapsack) -> None:
     st.subheader("What more capacity buys", anchor=False)
     curve = solver_data.bound_curve(instance)
     unit = unit_for([sum(instance.weights)])

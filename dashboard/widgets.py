@@ -129,7 +129,7 @@ def pick_row(
 
 
 @dataclass
-class _Offer:
+class _Download:
     rows: pd.DataFrame = field(default_factory=pd.DataFrame)
     is_current: threading.Event = field(default_factory=threading.Event)
 
@@ -140,8 +140,8 @@ class _Offer:
         return as_csv(self.rows)
 
 
-def _offer() -> _Offer:
-    return st.session_state.setdefault("download", _Offer())
+def _offer() -> _Download:
+    return st.session_state.setdefault("download", _Download())
 
 
 def hold_downloads() -> None:

@@ -41,11 +41,11 @@ def train(device: torch.device, is_sharded: bool) -> None:
 def main() -> None:
     compile_budget.enable(device_memory="auto")  # the one added line
 
-    has_a_card_each = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
-    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if has_a_card_each else "cpu")
-    if has_a_card_each:
+    has_a_gpu_each = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if has_a_gpu_each else "cpu")
+    if has_a_gpu_each:
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if has_a_card_each else "gloo")
+    dist.init_process_group("nccl" if has_a_gpu_each else "gloo")
     train(device, is_sharded="fsdp" in sys.argv)
     dist.destroy_process_group()
 

@@ -75,7 +75,7 @@ def no_code_generation(monkeypatch):
     def run_as_is(module, inputs, **_):
         return compilers.interpreted(module, inputs)
 
-    monkeypatch.setattr(compilers._Run, "_compile_half", staticmethod(run_as_is))
+    monkeypatch.setattr(compilers._CompileResults, "_compile_half", staticmethod(run_as_is))
     monkeypatch.setattr(attempts, "prepare", lambda *_: None)
     with torch._functorch.config.patch(enable_autograd_cache=False):
         yield

@@ -5,7 +5,7 @@ For a longer search than the tests':
     PYTHONPATH=. python tests/random_search.py COMPILER FIRST_SEED LAST_SEED [STEPS [MODELS]]
 
 STEPS is the most that a model has, and MODELS how many share one compile.
-COMPILER is `eager`, `inductor`, or `routines` for Inductor with every routine that it can have.
+COMPILER is `eager`, `inductor`, or `shared_kernels` for Inductor with every run shared.
 Run it through `tests/nullcuda/run.py` for CUDA, where the null driver has memory but no values.
 """
 
@@ -22,7 +22,7 @@ from unittest import mock
 
 import torch
 from random_models import STEPS, WIDTH, RandomModel
-from support import FALLBACK, budgeted, every_routine, every_stage, peak_of, spoiling_hooks
+from support import FALLBACK, budgeted, every_run_shared, every_stage, peak_of, spoiling_hooks
 from torch import nn
 
 from benchmarks.kernels import build_on_first_call
@@ -91,8 +91,8 @@ def peak(model, forward, x):
 
 def check(seed, compiler, device="cpu", most_steps=16, count=1):
     """`count` models share one compile."""
-    if compiler == "routines":  # A graph with a convolution has none.
-        with every_routine(), mock.patch.dict(STEPS, convolution=STEPS["linear"]):
+    if compiler == "shared_kernels":  # A graph with a convolution has none.
+        with every_run_shared(), mock.patch.dict(STEPS, convolution=STEPS["linear"]):
             return check(seed, "inductor", device, most_steps, count)
     rng = random.Random(seed)
     torch.manual_seed(seed)
@@ -110,8 +110,10 @@ def check(seed, compiler, device="cpu", most_steps=16, count=1):
     limits = [{"peak_memory": 1}, *({"peak_memory": int(size * rng.uniform(0.3, 2))},) * 3]
     options |= rng.choice([*({"budget": share} for share in (0, 0, 0.2, 0.6, 1)), *limits])
     options |= {"fallback_random": True} if compiler == "inductor" else {}
-    manner = rng.choice([*["once"] * 6, "several calls", "several calls", "changing shapes"])
-    is_dynamic = manner == "changing shapes"
+    training_setup = rng.choice(
+        [*["once"] * 6, "several calls", "several calls", "changing shapes"]
+    )
+    is_dynamic = training_setup == "changing shapes"
     said = BufferingHandler(sys.maxsize)
     logging.getLogger("compile_budget").addHandler(said)
     try:
@@ -127,7 +129,9 @@ def check(seed, compiler, device="cpu", most_steps=16, count=1):
                 for first_call in (forward, twin):
                     torch.manual_seed(1)
                     first_call(x)
-            assert_same(model, forward, twin, [x, batch()] if manner == "several calls" else [x])
+            assert_same(
+                model, forward, twin, [x, batch()] if training_setup == "several calls" else [x]
+            )
             if is_dynamic:
                 assert_same(model, forward, twin, [batch(rng.randint(10, 17))])
             assert_same_when_handed_over(model, forward, twin, x)
@@ -137,7 +141,12 @@ def check(seed, compiler, device="cpu", most_steps=16, count=1):
             if not any("cannot be met" in message for message in messages):
                 assert ours <= options.get("peak_memory", ours), (ours, messages)
             has_rules = any(name == "checkpoint" for each in model for name, *_ in each.program)
-            if options["solver"] == "peak" and manner == "once" and not has_rules and seed % 3 == 0:
+            if (
+                options["solver"] == "peak"
+                and training_setup == "once"
+                and not has_rules
+                and seed % 3 == 0
+            ):
                 extra = {"options": {"fallback_random": True}} if compiler == "inductor" else {}
                 plain = torch.compile(
                     model, backend=compiler.replace("eager", "aot_eager"), **extra
@@ -149,7 +158,7 @@ def check(seed, compiler, device="cpu", most_steps=16, count=1):
                 )
     except BaseException as error:
         programs = [([name for name, *_ in each.program], each.loss) for each in model]
-        raise AssertionError(f"seed {seed}, {manner}, {options}: {programs}") from error
+        raise AssertionError(f"seed {seed}, {training_setup}, {options}: {programs}") from error
     finally:
         logging.getLogger("compile_budget").removeHandler(said)
 

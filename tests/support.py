@@ -22,7 +22,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from compile_budget import cli
-from compile_budget.codegen import routines
+from compile_budget.codegen import shared_kernels
 from compile_budget.device.census import census
 from compile_budget.verify import count, verdict
 
@@ -39,15 +39,17 @@ THOROUGH = bool(os.environ.get("THOROUGH"))
 only_if_thorough = pytest.mark.skipif(not THOROUGH, reason="needs THOROUGH=1")
 
 
-def some_of(cases, turn, count=1):
+def some_of(cases, boundary, count=1):
     """Successive turns take different cases, so that all are covered between them."""
-    return cases if THOROUGH else [cases[(turn + step) % len(cases)] for step in range(count)]
+    return cases if THOROUGH else [cases[(boundary + step) % len(cases)] for step in range(count)]
 
 
 def in_turn(name, cases):
     """Each case with static or dynamic shapes, and with one compiler's graphs or the other's."""
     ways = [*product([False, True], ["eager", "decomposed"])]
-    chosen = [(case, *way) for turn, case in enumerate(cases) for way in some_of(ways, turn)]
+    chosen = [
+        (case, *way) for boundary, case in enumerate(cases) for way in some_of(ways, boundary)
+    ]
     return pytest.mark.parametrize((name, "dynamic", "op_by_op"), chosen, indirect=["op_by_op"])
 
 
@@ -141,11 +143,11 @@ def every_stage():
     """Graphs that are compiled inside pause wherever they can, in each call."""
     counted = count.count_of
 
-    def count_of(choice, halves, outlets, allowance):
-        found = counted(choice, halves, outlets, allowance)
-        if outlets is None:
+    def count_of(choice, halves, gradient_map, allowance):
+        found = counted(choice, halves, gradient_map, allowance)
+        if gradient_map is None:
             return found
-        pauses = count.dry_step(choice.translation, choice.plan.graph, outlets, *halves).pauses
+        pauses = count.dry_step(choice.translation, choice.plan.graph, gradient_map, *halves).pauses
         groups = tuple(tuple(pause.bytes) for pause in pauses[:-1])
         return found._replace(stages=found.stages._replace(planned=groups))
 
@@ -157,12 +159,12 @@ def every_stage():
 
 
 @contextmanager
-def every_routine(may_give_way=False):
+def every_run_shared(may_give_way=False):
     """Each fused run that can be a routine is one, however rare or small."""
     worth = verdict._WORTH_WHOLE_CODE if may_give_way else float("inf")
     with (
         mock.patch.object(verdict, "_WORTH_WHOLE_CODE", worth),
-        mock.patch.multiple(routines, FEWEST_CALLS=1, FEWEST_SPARED_OPS=0),
+        mock.patch.multiple(shared_kernels, FEWEST_CALLS=1, FEWEST_SPARED_OPS=0),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
         yield

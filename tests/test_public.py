@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import re
-from importlib import import_module
 
 import pytest
 import typer
@@ -88,11 +87,6 @@ print(sys.modules.keys() & {"torch", "numpy", "pandas", "pyarrow", "scipy", "str
     output = run_python(source).stdout
     assert "compare" in output
     assert output.endswith("set()\n")
-
-
-def test_the_results_are_where_they_were():
-    assert import_module("compile_budget.steps").StepPlan is StepPlan
-    assert import_module("compile_budget.bench.tuning").Tuning is Tuning
 
 
 @pytest.mark.slow

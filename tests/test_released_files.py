@@ -14,6 +14,7 @@ then saved whole: the `kwargs` of its `torch.compile` call. The rest depends on 
 
 import json
 import pickle
+import pickletools
 import runpy
 import shutil
 from pathlib import Path
@@ -43,6 +44,13 @@ def is_within(old, new):
     if isinstance(old, list):
         return len(old) == len(new) and all(map(is_within, old, new))
     return old == new
+
+
+def backend_of(compiled):
+    wrapper = compiled.dynamo_ctx.callback
+    while not isinstance(wrapper, torch._TorchCompileWrapper):
+        wrapper = wrapper._torchdynamo_orig_backend
+    return wrapper
 
 
 def test_every_cell_of_the_log_is_read():
@@ -101,13 +109,33 @@ def test_a_model_that_was_saved_whole_keeps_its_settings(caplog):
     Path("compile_budget.toml").unlink()
     model, batch = runpy.run_path("net.py")["build"]()
     compiled = torch.compile(model, backend="budgeted")
-    wrapper = compiled.dynamo_ctx.callback
-    while not isinstance(wrapper, torch._TorchCompileWrapper):
-        wrapper = wrapper._torchdynamo_orig_backend
-    wrapper.kwargs = pickle.loads(Path("saved_settings.pickle").read_bytes())
+    backend_of(compiled).kwargs = pickle.loads(Path("saved_settings.pickle").read_bytes())
     assert measured_peak(model, compiled, batch) <= 350 << 10
     assert "the step's peak_memory 350.00 KiB" in caplog.text
     assert warnings_in(caplog) == []
+
+
+@pytest.mark.parametrize("from_a_release", [False, True])
+def test_a_model_that_is_saved_whole_now_names_only_the_entry_point(from_a_release, caplog):
+    model, batch = runpy.run_path("net.py")["build"]()
+    compiled = torch.compile(model, backend="budgeted")
+    wrapper = backend_of(compiled)
+    if from_a_release:
+        wrapper.kwargs = pickle.loads(Path("saved_settings.pickle").read_bytes())
+    measured_peak(model, compiled, batch)
+    saved = pickle.dumps(wrapper, protocol=2)
+    named = {x for op, x, _ in pickletools.genops(saved) if op.name == "GLOBAL"}
+    assert {x for x in named if "compile_budget" in x} == {"compile_budget.backend budgeted"}
+
+    Path("compile_budget.toml").unlink()
+    torch.compiler.reset()
+    caplog.clear()
+    model, batch = runpy.run_path("net.py")["build"]()
+    loaded = torch.compile(model, backend="budgeted")
+    backend_of(loaded).kwargs = pickle.loads(saved).kwargs
+    assert measured_peak(model, loaded, batch) <= 350 << 10
+    assert backend_of(loaded).kwargs.settings == wrapper.kwargs.settings
+    assert "the step's peak_memory 350.00 KiB" in caplog.text
 
 
 def test_pandas_reads_a_folder_of_old_and_new_files_whole():

@@ -5,7 +5,7 @@ from typing import Any
 from benchmarks.breadth import warm_up
 from compile_budget.tools.bench.measure import step_peak
 from compile_budget.tools.bench.workloads import Sizing, find
-from compile_budget.tools.check import Manner, check
+from compile_budget.tools.check import TrainingSetup, check
 from compile_budget.units import MIB
 
 # Attention with dropout, convolutions with batch norm, and convolutions with skips.
@@ -16,7 +16,7 @@ def checked(name: str) -> dict[str, Any]:
     workload = find(name, Sizing(device="cuda"))()
     warm_up()
     limit = int(SHARE * step_peak(workload, workload.model))
-    findings = [*check(workload, {"peak_memory": limit, "log_dir": None}, Manner())]
+    findings = [*check(workload, {"peak_memory": limit, "log_dir": None}, TrainingSetup())]
     return {
         "model": name,
         "limit, MiB": f"{limit / MIB:.0f}",

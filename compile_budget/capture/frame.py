@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch._dynamo.eval_frame import OptimizedModule
-from torch._dynamo.symbolic_convert import tls
 
 from compile_budget.capture.signature import (
     batch_inputs,
@@ -19,6 +17,8 @@ from compile_budget.capture.signature import (
     source_of,
 )
 from compile_budget.compat.dynamo import compile_call, frames
+from compile_budget.compat.modules import MODULE_CALL_CODE
+from compile_budget.compat.private import OptimizedModule, dynamo_tls
 from compile_budget.ir.provenance import ModuleNames, dotted
 from compile_budget.ir.sizes import concrete, gradient_bytes, sizes_of
 from compile_budget.planning.graph import Freed
@@ -75,7 +75,7 @@ class Capture:
 
 def running_calls() -> list[nn.Module]:
     """The modules whose call is running, innermost first."""
-    code = nn.Module._wrapped_call_impl.__code__
+    code = MODULE_CALL_CODE
     return [frame.f_locals["self"] for frame in frames() if frame.f_code is code]
 
 
@@ -88,7 +88,7 @@ def _unwrapped(module: nn.Module) -> nn.Module:
 
 
 def _traced_module() -> nn.Module | None:
-    variables = getattr(getattr(tls, "current_tx", None), "f_locals", {})
+    variables = getattr(getattr(dynamo_tls, "current_tx", None), "f_locals", {})
     # Dynamo's wrapper for torch.nn's own modules calls them `fn`, and a decorator gets `args`.
     positional = variables.get("args")
     first = positional[0] if isinstance(positional, tuple) and positional else None
@@ -104,7 +104,7 @@ def running_models() -> list[nn.Module]:
 
 def models_in_graph() -> list[nn.Module]:
     """The running models, and then those that the traced code reached, such as from a lambda."""
-    tracer = getattr(tls, "current_tx", None)
+    tracer = getattr(dynamo_tls, "current_tx", None)
     seen = tracer.output.side_effects.keepalive if tracer else ()
     running = running_models()
     models = [*running, *(_unwrapped(x) for x in seen if issubclass(type(x), nn.Module))]
@@ -117,7 +117,7 @@ def capture_of(
     module: fx.GraphModule, inputs: Sequence[Any], lazy: int | str, model: nn.Module | None = None
 ) -> Capture:
     """`model` names the modules. By default it is the one that was compiled."""
-    tracer, traced = getattr(tls, "current_tx", None), _traced_module()
+    tracer, traced = getattr(dynamo_tls, "current_tx", None), _traced_module()
     if model is None:
         model = next(map(_unwrapped, filter(is_compiled, running_calls())), traced)
     modules = {} if model is None else dict(model.named_modules())

@@ -11,13 +11,12 @@ from typing import Any
 
 import networkx
 from torch import fx
-from torch._functorch import config, partitioners
-from torch._ops import OpOverload
 
 from compile_budget.compat.patches import CHOOSE_SAVED, MINIMUM_CUT, RANDOM_OPS, SAVES_OPAQUE_APART
+from compile_budget.compat.private import OpOverload, aot_config, partitioners
 from compile_budget.ir.hazards import Hazard, hazard_of, is_symbolic, is_tagged_random
 from compile_budget.ir.nodes import is_backward, module_of, must_recompute
-from compile_budget.ir.ops import FENCE
+from compile_budget.ir.ops import BARRIER
 from compile_budget.planning.mincut import SINK, SOURCE, sink_side
 
 Modules = tuple[fx.GraphModule, fx.GraphModule]
@@ -40,13 +39,14 @@ class Joint:
         `bans` is 2 for plain compile's rules, 1 without its fusion heuristics, and 0 to
         protect only matmuls, convolutions, attention and reductions.
         """
-        bans = 0 if config.aggressive_recomputation else bans
+        bans = 0 if aot_config.aggressive_recomputation else bans
         options = partitioners.MinCutOptions(
-            ban_if_used_far_apart=bans > 1 and config.ban_recompute_used_far_apart,
-            ban_if_long_fusible_chains=bans > 1 and config.ban_recompute_long_fusible_chains,
-            ban_if_materialized_backward=bans > 1 and config.ban_recompute_materialized_backward,
-            ban_if_not_in_allowlist=bans > 0 and config.ban_recompute_not_in_allowlist,
-            ban_if_reduction=config.ban_recompute_reductions,
+            ban_if_used_far_apart=bans > 1 and aot_config.ban_recompute_used_far_apart,
+            ban_if_long_fusible_chains=bans > 1 and aot_config.ban_recompute_long_fusible_chains,
+            ban_if_materialized_backward=bans > 1
+            and aot_config.ban_recompute_materialized_backward,
+            ban_if_not_in_allowlist=bans > 0 and aot_config.ban_recompute_not_in_allowlist,
+            ban_if_reduction=aot_config.ban_recompute_reductions,
         )
         thread, was_called = threading.current_thread(), False
 
@@ -110,7 +110,7 @@ class Joint:
             copies[node].meta = node.meta
         saved = [copies[node] for node in saved]
         with graph.inserting_before(copies[output]):
-            reader = graph.call_function(FENCE, (saved, False))
+            reader = graph.call_function(BARRIER, (saved, False))
         reader.meta["partitioner_tag"] = "must_be_in_backward"
         return replace(self, module=module_of(graph, self.module)).extract(saved)
 
@@ -175,7 +175,7 @@ def prepare(module: fx.GraphModule, inputs: Any, **kwargs: Any) -> Joint | Modul
         with (
             CHOOSE_SAVED.replaced_by(stop),
             RANDOM_OPS.replaced_by([*RANDOM_OPS.current(), *random_ops]),
-            config.patch(activation_memory_budget=unset),
+            aot_config.patch(activation_memory_budget=unset),
         ):
             modules = partitioners.min_cut_rematerialization_partition(module, inputs, **kwargs)
     except _ReadyToChoose as ready:

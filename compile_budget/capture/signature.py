@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch._dynamo.eval_frame import OptimizedModule
 
+from compile_budget.compat.private import OptimizedModule
 from compile_budget.ir.sizes import concrete, sizes_of
 from compile_budget.planning.quotas import Shapes, Signature
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._subclasses import FakeTensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from compile_budget.capture.outputs import example_of
 from compile_budget.compat.dynamo import feeds_compiled_code
+from compile_budget.compat.private import FakeTensor
 from compile_budget.ir.sizes import concrete
 
 _PRODUCTS = {"linear", "matmul", "mm", "addmm", "einsum"}

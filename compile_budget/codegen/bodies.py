@@ -8,19 +8,22 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo.source import ConstantSource
-from torch._guards import TracingContext, tracing
-from torch._inductor import config as inductor_config
-from torch._inductor.compile_fx import compile_fx_inner
-from torch._inductor.decomposition import select_decomp_table
-from torch._inductor.virtualized import V
-from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from compile_budget.compat.autograd import real_tensors
 from compile_budget.compat.inductor import without_known_faults
+from compile_budget.compat.private import (
+    ConstantSource,
+    FakeTensorMode,
+    TracingContext,
+    V,
+    compile_fx_inner,
+    enable_python_dispatcher,
+    inductor_config,
+    select_decomp_table,
+    tracing,
+)
 from compile_budget.ir.sizes import concrete
 from compile_budget.ir.tiles import Body, Operand, bodies, bounds_of, functions, loops_in
 
@@ -33,25 +36,25 @@ _SETTINGS |= {"realize_acc_reads_threshold": 32}
 Numbers = tuple[int, ...]  # a tile's rows, and the body's scalars
 
 
-class Use(NamedTuple):
+class BodyUse(NamedTuple):
     """It is cached with the code that has the loop, which holds only the digest."""
 
     body: Body
     numbers: Numbers
 
 
-def uses_in(graphs: Sequence[fx.Graph]) -> list[Use]:
+def uses_in(graphs: Sequence[fx.Graph]) -> list[BodyUse]:
     uses = []
     for loop in loops_in(graphs):
         args: Any = fx.map_arg(loop.args, lambda node: node.meta["val"])
         body = bodies[args[0]]
         for start, stop in bounds_of(concrete(body.rows_in(args[2])), args[1]):
-            uses.append(Use(body, (stop - start, *map(concrete, args[3]))))
+            uses.append(BodyUse(body, (stop - start, *map(concrete, args[3]))))
     distinct = {(use.body.digest, use.numbers): use for use in uses}
     return sorted(distinct.values(), key=lambda use: use.numbers, reverse=True)
 
 
-def prepare(uses: Sequence[Use], settings: Mapping[str, Any] | None) -> None:
+def prepare(uses: Sequence[BodyUse], settings: Mapping[str, Any] | None) -> None:
     """Without Inductor's `settings`, the bodies run op by op."""
     for body, numbers in uses:
         bodies.setdefault(body.digest, body)
@@ -72,7 +75,7 @@ class Compilable(Protocol):
 
 
 @dataclass(eq=False)
-class _Code:
+class _BodyCode:
     compiled: Any
     suits: Callable[[Numbers], bool]
 
@@ -82,13 +85,13 @@ class CompiledBody:
 
     def __init__(self, body: Compilable, settings: Mapping[str, Any]) -> None:
         self._body, self._settings = body, {**settings, **_SETTINGS}
-        self._codes: list[_Code] = []
-        self._chosen: dict[Numbers, _Code] = {}
+        self._codes: list[_BodyCode] = []
+        self._chosen: dict[Numbers, _BodyCode] = {}
 
     def __call__(self, values: list[Any]) -> Sequence[torch.Tensor]:
         return self.code_for(values).compiled(values)
 
-    def code_for(self, values: Sequence[Any]) -> _Code:
+    def code_for(self, values: Sequence[Any]) -> _BodyCode:
         numbers = tuple(values[: 1 + self._body.scalars])
         if numbers not in self._chosen:
             if not any(code.suits(numbers) for code in self._codes):
@@ -96,7 +99,7 @@ class CompiledBody:
             self._chosen[numbers] = next(code for code in self._codes if code.suits(numbers))
         return self._chosen[numbers]
 
-    def _compiled(self, numbers: Numbers) -> _Code:
+    def _compiled(self, numbers: Numbers) -> _BodyCode:
         shapes = ShapeEnv()
         mode = FakeTensorMode(shape_env=shapes)
         sizes = [_symbol(shapes, f"size_{index}", x) for index, x in enumerate(numbers)]
@@ -117,7 +120,7 @@ class CompiledBody:
             # Triton is then tuned on copies of its buffers only as far as those raise no peak.
             code = compile_fx_inner(module, inputs, is_inference=True)
         guards = shapes.produce_guards_expression(sizes) or "True"
-        return _Code(code, lambda given: bool(shapes.evaluate_guards_expression(guards, given)))
+        return _BodyCode(code, lambda given: bool(shapes.evaluate_guards_expression(guards, given)))
 
 
 def _symbol(shapes: ShapeEnv, name: str, hint: int) -> Any:

@@ -10,35 +10,41 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.backends.debugging import aot_eager, boxed_nop
-from torch._functorch import config as aot_config
-from torch._higher_order_ops.invoke_subgraph import invoke_subgraph
-from torch._inductor import config as inductor_config
-from torch._inductor.compile_fx import compile_fx, compile_fx_inner
-from torch._inductor.cpp_builder import get_cpp_compiler
-from torch._inductor.custom_graph_pass import CustomPartitionerFn
-from torch._inductor.decomposition import select_decomp_table
-from torch._inductor.exc import InvalidCxxCompiler
-from torch._inductor.output_code import CompiledFxGraph
-from torch._inductor.utils import get_donated_idxs
-from torch._inductor.virtualized import V
 
 from compile_budget.capture.joint import Modules
 from compile_budget.capture.signature import symbols_in
-from compile_budget.codegen.calls import may_have_routines
 from compile_budget.codegen.convolutions import layout_settings
-from compile_budget.codegen.lowerings import FENCED_SETTINGS, fenced_choices
+from compile_budget.codegen.lowerings import BARRIER_SETTINGS, choices_with_barriers
 from compile_budget.codegen.padding import timed_within
-from compile_budget.codegen.routines import ROUTINE, with_routines
+from compile_budget.codegen.shared_calls import may_share_kernels
+from compile_budget.codegen.shared_kernels import SHARED_KERNEL, with_shared_kernels
 from compile_budget.compat.autograd import keep_saved_tensors_intact
 from compile_budget.compat.inductor import without_known_faults
 from compile_budget.compat.patches import unsupported
+from compile_budget.compat.private import (
+    CompiledFxGraph,
+    CustomPartitionerFn,
+    InductorWrapper,
+    InvalidCxxCompiler,
+    V,
+    aot_autograd,
+    aot_config,
+    aot_eager,
+    boxed_nop,
+    compile_fx,
+    compile_fx_inner,
+    dynamo_config,
+    get_cpp_compiler,
+    get_donated_idxs,
+    inductor_config,
+    invoke_subgraph,
+    select_decomp_table,
+)
 from compile_budget.config.options import LARGEST_LIMIT, Options
 from compile_budget.emit.writer import Partition
 from compile_budget.errors import UsageError
 from compile_budget.ir import quantized
-from compile_budget.ir.ops import FENCE
+from compile_budget.ir.ops import BARRIER
 from compile_budget.ir.sizes import device_of
 from compile_budget.partition.choice import Request, Retry
 from compile_budget.partition.evaluation import Evaluation
@@ -47,8 +53,8 @@ from compile_budget.scratch.workspace import MOST_FOR_TRIALS
 Compiled = Callable[..., Any]
 Evaluator = Callable[[fx.GraphModule], Evaluation | None]
 # Part of Inductor's cache key. Raise it whenever fences come to mean something else.
-_FENCES_VERSION = "compile_budget fences 9"
-_WITHOUT_REUSE = FENCED_SETTINGS | {"inplace_buffers": False}
+_BARRIERS_VERSION = "compile_budget barriers 10"
+_WITHOUT_REUSE = BARRIER_SETTINGS | {"inplace_buffers": False}
 # This fusion's guards cut the sizes into three ranges, and each would need compiles of its own.
 _FOR_ALL_SIZES = {"triton.mix_order_reduction": False}
 
@@ -61,7 +67,7 @@ def torch_budget() -> float:
     return float(aot_config.activation_memory_budget)
 
 
-class Half(NamedTuple):
+class CompiledHalf(NamedTuple):
     """A compiled forward or backward."""
 
     graph: fx.Graph
@@ -71,15 +77,15 @@ class Half(NamedTuple):
     overwritten: Sequence[int] | None = None
 
     @property
-    def has_routines(self) -> bool:
-        return bool(self.graph.find_nodes(op="call_function", target=ROUTINE))
+    def has_shared_kernels(self) -> bool:
+        return bool(self.graph.find_nodes(op="call_function", target=SHARED_KERNEL))
 
 
 class Code(NamedTuple):
     compiled: Compiled
     # Both are empty if the code came from AOTAutograd's cache.
     partitions: Sequence[Partition]  # one more for each nested region
-    halves: Sequence[Half]
+    halves: Sequence[CompiledHalf]
     evaluation: Evaluation | None  # if the graph has no gradients
 
 
@@ -91,7 +97,7 @@ def compile_graph(
     evaluator: Evaluator,
 ) -> Code:
     # A second compile is for the sake of memory, in which routines may differ from whole code.
-    run = _Run(partitioner, evaluator, wants_routines=request.retry == Retry())
+    run = _CompileResults(partitioner, evaluator, wants_shared_kernels=request.retry == Retry())
     compile_with = run.inductor if request.options.compiler == "inductor" else run.eager
     # The backward is compiled now and not on first use, so that its memory can be counted.
     with aot_config.patch(force_non_lazy_backward_lowering=True):
@@ -124,14 +130,12 @@ def stock_backend(budget: float, compiler: str) -> Callable[..., Compiled]:
 def inductor_settings(options: Options) -> dict[str, Any]:
     """The user's Inductor options, checked the way plain `torch.compile` checks them."""
     try:
-        settings = torch._TorchCompileInductorWrapper(
-            options.mode, dict(options.inductor), None
-        ).config
+        settings = InductorWrapper(options.mode, dict(options.inductor), None).config
     except RuntimeError as error:
         raise UsageError(f"Inductor refuses these options: {error}") from error
     if settings.get("custom_partitioner_fn") or inductor_config.custom_partitioner_fn:
         raise UsageError("This backend is itself a partitioner. Unset custom_partitioner_fn.")
-    for key, value in FENCED_SETTINGS.items():
+    for key, value in BARRIER_SETTINGS.items():
         if settings.get(key, value) != value and not options.is_unbudgeted:
             raise UsageError(f"{key}={settings[key]} would undo the memory plan. Remove it.")
     if options.host_memory and settings.get("triton.cudagraphs", inductor_config.triton.cudagraphs):
@@ -151,7 +155,7 @@ def replays(options: Options) -> bool:
 
 def why_one_stage(options: Options) -> str | None:
     """What in the settings keeps a backward from pausing."""
-    if torch._dynamo.config.compiled_autograd:
+    if dynamo_config.compiled_autograd:
         return "compiled autograd runs the backward"
     if options.compiler == "eager":
         return None
@@ -174,7 +178,7 @@ def require_cpp_compiler() -> None:
 
 
 class _Hook(CustomPartitionerFn):
-    def __init__(self, run: _Run | None = None) -> None:
+    def __init__(self, run: _CompileResults | None = None) -> None:
         self._run = run
 
     def __call__(self, gm: fx.GraphModule, joint_inputs: Any, **kwargs: Any) -> Modules:
@@ -182,24 +186,27 @@ class _Hook(CustomPartitionerFn):
         return self._run.partition(gm, joint_inputs, **kwargs)
 
     def uuid(self) -> str:
-        return _FENCES_VERSION
+        return _BARRIERS_VERSION
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Inductor copies and pickles its settings. The graphs it keys on hold the whole plan."""
         return _Hook, ()
 
 
-class _Run:
+class _CompileResults:
     """Collects what AOTAutograd's callbacks make."""
 
     def __init__(
-        self, partitioner: Callable[..., Partition], evaluator: Evaluator, wants_routines: bool
+        self,
+        partitioner: Callable[..., Partition],
+        evaluator: Evaluator,
+        wants_shared_kernels: bool,
     ) -> None:
         self._partitioner, self._evaluator = partitioner, evaluator
-        self._wants_routines = wants_routines
+        self._wants_shared_kernels = wants_shared_kernels
         self.evaluation: Evaluation | None = None
         self.partitions: list[Partition] = []
-        self.halves: list[Half] = []
+        self.halves: list[CompiledHalf] = []
 
     def partition(self, *args: Any, **kwargs: Any) -> Modules:
         self.partitions.append(self._partitioner(*args, **kwargs))
@@ -228,7 +235,7 @@ class _Run:
         for view in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
             for node in module.graph.find_nodes(op="call_function", target=view):
                 node.target = torch.ops.aten.reshape.default
-        self.halves.append(Half(module.graph, interpreted(module, inputs)))
+        self.halves.append(CompiledHalf(module.graph, interpreted(module, inputs)))
         return self.halves[-1].compiled
 
     def inductor(self, module: fx.GraphModule, inputs: Sequence[Any], request: Request) -> Any:
@@ -240,7 +247,7 @@ class _Run:
             with inductor_config.patch(settings):
                 require_cpp_compiler()
         allowance = LARGEST_LIMIT if options.is_unbudgeted else MOST_FOR_TRIALS
-        if options.peak_memory and not (request.quota or request.is_lean):
+        if options.peak_memory and not (request.quota or request.is_lowest_memory):
             allowance = options.peak_memory
         with inductor_config.patch(settings):
             table = (ours := _decompositions(module, request)) and select_decomp_table() | ours
@@ -270,21 +277,25 @@ class _Run:
             return self._lower(module, inputs, **kwargs)
 
     def _lower(self, module: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
-        is_fenced = bool(module.graph.find_nodes(op="call_function", target=FENCE))
-        if is_fenced or not any(each.choice and each.choice.is_plain for each in self.partitions):
+        has_barriers = bool(module.graph.find_nodes(op="call_function", target=BARRIER))
+        if has_barriers or not any(
+            each.choice and each.choice.is_plain for each in self.partitions
+        ):
             keep_saved_tensors_intact()
-        if not is_fenced:
+        if not has_barriers:
             with _keyed_by_donations() if kwargs.get("is_backward") else nullcontext():
                 return compile_fx_inner(module, inputs, **kwargs)
 
         if not kwargs.get("is_backward"):
             _save_inputs_as_they_are(module.graph)
         settings = layout_settings(module.graph)
-        has_routines = self._wants_routines and not settings and may_have_routines(module)
+        has_shared_kernels = (
+            self._wants_shared_kernels and not settings and may_share_kernels(module)
+        )
         with (
-            with_routines(module) if has_routines else nullcontext(),
-            inductor_config.patch(FENCED_SETTINGS | settings),
-            V.set_choices_handler(fenced_choices()),
+            with_shared_kernels(module) if has_shared_kernels else nullcontext(),
+            inductor_config.patch(BARRIER_SETTINGS | settings),
+            V.set_choices_handler(choices_with_barriers()),
         ):
             return compile_fx_inner(module, inputs, **kwargs)
 
@@ -302,7 +313,7 @@ def _keyed_by_donations() -> Any:
     return config.patch(cache_key_tag=f"{config.cache_key_tag} donates {get_donated_idxs() or []}")
 
 
-def _half_of(graph: fx.Graph, compiled: Any, arguments: Mapping[str, Any]) -> Half:
+def _half_of(graph: fx.Graph, compiled: Any, arguments: Mapping[str, Any]) -> CompiledHalf:
     overwritten = None
     is_generated = isinstance(compiled, CompiledFxGraph)  # Not if the graph has no ops.
     if is_generated and arguments.get("is_backward") and (donated := get_donated_idxs()):
@@ -310,7 +321,9 @@ def _half_of(graph: fx.Graph, compiled: Any, arguments: Mapping[str, Any]) -> Ha
         # The code gives an input a second name to reuse its memory.
         reused = set(re.findall(r"= (?:reinterpret_tensor\()?(\w+)", compiled.source_code))
         overwritten = [position for position in donated if names[position] in reused]
-    return Half(graph, compiled, is_generated and bool(arguments.get("cudagraphs")), overwritten)
+    return CompiledHalf(
+        graph, compiled, is_generated and bool(arguments.get("cudagraphs")), overwritten
+    )
 
 
 def _save_inputs_as_they_are(graph: fx.Graph) -> None:

@@ -15,23 +15,26 @@ from typing import Any
 
 import torch
 
-from compile_budget.emit.outlets import Outlets
+from compile_budget.compat.private import OpOverload
+from compile_budget.emit.gradient_map import GradientMap
 
 # It empties the list of inputs. Each dict has gradients by the position of their input, and the
 # last has all that were left. The generator holds no other reference to them.
 Pausing = Callable[[list[Any]], Iterator[dict[int, Any]]]
 _HANDED = "handed_over"
-ROUTINE_PREFIX = "routine_"  # of the functions in generated code that return only new tensors
-_KERNELS = ("torch.ops.", ROUTINE_PREFIX)
+SHARED_KERNEL_PREFIX = (
+    "shared_kernel_"  # of the functions in generated code that return only new tensors
+)
+_KERNELS = ("torch.ops.", SHARED_KERNEL_PREFIX)
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_chunk", "wait_tensor", "lift")
 Place = tuple[list[ast.stmt], ast.stmt]  # a statement, in its block
 
 
-def pausing(function: Any, source: str, outlets: Outlets) -> Pausing:
+def pausing(function: Any, source: str, gradient_map: GradientMap) -> Pausing:
     """`function` is the entry point that `source` defines."""
     definitions = _definitions(ast.parse(source).body)
     (definition,) = (node for node in definitions if node.name == function.__name__)
-    _add_yields([*_places(definition.body)], outlets)
+    _add_yields([*_places(definition.body)], gradient_map)
     module = ast.fix_missing_locations(ast.Module([definition], []))
     names: dict[str, FunctionType] = {}
     exec(compile(module, function.__code__.co_filename, "exec"), function.__globals__, names)
@@ -61,19 +64,19 @@ def _places(block: list[ast.stmt]) -> Iterator[Place]:
             yield block, statement
 
 
-def _add_yields(places: Sequence[Place], outlets: Outlets) -> None:
+def _add_yields(places: Sequence[Place], gradient_map: GradientMap) -> None:
     *places, (top, ending) = places
     if not (isinstance(ending, ast.Return) and isinstance(ending.value, (ast.Tuple, ast.List))):
         raise LookupError("The backward's code does not end by returning its gradients.")
-    results = {taker: ending.value.elts[place] for place, taker in outlets.takers.items()}
+    results = {taker: ending.value.elts[place] for place, taker in gradient_map.takers.items()}
     memory = _Memory()
     for index, (_, statement) in enumerate(places):
         memory.follow(statement, index)
 
     at_end, due = len(places), {}
     for taker, result in results.items():
-        is_early = taker in outlets.readers
-        due[taker] = memory.last_use(result, outlets.readers[taker]) if is_early else at_end
+        is_early = taker in gradient_map.readers
+        due[taker] = memory.last_use(result, gradient_map.readers[taker]) if is_early else at_end
     # Autograd may keep a gradient and a hook may change it, so those of one buffer leave together.
     roots = {taker: memory.roots_of(result) for taker, result in results.items()}
     for sharers in _sharing(roots):
@@ -180,13 +183,15 @@ def _aliased(call: ast.Call) -> Sequence[ast.AST]:
     name = ast.unparse(call.func)
     if name == "reinterpret_tensor":
         return call.args[:1]
-    if name.startswith(("empty_strided", ROUTINE_PREFIX)) or name == "next":  # as FX takes inputs
+    if (
+        name.startswith(("empty_strided", SHARED_KERNEL_PREFIX)) or name == "next"
+    ):  # as FX takes inputs
         return []
     if name.startswith("extern_kernels."):
         return [keyword for keyword in call.keywords if keyword.arg == "out"]
     is_op = name.startswith("torch.ops.") and "(" not in name
     op = attrgetter(name.removeprefix("torch."))(torch) if is_op else None
-    if not isinstance(op, torch._ops.OpOverload) or op._schema.is_mutable:
+    if not isinstance(op, OpOverload) or op._schema.is_mutable:
         return [call]
     is_view = any(result.alias_info for result in op._schema.returns)
     if op.is_view or op._opname.startswith(_UNDECLARED_VIEWS):

@@ -11,6 +11,7 @@ from importlib import import_module
 
 from compile_budget.compat.patches import PATCHES, unsupported
 
+# The names that are reached through a module or an object, and so are not checked by an import.
 _NEEDED = {
     "torch._functorch.partitioners": (
         "MinCutOptions",
@@ -28,39 +29,18 @@ _NEEDED = {
         "greedy_knapsack",
         "ilp_knapsack",
     ),
-    "torch._functorch._aot_autograd.descriptors": (
-        "ForwardTokenAOTOutput",
-        "GradAOTOutput",
-        "InputMutationAOTOutput",
-        "PlainAOTInput",
-        "PlainAOTOutput",
-    ),
     "torch._functorch.config": ("enable_autograd_cache", "force_non_lazy_backward_lowering"),
     "torch._dynamo.compiled_autograd": ("compiled_autograd_enabled", "in_compiled_autograd_region"),
-    "torch._dynamo.eval_frame": ("innermost_backend", "skip_code"),
-    "torch._dynamo.types": ("ConvertFrameReturn", "FrameAction", "FrameExecStrategy"),
-    "torch._dynamo.backends.common": ("aot_autograd",),
-    "torch._dynamo.backends.debugging": ("boxed_nop",),
-    "torch._higher_order_ops.triton_kernel_wrap": ("kernel_side_table",),
-    "torch._inductor.choices": ("InductorChoices",),
-    "torch._inductor.compile_fx": ("compile_fx", "compile_fx_inner", "fake_tensor_prop"),
-    "torch._inductor.custom_graph_pass": ("CustomPartitionerFn",),
-    "torch._inductor.dependencies": ("MemoryDep",),
-    "torch._inductor.fx_passes.post_grad": ("post_grad_passes", "view_to_reshape"),
-    "torch._inductor.fx_utils": ("get_node_storage",),
-    "torch._inductor.graph": ("GraphLowering",),
     "torch._inductor.ir": ("InvokeSubgraph", "MultiOutput"),
     "torch._inductor.lowering": ("fallback_handler", "fallbacks", "lowerings"),
-    "torch._inductor.output_code": ("CompiledFxGraph",),
-    "torch._inductor.utils": (
-        "align_inputs_from_check_idxs",
-        "clone_preserve_strides",
-        "convert_shape_to_symint",
-        "convert_to_symint",
-        "get_donated_idxs",
+    "torch": (
+        "Tensor._backward_hooks",
+        "Tensor._base",
+        "Tensor._post_accumulate_grad_hooks",
+        "Tensor._version",
+        "UntypedStorage._cdata",
+        "nn.Module._call_impl",
     ),
-    "torch._inductor.pattern_matcher": ("stable_topological_sort",),
-    "torch.autograd": ("_disable_profiler_legacy", "_enable_profiler_legacy"),
 }
 # Attributes of single objects, by the module that sets them. We read some with a default.
 _ATTRIBUTES = {
@@ -76,6 +56,12 @@ _ATTRIBUTES = {
 
 
 def require_supported_torch() -> None:
+    """Raise `UnsupportedTorchError` if the installed torch lacks a name that we need."""
+    for each in pkgutil.iter_modules(__path__):
+        try:
+            import_module(f"{__name__}.{each.name}")
+        except (ImportError, AttributeError) as error:
+            raise unsupported(f"a private name ({error})") from error
     pairs = [(module, name) for module, names in _NEEDED.items() for name in names]
     for owner, name in (*pairs, *PATCHES):
         try:

@@ -45,7 +45,7 @@ def _function_nodes(values: Sequence[Any]) -> list[Any]:
     return [node for node in nodes if isinstance(node, torch.autograd.function.BackwardCFunction)]
 
 
-class History(torch.autograd.Function):
+class GradientLink(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
         ctx.set_materialize_grads(False)
@@ -59,7 +59,7 @@ class History(torch.autograd.Function):
 
 def history_of(tensor: torch.Tensor) -> torch.Tensor:
     """Return a tensor that leads to this one in a backward, and does not hold its memory."""
-    return History.apply(tensor)  # type: ignore[no-any-return]
+    return GradientLink.apply(tensor)  # type: ignore[no-any-return]
 
 
 def keep_saved_tensors_intact() -> None:
@@ -105,6 +105,17 @@ def storage_key(value: Any) -> int:
     is_a_weight = issubclass(kind, torch.nn.Parameter) and not is_lazy(value)
     is_plain = kind is torch.Tensor or (is_a_weight and kind.__torch_dispatch__ is _NO_DISPATCH)
     return value.untyped_storage()._cdata if is_plain and value.layout is torch.strided else 0
+
+
+def is_transformed() -> bool:
+    """Return whether the running code is under `torch.func`, `torch.jit.trace` or forward AD."""
+    is_in_forward_ad = torch.autograd.forward_ad._current_level >= 0
+    return torch._C._are_functorch_transforms_active() or torch.jit.is_tracing() or is_in_forward_ad
+
+
+def storage_from(weak_reference: Any) -> Any:
+    """Return the storage behind a `StorageWeakRef`, or None if it has been freed."""
+    return torch.UntypedStorage._new_with_weak_ptr(weak_reference.cdata)
 
 
 def is_batched(gradient: torch.Tensor) -> bool:

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import CodeType, FrameType
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import fx
@@ -18,9 +18,10 @@ from torch._dynamo.eval_frame import skip_code
 from torch._guards import TracingContext
 
 from compile_budget.compat.patches import INDUCTOR_BACKEND
+from compile_budget.config.settings import SAVED_SETTINGS, Settings
 from compile_budget.errors import UsageError
 
-Resolved = TypeVar("Resolved")
+Resolve = Callable[[Mapping[str, Any]], Settings]
 # It gets the graph, its inputs and the Inductor settings given to `torch.compile`.
 StandIn = Callable[[fx.GraphModule, Sequence[Any], Mapping[str, Any]], Any]
 _Wrapper: Any = torch._TorchCompileInductorWrapper
@@ -124,27 +125,29 @@ def is_dynamos_signal(error: Exception) -> bool:
     return isinstance(error, (torch._dynamo.exc.RestartAnalysis, torch._dynamo.exc.SkipFrame))
 
 
-class _Settled(dict[str, Any], Generic[Resolved]):
-    """A compile's keyword arguments, compared by the settings that they stood for."""
+class _Settled(dict[str, Any]):
+    """The keyword arguments of a `torch.compile` call, compared by the settings that they gave.
 
-    def __init__(
-        self, arguments: Mapping[str, Any], resolve: Callable[[Mapping[str, Any]], Resolved]
-    ) -> None:
+    Models that version 0.2.0 saved whole name this class, so it keeps its name and its module.
+    """
+
+    def __init__(self, arguments: Mapping[str, Any], resolve: Resolve) -> None:
         super().__init__(arguments)
         self.resolve, self.settings = resolve, resolve(arguments)
 
     def __eq__(self, other: Any) -> bool:
         if isinstance(other, _Settled):
-            return bool(self.settings == other.settings)
+            return self.settings == other.settings
         try:
             return self.settings == self.resolve(other)
         except UsageError:
             return False  # Dynamo then calls the backend, which reports it.
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, ({**self, SAVED_SETTINGS: self.settings.as_data()},)
 
-def settled(
-    arguments: Mapping[str, Any], resolve: Callable[[Mapping[str, Any]], Resolved]
-) -> Resolved:
+
+def settled(arguments: Mapping[str, Any], resolve: Resolve) -> Settings:
     """Fix a compiled model's settings when it first compiles.
 
     Dynamo reuses code when two `torch.compile` calls have equal arguments. A dict, variable or
@@ -156,7 +159,7 @@ def settled(
     return settings_of(wrapper, resolve)
 
 
-def settings_of(wrapper: Any, resolve: Callable[[Mapping[str, Any]], Resolved]) -> Resolved:
+def settings_of(wrapper: Any, resolve: Resolve) -> Settings:
     if not isinstance(wrapper.kwargs, _Settled):
         wrapper.kwargs = _Settled(wrapper.kwargs, resolve)
     return wrapper.kwargs.settings

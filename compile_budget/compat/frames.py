@@ -32,7 +32,7 @@ class Skipped(NamedTuple):
     guard: str | None = None  # that has failed for nearly every compile
 
 
-class Listener(Protocol):
+class FrameListener(Protocol):
     """`backend` is the object that stands for a `torch.compile` call."""
 
     def may_compile_again(self, backend: Any, code: CodeType, guard: str | None) -> bool:
@@ -64,7 +64,7 @@ def converting_backend() -> Any:
 
 
 @contextmanager
-def listening(listener: Listener) -> Iterator[None]:
+def listening(listener: FrameListener) -> Iterator[None]:
     """Other backends' frames pass through unchanged."""
     convert, compile_frame = CONVERT_FRAME.current(), COMPILE_FRAME.current()
     exceeds, now = RECOMPILE_LIMIT.current(), _now

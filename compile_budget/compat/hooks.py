@@ -25,7 +25,7 @@ _WARNINGS, _ERRORS = 1, 2  # levels of the C++ log
 _INPUTS = 4  # their place among the arguments of the engine
 
 
-class Backward(NamedTuple):
+class BackwardEvent(NamedTuple):
     has_ended: bool
     inputs: Sequence[Any] = ()  # with respect to which it differentiates, if they are given
     error: BaseException | None = None
@@ -71,13 +71,15 @@ def _into_optimizers(tell: Tell, hooks: ExitStack) -> None:
 def _into_backwards(tell: Tell, hooks: ExitStack) -> None:
     @torch.compiler.disable
     def told(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        tell(Backward(False, args[_INPUTS] if len(args) > _INPUTS else kwargs.get("inputs", ())))
+        tell(
+            BackwardEvent(False, args[_INPUTS] if len(args) > _INPUTS else kwargs.get("inputs", ()))
+        )
         try:
             result = run(*args, **kwargs)
         except BaseException as error:
-            tell(Backward(True, error=error))
+            tell(BackwardEvent(True, error=error))
             raise
-        tell(Backward(True))
+        tell(BackwardEvent(True))
         return result
 
     hooks.enter_context(RUN_BACKWARD.replaced_by(functools.partial(told, RUN_BACKWARD.current())))
@@ -95,7 +97,7 @@ def _into_profilers(tell: Tell, hooks: ExitStack) -> None:
 
 # Before and after each step. A listener gets whether the step has ended, and the optimizer.
 told_of_optimizers = Listeners(_into_optimizers)
-# Before and after each, in the thread that calls it. A listener gets a `Backward`.
+# Before and after each, in the thread that calls it. A listener gets a `BackwardEvent`.
 told_of_backwards = Listeners(_into_backwards)
 # Before each one starts.
 told_of_profilers = Listeners(_into_profilers)

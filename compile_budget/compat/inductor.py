@@ -1,4 +1,4 @@
-"""Where Inductor by itself would compute wrong values."""
+"""Corrections where Inductor would compute wrong values, and what we ask of its layouts."""
 
 from __future__ import annotations
 
@@ -42,3 +42,8 @@ def _reads_elsewhere(node: fx.Node) -> bool:
     sources: list[fx.Node] = []
     fx.map_arg((node.args[1:], node.kwargs), sources.append)
     return get_node_storage(target) not in map(get_node_storage, sources)
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Return whether its elements fill its memory, without adding a guard. For `SHARES_KERNELS`."""
+    return bool(torch._prims_common.is_non_overlapping_and_dense_or_false(tensor))

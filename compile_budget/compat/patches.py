@@ -17,7 +17,7 @@ FREES_TANGENTS = _RELEASE >= (2, 13)
 # Before 2.13, Inductor hands a convolution's backward mixed layouts, which it copies unseen.
 MAY_CHANGE_LAYOUTS = _RELEASE >= (2, 13)
 # Routines rest on much of Inductor's inside, and were tried from 2.13 on.
-CALLS_ROUTINES = _RELEASE >= (2, 13)
+SHARES_KERNELS = _RELEASE >= (2, 13)
 # Before 2.14, a CPU loop that is resized to be fused forgets the writes that it must wait for.
 RESIZING_KEEPS_ORDER = _RELEASE >= (2, 14)
 # From 2.12 on, opaque objects travel to the backward in a list of their own.

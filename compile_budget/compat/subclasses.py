@@ -14,6 +14,8 @@ from compile_budget.compat.patches import TO_DLPACK
 
 # `tensor.data = other` calls this op first, and nothing else that `other` could see.
 _BEFORE_SETTING_DATA = torch.ops.aten._has_compatible_shallow_copy_type.default
+make_subclass = torch.Tensor._make_subclass
+make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 
 
 def inner_tensors(value: Any) -> list[Any]:

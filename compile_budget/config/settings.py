@@ -9,9 +9,19 @@ from typing import Any, NamedTuple
 
 from compile_budget.config.environment import from_environment
 from compile_budget.config.options import LIMITS, Options, defaults_under, resolve
-from compile_budget.config.tuned import FILE_NAME, PLAN_OPTIONS, Entry, read_entries
+from compile_budget.config.tuned import (
+    FILE_NAME,
+    PLAN_OPTIONS,
+    Entry,
+    as_content,
+    entries_in,
+    read_entries,
+)
 from compile_budget.errors import UsageError
 from compile_budget.planning.quotas import StepLimit
+
+# The keyword argument under which a model that was saved whole carries `Settings.as_data()`.
+SAVED_SETTINGS = "saved_settings"
 
 
 class Identity(NamedTuple):
@@ -55,6 +65,21 @@ class Settings:
         options, entries = resolve(stated, inductor_keys, torch_budget), read_entries(path)
         names = {key for key, value in stated.items() if value is not None or key == "log_dir"}
         return cls(options, entries, frozenset(names if entries else ()), path)
+
+    def as_data(self) -> dict[str, Any]:
+        """Return them without any class of ours, so that a saved model opens in later releases."""
+        return {
+            "options": dict(vars(self.options)),
+            "tuned_file": as_content(self.entries),
+            "stated": sorted(self.stated),
+            "path": str(self.path),
+        }
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any]) -> Settings:
+        path = Path(data["path"])
+        entries = entries_in(path, data["tuned_file"])
+        return cls(Options(**data["options"]), entries, frozenset(data["stated"]), path)
 
     @property
     def may_limit_a_device(self) -> bool:

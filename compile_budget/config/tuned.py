@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,7 +41,7 @@ class Entry:
 
 
 def read_entries(path: Path) -> tuple[Entry, ...]:
-    return _entries(path, _document(path).unwrap())
+    return entries_in(path, _document(path).unwrap())
 
 
 def _document(path: Path) -> tomlkit.TOMLDocument:
@@ -60,7 +60,7 @@ def _document(path: Path) -> tomlkit.TOMLDocument:
         ) from error
 
 
-def _entries(path: Path, content: Mapping[str, Any]) -> tuple[Entry, ...]:
+def entries_in(path: Path, content: Mapping[str, Any]) -> tuple[Entry, ...]:
     version = content.get("version", VERSION)
     if type(version) is not int or not 1 <= version <= VERSION:
         raise UsageError(
@@ -150,7 +150,7 @@ def write_entry(
     try:
         with FileLock(path.with_name(f".{path.name}.lock")):
             document: Any = _document(path)
-            label = _label(_entries(path, document.unwrap()), model, fingerprint, tuned.workload)
+            label = _label(entries_in(path, document.unwrap()), model, fingerprint, tuned.workload)
             models = document.setdefault("models", tomlkit.table(is_super_table=True))
             table = models.setdefault(label, tomlkit.table())
             for other in set(LIMITS) - options.keys():
@@ -161,7 +161,7 @@ def write_entry(
             # Added as text, or it would come between the first entry and the comment above it.
             heading = "" if "version" in document else f"version = {VERSION}\n\n"
             text = heading + tomlkit.dumps(document)
-            _entries(path, tomlkit.parse(text).unwrap())
+            entries_in(path, tomlkit.parse(text).unwrap())
             partial = path.with_name(f".{path.name}.partial")
             partial.write_text(text, encoding="utf-8")
             partial.replace(path)
@@ -195,6 +195,16 @@ def _label(entries: tuple[Entry, ...], model: str, fingerprint: str, workload: s
 def _update(table: Any, values: Mapping[str, Any]) -> None:
     for key, value in values.items():
         table[key] = value
+
+
+def as_content(entries: Iterable[Entry]) -> dict[str, Any]:
+    """Return the entries as the parsed file holds them. `entries_in` reads that back."""
+    models = {}
+    for entry in entries:
+        table = models[entry.label] = {"model": entry.model, **entry.options}
+        table |= {"fingerprint": entry.fingerprint} if entry.fingerprint else {}
+        table |= {"tuned": tomlkit.item(_tuned_values(entry.tuned)).unwrap()} if entry.tuned else {}
+    return {"version": VERSION, "models": models}
 
 
 def _tuned_table() -> Any:

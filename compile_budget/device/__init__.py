@@ -9,11 +9,11 @@ import torch
 
 from compile_budget.device.cpu import Cpu
 from compile_budget.device.cuda import Cuda
-from compile_budget.device.imagined import ImaginedGpu
 from compile_budget.device.meter import HOST
 from compile_budget.device.protocol import Device
+from compile_budget.device.simulated import SimulatedGpu
 
-_KINDS: dict[str, type[Device]] = {"cpu": Cpu, "cuda": Cuda, "meta": ImaginedGpu}
+_KINDS: dict[str, type[Device]] = {"cpu": Cpu, "cuda": Cuda, "meta": SimulatedGpu}
 
 
 @functools.cache

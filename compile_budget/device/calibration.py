@@ -15,9 +15,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from filelock import FileLock
-from torch._inductor.codecache import write_atomic
-from torch._inductor.runtime.runtime_utils import cache_dir
 
+from compile_budget.compat.distributed import default_store
+from compile_budget.compat.private import cache_dir, write_atomic
 from compile_budget.config.environment import RATES_VARIABLE
 from compile_budget.device.probes import probed_rates, runs_kernels
 from compile_budget.device.protocol import Device
@@ -124,5 +124,5 @@ def _of_the_first_rank(device: Device) -> Rates:
     The group's store takes the first result that it is offered. Unlike a collective, that waits
     for no rank, of which some may never compile.
     """
-    store, key = dist.distributed_c10d._get_default_store(), f"compile_budget/{device.place.type}"
+    store, key = default_store(), f"compile_budget/{device.place.type}"
     return _parsed(device, store.compare_set(key, "", _text_of(device.rates)))  # type: ignore[arg-type]

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from compile_budget.compat.private import get_nnpack_enabled
 from compile_budget.config import host
 from compile_budget.device.layout import Layout
 from compile_budget.device.meter import is_profiled, memory_events
@@ -33,7 +34,7 @@ class Cpu(Device):
     def kernel_settings(self) -> tuple[Any, ...]:
         mkldnn: Any = torch.backends.mkldnn
         return (
-            (mkldnn.enabled, mkldnn.deterministic, torch._C._get_nnpack_enabled()),
+            (mkldnn.enabled, mkldnn.deterministic, get_nnpack_enabled()),
             (mkldnn.matmul.fp32_precision, mkldnn.conv.fp32_precision),
             (torch.are_deterministic_algorithms_enabled(), torch.get_num_threads()),
         )

@@ -16,7 +16,7 @@ from compile_budget.device import pool
 from compile_budget.device.fragmentation import Fragmentation, is_native
 from compile_budget.device.host import CudaLink, Link
 from compile_budget.device.layout import Layout
-from compile_budget.device.meter import Statistics, cards
+from compile_budget.device.meter import Statistics, gpus
 from compile_budget.device.protocol import Change, Device, Scratch
 from compile_budget.planning import costs
 from compile_budget.planning.margins import gaps_on_a_gpu
@@ -191,7 +191,7 @@ class Cuda(CudaFormulas):
         return int(torch.cuda.max_memory_allocated(self.place) - start + held)
 
     def event_bytes(self) -> Callable[[Any], int] | None:
-        in_use = sum(torch.cuda.memory_reserved(card) > 0 for card in cards())
+        in_use = sum(torch.cuda.memory_reserved(card) > 0 for card in gpus())
         return methodcaller("cuda_memory_usage") if in_use <= 1 and is_native() else None
 
     def statistics(self) -> Statistics | None:

@@ -16,6 +16,7 @@ from typing import ClassVar
 
 import torch
 
+from compile_budget.compat.allocator import allocator_settings, set_allocator_settings
 from compile_budget.units import MIB
 
 logger = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ _FOR_SMALL_BLOCKS = 96 * MIB  # They have segments of their own, beside the larg
 class Fragmentation:
     """One GPU's. The settings are the whole process's, so any GPU's wish holds for all."""
 
-    _wishes: ClassVar[dict[torch.device, str]] = {}
+    _wanted: ClassVar[dict[torch.device, str]] = {}
     _users_own = ""
 
     def __init__(self, place: torch.device) -> None:
@@ -37,9 +38,8 @@ class Fragmentation:
         self._is_ours = is_native()
         self.is_expandable = self.has_one_segment = False
         self.is_cut = False  # A large segment was, so that smaller blocks cannot be kept whole.
-        if self._is_ours and not self._wishes:
-            text = torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]
-            Fragmentation._users_own = re.sub(r"\s", "", text).strip(",")
+        if self._is_ours and not self._wanted:
+            Fragmentation._users_own = re.sub(r"\s", "", allocator_settings()).strip(",")
         self.is_expandable = _EXPANDABLE in self._users_own
         self._is_ours &= not (self.is_expandable or "max_split_size_mb" in self._users_own)
         self._may_expand = "expandable" not in self._users_own and _can_expand(place)
@@ -55,15 +55,15 @@ class Fragmentation:
             self.keep_blocks_whole()
 
     def _expands(self) -> bool:
-        self._wish(_EXPANDABLE)
+        self._want(_EXPANDABLE)
         try:
             with torch.cuda.stream(torch.cuda.Stream(self._place)):  # It has no cached block.
                 torch.empty(1, device=self._place)
         except RuntimeError as error:  # as on a part of a GPU, where NVML refuses
             logger.info("Expandable segments do not work on %s: %s", self._place, error)
-            self._wish(None)
+            self._want(None)
         torch.cuda.empty_cache()
-        return self._place in self._wishes
+        return self._place in self._wanted
 
     def keep_blocks_whole(self) -> None:
         if not self._is_ours:
@@ -72,7 +72,7 @@ class Fragmentation:
             self.allow()
         shared = re.search(r"large_segment_size_mb:(\d+)", self._users_own)
         least = int(shared[1] if shared else _SHARED_SEGMENT_MIB) + 1
-        now, self.has_one_segment = self._wishes.get(self._place), False
+        now, self.has_one_segment = self._wanted.get(self._place), False
         if now == f"max_split_size_mb:{least}":
             return
         # A large segment may stay cut for good, so each further look waits twice as long.
@@ -84,7 +84,7 @@ class Fragmentation:
         cut = (x["total_size"] for x in torch.cuda.memory_snapshot() if len(x["blocks"]) > 1)
         size = max(max(cut, default=0) // MIB + 1, least)
         self.is_cut = size > _LARGE_SEGMENT_MIB
-        self._wish(f"max_split_size_mb:{size}")
+        self._want(f"max_split_size_mb:{size}")
 
     def has_called_the_driver(self) -> bool:
         """Return whether whole blocks have cost a `cudaMalloc` since this was last asked."""
@@ -92,7 +92,7 @@ class Fragmentation:
             return False
         before = self._mallocs
         self._mallocs = torch.cuda.memory_stats_as_nested_dict(self._place)["num_device_alloc"]
-        return self._mallocs > before and self._place in self._wishes
+        return self._mallocs > before and self._place in self._wanted
 
     def take_one_segment(self, limit: int) -> None:
         """Blocks that are freed there join their neighbours, and the driver is called no more."""
@@ -105,19 +105,19 @@ class Fragmentation:
         self.has_one_segment = True
 
     def allow(self) -> None:
-        if self._place in self._wishes:
+        if self._place in self._wanted:
             self.is_expandable = False
-            self._wish(None)
+            self._want(None)
 
-    def _wish(self, setting: str | None) -> None:
-        wishes = self._wishes
-        was_expandable = _EXPANDABLE in wishes.values()
-        wishes.pop(self._place, None)
-        wishes |= {self._place: setting} if setting else {}
-        ours = max(wishes.values(), key=lambda x: (x == _EXPANDABLE, len(x), x), default="")
+    def _want(self, setting: str | None) -> None:
+        wanted = self._wanted
+        was_expandable = _EXPANDABLE in wanted.values()
+        wanted.pop(self._place, None)
+        wanted |= {self._place: setting} if setting else {}
+        ours = max(wanted.values(), key=lambda x: (x == _EXPANDABLE, len(x), x), default="")
         if was_expandable and ours != _EXPANDABLE:  # Torch keeps that until it is told otherwise.
-            torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
-        torch._C._accelerator_setAllocatorSettings(",".join(filter(None, (self._users_own, ours))))
+            set_allocator_settings("expandable_segments:False")
+        set_allocator_settings(",".join(filter(None, (self._users_own, ours))))
 
 
 def is_native() -> bool:

@@ -8,9 +8,19 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
-from torch._C._profiler import ProfilerConfig, ProfilerState, _ExperimentalConfig
 
 from compile_budget.compat.hooks import without_cpp_warnings
+from compile_budget.compat.private import (
+    ExperimentalConfig,
+    ProfilerConfig,
+    ProfilerState,
+    disable_profiler_legacy,
+    enable_profiler_legacy,
+    enable_record_function,
+    profiler_enabled,
+    record_function_with_args_enter,
+    record_function_with_args_exit,
+)
 from compile_budget.errors import UsageError
 from compile_budget.state import state
 
@@ -19,7 +29,7 @@ _MARK = "compile_budget mark"
 
 
 def is_profiled() -> bool:
-    return torch.autograd._profiler_enabled()
+    return profiler_enabled()
 
 
 @contextmanager
@@ -34,13 +44,13 @@ def memory_events() -> Iterator[list[Any]]:
     if is_profiled():
         raise UsageError("Memory cannot be measured under a profiler. Start the profiler later.")
     config = ProfilerConfig(
-        ProfilerState.CPU, False, True, False, False, False, _ExperimentalConfig()
+        ProfilerState.CPU, False, True, False, False, False, ExperimentalConfig()
     )
     events: list[Any] = []
     threads, owner = [], threading.current_thread()
-    torch.autograd._enable_profiler_legacy(config)
+    enable_profiler_legacy(config)
     # Otherwise every op is recorded too, those of a compile included.
-    torch.autograd._enable_record_function(False)
+    enable_record_function(False)
     try:
         # The CPU's allocator would print that it does not know the size of each older block.
         with without_cpp_warnings():
@@ -48,19 +58,17 @@ def memory_events() -> Iterator[list[Any]]:
     finally:
         # Otherwise the profiler has ended with it. At exit, the main thread says that it has ended.
         if owner.is_alive() or owner is threading.current_thread():
-            torch.autograd._enable_record_function(True)
-            threads = torch.autograd._disable_profiler_legacy()
+            enable_record_function(True)
+            threads = disable_profiler_legacy()
     events += [e for t in threads for e in t if e.kind() == "memory_alloc" or is_mark(e)]
     if len(threads) > 1 and events:
         events.sort(key=events[0].cpu_elapsed_us)
 
 
 def add_mark() -> None:
-    torch.autograd._enable_record_function(True)
-    torch.autograd._record_function_with_args_exit(
-        torch.autograd._record_function_with_args_enter(_MARK)
-    )
-    torch.autograd._enable_record_function(False)
+    enable_record_function(True)
+    record_function_with_args_exit(record_function_with_args_enter(_MARK))
+    enable_record_function(False)
 
 
 def is_mark(event: Any) -> bool:
@@ -84,5 +92,5 @@ def changes_between_marks(events: Sequence[Any], size_of: Callable[[Any], int]) 
     return spans[:-1]
 
 
-def cards() -> list[torch.device]:
+def gpus() -> list[torch.device]:
     return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]

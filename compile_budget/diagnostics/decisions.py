@@ -35,7 +35,7 @@ def _through_the_loops(choice: Choice, rows: list[Row]) -> Iterator[Row]:
     runs = defaultdict(list)  # by node: the tiles of each loop that makes it, and its phase
     for slot, tiling in sorted(plan.tilings.items()):
         for name in choice.translation.node_in(plan, slot).meta[LOOP_KEY].stands_for:
-            runs[name].append((tiling.tiles, slot > plan.turn_slot))
+            runs[name].append((tiling.tiles, slot > plan.boundary_slot))
     planned = {row["node"]: row for row in rows}
     for node in filter(untiled.forward_nodes.__contains__, untiled.joint.module.graph.nodes):
         row, own = _facts(node, untiled, names), planned.pop(node.name, None)
@@ -92,7 +92,7 @@ class _Decisions:
         self.translation, self.plan, self.names = translation, plan, names
         self.reasons = reasons(plan, lambda index: str(translation.op_nodes[index]))
         self.repeats = Counter(plan.repeats)
-        self.hosted = {trip.value for trip in plan.trips}
+        self.hosted = {offload.value for offload in plan.offloads}
 
     def rows(self) -> list[Row]:
         translation, graph = self.translation, self.plan.graph

@@ -18,7 +18,7 @@ def timeline_rows(choice: Choice, plan: Plan, memory: Bytes) -> list[Row]:
         rows.append(
             {column: sizes[slot] for column, sizes in parts.items()}
             | {"step": slot, "total_bytes": total, "node": last_node.name if last_node else ""}
-            | {"phase": "forward" if slot < plan.turn_slot else "backward"}
+            | {"phase": "forward" if slot < plan.boundary_slot else "backward"}
         )
     return rows
 

@@ -264,7 +264,7 @@ def with_its_line(error: BaseException) -> str:
     return cause_of(error).rstrip(".") + "".join(lines[1:][-1:])
 
 
-def without_routines(error: BaseException) -> str:
+def without_shared_kernels(error: BaseException) -> str:
     return (
         f"Sharing code between layers failed on this graph ({cause_of(error)}). It is compiled "
         "whole, which only takes longer."

@@ -9,6 +9,7 @@ from datetime import datetime, timezone
 import torch
 import torch.distributed as dist
 
+from compile_budget.compat.distributed import default_store
 from compile_budget.config.options import Options
 from compile_budget.device import device_at
 from compile_budget.diagnostics.decisions import decision_rows
@@ -40,7 +41,7 @@ def run_id() -> str:
     # These two backends have no working store.
     if not _is_distributed() or dist.get_backend() in ("fake", "mpi"):
         return _OWN_RUN_ID
-    store = dist.distributed_c10d._get_default_store()
+    store = default_store()
     return store.compare_set("compile_budget/run_id", "", _OWN_RUN_ID).decode()
 
 

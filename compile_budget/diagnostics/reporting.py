@@ -15,7 +15,8 @@ from compile_budget.device import device_at
 from compile_budget.diagnostics import messages
 from compile_budget.diagnostics.records import Record, record_of, step_row
 from compile_budget.errors import BudgetError
-from compile_budget.log import append, new_id
+from compile_budget.log import new_id
+from compile_budget.log.appending import append
 from compile_budget.partition.choice import Request
 from compile_budget.passes.rules import matches
 from compile_budget.state import state

@@ -34,7 +34,7 @@ def tile_rows(
         extra = tiling.seconds - sum(seconds.pop(name, 0.0) for name in loop.stands_for)
         rows.append(
             {"region": loop.region, **names.place_of(node)}
-            | {"step": slot, "phase": "forward" if slot < plan.turn_slot else "backward"}
+            | {"step": slot, "phase": "forward" if slot < plan.boundary_slot else "backward"}
             | {"is_loss": loop.is_loss, "rows": concrete(bodies[node.args[0]].rows_in(operands))}
             | {"tiles": tiling.tiles, "bytes": tiling.workspace, "whole_bytes": fewest.workspace}
             | {"estimated_seconds": tiling.seconds, "extra_seconds": extra if untiled else None}
@@ -62,7 +62,7 @@ def transfer_rows(choice: Choice) -> list[Row]:
         {"node": traced_name(nodes[value]), **names.place_of(nodes[value])}
         | {"bytes": plan.graph.sizes[value], "made": made, **absence._asdict()}
         | {"estimated_seconds": plan.graph.link_seconds(value)}
-        for value, made, absences in plan.trips
+        for value, made, absences in plan.offloads
         for absence in absences
     ]
 
@@ -75,7 +75,7 @@ def hand_over_rows(choice: Choice, stages: Stages) -> list[Row]:
     ends = [*plan.stage_ends(groups), len(plan.memory) - 1]
     numbers = {parameter: number for number, group in enumerate(groups) for parameter in group}
     inputs = {input_position(x): x for x in translation.joint.info.inputs}
-    takers = (x for x in stages.outlets.takers.values() if x in capture.parameters)
+    takers = (x for x in stages.gradient_map.takers.values() if x in capture.parameters)
     return [
         {"stage": number + 1, "step": ends[number], "parameter": capture.parameters[x]}
         | {

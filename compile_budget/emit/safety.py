@@ -9,7 +9,7 @@ from torch import fx
 from compile_budget.errors import UnsafePartitionError
 from compile_budget.ir.hazards import Hazard, hazard_of
 from compile_budget.ir.nodes import base_of, destination
-from compile_budget.ir.ops import FENCE, other_reader, writes_in_place
+from compile_budget.ir.ops import BARRIER, other_reader, writes_in_place
 from compile_budget.passes.rules import OVERWRITTEN_KEY
 
 ORIGIN_KEY = "compile_budget_origin"
@@ -20,7 +20,11 @@ def check_partition(forward: fx.Graph, backward: fx.Graph) -> None:
     runs: Counter[str] = Counter()
     for node in (*forward.nodes, *backward.nodes):
         hazard = hazard_of(node)
-        if hazard in _NEVER_TWICE and node.target is not FENCE and "assert" not in str(node.target):
+        if (
+            hazard in _NEVER_TWICE
+            and node.target is not BARRIER
+            and "assert" not in str(node.target)
+        ):
             origin = node.meta.get(ORIGIN_KEY, node.name)
             runs[origin] += 1
             if runs[origin] > 1:

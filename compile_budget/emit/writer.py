@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._functorch._aot_autograd.descriptors import PlainAOTOutput
 
 from compile_budget.capture.joint import Joint, Modules
+from compile_budget.compat.private import PlainAOTOutput
 from compile_budget.device.layout import Layout
-from compile_budget.emit.outlets import Outlets
+from compile_budget.emit.gradient_map import GradientMap
+from compile_budget.emit.offloads import OffloadWriter
 from compile_budget.emit.safety import ORIGIN_KEY, check_partition
-from compile_budget.emit.trips import TripWriter
 from compile_budget.ir.hazards import is_tagged_random, is_view
 from compile_budget.ir.nodes import base_of, call_like, module_of
-from compile_budget.ir.ops import FENCE
+from compile_budget.ir.ops import BARRIER
 from compile_budget.partition.choice import Choice
 from compile_budget.passes.masks import as_bytes, as_mask
 from compile_budget.planning.simulator import Plan
@@ -29,7 +29,7 @@ class Partition(NamedTuple):
     choice: Choice | None = None  # None if there was nothing to plan
     warnings: Sequence[str] = ()
     saved_outputs: Sequence[int] = ()  # the Dynamo graph's outputs whose memory the backward reads
-    outlets: Outlets | None = None  # if the backward may run in stages
+    gradient_map: GradientMap | None = None  # if the backward may run in stages
 
 
 def saved_outputs(joint: Joint, forward: fx.GraphModule) -> list[int]:
@@ -44,8 +44,8 @@ def saved_outputs(joint: Joint, forward: fx.GraphModule) -> list[int]:
 
 
 def emit(translation: Translation, plan: Plan, host_bytes: int = 0) -> Modules:
-    joint, turn = translation.joint, plan.turn_slot
-    forward_slots, backward_slots = range(turn), range(turn + 1, len(plan.memory) - 1)
+    joint, boundary = translation.joint, plan.boundary_slot
+    forward_slots, backward_slots = range(boundary), range(boundary + 1, len(plan.memory) - 1)
     needed = _backward_inputs(translation, plan, backward_slots)
     forward, backward = joint.signatures(needed)
     nodes = {node.name: node for node in joint.module.graph.nodes}
@@ -103,7 +103,7 @@ def _backward_inputs(translation: Translation, plan: Plan, slots: range) -> list
             stack += [] if node in translation.op_of else node.all_input_nodes
     saved = sorted(plan.saved - translation.rng_states)
     # What is fetched from the host is given its shape again.
-    reached.update(node for node in joint.info.inputs if plan.trips and _is_a_size(node))
+    reached.update(node for node in joint.info.inputs if plan.offloads and _is_a_size(node))
     inputs = [node for node in joint.info.inputs if node in reached]
     return [*inputs, *(translation.value_nodes[value] for value in saved)]
 
@@ -152,7 +152,7 @@ class _Writer:
         self.masks = translation.masks
         self.broadcast = _broadcast_into_kernels(translation) if translation.fuses else frozenset()
         self.stored: dict[fx.Node, fx.Node] = {}  # for each mask, the bytes that hold it
-        self.trips = TripWriter(translation, plan, self.latest, host_bytes)
+        self.offloads = OffloadWriter(translation, plan, self.latest, host_bytes)
 
     def write(self, signature: fx.Graph, slots: range) -> fx.GraphModule:
         for node in signature.find_nodes(op="placeholder"):
@@ -164,16 +164,16 @@ class _Writer:
                 with (example := placeholder.meta["val"]).fake_mode:
                     placeholder.meta = {"val": example.to(torch.uint8)}
                 self.stored[node], self.latest[node] = placeholder, as_mask(placeholder)
-            elif node in self.trips.nodes:
-                self.trips.take_ticket(node, placeholder)
+            elif node in self.offloads.nodes:
+                self.offloads.take_handle(node, placeholder)
         for slot in slots:
-            self.trips.write_before(slot)
+            self.offloads.write_before(slot)
             self._write_slot(slot)
-        self.trips.write_before(slots.stop)
+        self.offloads.write_before(slots.stop)
         output = signature.output_node()
-        tickets = self.trips.tickets if slots.stop == self.plan.turn_slot else {}
+        handles = self.offloads.handles if slots.stop == self.plan.boundary_slot else {}
         nodes = fx.map_arg(output.args[0], lambda node: self.nodes[node.name])
-        results = fx.map_arg(nodes, lambda node: tickets.get(node) or self._held(node))
+        results = fx.map_arg(nodes, lambda node: handles.get(node) or self._held(node))
         self.graph.output(results).meta = output.meta
         return module_of(self.graph, self.translation.joint.module)
 
@@ -182,7 +182,7 @@ class _Writer:
         steps = schedule.steps[schedule.slot_first_step[slot] : schedule.slot_first_step[slot + 1]]
         is_kernel = graph.is_kernel[steps[0]]
         # The next kernel stores its own inputs, in the layout it likes, unless a fence reads them.
-        last_unfenced = slot + (not is_kernel)
+        last_without_barrier = slot + (not is_kernel)
         read_here = {value for index in steps for value in graph.ops[index].reads}
         copy = schedule.slot_first_copy[slot]
         leaving: list[fx.Node] = []
@@ -204,25 +204,25 @@ class _Writer:
                     self.latest[result] = self._copy(result)
                 last = schedule.last_slot[copy] if graph.sizes[value] else slot
                 if value in self.broadcast and last > slot and not is_kernel:
-                    self.graph.call_function(FENCE, ([self.latest[result]], False, True))
+                    self.graph.call_function(BARRIER, ([self.latest[result]], False, True))
                 elif value not in read_here:
-                    if last > last_unfenced:
+                    if last > last_without_barrier:
                         leaving.append(result)
-                elif last > (last_unfenced if _may_change_layout(result) else slot):
+                elif last > (last_without_barrier if _may_change_layout(result) else slot):
                     # At once, or its readers in this slot would each compute it again.
-                    self._fence([result], after_kernel=False)
+                    self._barrier([result], after_kernel=False)
                 copy += 1
-        self._fence(leaving, after_kernel=is_kernel)
+        self._barrier(leaving, after_kernel=is_kernel)
 
     def _held(self, node: fx.Node) -> fx.Node:
         return self.stored.get(node) or self._read(node)
 
-    def _fence(self, leaving: list[fx.Node], after_kernel: bool) -> None:
+    def _barrier(self, leaving: list[fx.Node], after_kernel: bool) -> None:
         if not self.translation.fuses:
             return
         masks = [node for node in leaving if self.translation.value_of.get(node) in self.masks]
         self.stored |= {mask: as_bytes(self.latest[mask]) for mask in masks}
-        self.graph.call_function(FENCE, (list(map(self._held, leaving)), after_kernel))
+        self.graph.call_function(BARRIER, (list(map(self._held, leaving)), after_kernel))
         # After the fence, or readers would inline the mask and hold what it was made from.
         self.latest |= {mask: as_mask(self.stored[mask]) for mask in masks}
 

@@ -13,15 +13,20 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._dynamo.eval_frame import OptimizedModule, skip_code
 from torch.nn.parallel import DataParallel, DistributedDataParallel
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from compile_budget.capture.frame import is_compiled, running_calls
-from compile_budget.compat.autograd import is_in_a_backward, is_in_a_checkpoint
+from compile_budget.compat.autograd import is_in_a_backward, is_in_a_checkpoint, is_transformed
 from compile_budget.compat.dynamo import UNASKED_SETTINGS, is_dynamo_active, left_to_dynamo
 from compile_budget.compat.patches import ADD_PARAMETERS, MODULE_CALL, REENTRANT_CHECKPOINT
+from compile_budget.compat.private import (
+    OptimizedModule,
+    dynamo_config,
+    inductor_config,
+    skip_code,
+    tree_leaves,
+)
 from compile_budget.config.options import Options
 from compile_budget.diagnostics import messages
 from compile_budget.diagnostics.reporting import is_news
@@ -65,13 +70,13 @@ def _adoption() -> Adoption:
     return state.running[_KEY]  # type: ignore[return-value]
 
 
-class _Now(threading.local):
+class _AdoptionState(threading.local):
     is_inside = False  # a module's call
     call: ModelCall | None = None  # and that of a model with blocks
     is_unasked = False
 
 
-_now = _Now()
+_now = _AdoptionState()
 
 
 class Adoption:
@@ -122,7 +127,7 @@ class Adoption:
             return self._beside(module, args, kwargs, may_plan=not asks_for_a_cache)
         adopted = self.models.get(module)
         # The random numbers are then eager's, whichever row a call takes.
-        with torch._inductor.config.patch(fallback_random=True):
+        with inductor_config.patch(fallback_random=True):
             if adopted and not (
                 asks_for_a_cache or (adopted.needs_its_cache and torch.is_grad_enabled())
             ):
@@ -137,7 +142,7 @@ class Adoption:
             return module._call_impl(*args, **kwargs)
         adopted = self.models.get(module)
         if may_plan and adopted and adopted.is_frozen:
-            with torch._inductor.config.patch(fallback_random=True):
+            with inductor_config.patch(fallback_random=True):
                 return self._block_by_block(module, adopted, args, kwargs)
         return run_unplanned(module, options, args, kwargs)
 
@@ -184,7 +189,7 @@ class Adoption:
         _now.is_unasked = key[1] is torch.compile
         settings = UNASKED_SETTINGS if _now.is_unasked else {"skip_nnmodule_hook_guards": False}
         try:
-            with torch._dynamo.config.patch(settings):
+            with dynamo_config.patch(settings):
                 result = self._compiled[key](module, *args, **kwargs)
         finally:
             _now.is_unasked = False
@@ -284,6 +289,4 @@ def _is_taken(module: nn.Module) -> bool:
     is_trained = torch.is_grad_enabled() and not is_compiled(module)
     if callers == ["torch.utils.checkpoint"] and is_trained and is_news([torch], "checkpoint"):
         logger.warning("%s: %s", type(module).__name__, messages.SAVED_BY_ANOTHER)
-    is_transformed = torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
-    is_transformed |= torch.autograd.forward_ad._current_level >= 0
-    return is_transformed or torch.compiler.is_compiling() or bool(callers)
+    return is_transformed() or torch.compiler.is_compiling() or bool(callers)

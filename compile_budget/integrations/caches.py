@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from compile_budget.compat.autograd import autocast_now
+from compile_budget.compat.private import tree_leaves, tree_map_only
 from compile_budget.device.protocol import Device
 from compile_budget.errors import UsageError
 from compile_budget.integrations.transformers import caches_among

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from compile_budget.compat.autograd import history_of, retains_the_graph
-from compile_budget.integrations.head_program import Program, Step
+from compile_budget.integrations.head_program import HeadOp, HeadProgram
 from compile_budget.runtime.lazy import Family, LazyOutput
 
 
-def with_a_detour(result: torch.Tensor, last: Step, given: Sequence[LazyOutput]) -> Any:
+def with_a_detour(result: torch.Tensor, last: HeadOp, given: Sequence[LazyOutput]) -> Any:
     """`result` is that of the step `last`, which was given these lazy tensors."""
     learning = [*{id(x.origin.step): x for x in given if x.requires_grad}.values()]
     if not (learning and result.requires_grad):
@@ -23,7 +23,7 @@ def with_a_detour(result: torch.Tensor, last: Step, given: Sequence[LazyOutput])
 
 class _Detour(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, known: tuple[Family, Step, Sequence[Step]], *tensors: Any) -> Any:
+    def forward(ctx: Any, known: tuple[Family, HeadOp, Sequence[HeadOp]], *tensors: Any) -> Any:
         ctx.known = known
         ctx.set_materialize_grads(False)
         return tensors[0].clone()
@@ -40,9 +40,9 @@ class _Detour(torch.autograd.Function):
         if gradient is None or not family.is_observed:
             return None, gradient, *nothing
         with torch.set_grad_enabled(is_differentiated):
-            values = [Program(step).run() for step in steps]
+            values = [HeadProgram(step).run() for step in steps]
         with torch.enable_grad():
             known = {id(x): y.requires_grad_() for x, y in zip(steps, values, strict=True)}
-            result = Program(last, known).run()
+            result = HeadProgram(last, known).run()
         found = torch.autograd.grad(result, values, gradient, create_graph=is_differentiated)
         return None, None, *found

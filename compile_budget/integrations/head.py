@@ -18,11 +18,11 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 from compile_budget.compat.autograd import are_saved_tensors_hooked, autocast_now, is_in_a_backward
+from compile_budget.compat.private import tree_leaves, tree_map
 from compile_budget.integrations.detour import with_a_detour
-from compile_budget.integrations.head_program import RESHAPES, Program, Result, Step, pick
+from compile_budget.integrations.head_program import RESHAPES, HeadOp, HeadProgram, HeadResult, pick
 from compile_budget.runtime.lazy import HOOKS, Family, LazyOutput, deferring, lazy_alias
 from compile_budget.runtime.row_reads import picks_from_each_row
 
@@ -46,11 +46,11 @@ _GET_NODE = torch.Tensor.grad_fn.__get__  # type: ignore[union-attr]
 _TORCHS_OWN = ("torch", "torch.nn.functional", "torch._C._nn", "torch._tensor", None)
 _FOLDERS = tuple(str(Path(x).parent) for x in (torch.__file__, Path(__file__).parent))
 # It gets the functions, the script's line, and their operands.
-RunHead = Callable[[Program, str, Sequence[Any]], Any]
+RunHead = Callable[[HeadProgram, str, Sequence[Any]], Any]
 
 
 class _Origin(NamedTuple):
-    step: Step
+    step: HeadOp
     # An autograd function that returns its input gives it another history, which no step shows.
     node: Any
     requires_grad: bool
@@ -74,7 +74,7 @@ class HeadFinder(TorchFunctionMode):
         for listener in listeners:
             listener.is_in_the_model = False
         if self._families and not torch.is_grad_enabled():
-            self._families[0].keeper.expect_no_backward()
+            self._families[0].lazy_guard.expect_no_backward()
         return [x for x, y in zip(self._families, listeners, strict=True) if not y.has_run]
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -87,29 +87,29 @@ class HeadFinder(TorchFunctionMode):
                 is_wide = classes >= WIDENING * rows.shape[-1] and weight.dtype in _FLOATS
                 elements = is_wide and not rows.is_nested and rows.shape[:-1].numel() * classes
                 if elements and (run := self._runner_for(source, elements)):
-                    self._families.append(family := Family(_Listener(run)))
+                    self._families.append(family := Family(_LogitsListener(run)))
                     with deferring():
                         result = function(rows, lazy_alias(weight, family), *rest)
                         return _noted(result, _step(function, args, {}))
         return function(*args, **kwargs or {})
 
 
-def _step(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Step:
+def _step(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> HeadOp:
     device = next(x.device for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor))
     steps = tree_map(lambda x: x.origin.step if isinstance(x, LazyOutput) else x, (args, kwargs))
     histories = [(x, x.requires_grad, x.grad_fn) for x in tree_leaves(steps) if torch.is_tensor(x)]
     autocast = (*autocast_now(device.type).items(),)
-    return Step(function, steps, autocast, torch.is_grad_enabled(), histories)
+    return HeadOp(function, steps, autocast, torch.is_grad_enabled(), histories)
 
 
-def _noted(result: Any, step: Step) -> Any:
+def _noted(result: Any, step: HeadOp) -> Any:
     if isinstance(result, LazyOutput) and result._pending:
-        step = replace(step, result=Result(result.shape, result.dtype, result.device))
+        step = replace(step, result=HeadResult(result.shape, result.dtype, result.device))
         result.origin = result.origin or _Origin(step, result.grad_fn, result.requires_grad)
     return result
 
 
-class _Listener:
+class _LogitsListener:
     def __init__(self, run: RunHead) -> None:
         self._run = run
         self.is_in_the_model, self.has_run = True, False
@@ -144,13 +144,13 @@ class _Listener:
         if is_in_a_backward() or are_saved_tensors_hooked() or not is_current:
             return function(*args, **kwargs)
         picks = name == "gather" and _is_a_pick(*args, **kwargs)
-        program = Program(last := _step(pick if picks else function, args, kwargs))
+        program = HeadProgram(last := _step(pick if picks else function, args, kwargs))
         run = functools.partial(self._run, program, _line_of_the_script())
         learns = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in given)
         if learns and any(x.is_inference() for x in program.operands if torch.is_tensor(x)):
             return function(*args, **kwargs)
         with torch.set_grad_enabled(learns):
-            result = family.keeper.call(lambda *operands: run(operands), program.operands)
+            result = family.lazy_guard.call(lambda *operands: run(operands), program.operands)
         if result is None:
             return function(*args, **kwargs)
         self.has_run = True

@@ -11,9 +11,9 @@ from torch.nn import functional
 
 from compile_budget.config.options import Options
 from compile_budget.device import device_at
-from compile_budget.integrations.head_program import Step, pick
+from compile_budget.integrations.head_program import HeadOp, pick
 from compile_budget.ir.formulas import Size
-from compile_budget.runtime.cross_entropy import Elementwise, Loss, Rows, rows_of
+from compile_budget.runtime.cross_entropy import Elementwise, Loss, LossRows, rows_of
 from compile_budget.step import profile
 from compile_budget.step.controller import controller_of
 from compile_budget.step.loss_table import Operands, loss_table
@@ -37,7 +37,7 @@ class Losses:
         self._name, self._options = name, options
         self._tables: dict[Hashable, PlanTable] = {}
 
-    def call(self, last: Step, model: nn.Module, head: str, start: Callable[[], Start]) -> Any:
+    def call(self, last: HeadOp, model: nn.Module, head: str, start: Callable[[], Start]) -> Any:
         """Return None for any other use of the logits, which is then traced and planned."""
         if (found := _head_loss_of(last)) is None:
             return None
@@ -60,7 +60,7 @@ class Losses:
         return result if reading.factor == 1 else result * reading.factor
 
 
-class _Reading(NamedTuple):
+class _Reduction(NamedTuple):
     """The function that makes the rows narrow, as a multiple of a cross-entropy."""
 
     given: Any  # the step of its input
@@ -80,11 +80,11 @@ class _HeadLoss(NamedTuple):
     x: torch.Tensor
     weight: torch.Tensor  # with a row for each class
     bias: torch.Tensor | None
-    rows: Rows
-    reading: _Reading
+    rows: LossRows
+    reading: _Reduction
 
 
-def _head_loss_of(last: Step) -> _HeadLoss | None:
+def _head_loss_of(last: HeadOp) -> _HeadLoss | None:
     if (reading := _reading_of(last)) is None or not (steps := _chain_to(reading.given)):
         return None
     if any(x.has_gradients != last.has_gradients for x in steps):
@@ -113,17 +113,17 @@ def _head_loss_of(last: Step) -> _HeadLoss | None:
     return _HeadLoss(loss, x, weight, bias[0] if bias else None, rows, reading)
 
 
-def _chain_to(last: Any) -> list[Step]:
+def _chain_to(last: Any) -> list[HeadOp]:
     """Return the steps from the projection on, or none unless each is the next one's input."""
     steps = [last]
-    while isinstance(steps[0], Step) and steps[0].arguments[0]:
+    while isinstance(steps[0], HeadOp) and steps[0].arguments[0]:
         steps.insert(0, steps[0].arguments[0][0])
     return steps[1:] if len(steps) > 1 and steps[1].is_first else []
 
 
-def _reading_of(last: Step) -> _Reading | None:
+def _reading_of(last: HeadOp) -> _Reduction | None:
     (args, kwargs), name = last.arguments, last.function.__name__
-    if not (args and isinstance(args[0], Step)):
+    if not (args and isinstance(args[0], HeadOp)):
         return None
     if last.function is pick:
         return _of_a_pick(*args, **kwargs)
@@ -138,7 +138,7 @@ def _reading_of(last: Step) -> _Reading | None:
 
 
 def _of_a_loss(
-    input: Step,
+    input: HeadOp,
     target: Any,
     weight: Any = None,
     size_average: Any = None,
@@ -146,21 +146,21 @@ def _of_a_loss(
     reduce: Any = None,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
-) -> _Reading | None:
+) -> _Reduction | None:
     """It has the signature of `cross_entropy`, which includes that of `nll_loss`."""
     is_plain = weight is size_average is reduce is None and torch.is_tensor(target)
     if not (is_plain and reduction in ("mean", "sum", "none") and 0 <= label_smoothing <= 1):
         return None
-    return _Reading(input, target, target.shape, 1, ignore_index, reduction, label_smoothing)
+    return _Reduction(input, target, target.shape, 1, ignore_index, reduction, label_smoothing)
 
 
-def _of_a_pick(input: Step, dim: int, index: Any) -> _Reading | None:
+def _of_a_pick(input: HeadOp, dim: int, index: Any) -> _Reduction | None:
     if type(index) is not torch.Tensor or index.shape[-1] != 1:
         return None
-    return _Reading(input, index.squeeze(-1), index.shape, dim, factor=-1)
+    return _Reduction(input, index.squeeze(-1), index.shape, dim, factor=-1)
 
 
-def _of_a_total(last: Step, input: Step, *args: Any, **kwargs: Any) -> _Reading | None:
+def _of_a_total(last: HeadOp, input: HeadOp, *args: Any, **kwargs: Any) -> _Reduction | None:
     """The mean of a row's log-probabilities is a cross-entropy that is smoothed all the way."""
     axis, (shape, dtype, device) = [*args, kwargs.get("dim")][0], input.result
     if type(axis) is not int or not -len(shape) <= axis < len(shape):
@@ -177,13 +177,13 @@ def _of_a_total(last: Step, input: Step, *args: Any, **kwargs: Any) -> _Reading 
     if is_a_sum and like.dtype is torch.float16:  # It may overflow, and the mean would not.
         return None
     factor = -shape[axis] if is_a_sum else -1
-    return _Reading(input, None, narrow, axis, smoothing=1.0, factor=factor, dtype=like.dtype)
+    return _Reduction(input, None, narrow, axis, smoothing=1.0, factor=factor, dtype=like.dtype)
 
 
 class _Logits:
     """Follows the rows through views, and collects what is done to each element."""
 
-    def __init__(self, projection: Step, device: torch.device) -> None:
+    def __init__(self, projection: HeadOp, device: torch.device) -> None:
         *leading, self._classes = projection.result.shape
         self.dtype, self.axis, self._device = projection.result.dtype, len(leading), device
         self.functions: list[Elementwise] = []
@@ -194,7 +194,7 @@ class _Logits:
     def is_axis(self, axis: Any) -> bool:
         return type(axis) is int and axis in (self.axis, self.axis - self.positions.ndim)
 
-    def follow(self, step: Step) -> bool:
+    def follow(self, step: HeadOp) -> bool:
         """Return False if the step mixes rows or classes, or reads another tensor."""
         (_, *args), kwargs = step.arguments
         name, (shape, dtype, device) = step.function.__name__, step.result

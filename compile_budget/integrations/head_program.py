@@ -8,19 +8,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves, tree_map
+
+from compile_budget.compat.private import enter_autocast, exit_autocast, tree_leaves, tree_map
 
 RESHAPES = ("view", "reshape")
 
 
-class Result(NamedTuple):
+class HeadResult(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class HeadOp:
     """A function's call, with the steps that made them in the place of lazy tensors."""
 
     function: Any
@@ -28,17 +29,17 @@ class Step:
     autocast: tuple[tuple[str, Any], ...]
     has_gradients: bool
     histories: Sequence[tuple[torch.Tensor, bool, Any]]  # of its other tensors, as they were
-    result: Any = None  # a `Result`, if that is lazy
+    result: Any = None  # a `HeadResult`, if that is lazy
 
     @property
     def is_first(self) -> bool:
         """Whether it is the projection."""
-        return not any(isinstance(x, Step) for x in tree_leaves(self.arguments))
+        return not any(isinstance(x, HeadOp) for x in tree_leaves(self.arguments))
 
     @property
     def is_current(self) -> bool:
         """A tensor may have been frozen or detached since."""
-        earlier = (x for x in tree_leaves(self.arguments) if isinstance(x, Step))
+        earlier = (x for x in tree_leaves(self.arguments) if isinstance(x, HeadOp))
         is_same = all((x.requires_grad, x.grad_fn) == (y, z) for x, y, z in self.histories)
         return is_same and all(step.is_current for step in earlier)
 
@@ -48,10 +49,10 @@ def pick(input: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
     return input.gather(dim, index.expand(*input.shape[:-1], -1))
 
 
-class Program:
+class HeadProgram:
     """The steps that lead to a result, as a graph whose text is the same for any batch."""
 
-    def __init__(self, last: Step, known: Mapping[int, torch.Tensor] | None = None) -> None:
+    def __init__(self, last: HeadOp, known: Mapping[int, torch.Tensor] | None = None) -> None:
         """`known` has, by their ids, the results of steps that are not to run."""
         self._graph, self.last, self._known = fx.Graph(), last, known or {}
         self._nodes: dict[int, fx.Node] = {}
@@ -79,15 +80,15 @@ class Program:
                 self._operand(x) if abs(x or 0) > 1 else x for x in (value.start, value.stop)
             )
             return slice(start, stop, value.step)
-        if not isinstance(value, (Step, torch.Tensor)):
+        if not isinstance(value, (HeadOp, torch.Tensor)):
             return value
         value = self._known.get(id(value), value)
         if id(value) not in self._nodes:
-            node = self._node_of(value) if isinstance(value, Step) else self._operand(value)
+            node = self._node_of(value) if isinstance(value, HeadOp) else self._operand(value)
             self._nodes[id(value)] = node
         return self._nodes[id(value)]
 
-    def _node_of(self, step: Step) -> fx.Node:
+    def _node_of(self, step: HeadOp) -> fx.Node:
         args, kwargs = tree_map(self._value, step.arguments)
         name, graph = step.function.__name__, self._graph
         if name in RESHAPES:
@@ -96,16 +97,14 @@ class Program:
         if is_other := step.autocast != self.last.autocast:
             settings = dict(step.autocast)
             order = ("device_type", "dtype", "enabled")
-            entered = graph.call_function(
-                torch.amp._enter_autocast, (*map(settings.get, order), False)
-            )
+            entered = graph.call_function(enter_autocast, (*map(settings.get, order), False))
         node = (
             graph.call_method(name, args, kwargs)
             if is_method
             else graph.call_function(step.function, args, kwargs)
         )
         if is_other:
-            graph.call_function(torch.amp._exit_autocast, (entered,))
+            graph.call_function(exit_autocast, (entered,))
         return node if step.has_gradients else graph.call_method("detach", (node,))
 
 

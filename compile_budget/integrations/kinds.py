@@ -14,15 +14,21 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
-from torch.utils._pytree import tree_leaves
 
 from compile_budget.capture.frame import capture_of
 from compile_budget.capture.outputs import outputs_of
+from compile_budget.compat.distributed import collectives_so_far
 from compile_budget.compat.dynamo import (
     BLOCK_SETTINGS,
     failing_guard,
     has_compiled_code,
     without_dynamos_advice,
+)
+from compile_budget.compat.private import (
+    dynamo_config,
+    maybe_mark_dynamic,
+    run_compiled_only,
+    tree_leaves,
 )
 from compile_budget.config.options import Options
 from compile_budget.device.protocol import Device
@@ -74,12 +80,12 @@ class BlockCall(NamedTuple):
     activation: torch.Tensor | None = None
 
 
-class _Now(threading.local):
+class _TracingState(threading.local):
     call: BlockCall | None = None
     tracing: ExitStack | None = None  # It is closed in the middle of the call, once that is traced.
 
 
-_now = _Now()
+_now = _TracingState()
 
 
 def _forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -87,7 +93,7 @@ def _forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return self.forward(*args, **kwargs) if torch.compiler.is_dynamo_compiling() else _NOT_TRACED
 
 
-class _Trace(NamedTuple):
+class _BlockTrace(NamedTuple):
     """Each has a function of its own, or a later and more general one would take all calls."""
 
     function: Any
@@ -103,7 +109,7 @@ class BlockKind:
     device: Device
     has_patterns: bool = False  # `save` or `recompute` names a part of it.
     _number: int = field(default_factory=lambda: next(_numbers))
-    _traces: list[_Trace] = field(default_factory=list)
+    _traces: list[_BlockTrace] = field(default_factory=list)
     _untraced: dict[bool, PlanTable] = field(default_factory=dict)  # by whether gradients are on
     _why_untraceable: dict[bool, str] = field(default_factory=dict)
     _wants_a_trace: bool = False
@@ -156,14 +162,14 @@ class BlockKind:
         # Dynamo remembers by a function's name which of its sizes have changed.
         code = _forward.__code__.replace(co_name=f"block_{self._number}")
         function = types.FunctionType(code, globals())
-        self._traces.append(_Trace(function, torch._dynamo.run(function)))
+        self._traces.append(_BlockTrace(function, run_compiled_only(function)))
         compiled = torch.compile(function, backend=self.compile, fullgraph=True)
         values = tree_leaves((args, kwargs)) if call.has_a_length else ()
         _now.tracing = tracing = ExitStack()
         try:
             what = f"{self.name}: tracing {self.label}"
             tracing.enter_context(controller_of(self.device).compiling(what, is_brief=True))
-            tracing.enter_context(torch._dynamo.config.patch(BLOCK_SETTINGS))
+            tracing.enter_context(dynamo_config.patch(BLOCK_SETTINGS))
             tracing.enter_context(with_dynamic_lengths(values))
             tracing.enter_context(without_dynamos_advice())
             return compiled(call.block, *args, **kwargs)
@@ -264,12 +270,12 @@ class BlockKind:
             table, call.block, call.forward, args, kwargs, call.activation
         )
         if is_first:
-            collectives = untraced.collectives_so_far()
+            collectives = collectives_so_far()
             buffers = [(x, Fingerprint(x)) for x in untraced.large_buffers(call.block) if trains]
 
             def inspect(saved: Saved) -> None:
                 untraced.guess_its_costs(table, invocation.size, saved, call.block, call.activation)
-                self._communicates |= untraced.collectives_so_far() != collectives
+                self._communicates |= collectives_so_far() != collectives
                 if self._communicates:
                     _as_on_every_rank(table, call)
                 elif not all(before.matches(buffer) for buffer, before in buffers):
@@ -338,7 +344,7 @@ def with_dynamic_lengths(values: Sequence[Any]) -> Iterator[None]:
         has_a_width = tensor.is_floating_point() and tensor.ndim <= 3
         for axis, size in enumerate(tensor.shape[:-1] if has_a_width else tensor.shape):
             if size >= max(shortest, 2):
-                torch._dynamo.maybe_mark_dynamic(tensor, axis)
+                maybe_mark_dynamic(tensor, axis)
     try:
         yield
     finally:

@@ -24,10 +24,10 @@ _KEY = "label smoothing"
 def prepare() -> None:
     """Call it when a head first returns lazy logits."""
     if "transformers.trainer_pt_utils" in sys.modules and _KEY not in state.running:
-        state.running[_KEY] = _Patch()
+        state.running[_KEY] = _SmoothingPatch()
 
 
-class _Patch(ExitStack):
+class _SmoothingPatch(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self.enter_context(SMOOTHED_LOSS.replaced_by(_as_one_loss(SMOOTHED_LOSS.current())))

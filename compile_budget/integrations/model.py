@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
-from torch.utils._pytree import tree_leaves
 
 from compile_budget.compat.autograd import (
     are_saved_tensors_hooked,
@@ -21,6 +20,8 @@ from compile_budget.compat.autograd import (
     without_function_mode,
 )
 from compile_budget.compat.dynamo import has_dispatch_modes
+from compile_budget.compat.modules import has_forward_hooks
+from compile_budget.compat.private import tree_leaves
 from compile_budget.config.options import Options
 from compile_budget.device import device_at
 from compile_budget.diagnostics import messages
@@ -30,7 +31,7 @@ from compile_budget.integrations.blocks import kind_of
 from compile_budget.integrations.caches import Rerun
 from compile_budget.integrations.head import HeadFinder, RunHead, is_a_projection
 from compile_budget.integrations.head_loss import MOST_HEADS, Losses
-from compile_budget.integrations.head_program import Program
+from compile_budget.integrations.head_program import HeadProgram
 from compile_budget.integrations.kinds import BlockCall, BlockKind
 from compile_budget.ir.sizes import device_of
 from compile_budget.passes.rules import matches
@@ -57,7 +58,7 @@ def affordable_logits(room: int) -> int:
     return int(_AFFORDABLE_LOGITS * room / _LOSS_BYTES)
 
 
-class _Block(NamedTuple):
+class _AdoptedBlock(NamedTuple):
     name: str
     kind: BlockKind
     alike: Sequence[str]  # the later ones of its kind
@@ -76,7 +77,7 @@ class AdoptedModel:
             for name, block in blocks.items()
         }
         counts, kinds = Counter(keys.values()), dict[Hashable, BlockKind]()
-        self.blocks: dict[int, _Block] = {}
+        self.blocks: dict[int, _AdoptedBlock] = {}
         for place, (name, block) in enumerate(blocks.items()):
             if (key := keys[name]) not in kinds:
                 device = device_of(block.parameters())
@@ -84,7 +85,7 @@ class AdoptedModel:
                     self.name, type(block).__name__, counts[key], options, device, any(key[1])
                 )
             later = [other for other in [*blocks][place + 1 :] if keys[other] == key]
-            self.blocks[id(block)] = _Block(name, kinds[key], later, weakref.ref(block))
+            self.blocks[id(block)] = _AdoptedBlock(name, kinds[key], later, weakref.ref(block))
         inside = {id(x) for block in blocks.values() for x in block.parameters()}
         others = (x for x in model.parameters() if id(x) not in inside)
         self.may_have_a_head = options.lazy_outputs and any(map(is_a_projection, others))
@@ -177,7 +178,7 @@ class ModelCall:
                 return module._call_impl(*args, **kwargs)
         return module._call_impl(*args, **kwargs)
 
-    def run_block(self, module: nn.Module, block: _Block, args: Any, kwargs: Any) -> Any:
+    def run_block(self, module: nn.Module, block: _AdoptedBlock, args: Any, kwargs: Any) -> Any:
         """The block's own hooks, such as FSDP's, stay outside and run once."""
         self.blocks_called += 1
         is_hidden = is_in_a_checkpoint() and not has_dispatch_modes()
@@ -186,7 +187,7 @@ class ModelCall:
             if is_news([self.model], "hooked"):
                 logger.warning("%s: %s", self.adopted.name, messages.SAVED_BY_ANOTHER)
             return module._call_impl(*args, **kwargs)
-        has_hooks = bool(module._forward_pre_hooks or module._forward_hooks)
+        has_hooks = has_forward_hooks(module)
         attributes, own = vars(module), vars(module).get("forward")
 
         def put_back() -> None:
@@ -208,7 +209,7 @@ class ModelCall:
     def _planned(
         self,
         module: nn.Module,
-        block: _Block,
+        block: _AdoptedBlock,
         has_hooks: bool,
         is_hidden: bool,
         args: Any,
@@ -298,7 +299,7 @@ def _run_head(
     weight: tuple[torch.Size, torch.device],
     start: Callable[..., Start],
     has_a_length: bool,
-    program: Program,
+    program: HeadProgram,
     source: str,
     operands: Sequence[Any],
 ) -> Any:

@@ -8,10 +8,10 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from compile_budget.compat.modules import has_forward_hooks, has_global_hooks
+from compile_budget.compat.private import tree_flatten, tree_unflatten
 from compile_budget.ir.formulas import Size
 from compile_budget.step.eager_row import LARGEST_COPIED_BUFFER
 from compile_budget.step.plan_table import PlanTable
@@ -58,9 +58,8 @@ def large_buffers(block: nn.Module) -> list[torch.Tensor]:
 
 
 def has_inner_hooks(block: nn.Module) -> bool:
-    hooks = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
     inner = (x for x in block.modules() if x is not block)
-    return any(hooks) or any(x._forward_hooks or x._forward_pre_hooks for x in inner)
+    return has_global_hooks() or any(map(has_forward_hooks, inner))
 
 
 def _snapshot(modules: Sequence[nn.Module]) -> Callable[[], AbstractContextManager[None]]:
@@ -117,16 +116,3 @@ def guess_its_costs(
     peaks = int(_FORWARD * kept), int(_BACKWARD * kept) + table.gradient_bytes + 1
     runner.excess.add(size.elements, (kept, *peaks), is_provisional=True)
     table.forget()
-
-
-def collectives_so_far() -> int:
-    """Return a number that rises whenever this rank communicates."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return 0
-    groups: Any = dist.distributed_c10d._world.pg_map
-    counted = (
-        x
-        for x in groups
-        if x.size() > 1 and any(y in dist.get_backend(x) for y in ("gloo", "nccl"))
-    )
-    return sum(group._get_sequence_number_for_group() for group in counted)

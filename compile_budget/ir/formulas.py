@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
-from torch.utils._sympy.printers import PythonPrinter
 
+from compile_budget.compat.private import PythonPrinter
 from compile_budget.ir.sizes import concrete, sizes_of
 
 Values = tuple[tuple[str, int], ...]  # each symbol's name with its number

@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
-from torch._ops import HigherOrderOperator, OpOverload
 
+from compile_budget.compat.private import HigherOrderOperator, OpOverload, kernel_side_table
 from compile_budget.ir import quantized
 
 aten = torch.ops.aten

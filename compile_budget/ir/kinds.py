@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._inductor import lowering
-from torch._ops import OpOverload
 from torch.utils.flop_counter import flop_registry
 
+from compile_budget.compat.private import OpOverload, lowering
 from compile_budget.device.layout import Layout
 from compile_budget.ir import quantized
 from compile_budget.ir.hazards import is_symbolic

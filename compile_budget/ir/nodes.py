@@ -10,15 +10,17 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._functorch._aot_autograd.descriptors import PlainAOTInput
-from torch._guards import detect_fake_mode
-from torch._ops import OpOverload
-from torch.fx._lazy_graph_module import _make_graph_module
 from torch.fx.node import map_aggregate
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import CheckpointPolicy
 
+from compile_budget.compat.private import (
+    OpOverload,
+    PlainAOTInput,
+    detect_fake_mode,
+    enable_python_dispatcher,
+    make_graph_module,
+)
 from compile_budget.ir.hazards import is_view
 from compile_budget.ir.symbols import node_for
 
@@ -45,7 +47,7 @@ def call_like(like: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
 
 def module_of(graph: fx.Graph, attributes: fx.GraphModule) -> fx.GraphModule:
     """During a compile its Python code, which is slow to write, is written only if it runs."""
-    return _make_graph_module(attributes, graph)
+    return make_graph_module(attributes, graph)
 
 
 def maker_like(like: fx.Node) -> Callable[..., fx.Node]:

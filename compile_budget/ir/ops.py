@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves
 
+from compile_budget.compat.private import tree_leaves
 from compile_budget.ir.kinds import is_free
 from compile_budget.ir.nodes import base_of
 
@@ -15,10 +15,10 @@ from compile_budget.ir.nodes import base_of
 SCATTERS_INTO_KEY = "compile_budget_scatters_into"
 
 _library = torch.library.Library("compile_budget", "FRAGMENT")
-_library.define("fence(Tensor[] leaving, bool after_kernel, bool pins=False) -> ()")
-_library.impl("fence", lambda *_: None, "CompositeExplicitAutograd")
-FENCE = torch.ops.compile_budget.fence.default
-fx.node.has_side_effect(FENCE)
+_library.define("barrier(Tensor[] leaving, bool after_kernel, bool pins=False) -> ()")
+_library.impl("barrier", lambda *_: None, "CompositeExplicitAutograd")
+BARRIER = torch.ops.compile_budget.barrier.default
+fx.node.has_side_effect(BARRIER)
 
 
 def writes_in_place(node: fx.Node) -> bool:
@@ -40,6 +40,6 @@ def other_reader(writer: fx.Node, total: fx.Node, twins: Iterable[fx.Node] = ())
             elif user is writer:
                 if alias is not total or tree_leaves((user.args, user.kwargs)).count(total) > 1:
                     return user
-            elif user.target is not FENCE and not is_free(user):
+            elif user.target is not BARRIER and not is_free(user):
                 return user
     return None

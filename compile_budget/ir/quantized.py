@@ -6,8 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.nn import functional
+
+from compile_budget.compat.private import OpOverload
 
 GEMM_4BIT = "bitsandbytes::gemm_4bit"
 DEQUANTIZING = ("bitsandbytes::dequantize_4bit", "bitsandbytes::dequantize_blockwise")

@@ -13,6 +13,7 @@ import torch
 from torch import fx, nn
 
 from compile_budget.compat.dynamo import hints_in
+from compile_budget.compat.private import make_contiguous_strides_for
 from compile_budget.device import device_at, main_device
 from compile_budget.device.layout import Layout
 from compile_budget.device.protocol import Device
@@ -22,7 +23,7 @@ GUESSED_SIZE = 4096
 _LARGEST_BOUND = 1 << 40
 
 
-class _Planned:
+class _PlannedSizes:
     def __init__(self, sizes: Sequence[tuple[torch.SymInt, int]]) -> None:
         self.sizes = sizes
         self.known: dict[Any, int] = {}
@@ -41,13 +42,13 @@ class _Planned:
         return values
 
 
-_planned: ContextVar[_Planned | None] = ContextVar("compile_budget_sizes", default=None)
+_planned: ContextVar[_PlannedSizes | None] = ContextVar("compile_budget_sizes", default=None)
 
 
 @contextmanager
 def planned_sizes(sizes: Sequence[tuple[torch.SymInt, int]]) -> Iterator[None]:
     """Inside, these dynamic sizes stand for the given numbers and not for this batch's."""
-    token = _planned.set(_Planned(sizes) if sizes else None)
+    token = _planned.set(_PlannedSizes(sizes) if sizes else None)
     try:
         yield
     finally:
@@ -110,7 +111,7 @@ def layout_of(tensor: torch.Tensor) -> Layout:
     strides = (
         tuple(map(concrete, tensor.stride()))
         if tensor.layout is torch.strided
-        else torch._prims_common.make_contiguous_strides_for(shape)
+        else make_contiguous_strides_for(shape)
     )
     device = getattr(tensor, "fake_device", None) or tensor.device
     return Layout(shape, tuple(strides), tensor.dtype, device)

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_map_only
 
+from compile_budget.compat.private import tree_map_only
 from compile_budget.device.layout import Layout
 
 # Each addition to a 16-bit total rounds it. Up to this many stay within twice one product's error.
@@ -37,7 +37,7 @@ class Ref:
     index: int
 
 
-class Step(NamedTuple):
+class BodyOp(NamedTuple):
     op: str
     args: Any
     kwargs: Any
@@ -62,7 +62,7 @@ class Joining(Enum):
     PRODUCT = auto()  # a sum, of which each part is given as two factors
 
 
-class Result(NamedTuple):
+class BodyResult(NamedTuple):
     joining: Joining
     layout: Layout  # of one row, or of the total
     parts: tuple[Ref, ...]
@@ -81,8 +81,8 @@ class Result(NamedTuple):
 class Body:
     scalars: int
     operands: tuple[Operand, ...]
-    steps: tuple[Step, ...]
-    results: tuple[Result, ...]
+    steps: tuple[BodyOp, ...]
+    results: tuple[BodyResult, ...]
     settings: str  # of the compiler, as its code differs with them
 
     @cached_property

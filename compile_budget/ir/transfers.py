@@ -30,7 +30,7 @@ class _Copying:
         self._wait()
 
 
-class Parcel:
+class HostCopy:
     """A flat tensor's copy on the host, of which all parcels together may take `most` bytes."""
 
     def __init__(self, flat: torch.Tensor, most: int) -> None:
@@ -77,39 +77,39 @@ def _say_that_it_is_full(most: int) -> None:
         )
 
 
-def _ticket(like: torch.Tensor, parcel: Parcel | None = None) -> torch.Tensor:
-    ticket = torch.empty(1, dtype=torch.uint8, device=like.device)
-    if parcel:
-        ticket.untyped_storage().parcel = parcel  # type: ignore[attr-defined]
-    return ticket
+def _handle(like: torch.Tensor, host_copy: HostCopy | None = None) -> torch.Tensor:
+    handle = torch.empty(1, dtype=torch.uint8, device=like.device)
+    if host_copy:
+        handle.untyped_storage().host_copy = host_copy  # type: ignore[attr-defined]
+    return handle
 
 
-def _parcel(ticket: torch.Tensor) -> Parcel:
-    if (parcel := getattr(ticket.untyped_storage(), "parcel", None)) is None:
+def _host_copy(handle: torch.Tensor) -> HostCopy:
+    if (host_copy := getattr(handle.untyped_storage(), "host_copy", None)) is None:
         raise UsageError(
             "host_memory cannot be used under saved-tensor hooks that copy what is saved, such as "
             "save_on_cpu. Use one or the other."
         )
-    return parcel  # type: ignore[no-any-return]
+    return host_copy  # type: ignore[no-any-return]
 
 
 def _send(flat: torch.Tensor, most: int) -> torch.Tensor:
-    return _ticket(flat, Parcel(flat.contiguous(), most))
+    return _handle(flat, HostCopy(flat.contiguous(), most))
 
 
-def _sent(ticket: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
+def _sent(handle: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
     """It takes the tensor again, so that nothing writes over that before."""
-    parcel = _parcel(ticket)
-    parcel.sending = None
-    return _ticket(ticket, parcel)
+    host_copy = _host_copy(handle)
+    host_copy.sending = None
+    return _handle(handle, host_copy)
 
 
-def _blank(ticket: torch.Tensor, elements: Any, dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(elements, dtype=dtype, device=ticket.device)
+def _blank(handle: torch.Tensor, elements: Any, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(elements, dtype=dtype, device=handle.device)
 
 
-def _fetch(ticket: torch.Tensor, elements: int, dtype: torch.dtype) -> torch.Tensor:
-    _parcel(ticket).fetch_into(flat := _blank(ticket, elements, dtype))
+def _fetch(handle: torch.Tensor, elements: int, dtype: torch.dtype) -> torch.Tensor:
+    _host_copy(handle).fetch_into(flat := _blank(handle, elements, dtype))
     return flat
 
 
@@ -132,9 +132,9 @@ def _defined(schema: str, real: Any, fake: Any) -> Any:
     return getattr(torch.ops.compile_budget, name).default
 
 
-SEND = _defined("send(Tensor flat, int most) -> Tensor", _send, lambda x, _: _ticket(x))
-SENT = _defined("sent(Tensor ticket, Tensor flat) -> Tensor", _sent, lambda x, _: _ticket(x))
-FETCH = _defined("fetch(Tensor ticket, SymInt size, ScalarType dtype) -> Tensor", _fetch, _blank)
+SEND = _defined("send(Tensor flat, int most) -> Tensor", _send, lambda x, _: _handle(x))
+SENT = _defined("sent(Tensor handle, Tensor flat) -> Tensor", _sent, lambda x, _: _handle(x))
+FETCH = _defined("fetch(Tensor handle, SymInt size, ScalarType dtype) -> Tensor", _fetch, _blank)
 # Its result is its argument. `codegen` lowers it to the next, so that Inductor knows.
 ARRIVED = _defined("arrived(Tensor flat) -> Tensor", _arrived, torch.empty_like)
 ARRIVE = _defined("arrive(Tensor(a!) flat) -> ()", _arrive, lambda _: None)

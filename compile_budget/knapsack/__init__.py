@@ -1,5 +1,5 @@
 """Solvers for the 0/1 knapsack problem. No torch."""
 
-from compile_budget.knapsack.solve import Solution, solve
+from compile_budget.knapsack.solve import KnapsackSolution, solve
 
-__all__ = ["Solution", "solve"]
+__all__ = ["KnapsackSolution", "solve"]

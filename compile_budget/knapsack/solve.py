@@ -18,7 +18,7 @@ MOST_COLUMNS = 1 << 20
 
 
 @dataclass(frozen=True)
-class Solution:
+class KnapsackSolution:
     chosen: list[int]
     approximate: bool  # weights were rounded up to a grid, or a search was cut short
 
@@ -44,13 +44,15 @@ _SOLVERS: dict[str, Callable[[Items], tuple[list[int], bool]]] = {
 }
 
 
-def solve(weights: Iterable[int], values: Iterable[float], capacity: int, solver: str) -> Solution:
+def solve(
+    weights: Iterable[int], values: Iterable[float], capacity: int, solver: str
+) -> KnapsackSolution:
     method = _SOLVERS[canonical_solver(solver, OWN_KNAPSACKS)]
     items = checked(weights, values, capacity)
     useful = (items.values > 0) & (items.weights <= items.capacity)
     contested = np.flatnonzero(useful & (items.weights > 0))
     if items.weights[contested].sum() <= items.capacity:
-        return Solution(np.flatnonzero(useful).tolist(), approximate=False)
+        return KnapsackSolution(np.flatnonzero(useful).tolist(), approximate=False)
 
     unit = int(np.gcd.reduce(items.weights[contested]))
     reduced = Items(
@@ -60,4 +62,4 @@ def solve(weights: Iterable[int], values: Iterable[float], capacity: int, solver
     # Rounding and tolerances can leave out an item that still fits.
     chosen = contested[greedy(reduced, already=picks)].tolist()
     chosen += np.flatnonzero(useful & (items.weights == 0)).tolist()
-    return Solution(sorted(chosen), approximate)
+    return KnapsackSolution(sorted(chosen), approximate)

@@ -20,7 +20,7 @@ TIMING_NOISE = 0.02
 
 
 @dataclass(frozen=True)
-class Choice:
+class Recommendation:
     winner: Setting | None
     limit: int | None  # the user's, or else the one that was tuned for
     target_bytes: int | None  # that, or else half of plain compile's peak
@@ -78,13 +78,13 @@ def fastest_within(settings: Sequence[Setting], limit: int | None) -> Setting | 
     return _lowest(setting for setting in fitting if _ties(fastest, setting))
 
 
-def _leanest(settings: Sequence[Setting]) -> Setting:
+def _lowest_memory(settings: Sequence[Setting]) -> Setting:
     """The last per cent of a peak can cost a third of the step's time."""
     near = _within(settings, int((1 + _PEAK_MARGIN) * _peak(_lowest(settings))))
     return fastest_within([s for s in near if s.fits is not False] or near, None) or near[0]
 
 
-def choose(comparison: Comparison, limit: int | None) -> Choice:
+def choose(comparison: Comparison, limit: int | None) -> Recommendation:
     sound, plain, tuned = contenders(comparison), comparison.plain, comparison.tuned
     is_tuned = bool(tuned) and limit in (None, tuned[0].peak_memory)
     limit, rivals = (tuned[0].peak_memory, tunable(tuned)) if is_tuned else (limit, sound)
@@ -92,9 +92,13 @@ def choose(comparison: Comparison, limit: int | None) -> Choice:
     by_solver = defaultdict(list)
     for setting in sound:
         by_solver[setting.solver].append(setting)
-    best = [min(_within(own, target) or [_leanest(own)], key=_time) for own in by_solver.values()]
+    best = [
+        min(_within(own, target) or [_lowest_memory(own)], key=_time) for own in by_solver.values()
+    ]
     if not rivals:
-        return Choice(None, limit, target, "No setting gave a result that can be used.", best)
+        return Recommendation(
+            None, limit, target, "No setting gave a result that can be used.", best
+        )
 
     # With no limit to go by, one that missed its own is a last resort.
     if limit is None and _within(met := [s for s in rivals if s.fits is not False], target):
@@ -110,7 +114,7 @@ def choose(comparison: Comparison, limit: int | None) -> Choice:
         reason = _why_it_wins(winner, _within(rivals, target), among, len(_within(figured, target)))
         reason += " Weights and optimizer state come on top of that." * bool(limit and not is_tuned)
     elif limit is None:
-        winner = _leanest(rivals)
+        winner = _lowest_memory(rivals)
         near = f"The fastest within {_PEAK_MARGIN:.0%} of the lowest peak"
         reason = f"{'The lowest peak' if winner is lowest else near}, as none is within {half}."
     else:
@@ -128,7 +132,7 @@ def choose(comparison: Comparison, limit: int | None) -> Choice:
         reason += f" It missed its own budget, so {remedy}."
     if winner and comparison.covers == "graph":
         reason += " This is for one compiled graph: a step with several needs more."
-    return Choice(winner, limit, target, reason, best)
+    return Recommendation(winner, limit, target, reason, best)
 
 
 def _why_it_wins(winner: Setting, fitting: Sequence[Setting], among: str, within: int) -> str:

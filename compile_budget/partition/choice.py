@@ -12,7 +12,7 @@ from compile_budget.capture.frame import Capture
 from compile_budget.capture.joint import Joint, Modules
 from compile_budget.config.options import PEAK, Options
 from compile_budget.ir.formulas import Size
-from compile_budget.partition.knapsack_cut import Instance
+from compile_budget.partition.knapsack_cut import KnapsackInstance
 from compile_budget.passes import Notes
 from compile_budget.passes.interface import LeftWhole
 from compile_budget.planning.footprint import Footprint
@@ -41,7 +41,7 @@ class Request:
     options: Options
     capture: Capture
     quota: Quota | None = None  # of a limit on the whole step
-    is_lean: bool = False  # keep as little as possible
+    is_lowest_memory: bool = False  # keep as little as possible
     plan: Plan | None = None  # one that was picked from the planner's own, and is used as it is
     solvers: Sequence[str] = ()  # whose other plans are wanted too
     retry: Retry = Retry()  # noqa: RUF009
@@ -98,7 +98,7 @@ class Choice:
     untiled: Translation  # which `plain` is a plan of
     stock: Plan | None  # plain compile's, if the user's patterns are part of `plain`
     saved_limit: int | None  # what a knapsack solver's share comes to
-    knapsack: Instance
+    knapsack: KnapsackInstance
     loss_bytes: int  # what a loss that is computed outside the graph may take
     variant: int
     rewrites: Notes

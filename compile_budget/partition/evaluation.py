@@ -12,7 +12,7 @@ from compile_budget.partition.choice import Request
 from compile_budget.passes.interface import Context, Declined, LeftWhole
 from compile_budget.passes.tiling.regions import widening_products
 from compile_budget.passes.tiling.rewrite import tile_forward
-from compile_budget.planning.easing import eased
+from compile_budget.planning.relaxing import eased
 from compile_budget.planning.saving import plan_saving
 from compile_budget.planning.simulator import Plan, Simulator
 from compile_budget.scratch.workspace import MOST_FOR_TRIALS
@@ -44,8 +44,8 @@ def evaluation_of(module: fx.GraphModule, request: Request) -> Evaluation | None
     whole = _simulated(module, request)
     # A step that calls it was measured with its lowest plan.
     is_in_a_step = request.step_id is not None and not request.is_for_a_table
-    is_lean = request.is_lean or is_in_a_step or request.retry.peak is not None
-    limit = 0 if is_lean else request.forward_limit
+    is_lowest_memory = request.is_lowest_memory or is_in_a_step or request.retry.peak is not None
+    limit = 0 if is_lowest_memory else request.forward_limit
     if not has_regions or whole.plan.peak <= (limit or -1):
         return whole._replace(is_lowest=not has_regions)
 

@@ -7,13 +7,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from torch import fx
-from torch._functorch._activation_checkpointing import knapsack
 
 from compile_budget.compat.autograd import real_tensors
+from compile_budget.compat.private import torch_knapsack
 from compile_budget.config.options import HIRSCHBERG, TORCH_PREFIX
 from compile_budget.knapsack import solve
 from compile_budget.knapsack.items import checked
-from compile_budget.knapsack.solve import Solution
+from compile_budget.knapsack.solve import KnapsackSolution
 from compile_budget.planning.graph import Policy
 from compile_budget.planning.saving import plan_saving
 from compile_budget.planning.simulator import Plan, Simulator
@@ -23,15 +23,15 @@ from compile_budget.translate.translation import Translation
 _GRID_STEPS = 16
 _REFINEMENTS = 3
 _SOLVERS = {
-    "greedy": knapsack.greedy_knapsack,
-    "dp": knapsack.dp_knapsack,
-    HIRSCHBERG: knapsack.dp_knapsack_sliding_hirschberg,
-    "ilp": knapsack.ilp_knapsack,
+    "greedy": torch_knapsack.greedy_knapsack,
+    "dp": torch_knapsack.dp_knapsack,
+    HIRSCHBERG: torch_knapsack.dp_knapsack_sliding_hirschberg,
+    "ilp": torch_knapsack.ilp_knapsack,
 }
 
 
 @dataclass(frozen=True)
-class Instance:
+class KnapsackInstance:
     """Weights are bytes. Values are the seconds that saving an item spares."""
 
     nodes: list[fx.Node]
@@ -47,7 +47,7 @@ class KnapsackPlanner:
         self._translation, self._simulator, self._plain = translation, simulator, plain
         self._cuts: dict[frozenset[fx.Node], Plan] = {}
 
-    def within_bytes(self, solver: str, allowed: int) -> tuple[Plan, Instance]:
+    def within_bytes(self, solver: str, allowed: int) -> tuple[Plan, KnapsackInstance]:
         """A plan that saves at most this much, unless what must be kept is already more."""
         if self._plain.saved_bytes <= allowed:
             return self._plain, self.instance_of(self._plain, allowed)
@@ -76,7 +76,7 @@ class KnapsackPlanner:
             items, capacity=capacity, chosen=tuple(chosen), approximate=solution.approximate
         )
 
-    def instance_of(self, plan: Plan, allowed: int | None = None) -> Instance:
+    def instance_of(self, plan: Plan, allowed: int | None = None) -> KnapsackInstance:
         """The knapsack for a plan that was found without one. Chosen items are not rerun."""
         items, kept_bytes = self._items
         rerun = {self._translation.op_nodes[index] for index in plan.repeats}
@@ -89,7 +89,9 @@ class KnapsackPlanner:
         plans = (self.within_bytes(solver, total * step // _GRID_STEPS)[0] for step in steps)
         return list(dict.fromkeys(plans))
 
-    def within_peak(self, solver: str, limit: int, loss_bytes: int) -> tuple[Plan, Instance]:
+    def within_peak(
+        self, solver: str, limit: int, loss_bytes: int
+    ) -> tuple[Plan, KnapsackInstance]:
         """The fastest plan over all budgets that fits the limit, or else the lowest.
 
         If it can, it leaves `loss_bytes` free between forward and backward.
@@ -97,7 +99,7 @@ class KnapsackPlanner:
         total = self._plain.saved_bytes
 
         def crowds_the_loss(plan: Plan) -> bool:
-            return bool(plan.memory[plan.turn_slot] + loss_bytes > limit)
+            return bool(plan.memory[plan.boundary_slot] + loss_bytes > limit)
 
         if self._plain.peak <= limit and not crowds_the_loss(self._plain):
             return self.within_bytes(solver, total)
@@ -131,12 +133,12 @@ class KnapsackPlanner:
         )
 
     @functools.cached_property
-    def _items(self) -> tuple[Instance, int]:
+    def _items(self) -> tuple[KnapsackInstance, int]:
         """What PyTorch would rather not recompute, and the bytes that no plan can drop."""
         translation, graph = self._translation, self._simulator.graph
         nothing_saved = self._saving([])
         reachable = set(nothing_saved.repeats)
-        items = Instance([], [], [])
+        items = KnapsackInstance([], [], [])
         for node in self._loosest_cut[1]:
             index = translation.op_of.get(node)
             if index is not None and index in reachable:
@@ -159,14 +161,14 @@ class KnapsackPlanner:
 
 def solve_with_torch(
     weights: Iterable[int], values: Iterable[float], capacity: int, solver: str
-) -> Solution:
+) -> KnapsackSolution:
     """PyTorch's four solvers behind the interface of ours, faults and all."""
     items = checked(weights, values, capacity)
     # They raise on a zero weight or an empty list, and expect shares of the total.
     weightless = (items.weights == 0).nonzero()[0].tolist()
     heavy = items.weights.nonzero()[0]
     if not heavy.size:
-        return Solution(weightless, approximate=False)
+        return KnapsackSolution(weightless, approximate=False)
     total = int(items.weights.sum())
     with real_tensors():
         _, picks, _ = _SOLVERS[solver.removeprefix(TORCH_PREFIX)](
@@ -174,4 +176,4 @@ def solve_with_torch(
             items.values[heavy].tolist(),
             items.capacity / total,
         )
-    return Solution(sorted([*weightless, *heavy[picks].tolist()]), approximate=True)
+    return KnapsackSolution(sorted([*weightless, *heavy[picks].tolist()]), approximate=True)

@@ -15,7 +15,7 @@ from compile_budget.capture.joint import Joint
 from compile_budget.config.options import LARGEST_LIMIT, PEAK, Options
 from compile_budget.ir.nodes import module_of
 from compile_budget.partition.choice import Choice, Request, Retry
-from compile_budget.partition.knapsack_cut import Instance
+from compile_budget.partition.knapsack_cut import KnapsackInstance
 from compile_budget.partition.variant import Variant
 from compile_budget.passes import REWRITES, Notes
 from compile_budget.passes.interface import Context, Declined, LeftWhole, Phase
@@ -25,7 +25,6 @@ from compile_budget.planning.candidates import (
     JoinedCandidates,
     PeakCandidates,
 )
-from compile_budget.planning.easing import eased
 from compile_budget.planning.footprint import (
     Footprint,
     footprint_of,
@@ -34,6 +33,7 @@ from compile_budget.planning.footprint import (
 )
 from compile_budget.planning.frontier import LAST_RESORT
 from compile_budget.planning.graph import Freed
+from compile_budget.planning.relaxing import eased
 from compile_budget.planning.simulator import Plan
 from compile_budget.translate.translation import Translation
 
@@ -61,7 +61,7 @@ class Planner:
         self._options = options
         self._as_given = as_given and functools.cache(lambda: Variant(as_given(), options, {}))
         self.traced = Variant(joint, options, rewrites)
-        self._stock = Variant(stock, options, {}).unfenced if stock else None
+        self._stock = Variant(stock, options, {}).without_barrier if stock else None
         self._freed: Freed = ()
         self._declined: Notes = {}
         self._left_whole: dict[str, LeftWhole] = {}
@@ -119,14 +119,14 @@ class Planner:
             graphs = (each.plain.graph for each in self._variants)
             number = [graph.values is plan.graph.values for graph in graphs].index(True)
             variant = self._variants[number]
-        has_rival = request.options.solver == PEAK and not request.is_lean
+        has_rival = request.options.solver == PEAK and not request.is_lowest_memory
         has_rival &= not (request.limits_what_is_kept and request.capture.is_block)
         is_weighed = request.options.solver == PEAK
         why_not = "a plan without it is as good" if is_weighed else "it needs solver='peak'"
         return replace(
             self._choice(request, variant, plan, instance, why_not),
             variant=number,
-            plain=traced.unfenced.handing_over({}),
+            plain=traced.without_barrier.handing_over({}),
             untiled=traced.translation,
             plain_floor=traced.freeing(request.freed).plain_floor if has_rival else None,
             runner_up=others[0].peak if others else None,
@@ -135,7 +135,7 @@ class Planner:
     def plain(self, request: Request) -> Choice:
         """The plan that saves what plain compile saves."""
         variant, instance = self.as_given, None
-        plan = variant.unfenced
+        plan = variant.without_barrier
         if request.quota:
             (plan,) = holding([variant.plain], request.quota.held, request.freed)
         if (saved_limit := self._saved_limit(request.options)) is not None:
@@ -147,7 +147,7 @@ class Planner:
         request: Request,
         variant: Variant,
         plan: Plan,
-        instance: Instance | None,
+        instance: KnapsackInstance | None,
         why_not: str,
     ) -> Choice:
         """`why_not` is the reason for any rewrite that the variant lacks and that gave none."""
@@ -156,7 +156,7 @@ class Planner:
             traced=self.traced.translation.joint,
             translation=variant.translation,
             plan=plan,
-            plain=variant.unfenced.handing_over({}),
+            plain=variant.without_barrier.handing_over({}),
             untiled=variant.translation,
             stock=self._stock,
             saved_limit=self._saved_limit(request.options),
@@ -173,13 +173,13 @@ class Planner:
         is_share_of_saved = budget is not None and options.solver != PEAK
         return int((budget or 0) * self.traced.plain.saved_bytes) if is_share_of_saved else None
 
-    def _own_plans(self, request: Request) -> tuple[list[Plan], Instance | None]:
+    def _own_plans(self, request: Request) -> tuple[list[Plan], KnapsackInstance | None]:
         """The best first."""
         traced, options, retry = self.traced, request.options, request.retry
         if request.plan:
             return [request.plan], None
-        if request.is_lean:
-            return [self._leanest(request)], None
+        if request.is_lowest_memory:
+            return [self._lowest_memory(request)], None
         if quota := request.quota:
             groups = JoinedCandidates([group for group, _ in self.candidates(options.solver)])
             candidates = groups.holding(quota.held, request.freed)
@@ -189,7 +189,9 @@ class Planner:
             return [plan], instance
         if (budget := options.activation_memory_budget) is not None:
             lowest = min(each.frontier.lowest().peak for each in self._trusted(retry))
-            share = lowest + int(budget * max(traced.unfenced.handing_over({}).peak - lowest, 0))
+            share = lowest + int(
+                budget * max(traced.without_barrier.handing_over({}).peak - lowest, 0)
+            )
             if request.limits_what_is_kept:
                 return [
                     self._keeping_less(budget, LARGEST_LIMIT if request.capture.is_block else share)
@@ -202,7 +204,7 @@ class Planner:
         plan, instance = traced.knapsack.within_peak(options.solver, limit, traced.loss_bytes)
         return [plan], instance
 
-    def _leanest(self, request: Request) -> Plan:
+    def _lowest_memory(self, request: Request) -> Plan:
         """For a step that is not yet known, and may or may not free its gradients."""
         capture = request.capture
         matter = capture.parameter_bytes > self.traced.plain.peak * _LEAST_GRADIENTS
@@ -211,7 +213,7 @@ class Planner:
         # In a table it stays in use for the longest batches, so it must be the lowest.
         others = capture.likely_calls - 1 if request.is_for_a_table else 0
         kinds = [False, True][: 1 + bool(others)] if request.is_for_a_table else [True]
-        plans = [group.leanest_either_way(freed, kind) for group in groups for kind in kinds]
+        plans = [group.lowest_memory_either_way(freed, kind) for group in groups for kind in kinds]
 
         def need(plan: Plan) -> int:
             kept = footprint_of(plan, 0).kept
@@ -221,7 +223,7 @@ class Planner:
         room = request.options.peak_memory or LARGEST_LIMIT
         if request.is_for_a_table and holding([best], (), freed)[0].peak > room:
             plain = groups[plans.index(best) // len(kinds)].plain
-            deeper = PeakCandidates(plain, LAST_RESORT).leanest_either_way(freed, False)
+            deeper = PeakCandidates(plain, LAST_RESORT).lowest_memory_either_way(freed, False)
             return min(best, deeper, key=need)
         return best
 
@@ -241,7 +243,7 @@ class Planner:
             over = max(used.forward - bounds.forward, used.handing - bounds.handing, 0)
             return max(used.kept - kept * bool(budget), 0), over, plan.seconds
 
-        return min([*plans, *(each.leanest for each in groups)], key=rank)
+        return min([*plans, *(each.lowest_memory for each in groups)], key=rank)
 
     def _trusted(self, retry: Retry) -> list[Variant]:
         return [each for number, each in enumerate(self._variants) if number not in retry.misjudged]
@@ -256,7 +258,7 @@ class Planner:
             may_win = min(fitting, default=math.inf) > variant.least_seconds
             if may_win or not self._options.peak_memory:
                 room = max(limit, (plan := solve(variant)).peak) - plan.memory
-                room[plan.turn_slot] -= self.traced.loss_bytes
+                room[plan.boundary_slot] -= self.traced.loss_bytes
                 plans.append(eased(plan, room))
         return sorted(plans, key=lambda plan: (max(plan.peak, limit), plan.seconds))
 

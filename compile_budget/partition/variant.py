@@ -13,16 +13,16 @@ from compile_budget.config.options import LARGEST_LIMIT, Options
 from compile_budget.partition.knapsack_cut import KnapsackPlanner
 from compile_budget.passes import Notes, rewritten
 from compile_budget.passes.interface import Context, Phase
-from compile_budget.planning.easing import eased
 from compile_budget.planning.footprint import (
     Footprint,
     ShiftedFrontier,
-    at_turn,
+    at_boundary,
     incoming_bytes,
 )
 from compile_budget.planning.frontier import Frontier
 from compile_budget.planning.graph import Freed, Graph
 from compile_budget.planning.hosting import hosted_sets, with_hosted
+from compile_budget.planning.relaxing import eased
 from compile_budget.planning.saving import plan_saving
 from compile_budget.planning.simulator import Plan, Simulator
 from compile_budget.scratch.workspace import MOST_FOR_TRIALS
@@ -67,7 +67,7 @@ class Variant:
         return variant
 
     @functools.cached_property
-    def unfenced(self) -> Plan:
+    def without_barrier(self) -> Plan:
         """An estimate for PyTorch's own graphs, whose backward writes over what was saved."""
         if not self.translation.fuses:
             return self.plain
@@ -81,7 +81,7 @@ class Variant:
         """What PyTorch's own graphs hold at the turn and at the end, in whatever order they run."""
         graph = self.plain.graph
         saved = self.translation.plain_saved & self.plain.saved
-        incoming = graph.ops[graph.groups[graph.turn][0]].writes
+        incoming = graph.ops[graph.groups[graph.boundary][0]].writes
         gradients = set(graph.ops[graph.groups[-1][0]].reads).difference(incoming, graph.outputs)
         staying = gradients.difference(each.value for each in graph.leaving)
         parts = (saved - graph.outputs, saved | graph.outputs, gradients, staying)
@@ -99,12 +99,12 @@ class Variant:
 
     @functools.cached_property
     def _frontier_beside_a_loss(self) -> ShiftedFrontier:
-        return ShiftedFrontier(self.simulator, self.plain, at_turn(self.loss_bytes))
+        return ShiftedFrontier(self.simulator, self.plain, at_boundary(self.loss_bytes))
 
     def fastest_within(self, limit: int) -> Plan:
         """With room for a loss outside the graph, if there is a plan that leaves it."""
         if self.loss_bytes:
             plan = self._frontier_beside_a_loss.fastest_within(limit)
-            if max(plan.peak, plan.memory[plan.turn_slot] + self.loss_bytes) <= limit:
+            if max(plan.peak, plan.memory[plan.boundary_slot] + self.loss_bytes) <= limit:
                 return plan
         return self.frontier.fastest_within(limit)

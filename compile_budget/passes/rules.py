@@ -8,10 +8,9 @@ from fnmatch import fnmatchcase
 
 import torch
 from torch import fx
-from torch._functorch import config as aot_config
-from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput, PlainAOTInput
 from torch.utils.checkpoint import CheckpointPolicy
 
+from compile_budget.compat.private import InputMutationAOTOutput, PlainAOTInput, aot_config
 from compile_budget.errors import UsageError
 from compile_budget.ir.hazards import SNAPSHOT_KEY, Hazard, hazard_of
 from compile_budget.ir.kinds import flop_formula

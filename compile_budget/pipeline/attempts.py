@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from compile_budget.codegen.bodies import Use, prepare, uses_in
+from compile_budget.codegen.bodies import BodyUse, prepare, uses_in
 from compile_budget.codegen.compilers import (
     Compiled,
     Evaluator,
@@ -23,7 +23,7 @@ from compile_budget.compat.dynamo import is_dynamos_signal
 from compile_budget.diagnostics import messages
 from compile_budget.diagnostics.records import Record, evaluation_tables, tables_of
 from compile_budget.emit.writer import Partition
-from compile_budget.errors import RoutineError, UnsupportedTorchError, UsageError
+from compile_budget.errors import SharedKernelError, UnsupportedTorchError, UsageError
 from compile_budget.partition.choice import Request, Retry
 from compile_budget.partition.evaluation import Evaluation, evaluation_of
 from compile_budget.pipeline.caching import CacheEntry, without_the_cache
@@ -32,7 +32,7 @@ from compile_budget.pipeline.partitioner import Choose, partition
 from compile_budget.runtime.overwrites import checked_for_overwrites
 from compile_budget.runtime.stages import in_stages
 from compile_budget.verify.evaluated import Evaluated, evaluated_from
-from compile_budget.verify.prediction import Outcome, evaluation_outcome, training_outcome
+from compile_budget.verify.prediction import CompileSummary, evaluation_outcome, training_outcome
 from compile_budget.verify.verdict import MOST_OWN_PLANS, Verdict, verdict_on
 
 logger = logging.getLogger(__name__)
@@ -43,11 +43,11 @@ class Attempt(NamedTuple):
     # These seven are cached with the code. Only a planned graph with gradients has a verdict.
     verdict: Verdict | None
     evaluated: Evaluated | None
-    loops: Sequence[Use]
+    loops: Sequence[BodyUse]
     tables: Record
     warnings: Sequence[str]
     saved_outputs: Sequence[int]
-    outcome: Outcome | None
+    outcome: CompileSummary | None
     failure: str | None = None
 
 
@@ -82,9 +82,9 @@ def compile_until_it_fits(
         try:
             with collecting(generations=2):
                 return _attempt(module, inputs, asked, planners, number)
-        except RoutineError as error:
-            logger.debug("Compiling routines failed.", exc_info=True)
-            told.append(messages.without_routines(error.__cause__ or error))
+        except SharedKernelError as error:
+            logger.debug("Compiling shared kernels failed.", exc_info=True)
+            told.append(messages.without_shared_kernels(error.__cause__ or error))
             logger.warning("%s: %s", request.name, told[-1])
         return attempt(retry._replace(is_whole=True), number)
 
@@ -112,8 +112,10 @@ def compile_until_it_fits(
         logger.warning("%s", warning)
     compiled, verdict = best.compiled, best.verdict
     if verdict and verdict.stages and (verdict.stages.planned or verdict.stages.optional):
-        is_lean = bool(best.outcome and best.outcome.is_lean)
-        compiled = in_stages(compiled, verdict.stages, replace(request, is_lean=is_lean))
+        is_lowest_memory = bool(best.outcome and best.outcome.is_lowest_memory)
+        compiled = in_stages(
+            compiled, verdict.stages, replace(request, is_lowest_memory=is_lowest_memory)
+        )
     if verdict and verdict.overwritten is not None:
         compiled = retainable(compiled, verdict.overwritten)
     if best.saved_outputs:
@@ -174,10 +176,10 @@ def _attempt(
         prepare((cached := Attempt(code.compiled, *entry.notes)).loops, settings)
         return cached
     prepare(loops := uses_in([half.graph for half in code.halves]), settings)
-    choice, outlets = next(
-        ((x.choice, x.outlets) for x in code.partitions if x.choice), (None, None)
+    choice, gradient_map = next(
+        ((x.choice, x.gradient_map) for x in code.partitions if x.choice), (None, None)
     )
-    verdict = verdict_on(choice, code.halves, outlets, number) if choice else None
+    verdict = verdict_on(choice, code.halves, gradient_map, number) if choice else None
     tables = tables_of(choice, verdict) if choice and verdict else {}
     evaluated = None
     if code.evaluation:

@@ -20,12 +20,15 @@ from typing import Any, TypeVar
 
 import torch
 from torch import fx
-from torch._functorch import config as aot_config
-from torch._inductor.codecache import write_atomic
-from torch._inductor.runtime.runtime_utils import cache_dir
-from torch.utils._pytree import tree_leaves
 
 from compile_budget.compat.patches import CACHE_KEY
+from compile_budget.compat.private import (
+    aot_config,
+    cache_dir,
+    dynamo_counters,
+    tree_leaves,
+    write_atomic,
+)
 from compile_budget.device import device_at
 from compile_budget.device.layout import Layout
 from compile_budget.ir.provenance import source_line
@@ -53,7 +56,7 @@ class CacheEntry:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        key_of, counts = CACHE_KEY.current(), torch._dynamo.utils.counters["aot_autograd"]
+        key_of, counts = CACHE_KEY.current(), dynamo_counters["aot_autograd"]
         hits = counts["autograd_cache_hit"]
 
         def our_key(*args: Any, **kwargs: Any) -> tuple[str, list[str]]:
@@ -118,7 +121,14 @@ def _key_of(module: fx.GraphModule, request: Request) -> str:
         options, asked = replace(options, peak_memory=None), None
     return repr(
         (
-            (_source_digest(), options, asked, request.is_lean, request.retry, request.solvers),
+            (
+                _source_digest(),
+                options,
+                asked,
+                request.is_lowest_memory,
+                request.retry,
+                request.solvers,
+            ),
             (request.capture.parameters, request.capture.hooked, request.why_one_stage),
             (request.capture.followers, request.capture.leaves),
             (request.is_for_a_table, request.capture.likely_calls, bool(request.size)),

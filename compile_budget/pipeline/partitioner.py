@@ -12,7 +12,7 @@ from torch import fx
 from compile_budget.capture.joint import Joint, Modules, prepare
 from compile_budget.compat.autograd import real_tensors
 from compile_budget.diagnostics import messages
-from compile_budget.emit.outlets import obstacle_in, outlets_of, separate_gradients
+from compile_budget.emit.gradient_map import gradient_map_of, obstacle_in, separate_gradients
 from compile_budget.emit.writer import Partition, as_pytorch_would, emit, saved_outputs
 from compile_budget.ir.nodes import copy_of, module_of
 from compile_budget.partition.choice import Choice, Request
@@ -74,11 +74,11 @@ def partition(
             choice = replace(choice, alternatives={**choice.alternatives, **found})
         modules = choice.plain_modules or emit(choice.translation, choice.plan, options.host_memory)
         warnings += choice.warnings
-        joint, outlets = choice.translation.joint, None
+        joint, gradient_map = choice.translation.joint, None
         separate_gradients(joint, modules[1], capture.leaves)
         if not choice.request.why_one_stage:
-            outlets = outlets_of(joint, modules, capture.parameters)
-        return Partition(modules, choice, warnings, saved_outputs(joint, modules[0]), outlets)
+            gradient_map = gradient_map_of(joint, modules, capture.parameters)
+        return Partition(modules, choice, warnings, saved_outputs(joint, modules[0]), gradient_map)
 
 
 def _unplanned(joint: Joint | Modules, leaves: Collection[int]) -> Partition:

@@ -22,7 +22,7 @@ def choose(planner: Planner, request: Request) -> Choice:
     if request.options.is_unbudgeted:
         request = replace(request, why_one_stage="the budget is 1")
     has_hooks = request.capture.hooked and not request.why_one_stage
-    if not has_hooks or request.quota or request.is_lean:
+    if not has_hooks or request.quota or request.is_lowest_memory:
         return _choose(planner, request, start)
     limit = request.options.peak_memory
     if limit and not retry.trusts_hooks:
@@ -65,13 +65,20 @@ def _is_plain_enough(traced: Variant, request: Request) -> bool:
     options, limit = request.options, request.options.peak_memory
     if is_plain_from_the_start(request):
         return True
-    if options.solver != PEAK or request.is_lean or request.plan or request.retry.plain is False:
+    if (
+        options.solver != PEAK
+        or request.is_lowest_memory
+        or request.plan
+        or request.retry.plain is False
+    ):
         return False
     if quota := request.quota:
         (held,) = holding([traced.plain], quota.held, request.freed)
         return footprint_of(held, quota.given).within(quota.bounds)
-    at_the_turn = int(traced.unfenced.memory[traced.plain.turn_slot]) + traced.loss_bytes
-    return limit is not None and max(traced.unfenced.peak, at_the_turn) <= limit
+    at_the_boundary = (
+        int(traced.without_barrier.memory[traced.plain.boundary_slot]) + traced.loss_bytes
+    )
+    return limit is not None and max(traced.without_barrier.peak, at_the_boundary) <= limit
 
 
 def _gains_nothing(own: Choice) -> bool:

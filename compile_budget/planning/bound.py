@@ -21,7 +21,7 @@ _UNITS = 1 << 27  # of time in the dearest cut, so that one pass of the flow fin
 _MOST_CUTS = 8
 
 
-class _Cut(NamedTuple):
+class _PricedCut(NamedTuple):
     seconds: float  # of the ops that run again
     over: int  # bytes held beyond the room
 
@@ -33,7 +33,7 @@ def rerun_seconds(plan: Plan) -> float:
 
 def least_rerun_seconds(graph: Graph, peak: int) -> float:
     """No schedule that runs the graph's groups in order within this peak has less."""
-    moment = _Moment(graph, _fullest_time(graph), peak)
+    moment = _BoundSlot(graph, _fullest_time(graph), peak)
     holding, remaking = moment.holding_all, None
     best, price = 0.0, moment.highest_price
     for _ in range(_MOST_CUTS * (holding.over > 0)):
@@ -61,12 +61,12 @@ def _weightless(graph: Graph) -> set[int]:
     return {*graph.hosted, *(gradient.value for gradient in graph.leaving)}
 
 
-class _Moment:
+class _BoundSlot:
     def __init__(self, graph: Graph, time: int, peak: int) -> None:
         self._graph, op = graph, graph.ops[graph.groups[time][0]]
         earlier = {index for group in graph.groups[:time] for index in group}
         later = {index for group in graph.groups[time:] for index in group}
-        present = {*op.reads, *op.writes, *(graph.held_outputs if time >= graph.turn else ())}
+        present = {*op.reads, *op.writes, *(graph.held_outputs if time >= graph.boundary else ())}
         self._sizes = graph.largest_sizes.copy()
         for value in _weightless(graph):
             self._sizes[value] = 0
@@ -80,11 +80,11 @@ class _Moment:
         self._values = [v for i in self._seconds for v in graph.ops[i].writes if v not in present]
         read_later = {value for index in later for value in graph.ops[index].reads}
         self._needed = [value for value in self._values if value in read_later]
-        self.holding_all = _Cut(0.0, sum(self._sizes[v] for v in self._needed) - self._room)
+        self.holding_all = _PricedCut(0.0, sum(self._sizes[v] for v in self._needed) - self._room)
         self._all_seconds = sum(self._seconds.values())
         self.highest_price = 64 * self._all_seconds / max(self.holding_all.over, 1)
 
-    def cheapest(self, price: float) -> tuple[_Cut, float]:
+    def cheapest(self, price: float) -> tuple[_PricedCut, float]:
         """The cut at these seconds per byte, and the bound that it proves."""
         graph, sizes, first = self._graph, self._sizes, 2 + len(self._graph.ops)
         unit = (self._all_seconds + price * sum(sizes[v] for v in self._values)) / _UNITS or 1.0
@@ -102,7 +102,7 @@ class _Moment:
         assert side is not None, "every edge from the source is finite"
         rerun = [index for index in again if side[2 + index]]
         kept = [value for value in held if side[first + value] and not side[makers[value]]]
-        cut = _Cut(
+        cut = _PricedCut(
             sum(self._seconds[index] for index in rerun), sum(sizes[v] for v in kept) - self._room
         )
         units = sum(again[index] for index in rerun) + sum(held[value] for value in kept)

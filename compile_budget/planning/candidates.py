@@ -110,17 +110,17 @@ class PeakCandidates:
         return [plan_saving(self._simulator, sorted(saved)) for saved in dict.fromkeys(sets)]
 
     @cached_property
-    def leanest(self) -> Plan:
+    def lowest_memory(self) -> Plan:
         """Keeps least, and then peaks lowest: the safest plan while the step is unknown."""
         return self._frontier.lowered_from(self._cuts[-1])[-1]
 
-    def leanest_either_way(self, freed: Freed, keeps_least: bool = True) -> Plan:
+    def lowest_memory_either_way(self, freed: Freed, keeps_least: bool = True) -> Plan:
         """Whether or not these gradients will turn out to be freed."""
         if not freed:
-            return self.leanest if keeps_least else self._frontier.lowest()
+            return self.lowest_memory if keeps_least else self._frontier.lowest()
         graph = replace(self._simulator.graph, freed=freed)
         freeing = PeakCandidates(Simulator(graph).run(self.plain.drops()), self._slowdown)
-        handing = freeing.leanest_either_way((), keeps_least)
+        handing = freeing.lowest_memory_either_way((), keeps_least)
         return self._frontier.lowered_from(self._simulator.run(handing.drops()))[-1]
 
     @cached_property
@@ -137,9 +137,9 @@ class PeakCandidates:
         top = max(kept, forward, min(backward, handing))
 
         def shift(plan: Plan) -> Bytes:
-            turn = plan.turn_slot
-            later = np.minimum(backward - plan.spared[turn + 1 :], handing)
-            return top - np.r_[np.full(turn, forward), kept, later] - callers_bytes(plan, given)
+            boundary = plan.boundary_slot
+            later = np.minimum(backward - plan.spared[boundary + 1 :], handing)
+            return top - np.r_[np.full(boundary, forward), kept, later] - callers_bytes(plan, given)
 
         fitted = ShiftedFrontier(self._simulator, self.plain, shift).fastest_within(top)
         return _best([eased_within(x, bounds, given) for x in (fitted, *self.plans)], bounds, given)

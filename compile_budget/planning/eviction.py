@@ -52,7 +52,7 @@ class Move:
     remade: list[int] = field(default_factory=list)
 
 
-class Offer(NamedTuple):
+class EvictionOffer(NamedTuple):
     move: Move
     relief: int  # the bytes of excess that it removes, summed over the slots
 
@@ -92,15 +92,15 @@ class Evictor:
             for copy, slot, time, next_slot, next_time in schedule.gaps
             if graph.sizes[value := schedule.copy_value[copy]] > smallest
             and graph.policies[value] in _EVICTABLE
-            and value not in (graph.outputs if time < graph.turn else graph.held_outputs)
+            and value not in (graph.outputs if time < graph.boundary else graph.held_outputs)
         ]
 
-    def take_free_moves(self, across_turn: bool) -> None:
+    def take_free_moves(self, across_boundary: bool) -> None:
         """Drop whatever is cheaper to remake than to write and read back."""
         graph = self.graph
         for gap in self.gaps():
-            crosses = gap.first_time <= graph.turn < gap.next_time
-            if graph.is_kernel[graph.producers[gap.value]] or (crosses and not across_turn):
+            crosses = gap.first_time <= graph.boundary < gap.next_time
+            if graph.is_kernel[graph.producers[gap.value]] or (crosses and not across_boundary):
                 continue
             most = 2 * graph.sizes[gap.value] / graph.rates.bytes
             move = self.price(self._shortened(gap), most, may_hold=False)
@@ -153,12 +153,12 @@ class Evictor:
         end = self.schedule.time_first_slot[gap.next_time]
         return self.memory[gap.first_slot + 1 : end] - self.target
 
-    def offer(self, gap: Gap, most_seconds: float, excess: Bytes) -> Offer | None:
+    def offer(self, gap: Gap, most_seconds: float, excess: Bytes) -> EvictionOffer | None:
         """`excess` is that of the gap's slots that have any."""
         move = self.price(gap, most_seconds)
         if move is None or self._backfires(move):
             return None
-        return Offer(move, int(np.minimum(excess, move.freed).sum()))
+        return EvictionOffer(move, int(np.minimum(excess, move.freed).sum()))
 
     def price(
         self,
@@ -199,7 +199,7 @@ class Evictor:
                 policy = graph.policies[source]
                 if policy is Policy.INLINE:
                     continue
-                if source in graph.hosted and time > graph.turn:
+                if source in graph.hosted and time > graph.boundary:
                     in_use += sizes[source]
                     continue
                 traffic = sizes[source] * byte_seconds * share
@@ -215,7 +215,7 @@ class Evictor:
                     move.held.append(source)
                     continue
                 in_use += sizes[source]
-                if is_later and time > graph.turn and self._fits(source, start, births[place]):
+                if is_later and time > graph.boundary and self._fits(source, start, births[place]):
                     move.hoisted.append(source)
                     move.seconds += 0 if is_kernel[index] else traffic
                 elif place and remaking is not None and source not in remaking and policy in _HELD:

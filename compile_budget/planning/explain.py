@@ -20,13 +20,13 @@ def copy_kinds(plan: Plan) -> list[str]:
     kinds = []
     for copy, value in enumerate(schedule.copy_value):
         born = schedule.born_slot[copy]
-        if born < plan.turn_slot:
-            is_saved = value in plan.saved and schedule.last_slot[copy] > plan.turn_slot
+        if born < plan.boundary_slot:
+            is_saved = value in plan.saved and schedule.last_slot[copy] > plan.boundary_slot
             kinds.append("saved" if is_saved else "temporaries")
         elif value in forward:
             kinds.append("recomputed")
         else:
-            is_gradient = copy in returned and born > plan.turn_slot
+            is_gradient = copy in returned and born > plan.boundary_slot
             kinds.append("gradients" if is_gradient else "temporaries")
     return kinds
 
@@ -49,7 +49,7 @@ def live_in(plan: Plan, slot: int) -> list[tuple[int, str]]:
     is_kernel = graph.is_kernel[schedule.steps[schedule.slot_first_step[slot]]]
     gone = {gradient.value for gradient, last in plan.leaves.items() if last < slot}
     gone |= {
-        x.value for x in plan.trips for each in x.absences if each.leaves < slot < each.returns
+        x.value for x in plan.offloads for each in x.absences if each.leaves < slot < each.returns
     }
     live = [
         (value, kind)
@@ -78,7 +78,7 @@ def reasons(plan: Plan, name_of: Callable[[int], str]) -> dict[int, str]:
     """Why each saved or recomputed value was treated so. `name_of` names an op."""
     graph = plan.graph
     runs = Counter(plan.repeats)
-    read_in_backward = {v for inputs in graph.group_inputs[graph.turn + 1 :] for v in inputs}
+    read_in_backward = {v for inputs in graph.group_inputs[graph.boundary + 1 :] for v in inputs}
     feeds = {value: index for index in reversed(plan.repeats) for value in graph.ops[index].reads}
     result = {}
     for index, count in runs.items():
@@ -100,7 +100,7 @@ def reasons(plan: Plan, name_of: Callable[[int], str]) -> dict[int, str]:
             )
     evictor = Evictor(plan, target=plan.peak)
     for gap in evictor.gaps():
-        if gap.first_time <= graph.turn < gap.next_time:
+        if gap.first_time <= graph.boundary < gap.next_time:
             move = evictor.price(gap)
             result[gap.value] = (
                 f"recomputing it would cost {rate(move.seconds, move.freed)}"
@@ -109,9 +109,10 @@ def reasons(plan: Plan, name_of: Callable[[int], str]) -> dict[int, str]:
             )
     for value in graph.hosted & plan.saved:
         result[value] = "it could wait in host memory, but the device has room for it"
-    for trip in plan.trips:
+    for offload in plan.offloads:
         copies = rate(
-            graph.link_seconds(trip.value) * (1 + len(trip.absences)), graph.sizes[trip.value]
+            graph.link_seconds(offload.value) * (1 + len(offload.absences)),
+            graph.sizes[offload.value],
         )
-        result[trip.value] = f"it waits in host memory, and its copies take {copies}"
+        result[offload.value] = f"it waits in host memory, and its copies take {copies}"
     return result

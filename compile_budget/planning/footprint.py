@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from compile_budget.planning.easing import eased
 from compile_budget.planning.frontier import Frontier
 from compile_budget.planning.graph import Freed
+from compile_budget.planning.relaxing import eased
 from compile_budget.planning.schedule import Drops
 from compile_budget.planning.simulator import Bytes, Plan, Simulator, held_bytes
 
@@ -36,7 +36,7 @@ class Footprint(NamedTuple):
 def incoming_bytes(plan: Plan) -> int:
     """The gradients that the backward starts from."""
     graph = plan.graph
-    return sum(graph.sizes[value] for value in graph.ops[graph.groups[graph.turn][0]].writes)
+    return sum(graph.sizes[value] for value in graph.ops[graph.groups[graph.boundary][0]].writes)
 
 
 def callers_bytes(plan: Plan, given: int) -> Bytes:
@@ -44,30 +44,30 @@ def callers_bytes(plan: Plan, given: int) -> Bytes:
 
     `given` is how much of the incoming gradients the caller made. The backward makes the rest.
     """
-    graph, turn = plan.graph, plan.turn_slot
-    incoming = held_bytes(graph, plan.schedule, np.array(plan.schedule.born_slot) == turn)
-    paid = (incoming - max(int(incoming[turn]) - given, 0)).clip(min=0)
-    paid[turn] = incoming[turn] + graph.reserve
-    paid[turn] += sum(graph.sizes[value] for value in graph.released - plan.saved)
-    paid[turn:] += sum(graph.sizes[value] for value in graph.held_outputs)
+    graph, boundary = plan.graph, plan.boundary_slot
+    incoming = held_bytes(graph, plan.schedule, np.array(plan.schedule.born_slot) == boundary)
+    paid = (incoming - max(int(incoming[boundary]) - given, 0)).clip(min=0)
+    paid[boundary] = incoming[boundary] + graph.reserve
+    paid[boundary] += sum(graph.sizes[value] for value in graph.released - plan.saved)
+    paid[boundary:] += sum(graph.sizes[value] for value in graph.held_outputs)
     return paid
 
 
 def footprint_of(plan: Plan, given: int) -> Footprint:
-    own, turn = plan.memory - callers_bytes(plan, given), plan.turn_slot
-    backward, handing = (int(each[turn + 1 :].max()) for each in (own + plan.spared, own))
-    return Footprint(int(own[turn]), int(own[:turn].max(initial=0)), backward, handing)
+    own, boundary = plan.memory - callers_bytes(plan, given), plan.boundary_slot
+    backward, handing = (int(each[boundary + 1 :].max()) for each in (own + plan.spared, own))
+    return Footprint(int(own[boundary]), int(own[:boundary].max(initial=0)), backward, handing)
 
 
 def eased_within(plan: Plan, bounds: Footprint | None = None, given: int = 0) -> Plan:
     """No part of its footprint rises above its bound, or without bounds at all."""
-    if not (plan.tilings or plan.trips):
+    if not (plan.tilings or plan.offloads):
         return plan
     used = footprint_of(plan, given)
     kept, forward, backward, handing = np.maximum(used, bounds or used)
-    turn = plan.turn_slot
-    later = np.minimum(backward - plan.spared[turn + 1 :], handing)
-    most = np.r_[np.full(turn, forward), kept, later]
+    boundary = plan.boundary_slot
+    later = np.minimum(backward - plan.spared[boundary + 1 :], handing)
+    most = np.r_[np.full(boundary, forward), kept, later]
     return eased(plan, most - plan.memory + callers_bytes(plan, given))
 
 
@@ -103,6 +103,6 @@ class _ShiftedSimulator(Simulator):
         return replace(plan, memory=plan.memory + self._shift(plan))
 
 
-def at_turn(extra: int) -> Callable[[Plan], Bytes]:
+def at_boundary(extra: int) -> Callable[[Plan], Bytes]:
     """A shift that leaves room for what the caller does between forward and backward."""
-    return lambda plan: (np.arange(len(plan.memory)) == plan.turn_slot) * extra
+    return lambda plan: (np.arange(len(plan.memory)) == plan.boundary_slot) * extra

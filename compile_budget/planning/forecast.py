@@ -14,11 +14,11 @@ from compile_budget.planning.simulator import Bytes, Plan, held_bytes
 FIXED = -1  # the class of a value whose size does not follow the batch
 
 
-class Forecast:
+class FootprintModel:
     """Values of one class grow alike. `classes` has a number from 0, or `FIXED`, for each."""
 
     def __init__(self, plan: Plan, classes: Sequence[int], given: int) -> None:
-        self._turn, self._spared = plan.turn_slot, plan.spared
+        self._boundary, self._spared = plan.boundary_slot, plan.spared
         numbers = range(max(classes, default=FIXED) + 1)
         made_by_caller = min(given / (incoming_bytes(plan) or 1), 1)
 
@@ -57,9 +57,9 @@ class Forecast:
         own += (factors if is_replanned else factors.clip(min=1)) @ self._scratch
         for slot, number, most, size in () if is_replanned else self._steps:
             own[slot] += size * (factors[number] > most)
-        turn = self._turn
-        backward, handing = (each[turn + 1 :].max() for each in (own + self._spared, own))
-        parts = own[turn], own[:turn].max(initial=0), backward, handing
+        boundary = self._boundary
+        backward, handing = (each[boundary + 1 :].max() for each in (own + self._spared, own))
+        parts = own[boundary], own[:boundary].max(initial=0), backward, handing
         return Footprint(*(max(round(part), 0) for part in parts))
 
 

@@ -137,17 +137,19 @@ class Frontier:
         """
         graph, schedule, slot = plan.graph, plan.schedule, int(plan.memory.argmax())
         if (
-            slot <= plan.turn_slot
+            slot <= plan.boundary_slot
             or graph.is_kernel[schedule.steps[schedule.slot_first_step[slot]]]
         ):
             return None
         ending = (copy for copy in schedule.slot_inputs[slot] if schedule.last_slot[copy] == slot)
-        saved = [schedule.copy_value[c] for c in ending if schedule.born_slot[c] < plan.turn_slot]
+        saved = [
+            schedule.copy_value[c] for c in ending if schedule.born_slot[c] < plan.boundary_slot
+        ]
         value = max(saved, key=graph.sizes.__getitem__, default=None)
         if value is None or graph.sizes[value] < plan.peak * self._pace.first_step:
             return None
         drops = plan.drops()
-        insort(drops[value], graph.turn)
+        insort(drops[value], graph.boundary)
         remade = self._simulator.run(drops)
         return remade if remade.seconds <= self._most_seconds else None
 

@@ -85,7 +85,7 @@ Freed = tuple[tuple[int, int], ...]
 class Graph:
     """`groups` is the step without recomputation, and a group's index is a *time*.
 
-    A group is one kernel or a run of ops that fuse. The op at time `turn` reads the
+    A group is one kernel or a run of ops that fuse. The op at time `boundary` reads the
     forward's outputs and writes the incoming gradients. The last op reads the gradients
     that the step returns. Ops in no group run when a reader needs them.
     """
@@ -93,7 +93,7 @@ class Graph:
     ops: tuple[Op, ...]
     values: tuple[Value, ...]
     groups: tuple[tuple[int, ...], ...]
-    turn: int
+    boundary: int
     rates: Rates
     reserve: int = 0  # bytes held outside the graph throughout
     returned: tuple[frozenset[int], ...] = ()  # the storages of each tensor that the caller gets
@@ -149,7 +149,7 @@ class Graph:
 
     @cached_property
     def forward_ops(self) -> list[int]:
-        return [op for group in self.groups[: self.turn] for op in group]
+        return [op for group in self.groups[: self.boundary] for op in group]
 
     @cached_property
     def forward_values(self) -> list[int]:
@@ -157,7 +157,7 @@ class Graph:
 
     @cached_property
     def outputs(self) -> frozenset[int]:
-        return frozenset(self.ops[self.groups[self.turn][0]].reads)
+        return frozenset(self.ops[self.groups[self.boundary][0]].reads)
 
     @cached_property
     def held_outputs(self) -> frozenset[int]:

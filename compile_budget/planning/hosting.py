@@ -19,8 +19,8 @@ def hosted_sets(
 
     A plan's saved set is known to be one from which the rest is remade in little memory.
     """
-    graph, turn = ladder[0].graph, ladder[0].turn_slot
-    hidden = int(sum(ladder[0].slot_seconds[:turn]) * graph.rates.link)
+    graph, boundary = ladder[0].graph, ladder[0].boundary_slot
+    hidden = int(sum(ladder[0].slot_seconds[:boundary]) * graph.rates.link)
     sets = (_saved_within(ladder, portable, most) for most in (min(hidden, host_bytes), host_bytes))
     return [*filter(None, dict.fromkeys(sets))]
 

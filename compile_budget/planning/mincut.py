@@ -27,8 +27,8 @@ def cheapest_saved_set(graph: Graph, seconds_per_byte: float) -> frozenset[int]:
     ops, sizes, policies = graph.ops, graph.sizes, graph.policies
     byte_seconds = 1 / graph.rates.bytes
     forward = set(graph.forward_ops)
-    backward = {index for group in graph.groups[graph.turn :] for index in group}
-    stored_in_forward = {v for inputs in graph.group_inputs[: graph.turn + 1] for v in inputs}
+    backward = {index for group in graph.groups[graph.boundary :] for index in group}
+    stored_in_forward = {v for inputs in graph.group_inputs[: graph.boundary + 1] for v in inputs}
     needed = {value for index in backward for value in ops[index].reads}
     kernel_inputs = {v for index in backward if graph.is_kernel[index] for v in ops[index].reads}
     first_value = 2 + len(ops)

@@ -19,12 +19,12 @@ def arrange(
     rates: Rates,
 ) -> Graph:
     """`backward` starts with the op that turns the step around and ends with the last op."""
-    turn, *middle, end = backward
+    boundary, *middle, end = backward
     groups = _group(ops, _delay_inlined(ops, values, forward))
-    turn_time = len(groups)
-    middle = _hoist_leaves(ops, [turn, *middle])[1:]
-    groups += [(turn,), *_group(ops, _delay_inlined(ops, values, middle)), (end,)]
-    return Graph(tuple(ops), tuple(values), tuple(groups), turn_time, rates)
+    boundary_time = len(groups)
+    middle = _hoist_leaves(ops, [boundary, *middle])[1:]
+    groups += [(boundary,), *_group(ops, _delay_inlined(ops, values, middle)), (end,)]
+    return Graph(tuple(ops), tuple(values), tuple(groups), boundary_time, rates)
 
 
 def _group(ops: Sequence[Op], order: Sequence[int]) -> list[tuple[int, ...]]:

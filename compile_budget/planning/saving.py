@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from compile_budget.planning.eviction import Evictor
-from compile_budget.planning.schedule import drops_at_turn
+from compile_budget.planning.schedule import drops_at_boundary
 from compile_budget.planning.simulator import Plan, Simulator
 
 
@@ -20,15 +20,15 @@ def plan_saving(simulator: Simulator, saved: Iterable[int]) -> Plan:
             sources = [v for v in graph.ops[graph.producers[value]].reads if v not in seen]
             seen.update(sources)
             kept += sources
-    plan = simulator.run(drops_at_turn(graph, kept))
-    return with_free_moves(simulator, plan, across_turn=False)
+    plan = simulator.run(drops_at_boundary(graph, kept))
+    return with_free_moves(simulator, plan, across_boundary=False)
 
 
-def with_free_moves(simulator: Simulator, plan: Plan, across_turn: bool) -> Plan:
+def with_free_moves(simulator: Simulator, plan: Plan, across_boundary: bool) -> Plan:
     if all(plan.graph.is_kernel):
         return plan
     evictor = Evictor(plan, target=0)
-    evictor.take_free_moves(across_turn)
+    evictor.take_free_moves(across_boundary)
     if not evictor.moves:
         return plan
     return min(plan, simulator.run(evictor.drops()), key=lambda p: (p.seconds, p.peak))

@@ -38,9 +38,9 @@ class Schedule:
     gaps: list[tuple[int, int, int, int, int]] = field(default_factory=list)
 
 
-def drops_at_turn(graph: Graph, saved: Iterable[int]) -> Drops:
+def drops_at_boundary(graph: Graph, saved: Iterable[int]) -> Drops:
     kept = set(saved)
-    return {value: (graph.turn,) for value in graph.forward_values if value not in kept}
+    return {value: (graph.boundary,) for value in graph.forward_values if value not in kept}
 
 
 def _lawful(graph: Graph, drops: Drops) -> list[Sequence[int]]:
@@ -52,11 +52,11 @@ def _lawful(graph: Graph, drops: Drops) -> list[Sequence[int]]:
         elif policy is Policy.INLINE:
             lawful[value] = range(len(graph.groups))
         elif policy is Policy.RECOMPUTE_ONCE:
-            lawful[value] = (graph.turn,)
+            lawful[value] = (graph.boundary,)
         else:
-            lawful[value] = sorted({*drops.get(value, ()), graph.turn})
+            lawful[value] = sorted({*drops.get(value, ()), graph.boundary})
     for value in graph.outputs:
-        lawful[value] = [time for time in lawful[value] if time >= graph.turn]
+        lawful[value] = [time for time in lawful[value] if time >= graph.boundary]
     return lawful
 
 
@@ -116,7 +116,7 @@ def build_schedule(graph: Graph, drops: Drops) -> Schedule:
             steps.append(index)
             out.step_times.append(time)
 
-    for copy in out.slot_inputs[out.time_first_slot[graph.turn]]:
+    for copy in out.slot_inputs[out.time_first_slot[graph.boundary]]:
         if out.copy_value[copy] in graph.held_outputs:
             last_slot[copy] = slot
     out.slot_first_step.append(len(steps))

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from compile_budget.planning.fusion import FusedCost, fused_cost
 from compile_budget.planning.graph import Graph, Tiling
 from compile_budget.planning.handovers import Ready, ready_slots
+from compile_budget.planning.offloads import Offload, away_bytes, offloads_of, waiting_seconds
 from compile_budget.planning.schedule import Drops, Schedule, build_schedule
-from compile_budget.planning.trips import Trip, away_bytes, trips_of, waiting_seconds
 
 Bytes = NDArray[np.int64]
 
@@ -30,12 +30,12 @@ class Plan:
     leaves: Ready = field(default_factory=dict)
     slot_seconds: Sequence[float] = ()
     tilings: Mapping[int, Tiling] = field(default_factory=dict)  # by slot
-    trips: tuple[Trip, ...] = ()
+    offloads: tuple[Offload, ...] = ()
 
     @cached_property
     def away(self) -> Bytes:
         """Per slot, the bytes that wait on the host and not on the device."""
-        return away_bytes(self.graph, self.trips, len(self.memory))
+        return away_bytes(self.graph, self.offloads, len(self.memory))
 
     @cached_property
     def peak(self) -> int:
@@ -68,7 +68,7 @@ class Plan:
         ready = ready_slots(self.graph, self.schedule, self.graph.gradients if stages else ())
         slots = {parameter: slot for each, slot in ready.items() for parameter in each.parameters}
         ends = (max(slots.get(parameter, 0) for parameter in stage) for stage in stages)
-        return [*accumulate(ends, max, initial=self.turn_slot + 1)][1:]
+        return [*accumulate(ends, max, initial=self.boundary_slot + 1)][1:]
 
     def in_stages(self, stages: Sequence[Collection[int]]) -> Plan:
         """If these parameters' gradients leave together, and the rest at the end."""
@@ -83,17 +83,17 @@ class Plan:
         )
 
     @cached_property
-    def turn_slot(self) -> int:
-        return self.schedule.time_first_slot[self.graph.turn]
+    def boundary_slot(self) -> int:
+        return self.schedule.time_first_slot[self.graph.boundary]
 
     @cached_property
     def saved(self) -> frozenset[int]:
         """The forward's values that the backward reads."""
         schedule = self.schedule
-        first_backward_copy = schedule.slot_first_copy[self.turn_slot]
+        first_backward_copy = schedule.slot_first_copy[self.boundary_slot]
         return frozenset(
             schedule.copy_value[copy]
-            for inputs in schedule.slot_inputs[self.turn_slot + 1 :]
+            for inputs in schedule.slot_inputs[self.boundary_slot + 1 :]
             for copy in inputs
             if copy < first_backward_copy
         )
@@ -105,7 +105,7 @@ class Plan:
 
     @property
     def host_bytes(self) -> int:
-        return sum(self.graph.sizes[trip.value] for trip in self.trips)
+        return sum(self.graph.sizes[offload.value] for offload in self.offloads)
 
     @cached_property
     def repeats(self) -> list[int]:
@@ -126,7 +126,7 @@ class Plan:
     def digest(self) -> str:
         """Equal for equal plans of one graph."""
         program = repr((self.schedule.steps, self.schedule.last_slot))
-        program += repr((self.tilings, self.trips)) if self.tilings or self.trips else ""
+        program += repr((self.tilings, self.offloads)) if self.tilings or self.offloads else ""
         return hashlib.sha256(program.encode()).hexdigest()[:16]
 
     def drops(self) -> dict[int, list[int]]:
@@ -170,7 +170,7 @@ class Simulator:
             schedule.slot_first_copy,
         )
         value_of, last = schedule.copy_value, schedule.last_slot
-        turn_slot = schedule.time_first_slot[graph.turn]
+        boundary_slot = schedule.time_first_slot[graph.boundary]
         extra: list[int] = []
         seconds: list[float] = []
         tilings: dict[int, Tiling] = {}
@@ -184,8 +184,8 @@ class Simulator:
                 if graph.ops[index].tilings:
                     tilings[slot] = graph.ops[index].tilings[0]
                 continue
-            is_handed_kept = slot > turn_slot and not may_overwrite_saved
-            first_own = first_copy[turn_slot + 1] if is_handed_kept else 0
+            is_handed_kept = slot > boundary_slot and not may_overwrite_saved
+            first_own = first_copy[boundary_slot + 1] if is_handed_kept else 0
             written = range(first_copy[slot], first_copy[slot + 1])
             key = (
                 tuple(steps[first_step[slot] : first_step[slot + 1]]),
@@ -198,8 +198,8 @@ class Simulator:
             extra.append(cost.extra_bytes)
             seconds.append(cost.seconds)
         memory = held_bytes(graph, schedule) + np.array(extra, np.int64) + graph.reserve
-        if trips := trips_of(graph, schedule):
-            memory -= away_bytes(graph, trips, len(memory))
-        total = sum(seconds) + waiting_seconds(graph, trips, seconds)
-        plan = Plan(graph, schedule, memory, total, {}, seconds, tilings, trips)
+        if offloads := offloads_of(graph, schedule):
+            memory -= away_bytes(graph, offloads, len(memory))
+        total = sum(seconds) + waiting_seconds(graph, offloads, seconds)
+        plan = Plan(graph, schedule, memory, total, {}, seconds, tilings, offloads)
         return plan.handing_over(ready_slots(graph, schedule, [*graph.leaving]))

@@ -37,20 +37,20 @@ class Intervals(NamedTuple):
         return int(self.needs(footprints).max())
 
 
-class Offer(NamedTuple):
+class CandidateOffer(NamedTuple):
     footprint: Footprint
     seconds: float  # over all the graph's calls
 
 
 def spread(
-    intervals: Intervals, by_graph: Sequence[Sequence[Offer]], limit: int
+    intervals: Intervals, by_graph: Sequence[Sequence[CandidateOffer]], limit: int
 ) -> list[Footprint]:
     """Bounds for each graph, which hold one of its offers.
 
     Any plans within these bounds meet the limit, or if none can, the lowest peak on offer.
     """
     by_graph = [_undominated(own) for own in by_graph]
-    program = _Program(intervals, by_graph)
+    program = _QuotaProgram(intervals, by_graph)
     lowest = program.lowest()
     limit = max(limit, intervals.peak(lowest))
     chosen = lowest
@@ -64,19 +64,19 @@ def spread(
     return [Footprint(*each) for each in bounds.tolist()]
 
 
-def _undominated(own: Sequence[Offer]) -> list[Offer]:
+def _undominated(own: Sequence[CandidateOffer]) -> list[CandidateOffer]:
     """The fastest first."""
-    best: list[Offer] = []
+    best: list[CandidateOffer] = []
     for offer in sorted(own, key=lambda offer: (offer.seconds, offer.footprint)):
         if not any(faster.footprint.within(offer.footprint) for faster in best):
             best.append(offer)
     return best
 
 
-class _Program:
+class _QuotaProgram:
     """A multiple-choice knapsack with one capacity for each interval."""
 
-    def __init__(self, intervals: Intervals, by_graph: Sequence[Sequence[Offer]]) -> None:
+    def __init__(self, intervals: Intervals, by_graph: Sequence[Sequence[CandidateOffer]]) -> None:
         offers = [offer for own in by_graph for offer in own]
         self._footprints = np.array([offer.footprint for offer in offers], np.int64)
         owners = np.repeat(range(len(by_graph)), [len(own) for own in by_graph])

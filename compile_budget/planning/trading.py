@@ -9,7 +9,7 @@ from bisect import bisect_left
 
 import numpy as np
 
-from compile_budget.planning.eviction import Evictor, Gap, Offer
+from compile_budget.planning.eviction import EvictionOffer, Evictor, Gap
 from compile_budget.planning.graph import Policy
 from compile_budget.planning.simulator import Bytes
 
@@ -17,7 +17,7 @@ _MOST_REMADE = 4
 
 
 class Trader(Evictor):
-    def offer(self, gap: Gap, most_seconds: float, excess: Bytes) -> Offer | None:
+    def offer(self, gap: Gap, most_seconds: float, excess: Bytes) -> EvictionOffer | None:
         ordinary = super().offer(gap, most_seconds, excess)
         if (ordinary and not ordinary.move.remade) or not self._has_a_late_source(gap):
             return ordinary
@@ -35,7 +35,7 @@ class Trader(Evictor):
         place = bisect_left(self.deaths[value], before)
         return self.schedule.time_first_slot[self.deaths[value][place - 1]] if place else -1
 
-    def _best_trade(self, gap: Gap, most_seconds: float) -> Offer | None:
+    def _best_trade(self, gap: Gap, most_seconds: float) -> EvictionOffer | None:
         """Start by holding every source, and remake one more for as long as that pays."""
         best = self._trade(gap, most_seconds, set())
         while best and len(best.move.remade) < _MOST_REMADE:
@@ -47,7 +47,7 @@ class Trader(Evictor):
             best = better
         return best
 
-    def _trade(self, gap: Gap, most_seconds: float, remaking: set[int]) -> Offer | None:
+    def _trade(self, gap: Gap, most_seconds: float, remaking: set[int]) -> EvictionOffer | None:
         move = self.price(gap, most_seconds, remaking=remaking)
         if move is None:
             return None
@@ -58,9 +58,9 @@ class Trader(Evictor):
             after[max(self._last_read(value, gap.next_time) + 1 - first, 0) :] += sizes[value]
         while_remaking = after[-1] + sum(sizes[value] for value in (gap.value, *move.remade))
         left = np.maximum(after, 0).sum() + max(while_remaking, 0)
-        return Offer(move, int(np.maximum(before, 0).sum() - left))
+        return EvictionOffer(move, int(np.maximum(before, 0).sum() - left))
 
 
-def _rank(offer: Offer) -> tuple[int, float]:
+def _rank(offer: EvictionOffer) -> tuple[int, float]:
     """Of those that gain nothing, the least harmful is the likeliest to lead to a gain."""
     return (0, offer.score) if offer.relief > 0 else (1, -offer.relief)

@@ -33,7 +33,7 @@ class Keeps(Enum):
     NOTHING = auto()  # The logits are made again.
 
 
-class Tiling(NamedTuple):
+class LossTiling(NamedTuple):
     most_rows: int
     keeps: Keeps
 
@@ -77,7 +77,7 @@ class Loss(NamedTuple):
     def is_by_row(self) -> bool:
         return self.reduction == "none"
 
-    def divisor(self, rows: Rows) -> int:
+    def divisor(self, rows: LossRows) -> int:
         return rows.counted if self.reduction == "mean" else 1
 
     @property
@@ -112,7 +112,7 @@ class Loss(NamedTuple):
         return [torch.where(counts, losses[:, 0], 0)]
 
 
-class Rows(NamedTuple):
+class LossRows(NamedTuple):
     """The rows of the projection that the loss reads, those with a label first."""
 
     positions: torch.Tensor
@@ -125,17 +125,17 @@ class Rows(NamedTuple):
         """Return the rows' losses in the order of the labels that were given."""
         return losses.new_zeros(self.given).index_copy(0, self.places, losses)
 
-    def that_weigh(self, incoming: torch.Tensor) -> Rows:
+    def that_weigh(self, incoming: torch.Tensor) -> LossRows:
         """Return those whose incoming gradient is not 0. It waits for the device, once."""
         is_idle = (incoming[self.places] == 0) | (self.labels < 0)
         order = _idle_last(is_idle, counted := len(is_idle) - int(is_idle.sum()))
         labels = self.labels.masked_fill(is_idle, -1)[order]
-        return Rows(self.positions[order], labels, counted, self.places[order], self.given)
+        return LossRows(self.positions[order], labels, counted, self.places[order], self.given)
 
 
 def rows_of(
     positions: torch.Tensor, labels: torch.Tensor, ignored: int | None, classes: int
-) -> Rows | None:
+) -> LossRows | None:
     """Return None if a label is out of range. It waits for the device, once."""
     is_ignored = (
         torch.zeros_like(labels, dtype=torch.bool) if ignored is None else labels == ignored
@@ -144,7 +144,9 @@ def rows_of(
     skipped, invalid = torch.stack([is_ignored.sum(), is_invalid.sum()]).tolist()
     counted = len(labels) - skipped
     order, labels = _idle_last(is_ignored, counted), labels.masked_fill(is_ignored, -1)
-    return None if invalid else Rows(positions[order], labels[order], counted, order, len(labels))
+    return (
+        None if invalid else LossRows(positions[order], labels[order], counted, order, len(labels))
+    )
 
 
 def _idle_last(is_idle: torch.Tensor, counted: int) -> torch.Tensor:
@@ -168,14 +170,14 @@ class TiledLoss:
     # The gradient that the last backward started from, if that was the same for all rows.
     last_incoming: float | None = None
 
-    def __call__(self, tiling: Tiling, x: Any, weight: Any, bias: Any, rows: Rows) -> Any:
+    def __call__(self, tiling: LossTiling, x: Any, weight: Any, bias: Any, rows: LossRows) -> Any:
         """`weight` has a row for each class."""
         return _Function.apply((self, tiling, rows, torch.is_grad_enabled()), x, weight, bias)
 
     def run(
         self,
         most_rows: int,
-        rows: Rows,
+        rows: LossRows,
         tensors: Any,
         wanted: Sequence[bool],
         incoming: Any,
@@ -216,7 +218,7 @@ class TiledLoss:
         pairs = zip(gradients, tensors, strict=True)
         return total.to(loss.result_dtype), [y if y is None else y.to(z.dtype) for y, z in pairs]
 
-    def whole(self, rows: Rows, x: Any, weight: Any, bias: Any) -> torch.Tensor:
+    def whole(self, rows: LossRows, x: Any, weight: Any, bias: Any) -> torch.Tensor:
         """Return the loss as eager makes it, which can be differentiated twice."""
         loss, given = self.loss, (x.reshape(-1, x.shape[-1])[rows.positions], weight, bias)
         with torch.autocast(x.device.type, enabled=False):
@@ -244,7 +246,7 @@ class TiledLoss:
         return None if is_unequal else 1.0
 
     def scaled_by_row(
-        self, gradients: Sequence[Any] | None, incoming: torch.Tensor, rows: Rows, wanted: Any
+        self, gradients: Sequence[Any] | None, incoming: torch.Tensor, rows: LossRows, wanted: Any
     ) -> list[Any] | None:
         """Return the forward's gradients for this incoming one, or None if they do not serve."""
         incoming, has_sums = incoming[rows.places].masked_fill(rows.labels < 0, 0), any(wanted[1:])
@@ -262,7 +264,7 @@ class TiledLoss:
         return [*gradients]
 
     def may_scale(
-        self, gradients: Sequence[Any], assumed: float | None, incoming: Any, rows: Rows
+        self, gradients: Sequence[Any], assumed: float | None, incoming: Any, rows: LossRows
     ) -> bool:
         """Return whether gradients that were made for `assumed` overflow just when eager's do."""
         if not self.loss.has_float16:
@@ -298,7 +300,9 @@ def _add_a_tile(
 
 class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, known: tuple[TiledLoss, Tiling, Rows, bool], *tensors: Any) -> Any:
+    def forward(
+        ctx: Any, known: tuple[TiledLoss, LossTiling, LossRows, bool], *tensors: Any
+    ) -> Any:
         tiled, (most_rows, keeps), rows, has_gradients = ctx.known = known
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)

@@ -13,10 +13,18 @@ from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
-from torch.utils._mode_utils import no_dispatch
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from compile_budget.runtime.keeper import keeper_of
+from compile_budget.compat.private import (
+    AutoDispatchBelowADInplaceOrView,
+    DisableTorchFunctionSubclass,
+    no_dispatch,
+    set_throw_on_mutable_data_ptr,
+    tree_leaves,
+    tree_map,
+    tree_map_only,
+)
+from compile_budget.compat.subclasses import make_subclass, make_wrapper_subclass
+from compile_budget.runtime.lazy_guard import keeper_of
 from compile_budget.runtime.pending import Pending, is_a_view
 from compile_budget.runtime.row_reads import NOT_BY_ROWS, few_rows, read_by_rows
 from compile_budget.runtime.watched import Watched, watching
@@ -29,7 +37,7 @@ _ONLY_READ = ("tolist", "__repr__")
 HOOKS = frozenset(("register_hook", "retain_grad"))
 
 
-class Listener(Protocol):
+class LazyListener(Protocol):
     def __call__(self, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run a function of torch that is given one of the lazy tensors, in any way."""
 
@@ -40,11 +48,11 @@ class Family:
     They are all filled together, since a write to one must not reach those made from it earlier.
     """
 
-    def __init__(self, listener: Listener | None = None) -> None:
-        self.listener, self.keeper = listener, keeper_of(LazyOutput)
+    def __init__(self, listener: LazyListener | None = None) -> None:
+        self.listener, self.lazy_guard = listener, keeper_of(LazyOutput)
         self.members: list[weakref.ref[LazyOutput]] = []
         self.sources = weakref.WeakSet[Watched]()
-        self.keeper.families.add(self)
+        self.lazy_guard.families.add(self)
         self.is_observed = False  # The script waits for the gradient of one of them.
         self.is_spent = False  # A backward has freed what leads to them.
         self.small_reads = 0
@@ -74,13 +82,13 @@ class Family:
     def fill(self) -> None:
         if not (members := self.unfilled()):
             return
-        with torch._C.DisableTorchFunctionSubclass():
-            with self.keeper.room_for(self.bytes, members[0].device):
+        with DisableTorchFunctionSubclass():
+            with self.lazy_guard.room_for(self.bytes, members[0].device):
                 # Every value is made before any is given out, as making one may fail.
                 values = [member._pending.read() for member in members]
             self.members = []
             for member, value in zip(members, values, strict=True):
-                with no_dispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+                with no_dispatch(), AutoDispatchBelowADInplaceOrView():
                     aten.set_.source_Tensor(member, value)
                 member._pending = None
 
@@ -97,7 +105,7 @@ def deferring() -> Iterator[None]:
     """Inside, an op that is given a lazy tensor returns one."""
     before, _deferring.is_on = _deferring.is_on, True
     try:
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             yield
     finally:
         _deferring.is_on = before
@@ -153,20 +161,20 @@ class LazyOutput(torch.Tensor):
     def __new__(cls, pending: Pending, device: torch.device, family: Family) -> Any:
         like = pending.like
         layout: Any = {"strides": like.stride(), "dtype": like.dtype, "device": device}
-        self = torch.Tensor._make_wrapper_subclass(
+        self = make_wrapper_subclass(
             cls, like.shape, storage_offset=like.storage_offset(), **layout
         )
         self._pending, self._like, self.family = pending, like, family
         family.members.append(weakref.ref(self))
-        torch._C._set_throw_on_mutable_data_ptr(self)  # for C++ that takes it without an op
+        set_throw_on_mutable_data_ptr(self)  # for C++ that takes it without an op
         return self
 
     def plain(self) -> torch.Tensor:
         """Return an ordinary tensor that shares its memory, and has no history."""
         if self._pending:
             self.family.fill()
-        with no_dispatch(), torch._C.DisableTorchFunctionSubclass():
-            return torch.Tensor._make_subclass(torch.Tensor, self, self.requires_grad)
+        with no_dispatch(), DisableTorchFunctionSubclass():
+            return make_subclass(torch.Tensor, self, self.requires_grad)
 
     # With these, Dynamo takes it for an ordinary tensor, and its guards fill it.
     def __tensor_flatten__(self) -> tuple[list[str], None]:
@@ -186,7 +194,7 @@ class LazyOutput(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             if torch.compiler.is_dynamo_compiling():
                 return function(*args, **kwargs or {})
             return _called(function, args, kwargs or {})
@@ -205,7 +213,7 @@ class LazyOutput(torch.Tensor):
         with no_dispatch():
             result = op(*args, **kwargs)
             # `nn.Parameter` insists that `detach` keeps the class.
-            return cls._make_subclass(cls, result) if op is aten.detach.default else result
+            return make_subclass(cls, result) if op is aten.detach.default else result
 
     numpy, tolist = _on_its_value("numpy"), _on_its_value("tolist")
     data_ptr, untyped_storage = _on_its_value("data_ptr"), _on_its_value("untyped_storage")
@@ -244,7 +252,7 @@ def _with_few_rows(values: Any, lazy: Sequence[LazyOutput]) -> Any:
     """Return them with a copy in the place of each lazy tensor, or None unless all are small."""
     if lazy[0].family.small_reads >= _MOST_SMALL_READS:
         return None
-    with no_dispatch(), torch._C.DisableTorchFunctionSubclass():
+    with no_dispatch(), DisableTorchFunctionSubclass():
         copies = {id(x): few_rows(x._pending, x.device) for x in lazy}
     if any(copy is None for copy in copies.values()):
         return None
@@ -255,7 +263,7 @@ def _with_few_rows(values: Any, lazy: Sequence[LazyOutput]) -> Any:
 @functools.cache
 def _makes_one_tensor(op: Any) -> bool:
     returns = op._schema.returns
-    is_single = len(returns) == 1 and isinstance(returns[0].type, torch._C.TensorType)
+    is_single = len(returns) == 1 and isinstance(returns[0].type, torch.TensorType)
     return (
         is_single and not op._schema.is_mutable and torch.Tag.nondeterministic_seeded not in op.tags
     )

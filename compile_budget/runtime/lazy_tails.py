@@ -9,9 +9,10 @@ import torch
 
 from compile_budget.capture.tails import Tail
 from compile_budget.compat.dynamo import is_compiling
+from compile_budget.compat.private import DisableAutocast
 from compile_budget.errors import UsageError
-from compile_budget.runtime.keeper import keeper_of
 from compile_budget.runtime.lazy import HOOKS, Family, LazyOutput, deferring, lazy_alias
+from compile_budget.runtime.lazy_guard import keeper_of
 from compile_budget.runtime.watched import Watched, watching
 
 
@@ -32,7 +33,7 @@ def with_lazy_outputs(
             inputs = [*given[places], *returned]
             pairs = zip(inputs, [*watched[places], *map(_watched, returned)], strict=True)
             inputs = [lazy_alias(x, family, each) if each else x for x, each in pairs]
-            with deferring(), torch._C._DisableAutocast():
+            with deferring(), DisableAutocast():
                 output = tail.module.forward(*inputs)
             output.is_bypassed = is_unasked
             lazy |= dict.fromkeys(places, output)

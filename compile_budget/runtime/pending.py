@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
+from compile_budget.compat.private import DisableAutocast, tree_map_only
 from compile_budget.runtime.watched import Watched
 
 
@@ -44,7 +44,7 @@ class Pending:
         return self.run(*tree_map_only(_LAZY, peek, (self.args, self.kwargs)))
 
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.Tensor:
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch.no_grad(), DisableAutocast():
             return self.op(*args, **kwargs)  # type: ignore[no-any-return]
 
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
 
+from compile_budget.compat.private import tree_map
 from compile_budget.runtime.pending import Pending, is_a_view, peek
 
 aten = torch.ops.aten

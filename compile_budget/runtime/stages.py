@@ -25,6 +25,7 @@ from compile_budget.compat.autograd import (
     wrap_backward,
 )
 from compile_budget.compat.dynamo import is_compiling
+from compile_budget.compat.private import DisableAutocast
 from compile_budget.partition.choice import Request
 from compile_budget.verify.staging import Stages
 
@@ -38,17 +39,17 @@ class Moment(Enum):
 Watcher = Callable[[Moment, dict[int, torch.Tensor]], None]
 
 
-def chain_of(node: Any) -> Chain | None:
+def chain_of(node: Any) -> StageChain | None:
     return getattr(node, "budget_chain", None)
 
 
 def in_stages(compiled: Callable[..., Any], stages: Stages, request: Request) -> Callable[..., Any]:
-    outlets, names, is_wrapped = stages.outlets, request.capture.parameters, False
+    gradient_map, names, is_wrapped = stages.gradient_map, request.capture.parameters, False
     early = stages.planned or stages.optional
     # An unused parameter may get a gradient elsewhere, and its hook must wait for our last read.
-    rest = sorted({*outlets.takers.values(), *outlets.unused}.difference(*early))
+    rest = sorted({*gradient_map.takers.values(), *gradient_map.unused}.difference(*early))
     # A stage with nothing to do lets a profile see what became of the last gradients.
-    groups = [*early, *([rest] if rest else []), *[()] * request.is_lean]
+    groups = [*early, *([rest] if rest else []), *[()] * request.is_lowest_memory]
     follows_hooks = request.options.peak_memory is None
     generator: Pausing | None = None
 
@@ -57,11 +58,13 @@ def in_stages(compiled: Callable[..., Any], stages: Stages, request: Request) ->
         if not ((chain := chain_of(node)) and chain.is_wanted):
             return backward(node, inputs)
         if generator is None:
-            generator = with_entry_point(node, functools.partial(pausing, outlets=outlets))
+            generator = with_entry_point(
+                node, functools.partial(pausing, gradient_map=gradient_map)
+            )
         node.maybe_clear_saved_tensors()
         chain.watch(inputs)
         chain.start(generator(inputs))
-        return [None] * outlets.results
+        return [None] * gradient_map.results
 
     def is_worth_it(args: Sequence[Any]) -> bool:
         first = args[early[0][0]]
@@ -75,8 +78,8 @@ def in_stages(compiled: Callable[..., Any], stages: Stages, request: Request) ->
             return compiled(*args)
         chain, given = None, list(args)
         if is_worth_it(args) and torch.is_grad_enabled() and not is_autograd_compiled():
-            chain = Chain(groups, names, outlets.unused)
-            given[outlets.anchor] = chain.linked(args, outlets.anchor)
+            chain = StageChain(groups, names, gradient_map.unused)
+            given[gradient_map.anchor] = chain.linked(args, gradient_map.anchor)
         outputs = compiled(*given)
         if (chain or not is_wrapped) and (node := backward_node(outputs, given)) is not None:
             if not is_wrapped:  # At once, so that every other wrapper lies around this one.
@@ -90,7 +93,7 @@ def in_stages(compiled: Callable[..., Any], stages: Stages, request: Request) ->
     return run
 
 
-class Chain:
+class StageChain:
     """The stages of one call. The nodes hold it, so it holds them only weakly."""
 
     def __init__(
@@ -166,7 +169,7 @@ class Chain:
         # What is not asked for runs all the same: other ranks may wait for its collectives.
         is_last = number + 1 == len(self._groups) or not will_run(self._nodes[number + 1]())
         waits_for = set(group) - self._made.keys()
-        with torch._C._DisableAutocast():
+        with DisableAutocast():
             while (waits_for or is_last) and (made := next(self._backward, None)) is not None:
                 waits_for -= made.keys()
                 self._made |= {x: y for x, y in made.items() if not is_last or x in group}
@@ -207,7 +210,7 @@ class Chain:
 
 class _Stage(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, chain: Chain, number: int, carried: torch.Tensor, *_: Any) -> Any:
+    def forward(ctx: Any, chain: StageChain, number: int, carried: torch.Tensor, *_: Any) -> Any:
         ctx.chain, ctx.number = chain, number
         ctx.set_materialize_grads(False)
         return carried.detach()

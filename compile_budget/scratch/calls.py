@@ -6,8 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch._ops import OpOverload
-
+from compile_budget.compat.private import OpOverload
 from compile_budget.device import main_device
 from compile_budget.device.layout import Layout
 from compile_budget.device.protocol import Device
@@ -15,7 +14,7 @@ from compile_budget.ir.sizes import tensors_in
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelCall:
     """The traced graph and the generated code give equal calls for the same work."""
 
     op: OpOverload
@@ -45,7 +44,7 @@ class Call:
         return {each.name for each in declared if each.alias_info and each.alias_info.is_write}
 
 
-def call_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], results: Any) -> Call:
+def call_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], results: Any) -> KernelCall:
     if op._overloadname == "out" and "out" in kwargs and hasattr(op.overloadpacket, "default"):
         op, results = op.overloadpacket.default, kwargs["out"]
     arguments = {}
@@ -56,7 +55,7 @@ def call_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], results: An
         )
         if not (declared.has_default_value() and given == default):
             arguments[declared.name] = given
-    return Call(op, arguments, tensors_in(results))
+    return KernelCall(op, arguments, tensors_in(results))
 
 
 def _frozen(value: Any) -> Any:

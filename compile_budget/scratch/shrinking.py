@@ -6,12 +6,11 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from torch._subclasses import FakeTensorMode
-
 from compile_budget.compat.autograd import real_tensors
+from compile_budget.compat.private import FakeTensorMode
 from compile_budget.device.layout import Layout
 from compile_budget.ir.sizes import described, tensors_in
-from compile_budget.scratch.calls import Call, with_operands
+from compile_budget.scratch.calls import KernelCall, with_operands
 
 logger = logging.getLogger(__name__)
 # Libraries choose other kernels for a batch of one, and for sizes that are small or unaligned.
@@ -21,14 +20,14 @@ _WITHOUT_A_BATCH = ("weight", "bias", "running_", "save_")
 _TIED = ("conv", "pool", "upsample", "_pad", "_fft", "group_norm", "scaled_mm", "grouped_mm", "glu")
 
 
-def ever_smaller(call: Call) -> Iterator[Call]:
+def ever_smaller(call: KernelCall) -> Iterator[KernelCall]:
     """The batch is halved first, and then always the largest size."""
     for halved in (_with_half_the_batch, _with_half_the_largest):
         while (arguments := halved(call)) and (smaller := _checked(call, arguments)):
             yield (call := smaller)
 
 
-def _with_half_the_batch(call: Call) -> dict[str, Any] | None:
+def _with_half_the_batch(call: KernelCall) -> dict[str, Any] | None:
     first = call.operands[0].shape
     if len(first) < 3 or first[0] < 2 * _LEAST_BATCH:
         return None
@@ -43,7 +42,7 @@ def _with_half_the_batch(call: Call) -> dict[str, Any] | None:
     } | ({"N": first[0] // 2} if "N" in call.arguments else {})
 
 
-def _with_half_the_largest(call: Call) -> dict[str, Any] | None:
+def _with_half_the_largest(call: KernelCall) -> dict[str, Any] | None:
     largest = max((size for layout in call.operands for size in layout.shape), default=0)
     if largest < 2 * _LEAST_SIZE or any(word in call.name for word in _TIED):
         return None
@@ -72,7 +71,7 @@ def _resized(layout: Layout, shape: tuple[int, ...]) -> Layout:
     return layout._replace(shape=shape, strides=tuple(strides))
 
 
-def _checked(call: Call, arguments: dict[str, Any]) -> Call | None:
+def _checked(call: KernelCall, arguments: dict[str, Any]) -> KernelCall | None:
     """None unless torch's own shape rules accept it, and its results do not grow."""
     with real_tensors(), FakeTensorMode():
         try:
@@ -81,5 +80,5 @@ def _checked(call: Call, arguments: dict[str, Any]) -> Call | None:
         except (RuntimeError, AssertionError, IndexError, ValueError) as error:
             logger.debug("%s has no smaller form: %s", call.op, error)
             return None
-    smaller = Call(call.op, arguments, results)
+    smaller = KernelCall(call.op, arguments, results)
     return smaller if smaller.result_bytes <= call.result_bytes else None

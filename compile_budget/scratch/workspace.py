@@ -19,7 +19,7 @@ from compile_budget.device.layout import Layout
 from compile_budget.device.protocol import Scratch
 from compile_budget.ir import quantized
 from compile_budget.ir.kinds import flop_formula, is_memory_bound
-from compile_budget.scratch.calls import Call, with_operands
+from compile_budget.scratch.calls import KernelCall, with_operands
 from compile_budget.scratch.shrinking import ever_smaller
 from compile_budget.state import state
 
@@ -58,7 +58,7 @@ class Workspace(NamedTuple):
     scratch: Scratch = Scratch(0, 0)
 
 
-def workspace_of(call: Call, allowance: int) -> Workspace:
+def workspace_of(call: KernelCall, allowance: int) -> Workspace:
     """`allowance` is the most memory that finding it out may take."""
     is_builtin = call.op.namespace in ("aten", "prims", "inductor")
     reads = len(call.operands) > ("out" in call.written)
@@ -82,7 +82,7 @@ def workspace_of(call: Call, allowance: int) -> Workspace:
         return Workspace(Basis.UNKNOWN)
 
 
-def _by_trial(call: Call, allowance: int) -> Workspace:
+def _by_trial(call: KernelCall, allowance: int) -> Workspace:
     free = min(allowance, call.device.free_bytes())
     estimate = None
     if _MARGIN * trial_bytes(call) > free:
@@ -98,7 +98,7 @@ def _by_trial(call: Call, allowance: int) -> Workspace:
     return Workspace(Basis.SCALED, estimate) if estimate else Workspace(Basis.UNKNOWN)
 
 
-def _scaled(call: Call, free: int) -> Scratch | None:
+def _scaled(call: KernelCall, free: int) -> Scratch | None:
     """On the line through the two largest calls that fit. Scratch grows as the results do."""
     fitting = dropwhile(lambda each: _MARGIN * trial_bytes(each) > free, ever_smaller(call))
     points = [(_extent(each), _measure(each)) for each in islice(fitting, 2)]
@@ -110,24 +110,24 @@ def _scaled(call: Call, free: int) -> Scratch | None:
     return Scratch(most.bytes + round(slope * (_extent(call) - high)), most.blocks)
 
 
-def _extent(call: Call) -> int:
+def _extent(call: KernelCall) -> int:
     """A reduction's results are too small to say how much work it does."""
     first = call.operands[0].touched_bytes
     return max(call.result_bytes, 0 if "mm" in call.name else first, 1)
 
 
-def _measure(call: Call) -> Scratch:
+def _measure(call: KernelCall) -> Scratch:
     key = _key(call)
     if key not in state.scratch:
         state.scratch[key] = tried(call)
     return state.scratch[key]
 
 
-def _key(call: Call) -> str:
+def _key(call: KernelCall) -> str:
     return f"{call.op} {call.arguments} {call.device.kernel_settings()}"
 
 
-def can_be_tried(call: Call) -> bool:
+def can_be_tried(call: KernelCall) -> bool:
     op, name = call.op, call.name
     if op.namespace not in ("aten", "prims") or not call.device.is_measured:
         return False
@@ -139,14 +139,14 @@ def can_be_tried(call: Call) -> bool:
     return bool(flop_formula(op)) or is_memory_bound(op) or any(w in name for w in _ALSO_SAFE)
 
 
-def trial_bytes(call: Call) -> int:
+def trial_bytes(call: KernelCall) -> int:
     """What a trial takes besides the scratch. Operands that are only read share one block."""
     own = sum(x.bytes for name in call.arguments for x in _own_operands(call, name))
     shared = 0 if call.device.has_free_zeros else max(x.bytes for x in call.operands)
     return own + shared + call.result_bytes
 
 
-def tried(call: Call) -> Scratch:
+def tried(call: KernelCall) -> Scratch:
     """Run it once on made-up inputs and watch the allocator. Times are never read."""
     device = call.device
     with real_tensors(), device.forked_random_state():
@@ -162,18 +162,18 @@ def tried(call: Call) -> Scratch:
     return Scratch(max(taken.bytes - call.result_bytes, 0), max(taken.blocks - results, 0))
 
 
-def _own_operands(call: Call, name: str) -> list[Layout]:
+def _own_operands(call: KernelCall, name: str) -> list[Layout]:
     found: list[Layout] = []
     with_operands(call.arguments[name], found.append)
     return [layout for layout in found if name in call.written or _may_divide(call, layout)]
 
 
-def _may_divide(call: Call, layout: Layout) -> bool:
+def _may_divide(call: KernelCall, layout: Layout) -> bool:
     """Pointwise ops may divide by an integer. All others may index with one."""
     return torch.Tag.pointwise in call.op.tags and not layout.dtype.is_floating_point
 
 
-def _made_up(call: Call, name: str, zeros: torch.Tensor, layout: Layout) -> torch.Tensor:
+def _made_up(call: KernelCall, name: str, zeros: torch.Tensor, layout: Layout) -> torch.Tensor:
     shape, strides, dtype, place = layout
     if name == "offs":
         return _group_ends(call, layout)
@@ -184,7 +184,7 @@ def _made_up(call: Call, name: str, zeros: torch.Tensor, layout: Layout) -> torc
     return flat.as_strided(shape, strides)
 
 
-def _group_ends(call: Call, layout: Layout) -> torch.Tensor:
+def _group_ends(call: KernelCall, layout: Layout) -> torch.Tensor:
     """Groups of about one size, along the dimension that a grouped matmul splits."""
     left, right = (operand.shape for operand in call.operands[:2])
     total = right[-1] if len(left) == 3 else left[0] if len(right) == 3 else left[1]
@@ -193,7 +193,7 @@ def _group_ends(call: Call, layout: Layout) -> torch.Tensor:
     return torch.tensor([*ends, total], dtype=layout.dtype, device=layout.device)
 
 
-def _from_the_forward(call: Call, arguments: dict[str, Any]) -> dict[str, Any]:
+def _from_the_forward(call: KernelCall, arguments: dict[str, Any]) -> dict[str, Any]:
     """Tracing puts the seed and offset on the card, though the kernel may read them on the host."""
     forward = getattr(torch.ops.aten, call.name.removesuffix("_backward")).default
     offered = arguments | {"compute_log_sumexp": True}

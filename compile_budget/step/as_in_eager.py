@@ -17,7 +17,12 @@ from typing import Any
 import torch
 from torch.autograd.graph import get_gradient_edge
 
-from compile_budget.compat.autograd import History, backward_node, history_of, retains_the_graph
+from compile_budget.compat.autograd import (
+    GradientLink,
+    backward_node,
+    history_of,
+    retains_the_graph,
+)
 from compile_budget.errors import UsageError
 from compile_budget.runtime.stages import chain_of
 from compile_budget.step.plan_table import PlanTable
@@ -72,10 +77,10 @@ class EagerBackward:
                 # Torch would call these hooks with only a part of the gradient.
                 output._backward_hooks, output.is_bypassed = OrderedDict(), True
                 self._hooks[position] = weakref.ref(output), output._backward_hooks
-        node.register_prehook(functools.partial(self._turn, weakref.ref(node)))
+        node.register_prehook(functools.partial(self._boundary, weakref.ref(node)))
 
     @torch.compiler.disable
-    def _turn(self, reference: Any, incoming: Sequence[torch.Tensor | None]) -> None:
+    def _boundary(self, reference: Any, incoming: Sequence[torch.Tensor | None]) -> None:
         given = {slot: incoming[slot] for slot in self._slots if incoming[slot] is not None}
         saved, node, outputs = self._saved, reference(), self._table.outputs
         self._saved = saved if retains_the_graph() else None
@@ -164,7 +169,7 @@ def _root(outputs: Sequence[Any], views: Mapping[int, bool]) -> torch.Tensor:
 
 
 def _edge_of(known: torch.Tensor) -> Any:
-    if getattr(known.grad_fn, "_forward_cls", None) is History:
+    if getattr(known.grad_fn, "_forward_cls", None) is GradientLink:
         return known.grad_fn.next_functions[0]  # type: ignore[union-attr]
     with torch.enable_grad():
         return get_gradient_edge(known)[:2]

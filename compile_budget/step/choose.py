@@ -88,17 +88,17 @@ def choose(
     Rows are chosen for `aim` if that is given, but inputs are dropped only for `room`.
     """
     aim = room if aim is None else min(aim, room)
-    found = _chosen(_Search(items, host_room), items, room, aim, may_drop_inputs)
+    found = _chosen(_RowSearch(items, host_room), items, room, aim, may_drop_inputs)
     if not any(item.costs[row].host for item, row in zip(items, found.rows, strict=True)):
         return found
     # A few calls that send all they save may have taken the room of many that send only inputs.
-    search = _Search(items, host_room, sends_the_least=True)
+    search = _RowSearch(items, host_room, sends_the_least=True)
     other = _chosen(search, items, room, aim, may_drop_inputs)
     return min(found, other, key=lambda each: (max(each.peak, aim), each.seconds))
 
 
 def _chosen(
-    search: _Search, items: Sequence[Item], room: int, aim: int, may_drop_inputs: bool
+    search: _RowSearch, items: Sequence[Item], room: int, aim: int, may_drop_inputs: bool
 ) -> Selection:
     search.lower_to(aim)
     if any(item.is_dropped for item in items) or (may_drop_inputs and max(search.needs()) > room):
@@ -136,7 +136,7 @@ def _backward_peak(item: Item, cost: RowCost) -> int:
     return cost.backward and cost.backward + item.outside.incoming + item.gradients
 
 
-class _Search:
+class _RowSearch:
     def __init__(
         self, items: Sequence[Item], host_room: int, sends_the_least: bool = False
     ) -> None:

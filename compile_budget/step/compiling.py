@@ -22,7 +22,7 @@ from compile_budget.diagnostics.reporting import (
 )
 from compile_budget.ir.formulas import Size
 from compile_budget.ir.hazards import Hazard
-from compile_budget.log import append
+from compile_budget.log.appending import append
 from compile_budget.partition.choice import Choice, Request
 from compile_budget.partition.planner import Planner
 from compile_budget.pipeline import plain
@@ -112,7 +112,7 @@ def compile_a_row(
     request = Request(
         replace(options, host_memory=0) if table.is_block else options,
         trace.capture,
-        is_lean=pick is None,
+        is_lowest_memory=pick is None,
         solvers=solvers or [options.solver],
         sizes=trace.symbols_at(size),
         planned_for="this batch" if trace.is_dynamic else "static shapes",
@@ -150,7 +150,7 @@ def _picking(table: PlanTable, pick: Pick) -> Choose:
         alternatives = alternatives_of(planner.candidates(solver), request)
         picked = pick(alternatives)
         if picked is None:
-            request = replace(request, is_lean=True)
+            request = replace(request, is_lowest_memory=True)
         elif isinstance(picked, Footprint):
             request = replace(request, quota=_quota(table, alternatives, caller, picked))
         else:
@@ -192,7 +192,9 @@ def _record_of(table: PlanTable, request: Request, best: Attempt) -> Record:
 
 def _added(table: PlanTable, request: Request, best: Attempt, record: Record) -> Runner:
     outcome, counted = best.outcome, best.verdict or best.evaluated
-    is_lowest = best.evaluated.is_lowest if best.evaluated else bool(outcome and outcome.is_lean)
+    is_lowest = (
+        best.evaluated.is_lowest if best.evaluated else bool(outcome and outcome.is_lowest_memory)
+    )
     is_lowest |= bool(counted and not counted.fits and not request.is_for_a_table)
     rows = record.get("graphs") or record.get("evaluations") or [{}]
     runner = Runner(

@@ -28,7 +28,6 @@ from compile_budget.errors import BudgetError, UsageError
 from compile_budget.state import state
 from compile_budget.step import making_room, profile
 from compile_budget.step.compiling import Pick, compile_a_row
-from compile_budget.step.journal import Journal
 from compile_budget.step.limits import DeviceLimit, limit_of
 from compile_budget.step.measuring import Measurement
 from compile_budget.step.micro_batch import GraphCall, MicroBatch
@@ -41,6 +40,7 @@ from compile_budget.step.running import Invocation, RanOut, Runs
 from compile_budget.step.selecting import Selector, lost_seconds, may_be_due, promised
 from compile_budget.step.shortfall import EAGER_ERROR, Shortfall, shortfall_of
 from compile_budget.step.starting import Start, new_batch, take_its_limit
+from compile_budget.step.step_log import StepLog
 from compile_budget.step.timing import is_sampled
 
 # Under this share of the room, a step fits even if it makes several times its usual calls. Its
@@ -68,7 +68,7 @@ class Controller:
     """It serves one device in one thread, under any kind of limit."""
 
     def __init__(self, device: Device) -> None:
-        self.device, self.journal = device, Journal(device)
+        self.device, self.step_log = device, StepLog(device)
         self._histories = WeakIdKeyDictionary()
         self._batch: MicroBatch | None = None
         self._runs: Runs | None = None  # of that micro-batch
@@ -81,13 +81,13 @@ class Controller:
     def flush(self) -> None:
         if self._batch and self._batch.is_over:
             self.finish()
-        self.journal.flush()
+        self.step_log.flush()
 
     def close(self) -> None:
         if self._batch:
             self._batch.has_failed |= not self._batch.is_over
             self.finish()
-        self.journal.flush()
+        self.step_log.flush()
 
     @contextmanager
     def running(self, start: Callable[[], Start]) -> Iterator[MicroBatch]:
@@ -154,7 +154,7 @@ class Controller:
                 if tries == _TRIES_AFTER_RUNNING_OUT:
                     raise error.__cause__ from None  # type: ignore[misc]
             # Only here has the error let go of what the failed call had made.
-            making_room.after_running_out(batch, runs, peak, self.journal, self.device)
+            making_room.after_running_out(batch, runs, peak, self.step_log, self.device)
             self._solution = None
         raise AssertionError
 
@@ -163,7 +163,7 @@ class Controller:
             peak = self._solution.peak if self._solution else 0
             if making_room.for_a_read(batch, self._runs, peak, size):
                 self._solution = None
-            making_room.require_room_to_read(batch, size, self.journal, self.device)
+            making_room.require_room_to_read(batch, size, self.step_log, self.device)
 
     def prepare(self, invocation: Invocation, start: Callable[[], Start]) -> None:
         """Compile a graph's first plan while Dynamo waits, which may have to start again."""
@@ -218,7 +218,7 @@ class Controller:
         assert self._runs is not None
         is_unrecorded = not (batch.options.device_memory or self._runs.measurement)
         if is_unrecorded and is_new_midway(batch, call):
-            self.journal.not_measured(batch, [call], MIDWAY)
+            self.step_log.not_measured(batch, [call], MIDWAY)
         take_its_limit(batch, call)
         if not batch.has_a_limit or (profile.current.get() and not call.table.is_block):
             return TableRow(call.table.runners[0])
@@ -256,7 +256,7 @@ class Controller:
         seen = batch.history.needs.get((batch.kind, len(problem.calls)), math.inf)
         is_in_doubt = found.peak > problem.room and seen > batch.room.whole
         if is_in_doubt and (shortfall := shortfall_of(problem, self.device)):
-            if batch.options.device_memory and not self.journal.was_told(batch, shortfall):
+            if batch.options.device_memory and not self.step_log.was_told(batch, shortfall):
                 self._limit().recount(batch)
                 shortfall = shortfall_of(problem, self.device)
             if shortfall:
@@ -273,7 +273,7 @@ class Controller:
         key: str,
         inputs: Sequence[Any] | None = None,
     ) -> None:
-        table, step_id = call.table, batch.step_id or self.journal.step_id_under(batch.options)
+        table, step_id = call.table, batch.step_id or self.step_log.step_id_under(batch.options)
         what = f"{table.name}: compiling plan {len(table.plans) + 1} of {table.label}"
         try:
             with self.compiling(what):
@@ -286,24 +286,24 @@ class Controller:
                 raise
             table.can_compile = False
             cause = messages.not_compiled(table.label, messages.cause_of(error))
-            return self.journal.say_once(f"{table.name}: {cause}")
-        self.journal.add(table.options, record)
+            return self.step_log.say_once(f"{table.name}: {cause}")
+        self.step_log.add(table.options, record)
         batch.is_replanned = True
         if table.trace and not table.trace.suits(call.size):
             raise UnsuitablePlan
 
     def _optimizer_shortfall(self, batch: MicroBatch) -> Shortfall | None:
         found = self._limit().optimizer_shortfall(batch) if batch.options.device_memory else None
-        if found and not self.journal.was_told(batch, found):
+        if found and not self.step_log.was_told(batch, found):
             self._limit().recount(batch)
             return self._limit().optimizer_shortfall(batch)
         return found
 
     def _fall_short(self, batch: MicroBatch, shortfall: Shortfall) -> None:
-        if not self.journal.was_told(batch, shortfall):
+        if not self.step_log.was_told(batch, shortfall):
             if batch.options.device_memory and batch.options.on_miss != "error":
                 self._limit().release()
-            self.journal.fall_short(batch, shortfall)
+            self.step_log.fall_short(batch, shortfall)
 
     def _turned(self, batch: MicroBatch) -> None:
         """It is called in the backward's thread, at the start of each call's."""
@@ -352,11 +352,11 @@ class Controller:
     def _check_its_peak(self, batch: MicroBatch, measurement: Measurement | None) -> None:
         """For one that teaches nothing else: it has no planned call, or was only watched."""
         if measurement is None and (peak := self._observer.peak_if_over(batch)) > batch.limit:
-            self.journal.unplanned(batch, peak)
+            self.step_log.unplanned(batch, peak)
             batch.history.to_measure += bool(batch.calls)
         elif measurement and not (batch.calls or batch.trains):
             batch.model.note_a_batch(batch.elements, is_provisional=False)
-            self.journal.unplanned(batch, measurement.whole_peak())
+            self.step_log.unplanned(batch, measurement.whole_peak())
         elif measurement:
             share = batch.read_bytes / batch.elements
             batch.history.read_share = max(batch.history.read_share, share)
@@ -404,16 +404,16 @@ class Controller:
             if measured and measured.peak:
                 need = measured.peak - batch.resident - batch.all_gradients
                 history.needs[batch.kind, len(batch.earlier) + len(batch.calls)] = need
-            self._limit().after(batch, self.journal)
-            self.journal.device_step(batch, solution, measured, is_settled)
+            self._limit().after(batch, self.step_log)
+            self.step_log.device_step(batch, solution, measured, is_settled)
             if is_settled and is_whole and batch.trains and batch.model:
-                self.journal.outline(batch)
+                self.step_log.outline(batch)
         elif measured:
-            self.journal.measured_step(batch, measured, is_first_run, may_raise)
-        self.journal.calls(batch)
+            self.step_log.measured_step(batch, measured, is_first_run, may_raise)
+        self.step_log.calls(batch)
         if is_whole and batch.start and batch.end:
             has_compiled = batch.is_replanned or batch.runs_new_code or is_first_run
-            self.journal.timed(batch, is_steady=not (measurement or has_compiled))
+            self.step_log.timed(batch, is_steady=not (measurement or has_compiled))
 
 
 def _foresees(solution: Solution, place: int, call: GraphCall) -> bool:

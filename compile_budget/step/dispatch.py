@@ -158,7 +158,7 @@ class CompiledGraph:
         if not _is_anothers_to_save():
             return self._tables.call(args, functools.partial(self._call, args))
         if is_in_a_backward() and self._is_alone:
-            controller_of(table.device).journal.not_followed(table, _IN_A_BACKWARD)
+            controller_of(table.device).step_log.not_followed(table, _IN_A_BACKWARD)
         runner = self._pinned or self._pin(table.trace.size_of(args))
         suits = table.trace.suits(table.trace.size_of(args))
         return (runner.function if suits else table.trace.in_eager)(*args)  # type: ignore[misc]
@@ -185,7 +185,7 @@ class CompiledGraph:
         table, controller = self.table, controller_of(self.table.device)
         if not self._is_alone:
             if table.trains and table.options.device_memory:
-                controller.journal.say_once(f"{table.name}: {messages.SAVED_BY_ANOTHER}")
+                controller.step_log.say_once(f"{table.name}: {messages.SAVED_BY_ANOTHER}")
             plain = Footprint(*[LARGEST_LIMIT] * 4)
             with controller.compiling():
                 pick = (lambda _: plain) if table.trains else None

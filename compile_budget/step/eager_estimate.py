@@ -10,13 +10,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from compile_budget.capture.trace import Trace
 from compile_budget.compat.autograd import autocast_now, real_tensors
+from compile_budget.compat.private import (
+    DisableAutocast,
+    FakeTensor,
+    OpOverload,
+    TorchDispatchMode,
+    enable_python_dispatcher,
+    tree_leaves,
+    tree_map_only,
+)
 from compile_budget.device import device_at
 from compile_budget.device.protocol import Device
 from compile_budget.ir.formulas import Formulas, Size, expression_of, formulas_of
@@ -73,8 +78,8 @@ def eager_estimate(trace: Trace, device: Device, allowance: int) -> EagerEstimat
 
 
 def _estimate(trace: Trace, device: Device, allowance: int) -> EagerEstimate:
-    inputs, tally = [*trace.inputs], _Tally(device)
-    mode: Any = next(x.fake_mode for x in inputs if isinstance(x, torch._subclasses.FakeTensor))
+    inputs, tally = [*trace.inputs], _EagerRecorder(device)
+    mode: Any = next(x.fake_mode for x in inputs if isinstance(x, FakeTensor))
     last_saved = 0
 
     def pack(tensor: torch.Tensor) -> torch.Tensor:
@@ -94,7 +99,7 @@ def _estimate(trace: Trace, device: Device, allowance: int) -> EagerEstimate:
             outputs = [
                 x for x in tree_leaves(trace.in_eager(*inputs)) if isinstance(x, torch.Tensor)
             ]
-        turn, forward_ops = len(tally.moments), len(tally.ops)
+        boundary, forward_ops = len(tally.moments), len(tally.ops)
         returned = {x.untyped_storage()._cdata for x in outputs}
         kept = [column for key, column in tally.live.items() if key not in returned]
         changing = [i for i, x in enumerate(inputs) if getattr(x, "_version", None) != versions[i]]
@@ -104,7 +109,7 @@ def _estimate(trace: Trace, device: Device, allowance: int) -> EagerEstimate:
         if edges and learning:
             with (
                 tally,
-                torch._C._DisableAutocast(),
+                DisableAutocast(),
                 torch.autograd.set_multithreading_enabled(False),
             ):
                 torch.autograd.grad(edges, learning, incoming, allow_unused=True)
@@ -117,8 +122,8 @@ def _estimate(trace: Trace, device: Device, allowance: int) -> EagerEstimate:
         sizes=formulas_of(tally.columns),
         is_fixed=np.array([size in weights for size in tally.columns], bool),
         kept=tally.counts([kept]),
-        forward=tally.counts(tally.moments[:turn]),
-        backward=tally.counts(tally.moments[turn:]),
+        forward=tally.counts(tally.moments[:boundary]),
+        backward=tally.counts(tally.moments[boundary:]),
         work=Work(
             elements,
             sum(seconds),
@@ -145,7 +150,7 @@ def _hazard_of(node: Any) -> Hazard | None:
     return Hazard.OPAQUE if hazard is Hazard.EFFECT and node.target.namespace != "aten" else hazard
 
 
-class _Tally(TorchDispatchMode):
+class _EagerRecorder(TorchDispatchMode):
     """Notes each op as a node of a graph, and the sizes of the storages that exist after it."""
 
     supports_higher_order_operators = True

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from torch._ops import HigherOrderOperator
-
+from compile_budget.compat.private import HigherOrderOperator
 from compile_budget.ir.hazards import Hazard
 from compile_budget.step.eager_estimate import EagerEstimate, eager_estimate
 from compile_budget.step.plan_table import PlanTable, Runner

@@ -45,7 +45,7 @@ class Forecast(NamedTuple):
     layers: list[Layer]
 
 
-class _Choice(NamedTuple):
+class _ChosenRows(NamedTuple):
     cost: RowCost
     does: str
     flops: float
@@ -118,7 +118,12 @@ class Outline:
         return self._at([[x] for x in self.sheet["kinds"][kind]["input_bytes"]], tokens)[0]
 
     def _chosen(
-        self, offered: Sequence[Sequence[_Choice]], tokens: int, room: int, gpu: Gpu, is_ours: bool
+        self,
+        offered: Sequence[Sequence[_ChosenRows]],
+        tokens: int,
+        room: int,
+        gpu: Gpu,
+        is_ours: bool,
     ) -> Selection:
         calls, costs = self.sheet["calls"], [[x.cost for x in own] for own in offered]
         inputs = [self._input_bytes(kind, tokens) for kind in range(len(offered))]
@@ -132,7 +137,7 @@ class Outline:
 
     def _choices(
         self, number: int, gpu: Gpu, solver: str, tokens: int, length: int
-    ) -> Iterator[_Choice]:
+    ) -> Iterator[_ChosenRows]:
         kind, is_ours = self.sheet["kinds"][number], solver not in (CHECKPOINT, EAGER)
         rows = [x for x in kind["rows"] if x["solver"] in (None, solver)]
         rows = rows if is_ours else [x for x in rows if x["is_eager"]]
@@ -148,14 +153,17 @@ class Outline:
             replaying = self._seconds(gpu, growth * row["replay_seconds"], replay)
             does = TILES if row["has_tiles"] else RECOMPUTES if again > 0 else KEEPS
             own = [
-                _Choice(
+                _ChosenRows(
                     RowCost(kept, forward, backward, seconds), does, flops, again, row["is_eager"]
                 )
             ]
             if row["can_replay"] and backward and solver != EAGER and (is_ours or repeats):
                 cost = own[0].cost.checkpointed(replaying)
                 does = TILES if row["has_tiles"] else RECOMPUTES
-                own = [*own * is_ours, _Choice(cost, does, flops, again + replay, row["is_eager"])]
+                own = [
+                    *own * is_ours,
+                    _ChosenRows(cost, does, flops, again + replay, row["is_eager"]),
+                ]
             yield from own
             for each in own if is_ours and gpu.host_memory and row["can_replay"] else ():
                 away = each.cost.offloaded(given, gpu.rates, replaying)
@@ -170,7 +178,12 @@ class Outline:
         return float(computing * row["flops_per_second"] / theirs + moving)
 
     def _layer(
-        self, place: int, taken: _Choice, offered: Sequence[_Choice], tokens: int, found: Selection
+        self,
+        place: int,
+        taken: _ChosenRows,
+        offered: Sequence[_ChosenRows],
+        tokens: int,
+        found: Selection,
     ) -> Layer:
         call, cost = self.sheet["calls"][place], taken.cost
         fastest = min(offered, key=lambda x: (x.cost.host > 0, x.cost.seconds)).cost
@@ -190,7 +203,7 @@ class Outline:
         )
 
 
-def _with_the_lowest_peak(offered: Sequence[_Choice]) -> list[_Choice]:
+def _with_the_lowest_peak(offered: Sequence[_ChosenRows]) -> list[_ChosenRows]:
     """Return the rows whose peak is near the lowest, counting what a row on the host sends."""
     peaks = [max(x.cost.forward, x.cost.backward) - x.cost.host for x in offered]
     return [x for x, peak in zip(offered, peaks, strict=True) if peak <= _PRECISION * min(peaks)]

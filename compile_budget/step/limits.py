@@ -12,12 +12,12 @@ from torch.optim import Optimizer
 
 from compile_budget.codegen.compilers import replays
 from compile_budget.compat.dynamo import is_compiling
-from compile_budget.compat.hooks import Backward, told_of_backwards, told_of_optimizers
+from compile_budget.compat.hooks import BackwardEvent, told_of_backwards, told_of_optimizers
 from compile_budget.config.options import AUTO, Options
 from compile_budget.device.protocol import Device
 from compile_budget.errors import UsageError
-from compile_budget.runtime.keeper import kept_bytes, move_copies_off
 from compile_budget.runtime.lazy import LazyOutput
+from compile_budget.runtime.lazy_guard import kept_bytes, move_copies_off
 from compile_budget.state import state
 from compile_budget.step.allocator_policy import AllocatorPolicy
 from compile_budget.step.micro_batch import MicroBatch, Room
@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 _STEP = 64 * MIB
 
 
-class Listener(Protocol):
+class LimitListener(Protocol):
     def updated(self, batch: MicroBatch, peak: int, temporaries: int) -> None:
         """It gets the last micro-batch, and the peak and temporaries of an optimizer's step."""
 
@@ -51,7 +51,7 @@ class DeviceLimit:
         self._confined, fragmentation = ExitStack(), device.fragmentation()
         self._allocator = fragmentation and AllocatorPolicy(device, fragmentation)
         self._updates = Updates(device, self.resident, self._updated)
-        self._last: tuple[MicroBatch, Listener] | None = None
+        self._last: tuple[MicroBatch, LimitListener] | None = None
         self._has_the_reserve = not device.reserve_bytes()
         self.events = 0  # It rises with each backward and each step of an optimizer.
         self._name, self._limit = "", 0  # of the last micro-batch that began
@@ -134,7 +134,7 @@ class DeviceLimit:
         if self._allocator and not (options.mode is not None and replays(options)):
             self._allocator.ready_for(batch, peak, bool(batch.model) and self.resident.is_foreseen)
 
-    def after(self, batch: MicroBatch, listener: Listener) -> None:
+    def after(self, batch: MicroBatch, listener: LimitListener) -> None:
         self._last, self.resident.is_fresh = (batch, listener), False
 
     def release(self) -> None:
@@ -159,7 +159,7 @@ class DeviceLimit:
             return
         self._updates.begin(optimizer, is_between_batches=not is_inside)
 
-    def _around_a_backward(self, backward: Backward) -> None:
+    def _around_a_backward(self, backward: BackwardEvent) -> None:
         self.events += not is_compiling()
         for each in backward.inputs:
             if isinstance(each, LazyOutput) and each._pending:

@@ -12,6 +12,7 @@ import torch
 
 from compile_budget.codegen.bodies import CompiledBody
 from compile_budget.codegen.compilers import inductor_settings, require_cpp_compiler
+from compile_budget.compat.private import inductor_config
 from compile_budget.config.options import Options
 from compile_budget.device.layout import Layout
 from compile_budget.device.protocol import Device
@@ -22,8 +23,8 @@ from compile_budget.runtime.cross_entropy import (
     ROW_MULTIPLE,
     Keeps,
     Loss,
+    LossTiling,
     TiledLoss,
-    Tiling,
     padded,
     total_dtype,
 )
@@ -89,15 +90,15 @@ def table_of_tiles(
     table.gradient_bytes = weight_bytes * operands.learns_the_weight
     # Only the weight's gradient is too large to keep. The first row keeps what eager does.
     others = (Keeps.LOGITS, Keeps.NOTHING) if operands.learns_the_weight else ()
-    tilings = [Tiling(height, keeps) for keeps in others for height in _HEIGHTS[::3]]
-    for tiling in (*tilings, *(Tiling(height, Keeps.GRADIENTS) for height in _HEIGHTS)):
-        estimate = _Estimate(loss, operands, tiling, row_bytes, size.elements, device)
+    tilings = [LossTiling(height, keeps) for keeps in others for height in _HEIGHTS[::3]]
+    for tiling in (*tilings, *(LossTiling(height, Keeps.GRADIENTS) for height in _HEIGHTS)):
+        estimate = _LossEstimate(loss, operands, tiling, row_bytes, size.elements, device)
         table.add(Runner(estimate, functools.partial(tiled, tiling), name=TILES, has_run=True))
     return table
 
 
 @dataclass(frozen=True)
-class _Tile:
+class _LossTile:
     """`Loss.of_a_tile`, in the form in which bodies are compiled."""
 
     loss: Loss
@@ -122,14 +123,16 @@ class _CompiledTile:
 def _compiled(loss: Loss, classes: int, options: Options, device: Device) -> _CompiledTile:
     settings, place = inductor_settings(options), device.place
     if device.is_host:
-        with torch._inductor.config.patch(settings):
+        with inductor_config.patch(settings):
             require_cpp_compiler()
     operands = (
         Operand(Layout((classes,), (1,), loss.dtype, place), has_rows=True),
         Operand(Layout((), (), torch.long, place), has_rows=True),
         Operand(Layout((), (), loss.wide_dtype, place), has_rows=True),
     )
-    return _CompiledTile([CompiledBody(_Tile(loss, x), settings) for x in (operands[:2], operands)])
+    return _CompiledTile(
+        [CompiledBody(_LossTile(loss, x), settings) for x in (operands[:2], operands)]
+    )
 
 
 def _scratch_of_a_row(tiled: TiledLoss, operands: Operands, device: Device) -> int:
@@ -145,12 +148,12 @@ def _scratch_of_a_row(tiled: TiledLoss, operands: Operands, device: Device) -> i
 
 
 @dataclass(frozen=True)
-class _Estimate:
+class _LossEstimate:
     """It counts on no label being ignored, as the next batch may have none."""
 
     loss: Loss
     operands: Operands
-    tiling: Tiling
+    tiling: LossTiling
     row_bytes: int  # of the logits and their loss
     elements: int  # of the first call's input
     device: Device

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from compile_budget.device.protocol import Device
 from compile_budget.diagnostics import messages
-from compile_budget.runtime.keeper import move_copies_off
-from compile_budget.step.journal import Journal
+from compile_budget.runtime.lazy_guard import move_copies_off
 from compile_budget.step.limits import limit_of
 from compile_budget.step.micro_batch import MicroBatch
 from compile_budget.step.running import Runs
+from compile_budget.step.step_log import StepLog
 
 _ROOM_AFTER_RUNNING_OUT = 1 / 2  # How much is missing is not known.
 _READ_COPIES = 4  # A loss on whole logits makes about so many tensors of their size.
 
 
 def after_running_out(
-    batch: MicroBatch, runs: Runs, peak: int, journal: Journal, device: Device
+    batch: MicroBatch, runs: Runs, peak: int, step_log: StepLog, device: Device
 ) -> None:
     """`peak` is what its rows were chosen for."""
-    journal.say_once(f"{batch.name}: {messages.RAN_OUT}")
+    step_log.say_once(f"{batch.name}: {messages.RAN_OUT}")
     runs.give_back_all()
     move_copies_off(device.place)
     device.empty_cache()
@@ -37,7 +37,7 @@ def for_a_read(batch: MicroBatch, runs: Runs | None, peak: int, size: int) -> bo
     return True
 
 
-def require_room_to_read(batch: MicroBatch, size: int, journal: Journal, device: Device) -> None:
+def require_room_to_read(batch: MicroBatch, size: int, step_log: StepLog, device: Device) -> None:
     limit, history = limit_of(device), batch.history
     waiting = sum(x.kept + x.output_bytes for x in batch.calls if x.is_waiting)
     free = limit.free_bytes() - waiting * device.is_host
@@ -45,4 +45,4 @@ def require_room_to_read(batch: MicroBatch, size: int, journal: Journal, device:
         if batch.options.on_miss != "error":
             history.told_read = batch.read_bytes
             limit.release()
-        journal.refuse(batch, messages.no_room_to_read(size, free, batch.limit))
+        step_log.refuse(batch, messages.no_room_to_read(size, free, batch.limit))

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from compile_budget.compat.autograd import backward_node, last_to_run
+from compile_budget.step.caller_usage import CallerUsage
 from compile_budget.step.micro_batch import GraphCall, MicroBatch, handed_to, keys_of
 from compile_budget.step.plan_table import Conditions, PlanTable
 from compile_budget.step.readings import (
@@ -25,7 +26,6 @@ from compile_budget.step.readings import (
     without_asides,
 )
 from compile_budget.step.recorder import Recorder
-from compile_budget.step.sightings import Sightings
 from compile_budget.verify.prediction import Caller
 
 
@@ -44,7 +44,7 @@ class Measurement:
         """`level` is what the limit counts of what was there at the start."""
         self.batch, self.recorder, self._level = batch, recorder, level
         self._first, self._last = len(recorder.readings), 0
-        self._sightings: dict[PlanTable, Sightings] = {}
+        self._caller_usage: dict[PlanTable, CallerUsage] = {}
 
     def mark(self, event: Event, call: int = -1) -> int:
         return -1 if self._last else self.recorder.mark(event, call)
@@ -73,7 +73,7 @@ class Measurement:
             return
         trace, outcome = own.table.trace, own.row.runner.outcome
         parameters = trace.capture.parameters if trace else ()
-        seen = self._sightings.setdefault(own.table, Sightings(parameters))
+        seen = self._caller_usage.setdefault(own.table, CallerUsage(parameters))
         seen.follow(node, call, outputs, outcome.returned if outcome else (), mark)
 
     def learn(self, is_provisional: bool, sees_the_start: bool = True) -> Measured:
@@ -108,15 +108,15 @@ class Measurement:
     def _learn_callers(self, readings: Sequence[Reading]) -> Collection[int]:
         """Return the calls whose gradients were freed as they were handed over."""
         pauses, freeing = pauses_of(readings), set[int]()
-        for table, seen in self._sightings.items():
+        for table, seen in self._caller_usage.items():
             if (held := seen.held) is None:
                 continue
-            fates, known = seen.hand_overs.fates(pauses), table.caller
-            freeing.update(fates.calls)
+            lifetimes, known = seen.hand_overs.lifetimes(pauses), table.caller
+            freeing.update(lifetimes.calls)
             table.caller = Caller(
                 () if table.is_block else tuple(sorted({*held, *known.held})),
                 min(known.given, math.floor(100 * seen.given_share) / 100),
-                max(known.freed, fates.freed, key=len),
+                max(known.freed, lifetimes.freed, key=len),
             )
             table.has_seen_its_caller = True
         return freeing

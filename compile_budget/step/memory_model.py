@@ -98,7 +98,7 @@ class Curve:
         return tuple([int(x + slope * further) for x, slope in zip(last, slopes, strict=True)])
 
 
-class Surroundings(NamedTuple):
+class OutsideMemory(NamedTuple):
     outside: Outside
     gradients: int  # that are made between the next call's backward and the start of this one's
     is_retained: bool = False
@@ -106,7 +106,7 @@ class Surroundings(NamedTuple):
 
 
 @dataclass
-class _Record:
+class _Sample:
     outside: Curve = field(default_factory=Curve)
     gradients: int = 0
     is_retained: bool = False
@@ -122,7 +122,7 @@ class MemoryModel:
     """
 
     def __init__(self) -> None:
-        self._records: dict[Hashable, _Record] = {}
+        self._records: dict[Hashable, _Sample] = {}
         self._batches = Curve()  # It holds no figures, only the sizes that were measured.
 
     def __bool__(self) -> bool:
@@ -146,7 +146,7 @@ class MemoryModel:
     ) -> None:
         """`handed` is the part of the call's output that the next call takes."""
         for key in keys:
-            record = self._records.setdefault(key, _Record())
+            record = self._records.setdefault(key, _Sample())
             record.outside.add(size, (*found.outside, handed), is_provisional)
             record.gradients = max(record.gradients, new_gradients)
             record.is_retained |= found.is_retained
@@ -162,7 +162,7 @@ class MemoryModel:
 
     def around(
         self, keys: Sequence[Hashable], size: int, is_sure: bool, handed: int = 0
-    ) -> Surroundings | None:
+    ) -> OutsideMemory | None:
         """Return the most that may lie around a call, or with `is_sure` the least."""
         for key in keys:
             if record := self._records.get(key):
@@ -172,5 +172,5 @@ class MemoryModel:
                 # add up over the calls, and its true size is known.
                 held -= max(expected - handed, 0) * bool(handed)
                 facts = record.gradients, record.is_retained, record.frees_gradients
-                return Surroundings(Outside(held, *others), *facts)
+                return OutsideMemory(Outside(held, *others), *facts)
         return None

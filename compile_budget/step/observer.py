@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 
 from compile_budget.compat.hooks import told_of_optimizers
+from compile_budget.compat.private import tree_leaves
 from compile_budget.device.meter import Statistics, is_profiled
 from compile_budget.device.protocol import Device
 from compile_budget.step import profile

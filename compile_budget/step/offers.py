@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from compile_budget.capture.signature import paired
 from compile_budget.planning.footprint import Footprint
-from compile_budget.planning.spread import Offer, spread
+from compile_budget.planning.spread import CandidateOffer, spread
 from compile_budget.step.micro_batch import GraphCall
 from compile_budget.step.plan_table import PlanTable
 from compile_budget.step.problem import Problem
@@ -15,7 +15,7 @@ from compile_budget.verify.prediction import Alternatives
 
 def offers_of(
     calls: Sequence[GraphCall], known: Mapping[PlanTable, Alternatives], is_imagined: bool = False
-) -> dict[Hashable, tuple[GraphCall, list[Offer]]]:
+) -> dict[Hashable, tuple[GraphCall, list[CandidateOffer]]]:
     """Return, for each kind of graph, its largest call and the plans that all could take."""
     offers = {}
     for kind in dict.fromkeys(call.table.kind for call in calls):
@@ -29,13 +29,13 @@ def offers_of(
         offers[kind] = (
             largest,
             [
-                Offer(
+                CandidateOffer(
                     x.footprint(largest.size, table.caller, is_imagined),
                     x.work.seconds * elements / x.work.elements,
                 )
                 for x in estimates
             ]
-            or [Offer(Footprint(0, 0, 0, 0), 0.0)],
+            or [CandidateOffer(Footprint(0, 0, 0, 0), 0.0)],
         )
     return offers
 

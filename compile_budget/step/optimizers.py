@@ -12,17 +12,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import _default_to_fused_or_foreach
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from compile_budget.compat.autograd import real_tensors
+from compile_budget.compat.private import TorchDispatchMode, tree_leaves
 from compile_budget.device.protocol import Device
 
 logger = logging.getLogger(__name__)
 _LEAST_PAGED = 100_000  # elements. bitsandbytes allocates a smaller state as any other tensor.
 
 
-class Appetite(NamedTuple):
+class OptimizerMemory(NamedTuple):
     state: int  # that its steps make
     temporaries: int
 
@@ -40,11 +39,11 @@ def _here(parameters: Iterable[torch.Tensor], device: Device) -> list[torch.Tens
     return [x for x in parameters if x.requires_grad and local(x).device == device.place]
 
 
-def appetite_of(optimizer: Optimizer, device: Device) -> Appetite | None:
+def optimizer_memory_of(optimizer: Optimizer, device: Device) -> OptimizerMemory | None:
     """None if it cannot be tried. One that is not torch's own may do anything in its step."""
     kind: Any = type(optimizer)
     if kind.__module__.startswith("bitsandbytes.optim.") and hasattr(optimizer, "name2qmap"):
-        return _appetite_of_bitsandbytes(optimizer, device)
+        return _bitsandbytes_memory(optimizer, device)
     if not kind.__module__.startswith("torch.optim."):
         return None
     groups, is_fused = [], True
@@ -57,22 +56,27 @@ def appetite_of(optimizer: Optimizer, device: Device) -> Appetite | None:
         if foreach is None:
             foreach = _default_to_fused_or_foreach(parameters, False)[1]
         numbers = {key: 1e-3 for key, value in group.items() if isinstance(value, torch.Tensor)}
-        manner = {"foreach": foreach, "fused": None, "capturable": False, "differentiable": False}
-        groups.append(group | numbers | manner | {"params": twins})
+        training_setup = {
+            "foreach": foreach,
+            "fused": None,
+            "capturable": False,
+            "differentiable": False,
+        }
+        groups.append(group | numbers | training_setup | {"params": twins})
         is_fused &= bool(group.get("fused"))
     try:
         with real_tensors():
             stand_in = kind(groups)
-            with _Tally(device) as tally:
+            with _AllocationCounter(device) as tally:
                 for _ in range(2):
                     inspect.unwrap(kind.step)(stand_in)  # without the hooks
     except (RuntimeError, TypeError, ValueError) as error:  # It reads values, or needs a closure.
         logger.debug("%s's first step will be measured: %s", kind.__name__, error)
         return None
-    return Appetite(tally.level, 0 if is_fused else tally.peak - tally.level)
+    return OptimizerMemory(tally.level, 0 if is_fused else tally.peak - tally.level)
 
 
-def _appetite_of_bitsandbytes(optimizer: Any, device: Device) -> Appetite:
+def _bitsandbytes_memory(optimizer: Any, device: Device) -> OptimizerMemory:
     """Its kernels work in place. Paged state is the driver's, which moves it out to make room."""
     twin, total = object.__new__(type(optimizer)), 0
     vars(twin).update(vars(optimizer), is_paged=False, name2qmap=dict(optimizer.name2qmap))
@@ -88,10 +92,10 @@ def _appetite_of_bitsandbytes(optimizer: Any, device: Device) -> Appetite:
             others = ("qmap", "state") if is_paged else ("qmap",)  # The tables are shared.
             own = (x for name, x in twin.state[blank].items() if not name.startswith(others))
             total += sum(device.rounded(x.nbytes) for x in own if torch.is_tensor(x))
-    return Appetite(total, 0)
+    return OptimizerMemory(total, 0)
 
 
-class _Tally(TorchDispatchMode):
+class _AllocationCounter(TorchDispatchMode):
     def __init__(self, device: Device) -> None:
         super().__init__()
         self._device, self.level, self.peak = device, 0, 0

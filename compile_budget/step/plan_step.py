@@ -17,12 +17,13 @@ from torch import nn
 from compile_budget.config.options import Options, checked
 from compile_budget.device import device_at
 from compile_budget.device.census import census, parameters_among
-from compile_budget.device.meter import HOST, cards, is_profiled
+from compile_budget.device.meter import HOST, gpus, is_profiled
 from compile_budget.diagnostics import messages
 from compile_budget.diagnostics.records import step_row
 from compile_budget.errors import BudgetError, UsageError
 from compile_budget.ir.sizes import gradient_bytes
-from compile_budget.log import Row, append, new_id
+from compile_budget.log import Row, new_id
+from compile_budget.log.appending import append
 from compile_budget.planning.footprint import Footprint, footprint_of
 from compile_budget.planning.quotas import Quota, StepLimit
 from compile_budget.planning.spread import Intervals, spread
@@ -102,8 +103,8 @@ def record(profile: Profile, step: Callable[[], Any]) -> Any:
         raise UsageError("plan_step is already running. Call it once, around the whole step.")
     if is_profiled() and not state.recorder:
         raise UsageError("Memory cannot be measured under a profiler. Start the profiler later.")
-    torch._dynamo.reset()
-    devices = [device_at(x) for x in (HOST, *(cards() if torch.cuda.is_initialized() else ()))]
+    torch.compiler.reset()
+    devices = [device_at(x) for x in (HOST, *(gpus() if torch.cuda.is_initialized() else ()))]
     for device in devices:
         controller_of(device).finish()
     gc.collect()  # Garbage that is freed during the step would hide what the step allocates.
@@ -118,7 +119,12 @@ def record(profile: Profile, step: Callable[[], Any]) -> Any:
             profile.recorders[device.place] = Recorder(device, gradients, resets_statistics=True)
             stack.callback(profile.recorders[device.place].close)
             stack.callback(controller_of(device).finish)
-        stack.callback(lambda: any(x.is_block for x in profile.owners) or torch._dynamo.reset())
+
+        @stack.callback
+        def drop_the_compiled_graphs() -> None:
+            if not any(x.is_block for x in profile.owners):
+                torch.compiler.reset()
+
         result = step()
     trained.clear()
     _require_a_training_step(profile)
@@ -200,7 +206,7 @@ def spread_over(
 
 
 @dataclass
-class _Part:
+class _DeviceStep:
     """One device's."""
 
     table: PlanTable
@@ -219,9 +225,9 @@ def _problem_of(batch: MicroBatch, limit: int, growth: float) -> Problem:
     return replace(Problem(batch, batch.calls).scaled(growth), is_imagined=growth != 1)
 
 
-def _chosen(problems: Sequence[Problem]) -> _Part:
+def _chosen(problems: Sequence[Problem]) -> _DeviceStep:
     """Adopted blocks get their rows anew for each batch, so they need no quotas."""
-    part = _Part(problems[0].calls[0].table)
+    part = _DeviceStep(problems[0].calls[0].table)
     for problem in problems:
         roomy = replace(problem, batch=replace(problem.batch, room=Room(1 << 60, 1 << 60)))
         found, plain, before = problem.solve(), roomy.solve(), problem.batch.gradients
@@ -231,7 +237,7 @@ def _chosen(problems: Sequence[Problem]) -> _Part:
     return part
 
 
-def _spread(problems: Sequence[Problem], limit: int, solver: str | None) -> _Part:
+def _spread(problems: Sequence[Problem], limit: int, solver: str | None) -> _DeviceStep:
     calls = [call for problem in problems for call in problem.calls]
     tables = {call.table for call in calls}
     known = {x: y for x in tables if (y := x.alternatives.get(solver or x.options.solver))}
@@ -241,7 +247,7 @@ def _spread(problems: Sequence[Problem], limit: int, solver: str | None) -> _Par
     bases = np.concatenate([each.base + gradients for each, gradients in found])
     intervals = Intervals(bases, np.concatenate([each.uses for each, _ in found]))
     allotted = spread(intervals, [own for _, own in offers.values()], limit)
-    part, taken, plain, quotas = _Part(calls[0].table), [], [], []
+    part, taken, plain, quotas = _DeviceStep(calls[0].table), [], [], []
     for (largest, own), bounds in zip(offers.values(), allotted, strict=True):
         table, size, caller = largest.table, largest.size, largest.table.caller
         best = min((x for x in own if x.footprint.within(bounds)), key=lambda offer: offer.seconds)

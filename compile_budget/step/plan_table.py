@@ -19,7 +19,7 @@ from compile_budget.planning.quotas import StepLimit
 from compile_budget.step.choose import RowCost
 from compile_budget.step.memory_model import Curve
 from compile_budget.step.recompute import Replay
-from compile_budget.verify.prediction import Alternatives, Caller, Outcome, Work
+from compile_budget.verify.prediction import Alternatives, Caller, CompileSummary, Work
 
 EAGER, CHECKPOINT, PLAN, TILES = "eager", "checkpoint", "plan", "tiles"
 HEAD = "the head"
@@ -47,7 +47,7 @@ class Runner:
     is_eager: bool = False
     name: str = PLAN  # of its row, unless it is eager
     graph_id: str | None = None
-    outcome: Outcome | None = None
+    outcome: CompileSummary | None = None
     is_lowest: bool = False  # No plan was found that needs less.
     has_run: bool = False
     # What was measured above the estimate: kept, and the peaks of forward and backward.
@@ -74,13 +74,13 @@ class TableRow(NamedTuple):
         return work.repeated_flops + work.replay_flops * self.is_checkpointed
 
 
-class Rows(NamedTuple):
+class RowSet(NamedTuple):
     rows: Sequence[TableRow]
     costs: Sequence[RowCost]
 
-    def where(self, holds: Callable[[TableRow, RowCost], bool]) -> Rows:
+    def where(self, holds: Callable[[TableRow, RowCost], bool]) -> RowSet:
         pairs = [pair for pair in zip(*self, strict=True) if holds(*pair)]
-        return Rows([row for row, _ in pairs], [cost for _, cost in pairs])
+        return RowSet([row for row, _ in pairs], [cost for _, cost in pairs])
 
 
 class Promise(NamedTuple):
@@ -140,7 +140,7 @@ class PlanTable:
     lost_seconds: float = 0.0  # that a better row might have spared since one was last weighed
     patience: float = 1.0  # how many compiles' worth of those it takes to weigh one again
     records: list[Any] = field(default_factory=list)  # the log's rows of its last compile
-    _rows: dict[Hashable, Rows] = field(default_factory=dict)
+    _rows: dict[Hashable, RowSet] = field(default_factory=dict)
 
     @property
     def plans(self) -> list[Runner]:
@@ -203,19 +203,19 @@ class PlanTable:
             return Size((), max(round(size.elements * factor), 1))
         return self.trace.scaled(size, factor)
 
-    def rows_at(self, size: Size, conditions: Conditions, more: Runner | None = None) -> Rows:
+    def rows_at(self, size: Size, conditions: Conditions, more: Runner | None = None) -> RowSet:
         """Return the rows that a call can take, or could if `more` were compiled too."""
         key = size, conditions
         if key not in self._rows:
             if len(self._rows) > _MOST_REMEMBERED:
                 self.forget()
             pairs = [x for each in self.runners for x in self._rows_of(each, size, conditions)]
-            self._rows[key] = Rows([row for row, _ in pairs], [cost for _, cost in pairs])
+            self._rows[key] = RowSet([row for row, _ in pairs], [cost for _, cost in pairs])
         rows, costs = self._rows[key]
         if more is None:
             return self._rows[key]
         pairs = self._rows_of(more, size, conditions)
-        return Rows([*rows, *(row for row, _ in pairs)], [*costs, *(cost for _, cost in pairs)])
+        return RowSet([*rows, *(row for row, _ in pairs)], [*costs, *(cost for _, cost in pairs)])
 
     def _rows_of(
         self, runner: Runner, size: Size, conditions: Conditions

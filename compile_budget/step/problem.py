@@ -21,9 +21,9 @@ from compile_budget.step.choose import (
     own_peak,
     seconds_of,
 )
-from compile_budget.step.memory_model import Surroundings
+from compile_budget.step.memory_model import OutsideMemory
 from compile_budget.step.micro_batch import GraphCall, MicroBatch, Room, handed_to, keys_of
-from compile_budget.step.plan_table import Conditions, PlanTable, Rows, Runner, TableRow
+from compile_budget.step.plan_table import Conditions, PlanTable, RowSet, Runner, TableRow
 
 # Until a step has been measured, anything may lie outside its calls. Blocks then keep next to
 # nothing, as checkpointing would. A graph that the user compiled has no row that is as cheap.
@@ -181,7 +181,7 @@ class Problem:
         may_drop_inputs: bool = True,
     ) -> Solution:
         """`more` are plans that could be compiled, and `hoped` tables that may get a lower one."""
-        known: dict[Hashable, Rows] = {}
+        known: dict[Hashable, RowSet] = {}
         offered, (start, *around) = [], self.surroundings
         items = [Item(NO_COST, start.outside, start.gradients)]
         for place, (call, each) in enumerate(zip(self.calls, around, strict=True)):
@@ -213,7 +213,7 @@ class Problem:
         rows = [own[row] for own, row in zip(offered, selection.rows[1:], strict=True)]
         return Solution(self.calls, rows, {x - 1 for x in selection.dropped}, items, selection)
 
-    def _conditions(self, call: GraphCall, around: Surroundings) -> Conditions:
+    def _conditions(self, call: GraphCall, around: OutsideMemory) -> Conditions:
         table = call.table
         has_host = table.is_block and table.options.host_memory and table.device.link
         facts = self.is_imagined, self.is_sure, call.site in self.batch.history.sharing
@@ -225,7 +225,7 @@ class Problem:
         conditions: Conditions,
         more: Runner | None,
         hoped: Collection[PlanTable],
-    ) -> Rows:
+    ) -> RowSet:
         if call.row is None:
             rows, costs = found = call.table.rows_at(call.size, conditions, more)
             if (allows := self.allows) and any(allows(call, row) for row in rows):
@@ -241,7 +241,7 @@ class Problem:
             if sent := conditions.input_bytes * (not conditions.shares_its_input):
                 new.append(RowCost(-sent, forward, backward, new[0].seconds * _HOPED_TIME, sent))
             unmade: list[Any] = [None] * len(new)
-            return Rows([*rows, *unmade], [*costs, *new])
+            return RowSet([*rows, *unmade], [*costs, *new])
         is_waiting, can_change = _state_of(call)
         pairs = [
             (row, cost._replace(forward=0) if is_waiting else NO_COST[0])
@@ -249,7 +249,7 @@ class Problem:
             if row == call.row or (can_change and _can_become(call.row, row))
         ]
         pairs = pairs or [(call.row, RowCost(call.kept * is_waiting, 0, 0, 0.0))]
-        return Rows([row for row, _ in pairs], [cost for _, cost in pairs])
+        return RowSet([row for row, _ in pairs], [cost for _, cost in pairs])
 
     def _is_droppable(self, place: int) -> bool:
         """It can go only once the next call has begun, as its own caller holds it until then."""
@@ -258,7 +258,7 @@ class Problem:
         return is_inner and call.is_chained and call.site not in self.batch.history.unchained
 
     @cached_property
-    def surroundings(self) -> list[Surroundings]:
+    def surroundings(self) -> list[OutsideMemory]:
         """Return what lies before the first call and around each. Gradients are totals."""
         batch, own = self.batch, self.calls[self.earlier :]
         neighbours = [*zip([None, *own], [*own, None], strict=True)]
@@ -280,12 +280,12 @@ class Problem:
                 gradients += without.gradients if without and not self.is_sure else 0
                 gradients = min(gradients, batch.missing_gradients)
             found.append(each._replace(gradients=gradients))
-        return [found[-1], *[Surroundings(Outside(), 0)] * self.earlier, *found[-2::-1]]
+        return [found[-1], *[OutsideMemory(Outside(), 0)] * self.earlier, *found[-2::-1]]
 
-    def _guess(self, call: GraphCall | None, following: GraphCall | None) -> Surroundings:
+    def _guess(self, call: GraphCall | None, following: GraphCall | None) -> OutsideMemory:
         if call is None:  # A block's input that is larger than the batch was made from that.
             made = following.input_bytes if following and self.batch.trains else 0
-            return Surroundings(Outside(made * (made > _WIDEST_DTYPE * self.batch.elements)), 0)
+            return OutsideMemory(Outside(made * (made > _WIDEST_DTYPE * self.batch.elements)), 0)
         table, size = call.table, call.input_bytes * self.batch.trains
         frees = not table.is_block and (self.batch.accumulates or self.batch.has_hooks)
         is_kept = table.is_block and not (self.batch.accumulates or self.batch.has_hooks)
@@ -293,7 +293,7 @@ class Problem:
         is_last = following is None and call.is_chained and not self.is_sure
         after = size * (_AFTER_THE_BLOCKS if is_last else 1)
         held = following.input_bytes * self.batch.trains if following else 0
-        return Surroundings(Outside(held, after, after, size), gradients, frees_gradients=frees)
+        return OutsideMemory(Outside(held, after, after, size), gradients, frees_gradients=frees)
 
     def intervals(self, places: Mapping[Hashable, int]) -> Intervals:
         """Return its needs if each kind of graph, at its place, has one plan for all its calls."""

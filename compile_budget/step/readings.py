@@ -162,14 +162,14 @@ class _Splitter:
         own.gradients = reading.gradients
 
 
-class Pause(NamedTuple):
+class StageReading(NamedTuple):
     """What autograd and the hooks did with a stage's gradients, an optimizer's new state aside."""
 
     freed: int
     scratch: int
 
 
-def pauses_of(readings: Sequence[Reading]) -> dict[int, Pause]:
+def pauses_of(readings: Sequence[Reading]) -> dict[int, StageReading]:
     """Return the pauses of staged backwards, by the index of the reading with which each began."""
     pauses = {}
     start = first = most = state = before = 0
@@ -179,5 +179,5 @@ def pauses_of(readings: Sequence[Reading]) -> dict[int, Pause]:
         if event is Event.PAUSED:
             start, first, most, state = index, level, level, 0
         elif event is Event.RESUMED:
-            pauses[start] = Pause(first + state - level, most - first)
+            pauses[start] = StageReading(first + state - level, most - first)
     return pauses

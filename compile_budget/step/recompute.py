@@ -16,17 +16,18 @@ import numpy as np
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_leaves
 
 from compile_budget.compat.autograd import (
     autocast_now,
     is_in_a_backward,
     retains_the_graph,
+    storage_from,
     storage_key,
 )
+from compile_budget.compat.private import tree_leaves
 from compile_budget.compat.subclasses import inner_tensors
 from compile_budget.device.protocol import Device
-from compile_budget.ir.transfers import Parcel
+from compile_budget.ir.transfers import HostCopy
 
 # Atomic additions make two runs differ by rounding, and other random numbers by far more.
 _ROUNDING = 0.02
@@ -63,11 +64,7 @@ class _Lingering(NamedTuple):
 
     storage: torch.UntypedStorage
     absent: _Absent
-    parcel: Parcel
-
-
-def _storage_of(memory: StorageWeakRef) -> torch.UntypedStorage:
-    return torch.UntypedStorage._new_with_weak_ptr(memory.cdata)  # type: ignore[no-any-return]
+    host_copy: HostCopy
 
 
 class _Held:
@@ -134,7 +131,7 @@ class Saved:
         self._random = random_state(device, replay.snapshot is not None)
         self._snapshot = replay.snapshot() if replay.snapshot else nullcontext
         self._saved: list[weakref.ref[_Held]] = []
-        self._parcels: list[Parcel] = []
+        self._host_copies: list[HostCopy] = []
         self._returned: set[int] = set()
         self._lingering: _Lingering | None = None
         self.is_dropped = False
@@ -195,10 +192,10 @@ class Saved:
         for key, tensor in leaving.items():
             if key and tensor is not None and tensor.device == self._device.place:
                 flat = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
-                self._parcels.append(parcel := Parcel(flat, host_bytes))
-                self._leave(key, absent := _Absent(parcel.arrived))
+                self._host_copies.append(host_copy := HostCopy(flat, host_bytes))
+                self._leave(key, absent := _Absent(host_copy.arrived))
                 if key in given:
-                    self._lingering = _Lingering(flat.untyped_storage(), absent, parcel)
+                    self._lingering = _Lingering(flat.untyped_storage(), absent, host_copy)
                     if source and key not in source._given:
                         source._leave(key, absent)
 
@@ -207,22 +204,22 @@ class Saved:
 
         It is then held here too, so that its release is not taken for the script's.
         """
-        for parcel in self._parcels:
-            parcel.sending = None
+        for host_copy in self._host_copies:
+            host_copy.sending = None
         if self._lingering:
             memory, rest = StorageWeakRef(self._lingering.storage), self._lingering[1:]
             self._lingering = None
             if not memory.expired():
-                self._lingering = _Lingering(_storage_of(memory), *rest)
+                self._lingering = _Lingering(storage_from(memory), *rest)
         return self._lingering is None
 
     def prefetch(self) -> None:
         if not self.let_go() and self._lingering:  # To fetch it would make a second copy.
             self._lingering.absent.stay(self._lingering.storage)
-            self._parcels.remove(self._lingering.parcel)
+            self._host_copies.remove(self._lingering.host_copy)
             self._lingering = None
-        while self._parcels:
-            self._parcels.pop().start_fetching()
+        while self._host_copies:
+            self._host_copies.pop().start_fetching()
 
     def drop_input(self, position: int, source: Saved, output: int) -> bool:
         """Give up an input that `source` returned at `output`, and return whether that frees it."""
@@ -233,7 +230,7 @@ class Saved:
         del tensor
         self._leave(key, absent := _Absent(lambda: source._output(output)))
         if not memory.expired():
-            absent.stay(_storage_of(memory))
+            absent.stay(storage_from(memory))
         return memory.expired()
 
     def _leave(self, key: int, absent: _Absent) -> None:

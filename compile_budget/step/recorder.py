@@ -10,7 +10,7 @@ from itertools import accumulate
 import torch
 
 from compile_budget.compat.autograd import is_in_a_backward, is_only_holder
-from compile_budget.compat.hooks import Backward, told_of_backwards, told_of_profilers
+from compile_budget.compat.hooks import BackwardEvent, told_of_backwards, told_of_profilers
 from compile_budget.device.meter import add_mark, changes_between_marks, is_profiled, memory_events
 from compile_budget.device.protocol import Device
 from compile_budget.state import state
@@ -60,7 +60,7 @@ class Recorder:
             self._stack.enter_context(told_of_profilers(self.make_way))
             self.why_blind = self._start_the_profiler()
 
-    def _around_a_backward(self, backward: Backward) -> None:
+    def _around_a_backward(self, backward: BackwardEvent) -> None:
         if backward.has_ended:
             self._backward_ended(backward.error is None)
 

@@ -11,15 +11,15 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from compile_budget.compat.private import has_storage, is_functional_tensor, tree_leaves
 from compile_budget.compat.subclasses import inner_tensors
 from compile_budget.device.census import among, census, parameters_among
 from compile_budget.device.protocol import Device
 from compile_budget.runtime.lazy import LazyOutput
 from compile_budget.state import state
-from compile_budget.step.optimizers import Appetite, appetite_of, local, trained_by
+from compile_budget.step.optimizers import OptimizerMemory, local, optimizer_memory_of, trained_by
 
 # A census is taken unasked only once this many times its own length has passed.
 _PATIENCE = 200
@@ -40,7 +40,7 @@ class Resident:
         # By optimizer: the ids of what it trained at its last step, even without a gradient; and
         # its appetite, with the number of parameters that this was found for.
         self._stepped: MutableMapping[Optimizer, set[int]] = weakref.WeakKeyDictionary()
-        self._appetites: MutableMapping[Optimizer, tuple[int, Appetite | None]]
+        self._appetites: MutableMapping[Optimizer, tuple[int, OptimizerMemory | None]]
         self._appetites = weakref.WeakKeyDictionary()
         self._trained: list[weakref.ref[torch.Tensor]] = []
         self._known, self._has_searched = WeakIdKeyDictionary(), False
@@ -149,12 +149,15 @@ class Resident:
         for optimizer in ours:
             trained = trained_by(optimizer, self._device)
             if self._appetites.get(optimizer, (0,))[0] != len(trained):
-                self._appetites[optimizer] = len(trained), appetite_of(optimizer, self._device)
-            _, appetite = self._appetites[optimizer]
+                self._appetites[optimizer] = (
+                    len(trained),
+                    optimizer_memory_of(optimizer, self._device),
+                )
+            _, optimizer_memory = self._appetites[optimizer]
             seen = self._stepped.get(optimizer, ())
             new = [x for x in trained if id(x) not in seen]
-            self.is_foreseen &= appetite is not None or not new
-            made, temporaries = appetite or (0, 0)
+            self.is_foreseen &= optimizer_memory is not None or not new
+            made, temporaries = optimizer_memory or (0, 0)
             coming = sum(local(x).numel() for x in new if x not in optimizer.state)
             self.coming_state += made * coming // (sum(local(x).numel() for x in trained) or 1)
             waiting = [x for x in trained if not x._post_accumulate_grad_hooks]
@@ -171,8 +174,8 @@ class Resident:
             and not issubclass(kind, (nn.UninitializedParameter, nn.UninitializedBuffer))
             and value.layout is torch.strided
             and value.device == self._device.place
-            and torch._C._has_storage(value)
-            and not torch._is_functional_tensor(value)
+            and has_storage(value)
+            and not is_functional_tensor(value)
         )
 
     def _bytes_of(self, values: Iterable[Any]) -> int:

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import Parameter
-from torch.utils._pytree import tree_leaves
 
 from compile_budget.compat.autograd import (
     backward_number,
@@ -21,6 +20,7 @@ from compile_budget.compat.autograd import (
     retains_the_graph,
     storage_key,
 )
+from compile_budget.compat.private import tree_leaves
 from compile_budget.ir.formulas import Size
 from compile_budget.step.as_in_eager import EagerBackward
 from compile_budget.step.measuring import Measurement
@@ -247,11 +247,11 @@ class Runs:
         waiting, self.has_gradients = Waiting(), True
         self._batch.calls[index].waiting_reference = weakref.ref(waiting)
         for node in nodes:
-            node.register_prehook(functools.partial(_turn, self, index, waiting))
+            node.register_prehook(functools.partial(_boundary, self, index, waiting))
         if self.is_recorded:
             weakref.finalize(waiting, self._released, self._batch).atexit = False
 
-    def turn(self, index: int) -> None:
+    def boundary(self, index: int) -> None:
         """Begin a call's backward, and bring back what it needs."""
         calls = self._batch.calls
         self._turned(self._batch)
@@ -285,8 +285,8 @@ def _overwrites_no_activation(replay: Any, args: Sequence[Any]) -> bool:
 
 
 @torch.compiler.disable
-def _turn(runs: Runs, index: int, waiting: Waiting, _: Any) -> None:
+def _boundary(runs: Runs, index: int, waiting: Waiting, _: Any) -> None:
     """Each of a call's outputs has this hook, and only the first in each backward counts."""
     if waiting.backward != (number := backward_number()):
         waiting.backward = number
-        runs.turn(index)
+        runs.boundary(index)

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from compile_budget.device.protocol import Device
-from compile_budget.log import Batches, Row
+from compile_budget.log import Row
+from compile_budget.log.appending import Batches
 
 
 class _Timed(NamedTuple):

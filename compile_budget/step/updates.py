@@ -30,8 +30,8 @@ class Updates:
 
     def begin(self, optimizer: Optimizer, is_between_batches: bool) -> None:
         self._depth += 1
-        has_a_turn = optimizer in self._counts or len(self._counts) < _MOST_OPTIMIZERS
-        if self._depth == 1 and is_between_batches and has_a_turn and self._is_new(optimizer):
+        has_a_boundary = optimizer in self._counts or len(self._counts) < _MOST_OPTIMIZERS
+        if self._depth == 1 and is_between_batches and has_a_boundary and self._is_new(optimizer):
             # Its state stays for good, and must not pin the blocks that a micro-batch left.
             self._device.empty_cache()
             self._level, self._recorder = self._resident.level(), Recorder(self._device, list)

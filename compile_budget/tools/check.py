@@ -14,15 +14,15 @@ from compile_budget.errors import UsageError
 from compile_budget.log import Row
 from compile_budget.step.plan_step import plan_step
 from compile_budget.tools.bench.compiling import compiled, plain_backend
-from compile_budget.tools.bench.gradients import MOST_TOLERANCE, Referee
+from compile_budget.tools.bench.gradients import MOST_TOLERANCE, GradientChecker
 from compile_budget.tools.bench.measure import step_peak
 from compile_budget.tools.bench.workloads import Workload
-from compile_budget.tools.beside import device_limit, room_for_a_step
+from compile_budget.tools.resident import device_limit, room_for_a_step
 from compile_budget.units import format_bytes
 
 
 @dataclass(frozen=True)
-class Manner:
+class TrainingSetup:
     """How the user's training script compiles and plans."""
 
     per_block: bool = False
@@ -36,30 +36,39 @@ class Finding:
     text: str
 
 
-def check(workload: Workload, given: Mapping[str, Any], manner: Manner) -> Iterator[Finding]:
+def check(
+    workload: Workload, given: Mapping[str, Any], training_setup: TrainingSetup
+) -> Iterator[Finding]:
     model = workload.model
     options, tuned = settings_for([model], resolve_settings(given))
-    if options.device_memory and not manner.stock:
+    if options.device_memory and not training_setup.stock:
         room = room_for_a_step(workload, device_limit(workload, options))
-        options, manner = options.limited_to(max(room, 1)), replace(manner, whole_step=True)
+        options, training_setup = (
+            options.limited_to(max(room, 1)),
+            replace(training_setup, whole_step=True),
+        )
     backend: Any = Backend(options, tuned=tuned)
-    if manner.stock:
-        if options.activation_memory_budget is None or manner.whole_step or "solver" in given:
+    if training_setup.stock:
+        if (
+            options.activation_memory_budget is None
+            or training_setup.whole_step
+            or "solver" in given
+        ):
             raise UsageError("--stock checks PyTorch's own budget, which takes only a --budget.")
         backend = stock_backend(options.activation_memory_budget, options.compiler)
-    if manner.whole_step and options.peak_memory is None:
+    if training_setup.whole_step and options.peak_memory is None:
         raise UsageError("--whole-step spreads a limit over the step. Give --peak-memory too.")
 
-    referee = Referee(workload, options.compiler)
+    checker = GradientChecker(workload, options.compiler)
     with many_variants():
-        forward = compiled(model, backend, manner.per_block)
-        plain = compiled(model, plain_backend(options.compiler), manner.per_block)
-        reference = referee.find_reference(manner.per_block, plain)
-        if manner.whole_step:
+        forward = compiled(model, backend, training_setup.per_block)
+        plain = compiled(model, plain_backend(options.compiler), training_setup.per_block)
+        reference = checker.find_reference(training_setup.per_block, plain)
+        if training_setup.whole_step:
             plan_step(lambda: workload.step(forward), options.peak_memory)
-        verdict = referee.judge("budgeted", forward, referee.check.run(forward))
+        verdict = checker.judge("budgeted", forward, checker.check.run(forward))
         yield _gradient_finding(verdict, reference.name, min(reference.tolerance, MOST_TOLERANCE))
-        if not manner.stock and not backend.records:
+        if not training_setup.stock and not backend.records:
             yield Finding(False, "No graph was planned: Dynamo ran the whole model uncompiled.")
         yield _memory_finding(step_peak(workload, forward), options)
 

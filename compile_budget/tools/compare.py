@@ -28,7 +28,7 @@ from compile_budget.partition.planner import Planner
 from compile_budget.pipeline.caching import without_the_cache
 from compile_budget.pipeline.plain import choose
 from compile_budget.tools.bench.compiling import block_names, checkpointed, compiled, plain_backend
-from compile_budget.tools.bench.gradients import Referee
+from compile_budget.tools.bench.gradients import GradientChecker
 from compile_budget.tools.bench.measure import (
     Forward,
     ResidentMemory,
@@ -76,7 +76,7 @@ def _planned(planner: Planner, request: Request, options: Options) -> Record | E
 
 
 @dataclass
-class Comparison:
+class ComparisonRun:
     sweep: Sweep
     workload: Workload
     _timed_against: tuple[str, Forward] | None = None
@@ -85,7 +85,7 @@ class Comparison:
     _measured: dict[tuple[str, ...], tuple[Row, list[Record]]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._referee = Referee(self.workload, self.sweep.options.compiler)
+        self._checker = GradientChecker(self.workload, self.sweep.options.compiler)
 
     def run(self, setups: Sequence[Options]) -> Iterator[Row]:
         yield from self.baselines()
@@ -96,7 +96,7 @@ class Comparison:
             require_cpp_compiler()
         with many_variants():
             # Eager comes first as the reference for gradients, and plain compile as that for time.
-            judge = self._referee.judge_eager if self.sweep.checks_gradients else dict
+            judge = self._checker.judge_eager if self.sweep.checks_gradients else dict
             eager = self._attempt({"solver": EAGER}, judge)
             yield self._logged(self._attempt({"solver": PLAIN}, self._measure_plain))
             if eager["status"] == "ok":
@@ -208,13 +208,13 @@ class Comparison:
             return self._time_and_peak(name, forward)
         start = time.perf_counter()
         with ResidentMemory() as resident:
-            result = self._referee.check.run(forward)
+            result = self._checker.check.run(forward)
         seconds = time.perf_counter() - start
         return {
             "compile_seconds": seconds,
             "compile_rss_bytes": resident.peak(),
             "solve_rss_bytes": max((resident.peak_during(*p) for p in periods), default=None),
-            **self._referee.judge(name, forward, result),
+            **self._checker.judge(name, forward, result),
             **self._time_and_peak(name, forward),
         }
 

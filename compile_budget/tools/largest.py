@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from compile_budget.compat.private import maybe_mark_dynamic
 from compile_budget.config.options import PEAK
 from compile_budget.errors import UsageError
 from compile_budget.step.plan_step import Spread, calls_in, spread_over
@@ -143,7 +144,7 @@ class Largest:
                 "follow it, or leave out --max-batch and --max-length."
             )
         for place, dimension in self._changing:
-            torch._dynamo.maybe_mark_dynamic(tensors[place], dimension)
+            maybe_mark_dynamic(tensors[place], dimension)
         growths = (tensors[place].numel() / others[place].numel() for place, _ in self._changing)
         self._power = max(round(math.log(max(growths), ratio)), 1)
 

@@ -10,14 +10,15 @@ from compile_budget.backend import Backend
 from compile_budget.compat.dynamo import many_variants
 from compile_budget.config.options import Options
 from compile_budget.device import device_at
-from compile_budget.log import Row, append
+from compile_budget.log import Row
+from compile_budget.log.appending import append
 from compile_budget.log.ranking import fastest_within, tunable
 from compile_budget.log.schema import PLAIN
 from compile_budget.log.settings import measured_setting
 from compile_budget.step.plan_step import Spread, record, spread_over
 from compile_budget.step.profile import Profile
 from compile_budget.tools.bench.compiling import block_names, compiled, plain_backend
-from compile_budget.tools.bench.gradients import Referee
+from compile_budget.tools.bench.gradients import GradientChecker
 from compile_budget.tools.bench.measure import (
     Forward,
     is_out_of_memory,
@@ -102,7 +103,7 @@ def winner_of(trials: Sequence[Trial], limit: int) -> Trial | None:
 class _Trials:
     def __init__(self, workload: Workload, request: SearchSpec, profile: Profile) -> None:
         self._workload, self._request, self._profile = workload, request, profile
-        self._referee = Referee(workload, request.options.compiler)
+        self._checker = GradientChecker(workload, request.options.compiler)
 
     def run(self, spreads: Sequence[Spread]) -> list[Trial]:
         """What was measured is logged even if the search is interrupted."""
@@ -128,10 +129,10 @@ class _Trials:
         # On a CPU, running out of memory ends the process.
         device = device_at(workload.device)
         if device.is_host and predicted_peak > device.free_bytes():
-            self._referee.find_reference(request.per_block, None)
+            self._checker.find_reference(request.per_block, None)
             reason = "It would need more memory than this machine has."
             return Trial({"solver": PLAIN, "status": "skipped", "error": reason})
-        is_reference = self._referee.find_reference(request.per_block, plain).name == PLAIN
+        is_reference = self._checker.find_reference(request.per_block, plain).name == PLAIN
         trial = self._measured({"solver": PLAIN}, plain)
         if is_reference:
             trial.row["gradient_check"] = "reference"
@@ -163,8 +164,8 @@ class _Trials:
 
     def _measured(self, asked: Row, forward: Forward) -> Trial:
         try:
-            result = self._referee.check.run(forward)
-            verdict = self._referee.judge(asked["solver"], forward, result)
+            result = self._checker.check.run(forward)
+            verdict = self._checker.judge(asked["solver"], forward, result)
             peak = step_peak(self._workload, forward)
             return Trial(asked | verdict | {"status": "ok", "peak_bytes": peak}, forward=forward)
         except (RuntimeError, MemoryError) as error:

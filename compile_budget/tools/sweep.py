@@ -17,7 +17,7 @@ from compile_budget.log import Row
 from compile_budget.log.schema import BASELINES
 from compile_budget.tools.bench.rows import failure_row, logged
 from compile_budget.tools.bench.workloads import Sizing, Workload, find
-from compile_budget.tools.compare import Comparison, Sweep
+from compile_budget.tools.compare import ComparisonRun, Sweep
 from compile_budget.tools.tables import print_measurements
 from compile_budget.tools.terminal import console
 
@@ -77,7 +77,9 @@ def _rows(
             raise
         yield logged(sweep.options, spec, {"solver": "loading"} | failure_row(error))
         return
-    yield from Comparison(sweep, workload).run([replace(options, name=spec) for options in setups])
+    yield from ComparisonRun(sweep, workload).run(
+        [replace(options, name=spec) for options in setups]
+    )
 
 
 def _is_fault(row: Row) -> bool:

@@ -17,7 +17,7 @@ from compile_budget.log.queries import limit_label, short_name
 from compile_budget.log.schema import PLAIN
 from compile_budget.tools.bench.rows import label_of
 from compile_budget.tools.bench.workloads import Workload
-from compile_budget.tools.beside import Beside, beside
+from compile_budget.tools.resident import TrainingResident, beside
 from compile_budget.tools.search import Search
 from compile_budget.units import MIB, format_bytes
 
@@ -64,7 +64,7 @@ def print_search(out: Console, workload: Workload, found: Search) -> None:
     )
 
 
-def _device_table(found: Beside, peak: int | None) -> Table:
+def _device_table(found: TrainingResident, peak: int | None) -> Table:
     sizes = {
         "parameters and buffers": found.parameters,
         "inputs": found.inputs,

@@ -23,13 +23,13 @@ from compile_budget.config.tuned import (
     read_entries,
     write_entry,
 )
-from compile_budget.device.meter import cards
+from compile_budget.device.meter import gpus
 from compile_budget.diagnostics.reporting import quiet
 from compile_budget.errors import BudgetError
 from compile_budget.tools import tables
 from compile_budget.tools.bench.workloads import DefaultLoss, Sizing, Workload, find, left_as_found
-from compile_budget.tools.beside import device_limit, room_for_a_step
 from compile_budget.tools.largest import LARGEST, Largest
+from compile_budget.tools.resident import device_limit, room_for_a_step
 from compile_budget.tools.search import Search, SearchSpec, search
 from compile_budget.tools.terminal import console
 from compile_budget.units import format_bytes
@@ -49,7 +49,7 @@ class Tuning:
 
 
 @dataclass(frozen=True)
-class Wishes:
+class SearchOptions:
     solvers: Sequence[str] = ()
     max_batch: bool = False
     per_block: bool = False
@@ -57,20 +57,20 @@ class Wishes:
     max_length: bool = False
 
 
-def tune(source: Any, given: Mapping[str, Any], sizing: Sizing, wishes: Wishes) -> Tuning:
+def tune(source: Any, given: Mapping[str, Any], sizing: Sizing, wanted: SearchOptions) -> Tuning:
     """`given` holds backend options, with the limit as the user wrote it."""
-    with torch.random.fork_rng(cards()):
-        return _tune(source, given, sizing, wishes)
+    with torch.random.fork_rng(gpus()):
+        return _tune(source, given, sizing, wanted)
 
 
-def _tune(source: Any, given: Mapping[str, Any], sizing: Sizing, wishes: Wishes) -> Tuning:
+def _tune(source: Any, given: Mapping[str, Any], sizing: Sizing, wanted: SearchOptions) -> Tuning:
     path, out = Path(FILE_NAME).absolute(), console()
     entries, stated = read_entries(path), layered(given, from_environment())
-    solvers = wishes.solvers or ([resolve(stated).solver] if "solver" in stated else SOLVERS)
-    if wishes.max_batch or wishes.max_length:
+    solvers = wanted.solvers or ([resolve(stated).solver] if "solver" in stated else SOLVERS)
+    if wanted.max_batch or wanted.max_length:
         find(
             source,
-            replace(sizing, length=1) if wishes.max_length else replace(sizing, batch_size=1),
+            replace(sizing, length=1) if wanted.max_length else replace(sizing, batch_size=1),
         )
     workload = find(source, sizing)()
     model, fingerprint = type(workload.model).__name__, fingerprint_of(workload.model)
@@ -90,17 +90,17 @@ def _tune(source: Any, given: Mapping[str, Any], sizing: Sizing, wishes: Wishes)
     request = SearchSpec(
         options.limited_to(limit_of(workload)),
         list(dict.fromkeys(solvers)),
-        wishes.per_block,
-        wishes.rounds,
+        wanted.per_block,
+        wanted.rounds,
         announce=lambda text: progress.out(f"[tune] {text}", highlight=False),
         counts_inputs=whole is not None,
     )
 
     with quiet():
         size = profile = None
-        if wishes.max_batch or wishes.max_length:
-            largest = Largest(source, sizing, wishes.max_length, request, limit_of)
-            first, most = _range_of(workload, sizing, wishes.max_length)
+        if wanted.max_batch or wanted.max_length:
+            largest = Largest(source, sizing, wanted.max_length, request, limit_of)
+            first, most = _range_of(workload, sizing, wanted.max_length)
             del workload
             size = largest.find(first, most)
             workload, profile = largest.at(size)
@@ -131,13 +131,13 @@ def _tune(source: Any, given: Mapping[str, Any], sizing: Sizing, wishes: Wishes)
             workload.name,
         )
     if size is not None:
-        out.out(f"The largest {'length' if wishes.max_length else 'batch'} that fits is {size}.")
+        out.out(f"The largest {'length' if wanted.max_length else 'batch'} that fits is {size}.")
     out.out(
         f"Chose {planned.solver}, and wrote it to [models.{label}] in {path}.\n"
-        f"In this folder, compiling {'its blocks' if wishes.per_block else 'the model'} with "
+        f"In this folder, compiling {'its blocks' if wanted.per_block else 'the model'} with "
         'backend="budgeted" now uses it.'
     )
-    sizes = (None, size) if wishes.max_length else (size, None)
+    sizes = (None, size) if wanted.max_length else (size, None)
     return Tuning(planned.solver, winner.row["peak_bytes"], winner.row["step_seconds"], *sizes)
 
 

@@ -7,10 +7,14 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._inductor.graph import GraphLowering
-from torch._ops import HigherOrderOperator, OpOverload
 
 from compile_budget.compat.patches import MAY_CHANGE_LAYOUTS
+from compile_budget.compat.private import (
+    GraphLowering,
+    HigherOrderOperator,
+    OpOverload,
+    make_channels_last_strides_for,
+)
 from compile_budget.device.layout import Layout
 from compile_budget.device.protocol import Device
 from compile_budget.ir.hazards import TRITON_KERNEL, Hazard, hazard_of, is_symbolic
@@ -33,7 +37,7 @@ _RESHAPES = ("view", "reshape", "_unsafe_view")
 def _channels_last(layout: Layout) -> Layout:
     if len(layout.shape) != 4:
         return layout
-    strides = torch._prims_common.make_channels_last_strides_for(layout.shape)
+    strides = make_channels_last_strides_for(layout.shape)
     return layout._replace(strides=tuple(strides))
 
 

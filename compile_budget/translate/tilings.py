@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._guards import tracing
-from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from compile_budget.compat.autograd import real_tensors
+from compile_budget.compat.private import FakeTensorMode, tracing
 from compile_budget.device.protocol import Device
 from compile_budget.ir.sizes import Layouts
 from compile_budget.ir.tiles import (
@@ -36,7 +35,7 @@ _CALL_SECONDS = 1e-4  # of Python, for each tile
 Planning = Callable[[fx.GraphModule, int], Plan]
 
 
-class _Tile(NamedTuple):
+class _SampleTile(NamedTuple):
     """One of them, from which the others follow in proportion."""
 
     rows: int
@@ -96,7 +95,7 @@ class LoopCosts:
         converted = max(sizes, default=0) // ADDING_BLOCKS * is_converted
         return sum(self._device.rounded(x) + self._device.slack(x) for x in sizes) + converted
 
-    def _tile(self, body: Body, rows: int, scalars: Sequence[int]) -> _Tile:
+    def _tile(self, body: Body, rows: int, scalars: Sequence[int]) -> _SampleTile:
         products = [result for result in body.results if result.joining is Joining.PRODUCT]
 
         def run(*operands: Any) -> list[torch.Tensor]:
@@ -108,4 +107,4 @@ class LoopCosts:
         with real_tensors(), tracing(None), FakeTensorMode():
             module = make_fx(run)(*(operand.blank(rows) for operand in body.operands))
         plan = self._planning(module, len(products))
-        return _Tile(rows, plan.peak, plan.seconds, plan.graph.flops)
+        return _SampleTile(rows, plan.peak, plan.seconds, plan.graph.flops)

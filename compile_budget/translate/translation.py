@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._functorch._aot_autograd.descriptors import PlainAOTOutput
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from compile_budget.capture.joint import Joint, without_a_backward
 from compile_budget.compat.patches import FREES_TANGENTS
+from compile_budget.compat.private import PlainAOTOutput
 from compile_budget.device import main_device
 from compile_budget.device.layout import Layout
 from compile_budget.ir.hazards import Hazard, hazard_of, is_symbolic, is_view
@@ -83,12 +83,14 @@ class Translation:
         self.plain_saved = self.storages(plain_saves)
         unsaved = self.storages(outputs) - self.plain_saved
         self._never_save({value for value in unsaved if self._values[value].bytes}, forward)
-        turn = self._add_op(None, Op(Kind.KERNEL, self._read_by(outputs), incoming, pure=False))
+        boundary = self._add_op(None, Op(Kind.KERNEL, self._read_by(outputs), incoming, pure=False))
         returned = self._read_by([*gradients, *([] if FREES_TANGENTS else tangents)])
         restrided = self._largest_restrided(gradients)
         end = self._add_op(None, Op(Kind.KERNEL, returned, (), workspace=restrided, pure=False))
         self._unsize_inlined_constants()
-        graph = arrange(self._ops, self._values, forward, [turn, *backward, end], self.device.rates)
+        graph = arrange(
+            self._ops, self._values, forward, [boundary, *backward, end], self.device.rates
+        )
         handed_out = tuple(self.storages([node]) for _, node in sorted(self.returned.items()))
         self.graph = replace(
             graph,

@@ -11,24 +11,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from compile_budget.codegen.compilers import Half
+from compile_budget.codegen.compilers import CompiledHalf
 from compile_budget.device.protocol import Change, Device
-from compile_budget.emit.outlets import Outlets
+from compile_budget.emit.gradient_map import GradientMap
 from compile_budget.partition.choice import Choice
 from compile_budget.planning.footprint import Footprint
 from compile_budget.planning.handovers import peak_with
 from compile_budget.planning.simulator import Bytes, Plan
-from compile_budget.scratch.calls import Call
+from compile_budget.scratch.calls import KernelCall
 from compile_budget.scratch.workspace import Basis, workspace_of
 from compile_budget.verify.dry_run import Event, dry_forward, dry_step
-from compile_budget.verify.staging import Backward, Stages
+from compile_budget.verify.staging import BackwardMemory, Stages
 
 
 class Count(NamedTuple):
     """The most that is allocated in each part of the step."""
 
     forward: int
-    turn: int
+    boundary: int
     backward: int
     least_peak: int  # if the allocator hands out no more than it must
     unstaged_peak: int  # if every gradient stays
@@ -39,8 +39,8 @@ class Count(NamedTuple):
 
     def over(self, plan: Plan) -> Bytes:
         """The plan's timeline, cut down or raised to these figures."""
-        memory, turn = plan.memory.copy(), plan.turn_slot
-        for part, most in zip(np.split(memory, [turn, turn + 1]), self[:3], strict=True):
+        memory, boundary = plan.memory.copy(), plan.boundary_slot
+        for part, most in zip(np.split(memory, [boundary, boundary + 1]), self[:3], strict=True):
             if len(part):
                 part[part.argmax()] = most
                 part.clip(max=most, out=part)
@@ -48,12 +48,12 @@ class Count(NamedTuple):
 
 
 def count_of(
-    choice: Choice, halves: Sequence[Half], outlets: Outlets | None, allowance: int
+    choice: Choice, halves: Sequence[CompiledHalf], gradient_map: GradientMap | None, allowance: int
 ) -> Count:
     """Trials may take `allowance`."""
     device, graph, quota = choice.translation.device, choice.plan.graph, choice.request.quota
-    step = dry_step(choice.translation, graph, outlets, *halves)
-    events, turn, back = step.events, step.turn, step.backward
+    step = dry_step(choice.translation, graph, gradient_map, *halves)
+    events, boundary, back = step.events, step.boundary, step.backward
     levels, (most, least, kernels) = (
         _levels(events, device),
         _with_scratch(events, device, allowance),
@@ -65,36 +65,36 @@ def count_of(
     incoming, held = (_levels(events, device, blocks) for blocks in (step.incoming, step.held))
     given = quota.given if quota else 0
     callers = held + (incoming - max(int(incoming[back]) - given, 0)).clip(min=0)
-    whole = Backward(step, device, most, levels + graph.reserve)
+    whole = BackwardMemory(step, device, most, levels + graph.reserve)
     own = whole._replace(peaks=most - callers, levels=whole.levels - callers)
 
     freed, before = dict(graph.freed), int(most[: back + 1].max())
     limit = choice.request.options.peak_memory
     series, aim = (own, quota.bounds.handing) if quota else (whole, max(limit or 0, before))
     ends = series.ends(freed, aim, is_exact=limit is not None)
-    stages = outlets and Stages(outlets, series.groups(ends), ())
+    stages = gradient_map and Stages(gradient_map, series.groups(ends), ())
     if stages and not freed:
         room = (
             quota.bounds.backward if quota else limit or 0
         ) - choice.request.capture.parameter_bytes
-        everything = dict.fromkeys(stages.outlets.readers, 0)
+        everything = dict.fromkeys(stages.gradient_map.readers, 0)
         optional = series.ends(everything, room if quota else max(room, before), is_exact=False)
         stages = stages._replace(optional=series.groups(optional))
 
-    forward, backward = int(most[: turn + 1].max()), peak_with(whole.segments(freed), ends)
+    forward, backward = int(most[: boundary + 1].max()), peak_with(whole.segments(freed), ends)
     kept = int(levels[back] - held[back] - incoming[back])
     handing = peak_with(own.segments(freed), ends)
     footprint = Footprint(kept, forward, int(own.peaks[back:].max()), handing)
-    tight = Backward(step, device, least, _levels(events, device, has_slack=False), False)
+    tight = BackwardMemory(step, device, least, _levels(events, device, has_slack=False), False)
     if any(half.is_replayed for half in halves):
         # A CUDA graph's pool is held for good, whatever lies in it.
-        pool = device.pool_bytes(_changes(events[:turn]), _changes(events[turn:]))
+        pool = device.pool_bytes(_changes(events[:boundary]), _changes(events[boundary:]))
         pool = pool + graph.reserve if pool else 0
         backward, footprint = max(backward, pool), Footprint(*(max(x, pool) for x in footprint))
 
     return Count(
         forward=forward,
-        turn=int(most[turn : back + 1].max()),
+        boundary=int(most[boundary : back + 1].max()),
         backward=backward,
         least_peak=max(int(least[: back + 1].max()), peak_with(tight.segments(freed), ends)),
         unstaged_peak=max(int(most.max()), backward * (not freed)),
@@ -106,7 +106,7 @@ def count_of(
 
 
 def forward_peak(
-    forward: Half, device: Device, allowance: int
+    forward: CompiledHalf, device: Device, allowance: int
 ) -> tuple[int, dict[Basis, set[str]]]:
     """Of a graph without gradients, and its kernels by how their scratch is known."""
     events = dry_forward(device.place, forward)
@@ -120,7 +120,9 @@ def _with_scratch(
 ) -> tuple[Bytes, Bytes, dict[Basis, set[str]]]:
     """The most and the least at each event, and the kernels by how their scratch is known."""
     most, least = _levels(events, device), _levels(events, device, has_slack=False)
-    calls = {i: x for i, x in enumerate(events, 1) if isinstance(x, Call) and x.device is device}
+    calls = {
+        i: x for i, x in enumerate(events, 1) if isinstance(x, KernelCall) and x.device is device
+    }
     keys = {index: repr(call) for index, call in calls.items()}
     distinct = {keys[index]: call for index, call in calls.items()}
     found = {key: workspace_of(call, allowance) for key, call in distinct.items()}

@@ -9,31 +9,29 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._functorch._aot_autograd.descriptors import ForwardTokenAOTOutput
-from torch._inductor.output_code import CompiledFxGraph
-from torch._subclasses import FakeTensorMode
 
 from compile_budget.codegen.bodies import CompiledBody
-from compile_budget.codegen.compilers import Half
+from compile_budget.codegen.compilers import CompiledHalf
 from compile_budget.codegen.pausing import pausing
 from compile_budget.compat.autograd import real_tensors
 from compile_budget.compat.patches import FREES_TANGENTS
+from compile_budget.compat.private import CompiledFxGraph, FakeTensorMode, ForwardTokenAOTOutput
 from compile_budget.device.layout import Layout
 from compile_budget.device.protocol import Change
-from compile_budget.emit.outlets import Outlets
+from compile_budget.emit.gradient_map import GradientMap
 from compile_budget.ir.sizes import Layouts
 from compile_budget.ir.tiles import Body, Function, functions
 from compile_budget.planning.graph import Graph
-from compile_budget.scratch.calls import Call, with_operands
+from compile_budget.scratch.calls import KernelCall, with_operands
 from compile_budget.translate.translation import Translation
 from compile_budget.verify.ledger import Ledger, block_of
 
-Event = Change | Call
+Event = Change | KernelCall
 Boxed = Callable[[list[Any]], Sequence[Any]]  # it empties the list, so that inputs can be freed
 _KERNEL_MAKERS = ("async_compile", "triton")
 
 
-class Pause(NamedTuple):
+class StageEnd(NamedTuple):
     """A chance to hand gradients over. The events go on as if it were not taken."""
 
     events: int  # how many came before
@@ -42,29 +40,33 @@ class Pause(NamedTuple):
 
 class DryStep(NamedTuple):
     events: Sequence[Event]
-    turn: int  # how many events the forward has
+    boundary: int  # how many events the forward has
     backward: int  # how many there are before the backward starts
     held: set[int]  # the blocks of the outputs that the caller holds
     incoming: set[int]  # and of the gradients that the backward starts from
-    pauses: Sequence[Pause]  # The last is the backward's end.
+    pauses: Sequence[StageEnd]  # The last is the backward's end.
 
 
 def dry_step(
-    translation: Translation, graph: Graph, outlets: Outlets | None, forward: Half, backward: Half
+    translation: Translation,
+    graph: Graph,
+    gradient_map: GradientMap | None,
+    forward: CompiledHalf,
+    backward: CompiledHalf,
 ) -> DryStep:
     ledger, layouts = _ledger(translation.device.place), Layouts()
     run_forward, run_backward = (_dry(half.compiled, ledger) for half in (forward, backward))
-    in_stages = outlets and pausing(
+    in_stages = gradient_map and pausing(
         getattr(run_backward, "current_callable", run_backward),
         backward.compiled.source_code,
-        outlets,
+        gradient_map,
     )
     with real_tensors(), FakeTensorMode(allow_non_fake_inputs=True), ledger:
         ledger.expect(forward.graph)
         outputs = run_forward(
             [with_operands(layouts[x], ledger.resident) for x in _inputs(forward)]
         )
-        turn = len(ledger.events)
+        boundary = len(ledger.events)
         held = [outputs[place] for place in _held_places(translation, graph.released)]
         held_blocks, given = _blocks(held), _saved(outputs, backward, layouts)
         fresh = [node for node in _inputs(backward) if node not in given]
@@ -80,11 +82,11 @@ def dry_step(
             pauses.append(_dropped(gradients, dict(graph.freed), ledger.events))
         held += [] if in_stages else run_backward(inputs)
         end = pauses[-1].events if pauses else len(ledger.events)
-        pauses = pauses or [Pause(end, {})]
-        return DryStep(ledger.events[:end], turn, start, held_blocks, incoming, pauses)
+        pauses = pauses or [StageEnd(end, {})]
+        return DryStep(ledger.events[:end], boundary, start, held_blocks, incoming, pauses)
 
 
-def dry_forward(place: torch.device, forward: Half) -> Sequence[Event]:
+def dry_forward(place: torch.device, forward: CompiledHalf) -> Sequence[Event]:
     """Of a graph without gradients."""
     ledger, layouts = _ledger(place), Layouts()
     run = _dry(forward.compiled, ledger)
@@ -107,17 +109,17 @@ def _ledger(place: torch.device) -> Ledger:
     return ledger
 
 
-def _dropped(gradients: dict[int, Any], freed: Container[int], events: list[Event]) -> Pause:
+def _dropped(gradients: dict[int, Any], freed: Container[int], events: list[Event]) -> StageEnd:
     pause, sizes = len(events), {}
     # Memory that several share counts for the one that is dropped last.
     for parameter in sorted(gradients, key=lambda parameter: parameter not in freed):
         del gradients[parameter]
         sizes[parameter] = -sum(event.bytes for event in events[pause:] if type(event) is Change)
         del events[pause:]
-    return Pause(pause, sizes)
+    return StageEnd(pause, sizes)
 
 
-def _inputs(half: Half) -> list[fx.Node]:
+def _inputs(half: CompiledHalf) -> list[fx.Node]:
     return [node for node in half.graph.nodes if node.op == "placeholder"]
 
 
@@ -134,7 +136,7 @@ def _held_places(translation: Translation, released: frozenset[int]) -> list[int
     return [place for place, values in enumerate(returned) if not (values and values <= released)]
 
 
-def _saved(outputs: Sequence[Any], backward: Half, layouts: Layouts) -> dict[fx.Node, Any]:
+def _saved(outputs: Sequence[Any], backward: CompiledHalf, layouts: Layouts) -> dict[fx.Node, Any]:
     """The forward's last tensors are the backward's first, whatever sizes travel beside them."""
     takers = [
         node

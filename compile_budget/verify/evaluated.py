@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from compile_budget.codegen.compilers import Half
+from compile_budget.codegen.compilers import CompiledHalf
 from compile_budget.partition.choice import Request
 from compile_budget.partition.evaluation import Evaluation
 from compile_budget.scratch.workspace import Basis
@@ -38,7 +38,7 @@ class Evaluated(NamedTuple):
         return not (self.fits or self.is_lowest)
 
 
-def evaluated_from(evaluation: Evaluation, forward: Half, request: Request) -> Evaluated:
+def evaluated_from(evaluation: Evaluation, forward: CompiledHalf, request: Request) -> Evaluated:
     device, plan, limit = evaluation.translation.device, evaluation.plan, request.forward_limit
     counted, why_uncounted = None, None
     kernels: dict[Basis, set[str]] = {}

@@ -9,22 +9,20 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from compile_budget.compat.private import OpOverload, TorchDispatchMode, tree_leaves
 from compile_budget.device import device_at
 from compile_budget.device.layout import Layout
 from compile_budget.device.protocol import Change
 from compile_budget.ir.sizes import Layouts, described, layout_of
 from compile_budget.ir.tiles import TILES, Body, Function, bodies, run_tiles
 from compile_budget.ir.transfers import ARRIVED
-from compile_budget.scratch.calls import Call, call_of, with_operands
+from compile_budget.scratch.calls import KernelCall, call_of, with_operands
 
 _ITEM = torch.ops.aten._local_scalar_dense.default
 
 
-class Block:
+class Allocation:
     """Hangs on a storage, and so ends with the last tensor that looks at it."""
 
     def __init__(self, ledger: Ledger, size: int) -> None:
@@ -35,7 +33,7 @@ class Block:
         self._events.append(Change(self.number, -self.bytes))
 
 
-def block_of(tensor: Any) -> Block | None:
+def block_of(tensor: Any) -> Allocation | None:
     """None for what was there before the step."""
     return getattr(tensor.untyped_storage(), "block", None) if _is_strided(tensor) else None
 
@@ -49,7 +47,7 @@ class Ledger(TorchDispatchMode):
         """`dry` gives what runs in the place of a loop's body."""
         super().__init__()
         self._dry = dry
-        self.events: list[Change | Call] = []
+        self.events: list[Change | KernelCall] = []
         self.numbers = itertools.count()
         self._place, self._is_paused = place, False
         self._planned: dict[Any, deque[Any]] = {}
@@ -90,14 +88,14 @@ class Ledger(TorchDispatchMode):
         for tensor in filter(_is_strided, tree_leaves(result)):
             storage = tensor.untyped_storage()
             if id(storage) not in given and tensor.device == self._place and not block_of(tensor):
-                storage.block = Block(self, storage.nbytes())
+                storage.block = Allocation(self, storage.nbytes())
                 made.append(layout_of(tensor))
         if not is_op:  # The wrappers that replay random numbers are handed the kernel.
             inner = next((i for i, arg in enumerate(args) if isinstance(arg, OpOverload)), None)
             if inner is None:
                 return result
             if op.name() == "run_with_rng_state":  # It sets the current state aside.
-                aside = Block(self, 2 * device_at(self._place).rng_state_bytes)
+                aside = Allocation(self, 2 * device_at(self._place).rng_state_bytes)
             op, args = args[inner], args[inner + 1 :]
         if op is not torch.ops.aten._unsafe_view.default and op.namespace != "compile_budget":
             named = {name: described(value) for name, value in kwargs.items()}

@@ -20,7 +20,7 @@ from compile_budget.partition.evaluation import Evaluation
 from compile_budget.passes.rules import OVERWRITTEN_KEY
 from compile_budget.planning.candidates import Candidates, JoinedCandidates
 from compile_budget.planning.footprint import Footprint, footprint_of, holding, incoming_bytes
-from compile_budget.planning.forecast import FIXED, Forecast
+from compile_budget.planning.forecast import FIXED, FootprintModel
 from compile_budget.planning.graph import Freed
 from compile_budget.planning.simulator import Plan
 from compile_budget.translate.translation import Translation
@@ -65,7 +65,7 @@ class Prediction:
     needed_flops: float
     correction: Footprint = Footprint(0, 0, 0, 0)  # noqa: RUF009  # the count above the simulator
     trains: bool = True
-    _forecasts: dict[Caller, Forecast] = field(default_factory=dict)
+    _forecasts: dict[Caller, FootprintModel] = field(default_factory=dict)
 
     @property
     def planned(self) -> Size:
@@ -76,7 +76,7 @@ class Prediction:
         plan, graph = self.plan, self.plan.graph
         repeated = plan.recomputed_flops + graph.flops - self.needed_flops
         forward_flops = sum(graph.ops[op].flops for op in graph.forward_ops)
-        forward = sum(plan.slot_seconds[: plan.turn_slot])
+        forward = sum(plan.slot_seconds[: plan.boundary_slot])
         return Work(
             self.planned.elements, plan.seconds, forward, self.needed_flops, repeated, forward_flops
         )
@@ -94,14 +94,14 @@ class Prediction:
         found = Footprint(*(max(x + error, 0) for x, error in zip(found, errors, strict=True)))
         return found if self.trains else Footprint(0, found.forward, 0, 0)
 
-    def _forecast(self, caller: Caller) -> Forecast:
+    def _forecast(self, caller: Caller) -> FootprintModel:
         caller = caller if self.given is None else Caller()
         if caller not in self._forecasts:
             plan, given = self.plan, self.given
             if given is None:
                 (plan,) = holding([plan], caller.held, caller.freed)
                 given = int(caller.given * incoming_bytes(plan))
-            self._forecasts[caller] = Forecast(plan, self.growth.classes, given)
+            self._forecasts[caller] = FootprintModel(plan, self.growth.classes, given)
         return self._forecasts[caller]
 
 
@@ -141,14 +141,14 @@ class Alternatives:
         return Prediction(plan, like.growth, given, like.needed_flops)
 
 
-class Outcome(NamedTuple):
+class CompileSummary(NamedTuple):
     """What a table needs to know of a compile."""
 
     own: Prediction
     plain: Prediction | None = None
     alternatives: dict[str, Alternatives] = {}  # noqa: RUF012  # by solver
     returned: Sequence[int] = ()  # the positions of the tensors among the outputs
-    is_lean: bool = False
+    is_lowest_memory: bool = False
     hazards: frozenset[Hazard] = frozenset()
     changes_inputs: bool = False
     stock: Plan | None = None  # plain compile's, if the user's patterns are part of `plain`
@@ -160,7 +160,7 @@ def alternatives_of(
     return Alternatives([(x, _growth_of(translation, request)) for x, translation in variants])
 
 
-def training_outcome(choice: Choice, verdict: Verdict) -> Outcome:
+def training_outcome(choice: Choice, verdict: Verdict) -> CompileSummary:
     request, translation, flops = choice.request, choice.translation, choice.plain.graph.flops
     given = request.quota.given if request.quota else 0
     plan = choice.plan.in_stages(verdict.stages.planned if verdict.stages else ())
@@ -168,27 +168,29 @@ def training_outcome(choice: Choice, verdict: Verdict) -> Outcome:
     pairs = zip(verdict.footprint or simulated, simulated, strict=True)
     correction = Footprint(*(counted - foreseen for counted, foreseen in pairs))
     # Only a plan that pauses wherever it can serves any caller as well as one made for it.
-    is_general = request.is_lean or not (request.quota or plan.leaves)
+    is_general = request.is_lowest_memory or not (request.quota or plan.leaves)
     growth = _growth_of(translation, request)
     own = Prediction(plan, growth, None if is_general else given, flops, correction)
     plain = Prediction(choice.plain, _growth_of(choice.untiled, request), None, flops)
     nodes = choice.traced.module.graph.nodes
-    return Outcome(
+    return CompileSummary(
         own,
         plain,
         dict(choice.alternatives),
         sorted(translation.returned),
-        request.is_lean,
+        request.is_lowest_memory,
         hazards=frozenset(filter(None, map(hazard_of, nodes))),
         changes_inputs=any(OVERWRITTEN_KEY in node.meta for node in nodes),
         stock=choice.stock,
     )
 
 
-def evaluation_outcome(evaluation: Evaluation, counted: Evaluated, request: Request) -> Outcome:
+def evaluation_outcome(
+    evaluation: Evaluation, counted: Evaluated, request: Request
+) -> CompileSummary:
     plan, growth = evaluation.plan, _growth_of(evaluation.translation, request)
     correction = Footprint(0, counted.peak - footprint_of(plan, 0).forward, 0, 0)
-    return Outcome(Prediction(plan, growth, 0, plan.graph.flops, correction, trains=False))
+    return CompileSummary(Prediction(plan, growth, 0, plan.graph.flops, correction, trains=False))
 
 
 def _sorted_shape(tensor: torch.Tensor) -> tuple[Any, ...]:

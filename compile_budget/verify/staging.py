@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from compile_budget.device.protocol import Device
-from compile_budget.emit.outlets import Outlets
+from compile_budget.emit.gradient_map import GradientMap
 from compile_budget.planning.handovers import Segment, fewest_ends, lowest_peak
 from compile_budget.planning.simulator import Bytes
 from compile_budget.verify.dry_run import DryStep
@@ -19,12 +19,12 @@ _NEAR_ENOUGH, _FEW_BYTES = 1 / 32, 256 << 10
 
 
 class Stages(NamedTuple):
-    outlets: Outlets
+    gradient_map: GradientMap
     planned: Groups  # what the limit needs
     optional: Groups  # for a call that finds gradients to add to, which the plan did not count on
 
 
-class Backward(NamedTuple):
+class BackwardMemory(NamedTuple):
     """Series have a figure before the first event and after each, with all gradients held."""
 
     step: DryStep

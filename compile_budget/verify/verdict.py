@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from compile_budget.codegen.compilers import Half
-from compile_budget.emit.outlets import Outlets
+from compile_budget.codegen.compilers import CompiledHalf
+from compile_budget.emit.gradient_map import GradientMap
 from compile_budget.ir.sizes import has_guessed_sizes
 from compile_budget.partition.choice import Choice, Retry
 from compile_budget.planning.footprint import Footprint, footprint_of, incoming_bytes
@@ -65,14 +65,20 @@ class Verdict:
 
 
 def verdict_on(
-    choice: Choice, halves: Sequence[Half] = (), outlets: Outlets | None = None, attempt: int = 0
+    choice: Choice,
+    halves: Sequence[CompiledHalf] = (),
+    gradient_map: GradientMap | None = None,
+    attempt: int = 0,
 ) -> Verdict:
     """Without `halves`, on the simulator's figures. `attempt` counts our own earlier plans."""
     plan, translation, quota = choice.plan, choice.translation, choice.request.quota
     limit, floor = choice.request.options.peak_memory, choice.plain_floor
-    count, why_uncounted = _counted(choice, halves, outlets)
-    is_lean, share = choice.request.is_lean, choice.request.options.activation_memory_budget
-    stages = count.stages if count and not is_lean else _every_stage(choice, outlets)
+    count, why_uncounted = _counted(choice, halves, gradient_map)
+    is_lowest_memory, share = (
+        choice.request.is_lowest_memory,
+        choice.request.options.activation_memory_budget,
+    )
+    stages = count.stages if count and not is_lowest_memory else _every_stage(choice, gradient_map)
     simulated = plan.in_stages(stages.planned if stages else ()) if count else plan
     memory = count.over(simulated) if count else plan.memory
     peak = int(memory.max())
@@ -82,21 +88,21 @@ def verdict_on(
         over = np.subtract(used, quota.bounds).clip(min=0)
     excess = int(over.sum())
     fits = not excess and (choice.saved_limit is None or plan.saved_bytes <= choice.saved_limit)
-    at_the_turn = int(memory[plan.turn_slot]) + choice.loss_bytes
-    crowds_a_loss = fits and at_the_turn > (limit or at_the_turn)
+    at_the_boundary = int(memory[plan.boundary_slot]) + choice.loss_bytes
+    crowds_a_loss = fits and at_the_boundary > (limit or at_the_boundary)
 
     rank: tuple[int, ...] = (0, crowds_a_loss)
     if quota:
         rank = (excess,)
-    elif limit is None or excess or is_lean:  # Plain compile has the benefit of a doubt.
+    elif limit is None or excess or is_lowest_memory:  # Plain compile has the benefit of a doubt.
         rank = (1, count.least_peak if choice.is_plain and count else peak)
     may_plain_win = floor is not None and (
         floor.within(quota.bounds) or excess > 0 if quota else floor.peak <= max(peak, limit or 0)
     )
     retry = _retry(choice, peak, over, crowds_a_loss, attempt)
-    wants_the_least = excess > 0 or is_lean or share == 0
+    wants_the_least = excess > 0 or is_lowest_memory or share == 0
     is_over_plan = wants_the_least and peak > _WORTH_WHOLE_CODE * simulated.peak
-    if is_over_plan and any(half.has_routines for half in halves):
+    if is_over_plan and any(half.has_shared_kernels for half in halves):
         retry = retry or choice.request.retry._replace(plain=False, is_whole=True)
     return Verdict(
         device=translation.device.place,
@@ -122,29 +128,29 @@ def verdict_on(
     )
 
 
-def _every_stage(choice: Choice, outlets: Outlets | None) -> Stages | None:
+def _every_stage(choice: Choice, gradient_map: GradientMap | None) -> Stages | None:
     """For code that is not counted, a stage wherever the simulator has a gradient ready."""
     plan = choice.plan
-    if outlets is None or not (choice.request.is_lean or plan.leaves):
+    if gradient_map is None or not (choice.request.is_lowest_memory or plan.leaves):
         return None
     groups: dict[int, list[int]] = defaultdict(list)
     for gradient, slot in ready_slots(plan.graph, plan.schedule, plan.graph.gradients).items():
-        if outlets.readers.keys() >= set(gradient.parameters):
+        if gradient_map.readers.keys() >= set(gradient.parameters):
             groups[slot] += gradient.parameters
-    return Stages(outlets, tuple(tuple(groups[slot]) for slot in sorted(groups)), ())
+    return Stages(gradient_map, tuple(tuple(groups[slot]) for slot in sorted(groups)), ())
 
 
 def _counted(
-    choice: Choice, halves: Sequence[Half], outlets: Outlets | None
+    choice: Choice, halves: Sequence[CompiledHalf], gradient_map: GradientMap | None
 ) -> tuple[Count | None, str | None]:
     request, plan, quota = choice.request, choice.plan, choice.request.quota
-    if (request.is_lean and not request.is_for_a_table) or not halves:
+    if (request.is_lowest_memory and not request.is_for_a_table) or not halves:
         return None, None
     # Without a limit, a trial may take what the step itself is about to.
     allowance = request.options.peak_memory or min(plan.peak, request.retry.peak or plan.peak)
     allowance = quota.bounds.peak if quota else allowance
     try:
-        return count_of(choice, halves, outlets, allowance), None
+        return count_of(choice, halves, gradient_map, allowance), None
     except Exception as error:  # The code is right all the same. Only its peak is in doubt.
         logger.debug("Counting the compiled code failed.", exc_info=True)
         return None, f"{type(error).__name__}: {error}"
@@ -172,7 +178,7 @@ def _retry(
     is_only_hope = limit is not None and plan.peak <= limit < (choice.runner_up or 0)
     if has_better_runner_up and not is_only_hope:
         return retry._replace(misjudged=(*retry.misjudged, choice.variant))
-    if excess == 0 or request.is_lean:
+    if excess == 0 or request.is_lowest_memory:
         return None
     if quota is None:
         asked = limit if retry.peak is None else retry.peak

@@ -1,8 +1,12 @@
 """A torch that has renamed something, or no longer calls one of our hooks, is never silent."""
 
+import ast
 import inspect
 import pkgutil
+import re
+import sys
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,6 +23,33 @@ def test_a_missing_private_name_names_the_supported_versions(monkeypatch):
     monkeypatch.delattr(torch._functorch.partitioners, "solve_min_cut")
     with pytest.raises(ImportError, match=r"solve_min_cut.*2\.11 to 2\.14"):
         compat.require_supported_torch()
+
+
+def test_a_missing_name_that_is_imported(monkeypatch):
+    monkeypatch.delattr(torch._inductor.utils, "get_donated_idxs")
+    monkeypatch.delitem(sys.modules, "compile_budget.compat.private")
+    with pytest.raises(ImportError, match=r"get_donated_idxs.*2\.11 to 2\.14"):
+        compat.require_supported_torch()
+
+
+def private_names_in(source):
+    """The dotted names under torch with a private part. ATen's ops are a stable interface."""
+    names = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.ImportFrom):
+            names += [f"{node.module}.{each.name}" for each in node.names]
+        elif isinstance(node, ast.Import):
+            names += [each.name for each in node.names]
+        elif isinstance(node, ast.Attribute):
+            names.append(ast.unparse(node))
+    private = re.compile(r"(torch|nn|fx|dist)(?!\.ops\.)(\.\w+)*\._[A-Za-z]")
+    return [name for name in names if private.match(name)]
+
+
+def test_only_compat_names_torchs_private_modules_and_functions():
+    package = Path(compat.__file__).parents[1]
+    found = {path: private_names_in(path.read_text()) for path in package.rglob("*.py")}
+    assert {path.parent.name for path, names in found.items() if names} == {"compat"}
 
 
 def declared_patches():
@@ -86,7 +117,7 @@ def test_a_cut_that_is_made_without_us(monkeypatch):
 @torch._functorch.config.patch(enable_autograd_cache=False)
 def test_a_partitioner_that_is_not_called(compiler, monkeypatch):
     stock = staticmethod(partitioners.min_cut_rematerialization_partition)
-    monkeypatch.setattr(compilers._Run, "partition", stock)
+    monkeypatch.setattr(compilers._CompileResults, "partition", stock)
     with pytest.raises(Exception, match="needs a call of the partitioner"):
         step(compiler)
 

@@ -11,7 +11,7 @@ from benchmarks.breadth import warm_up
 def pytest_runtest_setup(item):
     if not torch.cuda.is_available():
         pytest.skip("needs CUDA: run `make test-cuda`")
-    if item.get_closest_marker("needs_a_card") and "NULL_CUDA" in os.environ:
+    if item.get_closest_marker("needs_a_gpu") and "NULL_CUDA" in os.environ:
         pytest.skip("the null driver computes no values")
 
 
@@ -21,7 +21,7 @@ def device():
 
 
 @pytest.fixture(autouse=True)
-def empty_card(fresh_start):
+def empty_gpu(fresh_start):
     if torch.cuda.memory_allocated() > 1 << 29:
         drop_optimizers_in_hooks()
     gc.collect()

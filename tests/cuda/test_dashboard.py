@@ -8,7 +8,7 @@ from torch import nn
 
 from compile_budget.config.options import resolve
 from compile_budget.tools.bench.workloads import Sizing, find
-from compile_budget.tools.compare import Comparison, Sweep
+from compile_budget.tools.compare import ComparisonRun, Sweep
 from compile_budget.units import MIB
 
 
@@ -18,12 +18,12 @@ def build():
 
 
 @needs_chromium
-def test_a_log_from_a_card_in_a_browser():
+def test_a_log_from_a_gpu_in_a_browser():
     workload = find(build, Sizing(device="cuda"))()
     options = resolve({"peak_memory": "200MiB", "compiler": "eager", "name": "build"})
     allowed = torch.cuda.memory_reserved() + 320 * MIB
     torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
-    [*Comparison(Sweep(options, 0, str, checks_gradients=False), workload).run([options])]
+    [*ComparisonRun(Sweep(options, 0, str, checks_gradients=False), workload).run([options])]
     assert table("measurements")["status"].tolist() == ["out_of_memory"] * 2 + ["ok"] * 2
     forward = budgeted(workload.model, peak_memory="80MiB", host_memory="1GiB", name="build")
     with opened("compile_budget_logs") as page:

@@ -49,7 +49,7 @@ def test_what_is_reserved_stays_within_the_limit_at_any_length(compiler, caplog)
     assert not warnings_in(caplog)
 
 
-def test_auto_is_what_is_free_and_it_refuses_a_batch_before_the_card_does():
+def test_auto_is_what_is_free_and_it_refuses_a_batch_before_the_gpu_does():
     model = Net(2, 512).cuda()
     ballast = torch.empty(torch.cuda.mem_get_info()[0] - 2 * GIB, dtype=torch.uint8, device="cuda")
     with compile_budget.enable(device_memory="auto", compiler="eager"):
@@ -79,7 +79,7 @@ def test_fsdp2s_own_streams_and_shards_are_counted(caplog):
 
 
 @only_if_thorough
-def test_trainer_with_lora_fits_a_card_on_which_checkpointing_does_not(monkeypatch, tmp_path):
+def test_trainer_with_lora_fits_a_gpu_on_which_checkpointing_does_not(monkeypatch, tmp_path):
     pytest.importorskip("peft")
     from benchmarks import whole_device as job
 

@@ -37,7 +37,7 @@ def test_a_pure_kernel_is_recomputed(kind):
     assert repeats_of(PURE[kind]) > 0
 
 
-@pytest.mark.needs_a_card
+@pytest.mark.needs_a_gpu
 @pytest.mark.parametrize("kind", PURE)
 def test_and_gives_eagers_gradients(kind):
     assert_matches_eager(Denoising(kind), [], 1e-3, budget=0, compiler="inductor")

@@ -147,7 +147,7 @@ def test_a_product_too_large_to_time_is_timed_smaller_and_as_unaligned(monkeypat
         assert sorted(size % 16 for size in (rows, inner, columns)) == [0, 0, 50257 % 16]
 
 
-def test_a_nearly_full_card_is_a_miss(caplog):
+def test_a_nearly_full_gpu_is_a_miss(caplog):
     model, x = nn.Linear(8, 512).cuda(), torch.randn(1 << 14, 8, device="cuda")
     options = {"peak_memory": "1GiB", "on_miss": "error"}
 

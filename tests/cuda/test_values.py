@@ -11,7 +11,7 @@ from support import (
     table,
 )
 
-pytestmark = pytest.mark.needs_a_card
+pytestmark = pytest.mark.needs_a_gpu
 
 
 @pytest.mark.parametrize("compiler", COMPILERS)

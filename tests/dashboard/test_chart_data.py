@@ -7,17 +7,21 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from compile_budget.config.options import HIRSCHBERG
 from compile_budget.dashboard import diff_data, plan_data, solver_data
-from compile_budget.dashboard.live_solving import Answer, Instance, solve_with_each, start_server
+from compile_budget.dashboard.live_solving import (
+    Answer,
+    LoggedKnapsack,
+    solve_with_each,
+    start_server,
+)
 from compile_budget.dashboard.names import shortened
 from compile_budget.dashboard.plan_labels import outcome
 from compile_budget.dashboard.tables import Unit, as_csv, labelled
 from compile_budget.dashboard.widgets import source_text
-from compile_budget.log import append
+from compile_budget.log.appending import append
 from compile_budget.log.reader import Log
 from compile_budget.log.schema import SCHEMAS
 from compile_budget.units import MIB
@@ -186,13 +190,13 @@ def test_a_new_option_renames_no_older_one():
 
 
 def test_without_an_exact_answer_the_gap_is_to_a_bound():
-    instance = Instance([6, 5, 5], [7, 5, 5], 10)
+    instance = LoggedKnapsack([6, 5, 5], [7, 5, 5], 10)
     assert solver_data.optimum(instance, [Answer("greedy", 7)]) == (11, False)
     assert solver_data.optimum(instance, [Answer("greedy", 7), Answer("dp", 10)]) == (10, True)
 
 
 def test_the_guide_claims_no_optimum_that_was_not_proven():
-    instance = Instance([6, 5, 5], [7, 5, 5], 10)
+    instance = LoggedKnapsack([6, 5, 5], [7, 5, 5], 10)
     answers = [Answer(solver, 7, 6, 1, 1, 1, approximate=True) for solver in ("dp", HIRSCHBERG)]
     advice = " ".join(solver_data.guide(solver_data.results(instance, answers), is_proven=False))
     assert "without the table" in advice
@@ -201,7 +205,7 @@ def test_the_guide_claims_no_optimum_that_was_not_proven():
 
 def test_live_solves_give_the_gap_and_the_ram_of_a_table():
     weights, values = [600_001, 500_000, 500_000, *[900_000] * 60], [7, 5, 5, *[1] * 60]
-    instance = Instance(weights, values, 1_000_000)
+    instance = LoggedKnapsack(weights, values, 1_000_000)
     start_server()
     *_, answers = solve_with_each(instance, most_seconds=300)
     rows = solver_data.results(instance, answers).set_index("solver")
@@ -226,7 +230,9 @@ def test_live_solves_give_the_gap_and_the_ram_of_a_table():
 def test_a_solver_that_refuses_or_overruns_says_so(solver, most_seconds, most_ram, problem):
     weights = list(range(1, 20_000))
     start_server()
-    with closing(solve_with_each(Instance(weights, weights, 10**6), most_seconds, most_ram)) as run:
+    with closing(
+        solve_with_each(LoggedKnapsack(weights, weights, 10**6), most_seconds, most_ram)
+    ) as run:
         answer = next(each for answers in run for each in answers if each.solver == solver)
     assert problem in answer.problem
     assert not multiprocessing.active_children()

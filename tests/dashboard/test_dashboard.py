@@ -36,12 +36,13 @@ from torch import nn
 
 import compile_budget
 from compile_budget.device.census import census, parameters_among
-from compile_budget.log import UNNAMED_BYTES, append
+from compile_budget.log import UNNAMED_BYTES
+from compile_budget.log.appending import append
 from compile_budget.log.folders import EXAMPLE
 from compile_budget.log.reader import Log
 from compile_budget.pipeline import attempts
 from compile_budget.step.forecasts import Gpu, Outline
-from compile_budget.tools.estimate.cards import card_named
+from compile_budget.tools.estimate.gpus import gpu_named
 from compile_budget.tools.report import print_report
 from compile_budget.units import MIB, format_bytes, parse_bytes
 
@@ -333,7 +334,7 @@ def test_the_example_opens_from_the_empty_page_and_the_address_holds_the_view():
 
 def ask_what_fits(page):
     row = next(x for x in Log(EXAMPLE).rows("outlines") if x["is_estimate"])
-    card, verdict = card_named(row["card"]), page.get_by_test_id("stMetricValue").first
+    card, verdict = gpu_named(row["card"]), page.get_by_test_id("stMetricValue").first
     longest = Outline.of(row).longest(Gpu(card.limit, card.rates), "peak", 1)
     shows(page, "Will it fit", f"{longest:,}", "with checkpointing", 'device_memory="auto")')
     speeds, layers = (page.get_by_test_id("stVegaLiteChart").nth(i) for i in range(2))

@@ -3,8 +3,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from compile_budget import solve_knapsack
 from compile_budget.config.options import HIRSCHBERG, OWN_KNAPSACKS

@@ -141,7 +141,7 @@ def test_no_log_dir_writes_nothing(tmp_path):
 WRITER = """
 import os
 from pathlib import Path
-from compile_budget.log import append
+from compile_budget.log.appending import append
 for _ in range(2000):
     append(Path("log"), {"decisions": [{"node": os.urandom(16).hex()} for _ in range(2000)]})
 """

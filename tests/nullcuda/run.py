@@ -26,7 +26,7 @@ from driver_build import built_driver
 STARTUP = Path(__file__).resolve().with_name("startup")
 
 
-def has_real_card():
+def has_real_gpu():
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -77,7 +77,7 @@ def check_settings():
 def main():
     if len(sys.argv) < 2:
         sys.exit(__doc__)
-    if has_real_card():
+    if has_real_gpu():
         os.environ.pop("NULL_CUDA", None)
     else:
         check_settings()

@@ -79,10 +79,10 @@ def test_what_the_code_holds_longer_than_planned_is_counted(monkeypatch):
             mask = source > gradient
             return (mask.float() @ weight @ weight.T).where(mask, 0), None
 
-    def fence_nothing(self, leaving, after_kernel):
-        self.graph.call_function(writer.FENCE, ([], after_kernel))
+    def without_barriers(self, leaving, after_kernel):
+        self.graph.call_function(writer.BARRIER, ([], after_kernel))
 
-    monkeypatch.setattr(writer._Writer, "_fence", fence_nothing)
+    monkeypatch.setattr(writer._Writer, "_barrier", without_barriers)
     monkeypatch.setattr(Translation, "masks", frozenset())
     weight, x = torch.randn(256, 1024), torch.randn(1024, 256, requires_grad=True)
     with torch._functorch.config.patch(enable_autograd_cache=False):

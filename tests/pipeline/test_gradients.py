@@ -22,8 +22,8 @@ from compile_budget.pipeline import partitioner
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_every_solver_at_every_budget(solver, fault):
-    turn = SOLVERS.index(solver) + list(FAULTS).index(fault)
-    for budget in some_of((0, 0.01, 0.3, 1), turn, 4 if solver == "peak" else 1):
+    boundary = SOLVERS.index(solver) + list(FAULTS).index(fault)
+    for budget in some_of((0, 0.01, 0.3, 1), boundary, 4 if solver == "peak" else 1):
         torch.compiler.reset()
         FAULTS[fault]("cpu", budget=budget, solver=solver)
 

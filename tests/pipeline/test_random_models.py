@@ -15,5 +15,5 @@ def test_several_in_one_compile_under_inductor(device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(1, 25 if THOROUGH else 2))
-def test_several_in_one_compile_with_routines(seed, device):
-    check(seed, "routines", device, most_steps=5, count=3)
+def test_several_in_one_compile_with_shared_kernels(seed, device):
+    check(seed, "shared_kernels", device, most_steps=5, count=3)

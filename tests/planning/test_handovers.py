@@ -1,7 +1,6 @@
 from itertools import combinations
 
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from compile_budget.planning.handovers import Segment, fewest_ends, lowest_peak, peak_with
 

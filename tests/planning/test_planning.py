@@ -5,8 +5,7 @@ from itertools import combinations, pairwise
 import networkx
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from synthetic import dense_graph, graph_of_kernels, random_graph
 
 from compile_budget.planning.bound import least_rerun_seconds, rerun_seconds
@@ -42,7 +41,7 @@ def test_simulated_memory_equals_a_step_by_step_replay(plan):
         later = ops[born + 1 :]
         remade = next((i for i, op in enumerate(later) if value in op.writes), len(later))
         reads = [born + 1 + i for i, op in enumerate(later[:remade]) if value in op.reads]
-        is_output = value in graph.outputs and plan.turn_slot in reads
+        is_output = value in graph.outputs and plan.boundary_slot in reads
         return is_output or now <= max(reads, default=born)
 
     replayed = [
@@ -74,7 +73,7 @@ def test_timeline_kinds_add_up(plan):
     parts = timeline(plan, plan.memory)
     assert np.array_equal(sum(parts.values()), plan.memory)
     assert min(part.min() for part in parts.values()) >= 0
-    assert parts["saved"][plan.turn_slot] == plan.saved_bytes
+    assert parts["saved"][plan.boundary_slot] == plan.saved_bytes
 
 
 @settings(max_examples=25)

@@ -1,14 +1,15 @@
 from itertools import product
 
 import numpy as np
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from compile_budget.planning.footprint import Footprint
-from compile_budget.planning.spread import Intervals, Offer, spread
+from compile_budget.planning.spread import CandidateOffer, Intervals, spread
 
 SIZES = st.integers(0, 1000)
-OFFERS = st.builds(Offer, st.builds(Footprint, *[SIZES] * 4), st.integers(1, 50).map(float))
+OFFERS = st.builds(
+    CandidateOffer, st.builds(Footprint, *[SIZES] * 4), st.integers(1, 50).map(float)
+)
 
 
 @settings(max_examples=60)

@@ -2,8 +2,7 @@
 
 from itertools import product
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from compile_budget.planning.costs import ACCELERATOR
 from compile_budget.step.choose import Item, Outside, RowCost, choose

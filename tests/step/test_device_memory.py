@@ -28,6 +28,7 @@ from torch.utils.checkpoint import checkpoint
 import compile_budget
 from compile_budget.device import device_at
 from compile_budget.device.meter import HOST
+from compile_budget.errors import BudgetError
 from compile_budget.state import state
 from compile_budget.step.limits import limit_of
 
@@ -271,7 +272,7 @@ def test_a_batch_that_cannot_fit_is_refused_before_it_runs_with_changes_that_are
     limit = limited(1 * MIB)
     with pytest.raises(RuntimeError, match="cannot be met") as error:
         train(model, [256], size=16)
-    assert type(error.value).__name__ == "BudgetError"
+    assert isinstance(error.value, BudgetError)
     assert all(parameter.grad is None for parameter in model.parameters())
     message, row = str(error.value), steps().iloc[-1]
     for part in ("parameters", "optimizer state 99.", "gradients", "activations", "outside"):

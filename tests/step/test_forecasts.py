@@ -9,7 +9,7 @@ from tools.test_tune import Attending
 from compile_budget.device import device_at
 from compile_budget.device.meter import HOST
 from compile_budget.step.controller import controller_of
-from compile_budget.step.optimizers import appetite_of
+from compile_budget.step.optimizers import optimizer_memory_of
 from compile_budget.step.plan_table import Conditions
 
 MODELS = {
@@ -46,7 +46,7 @@ KINDS = [torch.optim.AdamW, torch.optim.RMSprop, torch.optim.Adagrad, torch.opti
 def test_an_optimizers_state_and_temporaries_are_foreseen(kind, foreach):
     model = Net(2, 64)
     optimizer = kind(model.parameters(), foreach=foreach)
-    coming, temporaries = appetite_of(optimizer, device_at(HOST))
+    coming, temporaries = optimizer_memory_of(optimizer, device_at(HOST))
     assert all(parameter.grad is None for parameter in model.parameters())
     before = sum(x.nbytes for own in optimizer.state.values() for x in own.values())
     model(model.batch()).backward()

@@ -168,7 +168,7 @@ def test_the_users_peak_statistics_are_left_alone(model, x):
     assert measured()["peak_bytes"].notna().all()
 
 
-def test_on_a_card_a_late_miss_is_caught_too(model, x, caplog):
+def test_on_a_gpu_a_late_miss_is_caught_too(model, x, caplog):
     if not x.is_cuda:
         pytest.skip("only a card keeps statistics")
     forward = budgeted(model, peak_memory="2MiB")

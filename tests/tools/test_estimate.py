@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 import transformers as hf
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from support import ROOT, command
 
 import compile_budget
@@ -15,8 +14,8 @@ from compile_budget.config.options import OWN_KNAPSACKS, PEAK
 from compile_budget.log.reader import Log
 from compile_budget.state import state
 from compile_budget.step.forecasts import Gpu, Outline
-from compile_budget.tools.estimate.cards import CARDS, card_named
 from compile_budget.tools.estimate.fit import _largest
+from compile_budget.tools.estimate.gpus import GPUS, gpu_named
 from compile_budget.tools.estimate.job import job_of
 from compile_budget.tools.estimate.question import question_of
 
@@ -88,7 +87,7 @@ def test_a_config_alone_gives_the_memory_and_what_fits():
     assert speeds == sorted(speeds, reverse=True)
 
     (row,) = Log(Path("compile_budget_logs")).rows("outlines")
-    outline, gpu = Outline.of(row), Gpu(card_named("T4").limit, card_named("T4").rates)
+    outline, gpu = Outline.of(row), Gpu(gpu_named("T4").limit, gpu_named("T4").rates)
     assert outline.solvers == ["peak", *OWN_KNAPSACKS]
     for solver, setup in ((PEAK, ours), ("checkpoint", checkpointing), ("eager", plain)):
         assert outline.longest(gpu, solver, 1) == pytest.approx(setup["max_length"], rel=0.07)
@@ -159,11 +158,11 @@ def test_bad_input_names_the_remedy(flags, remedy):
     assert remedy in output
 
 
-def test_each_card_is_found_as_people_write_it_and_is_documented():
-    assert card_named("NVIDIA GeForce RTX 4090") is card_named("4090")
-    assert card_named("a100 80gb").mib == 81920
+def test_each_gpu_is_found_as_people_write_it_and_is_documented():
+    assert gpu_named("NVIDIA GeForce RTX 4090") is gpu_named("4090")
+    assert gpu_named("a100 80gb").mib == 81920
     manual = (ROOT / "docs" / "estimate.md").read_text()
-    for name, mib, *rates, pcie, source, _ in CARDS:
+    for name, mib, *rates, pcie, source, _ in GPUS:
         assert (
             f"| `{name}` | {mib:,} | {' | '.join(map(str, rates))} | {pcie} | {source} |" in manual
         )

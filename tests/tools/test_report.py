@@ -11,7 +11,7 @@ import torch
 from support import THOROUGH, Transformer, command, last_graph, run_python
 
 from compile_budget.errors import UsageError
-from compile_budget.log import append
+from compile_budget.log.appending import append
 from compile_budget.log.reader import Log
 from compile_budget.log.schema import VERSION_KEY
 from compile_budget.tools.report import print_report

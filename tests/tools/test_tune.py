@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import example, given
-from hypothesis import strategies as st
+from hypothesis import example, given, strategies as st
 from step.test_device_memory import no_earlier_optimizers  # noqa: F401
 from support import (
     alive_bytes,

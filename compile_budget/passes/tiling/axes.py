@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
 
+from compile_budget.compat.private import OpOverload
 from compile_budget.ir.hazards import hazard_of, is_view
 from compile_budget.ir.nodes import argument_of, op_name
 from compile_budget.ir.quantized import INT8_MM
 from compile_budget.ir.sizes import concrete
 from compile_budget.ir.symbols import all_equal, equal, is_static, product, shape_of
-from compile_budget.passes.tiling.rows import Cut, Rows, bounds_of
+from compile_budget.passes.tiling.rows import Cut, RowAxes, bounds_of
 
 aten = torch.ops.aten
 RESHAPES = {"view", "_unsafe_view", "reshape", "squeeze", "unsqueeze"}
@@ -51,7 +51,7 @@ class Whole(Enum):
     BROADCAST = auto()  # it has some of the axes, as a weight for each sequence does
 
 
-Needs = dict[fx.Node, Rows | Whole]
+Needs = dict[fx.Node, RowAxes | Whole]
 # For each axis of an operand, the result's axis that it runs along, if any.
 Links = list[tuple[fx.Node, list[int | None]]]
 
@@ -60,7 +60,7 @@ def tensor_operands(node: fx.Node) -> list[fx.Node]:
     return [x for x in node.all_input_nodes if not isinstance(x.meta.get("val"), torch.SymInt)]
 
 
-def result_rows(node: fx.Node, operand: fx.Node, rows: Rows) -> Rows | None:
+def result_rows(node: fx.Node, operand: fx.Node, rows: RowAxes) -> RowAxes | None:
     """None unless each row of the result comes from the same row of the operand."""
     if not _is_plain(node):
         return None
@@ -77,7 +77,7 @@ def result_rows(node: fx.Node, operand: fx.Node, rows: Rows) -> Rows | None:
     return found if found and found.fits(node) else None
 
 
-def needs_of(node: fx.Node, rows: Rows) -> Needs | None:
+def needs_of(node: fx.Node, rows: RowAxes) -> Needs | None:
     """What it takes to make these rows of the node, or None if it needs more than those rows."""
     if not (_is_plain(node) and rows.fits(node)):
         return None
@@ -105,7 +105,7 @@ def needs_of(node: fx.Node, rows: Rows) -> Needs | None:
     return needs if name in FILLED or len(needs) == len(tensor_operands(node)) else None
 
 
-def total_needs(node: fx.Node, operand: fx.Node, rows: Rows) -> dict[fx.Node, Rows] | None:
+def total_needs(node: fx.Node, operand: fx.Node, rows: RowAxes) -> dict[fx.Node, RowAxes] | None:
     """If the node adds up over all rows, as a weight's or a bias's gradient does."""
     if node.target is aten.mm.default:
         left, right = node.args
@@ -140,7 +140,7 @@ def _is_known(size: Any) -> bool:
     return isinstance(size, int) or size.node.hint is not None
 
 
-def _can_give(operand: fx.Node, need: Rows | Whole) -> bool:
+def _can_give(operand: fx.Node, need: RowAxes | Whole) -> bool:
     if need is Whole.SHARED:
         value = operand.meta["val"]
         return isinstance(value, torch.Tensor) and is_static([*value.shape, *value.stride()])
@@ -148,8 +148,8 @@ def _can_give(operand: fx.Node, need: Rows | Whole) -> bool:
 
 
 def _operand_rows(
-    node: fx.Node, operand: fx.Node, links: Sequence[int | None], rows: Rows
-) -> Rows | Whole | None:
+    node: fx.Node, operand: fx.Node, links: Sequence[int | None], rows: RowAxes
+) -> RowAxes | Whole | None:
     shape = shape_of(operand)
     own = {to: axis for axis, to in enumerate(links) if not equal(shape[axis], 1)}
     found = rows.at(own[axis] for axis in rows.axes if axis in own)
@@ -219,7 +219,7 @@ def _order(node: fx.Node, rank: int) -> list[int]:
     return order
 
 
-def _reshaped(source: fx.Node, target: fx.Node, rows: Rows) -> Rows | None:
+def _reshaped(source: fx.Node, target: fx.Node, rows: RowAxes) -> RowAxes | None:
     """Both shapes split into runs of equal size. Each run must hold only rows, or none."""
     before, after = (
         [(axis, size) for axis, size in enumerate(shape_of(node)) if not equal(size, 1)]
@@ -257,7 +257,7 @@ def _bounds(node: fx.Node) -> tuple[Any, Any]:
     return bounds_of(argument_of(node, "start"), argument_of(node, "end"))
 
 
-def _narrowed(node: fx.Node, whole: fx.Node, part: Any, rows: Rows) -> Rows:
+def _narrowed(node: fx.Node, whole: fx.Node, part: Any, rows: RowAxes) -> RowAxes:
     """The rows of the part that the node takes out of the whole, or puts into it."""
     axis, sizes = _axis(node), tuple(rows.sizes(whole))
     place, length = rows.axes.index(axis), shape_of(part)[axis]
@@ -267,7 +267,7 @@ def _narrowed(node: fx.Node, whole: fx.Node, part: Any, rows: Rows) -> Rows:
     return rows.at(axes)._replace(cuts=(*rows.cuts, Cut(sizes, place, *_bounds(node), length)))
 
 
-def _is_cut(node: fx.Node, rows: Rows, part: Any = None) -> bool:
+def _is_cut(node: fx.Node, rows: RowAxes, part: Any = None) -> bool:
     """Whether the node's axis is one of the rows' in the whole of this part."""
     part = part or node.args[1]
     is_dropped = rows.cuts and equal(rows.cuts[-1].length, 1)
@@ -275,7 +275,7 @@ def _is_cut(node: fx.Node, rows: Rows, part: Any = None) -> bool:
     return _cuts(node) and (_axis(node) in rows.axes or bool(is_single))
 
 
-def _widened(node: fx.Node, whole: Any, rows: Rows) -> Rows | None:
+def _widened(node: fx.Node, whole: Any, rows: RowAxes) -> RowAxes | None:
     part: Any = node if op_name(node) == "slice" else node.args[1]
     axis = _axis(node)
     if equal(shape_of(part)[axis], shape_of(whole)[axis]):

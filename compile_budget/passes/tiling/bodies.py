@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from compile_budget.compat.private import make_contiguous_strides_for
 from compile_budget.device.layout import Layout
 from compile_budget.ir.nodes import argument_of, base_of, maker_like, must_save, op_name
 from compile_budget.ir.sizes import layout_of
 from compile_budget.ir.symbols import is_static, plain, shape_of
-from compile_budget.ir.tiles import Body, Joining, Operand, Ref, Result, Step
+from compile_budget.ir.tiles import Body, BodyOp, BodyResult, Joining, Operand, Ref
 from compile_budget.passes.tiling.axes import (
     FILLED,
     PRODUCTS,
@@ -25,16 +26,16 @@ from compile_budget.passes.tiling.axes import (
 )
 from compile_budget.passes.tiling.edges import as_list, presence
 from compile_budget.passes.tiling.regions import Region
-from compile_budget.passes.tiling.rows import Rows
+from compile_budget.passes.tiling.rows import RowAxes
 
 aten = torch.ops.aten
 
 
-class _Value:
+class _BodyValue:
     """It becomes a `Ref` once the number of inputs is known."""
 
 
-class _Cost(NamedTuple):
+class _BodyCost(NamedTuple):
     bytes: int  # of each row, that must exist whole
     is_made: bool  # by the body
     spares_a_buffer: bool = False  # a wide one, that would be stored outside the loop
@@ -54,14 +55,14 @@ class BodyWriter:
         """`inside` has the narrow nodes to make, and `whole` the wide ones that exist anyway."""
         self._region, self._inside, self._whole = region, {*inside, *region.remade}, whole
         self._make, self._fuses = maker_like(like), fuses
-        self._count = _Value()
-        self._scalars: dict[fx.Node, _Value] = {}
-        self._operands: dict[fx.Node, tuple[_Value, Operand]] = {}
-        self._steps: dict[_Value, Step] = {}
-        self._tiles: dict[tuple[Any, str], _Value] = {}
-        self._costs: dict[tuple[fx.Node, str], _Cost] = {}
-        self._results: list[tuple[Joining, Layout, list[_Value]]] = []
-        self.made: dict[fx.Node, Rows] = {}
+        self._count = _BodyValue()
+        self._scalars: dict[fx.Node, _BodyValue] = {}
+        self._operands: dict[fx.Node, tuple[_BodyValue, Operand]] = {}
+        self._steps: dict[_BodyValue, BodyOp] = {}
+        self._tiles: dict[tuple[Any, str], _BodyValue] = {}
+        self._costs: dict[tuple[fx.Node, str], _BodyCost] = {}
+        self._results: list[tuple[Joining, Layout, list[_BodyValue]]] = []
+        self.made: dict[fx.Node, RowAxes] = {}
 
     @property
     def inputs(self) -> tuple[list[fx.Node], list[fx.Node]]:
@@ -101,22 +102,22 @@ class BodyWriter:
                 return {key: numbered(part) for key, part in given.items()}
             if isinstance(given, (list, tuple)):
                 return (list if isinstance(given, list) else tuple)(map(numbered, given))
-            return refs[given] if isinstance(given, _Value) else given
+            return refs[given] if isinstance(given, _BodyValue) else given
 
         return Body(
             len(self._scalars),
             tuple(operands.values()),
-            tuple(Step(*numbered(step)) for step in self._steps.values()),
-            tuple(Result(*result[:2], tuple(numbered(result[2]))) for result in self._results),
+            tuple(BodyOp(*numbered(step)) for step in self._steps.values()),
+            tuple(BodyResult(*result[:2], tuple(numbered(result[2]))) for result in self._results),
             settings,
         )
 
-    def _step(self, op: Any, *args: Any, **kwargs: Any) -> _Value:
+    def _step(self, op: Any, *args: Any, **kwargs: Any) -> _BodyValue:
         name = "getitem" if op is operator.getitem else str(op)
-        self._steps[value := _Value()] = Step(name, args, kwargs)
+        self._steps[value := _BodyValue()] = BodyOp(name, args, kwargs)
         return value
 
-    def _tile(self, node: fx.Node, rows: Rows) -> _Value:
+    def _tile(self, node: fx.Node, rows: RowAxes) -> _BodyValue:
         if (node, rows.key) not in self._tiles:
             is_made = node in self._inside or self._cost(node, rows).is_made
             needs = needs_of(node, rows) if is_made else None
@@ -125,37 +126,40 @@ class BodyWriter:
             )
         return self._tiles[node, rows.key]
 
-    def _cost(self, node: fx.Node, rows: Rows) -> _Cost:
+    def _cost(self, node: fx.Node, rows: RowAxes) -> _BodyCost:
         if (node, rows.key) in self._costs:
             return self._costs[node, rows.key]
         if node in self._inside or (node in self._region.wide and node not in self._whole):
-            return _Cost(0, True)
+            return _BodyCost(0, True)
         value = node.meta["val"]
         if not isinstance(value, torch.Tensor):
-            return _Cost(1 << 60, False)
-        found, is_wide = _Cost(rows.width(node) * value.element_size(), False), rows.is_wide(node)
+            return _BodyCost(1 << 60, False)
+        found, is_wide = (
+            _BodyCost(rows.width(node) * value.element_size(), False),
+            rows.is_wide(node),
+        )
         # Such as the sum of a gradient that is scattered into zeros, which reads no logits.
         is_stray = rows.is_thin(node) and node not in self._region.rows
         is_free = node not in self._whole and not must_save(node)
         is_free &= is_wide or (is_stray and node.target not in PRODUCTS)
         if is_free and (needs := needs_of(node, rows)) is not None:
-            given = [self._cost(x, need) for x, need in needs.items() if isinstance(need, Rows)]
+            given = [self._cost(x, need) for x, need in needs.items() if isinstance(need, RowAxes)]
             needed, spares = sum(x.bytes for x in given), any(x.spares_a_buffer for x in given)
             is_inlined = self._fuses and is_elementwise(node)
             if needed <= found.bytes if is_wide else spares:
-                found = _Cost(needed, True, spares or (is_wide and not is_inlined))
+                found = _BodyCost(needed, True, spares or (is_wide and not is_inlined))
         return self._costs.setdefault((node, rows.key), found)
 
-    def _read(self, node: fx.Node, rows: Rows) -> _Value:
+    def _read(self, node: fx.Node, rows: RowAxes) -> _BodyValue:
         if rows.is_wide(node) and (base := base_of(node)).op == "call_function":
             self._region.unmade += [] if node in self._whole else [base]
         listed = as_list(node, rows, self._make)
         return self._in_place(listed, rows.tile_shape(node, self._count))
 
-    def _in_place(self, listed: fx.Node, shape: list[Any]) -> _Value:
+    def _in_place(self, listed: fx.Node, shape: list[Any]) -> _BodyValue:
         """From a tile of a list of rows to a tile of this shape."""
         operand = Operand(_dense(shape_of(listed)[1:], listed.meta["val"]), True)
-        tile = self._operands.setdefault(listed, (_Value(), operand))[0]
+        tile = self._operands.setdefault(listed, (_BodyValue(), operand))[0]
         place = shape.index(self._count)
         tile = self._step(
             aten.reshape.default, tile, [self._count, *shape[:place], *shape[place + 1 :]]
@@ -163,7 +167,7 @@ class BodyWriter:
         order = [*range(1, place + 1), 0, *range(place + 1, len(shape))]
         return self._step(aten.permute.default, tile, order)
 
-    def _mask(self, cut: Rows, rows: Rows, node: fx.Node) -> _Value:
+    def _mask(self, cut: RowAxes, rows: RowAxes, node: fx.Node) -> _BodyValue:
         """Which rows of the node's tile the cuts leave."""
         key = ("mask", repr((cut.cuts, rows.axes, rank := len(shape_of(node)))))
         if key not in self._tiles:
@@ -172,7 +176,7 @@ class BodyWriter:
             self._tiles[key] = self._in_place(listed, shape)
         return self._tiles[key]
 
-    def _present(self, node: fx.Node, rows: Rows) -> _Value:
+    def _present(self, node: fx.Node, rows: RowAxes) -> _BodyValue:
         """For a sum over rows, in which those that were cut away must not count."""
         tile, value = self._tile(node, rows), node.meta["val"]
         if not rows.cuts:
@@ -180,7 +184,7 @@ class BodyWriter:
         zero = self._step(aten.full.default, [], 0, dtype=value.dtype, device=value.device)
         return self._step(aten.where.self, self._mask(rows, rows, node), tile, zero)
 
-    def _computed(self, node: fx.Node, rows: Rows, needs: Needs) -> _Value:
+    def _computed(self, node: fx.Node, rows: RowAxes, needs: Needs) -> _BodyValue:
         self.made[node] = rows
         name, shape = op_name(node), rows.tile_shape(node, self._count)
         args: Any = node.args
@@ -205,22 +209,24 @@ class BodyWriter:
                 )
         return self._step(node.target, *self._given(args, tiles), **self._given(node.kwargs, tiles))
 
-    def _given(self, arguments: Any, tiles: dict[fx.Node, _Value]) -> Any:
+    def _given(self, arguments: Any, tiles: dict[fx.Node, _BodyValue]) -> Any:
         def given(source: fx.Node) -> Any:
             if source in tiles:
                 return tiles[source]
             if is_static([size := source.meta["val"]]):
                 return plain(size)
-            return self._scalars.setdefault(source, _Value())
+            return self._scalars.setdefault(source, _BodyValue())
 
         return fx.map_arg(arguments, given)
 
-    def _operand(self, source: fx.Node, need: Rows | Whole, node: fx.Node, rows: Rows) -> _Value:
-        if isinstance(need, Rows):
+    def _operand(
+        self, source: fx.Node, need: RowAxes | Whole, node: fx.Node, rows: RowAxes
+    ) -> _BodyValue:
+        if isinstance(need, RowAxes):
             return self._tile(source, need)
         if need is Whole.SHARED:
             operand = Operand(layout_of(source.meta["val"]), False)
-            return self._operands.setdefault(source, (_Value(), operand))[0]
+            return self._operands.setdefault(source, (_BodyValue(), operand))[0]
         wanted, shape = shape_of(node), shape_of(source)
         shape = [1] * (len(wanted) - len(shape)) + shape
         sizes = [wanted[axis] if axis in rows.axes else size for axis, size in enumerate(shape)]
@@ -228,5 +234,5 @@ class BodyWriter:
 
 
 def _dense(shape: list[int], like: torch.Tensor) -> Layout:
-    strides = torch._prims_common.make_contiguous_strides_for(tuple(shape))
+    strides = make_contiguous_strides_for(tuple(shape))
     return Layout(tuple(shape), tuple(strides), like.dtype, like.device)

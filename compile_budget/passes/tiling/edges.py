@@ -10,7 +10,7 @@ from torch import fx
 from compile_budget.ir.nodes import maker_like
 from compile_budget.ir.sizes import layout_of
 from compile_budget.ir.symbols import Size, all_equal, equal, is_contiguous, shape_of
-from compile_budget.passes.tiling.rows import Rows
+from compile_budget.passes.tiling.rows import RowAxes
 
 aten = torch.ops.aten
 Make = Callable[..., fx.Node]
@@ -43,7 +43,7 @@ def laid_out_like(wanted: fx.Node, node: fx.Node) -> fx.Node:
     return _permuted(reshaped(ordered, shape_of(ordered), make), _inverse(order), make)
 
 
-def as_list(node: fx.Node, rows: Rows, make: Make) -> fx.Node:
+def as_list(node: fx.Node, rows: RowAxes, make: Make) -> fx.Node:
     """The rows that were cut away are zeros."""
     row_shape, value = rows.row_shape(node), node.meta["val"]
     node = _permuted(node, [*rows.axes, *rows.others(node)], make)
@@ -55,7 +55,7 @@ def as_list(node: fx.Node, rows: Rows, make: Make) -> fx.Node:
     return reshaped(node, [rows.total, *row_shape], make)
 
 
-def from_list(listed: fx.Node, wanted: fx.Node, rows: Rows) -> fx.Node:
+def from_list(listed: fx.Node, wanted: fx.Node, rows: RowAxes) -> fx.Node:
     make, row_shape = maker_like(wanted), rows.row_shape(wanted)
     for sizes, place, start, stop, _ in rows.cuts:
         whole = reshaped(listed, [*sizes, *row_shape], make)
@@ -65,7 +65,7 @@ def from_list(listed: fx.Node, wanted: fx.Node, rows: Rows) -> fx.Node:
     return laid_out_like(wanted, _permuted(ordered, order, make))
 
 
-def presence(rows: Rows, device: torch.device, make: Make) -> fx.Node:
+def presence(rows: RowAxes, device: torch.device, make: Make) -> fx.Node:
     """For each row, whether the cuts leave it."""
     sizes, place, _, _, length = rows.cuts[-1]
     shape = [*sizes[:place], length, *sizes[place + 1 :]]

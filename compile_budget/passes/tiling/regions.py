@@ -28,7 +28,7 @@ from compile_budget.passes.tiling.axes import (
     tensor_operands,
     total_needs,
 )
-from compile_budget.passes.tiling.rows import Rows
+from compile_budget.passes.tiling.rows import RowAxes
 from compile_budget.passes.tiling.simpler import has_one_weight, simplify
 
 # The gradients of picking from a wide tensor are as wide, and read nothing that is.
@@ -40,9 +40,9 @@ class Region:
     seeds: list[fx.Node] = field(default_factory=list)
     wide: set[fx.Node] = field(default_factory=set)
     # What is made row by row: the wide nodes, their readers, and statistics that lie between them.
-    rows: dict[fx.Node, Rows] = field(default_factory=dict)
+    rows: dict[fx.Node, RowAxes] = field(default_factory=dict)
     # The rows of each total's first arguments, whose nodes another region's loop may replace.
-    totals: dict[fx.Node, list[Rows]] = field(default_factory=dict)
+    totals: dict[fx.Node, list[RowAxes]] = field(default_factory=dict)
     remade: set[fx.Node] = field(default_factory=set)  # statistics that no loop may read
     unmade: list[fx.Node] = field(default_factory=list)  # wide nodes that a loop must be given
 
@@ -89,20 +89,20 @@ def regions_in(graph: fx.Graph, seeds: dict[str, int]) -> list[Region]:
     for node in graph.nodes:
         if (edge := seeds.get(node.name)) and has_one_weight(node):
             following = node.next
-            simplify(node, Rows((), 0, 0))
+            simplify(node, RowAxes((), 0, 0))
             seeds = seeds | {
                 x.name: edge for x in _between(node, following) if x.target in PRODUCTS
             }
         elif _follow(node, found, carriers):
             pass
-        elif edge and needs_of(node, rows := Rows((0,), shape_of(node)[0], edge)) is not None:
+        elif edge and needs_of(node, rows := RowAxes((0,), shape_of(node)[0], edge)) is not None:
             found.seeds.append(node)
             found.rows[node] = rows
             found.wide.add(node)
             carriers.add(node)
             widths.add(shape_of(node)[-1])
         elif op_name(node) in _INTO_ZEROS and _has_one_of(widths, node):
-            simplify(node, Rows((), 0, 0))
+            simplify(node, RowAxes((), 0, 0))
     _drop_what_leads_nowhere(graph, found)
     return _connected(found, carriers)
 
@@ -142,7 +142,7 @@ def _agrees(needs: Needs | None, given: list[fx.Node], found: Region) -> bool:
 
 
 def _add(
-    node: fx.Node, rows: Rows, wide: list[fx.Node], found: Region, carriers: set[fx.Node]
+    node: fx.Node, rows: RowAxes, wide: list[fx.Node], found: Region, carriers: set[fx.Node]
 ) -> bool:
     is_product, is_thin = node.target in PRODUCTS, rows.is_thin(node)
     # A part of a wide tensor, such as one of two fused projections, counts as wide too.

@@ -30,7 +30,7 @@ def bounds_of(start: Any = None, stop: Any = None) -> tuple[Size, Size]:
     return 0 if start is None else start, sys.maxsize if is_open else stop
 
 
-class Rows(NamedTuple):
+class RowAxes(NamedTuple):
     axes: tuple[int, ...]  # the most significant first, and none of size 1
     total: Size
     edge: int  # how many columns the tensors between regions have
@@ -41,7 +41,7 @@ class Rows(NamedTuple):
         """As text, because comparing symbols would add guards."""
         return repr(self)
 
-    def at(self, axes: Any) -> Rows:
+    def at(self, axes: Any) -> RowAxes:
         return self._replace(axes=tuple(axes))
 
     def others(self, node: fx.Node) -> list[int]:

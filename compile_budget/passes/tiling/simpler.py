@@ -10,17 +10,19 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._decomp import decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from compile_budget.compat.private import (
+    decomposition_table,
+    detect_fake_mode,
+    enable_python_dispatcher,
+)
 from compile_budget.ir.hazards import is_symbolic, is_view
 from compile_budget.ir.nodes import argument_of, inherit, maker_like, op_name
 from compile_budget.ir.symbols import equal, is_static, node_for, product, shape_of
 from compile_budget.passes.tiling.axes import reduced_axes
 from compile_budget.passes.tiling.edges import laid_out_like, reshaped
-from compile_budget.passes.tiling.rows import Rows
+from compile_budget.passes.tiling.rows import RowAxes
 
 aten = torch.ops.aten
 Make = Callable[..., fx.Node]
@@ -28,7 +30,7 @@ Make = Callable[..., fx.Node]
 _DECOMPOSED = ("_loss", "cross_entropy", "native_layer_norm", "rms_norm")
 
 
-def simplify(node: fx.Node, rows: Rows) -> bool:
+def simplify(node: fx.Node, rows: RowAxes) -> bool:
     """Puts the simpler form after the node, which is then unused. `rows` are a wide operand's."""
     name, make = op_name(node), maker_like(node)
     form = _FORMS.get(name, _decomposed if any(word in name for word in _DECOMPOSED) else None)
@@ -61,13 +63,13 @@ def _one_of(index: Any) -> tuple[Any, Any] | None:
     return (index, index + 1 or sys.maxsize) if isinstance(index, int) else None
 
 
-def _select(node: Any, _: Rows, make: Make) -> Any:
+def _select(node: Any, _: RowAxes, make: Make) -> Any:
     source, axis, index = node.args
     bounds = _one_of(index)
     return bounds and make(aten.squeeze.dim, make(aten.slice.Tensor, source, axis, *bounds), axis)
 
 
-def _select_scatter(node: Any, _: Rows, make: Make) -> Any:
+def _select_scatter(node: Any, _: RowAxes, make: Make) -> Any:
     if op_name(node) == "select_backward":
         whole, (part, _, axis, index) = _zeros_like(node, make), node.args
     else:
@@ -79,7 +81,7 @@ def _select_scatter(node: Any, _: Rows, make: Make) -> Any:
     )
 
 
-def _slice_backward(node: Any, _: Rows, make: Make) -> Any:
+def _slice_backward(node: Any, _: RowAxes, make: Make) -> Any:
     part, _, *place = node.args
     return make(aten.slice_scatter.default, _zeros_like(node, make), part, *place)
 
@@ -89,7 +91,7 @@ def _zeros_like(node: fx.Node, make: Make) -> fx.Node:
     return make(aten.full.default, shape_of(node), 0, dtype=value.dtype, device=value.device)
 
 
-def _split(node: Any, _: Rows, make: Make) -> Any:
+def _split(node: Any, _: RowAxes, make: Make) -> Any:
     source, axis = node.args[0], argument_of(node, "dim")
     is_unbound = op_name(node) == "unbind"
     stops = [*accumulate(1 if is_unbound else x.shape[axis] for x in node.meta["val"])]
@@ -97,13 +99,13 @@ def _split(node: Any, _: Rows, make: Make) -> Any:
     return [make(aten.squeeze.dim, x, axis) if is_unbound else x for x in parts]
 
 
-def _stack(node: Any, _: Rows, make: Make) -> Any:
+def _stack(node: Any, _: RowAxes, make: Make) -> Any:
     axis = argument_of(node, "dim")
     parts = [make(aten.unsqueeze.default, part, axis) for part in node.args[0]]
     return make(aten.cat.default, parts, axis)
 
 
-def _cat(node: Any, rows: Rows, make: Make) -> Any:
+def _cat(node: Any, rows: RowAxes, make: Make) -> Any:
     """Of parts that were cut from the same rows."""
     if not rows.cuts:
         return None
@@ -116,7 +118,7 @@ def _cat(node: Any, rows: Rows, make: Make) -> Any:
     return whole
 
 
-def _bmm(node: Any, _: Rows | None, make: Make) -> Any:
+def _bmm(node: Any, _: RowAxes | None, make: Make) -> Any:
     """A frozen weight is repeated for each sequence if the input is not contiguous."""
     if not has_one_weight(node):
         return None
@@ -134,7 +136,7 @@ def has_one_weight(node: Any) -> bool:
     return is_static(right.shape[1:]) and (equal(right.stride(0), 0) or equal(right.shape[0], 1))
 
 
-def _reduced_twice(node: Any, rows: Rows, make: Make) -> Any:
+def _reduced_twice(node: Any, rows: RowAxes, make: Make) -> Any:
     """First along each row, and then over what is left, which is small."""
     name, source, value = op_name(node), node.args[0], node.meta["val"]
     if not isinstance(value, torch.Tensor) or len(node.all_input_nodes) > 1:
@@ -158,7 +160,7 @@ def _reduced_twice(node: Any, rows: Rows, make: Make) -> Any:
     return reshaped(source, shape_of(node), make)
 
 
-def _picked(node: Any, _: Rows, make: Make) -> Any:
+def _picked(node: Any, _: RowAxes, make: Make) -> Any:
     """`x[arange(len(x)), labels]`, and its gradient."""
     whole, indices, *others = node.args
     if len(shape_of(whole)) != 2 or len(indices) != 2 or None in indices:

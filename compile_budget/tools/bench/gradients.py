@@ -121,7 +121,7 @@ class Reference:
     tolerance: float
 
 
-class Referee:
+class GradientChecker:
     def __init__(self, workload: Workload, compiler: str) -> None:
         self._workload, self._compiler = workload, compiler
         self.check = GradientCheck(workload)

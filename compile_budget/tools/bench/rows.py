@@ -12,7 +12,8 @@ from compile_budget.config.options import Options
 from compile_budget.device import device_at
 from compile_budget.diagnostics.messages import cause_of
 from compile_budget.diagnostics.records import Record, option_columns, run_id
-from compile_budget.log import Row, append
+from compile_budget.log import Row
+from compile_budget.log.appending import append
 from compile_budget.log.queries import limit_label
 from compile_budget.log.schema import BASELINES
 from compile_budget.tools.bench.measure import is_out_of_memory

@@ -15,10 +15,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map
 
 from compile_budget.capture.frame import is_compiled
-from compile_budget.device.meter import cards
+from compile_budget.compat.private import tree_leaves, tree_map
+from compile_budget.device.meter import gpus
 from compile_budget.errors import UsageError
 from compile_budget.tools.bench import models
 
@@ -44,7 +44,7 @@ class Sizing:
                 raise UsageError(f"{name} must be a whole number of at least 1, got {size!r}.")
         if self.dtype is not None and self.dtype not in DTYPES:
             raise UsageError(f"Unknown --dtype {self.dtype!r}. Choose from: {', '.join(DTYPES)}.")
-        devices = ["cpu", "cuda", *map(str, cards())] if cards() else ["cpu"]
+        devices = ["cpu", "cuda", *map(str, gpus())] if gpus() else ["cpu"]
         if self.device is not None and self.device not in devices:
             raise UsageError(
                 f"--device {self.device!r} is not available. Choose from: {', '.join(devices)}."

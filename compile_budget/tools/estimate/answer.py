@@ -14,9 +14,17 @@ from compile_budget.compat.dynamo import many_variants
 from compile_budget.config.options import Options
 from compile_budget.device import device_at
 from compile_budget.diagnostics.records import step_row
-from compile_budget.log import append, new_id
+from compile_budget.log import new_id
+from compile_budget.log.appending import append
 from compile_budget.state import state
-from compile_budget.tools.estimate.fit import CHECKPOINTING, OURS, PLAIN, SHORTEST, Fitter, Outcome
+from compile_budget.tools.estimate.fit import (
+    CHECKPOINTING,
+    OURS,
+    PLAIN,
+    SHORTEST,
+    FitResult,
+    Fitter,
+)
 from compile_budget.tools.estimate.job import META, Job, job_of
 from compile_budget.tools.estimate.question import NF4, Question
 from compile_budget.tools.estimate.resident import USUAL_OPTIMIZER, resident_of
@@ -100,7 +108,7 @@ def _lengths_to_show(job: Job, longest: int | None) -> list[int]:
     return sorted({job.length, longest, *(x for x in powers if x >= SHORTEST)})
 
 
-def _figures(job: Job, length: int | None, outcome: Outcome) -> dict[str, Any]:
+def _figures(job: Job, length: int | None, outcome: FitResult) -> dict[str, Any]:
     samples = job.batch_size or len(job.workload.tensors[0])
     if job.is_text:
         samples *= length or max(x.shape[1] for x in job.workload.tensors if x.ndim == 2)

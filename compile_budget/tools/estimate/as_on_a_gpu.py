@@ -8,10 +8,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from compile_budget.compat.patches import ATTENTION
+from compile_budget.compat.private import TorchDispatchMode, tree_leaves
 from compile_budget.device import device_at
 from compile_budget.ir.kinds import flop_formula, with_all_heads
 from compile_budget.tools.estimate.job import META

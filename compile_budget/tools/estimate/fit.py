@@ -24,7 +24,7 @@ from compile_budget.step.plan_table import TableRow
 from compile_budget.step.problem import Problem, Solution
 from compile_budget.tools.estimate.job import META, Job
 from compile_budget.tools.estimate.question import LARGEST_BATCH, LONGEST, Question
-from compile_budget.tools.estimate.resident import Resident, resident_of
+from compile_budget.tools.estimate.resident import EstimatedResident, resident_of
 from compile_budget.tools.estimate.survey import Survey, Surveyor
 from compile_budget.tools.estimate.tables import EstimatedTable, Tracer
 
@@ -39,7 +39,7 @@ _PRECISION = 1.015
 _PASSES_OVER_DEQUANTIZED = 4
 
 
-class Outcome(NamedTuple):
+class FitResult(NamedTuple):
     fits: bool
     parts: dict[str, int]  # of the peak
     recomputed_share: float
@@ -75,12 +75,14 @@ class Fitter:
             self._has_refused = True
             return False
 
-    def _about_the_model(self, model: nn.Module, optimizer: Any) -> tuple[Surveyor, Resident]:
+    def _about_the_model(
+        self, model: nn.Module, optimizer: Any
+    ) -> tuple[Surveyor, EstimatedResident]:
         return Surveyor(model, self._tracer), resident_of(model, optimizer, self._question)
 
     def _surveyed(
         self, batch_size: int | None, length: int | None, has_tiles: bool, accumulates: bool
-    ) -> tuple[Survey, Resident]:
+    ) -> tuple[Survey, EstimatedResident]:
         job, like = self._job, None
         if batch_size != job.batch_size:
             like, _ = self._survey(job.batch_size, length, has_tiles, accumulates)
@@ -94,9 +96,9 @@ class Fitter:
         setup: str,
         batch_size: int | None,
         length: int | None,
-        resident: Resident | None = None,
+        resident: EstimatedResident | None = None,
         host_memory: int | None = None,
-    ) -> Outcome:
+    ) -> FitResult:
         """Another `resident` is taken to have all its gradients from the start, which errs high."""
         question, device = self._question, device_at(META)
         accumulates = question.accumulate > 1 or resident is not None
@@ -137,7 +139,7 @@ class Fitter:
         fits = found.peak <= problem.room and in_an_update <= gradients + batch.room.usable
         seconds = found.seconds + survey.seconds
         seconds += _PASSES_OVER_DEQUANTIZED * resident.dequantized / device.rates.bytes
-        return Outcome(fits, parts, _recomputed_share(found, survey), seconds, _rows_taken(found))
+        return FitResult(fits, parts, _recomputed_share(found, survey), seconds, _rows_taken(found))
 
     def outline(self, longest: int | None) -> Row | None:
         """Return the job's figures for the table `outlines`, or None unless it is of sequences."""

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.utils._pytree import tree_map
 
+from compile_budget.compat.private import tree_map
 from compile_budget.errors import UsageError
 from compile_budget.integrations.blocks import blocks_of
 from compile_budget.tools.bench import models

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from compile_budget.config.options import checked
 from compile_budget.errors import UsageError
-from compile_budget.tools.estimate.cards import USUAL_CARD, Card, card_named
+from compile_budget.tools.estimate.gpus import DEFAULT_GPU, GpuSpec, gpu_named
 
 NF4 = "nf4"
 DTYPES = ("bfloat16", "float16", "float32")
@@ -39,7 +39,7 @@ class Question:
     workload: str
     limit: int
     device_memory: str  # as the line to paste has it
-    card: Card  # for the rates
+    card: GpuSpec  # for the rates
     host_memory: int = 0
     host_text: str | None = None
     batch_size: int | None = None
@@ -64,7 +64,7 @@ def question_of(
     optimizer: str | None,
     accumulate: int,
 ) -> Question:
-    gpu = card_named(card) if card else USUAL_CARD
+    gpu = gpu_named(card) if card else DEFAULT_GPU
     limit = _limit(device_memory, gpu if card else None)
     if dtype is not None and dtype not in DTYPES:
         raise UsageError(f"Unknown --dtype {dtype!r}. Choose from: {', '.join(DTYPES)}.")
@@ -91,7 +91,7 @@ def question_of(
     )
 
 
-def _limit(device_memory: str | None, card: Card | None) -> int:
+def _limit(device_memory: str | None, card: GpuSpec | None) -> int:
     asked = checked("device_memory", device_memory) or "auto"
     if isinstance(asked, int):
         if card and asked > card.mib << 20:

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from compile_budget.device import device_at
 from compile_budget.integrations.blocks import blocks_of
-from compile_budget.step.optimizers import appetite_of
+from compile_budget.step.optimizers import optimizer_memory_of
 from compile_budget.tools.estimate.job import META, linear_layers
 from compile_budget.tools.estimate.question import OPTIMIZERS, Question
 from compile_budget.units import MIB
@@ -20,7 +20,7 @@ _FLOAT32 = 4
 _BLAS_WORKSPACES = 64 * MIB  # of the forward's thread and the backward's
 
 
-class Resident(NamedTuple):
+class EstimatedResident(NamedTuple):
     weights: int
     gradients: int
     optimizer: int
@@ -31,7 +31,7 @@ class Resident(NamedTuple):
 
 def resident_of(
     model: nn.Module, optimizer: Optimizer | None, question: Question, added_rank: int = 0
-) -> Resident:
+) -> EstimatedResident:
     """With `added_rank`, it is that of the same model if LoRA were added."""
     blocks = blocks_of(model).values()
     by_block = [[x.weight for x in linear_layers(block).values()] for block in blocks]
@@ -51,8 +51,8 @@ def resident_of(
     state = int(copies * gradients + for_an_element * sum(x for x, _ in trained))
     temporaries *= _FLOAT32 * max(elements for elements, _ in trained)
     if optimizer and not (question.optimizer or question.lora or added_rank):
-        state, temporaries = appetite_of(optimizer, device_at(META)) or (
+        state, temporaries = optimizer_memory_of(optimizer, device_at(META)) or (
             state,
             temporaries,
         )
-    return Resident(weights, gradients, state, other, temporaries, dequantized)
+    return EstimatedResident(weights, gradients, state, other, temporaries, dequantized)

@@ -14,9 +14,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from compile_budget.compat.private import (
+    disable_current_modes,
+    tree_flatten,
+    tree_leaves,
+    tree_unflatten,
+)
 from compile_budget.device import device_at
 from compile_budget.errors import UsageError
 from compile_budget.integrations import transformers
@@ -64,7 +68,7 @@ class Surveyor:
         for parameter in self.trained:
             parameter.grad = torch.empty_like(parameter) if accumulates else None
         try:
-            return _Step(self, accumulates, like).run(workload, has_tiles)
+            return _SurveyedStep(self, accumulates, like).run(workload, has_tiles)
         except (RuntimeError, IndexError) as error:
             raise UsageError(
                 f"Cannot run {workload.name} without values: {type(error).__name__}: {error}\n"
@@ -76,7 +80,7 @@ class _AtTheHead(Exception):
     """It ends the model's forward, as the loss is part of the head's call."""
 
 
-class _Step:
+class _SurveyedStep:
     def __init__(self, surveyor: Surveyor, accumulates: bool, like: Survey | None) -> None:
         self._surveyor, self._accumulates, self._like = surveyor, accumulates, like
         self._allocator, self._readings = Allocator(), list[Reading]()
@@ -131,7 +135,7 @@ class _Step:
         )
         key = kind, len(values), learns, *(x.shape for x in tensors)
         if key not in self._known:
-            with _disable_current_modes():
+            with disable_current_modes():
                 self._known[key] = self._traced(block, args, kwargs, learns)
         table, size, outputs = self._known[key]
         leaves, structure = tree_flatten(outputs)

@@ -11,11 +11,15 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch._inductor import config as inductor_config
-from torch.utils._pytree import tree_flatten
 
 from compile_budget.capture.frame import capture_of
 from compile_budget.compat.dynamo import BLOCK_SETTINGS, without_dynamos_advice
+from compile_budget.compat.private import (
+    TorchDynamoException,
+    dynamo_config,
+    inductor_config,
+    tree_flatten,
+)
 from compile_budget.config.options import LARGEST_LIMIT, OWN_KNAPSACKS, PEAK, Options
 from compile_budget.diagnostics import messages
 from compile_budget.errors import UsageError
@@ -37,7 +41,7 @@ _PASSES_OF_ATTENTION = 3.5  # Its forward has two matmuls, and its backward five
 _numbers = itertools.count()
 
 
-class _Planned(BaseException):
+class _PlansFound(BaseException):
     """It ends a compile once the plans are known. The planner's own fallback lets it pass."""
 
 
@@ -66,7 +70,7 @@ class EstimatedTable(PlanTable):
             self.alternatives = {
                 x: alternatives_of(planner.candidates(x), request) for x in solvers
             }
-            raise _Planned
+            raise _PlansFound
 
         if not (self.can_compile and self.trains and self.trace):
             return
@@ -81,7 +85,7 @@ class EstimatedTable(PlanTable):
         )
         # That pass replaces whatever is on the meta device with an empty tensor.
         unfolded = inductor_config.patch(joint_graph_constant_folding=False)
-        with suppress(_Planned), without_the_cache(), unfolded, trace.resumed(size):
+        with suppress(_PlansFound), without_the_cache(), unfolded, trace.resumed(size):
             compile_until_it_fits(trace.module, trace.inputs, request, choose)
         if self.alternatives:
             offers = undominated(self, self.alternatives[PEAK], size)
@@ -114,12 +118,12 @@ class Tracer:
         self._label = type(block).__name__
         try:
             with (
-                torch._dynamo.config.patch(BLOCK_SETTINGS),
+                dynamo_config.patch(BLOCK_SETTINGS),
                 with_dynamic_lengths(values),
                 without_dynamos_advice(),
             ):
                 outputs = self._compiled[key](block, *args, **kwargs)
-        except torch._dynamo.exc.TorchDynamoException as error:
+        except TorchDynamoException as error:
             raise UsageError(
                 f"Cannot follow {self._label} without values: {messages.with_its_line(error)}\n"
                 "The one line can still checkpoint it. To learn what fits, run "

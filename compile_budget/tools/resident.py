@@ -5,19 +5,19 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import torch
-from torch.utils._pytree import tree_leaves
 
+from compile_budget.compat.private import tree_leaves
 from compile_budget.config.options import Options
 from compile_budget.device import device_at
 from compile_budget.errors import BudgetError
 from compile_budget.step.limits import bytes_of
-from compile_budget.step.optimizers import Appetite, appetite_of
+from compile_budget.step.optimizers import OptimizerMemory, optimizer_memory_of
 from compile_budget.step.resident import Resident
 from compile_budget.tools.bench.workloads import Workload, restored
 from compile_budget.units import format_bytes
 
 
-class Beside(NamedTuple):
+class TrainingResident(NamedTuple):
     parameters: int  # and buffers
     inputs: int
     state: int
@@ -34,12 +34,12 @@ class Beside(NamedTuple):
         return self.resident + self.gradients + self.temporaries
 
 
-def beside(workload: Workload) -> Beside:
+def beside(workload: Workload) -> TrainingResident:
     model, device = workload.model, device_at(workload.device)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = workload.optimizer or torch.optim.AdamW(trained)
-    state, temporaries = appetite_of(optimizer, device) or _tried(workload, optimizer)
-    return Beside(
+    state, temporaries = optimizer_memory_of(optimizer, device) or _tried(workload, optimizer)
+    return TrainingResident(
         parameters=sum(device.rounded(x.nbytes) for x in (*model.parameters(), *model.buffers())),
         inputs=sum(device.rounded(x.nbytes) for x in workload.tensors),
         state=max(state, _state_bytes(workload, optimizer)),
@@ -54,7 +54,7 @@ def _state_bytes(workload: Workload, optimizer: torch.optim.Optimizer) -> int:
     return sum(x.nbytes for x in tensors if x.device == workload.device)
 
 
-def _tried(workload: Workload, optimizer: torch.optim.Optimizer) -> Appetite:
+def _tried(workload: Workload, optimizer: torch.optim.Optimizer) -> OptimizerMemory:
     """Two real steps, which leave no trace."""
     parameters, before = [*workload.model.parameters()], [*optimizer.state.items()]
     gradients = [parameter.grad for parameter in parameters]
@@ -65,7 +65,7 @@ def _tried(workload: Workload, optimizer: torch.optim.Optimizer) -> Appetite:
                 parameter.grad = torch.ones_like(parameter) if parameter.requires_grad else None
             optimizer.step()
             temporaries = device_at(workload.device).peak_bytes(optimizer.step)
-        return Appetite(_state_bytes(workload, optimizer), temporaries)
+        return OptimizerMemory(_state_bytes(workload, optimizer), temporaries)
     finally:
         optimizer.state.clear()
         optimizer.state.update(before)

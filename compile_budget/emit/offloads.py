@@ -18,21 +18,21 @@ from compile_budget.translate.translation import Translation
 aten = torch.ops.aten
 
 
-class TripWriter:
+class OffloadWriter:
     """For one new graph. `latest` maps the joint graph's nodes to that graph's."""
 
     def __init__(
         self, translation: Translation, plan: Plan, latest: dict[fx.Node, fx.Node], host_bytes: int
     ) -> None:
         self._latest, self._host_bytes = latest, host_bytes
-        self.tickets: dict[fx.Node, fx.Node] = {}
-        self.nodes = {translation.value_nodes[trip.value] for trip in plan.trips}
+        self.handles: dict[fx.Node, fx.Node] = {}
+        self.nodes = {translation.value_nodes[offload.value] for offload in plan.offloads}
         self._flat: dict[fx.Node, fx.Node] = {}
         # By the slot before which each is written. Waits come last, so that copies overlap.
         self._due: dict[int, list[tuple[int, Callable[[fx.Node], None], fx.Node]]] = defaultdict(
             list
         )
-        for value, made, absences in plan.trips:
+        for value, made, absences in plan.offloads:
             node = translation.value_nodes[value]
             self._due[made + 1].append((0, self._send, node))
             self._due[absences[0].leaves + 1].append((1, self._wait_until_sent, node))
@@ -40,10 +40,10 @@ class TripWriter:
                 self._due[returns].append((2 + needed, self._fetch, node))
                 self._due[needed].append((len(plan.memory) + 2, self._wait_until_arrived, node))
 
-    def take_ticket(self, node: fx.Node, placeholder: fx.Node) -> None:
+    def take_handle(self, node: fx.Node, placeholder: fx.Node) -> None:
         with (example := placeholder.meta["val"]).fake_mode:
             placeholder.meta = {"val": example.new_empty(1, dtype=torch.uint8)}
-        self.tickets[node] = placeholder
+        self.handles[node] = placeholder
         del self._latest[node]
 
     def write_before(self, slot: int) -> None:
@@ -54,15 +54,15 @@ class TripWriter:
         value = self._latest[node]
         ordered = call_like(value, aten.permute.default, value, _order_in_memory(node))
         flat = self._flat[node] = call_like(value, aten.view.default, ordered, [-1])
-        self.tickets[node] = call_like(value, SEND, flat, self._host_bytes)
+        self.handles[node] = call_like(value, SEND, flat, self._host_bytes)
 
     def _wait_until_sent(self, node: fx.Node) -> None:
-        ticket = self.tickets[node]
-        self.tickets[node] = call_like(ticket, SENT, ticket, self._flat.pop(node))
+        handle = self.handles[node]
+        self.handles[node] = call_like(handle, SENT, handle, self._flat.pop(node))
 
     def _fetch(self, node: fx.Node) -> None:
-        ticket, size = self.tickets[node], product(shape_of(node))
-        self._flat[node] = call_like(ticket, FETCH, ticket, size, node.meta["val"].dtype)
+        handle, size = self.handles[node], product(shape_of(node))
+        self._flat[node] = call_like(handle, FETCH, handle, size, node.meta["val"].dtype)
 
     def _wait_until_arrived(self, node: fx.Node) -> None:
         flat, order, shape = self._flat.pop(node), _order_in_memory(node), shape_of(node)

@@ -21,7 +21,7 @@ class Absence(NamedTuple):
     needed: int
 
 
-class Trip(NamedTuple):
+class Offload(NamedTuple):
     """A value is sent once, and may be fetched several times."""
 
     value: int
@@ -29,35 +29,37 @@ class Trip(NamedTuple):
     absences: tuple[Absence, ...]  # The first lasts from the forward into the backward.
 
 
-def trips_of(graph: Graph, schedule: Schedule) -> tuple[Trip, ...]:
+def offloads_of(graph: Graph, schedule: Schedule) -> tuple[Offload, ...]:
     """Each hosted value is away whenever it can be."""
     if not graph.hosted:
         return ()
-    turn, absences = schedule.time_first_slot[graph.turn], defaultdict(list)
+    boundary, absences = schedule.time_first_slot[graph.boundary], defaultdict(list)
     for copy, before, _, slot, _ in schedule.gaps:
-        if schedule.copy_value[copy] in graph.hosted and schedule.born_slot[copy] < turn < slot:
+        if schedule.copy_value[copy] in graph.hosted and schedule.born_slot[copy] < boundary < slot:
             absences[copy].append(Absence(before, slot, slot))
     return tuple(
-        Trip(schedule.copy_value[copy], schedule.born_slot[copy], tuple(own))
+        Offload(schedule.copy_value[copy], schedule.born_slot[copy], tuple(own))
         for copy, own in sorted(absences.items())
     )
 
 
-def away_bytes(graph: Graph, trips: Sequence[Trip], slots: int) -> NDArray[np.int64]:
+def away_bytes(graph: Graph, offloads: Sequence[Offload], slots: int) -> NDArray[np.int64]:
     change = np.zeros(slots + 1, np.int64)
-    for value, _, absences in trips:
+    for value, _, absences in offloads:
         for leaves, returns, _ in absences:
             change[leaves + 1] += graph.largest_sizes[value]
             change[returns] -= graph.largest_sizes[value]
     return change[:-1].cumsum()
 
 
-def waiting_seconds(graph: Graph, trips: Sequence[Trip], slot_seconds: Sequence[float]) -> float:
+def waiting_seconds(
+    graph: Graph, offloads: Sequence[Offload], slot_seconds: Sequence[float]
+) -> float:
     """The link carries one copy at a time, in the order in which they start."""
-    if not trips:
+    if not offloads:
         return 0.0
     copies = []  # the slots before which each starts and is waited for, and its value
-    for value, made, absences in trips:
+    for value, made, absences in offloads:
         copies.append((made + 1, absences[0].leaves + 1, value))
         copies += [(returns, needed, value) for _, returns, needed in absences]
     events = [(copy[is_wait], is_wait, n) for n, copy in enumerate(copies) for is_wait in (0, 1)]

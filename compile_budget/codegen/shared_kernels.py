@@ -18,11 +18,11 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from compile_budget.compat.dynamo import is_dynamos_signal
-from compile_budget.errors import RoutineError
+from compile_budget.errors import SharedKernelError
 from compile_budget.ir.hazards import hazard_of, is_symbolic, is_view
 from compile_budget.ir.kinds import kind_of
 from compile_budget.ir.nodes import op_name
-from compile_budget.ir.ops import FENCE
+from compile_budget.ir.ops import BARRIER
 from compile_budget.passes.masks import FROM_BYTES_KEY
 from compile_budget.planning.graph import Kind
 
@@ -33,11 +33,11 @@ _NOT_ALONE = ("scatter", "index_put", "as_strided")
 _PADDING = ("slice_scatter", "select_scatter")  # if into a constant, as a slice's gradient is
 
 _library = torch.library.Library("compile_budget", "FRAGMENT")
-_library.define("routine(str digest, Tensor[] operands) -> Tensor[]")
-ROUTINE = torch.ops.compile_budget.routine.default
+_library.define("shared_kernel(str digest, Tensor[] operands) -> Tensor[]")
+SHARED_KERNEL = torch.ops.compile_budget.shared_kernel.default
 
 
-class Routine(NamedTuple):
+class SharedKernel(NamedTuple):
     """One run. Its nodes belong to the graph that it was found in."""
 
     operands: list[fx.Node]
@@ -48,22 +48,22 @@ class Routine(NamedTuple):
 
 
 # By digest, while their graph compiles: a copy of the run, and which operands it may write over.
-routines: dict[str, tuple[fx.Graph, Sequence[bool]]] = {}
+shared_kernels: dict[str, tuple[fx.Graph, Sequence[bool]]] = {}
 
 
-@torch.library.register_fake("compile_budget::routine", lib=_library)
+@torch.library.register_fake("compile_budget::shared_kernel", lib=_library)
 def _(digest: str, operands: list[torch.Tensor]) -> list[torch.Tensor]:
-    results: Any = routines[digest][0].output_node().args[0]
+    results: Any = shared_kernels[digest][0].output_node().args[0]
     values = (node.meta["val"] for node in results)
     return [operands[0].new_empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in values]
 
 
 @contextmanager
-def with_routines(module: fx.GraphModule) -> Iterator[None]:
+def with_shared_kernels(module: fx.GraphModule) -> Iterator[None]:
     graph, alike = module.graph, defaultdict(list)
     places = {node: place for place, node in enumerate(graph.nodes)}
     for run in _runs(graph):
-        if found := _routine_of(run, places):
+        if found := _shared_kernel_of(run, places):
             alike[_description(found)].append(found)
     repeated = {
         hashlib.sha256(repr(description).encode()).hexdigest()[:24]: group
@@ -73,7 +73,7 @@ def with_routines(module: fx.GraphModule) -> Iterator[None]:
     if sum(len(x.nodes) for group in repeated.values() for x in group[1:]) < FEWEST_SPARED_OPS:
         yield
         return
-    routines.update({digest: (_copy_of(x), x.spent) for digest, (x, *_) in repeated.items()})
+    shared_kernels.update({digest: (_copy_of(x), x.spent) for digest, (x, *_) in repeated.items()})
     calls = [(digest, each) for digest, group in repeated.items() for each in group]
     # Last first, so that each one's operands are still the nodes that were found.
     for digest, each in sorted(calls, key=lambda call: -places[call[1].results[0]]):
@@ -84,10 +84,10 @@ def with_routines(module: fx.GraphModule) -> Iterator[None]:
     except Exception as error:
         if is_dynamos_signal(error):
             raise
-        raise RoutineError from error
+        raise SharedKernelError from error
     finally:
         for digest in repeated:
-            del routines[digest]
+            del shared_kernels[digest]
 
 
 def _is_inlined(node: fx.Node) -> bool:
@@ -101,7 +101,7 @@ def _runs(graph: fx.Graph) -> Iterator[list[fx.Node]]:
     for node in graph.nodes:
         if node.op in ("placeholder", "get_attr") or _is_inlined(node) or is_symbolic(node):
             continue
-        if node.target is FENCE:
+        if node.target is BARRIER:
             is_fused = not node.args[1]
         elif node.target is operator.getitem:
             is_fused = node.args[0] in run
@@ -114,7 +114,7 @@ def _runs(graph: fx.Graph) -> Iterator[list[fx.Node]]:
             run = {}
 
 
-def _routine_of(run: Sequence[fx.Node], places: dict[fx.Node, int]) -> Routine | None:
+def _shared_kernel_of(run: Sequence[fx.Node], places: dict[fx.Node, int]) -> SharedKernel | None:
     nodes: dict[fx.Node, None] = {}
     inputs: dict[fx.Node, None] = {}
 
@@ -144,7 +144,7 @@ def _routine_of(run: Sequence[fx.Node], places: dict[fx.Node, int]) -> Routine |
         and max(map(places.__getitem__, _readers(node))) <= places[run[-1]]
         for node in operands
     ]
-    return Routine(operands, sizes, [*nodes], results, spent)
+    return SharedKernel(operands, sizes, [*nodes], results, spent)
 
 
 def _readers(node: fx.Node) -> Iterator[fx.Node]:
@@ -153,7 +153,7 @@ def _readers(node: fx.Node) -> Iterator[fx.Node]:
 
 
 def _can_move(node: fx.Node) -> bool:
-    if node.target is FENCE:
+    if node.target is BARRIER:
         return True
     name = op_name(node)
     is_bound = hazard_of(node) or node.meta.get("unbacked_bindings") or node.meta.get("custom")
@@ -171,23 +171,23 @@ def _can_be_passed(values: Sequence[Any]) -> bool:
     ) and not free_unbacked_symbols(values)
 
 
-def _description(routine: Routine) -> tuple[Any, ...]:
+def _description(shared_kernel: SharedKernel) -> tuple[Any, ...]:
     """Equal only for runs that compute the same from the same kind of operands."""
-    inputs = [*routine.operands, *routine.sizes]
-    numbers = {node: _Reference(x) for x, node in enumerate([*inputs, *routine.nodes])}
+    inputs = [*shared_kernel.operands, *shared_kernel.sizes]
+    numbers = {node: _NodeReference(x) for x, node in enumerate([*inputs, *shared_kernel.nodes])}
     steps = (
         (
             str(node.target),
             repr(fx.map_arg((node.args, node.kwargs), numbers.__getitem__)),
             node.meta.get("low_precision_pointwise_barrier"),
         )
-        for node in routine.nodes
+        for node in shared_kernel.nodes
     )
-    edges = (_kind(node.meta["val"]) for node in (*inputs, *routine.results))
-    return (*steps, *edges, *map(numbers.__getitem__, routine.results), *routine.spent)
+    edges = (_kind(node.meta["val"]) for node in (*inputs, *shared_kernel.results))
+    return (*steps, *edges, *map(numbers.__getitem__, shared_kernel.results), *shared_kernel.spent)
 
 
-class _Reference(NamedTuple):
+class _NodeReference(NamedTuple):
     number: int
 
 
@@ -197,25 +197,25 @@ def _kind(value: Any) -> Any:
     return value.node.expr if isinstance(value, torch.SymInt) else value
 
 
-def _copy_of(routine: Routine) -> fx.Graph:
+def _copy_of(shared_kernel: SharedKernel) -> fx.Graph:
     graph, copies = fx.Graph(), {}
-    for number, node in enumerate([*routine.operands, *routine.sizes]):
+    for number, node in enumerate([*shared_kernel.operands, *shared_kernel.sizes]):
         copies[node] = graph.placeholder(f"given_{number}")
         copies[node].meta["val"] = node.meta["val"]
-    for node in routine.nodes:
+    for node in shared_kernel.nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
-    graph.output([copies[node] for node in routine.results])
+    graph.output([copies[node] for node in shared_kernel.results])
     return graph
 
 
-def _replace(routine: Routine, digest: str, graph: fx.Graph) -> None:
-    own = [node for node in routine.nodes if not _is_inlined(node)]
+def _replace(shared_kernel: SharedKernel, digest: str, graph: fx.Graph) -> None:
+    own = [node for node in shared_kernel.nodes if not _is_inlined(node)]
     with graph.inserting_before(own[0]):
-        call = graph.call_function(ROUTINE, (digest, routine.operands))
-        call.meta["val"] = [node.meta["val"] for node in routine.results]
-        for place, node in enumerate(routine.results):
+        call = graph.call_function(SHARED_KERNEL, (digest, shared_kernel.operands))
+        call.meta["val"] = [node.meta["val"] for node in shared_kernel.results]
+        for place, node in enumerate(shared_kernel.results):
             result = graph.call_function(operator.getitem, (call, place))
             node.replace_all_uses_with(result, propagate_meta=True)
-    for node in reversed(routine.nodes):
+    for node in reversed(shared_kernel.nodes):
         if not (_is_inlined(node) and node.users):
             graph.erase_node(node)

@@ -17,7 +17,7 @@ _BESIDE_THE_LIMIT = 1112 * MIB
 _GB_PER_SECOND_OF_PCIE = {3: 12, 4: 25, 5: 50}
 
 
-class Card(NamedTuple):
+class GpuSpec(NamedTuple):
     name: str
     mib: int  # as `nvidia-smi` shows it
     float32_tflops: float
@@ -48,31 +48,33 @@ class Card(NamedTuple):
         )
 
 
-CARDS = (
-    Card("T4", 15360, 8.1, 65, 300, 3, "NVIDIA T4 datasheet", has_bfloat16=False),
-    Card("L4", 23034, 30.3, 121, 300, 4, "NVIDIA L4 datasheet"),
-    Card("A10", 23028, 31.2, 125, 600, 4, "NVIDIA A10 datasheet"),
-    Card("RTX-3090", 24576, 35.6, 71, 936, 4, "NVIDIA Ampere GA102 whitepaper"),
-    Card("RTX-4090", 24564, 82.6, 165.2, 1008, 4, "NVIDIA Ada GPU architecture whitepaper"),
-    Card("RTX-5090", 32607, 104.8, 209.5, 1792, 5, "NVIDIA RTX Blackwell architecture whitepaper"),
-    Card("A100-40GB", 40960, 19.5, 312, 1555, 4, "NVIDIA A100 datasheet"),
-    Card("L40S", 46068, 91.6, 362, 864, 4, "NVIDIA L40S datasheet"),
-    Card("A100-80GB", 81920, 19.5, 312, 2039, 4, "NVIDIA A100 datasheet, SXM"),
-    Card("H100", 81559, 67, 989, 3350, 5, "NVIDIA H100 datasheet, SXM"),
-    Card("H200", 143771, 67, 989, 4800, 5, "NVIDIA H200 datasheet, SXM"),
+GPUS = (
+    GpuSpec("T4", 15360, 8.1, 65, 300, 3, "NVIDIA T4 datasheet", has_bfloat16=False),
+    GpuSpec("L4", 23034, 30.3, 121, 300, 4, "NVIDIA L4 datasheet"),
+    GpuSpec("A10", 23028, 31.2, 125, 600, 4, "NVIDIA A10 datasheet"),
+    GpuSpec("RTX-3090", 24576, 35.6, 71, 936, 4, "NVIDIA Ampere GA102 whitepaper"),
+    GpuSpec("RTX-4090", 24564, 82.6, 165.2, 1008, 4, "NVIDIA Ada GPU architecture whitepaper"),
+    GpuSpec(
+        "RTX-5090", 32607, 104.8, 209.5, 1792, 5, "NVIDIA RTX Blackwell architecture whitepaper"
+    ),
+    GpuSpec("A100-40GB", 40960, 19.5, 312, 1555, 4, "NVIDIA A100 datasheet"),
+    GpuSpec("L40S", 46068, 91.6, 362, 864, 4, "NVIDIA L40S datasheet"),
+    GpuSpec("A100-80GB", 81920, 19.5, 312, 2039, 4, "NVIDIA A100 datasheet, SXM"),
+    GpuSpec("H100", 81559, 67, 989, 3350, 5, "NVIDIA H100 datasheet, SXM"),
+    GpuSpec("H200", 143771, 67, 989, 4800, 5, "NVIDIA H200 datasheet, SXM"),
 )
 # Its rates stand in where only a size is given.
-USUAL_CARD = next(card for card in CARDS if card.name == "A100-80GB")
+DEFAULT_GPU = next(card for card in GPUS if card.name == "A100-80GB")
 
 
-def card_named(name: str) -> Card:
+def gpu_named(name: str) -> GpuSpec:
     def plain(text: str) -> str:
         return re.sub(r"nvidia|geforce|tesla|rtx|gb|[\W_]", "", text.lower())
 
-    found = next((card for card in CARDS if plain(card.name) == plain(name)), None)
+    found = next((card for card in GPUS if plain(card.name) == plain(name)), None)
     if found is None:
         raise UsageError(
-            f"Unknown --card {name!r}. Choose from: {', '.join(card.name for card in CARDS)}. "
+            f"Unknown --card {name!r}. Choose from: {', '.join(card.name for card in GPUS)}. "
             "For any other, give its size, as in --device-memory 24GiB."
         )
     return found

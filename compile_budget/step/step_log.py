@@ -16,7 +16,8 @@ from compile_budget.device.protocol import Device
 from compile_budget.diagnostics import messages
 from compile_budget.diagnostics.records import Record, rank, run_id, step_row
 from compile_budget.diagnostics.reporting import complain, log_doubt
-from compile_budget.log import Batches, Row, append, new_id
+from compile_budget.log import Row, new_id
+from compile_budget.log.appending import Batches, append
 from compile_budget.step.call_log import (
     call_row,
     estimated_seconds,
@@ -41,7 +42,7 @@ TRAINING, EVALUATION, UPDATE = "training", "evaluation", "optimizer"
 _NEWS = 1.1  # A need that is this much higher than the one that was told of is told again.
 
 
-class Journal:
+class StepLog:
     def __init__(self, device: Device) -> None:
         self._device, self._step_id, self._batches = device, new_id(), 0
         self._records: dict[Path | None, Record] = defaultdict(lambda: defaultdict(list))

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from compile_budget.planning.offloads import Absence, Offload, away_bytes, waiting_seconds
 from compile_budget.planning.simulator import Bytes, Plan
-from compile_budget.planning.trips import Absence, Trip, away_bytes, waiting_seconds
 
 # A loop's memory is an estimate, which must not be the cause of another compile.
 _ROOM_FOR_TILES = 0.9
@@ -19,14 +19,16 @@ _ROOM_FOR_TILES = 0.9
 def eased(plan: Plan, room: Bytes) -> Plan:
     """No slot's memory grows by more than its room."""
     room = room.clip(min=0)
-    if plan.trips:
-        trips = _without_needless(plan, _fetched_ahead(plan, _sent_slowly(plan, room), room), room)
-        graph, seconds = plan.graph, plan.slot_seconds
-        spared = waiting_seconds(graph, plan.trips, seconds) - waiting_seconds(
-            graph, trips, seconds
+    if plan.offloads:
+        offloads = _without_needless(
+            plan, _fetched_ahead(plan, _sent_slowly(plan, room), room), room
         )
-        memory = plan.memory + plan.away - away_bytes(graph, trips, len(room))
-        plan = replace(plan, trips=tuple(trips), memory=memory, seconds=plan.seconds - spared)
+        graph, seconds = plan.graph, plan.slot_seconds
+        spared = waiting_seconds(graph, plan.offloads, seconds) - waiting_seconds(
+            graph, offloads, seconds
+        )
+        memory = plan.memory + plan.away - away_bytes(graph, offloads, len(room))
+        plan = replace(plan, offloads=tuple(offloads), memory=memory, seconds=plan.seconds - spared)
     return _with_fewer_tiles(plan, room) if plan.tilings else plan
 
 
@@ -44,43 +46,47 @@ def _with_fewer_tiles(plan: Plan, room: Bytes) -> Plan:
 
 
 # Each of these takes what it uses out of `room`.
-def _sent_slowly(plan: Plan, room: Bytes) -> list[Trip]:
-    ends, link_free, trips = np.cumsum(plan.slot_seconds), 0.0, []
-    for value, made, (first, *later) in plan.trips:
+def _sent_slowly(plan: Plan, room: Bytes) -> list[Offload]:
+    ends, link_free, offloads = np.cumsum(plan.slot_seconds), 0.0, []
+    for value, made, (first, *later) in plan.offloads:
         size, leaves = plan.graph.largest_sizes[value], first.leaves
         link_free = max(link_free, ends[made]) + plan.graph.link_seconds(value)
-        while ends[leaves] < link_free and leaves + 1 < plan.turn_slot and room[leaves + 1] >= size:
+        while (
+            ends[leaves] < link_free
+            and leaves + 1 < plan.boundary_slot
+            and room[leaves + 1] >= size
+        ):
             leaves += 1
             room[leaves] -= size
         link_free = min(link_free, ends[leaves])
-        trips.append(Trip(value, made, (first._replace(leaves=leaves), *later)))
-    return trips
+        offloads.append(Offload(value, made, (first._replace(leaves=leaves), *later)))
+    return offloads
 
 
-def _fetched_ahead(plan: Plan, trips: list[Trip], room: Bytes) -> list[Trip]:
+def _fetched_ahead(plan: Plan, offloads: list[Offload], room: Bytes) -> list[Offload]:
     starts, link_taken = np.r_[0, np.cumsum(plan.slot_seconds)], np.inf
-    pairs = [(absence, trip.value) for trip in trips for absence in trip.absences]
+    pairs = [(absence, offload.value) for offload in offloads for absence in offload.absences]
     sooner: dict[tuple[Absence, int], Absence] = {}
     for absence, value in sorted(pairs, key=lambda pair: -pair[0].needed):
         size, returns = plan.graph.largest_sizes[value], absence.returns
         link_taken = min(link_taken, starts[absence.needed]) - plan.graph.link_seconds(value)
-        first = max(absence.leaves, plan.turn_slot) + 1
+        first = max(absence.leaves, plan.boundary_slot) + 1
         while starts[returns] > link_taken and returns > first and room[returns - 1] >= size:
             returns -= 1
             room[returns] -= size
         link_taken = max(link_taken, starts[returns])
         sooner[absence, value] = absence._replace(returns=returns)
-    return [x._replace(absences=tuple(sooner[a, x.value] for a in x.absences)) for x in trips]
+    return [x._replace(absences=tuple(sooner[a, x.value] for a in x.absences)) for x in offloads]
 
 
-def _without_needless(plan: Plan, trips: list[Trip], room: Bytes) -> list[Trip]:
+def _without_needless(plan: Plan, offloads: list[Offload], room: Bytes) -> list[Offload]:
     """What was made last is away for the shortest time, and so stays first."""
     left = []
-    for value, made, (first, *later) in reversed(trips):
+    for value, made, (first, *later) in reversed(offloads):
         size = plan.graph.largest_sizes[value]
         later = [absence for absence in later if not _stays(absence, size, room)]
         if later or not _stays(first, size, room):
-            left.append(Trip(value, made, (first, *later)))
+            left.append(Offload(value, made, (first, *later)))
     return left[::-1]
 
 

@@ -11,7 +11,7 @@ from compile_budget.device.host import Link
 _FLOAT32 = 4
 
 
-class ImaginedGpu(CudaFormulas):
+class SimulatedGpu(CudaFormulas):
     """No kernel can be tried on it, so it knows only the scratch memory that has a formula."""
 
     link = Link()

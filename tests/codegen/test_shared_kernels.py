@@ -12,7 +12,7 @@ from support import (
     Transformer,
     assert_matches_eager,
     budgeted,
-    every_routine,
+    every_run_shared,
     every_stage,
     last_graph,
     measured_peak,
@@ -22,11 +22,11 @@ from support import (
 from torch import nn
 from torch._inductor.utils import run_and_get_code
 
-from compile_budget.codegen import calls, routines
-from compile_budget.compat.patches import CALLS_ROUTINES
+from compile_budget.codegen import shared_calls, shared_kernels
+from compile_budget.compat.patches import SHARES_KERNELS
 from compile_budget.state import state
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CALLS_ROUTINES, reason="needs torch 2.13")]
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not SHARES_KERNELS, reason="needs torch 2.13")]
 WIDTH = 8
 # The first is repeated. Each of the others differs from it in one thing.
 NEAR_MISSES = (
@@ -62,7 +62,7 @@ class Layers(nn.Module):
 
 def calls_in(codes):
     """By routine, for the forward and for the backward."""
-    names = (re.findall(r"= (routine_\d+)\(", code) for code in codes)
+    names = (re.findall(r"= (shared_kernel_\d+)\(", code) for code in codes)
     return [[each.count(name) for name in set(each)] for each in names if each]
 
 
@@ -74,7 +74,7 @@ def test_runs_that_differ_in_anything_are_told_apart(seed):
     model = Layers(steps, rng.sample(range(len(steps)), 5)).double()
     x = torch.randn(5, WIDTH, WIDTH, dtype=torch.float64, requires_grad=True)
     options = {"budget": rng.choice([0, 0.3, 0.6]), "dynamic": seed % 4 == 3, "tolerance": 1e-9}
-    with every_routine():
+    with every_run_shared():
         _, codes = run_and_get_code(
             assert_matches_eager, model, [x], compiler="inductor", **options
         )
@@ -89,8 +89,8 @@ def test_a_result_that_inductor_would_leave_in_its_operand_is_not_written_over()
         return (rejoined @ b.detach()).sin() * rejoined.detach()
 
     model, x = Layers([step] * 3, range(3)).double(), torch.randn(5, WIDTH, WIDTH).double()
-    copying = mock.Mock(wraps=calls._copy_results)
-    with every_routine(), mock.patch.object(calls, "_copy_results", copying):
+    copying = mock.Mock(wraps=shared_calls._copy_results)
+    with every_run_shared(), mock.patch.object(shared_calls, "_copy_results", copying):
         assert_matches_eager(model, [x], 1e-9, budget=0, compiler="inductor")
     assert copying.called
 
@@ -103,14 +103,14 @@ def test_repeated_blocks_share_their_code_and_hold_the_limit():
     with every_stage():
         given, codes = run_and_get_code(results, model, forward, x)
     torch.testing.assert_close(given, results(twin, twin, x), rtol=1e-4, atol=1e-5)
-    assert max(calls_in(codes)[-1]) >= routines.FEWEST_CALLS
+    assert max(calls_in(codes)[-1]) >= shared_kernels.FEWEST_CALLS
     assert measured_peak(model, forward, x) <= last_graph()["predicted_peak_bytes"] <= limit
 
 
 @pytest.fixture
 def small():
     model, x = Layers(NEAR_MISSES[:1] * 3), torch.randn(5, WIDTH, WIDTH)
-    with every_routine():
+    with every_run_shared():
         yield model, budgeted(model, 0, "inductor"), x
 
 
@@ -124,7 +124,7 @@ def test_a_retained_graph_and_compiled_autograd(small):
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
         loss.backward()
     torch.testing.assert_close(tuple(p.grad for p in model.parameters()), wanted)
-    assert routines.routines == {}
+    assert shared_kernels.shared_kernels == {}
 
 
 def test_a_users_pass_sees_the_whole_graph(small):
@@ -133,12 +133,12 @@ def test_a_users_pass_sees_the_whole_graph(small):
     with torch._inductor.config.patch(post_grad_custom_post_pass=lambda graph: seen(str(graph))):
         budgeted(model, 0, "inductor")(x)
     graphs = [call.args[0] for call in seen.call_args_list]
-    assert all("routine" not in graph for graph in graphs)
+    assert all("shared_kernel" not in graph for graph in graphs)
     assert any("aten.sin" in graph for graph in graphs)
 
 
 @pytest.mark.parametrize("asked", [{"budget": 0}, {"peak_memory": 1}])
-def test_routines_that_cost_memory_give_way_to_whole_code(asked, monkeypatch):
+def test_shared_kernels_that_cost_memory_give_way_to_whole_code(asked, monkeypatch):
     def peak_and_calls():
         state.reset()
         torch.compiler.reset()
@@ -149,19 +149,21 @@ def test_routines_that_cost_memory_give_way_to_whole_code(asked, monkeypatch):
 
     model, x = Layers([lambda a, b: a.sin() * b] * 3), torch.randn(512, WIDTH, WIDTH)
     whole, _ = peak_and_calls()
-    monkeypatch.setattr(calls._Call, "_ends_here", lambda *_: False)  # Each call copies.
-    with every_routine(may_give_way=True):
+    monkeypatch.setattr(
+        shared_calls._SharedKernelCall, "_ends_here", lambda *_: False
+    )  # Each call copies.
+    with every_run_shared(may_give_way=True):
         peak, tried = peak_and_calls()
     assert tried
     assert peak == whole
 
 
 @pytest.mark.falls_back
-def test_a_routine_that_does_not_compile_leaves_the_limit_in_force(monkeypatch, caplog):
+def test_a_shared_kernel_that_does_not_compile_leaves_the_limit_in_force(monkeypatch, caplog):
     model, x = Layers([lambda a, b: a.sin() * b] * 3), torch.randn(512, WIDTH, WIDTH)
     limit = int(0.7 * measured_peak(model, model, x))
-    monkeypatch.setattr(calls, "_lowered", mock.Mock(side_effect=KeyError("no lowering")))
-    with every_routine():
+    monkeypatch.setattr(shared_calls, "_lowered", mock.Mock(side_effect=KeyError("no lowering")))
+    with every_run_shared():
         forward = budgeted(model, compiler="inductor", peak_memory=limit)
         assert measured_peak(model, forward, x) <= limit
     (warning,) = warnings_in(caplog)

@@ -8,18 +8,25 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._inductor import config, ir, lowering
-from torch._inductor.compile_fx import fake_tensor_prop
-from torch._inductor.fx_passes.post_grad import post_grad_passes, view_to_reshape
-from torch._inductor.graph import GraphLowering
-from torch._inductor.utils import convert_shape_to_symint, convert_to_symint
-from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from compile_budget.codegen.lowerings import fenced_choices
-from compile_budget.codegen.pausing import ROUTINE_PREFIX
-from compile_budget.codegen.routines import ROUTINE, routines
-from compile_budget.compat.patches import CALLS_ROUTINES
+from compile_budget.codegen.lowerings import choices_with_barriers
+from compile_budget.codegen.pausing import SHARED_KERNEL_PREFIX
+from compile_budget.codegen.shared_kernels import SHARED_KERNEL, shared_kernels
+from compile_budget.compat.inductor import is_dense
+from compile_budget.compat.patches import SHARES_KERNELS
+from compile_budget.compat.private import (
+    GraphLowering,
+    V,
+    convert_shape_to_symint,
+    convert_to_symint,
+    fake_tensor_prop,
+    inductor_config,
+    inductor_ir,
+    lowering,
+    post_grad_passes,
+    view_to_reshape,
+)
 
 # Each of these looks across a kernel, needs the whole graph, or has no functions in its code.
 _WHOLE_GRAPH_SETTINGS = (
@@ -30,21 +37,21 @@ _WHOLE_GRAPH_SETTINGS = (
 )
 
 
-def may_have_routines(module: fx.GraphModule) -> bool:
+def may_share_kernels(module: fx.GraphModule) -> bool:
     """Not beside convolutions either, which choose the layouts of the runs around them."""
-    return CALLS_ROUTINES and not (
-        config.triton.cudagraphs
-        or any(getattr(config, name) for name in _WHOLE_GRAPH_SETTINGS)
+    return SHARES_KERNELS and not (
+        inductor_config.triton.cudagraphs
+        or any(getattr(inductor_config, name) for name in _WHOLE_GRAPH_SETTINGS)
         or GraphLowering.decide_layout_opt(module, is_inference=False)
     )
 
 
-class _Call(ir.InvokeSubgraph):
+class _SharedKernelCall(inductor_ir.InvokeSubgraph):
     spent: Sequence[bool]
     symbols: Sequence[Any]
 
     def codegen(self, wrapper: Any) -> None:
-        with config.patch(size_asserts=False):  # The calling graph checks its own inputs.
+        with inductor_config.patch(size_asserts=False):  # The calling graph checks its own inputs.
             wrapper.codegen_subgraph_common(self.subgraph)
         inputs: Any = self.inputs
         arguments = [
@@ -77,36 +84,42 @@ def _is_last_use(name: str) -> bool:
 
 
 def _lower(digest: str, operands: list[Any]) -> list[Any]:
-    graph, spent = routines[digest]
+    graph, spent = shared_kernels[digest]
     for box in operands:
-        ir.as_storage_and_layout(ir.ExternKernel.realize_input(box), freeze=True)
-    inputs = ir.InputsKernel.unwrap_storage([*map(ir.ExternKernel.realize_input, operands)])
+        inductor_ir.as_storage_and_layout(inductor_ir.ExternKernel.realize_input(box), freeze=True)
+    inputs = inductor_ir.InputsKernel.unwrap_storage(
+        [*map(inductor_ir.ExternKernel.realize_input, operands)]
+    )
     spent = [is_spent and _owns_its_memory(x) for x, is_spent in zip(inputs, spent, strict=True)]
     # Inductor may have given them other strides than they were traced with.
-    key = repr((digest, spent, [(x.get_stride(), ir.is_unaligned(x)) for x in inputs]))
-    lowered = vars(V.graph).setdefault("compile_budget_routines", {})
+    key = repr((digest, spent, [(x.get_stride(), inductor_ir.is_unaligned(x)) for x in inputs]))
+    lowered = vars(V.graph).setdefault("compile_budget_shared_kernels", {})
     if key not in lowered:
-        lowered[key] = _lowered(f"{ROUTINE_PREFIX}{len(lowered)}", graph, inputs, spent)
+        lowered[key] = _lowered(f"{SHARED_KERNEL_PREFIX}{len(lowered)}", graph, inputs, spent)
     subgraph, symbols = lowered[key]
-    call = _Call(subgraph, inputs, ir.MultiOutputLayout(device=inputs[0].get_device()))
+    call = _SharedKernelCall(
+        subgraph, inputs, inductor_ir.MultiOutputLayout(device=inputs[0].get_device())
+    )
     call.spent, call.symbols = spent, symbols
     return [
-        ir.TensorBox.create(ir.MultiOutput(_layout_of(result), call, [(list, place)], True))
+        inductor_ir.TensorBox.create(
+            inductor_ir.MultiOutput(_layout_of(result), call, [(list, place)], True)
+        )
         for place, result in enumerate(subgraph.graph.graph_outputs)
     ]
 
 
 def _owns_its_memory(operand: Any) -> bool:
     return (
-        isinstance(operand, ir.OperationBuffer)
+        isinstance(operand, inductor_ir.OperationBuffer)
         and not (operand.get_inputs_that_alias_output() or operand.get_mutation_names())
-        and torch._prims_common.is_non_overlapping_and_dense_or_false(_example_of(operand))
+        and is_dense(_example_of(operand))
     )
 
 
-def _layout_of(result: Any) -> ir.FixedLayout:
+def _layout_of(result: Any) -> inductor_ir.FixedLayout:
     sizes = result.get_size(), result.get_stride(), result.get_layout().offset
-    return ir.FixedLayout(result.get_device(), result.get_dtype(), *sizes)
+    return inductor_ir.FixedLayout(result.get_device(), result.get_dtype(), *sizes)
 
 
 def _example_of(operand: Any) -> torch.Tensor:
@@ -119,7 +132,7 @@ def _example_of(operand: Any) -> torch.Tensor:
 
 def _lowered(
     name: str, graph: fx.Graph, inputs: Sequence[Any], spent: Sequence[bool]
-) -> tuple[ir.Subgraph, Sequence[Any]]:
+) -> tuple[inductor_ir.Subgraph, Sequence[Any]]:
     """With the sizes that it takes after its operands."""
     module = fx.GraphModule(torch.nn.Module(), copy.deepcopy(graph))
     given = module.graph.find_nodes(op="placeholder")
@@ -138,7 +151,7 @@ def _lowered(
     view_to_reshape(module)
     with torch.no_grad():
         fake_tensor_prop(module, examples)
-    if config.use_post_grad_passes:
+    if inductor_config.use_post_grad_passes:
         post_grad_passes(module, V.graph.is_inference)
 
     inner = _run(module, examples, name, spent)
@@ -147,16 +160,18 @@ def _lowered(
         _copy_results(module.graph, shared)
         inner = _run(module, examples, name, spent)
     pairs = zip(inner.graph_input_names, inputs, strict=False)
-    inner.unaligned_buffers.update(each for each, operand in pairs if ir.is_unaligned(operand))
+    inner.unaligned_buffers.update(
+        each for each, operand in pairs if inductor_ir.is_unaligned(operand)
+    )
     sizes = [x.node.expr for x in examples[len(inputs) :]]
-    return ir.Subgraph(name=inner.name, graph_module=module, graph=inner), sizes
+    return inductor_ir.Subgraph(name=inner.name, graph_module=module, graph=inner), sizes
 
 
 def _run(module: fx.GraphModule, examples: list[Any], name: str, spent: Sequence[bool]) -> Any:
     inner = V.graph.make_subgraph(module, examples, name)
     # Only a backward's inputs can be donated.
     inner.is_backward, inner.bw_donated_idxs = True, [i for i, x in enumerate(spent) if x]
-    with V.set_graph_handler(inner), V.set_choices_handler(fenced_choices()):
+    with V.set_graph_handler(inner), V.set_choices_handler(choices_with_barriers()):
         inner.run(*examples)
     inner.is_backward = V.graph.is_backward
     return inner
@@ -170,7 +185,7 @@ def _shared_results(inner: Any) -> list[int]:
         for place, name in enumerate(names)
         if name in names[:place]
         or name not in inner.name_to_buffer
-        or isinstance(inner.name_to_buffer[name].get_output_spec(), ir.NonOwningLayout)
+        or isinstance(inner.name_to_buffer[name].get_output_spec(), inductor_ir.NonOwningLayout)
     ]
 
 
@@ -185,4 +200,4 @@ def _copy_results(graph: fx.Graph, places: Sequence[int]) -> None:
     output.args = (results,)
 
 
-lowering.lowerings[ROUTINE] = _lower
+lowering.lowerings[SHARED_KERNEL] = _lower

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._functorch._aot_autograd.descriptors import GradAOTOutput, PlainAOTInput
 
 from compile_budget.capture.joint import Joint, Modules
+from compile_budget.compat.private import GradAOTOutput, PlainAOTInput
 from compile_budget.ir.hazards import Hazard, hazard_of
 from compile_budget.ir.nodes import (
     base_of,
@@ -25,7 +25,7 @@ from compile_budget.ir.sizes import concrete, device_of, layout_of
 from compile_budget.passes.rules import OVERWRITTEN_KEY
 
 
-class Outlets(NamedTuple):
+class GradientMap(NamedTuple):
     """Inputs are named by their positions among the Dynamo graph's."""
 
     takers: Mapping[int, int]  # by position among the results, the input whose gradient it is
@@ -95,7 +95,9 @@ def separate_gradients(joint: Joint, backward: fx.GraphModule, leaves: Collectio
         backward.recompile()
 
 
-def outlets_of(joint: Joint, modules: Modules, parameters: Collection[int]) -> Outlets | None:
+def gradient_map_of(
+    joint: Joint, modules: Modules, parameters: Collection[int]
+) -> GradientMap | None:
     """None if no gradient could leave before the end."""
     forward, backward = (module.graph for module in modules)
     takers = {place: taker for place, taker in _gradients(joint) if taker is not None}
@@ -124,4 +126,4 @@ def outlets_of(joint: Joint, modules: Modules, parameters: Collection[int]) -> O
     if anchor is None or len(takers) < 2:
         return None
     unused = tuple(sorted(set(parameters) - set(takers.values())))
-    return Outlets(takers, readers, unused, len(results), anchor)
+    return GradientMap(takers, readers, unused, len(results), anchor)

@@ -11,10 +11,10 @@ from typing import Any, Protocol
 
 import torch
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 
 from compile_budget.compat.autograd import after_this_backward, backward_node, storage_key
 from compile_budget.compat.hooks import told_of_optimizers
+from compile_budget.compat.private import tree_leaves
 from compile_budget.compat.subclasses import told_of_raw_reads
 from compile_budget.device import device_at
 from compile_budget.runtime import watched
@@ -47,9 +47,9 @@ class Unread(Protocol):
     def forget_origins(self) -> None: ...
 
 
-def keeper_of(kind: type[Any]) -> Keeper:
+def keeper_of(kind: type[Any]) -> LazyGuard:
     if _KEY not in state.running:
-        state.running[_KEY] = Keeper(kind)
+        state.running[_KEY] = LazyGuard(kind)
     return state.running[_KEY]  # type: ignore[return-value]
 
 
@@ -77,7 +77,7 @@ def move_copies_off(place: torch.device, most: float = 0) -> None:
             each.move_off_the_device()
 
 
-class Keeper:
+class LazyGuard:
     def __init__(self, kind: type[Any]) -> None:
         self.families: weakref.WeakSet[Unread] = weakref.WeakSet()
         self._foreseen: set[int] = set()  # the memory that an optimizer's step has announced
@@ -101,9 +101,9 @@ class Keeper:
         with watched.unguarded():
             outputs = function(*args)
         if (node := backward_node(tree_leaves(outputs), args)) is not None:
-            node.register_prehook(functools.partial(self._turn, weakref.ref(node)))
+            node.register_prehook(functools.partial(self._boundary, weakref.ref(node)))
         elif trained := [x for x in tree_leaves(outputs) if getattr(x, "grad_fn", None)]:
-            trained[0].grad_fn.register_prehook(functools.partial(self._turn, lambda: None))
+            trained[0].grad_fn.register_prehook(functools.partial(self._boundary, lambda: None))
         else:
             self.expect_no_backward()
         return outputs
@@ -113,7 +113,7 @@ class Keeper:
         self._outlast(x for x in watched.live() if x.is_trained and not x.is_guarded)
 
     @torch.compiler.disable
-    def _turn(self, reference: Callable[[], Any], _: Any) -> None:
+    def _boundary(self, reference: Callable[[], Any], _: Any) -> None:
         if not (sources := watched.live()):
             return
         self._outlast(x for x in sources if x.is_updated_in_hooks and not x.is_guarded)

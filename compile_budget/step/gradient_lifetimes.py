@@ -9,7 +9,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from compile_budget.planning.graph import Freed
-from compile_budget.step.readings import Pause
+from compile_budget.step.readings import StageReading
 
 
 class _HandOver(NamedTuple):
@@ -21,7 +21,7 @@ class _HandOver(NamedTuple):
     bytes: int
 
 
-class Fates(NamedTuple):
+class GradientLifetimes(NamedTuple):
     freed: Freed  # by position among the graph's inputs
     calls: Collection[int]  # those that free them
 
@@ -54,7 +54,7 @@ class HandOvers:
         size = sum(size for _, size in {storages[key] for key in gone})
         self._latest.append(_HandOver(self._mark, gone, size))
 
-    def fates(self, pauses: Mapping[int, Pause]) -> Fates:
+    def lifetimes(self, pauses: Mapping[int, StageReading]) -> GradientLifetimes:
         """One plan serves all calls, so it counts on what those that free much have in common."""
         found = {
             call: [x for x in own if x.mark in pauses and pauses[x.mark].freed >= x.bytes > 0]
@@ -69,4 +69,4 @@ class HandOvers:
         }
         common = set.intersection(*map(set, scratch.values())) if scratch else set()
         freed = tuple((key, max(own[key] for own in scratch.values())) for key in sorted(common))
-        return Fates(freed, scratch.keys() if freed else ())
+        return GradientLifetimes(freed, scratch.keys() if freed else ())

@@ -11,11 +11,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from compile_budget.compat.autograd import is_wrapped_by, storage_key, wrap_backward
 from compile_budget.runtime.stages import Moment, chain_of
-from compile_budget.step.fates import HandOvers
+from compile_budget.step.gradient_lifetimes import HandOvers
 from compile_budget.step.readings import Event
 
 
-class Sightings:
+class CallerUsage:
     """Of the calls of one compiled graph in one measured micro-batch."""
 
     def __init__(self, parameters: Collection[int]) -> None:

@@ -19,10 +19,10 @@ from compile_budget.compat.patches import TRACE_CHECKPOINT, TRACE_FUNCTION, TRAC
 _chunked: WeakSet[CodeType] = WeakSet()  # the forwards that tracing has stopped at
 
 
-class Listener(Protocol):
+class CheckpointListener(Protocol):
     def governs(self, backend: Any) -> bool: ...
 
-    def found_recipe(self, backend: Any, chunked: str | None) -> None:
+    def found_checkpoint(self, backend: Any, chunked: str | None) -> None:
         """It gets the name of a function that works in chunks, or None for a checkpoint."""
 
 
@@ -31,7 +31,7 @@ def has_own_chunks(code: CodeType) -> bool:
 
 
 @contextmanager
-def tracing_recipes(listener: Listener) -> Iterator[None]:
+def tracing_user_checkpoints(listener: CheckpointListener) -> Iterator[None]:
     """Other backends' frames are traced as before."""
     trace_checkpoint, trace_function = TRACE_CHECKPOINT.current(), TRACE_FUNCTION.current()
     trace_logger = TRACE_LOGGER.current()
@@ -40,7 +40,7 @@ def tracing_recipes(listener: Listener) -> Iterator[None]:
         # A `context_fn` may do more than choose what is saved.
         if "context_fn" in kwargs or not listener.governs(converting_backend()):
             return trace_checkpoint(self, tracer, args, kwargs)
-        listener.found_recipe(converting_backend(), None)
+        listener.found_checkpoint(converting_backend(), None)
         _, for_the_function = TagActivationCheckpoint.divide_kwargs(kwargs)
         return args[0].call_function(tracer, [*args[1:]], for_the_function)
 
@@ -54,7 +54,7 @@ def tracing_recipes(listener: Listener) -> Iterator[None]:
             and listener.governs(converting_backend())
         ):
             _chunked.add(code)
-            listener.found_recipe(converting_backend(), self.fn_cls.__name__)
+            listener.found_checkpoint(converting_backend(), self.fn_cls.__name__)
             raise Unsupported(f"compile_budget leaves {self.fn_cls.__name__} uncompiled.")
         return trace_function(self, tracer, *args, **kwargs)
 
