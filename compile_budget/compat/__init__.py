@@ -1,6 +1,6 @@
-"""Every name of torch that we replace or rest on, and every difference between its versions.
+"""Every name of torch that we replace or depend on, and every difference between its versions.
 
-The names are checked on import, so that a gap has a clear error.
+The names are checked on import, so that a missing one gives a clear error.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from importlib import import_module
 
 from compile_budget.compat.patches import PATCHES, unsupported
 
-# The names that are reached through a module or an object, and so are not checked by an import.
+# We reach these names through a module or an object, so no import statement checks them.
 _NEEDED = {
     "torch._functorch.partitioners": (
         "MinCutOptions",
@@ -42,7 +42,8 @@ _NEEDED = {
         "nn.Module._call_impl",
     ),
 }
-# Attributes of single objects, by the module that sets them. We read some with a default.
+# These attributes exist only on instances, so we look for them in the source of the module that
+# sets them. We read some with a default, which would hide a rename.
 _ATTRIBUTES = {
     "torch._dynamo.output_graph": ("_dynamo_source", "compile_subgraph_reason", "tracked_fakes"),
     "torch._dynamo.symbolic_convert": ("current_tx", "f_locals"),

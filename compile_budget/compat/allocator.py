@@ -11,4 +11,5 @@ def allocator_settings() -> str:
 
 
 def set_allocator_settings(settings: str) -> None:
+    """Apply settings that are given in the form of `PYTORCH_ALLOC_CONF`."""
     torch._C._accelerator_setAllocatorSettings(settings)

@@ -1,4 +1,4 @@
-"""The autograd function that AOTAutograd makes, and its backward's writes over saved tensors."""
+"""Access to autograd's private state, and to the autograd function that AOTAutograd makes."""
 
 from __future__ import annotations
 
@@ -18,11 +18,16 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from compile_budget.compat.patches import unsupported
 
+# A subclass that inherits this method does not intercept ops, so its storage is its real memory.
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
 @contextmanager
 def real_tensors() -> Iterator[None]:
+    """Run ops on real tensors, even during a compile.
+
+    Dispatch modes such as fake mode, the Python dispatcher, gradients and autocast are all off.
+    """
     with (
         _disable_current_modes(),
         no_python_dispatcher(),
@@ -33,19 +38,25 @@ def real_tensors() -> Iterator[None]:
 
 
 def backward_node(outputs: Sequence[Any], inputs: Sequence[Any]) -> Any:
-    """The autograd node of the compiled graph that returned these, or None."""
+    """Return the autograd node of the compiled call with these outputs and inputs, or None."""
     # An output that is an input, or a view of one, leads to the node that made that input.
     foreign = _function_nodes(inputs)
     return next((node for node in _function_nodes(outputs) if node not in foreign), None)
 
 
 def _function_nodes(values: Sequence[Any]) -> list[Any]:
+    """Return the custom autograd functions' nodes that made these tensors or their bases."""
     tensors = (x for x in values if isinstance(x, torch.Tensor))
     nodes = (each.grad_fn for x in tensors for each in (x, x._base) if each is not None)
     return [node for node in nodes if isinstance(node, torch.autograd.function.BackwardCFunction)]
 
 
 class GradientLink(torch.autograd.Function):
+    """An autograd function that passes its gradient through, and returns a placeholder.
+
+    The placeholder has the input's shape, but only one element of memory, which is uninitialized.
+    """
+
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
         ctx.set_materialize_grads(False)
@@ -58,19 +69,25 @@ class GradientLink(torch.autograd.Function):
 
 
 def history_of(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a tensor that leads to this one in a backward, and does not hold its memory."""
+    """Return a placeholder whose gradient flows to `tensor`, and that does not hold its memory."""
     return GradientLink.apply(tensor)  # type: ignore[no-any-return]
 
 
 def keep_saved_tensors_intact() -> None:
-    """A backward that may overwrite them could not serve `retain_graph=True`."""
+    """Stop the backward that is being compiled from overwriting saved tensors (donated buffers).
+
+    A backward that may overwrite them could not serve `retain_graph=True`.
+    """
     context = TracingContext.try_get()
     if context and context.fw_metadata:
         context.fw_metadata.bw_donated_idxs = []
 
 
 def after_this_backward(callback: Callable[[], None]) -> None:
-    """From inside one. A node's own post-hook would keep its incoming gradients alive."""
+    """Call `callback` when the running backward ends. Call this only from inside a backward.
+
+    A node's own post-hook would keep its incoming gradients alive.
+    """
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
@@ -79,28 +96,39 @@ def is_in_a_backward() -> bool:
 
 
 def backward_number() -> int:
+    """Return the id of the backward that is running in this thread, or -1 if there is none."""
     return torch._C._current_graph_task_id()
 
 
 def are_saved_tensors_hooked() -> bool:
-    """As they are inside a checkpoint that runs uncompiled."""
+    """Return whether saved-tensor hooks are active, as in a checkpoint that runs uncompiled."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def is_in_a_checkpoint() -> bool:
-    """Whether the hooks are those of `torch.utils.checkpoint`, in its forward or its replay."""
+    """Return whether the innermost saved-tensor hooks are those of `torch.utils.checkpoint`.
+
+    They are during both its forward and its recomputation.
+    """
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
 
 
 def without_function_mode(mode: Any) -> AbstractContextManager[Any]:
-    """Inside, this mode is off, unless another has been entered since."""
+    """Return a context manager that turns off this torch function mode.
+
+    It does nothing if `mode` is None, or if another mode has been entered since.
+    """
     is_on_top = mode is not None and torch.overrides._get_current_function_mode() is mode
     return torch.overrides._pop_mode_temporarily() if is_on_top else nullcontext()
 
 
 def storage_key(value: Any) -> int:
-    """Return a number that tensors share if they share memory, or 0 for any other value."""
+    """Return a number that tensors share if they share memory.
+
+    It is 0 for anything but a strided plain tensor or an initialized parameter without its own
+    `__torch_dispatch__`.
+    """
     kind = type(value)
     is_a_weight = issubclass(kind, torch.nn.Parameter) and not is_lazy(value)
     is_plain = kind is torch.Tensor or (is_a_weight and kind.__torch_dispatch__ is _NO_DISPATCH)
@@ -119,20 +147,21 @@ def storage_from(weak_reference: Any) -> Any:
 
 
 def is_batched(gradient: torch.Tensor) -> bool:
-    """Return whether it stands for several, as under `is_grads_batched`."""
+    """Return whether the tensor is a vmapped batch of gradients, as under `is_grads_batched`."""
     functorch = torch._C._functorch
     return functorch.is_batchedtensor(gradient) or functorch.is_legacy_batchedtensor(gradient)
 
 
 def is_only_holder(storage: torch.UntypedStorage, but_for: int = 0) -> bool:
-    """Whether no tensor uses it any more, but for so many."""
+    """Return whether exactly `but_for` tensors still use the storage, by default none."""
     return torch._C._storage_Use_Count(storage._cdata) == 1 + but_for
 
 
 def copy_on_write(tensor: torch.Tensor) -> torch.Tensor | None:
-    """Return a clone that shares its memory until one is written, if there can be such a clone.
+    """Return a clone that shares the tensor's memory until either is written, or None.
 
-    There is none of memory that another library or process owns, or of a part of a large buffer.
+    There is no such clone of memory that another library or process owns, of a tensor that is under
+    half of its buffer, or of one without a `storage_key`.
     """
     if not storage_key(tensor):
         return None
@@ -142,30 +171,39 @@ def copy_on_write(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def address_of(tensor: torch.Tensor) -> int:
-    """Unlike `data_ptr`, it does not count as a write."""
+    """Return the address of the data. Unlike `data_ptr`, this does not trigger a copy-on-write."""
     return torch._C._data_address(tensor)  # type: ignore[attr-defined, no-any-return]
 
 
 def autocast_now(device_type: str, **changes: Any) -> dict[str, Any]:
-    """Return the arguments with which `torch.autocast` restores the present state."""
+    """Return the arguments with which `torch.autocast` restores the current mode, plus `changes`.
+
+    A device type without autocast gets the CPU's state.
+    """
     device_type = device_type if torch.amp.is_autocast_available(device_type) else "cpu"
     dtype, enabled = torch.get_autocast_dtype(device_type), torch.is_autocast_enabled(device_type)
     return {"device_type": device_type, "dtype": dtype, "enabled": enabled} | changes
 
 
 def next_node_number() -> int:
-    """Autograd runs the nodes of one thread in the reverse order of these numbers."""
+    """Return the sequence number that the next autograd node of this thread will get.
+
+    Autograd runs the nodes of one thread in the reverse order of these numbers.
+    """
     return torch.autograd._get_sequence_nr()
 
 
 def nodes_since(number: int, nodes: Iterable[Any]) -> list[Any]:
-    """Return those that were made since then. A leaf's node has the highest number of all."""
+    """Return the distinct `nodes` that were made since `next_node_number` returned `number`.
+
+    A leaf's node has the highest number of all, and is left out.
+    """
     last = next_node_number()
     return [x for x in dict.fromkeys(nodes) if x and number <= x._sequence_nr() < last]
 
 
 def last_to_run(number: int, nodes: Sequence[Any]) -> Any:
-    """Return the oldest node that was made since then, and that these lead to."""
+    """Return the last to run of `nodes` and the nodes made since `number` that they lead to."""
     found = dict.fromkeys(nodes)
     queue = [*found]
     for node in queue:
@@ -178,22 +216,27 @@ def last_to_run(number: int, nodes: Sequence[Any]) -> Any:
 
 
 def retains_the_graph() -> bool:
+    """Return whether the running backward keeps its graph, as with `retain_graph=True`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def will_run(node: Any) -> bool:
-    """Whether this backward needs the node, as it may not with `inputs=`."""
+    """Return whether the running backward executes the node. With `inputs=`, it may not."""
     return bool(torch._C._will_engine_execute_node(node))
 
 
 def is_autograd_compiled() -> bool:
-    """It traces the backward's graph, and runs none of our code."""
+    """Return whether compiled autograd is on. It traces the backward, and runs none of our code."""
     module: Any = compiled_autograd
     return bool(module.compiled_autograd_enabled or module.in_compiled_autograd_region)
 
 
 def with_entry_point(node: Any, remade: Callable[[Any, str], Any]) -> Any:
-    """The node's compiled backward, with a function that is made from its own and its source."""
+    """Return a version of the node's compiled backward, with Inductor's entry point replaced.
+
+    `remade` takes the generated function and its module's source, and returns the replacement.
+    Inductor's alignment of the inputs is kept around it.
+    """
     compiled = inspect.unwrap(node._forward_cls.compiled_bw)
     function = compiled.current_callable
     if not (outer := inspect.getclosurevars(function).nonlocals if function.__closure__ else {}):
@@ -205,20 +248,25 @@ def with_entry_point(node: Any, remade: Callable[[Any, str], Any]) -> Any:
 
 
 def wrap_backward(node: Any, wrapper: Callable[[Any, Any, list[Any]], Any]) -> None:
-    """For every node of this graph. `wrapper` gets the backward, the node and its inputs."""
+    """Wrap the backward of every node of the compiled graph that `node` belongs to.
+
+    `wrapper` is called with the wrapped backward, the running node and the list of its inputs.
+    """
     function = node._forward_cls
     function._backward_impl = staticmethod(functools.partial(wrapper, function._backward_impl))
 
 
 def is_wrapped_by(node: Any, wrapper: Callable[..., Any]) -> bool:
-    """Whether this is the outermost wrapper."""
+    """Return whether `wrapper` is the outermost one that `wrap_backward` has put on the node."""
     return getattr(node._forward_cls._backward_impl, "func", None) is wrapper
 
 
 def retainable(compiled: Callable[..., Any], overwritten: Sequence[int]) -> Callable[..., Any]:
-    """Let a backward that writes over the inputs at these positions serve `retain_graph=True`.
+    """Return `compiled`, wrapped so that its backward can serve `retain_graph=True`.
 
-    Plain compile decides that at the first backward. Ours is compiled before, to be counted.
+    The backward then gets copies of the inputs that it overwrites, at the positions `overwritten`.
+    Plain compile decides whether to overwrite at the first backward. Ours is compiled earlier, so
+    that its memory can be counted.
     """
     is_wrapped = was_called = False
 

@@ -1,4 +1,4 @@
-"""What torch.distributed knows and has no public name for."""
+"""The state of torch.distributed that has no public name."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ def default_store() -> Any:
 
 
 def collectives_so_far() -> int:
-    """Return a number that rises whenever this rank communicates."""
+    """Return a number that rises whenever this rank communicates with others over gloo or NCCL."""
     if not (dist.is_available() and dist.is_initialized()):
         return 0
     groups: Any = dist.distributed_c10d._world.pg_map

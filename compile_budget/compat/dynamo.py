@@ -1,4 +1,4 @@
-"""Dynamo's state and caches, where its interface for backends falls short."""
+"""Access to Dynamo's state and caches, where its interface for backends falls short."""
 
 from __future__ import annotations
 
@@ -21,26 +21,32 @@ from compile_budget.compat.patches import INDUCTOR_BACKEND
 from compile_budget.config.settings import SAVED_SETTINGS, Settings
 from compile_budget.errors import UsageError
 
+# It turns the keyword arguments of a `torch.compile` call into our settings.
 Resolve = Callable[[Mapping[str, Any]], Settings]
-# It gets the graph, its inputs and the Inductor settings given to `torch.compile`.
+# It compiles in Inductor's place, given the graph, its inputs and the Inductor settings that were
+# passed to `torch.compile`.
 StandIn = Callable[[fx.GraphModule, Sequence[Any], Mapping[str, Any]], Any]
 _Wrapper: Any = torch._TorchCompileInductorWrapper
 _inductor = INDUCTOR_BACKEND.current()
+# Dynamo gets this config when we compile a model that the script did not ask to compile.
 UNASKED_SETTINGS = {
     # A script that did not ask to be compiled may add hooks at any time.
     "skip_nnmodule_hook_guards": False,
-    # A compile may ask Dynamo to trace a float anew, and ours come when Dynamo has finished.
+    # With symbolic floats, a compile may ask Dynamo to trace again. Ours run after it has finished.
     "specialize_float": True,
 }
-# Gradients leave block by block, so DDP has no need to cut a graph into buckets.
+# Dynamo gets this config when we trace a block. Gradients leave block by block, so DDP has no need
+# to cut a graph into buckets. Errors must reach us, so that we know when a trace has failed.
 BLOCK_SETTINGS = UNASKED_SETTINGS | {"optimize_ddp": False, "suppress_errors": False}
-# The frame, our variable and an argument. With more, the function itself has called `locals()`.
+# In `variables_of`, the frame, our variable and `getrefcount`'s argument refer to the dict. With
+# more references, the frame's function has itself called `locals()`.
 _OUR_REFERENCES = 3
+# `torch.compile` wraps its backend in one of these. The second is for Inductor.
 _WRAPPERS = (torch._TorchCompileWrapper, torch._TorchCompileInductorWrapper)
 
 
 def frames() -> Iterator[FrameType]:
-    """The running calls, innermost first."""
+    """Yield this thread's running Python frames, innermost first."""
     frame = inspect.currentframe()
     while frame is not None:
         yield frame
@@ -48,7 +54,11 @@ def frames() -> Iterator[FrameType]:
 
 
 def variables_of(frame: FrameType) -> list[Any]:
-    """Before Python 3.13, the frame would go on holding them after the function has let go."""
+    """Return the values of the frame's local variables, without prolonging their lives.
+
+    Before Python 3.13, reading `f_locals` leaves a copy on the frame. We empty it, or it would go
+    on holding the values after the function has let go of them.
+    """
     variables, code = frame.f_locals, frame.f_code
     values = [*variables.values()]
     is_a_copy = type(variables) is dict and code.co_flags & inspect.CO_OPTIMIZED
@@ -59,7 +69,7 @@ def variables_of(frame: FrameType) -> list[Any]:
 
 
 def compile_call() -> Any:
-    """The object that stands for the `torch.compile` call being served, or None."""
+    """Return torch's backend wrapper for the `torch.compile` call being served, or None."""
     callers = (
         frame.f_locals.get("self") for frame in frames() if frame.f_code.co_name == "__call__"
     )
@@ -67,12 +77,16 @@ def compile_call() -> Any:
 
 
 def is_compiling() -> bool:
-    """DDP runs each bucket's graph on fake tensors while it compiles the next."""
+    """Return whether a compile is in progress in this thread.
+
+    Compiled code can be called then: DDP runs each bucket's graph on fake tensors while it compiles
+    the next.
+    """
     return TracingContext.try_get() is not None
 
 
 def is_dynamo_active() -> bool:
-    """Whether it would compile the next function that is called."""
+    """Return whether Dynamo would compile the next function that is called."""
     return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
 
 
@@ -80,18 +94,22 @@ skip_code(is_dynamo_active.__code__)
 
 
 def has_compiled_code(code: CodeType) -> bool:
+    """Return whether Dynamo's cache holds an entry for this code object."""
     return bool(torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code))
 
 
 def failing_guard(code: CodeType, variables: Mapping[str, Any]) -> str:
-    """Return why the newest trace of this code does not serve a call with these variables."""
+    """Return the guard on which the newest trace of `code` fails for these local variables.
+
+    The text is empty if no guard fails. The code must have been compiled.
+    """
     entry = torch._C._dynamo.eval_frame._debug_get_cache_entry_list(code)[0]
     parts = entry.guard_manager.check_verbose(variables).verbose_code_parts
     return plain_guard(parts[0] if parts else "")
 
 
 def plain_guard(text: str) -> str:
-    """Return it without Dynamo's numbering and comments."""
+    """Return the first line of a guard's text, without Dynamo's numbering, `L[...]` and comment."""
     first = text.strip().partition("\n")[0].partition("  #")[0]
     return re.sub(r"^\d+/\d+: |L\['(\w+)'\]", lambda found: found[1] or "", first).strip()
 
@@ -101,19 +119,26 @@ def has_dispatch_modes() -> bool:
 
 
 def left_to_dynamo() -> list[str]:
-    """The modules of the running functions that are compiled, or that must not be."""
+    """Return the module names of the running functions that Dynamo has wrapped.
+
+    These are the functions under `torch.compile`, and those under `torch.compiler.disable`.
+    """
     wrappers = (x for x in frames() if x.f_globals is vars(torch._dynamo.eval_frame))
     return [str(getattr(x.f_locals.get("fn"), "__module__", None)) for x in wrappers]
 
 
 def hints_in(shape_env: Any) -> Mapping[Any, Any]:
-    """Each symbol's number in the batch that was traced."""
+    """Return the value that each of the `ShapeEnv`'s symbols had in the batch that was traced."""
     hints = getattr(shape_env, "backed_var_to_val", None)
     return shape_env.var_to_val if hints is None else hints
 
 
 def feeds_compiled_code(module: fx.GraphModule) -> bool:
-    """DDP says that each bucket's graph ends in a break, even the last."""
+    """Return whether more of the compiled function follows this graph, as after a graph break.
+
+    DDP says that each bucket's graph ends in a break, even the last, so there we look for a later
+    bucket.
+    """
     buckets = (x.f_locals for x in frames() if x.f_code is SubmodCompiler.run_node.__code__)
     if bucket := next(buckets, None):
         return any(x.op == "call_module" and x > bucket["n"] for x in bucket["n"].graph.nodes)
@@ -121,7 +146,7 @@ def feeds_compiled_code(module: fx.GraphModule) -> bool:
 
 
 def is_dynamos_signal(error: Exception) -> bool:
-    """Dynamo steers itself with exceptions, which must reach it untouched."""
+    """Return whether Dynamo uses this exception for control flow, and must get it untouched."""
     return isinstance(error, (torch._dynamo.exc.RestartAnalysis, torch._dynamo.exc.SkipFrame))
 
 
@@ -148,10 +173,10 @@ class _Settled(dict[str, Any]):
 
 
 def settled(arguments: Mapping[str, Any], resolve: Resolve) -> Settings:
-    """Fix a compiled model's settings when it first compiles.
+    """Return the settings for a backend's keyword arguments, frozen at the model's first compile.
 
-    Dynamo reuses code when two `torch.compile` calls have equal arguments. A dict, variable or
-    file that was edited in between, or a changed global budget, would then be ignored.
+    Dynamo reuses code when two `torch.compile` calls have equal arguments. Without the freezing, a
+    dict, variable or file edited in between, or a changed global budget, would be ignored.
     """
     wrapper = compile_call()
     if not isinstance(wrapper, torch._TorchCompileWrapper) or dict(wrapper.kwargs) != arguments:
@@ -160,20 +185,26 @@ def settled(arguments: Mapping[str, Any], resolve: Resolve) -> Settings:
 
 
 def settings_of(wrapper: Any, resolve: Resolve) -> Settings:
+    """Return the settings of torch's backend wrapper, which the first call resolves and freezes."""
     if not isinstance(wrapper.kwargs, _Settled):
         wrapper.kwargs = _Settled(wrapper.kwargs, resolve)
     return wrapper.kwargs.settings
 
 
 def is_inductor(backend: Any) -> bool:
+    """Return whether `backend` is torch's wrapper for Inductor, and not a subclass of it."""
     return type(backend) is _Wrapper
 
 
 @contextmanager
 def many_variants() -> Iterator[None]:
-    """Let a sweep compile one model many ways. By default the ninth runs uncompiled."""
+    """Reset Dynamo, and let a sweep compile one model many ways.
+
+    By default the ninth variant would run uncompiled. Here, reaching the limit is an error.
+    """
     torch._dynamo.reset()
     with torch._dynamo.config.patch(
+        # These limits are far above the number of variants in a sweep.
         recompile_limit=4096,
         accumulated_recompile_limit=4096,
         fail_on_recompile_limit_hit=True,
@@ -185,9 +216,12 @@ def many_variants() -> Iterator[None]:
 
 
 def replace_inductor(stand_in: StandIn | None) -> None:
-    """None puts Inductor back. Code that was compiled before is dropped either way."""
+    """Send Inductor's `torch.compile` calls to `stand_in`, or to Inductor again if it is None.
 
-    # Named like the method that it replaces, which is how `compile_call` finds it on the stack.
+    Code that was compiled before is dropped either way.
+    """
+
+    # It has the name of the method that it replaces, by which `compile_call` finds it on the stack.
     def __call__(self: Any, module: fx.GraphModule, inputs: Sequence[Any], **extra: Any) -> Any:
         # A subclass compiles ahead of time, for inference.
         if stand_in is None or type(self) is not _Wrapper:
@@ -200,7 +234,11 @@ def replace_inductor(stand_in: StandIn | None) -> None:
 
 @contextmanager
 def without_dynamos_advice() -> Iterator[None]:
-    """It is for those who asked for a compile, and speaks of code that the script did not write."""
+    """Silence Dynamo's warnings about calls that it cannot trace well.
+
+    They are meant for those who asked for a compile, and speak of code that the script did not
+    write.
+    """
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Dynamo (detected a call|does not know how)", UserWarning)
         yield

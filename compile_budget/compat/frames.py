@@ -1,4 +1,4 @@
-"""What Dynamo does with a frame and tells no backend: giving up on it."""
+"""Report the frames that Dynamo gives up on, of which it tells no backend."""
 
 from __future__ import annotations
 
@@ -17,37 +17,48 @@ from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrate
 from compile_budget.compat.dynamo import plain_guard
 from compile_budget.compat.patches import COMPILE_FRAME, CONVERT_FRAME, RECOMPILE_LIMIT
 
+# This is Dynamo's default. Any other value is the user's choice, which we respect.
 _DEFAULT_RECOMPILE_LIMIT = 8
-# Of the reasons for which a frame is not even traced, those that concern the user's own code.
+# Of Dynamo's reasons for not even tracing a frame, those with these words concern the user's code.
 _UNTRACED = ("dispatch mode", "tracing is disabled")
+# The first strategy also skips all that the frame calls. The second skips only the frame itself.
 _SKIP_ALL = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
 _SKIP = FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT)
+# This is the `cause` for the `forward` of a `torch.nn` module. Messages recognise it by its text.
 TORCHS_OWN = "Dynamo does not start in one of torch's own modules"
 
 
 class Skipped(NamedTuple):
+    """A frame that Dynamo leaves uncompiled, and the reason."""
+
     code: CodeType
     cause: str
-    limit: str | None = None  # the name of the setting that was exceeded
-    guard: str | None = None  # that has failed for nearly every compile
+    limit: str | None = None  # This names the Dynamo setting that was exceeded, if any.
+    guard: str | None = None  # This guard caused most of the recent recompiles, if any did.
 
 
 class FrameListener(Protocol):
-    """`backend` is the object that stands for a `torch.compile` call."""
+    """The callbacks that `listening` calls while Dynamo converts a frame.
+
+    `backend` is torch's backend wrapper, which stands for one `torch.compile` call.
+    """
 
     def may_compile_again(self, backend: Any, code: CodeType, guard: str | None) -> bool:
-        """Whether to go beyond Dynamo's default limit. `guard` is one that keeps failing."""
+        """Return whether to exceed Dynamo's default limit. `guard` keeps failing, if given."""
 
     def goes_on_after(self, error: Exception, code: CodeType) -> bool:
-        """Whether a frame that Dynamo has failed on is to run uncompiled."""
+        """Return whether a frame that Dynamo has failed on should run uncompiled, and not raise."""
 
-    def skipped(self, backend: Any, frame: Skipped) -> None: ...
+    def skipped(self, backend: Any, frame: Skipped) -> None:
+        """Take note of a frame that Dynamo has left uncompiled."""
 
     def is_left_alone(self, backend: Any, code: CodeType) -> bool:
-        """Whether it, and all that it calls, is to run uncompiled."""
+        """Return whether this code, and all that it calls, should run uncompiled."""
 
 
 class _Converting(threading.local):
+    """What we know of the frame that Dynamo is converting in this thread."""
+
     backend: Any = None
     error: Exception | None = None
     limit: str | None = None
@@ -59,13 +70,16 @@ _now = _Converting()
 
 
 def converting_backend() -> Any:
-    """The object that stands for the `torch.compile` call whose frame is being traced."""
+    """Return torch's backend wrapper for the frame that is being traced, or None."""
     return _now.backend
 
 
 @contextmanager
 def listening(listener: FrameListener) -> Iterator[None]:
-    """Other backends' frames pass through unchanged."""
+    """Consult `listener` about every frame that Dynamo converts inside this context.
+
+    It also gets other backends' frames, which pass through unchanged if it declines them.
+    """
     convert, compile_frame = CONVERT_FRAME.current(), COMPILE_FRAME.current()
     exceeds, now = RECOMPILE_LIMIT.current(), _now
 
@@ -82,7 +96,7 @@ def listening(listener: FrameListener) -> Iterator[None]:
                 if not listener.goes_on_after(error, frame.f_code):
                     raise
                 return ConvertFrameReturn(_SKIP)
-            if result.guarded_code is None and (skipped := _why(frame, result, now)):
+            if result.guarded_code is None and (skipped := _why_skipped(frame, result, now)):
                 listener.skipped(now.backend, skipped)
             return result
         finally:
@@ -117,14 +131,18 @@ def listening(listener: FrameListener) -> Iterator[None]:
 
 
 def _keeps_failing(code: CodeType) -> str | None:
-    """Return a guard on a Python value that has caused most compiles. Shapes come to an end."""
+    """Return the Python value whose guard has caused most of the recent recompiles, or None.
+
+    Guards on shapes do not count, as those recompiles come to an end.
+    """
     failures = torch._dynamo.utils.guard_failures.get(code, ())[-_DEFAULT_RECOMPILE_LIMIT:]
     guards = [plain_guard(str(each)) for each in failures]
     causes = Counter(x.partition(" == ")[0] for x in guards if " == " in x and "size()" not in x)
     return next((x for x, count in causes.items() if 2 * count > len(guards)), None)
 
 
-def _why(frame: Any, result: Any, now: _Converting) -> Skipped | None:
+def _why_skipped(frame: Any, result: Any, now: _Converting) -> Skipped | None:
+    """Return why Dynamo left the frame uncompiled, or None if that is not worth reporting."""
     code, module = frame.f_code, str(frame.f_globals.get("__name__"))
     if now.limit:
         return Skipped(
@@ -139,5 +157,5 @@ def _why(frame: Any, result: Any, now: _Converting) -> Skipped | None:
         return None if module.endswith(".container") else Skipped(code, TORCHS_OWN)
     if module.partition(".")[0] in {"torch", *sys.stdlib_module_names}:
         return None
-    reason = getattr(result, "skip_reason", None) or ""  # from torch 2.13 on
+    reason = getattr(result, "skip_reason", None) or ""  # Torch has this from 2.13 on.
     return Skipped(code, reason) if any(words in reason for words in _UNTRACED) else None

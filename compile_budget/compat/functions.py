@@ -15,7 +15,10 @@ from torch._functorch.autograd_function import autograd_function_apply
 
 
 def for_eager(module: fx.GraphModule) -> fx.GraphModule:
-    """Return the module, or a copy of it if it calls an autograd function."""
+    """Return Dynamo's graph in a form that can run eagerly.
+
+    That is the module itself, or a copy whose autograd functions are called through `_Traced`.
+    """
     if not module.graph.find_nodes(op="call_function", target=autograd_function_apply):
         return module
     graph = copy.deepcopy(module.graph)
@@ -29,7 +32,10 @@ def for_eager(module: fx.GraphModule) -> fx.GraphModule:
 
 
 def _differentiable(backward: fx.GraphModule) -> fx.GraphModule:
-    """Dynamo turns gradients off around it, which in eager is left to `create_graph`."""
+    """Return a copy of a traced backward that does not turn gradients off.
+
+    Dynamo turns them off around it, while eager leaves that to `create_graph`.
+    """
     graph = copy.deepcopy(backward.graph)
     switches = graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
     if len(switches) > 1 and switches[0].args == (False,):
@@ -43,6 +49,8 @@ def _apply(forward: fx.GraphModule, backward: fx.GraphModule, *args: Any, **posi
 
 
 class _Traced(torch.autograd.Function):
+    """An autograd function that runs a traced forward and backward, and saves tensors as usual."""
+
     @staticmethod
     def forward(ctx: Any, parts: Any, *args: Any) -> Any:
         forward, ctx.backward_graph, positions = parts

@@ -1,6 +1,7 @@
-"""Tell any number of listeners of optimizers' steps, of backwards and of profilers.
+"""Notify any number of listeners of optimizer steps, backward passes and profiler starts.
 
-Torch is hooked into once, while anyone listens, so listeners may come and go in any order.
+Each hook is installed in torch once, while anyone listens, so listeners may come and go in any
+order.
 """
 
 from __future__ import annotations
@@ -21,23 +22,32 @@ from torch.optim.optimizer import (
 from compile_budget.compat.patches import PROFILER_STARTS, RUN_BACKWARD
 
 Tell = Callable[..., None]
-_WARNINGS, _ERRORS = 1, 2  # levels of the C++ log
-_INPUTS = 4  # their place among the arguments of the engine
+_WARNINGS, _ERRORS = 1, 2  # These are c10's numbers for the levels of its C++ log.
+_INPUTS = 4  # This is the position of `inputs` among the arguments of `_engine_run_backward`.
 
 
 class BackwardEvent(NamedTuple):
+    """The start or the end of a backward pass, with the error that ended it, if any."""
+
     has_ended: bool
-    inputs: Sequence[Any] = ()  # with respect to which it differentiates, if they are given
+    inputs: Sequence[Any] = ()  # At the start, these are the caller's `inputs=`, if any.
     error: BaseException | None = None
 
 
 class Listeners:
+    """A set of callbacks that share one hook into torch.
+
+    `hook_in` installs the hook for the first listener. It takes the function that notifies them
+    all, and an `ExitStack` that is closed when the last one leaves.
+    """
+
     def __init__(self, hook_in: Callable[[Tell, ExitStack], None]) -> None:
         self._hook_in, self._hooks, self._lock = hook_in, ExitStack(), threading.RLock()
         self._listeners: dict[object, Tell] = {}
 
     @contextmanager
     def __call__(self, listener: Tell) -> Iterator[None]:
+        """Keep `listener` registered inside this context."""
         with self._lock:
             if not self._listeners:
                 self._hook_in(self._tell, self._hooks)
@@ -51,7 +61,7 @@ class Listeners:
                     self._hooks.close()
 
     def _tell(self, *news: Any) -> None:
-        """All are told in the order in which they came, even if one raises."""
+        """Call all listeners in the order in which they came, even if one raises."""
         with ExitStack() as stack:
             for key in reversed([*self._listeners]):
                 stack.callback(self._tell_one, key, news)
@@ -95,15 +105,16 @@ def _into_profilers(tell: Tell, hooks: ExitStack) -> None:
         hooks.enter_context(patch.replaced_by(functools.partial(starting, patch.current())))
 
 
-# Before and after each step. A listener gets whether the step has ended, and the optimizer.
+# A listener is called before and after each step, with whether it has ended and the optimizer.
 told_of_optimizers = Listeners(_into_optimizers)
-# Before and after each, in the thread that calls it. A listener gets a `BackwardEvent`.
+# A listener gets a `BackwardEvent` before and after each backward, in the thread that calls it.
 told_of_backwards = Listeners(_into_backwards)
-# Before each one starts.
+# A listener is called without arguments before each profiler starts.
 told_of_profilers = Listeners(_into_profilers)
 
 
 def _into_the_cpp_log(_: Tell, hooks: ExitStack) -> None:
+    """Raise the C++ log's level from warnings to errors until `hooks` is closed."""
     level = ctypes.c_int.in_dll(ctypes.CDLL(torch._C.__file__), "FLAGS_caffe2_log_level")
     hooks.callback(setattr, level, "value", level.value)
     level.value = _ERRORS if level.value == _WARNINGS else level.value
@@ -113,5 +124,8 @@ _quiet = Listeners(_into_the_cpp_log)
 
 
 def without_cpp_warnings() -> AbstractContextManager[None]:
-    """Those that torch raises as Python warnings are not affected."""
+    """Return a context manager that silences the warnings in torch's C++ log.
+
+    Those that torch raises as Python warnings are not affected.
+    """
     return _quiet(lambda: None)

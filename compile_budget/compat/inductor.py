@@ -1,4 +1,4 @@
-"""Corrections where Inductor would compute wrong values, and what we ask of its layouts."""
+"""Corrections where Inductor would compute wrong values, and a query about tensor layouts."""
 
 from __future__ import annotations
 
@@ -14,11 +14,16 @@ from torch._inductor.fx_utils import get_node_storage
 
 from compile_budget.compat.patches import RESIZE_LOOP, RESIZING_KEEPS_ORDER, WRITTEN_IN_PLACE
 
+# Inductor makes these two ops in-place without checking what else they read.
 _PUTS = (torch.ops.aten.index_put.default, torch.ops.aten._unsafe_index_put.default)
 
 
 @contextmanager
 def without_known_faults() -> Iterator[None]:
+    """Correct two faults that give wrong values, for the Inductor compiles inside this context.
+
+    See `WRITTEN_IN_PLACE` and `RESIZE_LOOP` in `patches.py`.
+    """
     ops, resize = WRITTEN_IN_PLACE.current(), RESIZE_LOOP.current()
     checked = {put: replace(ops[put], extra_check=_reads_elsewhere) for put in _PUTS}
 
@@ -37,7 +42,10 @@ def without_known_faults() -> Iterator[None]:
 
 
 def _reads_elsewhere(node: fx.Node) -> bool:
-    """Inductor does `h.index_add(0, index, h)` in place, and reads what it has overwritten."""
+    """Return whether none of the put's other arguments shares memory with its target.
+
+    Inductor would do `h.index_add(0, index, h)` in place, and read what it has overwritten.
+    """
     target: Any = node.args[0]
     sources: list[fx.Node] = []
     fx.map_arg((node.args[1:], node.kwargs), sources.append)
@@ -45,5 +53,8 @@ def _reads_elsewhere(node: fx.Node) -> bool:
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Return whether its elements fill its memory, without adding a guard. For `SHARES_KERNELS`."""
+    """Return whether the tensor is known to have no gaps or overlaps, without adding a guard.
+
+    Call it only where `SHARES_KERNELS` is true.
+    """
     return bool(torch._prims_common.is_non_overlapping_and_dense_or_false(tensor))

@@ -1,4 +1,4 @@
-"""What `nn.Module` knows of its calls and hooks, and has no public name for."""
+"""The state of `nn.Module`'s calls and hooks that has no public name."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ MODULE_CALL_CODE = nn.Module._wrapped_call_impl.__code__
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
+    """Return whether this module itself has forward hooks or forward pre-hooks."""
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 

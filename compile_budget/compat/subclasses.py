@@ -1,4 +1,4 @@
-"""The memory of tensor subclasses: what holds it, and where torch takes it without telling them."""
+"""Find the memory of tensor subclasses, and notice where torch takes it without telling them."""
 
 from __future__ import annotations
 
@@ -12,14 +12,20 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from compile_budget.compat.patches import TO_DLPACK
 
-# `tensor.data = other` calls this op first, and nothing else that `other` could see.
+# `tensor.data = other` calls this op first, and nothing else that `other` could see. We replace its
+# kernel to fill a lazy tensor before its memory is taken. A `__torch_function__` call for the
+# assigned value would retire this replacement.
+# No upstream issue is known.
 _BEFORE_SETTING_DATA = torch.ops.aten._has_compatible_shallow_copy_type.default
 make_subclass = torch.Tensor._make_subclass
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 
 
 def inner_tensors(value: Any) -> list[Any]:
-    """Return the tensors that hold a sharded or quantized one's values, or else itself."""
+    """Return the tensors inside a wrapper subclass, such as a sharded or quantized tensor.
+
+    Any other value is returned as a list of itself.
+    """
     if not is_traceable_wrapper_subclass(value):
         return [value]
     return [
@@ -29,7 +35,10 @@ def inner_tensors(value: Any) -> list[Any]:
 
 @contextmanager
 def told_of_raw_reads(kind: type[Any]) -> Iterator[None]:
-    """Inside, the method `plain` of this subclass is called before its memory is taken."""
+    """Call `plain()` on a tensor of the subclass `kind` before torch takes its memory directly.
+
+    This covers `to_dlpack` and assignment to `.data`, inside this context.
+    """
 
     def plain(tensor: Any) -> Any:
         return tensor.plain() if isinstance(tensor, kind) else tensor

@@ -16,13 +16,15 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 @dataclass(frozen=True)
 class Tracing:
-    mode: Any  # the `FakeTensorMode`
-    inputs: Sequence[Any]  # without values
+    """The fake mode, inputs and compile id of a graph, kept to compile it again without Dynamo."""
+
+    mode: Any  # This is the `FakeTensorMode`.
+    inputs: Sequence[Any]  # The tensors among them are fake.
     compile_id: Any
 
     @classmethod
     def now(cls, inputs: Sequence[Any]) -> Tracing:
-        """Call it inside a backend, with the inputs that the backend was given."""
+        """Return the present state. Call it inside a backend, with the inputs that it was given."""
         context = TracingContext.get()
         mode: Any = context.fake_mode
 
@@ -36,11 +38,16 @@ class Tracing:
         return cls(mode, [*map(without_values, inputs)], CompileContext.current_compile_id())
 
     def guards(self) -> list[Any]:
+        """Return the SymPy expressions of all shape guards so far, oldest first."""
         return [guard.expr for guard in self.mode.shape_env.guards]
 
     @contextmanager
     def resumed(self) -> Iterator[None]:
-        """Dynamo freezes the shapes when it has made its guards, and new ones would be lost."""
+        """Enter the trace's contexts again, unless a compile is already in progress.
+
+        Dynamo freezes the `ShapeEnv` when it has made its guards. We unfreeze it, or new guards
+        would be lost.
+        """
         if TracingContext.try_get():
             yield
             return
@@ -53,7 +60,11 @@ class Tracing:
         numbers: dict[str, int],
         evaluated: Callable[[Sequence[Any], dict[str, Any]], Sequence[Any]],
     ) -> Tracing:
-        """Return the same inputs with new symbols of the same names, which have these numbers."""
+        """Return the same inputs in a new `ShapeEnv`, as if they had been traced at other sizes.
+
+        `numbers` gives each symbol's new hint by name, and the new symbols keep those names.
+        `evaluated` takes a list of sizes and the new symbols by name, and rewrites the sizes.
+        """
         shapes, old = ShapeEnv(), self.mode.shape_env
         mode, symbols = FakeTensorMode(shape_env=shapes), {}
         for symbol, sources in old.var_to_sources.items():
