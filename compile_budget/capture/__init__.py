@@ -1,1 +1,1 @@
-"""Stage 1: what Dynamo and AOTAutograd traced. Next: `passes`."""
+"""Stage 1: collect what Dynamo and AOTAutograd traced. The next stage is `passes`."""

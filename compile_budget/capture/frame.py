@@ -1,4 +1,4 @@
-"""What Dynamo knows about a graph but does not pass to a backend."""
+"""Collect what Dynamo knows about a graph but does not pass to a backend."""
 
 from __future__ import annotations
 
@@ -24,16 +24,20 @@ from compile_budget.ir.sizes import concrete, gradient_bytes, sizes_of
 from compile_budget.planning.graph import Freed
 from compile_budget.planning.quotas import Signature
 
-# What Adam takes to update one weight, unless it is fused.
-_COPIES_IN_A_HOOK = 2
+# A gradient hook is assumed to run an optimizer. Unless it is fused, Adam allocates this many
+# temporaries of the gradient's size to update one weight.
+_HOOK_TEMPORARIES_PER_GRADIENT = 2
 
 
 @dataclass(frozen=True)
 class Capture:
-    """What is being compiled."""
+    """The facts about one Dynamo graph, and the model around it, that later stages need.
+
+    Inputs are identified by their positions among the graph's placeholders.
+    """
 
     name: str
-    step_name: str  # of the outermost model
+    step_name: str  # the name of the outermost model
     blocks: list[str]  # the modules of that model that are compiled one by one
     names: ModuleNames
     modules: list[str] | None  # every module of the model, if there is a model
@@ -42,44 +46,48 @@ class Capture:
     buffers: Sequence[int]  # all the inputs that are buffers
     signature: Signature
     owners: Sequence[object]  # what outlives a recompile: the running models, outermost first
-    is_part: bool  # other code of the same step holds activations too
-    starts_late: bool  # such code may have run before it
-    is_stackable: bool  # it returns what it could take again, so it may be one of many calls
-    is_block: bool  # one of many, whose own peak matters less than what each keeps
-    likely_calls: int  # of it and of graphs like it, that wait for their backward together
-    parameters: Mapping[int, str]  # the names of those that get a gradient, by their position
-    parameter_bytes: int
-    dtype: str | None  # of the first of them
-    hooked: Freed  # those with a hook that runs once their gradient is accumulated
-    # If there are such hooks, the frozen parameters that may be averages of the trained ones.
+    is_part: bool  # Other code of the same step holds activations too.
+    starts_late: bool  # Such code may have run before this graph.
+    is_stackable: bool  # An output has an input's shape, so this may be one of many calls.
+    is_block: bool  # It is one of many, so its own peak matters less than what it saves.
+    # How many calls of this graph, and of graphs like it, wait for their backward together.
+    likely_calls: int
+    parameters: Mapping[int, str]  # the names of the trained parameters, by position
+    parameter_bytes: int  # the size of their gradients
+    dtype: str | None  # the dtype of the first trained parameter
+    hooked: Freed  # the parameters with a post-accumulate-grad hook
+    # If there are such hooks, the frozen parameters that may be an EMA of the trained ones.
     followers: Sequence[int]
-    leaves: Sequence[int]  # the inputs in whose `.grad` autograd may keep what it is given
+    leaves: Sequence[int]  # the inputs whose `.grad` may alias the gradient that we return
     batch: Sequence[torch.Tensor]  # the traced inputs that are not parameters or buffers
-    sizes: Mapping[int, Sequence[Any]]  # the batch's, as traced, by the position of the input
+    sizes: Mapping[int, Sequence[Any]]  # the batch's shapes as traced, by position
     declared_sizes: Sequence[tuple[torch.SymInt, int]]  # from mark_dynamic(max=...)
-    lazy: int | str  # how many outputs are made only when they are read, or why none is
+    lazy: int | str  # how many outputs are computed only when they are read, or why none is
 
     def by_position(self, ranked: Freed) -> Freed:
-        """From ranks among the trained parameters to positions among the inputs."""
+        """Convert indices among the trained parameters to positions among the graph's inputs."""
         positions = dict(enumerate(self.parameters))
         return tuple((positions[rank], size) for rank, size in ranked if rank in positions)
 
     def by_rank(self, freed: Freed) -> Freed:
+        """Convert positions among the graph's inputs to indices among the trained parameters."""
         ranks = {position: rank for rank, position in enumerate(self.parameters)}
         return tuple((ranks[position], size) for position, size in freed)
 
     @property
     def shapes(self) -> str:
+        """The batch's shapes as text for the log, such as "8x512, 8"."""
         return ", ".join("x".join(str(concrete(size)) for size in sizes_of(x)) for x in self.batch)
 
 
 def running_calls() -> list[nn.Module]:
-    """The modules whose call is running, innermost first."""
+    """Return the modules whose call is on the Python stack, innermost first."""
     code = MODULE_CALL_CODE
     return [frame.f_locals["self"] for frame in frames() if frame.f_code is code]
 
 
 def is_compiled(module: nn.Module) -> bool:
+    """Return whether the module came from `torch.compile`, or had its `compile` method called."""
     return isinstance(module, OptimizedModule) or bool(vars(module).get("_compiled_call_impl"))
 
 
@@ -97,13 +105,13 @@ def _traced_module() -> nn.Module | None:
 
 
 def running_models() -> list[nn.Module]:
-    """The outermost first."""
+    """Return the modules being called or traced, outermost first and without compile wrappers."""
     models = (*map(_unwrapped, reversed(running_calls())), _traced_module())
     return list({id(model): model for model in models if model is not None}.values())
 
 
 def models_in_graph() -> list[nn.Module]:
-    """The running models, and then those that the traced code reached, such as from a lambda."""
+    """Return the running models, then others that the traced code reached, as from a lambda."""
     tracer = getattr(dynamo_tls, "current_tx", None)
     seen = tracer.output.side_effects.keepalive if tracer else ()
     running = running_models()
@@ -116,7 +124,11 @@ def models_in_graph() -> list[nn.Module]:
 def capture_of(
     module: fx.GraphModule, inputs: Sequence[Any], lazy: int | str, model: nn.Module | None = None
 ) -> Capture:
-    """`model` names the modules. By default it is the one that was compiled."""
+    """Describe the graph that Dynamo has passed to the backend with these example inputs.
+
+    Module paths are relative to `model`, which defaults to the module that was compiled. `lazy` is
+    stored as `Capture.lazy`.
+    """
     tracer, traced = getattr(dynamo_tls, "current_tx", None), _traced_module()
     if model is None:
         model = next(map(_unwrapped, filter(is_compiled, running_calls())), traced)
@@ -136,9 +148,14 @@ def capture_of(
     buffers = [index for index, source in enumerate(sources) if "._buffers[" in source]
     models = running_models()
     has_history = any(isinstance(x, torch.Tensor) and x.grad_fn is not None for x in inputs)
-    is_inside = model is not None and _trainable(models[0]) > _trainable(model)
+    is_inside = model is not None and _trainable_count(models[0]) > _trainable_count(model)
     is_part = ends_in_break or has_history or is_inside
-    is_small = model is not None and _trainable(models[0]) >= 2 * _trainable(model) and is_inside
+    # A submodule with at most half of the trained parameters is taken to be one of several.
+    is_small = (
+        model is not None
+        and _trainable_count(models[0]) >= 2 * _trainable_count(model)
+        and is_inside
+    )
     is_stackable = _is_stackable(module)
     trained = {
         i: x for i, x in enumerate(inputs) if isinstance(x, nn.Parameter) and x.requires_grad
@@ -148,11 +165,11 @@ def capture_of(
     shapes = {x.shape for x in hooked.values()}
     tensors = {position: x for position, x in enumerate(inputs) if isinstance(x, torch.Tensor)}
     frozen = (i for i, x in tensors.items() if isinstance(x, nn.Parameter) and i not in trained)
-    own = sum(isinstance(x, nn.Parameter) for x in inputs)
-    in_all = len([*models[0].parameters()]) if models else 0
+    graph_parameters = sum(isinstance(x, nn.Parameter) for x in inputs)
+    model_parameters = len([*models[0].parameters()]) if models else 0
     return Capture(
-        name=_name(model, tracer),
-        step_name=_name(models[0] if models else None, tracer),
+        name=_display_name(model, tracer),
+        step_name=_display_name(models[0] if models else None, tracer),
         blocks=_compiled_blocks(models),
         names=ModuleNames(by_id, by_id.get(str(id(traced)), ""), owners),
         modules=None if model is None else list(modules),
@@ -164,11 +181,15 @@ def capture_of(
         starts_late=has_history or is_inside,
         is_stackable=is_stackable,
         is_block=is_small or (is_part and is_stackable),
-        likely_calls=max(round(in_all / (own or in_all or 1)), 1 + is_stackable),
+        likely_calls=max(
+            round(model_parameters / (graph_parameters or model_parameters or 1)), 1 + is_stackable
+        ),
         parameters={i: named.get(id(x)) or dotted(sources[i]) for i, x in trained.items()},
         parameter_bytes=gradient_bytes(inputs),
         dtype=next((str(x.dtype).removeprefix("torch.") for x in trained.values()), None),
-        hooked=tuple((i, _COPIES_IN_A_HOOK * gradient_bytes([x])) for i, x in hooked.items()),
+        hooked=tuple(
+            (i, _HOOK_TEMPORARIES_PER_GRADIENT * gradient_bytes([x])) for i, x in hooked.items()
+        ),
         followers=[position for position in frozen if inputs[position].shape in shapes],
         leaves=[position for position, x in tensors.items() if x.is_leaf and x.requires_grad],
         batch=[*batch_inputs(module).values()],
@@ -184,17 +205,19 @@ def _compiled_blocks(models: Sequence[nn.Module]) -> list[str]:
 
 
 def _is_stackable(module: fx.GraphModule) -> bool:
-    def kinds(values: Iterable[Any]) -> set[str]:
+    """Return whether an output has the shape of a batch input, where both require a gradient."""
+
+    def shapes(values: Iterable[Any]) -> set[str]:
         tensors = (x for x in values if isinstance(x, torch.Tensor) and x.requires_grad)
-        return {str(sizes_of(x)) for x in tensors}  # As text, which adds no guard.
+        return {str(sizes_of(x)) for x in tensors}  # Comparing text adds no guard.
 
     outputs = (
         node.meta.get("example_value") for node in module.graph.output_node().all_input_nodes
     )
-    return bool(kinds(batch_inputs(module).values()) & kinds(outputs))
+    return bool(shapes(batch_inputs(module).values()) & shapes(outputs))
 
 
-def _name(model: nn.Module | None, tracer: Any) -> str:
+def _display_name(model: nn.Module | None, tracer: Any) -> str:
     if isinstance(model, nn.parallel.DistributedDataParallel):
         model = _unwrapped(model.module)
     if model is not None:
@@ -202,12 +225,15 @@ def _name(model: nn.Module | None, tracer: Any) -> str:
     return tracer.f_code.co_name if tracer else "graph"
 
 
-def _trainable(model: nn.Module) -> int:
+def _trainable_count(model: nn.Module) -> int:
     return sum(parameter.requires_grad for parameter in model.parameters())
 
 
 def _declared_sizes(tracer: Any) -> Iterator[tuple[torch.SymInt, int]]:
-    """A symbol's own range will not do: guards narrow it too, to sizes that no batch has."""
+    """Yield each dynamic size that the user gave a maximum, with that maximum.
+
+    A symbol's own range will not do, because guards narrow it too, to sizes that no batch has.
+    """
     for tracked in tracer.output.tracked_fakes if tracer else ():
         for dimension, rule in enumerate(getattr(tracked.symbolic_context, "constraint_sizes", ())):
             size, bounds = tracked.fake.shape[dimension], getattr(rule, "vr", None)

@@ -1,4 +1,4 @@
-"""PyTorch's min-cut partitioner, taken apart so that we make the choice in its middle."""
+"""Split PyTorch's min-cut partitioner into steps, so that we can choose what it saves."""
 
 from __future__ import annotations
 
@@ -28,16 +28,16 @@ class Joint:
     """The joint graph as PyTorch has it when it is about to choose what to save."""
 
     module: fx.GraphModule
-    info: Any
+    info: Any  # the partitioner's `NodeInfo`
     forward_output_count: int
-    region_budget: float | None
-    prepared_like: Callable[[fx.GraphModule], Any]  # `prepare`, for a rewritten copy
+    region_budget: float | None  # a budget that the user set on a region of the traced code
+    prepared_like: Callable[[fx.GraphModule], Any]  # runs `prepare` on a rewritten copy
 
     def cut(self, bans: int, may_recompute: Collection[fx.Node] = ()) -> tuple[list[fx.Node], Any]:
-        """PyTorch's minimum cut: the nodes to save, and those it would not recompute.
+        """Run PyTorch's minimum cut. Return the nodes to save, and those it would not recompute.
 
-        `bans` is 2 for plain compile's rules, 1 without its fusion heuristics, and 0 to
-        protect only matmuls, convolutions, attention and reductions.
+        `bans` is 2 for plain compile's rules, 1 to drop its fusion heuristics, and 0 to protect
+        only matmuls, convolutions, attention and reductions. `may_recompute` is exempt from them.
         """
         bans = 0 if aot_config.aggressive_recomputation else bans
         options = partitioners.MinCutOptions(
@@ -63,7 +63,7 @@ class Joint:
         return found
 
     def forward_nodes(self, extra: Iterable[fx.Node]) -> set[fx.Node]:
-        """What the forward's outputs and effects need, and all that leads to `extra`."""
+        """Return the nodes that the forward's outputs and effects need, and all `extra` needs."""
         nodes = {
             node for node in self.info.required_fw_nodes if node not in self.info.tangents_closure
         }
@@ -76,7 +76,10 @@ class Joint:
         return nodes
 
     def extract(self, saved: Sequence[fx.Node]) -> Modules:
-        """Forward and backward in the joint graph's order, with AOTAutograd's signatures."""
+        """Return the forward and the backward that save these nodes.
+
+        They have AOTAutograd's signatures, and their ops are in the joint graph's order.
+        """
         groups: dict[str, Any] = {"saved_sym_nodes": [n for n in saved if is_symbolic(n)]}
         if SAVES_OPAQUE_APART:
             groups["saved_opaque_nodes"] = list(filter(partitioners.is_opaque_node, saved))
@@ -90,21 +93,24 @@ class Joint:
         )
 
     def signatures(self, saved: Sequence[fx.Node]) -> Modules:
-        """Like `extract`, for a caller that writes the ops itself and reads all that is saved."""
+        """Return modules with the inputs and outputs that `extract` gives, but stubs for ops.
+
+        This is for a caller that writes the ops itself, and whose backward reads all of `saved`.
+        """
         graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
         results: Any = (output := self.module.graph.output_node()).args[0]
-        edges = {*saved, *output.all_input_nodes}
-        # PyTorch looks at what lies before an output that only the backward makes.
-        is_whole = any(
+        results_and_saved = {*saved, *output.all_input_nodes}
+        # If only the backward computes a forward output, PyTorch inspects that output's ancestors.
+        copies_all_ops = any(
             node in self.info.tangents_closure or is_backward(node)
             for node in results[: self.forward_output_count]
             if isinstance(node, fx.Node)
         )
         for node in self.module.graph.nodes:
-            if is_whole or node.op in ("placeholder", "output"):
+            if copies_all_ops or node.op in ("placeholder", "output"):
                 copies[node] = graph.node_copy(node, copies.__getitem__)
-            elif node in edges or is_symbolic(node):
-                copies[node] = graph.create_node("call_function", _left_out, name=node.name)
+            elif node in results_and_saved or is_symbolic(node):
+                copies[node] = graph.create_node("call_function", _stub, name=node.name)
             else:
                 continue
             copies[node].meta = node.meta
@@ -115,16 +121,23 @@ class Joint:
         return replace(self, module=module_of(graph, self.module)).extract(saved)
 
     def finish(self, forward: fx.GraphModule, backward: fx.GraphModule, reorder: bool) -> Modules:
+        """Apply the partitioner's last steps to a forward and a backward, and return them.
+
+        Random ops that are recomputed get a saved generator state. With `reorder`, the backward is
+        put in the order of eager autograd, as in plain compile.
+        """
         tagged = [n for n in self.module.graph.nodes if is_tagged_random(n) and must_recompute(n)]
         if any(map(hazard_of, tagged)):
-            # These draw nothing, so they need no saved state.
-            idle = {node: node.meta.pop("recompute") for node in tagged if not hazard_of(node)}
+            # Ops whose randomness is switched off need no saved generator state.
+            not_drawing = {
+                node: node.meta.pop("recompute") for node in tagged if not hazard_of(node)
+            }
             results: Any = forward.graph.output_node().args[0]
             symbols = sum(map(is_symbolic, results[self.forward_output_count :]))
             forward, backward = partitioners.functionalize_rng_ops(
                 self.module, forward, backward, symbols
             )
-            for node, policy in idle.items():
+            for node, policy in not_drawing.items():
                 node.meta["recompute"] = policy
         if reorder:
             backward = partitioners.reordering_to_mimic_autograd_engine(backward)
@@ -135,12 +148,12 @@ class Joint:
         )
 
 
-def _left_out() -> None:
-    """Stands for the ops that make a value, in a graph that is never run."""
+def _stub() -> None:
+    """Stand in for the ops that compute a value, in a graph that is never run."""
 
 
 def without_a_backward(module: fx.GraphModule) -> Joint:
-    """Enough of a joint graph to be tiled and simulated."""
+    """Wrap an inference graph in just enough of a `Joint` for it to be tiled and simulated."""
     graph = module.graph
     results: Any = graph.output_node().args[0]
     inputs = graph.find_nodes(op="placeholder")
@@ -150,27 +163,28 @@ def without_a_backward(module: fx.GraphModule) -> Joint:
 
 
 class _ReadyToChoose(Exception):
-    pass
+    """Raised to stop PyTorch's partitioner just before it chooses what to save."""
 
 
 def prepare(module: fx.GraphModule, inputs: Any, **kwargs: Any) -> Joint | Modules:
-    """Modules come back only when the backward is empty, which leaves nothing to choose.
+    """Run PyTorch's partitioner up to its choice of what to save, and return the `Joint`.
 
-    The steps before the choice differ between versions of torch and have no entry point of
-    their own, so we let the partitioner run and stop it there.
+    If the backward is empty there is no choice, and the finished modules are returned instead. The
+    steps before the choice differ between versions of torch and have no entry point of their own,
+    so we let the partitioner run and stop it there.
     """
 
     def stop(_: fx.Graph, info: Any, memory_budget: float) -> None:
         raise _ReadyToChoose(info, memory_budget)
 
-    # Its search for repeated ops would merge two equal calls of a random op that it does not list.
+    # The partitioner's CSE would merge two equal calls of a random op that it does not list.
     # A custom op may be random without saying so.
     random_ops = {
         node.target.overloadpacket
         for node in module.graph.nodes
         if hazard_of(node) in (Hazard.RANDOM, Hazard.OPAQUE) and isinstance(node.target, OpOverload)
     }
-    unset = -1.0
+    unset = -1.0  # No real budget is negative, so any other value came from a region.
     try:
         with (
             CHOOSE_SAVED.replaced_by(stop),
@@ -180,16 +194,16 @@ def prepare(module: fx.GraphModule, inputs: Any, **kwargs: Any) -> Joint | Modul
             modules = partitioners.min_cut_rematerialization_partition(module, inputs, **kwargs)
     except _ReadyToChoose as ready:
         info, budget = ready.args
-        again = functools.partial(prepare, inputs=inputs, **kwargs)
+        prepare_copy = functools.partial(prepare, inputs=inputs, **kwargs)
         region_budget = None if budget == unset else budget
-        return Joint(module, info, kwargs["num_fwd_outputs"], region_budget, again)
+        return Joint(module, info, kwargs["num_fwd_outputs"], region_budget, prepare_copy)
     if any(node.name.startswith("tangents") for node in module.graph.find_nodes(op="placeholder")):
         raise CHOOSE_SAVED.never_called()
     return modules
 
 
 def _scipy_minimum_cut(network: Any, source: str, sink: str) -> Any:
-    """The same cut as NetworkX finds, in a fraction of its time."""
+    """Return the same cut as `networkx.minimum_cut`, in a fraction of its time."""
     ids = {source: SOURCE, sink: SINK}
     for name in network:
         ids.setdefault(name, len(ids))

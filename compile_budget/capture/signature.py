@@ -1,4 +1,4 @@
-"""Digests that recognise a graph or a model in a later compile or another process."""
+"""Compute digests that recognise a graph or a model in a later compile or another process."""
 
 from __future__ import annotations
 
@@ -19,17 +19,24 @@ def _digest(facts: Any) -> str:
 
 
 def source_of(placeholder: fx.Node) -> str:
+    """Return the expression through which Dynamo reached this input, or "" if it has none."""
     return getattr(getattr(placeholder, "_dynamo_source", None), "name", "")
 
 
 def is_state(source: str) -> bool:
-    """bitsandbytes keeps an 8-bit weight and its scales in an attribute."""
+    """Return whether a Dynamo source names a parameter, a buffer or a quantized weight.
+
+    bitsandbytes keeps an 8-bit weight and its scales in a plain attribute.
+    """
     is_registered = "._parameters[" in source or "._buffers[" in source
     return is_registered or source.endswith((".state.CB", ".state.SCB"))
 
 
 def _example(node: fx.Node) -> torch.Tensor | None:
-    """Dynamo passes dynamic floats as scalar tensors, which a static graph does not have."""
+    """Return the node's example tensor, or None if it is a scalar that needs no gradient.
+
+    Dynamo passes dynamic floats as such scalars, which a static graph does not have.
+    """
     value = node.meta.get("example_value")
     return (
         value if isinstance(value, torch.Tensor) and (value.ndim or value.requires_grad) else None
@@ -37,7 +44,7 @@ def _example(node: fx.Node) -> torch.Tensor | None:
 
 
 def batch_inputs(module: fx.GraphModule) -> dict[int, torch.Tensor]:
-    """By position, the traced inputs that are not parameters or buffers."""
+    """Return the example tensors of the inputs that are not parameters or buffers, by position."""
     return {
         position: tensor
         for position, node in enumerate(module.graph.find_nodes(op="placeholder"))
@@ -47,7 +54,10 @@ def batch_inputs(module: fx.GraphModule) -> dict[int, torch.Tensor]:
 
 
 def batch_sizes(module: fx.GraphModule) -> dict[int, Sequence[Any]]:
-    """By position: the batch's shapes, and then each dynamic integer that sets some other shape."""
+    """Return the shapes of the batch's inputs, by position.
+
+    A dynamic integer input that sets some other tensor's shape follows, as a shape of length 1.
+    """
     sizes = {position: sizes_of(tensor) for position, tensor in batch_inputs(module).items()}
     examples = (_example(node) for node in module.graph.nodes)
     elsewhere = symbols_in(sizes_of(x) for x in examples if x is not None) - symbols_in(
@@ -61,12 +71,13 @@ def batch_sizes(module: fx.GraphModule) -> dict[int, Sequence[Any]]:
 
 
 def symbols_in(shapes: Iterable[Sequence[Any]]) -> set[Any]:
+    """Return the SymPy symbols on which these shapes depend."""
     dynamic = (size for shape in shapes for size in shape if isinstance(size, torch.SymInt))
     return {symbol for size in dynamic for symbol in size.node.expr.free_symbols}
 
 
 def paired(traced: Iterable[Sequence[Any]], shapes: Shapes) -> list[tuple[torch.SymInt, int]]:
-    """Each dynamic size, with the number that it has in these shapes."""
+    """Pair each dynamic size in the `traced` shapes with the number that it has in `shapes`."""
     return [
         (size, number)
         for sizes, shape in zip(traced, shapes, strict=False)
@@ -76,6 +87,10 @@ def paired(traced: Iterable[Sequence[Any]], shapes: Shapes) -> list[tuple[torch.
 
 
 def signature_of(module: fx.GraphModule, owners: Sequence[str]) -> Signature:
+    """Return a digest of the graph that ignores the batch's sizes, along with those sizes.
+
+    `owners` has the path of the module that owns each input.
+    """
     batch = batch_inputs(module)
     inputs = [
         (x.dtype, x.requires_grad, x.ndim if i in batch else (owners[i], [*map(concrete, x.shape)]))
@@ -87,7 +102,7 @@ def signature_of(module: fx.GraphModule, owners: Sequence[str]) -> Signature:
 
 
 def _ops(module: fx.GraphModule) -> Iterator[tuple[Any, ...]]:
-    """Integer arguments are left out, as they may be sizes."""
+    """Yield each op's name, dtype and constants, except integers, which may be sizes."""
     for part in module.modules():
         for node in part.graph.nodes if isinstance(part, fx.GraphModule) else ():
             if node.op.startswith("call") and (tensor := _example(node)) is not None:
@@ -97,7 +112,7 @@ def _ops(module: fx.GraphModule) -> Iterator[tuple[Any, ...]]:
 
 
 def fingerprint_of(model: nn.Module) -> str:
-    """Changes with the model's layers and parameters, but not with its weights or its device."""
+    """Return a digest of the model's layers and parameters that ignores values and devices."""
     layers = [type(m).__name__ for m in model.modules() if not isinstance(m, OptimizedModule)]
     parameters = [
         (name.replace("_orig_mod.", ""), tuple(p.shape), p.dtype, p.requires_grad)

@@ -1,1 +1,1 @@
-"""Stage 5: write the plan as a forward and a backward, and check them. Next: `codegen`."""
+"""Stage 5: write a plan as a forward and a backward, and check them. Next is `codegen`."""

@@ -1,4 +1,7 @@
-"""Which of a backward's results go to which of the graph's inputs, and which may leave early."""
+"""Map a backward's results to the graph's inputs, and find the gradients that can leave early.
+
+A backward that runs in stages uses this to hand gradients to autograd before it has finished.
+"""
 
 from __future__ import annotations
 
@@ -26,10 +29,13 @@ from compile_budget.passes.rules import OVERWRITTEN_KEY
 
 
 class GradientMap(NamedTuple):
-    """Inputs are named by their positions among the Dynamo graph's."""
+    """The inputs to which a backward's results belong, as running it in stages needs them.
+
+    Inputs are identified by their positions among the Dynamo graph's inputs.
+    """
 
     takers: Mapping[int, int]  # by position among the results, the input whose gradient it is
-    # For each parameter whose gradient may leave early, the backward's inputs that show its memory.
+    # For each parameter whose gradient may leave early, the backward's inputs that alias it.
     readers: Mapping[int, frozenset[str]]
     unused: tuple[int, ...]  # trained parameters that get no gradient
     results: int  # how many the backward has
@@ -37,7 +43,7 @@ class GradientMap(NamedTuple):
 
 
 def obstacle_in(joint: Joint) -> str | None:
-    """Why this graph's backward must run in one piece."""
+    """Return why this graph's backward must run in one piece, or None if it can run in stages."""
     graph = joint.module.graph
     values = [node.meta.get("val") for node in graph.nodes]
     devices = {x.device for x in values if isinstance(x, torch.Tensor) and not x.is_cpu}
@@ -56,6 +62,7 @@ def obstacle_in(joint: Joint) -> str | None:
 
 
 def _gradients(joint: Joint) -> list[tuple[int, int | None]]:
+    """Return each gradient's position among the results, with its input's or else None."""
     output: Any = joint.module.graph.output_node()
     pairs = list(zip(output.args[0], output.meta["desc"], strict=True))
     return [
@@ -70,10 +77,13 @@ def _is_plain_gradient(description: Any) -> bool:
 
 
 def separate_gradients(joint: Joint, backward: fx.GraphModule, leaves: Collection[int]) -> None:
-    """Autograd would keep two views of one buffer as two `.grad`s, and later add to both."""
+    """Edit the backward so that no two of these leaf inputs get gradients that share memory.
+
+    Autograd would keep two views of one buffer as two `.grad`s, and later add to both.
+    """
     output = backward.graph.output_node()
-    given: Any = output.args[0]
-    results = [*given]
+    original: Any = output.args[0]
+    results = [*original]
     taken: dict[Any, list[Any]] = defaultdict(list)
     for place in (
         place for place, taker in (_gradients(joint) if leaves else ()) if taker in leaves
@@ -90,7 +100,7 @@ def separate_gradients(joint: Joint, backward: fx.GraphModule, leaves: Collectio
                 results[place] = call_like(node, torch.ops.aten.clone.default, node)
         else:
             spans.append((start, start + layout.bytes))
-    if results != [*given]:
+    if results != [*original]:
         output.args = (tuple(results),)
         backward.recompile()
 
@@ -98,15 +108,18 @@ def separate_gradients(joint: Joint, backward: fx.GraphModule, leaves: Collectio
 def gradient_map_of(
     joint: Joint, modules: Modules, parameters: Collection[int]
 ) -> GradientMap | None:
-    """None if no gradient could leave before the end."""
+    """Return the map for this forward and backward, or None if no gradient could leave early.
+
+    `parameters` has the positions of the trained parameters.
+    """
     forward, backward = (module.graph for module in modules)
     takers = {place: taker for place, taker in _gradients(joint) if taker is not None}
     sources = {input_position(node): node for node in joint.info.inputs}
-    made = {node.name: base_of(node) for node in forward.nodes}
+    bases = {node.name: base_of(node) for node in forward.nodes}
     saved: dict[Any, set[str]] = {}
     for node in backward.find_nodes(op="placeholder"):
-        if node.name in made and made[node.name].op == "placeholder":
-            saved.setdefault(storage_of(made[node.name]), set()).add(node.name)
+        if node.name in bases and bases[node.name].op == "placeholder":
+            saved.setdefault(storage_of(bases[node.name]), set()).add(node.name)
 
     results: Any = backward.output_node().args[0]
     readers = {
@@ -115,14 +128,14 @@ def gradient_map_of(
         if taker in parameters and base_of(results[place]).op == "call_function"
     }
     outputs: Any = joint.module.graph.output_node().args[0]
-    shown = {base_of(x) for x in outputs[: joint.forward_output_count] if isinstance(x, fx.Node)}
-    hidden = (
+    returned = {base_of(x) for x in outputs[: joint.forward_output_count] if isinstance(x, fx.Node)}
+    not_exposed = (
         taker
         for taker in readers
-        if sources[taker] not in shown and OVERWRITTEN_KEY not in sources[taker].meta
+        if sources[taker] not in returned and OVERWRITTEN_KEY not in sources[taker].meta
     )
     main = device_of(node.meta.get("val") for node in joint.info.inputs).place
-    anchor = next((x for x in hidden if sources[x].meta["val"].device == main), None)
+    anchor = next((x for x in not_exposed if sources[x].meta["val"].device == main), None)
     if anchor is None or len(takers) < 2:
         return None
     unused = tuple(sorted(set(parameters) - set(takers.values())))

@@ -1,4 +1,4 @@
-"""The nodes that send saved values to the host, and fetch them."""
+"""Write the nodes that offload saved values to the host and fetch them back."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ aten = torch.ops.aten
 
 
 class OffloadWriter:
-    """For one new graph. `latest` maps the joint graph's nodes to that graph's."""
+    """The writer of a plan's offloads into one new graph, a forward or a backward.
+
+    `latest` maps the joint graph's nodes to the new graph's, and is updated when a value returns.
+    """
 
     def __init__(
         self, translation: Translation, plan: Plan, latest: dict[fx.Node, fx.Node], host_bytes: int
@@ -28,25 +31,28 @@ class OffloadWriter:
         self.handles: dict[fx.Node, fx.Node] = {}
         self.nodes = {translation.value_nodes[offload.value] for offload in plan.offloads}
         self._flat: dict[fx.Node, fx.Node] = {}
-        # By the slot before which each is written. Waits come last, so that copies overlap.
+        # For each slot, the (order, method, node) entries to write before it. Waits come after all
+        # copies in their direction have started, so that copies overlap.
         self._due: dict[int, list[tuple[int, Callable[[fx.Node], None], fx.Node]]] = defaultdict(
             list
         )
-        for value, made, absences in plan.offloads:
+        for value, computed, absences in plan.offloads:
             node = translation.value_nodes[value]
-            self._due[made + 1].append((0, self._send, node))
+            self._due[computed + 1].append((0, self._send, node))
             self._due[absences[0].leaves + 1].append((1, self._wait_until_sent, node))
             for _, returns, needed in absences:
                 self._due[returns].append((2 + needed, self._fetch, node))
                 self._due[needed].append((len(plan.memory) + 2, self._wait_until_arrived, node))
 
     def take_handle(self, node: fx.Node, placeholder: fx.Node) -> None:
+        """Turn the backward's placeholder for an offloaded node into one for its handle."""
         with (example := placeholder.meta["val"]).fake_mode:
             placeholder.meta = {"val": example.new_empty(1, dtype=torch.uint8)}
         self.handles[node] = placeholder
         del self._latest[node]
 
     def write_before(self, slot: int) -> None:
+        """Append the copies and waits that are due before this slot."""
         for _, write, node in sorted(self._due[slot], key=lambda due: due[0]):
             write(node)
 

@@ -1,4 +1,4 @@
-"""Check a finished forward and backward, whoever made them."""
+"""Check that a finished forward and backward are safe, whichever partitioner wrote them."""
 
 from __future__ import annotations
 
@@ -12,11 +12,16 @@ from compile_budget.ir.nodes import base_of, destination
 from compile_budget.ir.ops import BARRIER, other_reader, writes_in_place
 from compile_budget.passes.rules import OVERWRITTEN_KEY
 
-ORIGIN_KEY = "compile_budget_origin"
+ORIGIN_KEY = "compile_budget_origin"  # the name of the joint graph's node that this one copies
 _NEVER_TWICE = (Hazard.RANDOM, Hazard.COLLECTIVE, Hazard.EFFECT)
 
 
 def check_partition(forward: fx.Graph, backward: fx.Graph) -> None:
+    """Raise `UnsafePartitionError` if running the two graphs could give wrong results.
+
+    That is so if a random op, a collective or a side effect runs twice, if one of our in-place
+    writes destroys a value that is read, or if the backward reads an overwritten input.
+    """
     runs: Counter[str] = Counter()
     for node in (*forward.nodes, *backward.nodes):
         hazard = hazard_of(node)
@@ -32,15 +37,15 @@ def check_partition(forward: fx.Graph, backward: fx.Graph) -> None:
 
     for node in filter(writes_in_place, (*forward.nodes, *backward.nodes)):
         total = node.all_input_nodes[0]
-        is_input = base_of(total).op != "call_function"  # which Inductor leaves alone
+        is_input = base_of(total).op != "call_function"  # Inductor does not overwrite those.
         if not is_input and (reader := other_reader(node, total)):
             raise UnsafePartitionError(
                 f"{node.name} would overwrite {total.name}, which {reader.name} reads."
             )
 
-    made_in_forward = {node.name: node for node in forward.nodes}
+    forward_nodes = {node.name: node for node in forward.nodes}
     for node in backward.find_nodes(op="placeholder"):
-        source = made_in_forward.get(node.name)
+        source = forward_nodes.get(node.name)
         is_read = any(destination(user) is not node for user in node.users)
         if source is not None and is_read and OVERWRITTEN_KEY in base_of(source).meta:
             raise UnsafePartitionError(

@@ -1,4 +1,4 @@
-"""From a plan to a forward and a backward that run its schedule, op for op."""
+"""Turn a plan into a forward and a backward graph that run its schedule op for op."""
 
 from __future__ import annotations
 
@@ -25,14 +25,17 @@ from compile_budget.translate.translation import Translation
 
 
 class Partition(NamedTuple):
+    """The forward and the backward of one graph, with what later stages must know of them."""
+
     modules: Modules
     choice: Choice | None = None  # None if there was nothing to plan
     warnings: Sequence[str] = ()
     saved_outputs: Sequence[int] = ()  # the Dynamo graph's outputs whose memory the backward reads
-    gradient_map: GradientMap | None = None  # if the backward may run in stages
+    gradient_map: GradientMap | None = None  # None unless the backward may run in stages
 
 
 def saved_outputs(joint: Joint, forward: fx.GraphModule) -> list[int]:
+    """Return the positions of the Dynamo graph's outputs whose memory is saved for the backward."""
     results: Any = forward.graph.output_node().args[0]
     bases = [isinstance(node, fx.Node) and base_of(node) for node in results]
     saved = {
@@ -44,6 +47,10 @@ def saved_outputs(joint: Joint, forward: fx.GraphModule) -> list[int]:
 
 
 def emit(translation: Translation, plan: Plan, host_bytes: int = 0) -> Modules:
+    """Return the forward and the backward that run this plan, checked for safety.
+
+    `host_bytes` is the most host memory that offloaded values may take.
+    """
     joint, boundary = translation.joint, plan.boundary_slot
     forward_slots, backward_slots = range(boundary), range(boundary + 1, len(plan.memory) - 1)
     needed = _backward_inputs(translation, plan, backward_slots)
@@ -59,7 +66,10 @@ def emit(translation: Translation, plan: Plan, host_bytes: int = 0) -> Modules:
 
 
 def _finish_gradients_early(graph: fx.Graph) -> None:
-    """A result's views were written last. Only once they are made can it be handed over."""
+    """Move the views at the end of the backward up to their sources.
+
+    A gradient can be handed to autograd only once the view that is returned for it exists.
+    """
     views = []
     for node in reversed([*graph.nodes][:-1]):
         if not is_view(node):
@@ -74,6 +84,10 @@ def _finish_gradients_early(graph: fx.Graph) -> None:
 
 
 def as_pytorch_would(joint: Joint, saved: Sequence[fx.Node]) -> Modules:
+    """Return the forward and the backward that PyTorch would write for these saved nodes.
+
+    They have no fusion barriers, and are checked for safety like any others.
+    """
     forward, backward = joint.extract(saved)
     # PyTorch leaves an unread random op in the backward, where it would advance the generator.
     drawn = {node.name for node in forward.graph.nodes if is_tagged_random(node)}
@@ -89,6 +103,7 @@ def _checked(modules: Modules) -> Modules:
 
 
 def _backward_inputs(translation: Translation, plan: Plan, slots: range) -> list[fx.Node]:
+    """Return the nodes that the forward must pass on: inputs that are read, and saved values."""
     joint, first_step = translation.joint, plan.schedule.slot_first_step
     steps = plan.schedule.steps[first_step[slots.start] : first_step[slots.stop]]
     readers = [node for index in steps if (node := translation.op_nodes[index])]
@@ -102,7 +117,7 @@ def _backward_inputs(translation: Translation, plan: Plan, slots: range) -> list
             reached.add(node)
             stack += [] if node in translation.op_of else node.all_input_nodes
     saved = sorted(plan.saved - translation.rng_states)
-    # What is fetched from the host is given its shape again.
+    # Values come back from the host flat, and restoring their shapes may need the dynamic sizes.
     reached.update(node for node in joint.info.inputs if plan.offloads and _is_a_size(node))
     inputs = [node for node in joint.info.inputs if node in reached]
     return [*inputs, *(translation.value_nodes[value] for value in saved)]
@@ -113,22 +128,24 @@ def _is_a_size(node: fx.Node) -> bool:
 
 
 def _may_change_layout(node: fx.Node) -> bool:
-    """A convolution may want it channels-last."""
+    """Return whether a convolution may want this tensor channels-last."""
     return getattr(node.meta.get("val"), "ndim", 0) >= 4
 
 
-def _in_its_own_shape(view: fx.Node) -> fx.Node:
-    """Inductor inlines the view's source into this, where a convolution would store both.
+def _times_one(view: fx.Node) -> fx.Node:
+    """Multiply a convolution's reshaped input by 1, so that it is stored in that shape only.
 
-    A clone would be removed as doing nothing.
+    Inductor inlines the view's source into the product, where a convolution would store both. A
+    clone would be removed as a no-op.
     """
     return call_like(view, torch.ops.aten.mul.Tensor, view, 1)
 
 
 def _broadcast_into_kernels(translation: Translation) -> frozenset[int]:
-    """Unless its layout is settled first, Inductor stores such a value at the view's size.
+    """Return the values that a kernel reads through a broadcast view.
 
-    An attention mask would then take as much again for every head.
+    Unless its layout is fixed first, Inductor stores such a value at the view's size. An attention
+    mask would then be stored once for every head.
     """
     pairs = zip(translation.op_nodes, translation.graph.is_kernel, strict=True)
     sources = (x for node, is_kernel in pairs if node and is_kernel for x in node.all_input_nodes)
@@ -139,7 +156,7 @@ def _broadcast_into_kernels(translation: Translation) -> frozenset[int]:
 
 
 class _Writer:
-    """Copies joint nodes into one new graph, pointing each reader at the right copy."""
+    """The writer of one new graph. It copies joint nodes, and points readers at the latest copy."""
 
     def __init__(
         self, translation: Translation, plan: Plan, nodes: dict[str, fx.Node], host_bytes: int
@@ -155,6 +172,7 @@ class _Writer:
         self.offloads = OffloadWriter(translation, plan, self.latest, host_bytes)
 
     def write(self, signature: fx.Graph, slots: range) -> fx.GraphModule:
+        """Return a module that runs these slots, with the inputs and outputs of `signature`."""
         for node in signature.find_nodes(op="placeholder"):
             placeholder = self.graph.placeholder(node.name)
             placeholder.meta = node.meta
@@ -173,7 +191,7 @@ class _Writer:
         output = signature.output_node()
         handles = self.offloads.handles if slots.stop == self.plan.boundary_slot else {}
         nodes = fx.map_arg(output.args[0], lambda node: self.nodes[node.name])
-        results = fx.map_arg(nodes, lambda node: handles.get(node) or self._held(node))
+        results = fx.map_arg(nodes, lambda node: handles.get(node) or self._stored_value(node))
         self.graph.output(results).meta = output.meta
         return module_of(self.graph, self.translation.joint.module)
 
@@ -181,7 +199,7 @@ class _Writer:
         translation, graph, schedule = self.translation, self.plan.graph, self.plan.schedule
         steps = schedule.steps[schedule.slot_first_step[slot] : schedule.slot_first_step[slot + 1]]
         is_kernel = graph.is_kernel[steps[0]]
-        # The next kernel stores its own inputs, in the layout it likes, unless a fence reads them.
+        # The next kernel stores its inputs in the layout it prefers, unless a barrier reads them.
         last_without_barrier = slot + (not is_kernel)
         read_here = {value for index in steps for value in graph.ops[index].reads}
         copy = schedule.slot_first_copy[slot]
@@ -192,7 +210,7 @@ class _Writer:
                 copy += len(writes)
                 continue
             reshaped = translation.describer.made_in_shape(node)
-            self.latest |= {source: _in_its_own_shape(self._read(source)) for source in reshaped}
+            self.latest |= {source: _times_one(self._read(source)) for source in reshaped}
             self.latest[node] = self._copy(node)
             for source in reshaped:
                 del self.latest[source]
@@ -209,12 +227,12 @@ class _Writer:
                     if last > last_without_barrier:
                         leaving.append(result)
                 elif last > (last_without_barrier if _may_change_layout(result) else slot):
-                    # At once, or its readers in this slot would each compute it again.
+                    # Store it at once, or each of its readers in this slot would recompute it.
                     self._barrier([result], after_kernel=False)
                 copy += 1
         self._barrier(leaving, after_kernel=is_kernel)
 
-    def _held(self, node: fx.Node) -> fx.Node:
+    def _stored_value(self, node: fx.Node) -> fx.Node:
         return self.stored.get(node) or self._read(node)
 
     def _barrier(self, leaving: list[fx.Node], after_kernel: bool) -> None:
@@ -222,11 +240,12 @@ class _Writer:
             return
         masks = [node for node in leaving if self.translation.value_of.get(node) in self.masks]
         self.stored |= {mask: as_bytes(self.latest[mask]) for mask in masks}
-        self.graph.call_function(BARRIER, (list(map(self._held, leaving)), after_kernel))
-        # After the fence, or readers would inline the mask and hold what it was made from.
+        self.graph.call_function(BARRIER, (list(map(self._stored_value, leaving)), after_kernel))
+        # Convert back after the barrier, or readers would inline the mask and keep its inputs live.
         self.latest |= {mask: as_mask(self.stored[mask]) for mask in masks}
 
     def _read(self, node: fx.Node) -> fx.Node:
+        """Return the new graph's node for a joint node. Views are copied when first read."""
         if node in self.latest:
             return self.latest[node]
         if node in self.translation.op_of or node in self.translation.value_of:

@@ -1,1 +1,1 @@
-"""What every stage needs to know of an FX node: its sizes, its origin, how it runs."""
+"""Facts about FX nodes that every stage needs (sizes, origin, how they run), and our own ops."""

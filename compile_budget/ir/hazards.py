@@ -1,4 +1,4 @@
-"""Which ops give another result, or do something more, when they run a second time."""
+"""Find the ops that give another result, or repeat an effect, when they run a second time."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "symm
 # Arguments that switch an op's randomness off.
 _NOT_RANDOM_WHEN = {"dropout_p": 0, "train": False}
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
-# From outside PyTorch's own set, but known to be pure. Where they have a dropout, it must be 0.
+# Ops outside aten and prims that are known to be pure. If one has a dropout, it must be 0.
 PURE_OPS = (
     "flash_attn::_flash_attn_forward",
     "flash_attn::_flash_attn_varlen_forward",
@@ -29,7 +29,7 @@ PURE_OPS = (
     *quantized.PURE,
 )
 TRITON_KERNEL = "triton_kernel_wrapper_functional"
-# With these a kernel's result may vary between runs, or it may write where tracing cannot see.
+# A Triton kernel whose source has one of these may vary between runs, or write unseen by tracing.
 _IMPURE_WORDS = (
     *("atomic_", "inline_asm", "extern_", "device_print", "pointer_type", "pi32_t"),
     *("globaltimer", "smid", "volatile"),
@@ -37,7 +37,10 @@ _IMPURE_WORDS = (
 
 
 class Hazard(Enum):
-    """The value completes the sentence "it is never recomputed, because it ..."."""
+    """A reason why an op must not run twice.
+
+    The value completes the sentence "it is never recomputed, because it ...".
+    """
 
     RANDOM = "draws random numbers"
     COLLECTIVE = "communicates with other ranks"
@@ -58,6 +61,7 @@ def is_view(node: fx.Node) -> bool:
 
 
 def is_symbolic(node: fx.Node) -> bool:
+    """Return whether the node's value is a SymInt, a SymFloat or a SymBool."""
     return isinstance(node.meta.get("val"), _SYMBOLS)
 
 
@@ -66,13 +70,14 @@ def is_tagged_random(node: fx.Node) -> bool:
 
 
 def hazard_of(node: fx.Node) -> Hazard | None:
+    """Return why the node must not run twice, or None if it is safe to recompute."""
     target = node.target
     if node.op != "call_function" or target is operator.getitem:
         return None
     if SNAPSHOT_KEY in node.meta:
         return Hazard.SNAPSHOT
     if isinstance(target, HigherOrderOperator):
-        if _is_pure(node):
+        if _is_pure_higher_order_op(node):
             return None
         has_effect = target.name() == "with_effects" or "auto_functionalized" in target.name()
         return Hazard.EFFECT if has_effect or node.is_impure() else Hazard.OPAQUE
@@ -93,8 +98,8 @@ def hazard_of(node: fx.Node) -> Hazard | None:
     return None if is_known else Hazard.OPAQUE
 
 
-def _is_pure(node: fx.Node) -> bool:
-    """Of a higher-order op."""
+def _is_pure_higher_order_op(node: fx.Node) -> bool:
+    """Only Triton kernels and `flex_attention` can be inspected, so all others count as impure."""
     if node.meta.get("unbacked_bindings"):
         return False
     if str(node.target) == TRITON_KERNEL:
@@ -109,7 +114,10 @@ def _is_pure(node: fx.Node) -> bool:
 
 
 def _randomness_is_off(node: fx.Node, target: OpOverload) -> bool:
-    """Attention kernels are tagged random even when their dropout is 0."""
+    """Return whether an argument disables the op's randomness.
+
+    Attention kernels are tagged random even when their dropout is 0.
+    """
     for position, argument in enumerate(target._schema.arguments):
         is_known = target.namespace in _BUILTIN or target._schema.name in PURE_OPS
         if is_known and argument.name in _NOT_RANDOM_WHEN:
@@ -120,18 +128,19 @@ def _randomness_is_off(node: fx.Node, target: OpOverload) -> bool:
 
 
 def is_pure_triton(node: fx.Node) -> bool:
+    """Return whether a Triton kernel's source is available and shows nothing impure."""
     sources = triton_sources(node)
     return bool(sources) and not any(word in text for text in sources for word in _IMPURE_WORDS)
 
 
 def triton_sources(node: fx.Node) -> list[str]:
-    """Of the kernel and of the user's functions that it calls or is given."""
+    """Return the source of a Triton kernel and of the user's functions that it calls or takes."""
     arguments: Any = node.kwargs
     constants = kernel_side_table.get_constant_args(arguments["constant_args_idx"])
     given = [kernel_side_table.get_kernel(arguments["kernel_idx"]), *constants.values()]
     kernels = [kernel for kernel in map(_without_autotuner, given) if hasattr(kernel, "src")]
     for kernel in kernels:
-        kernels += [helper for helper in _helpers(kernel) if helper not in kernels]
+        kernels += [helper for helper in _called_triton_functions(kernel) if helper not in kernels]
     return [kernel.src for kernel in kernels]
 
 
@@ -141,8 +150,8 @@ def _without_autotuner(kernel: Any) -> Any:
     return kernel
 
 
-def _helpers(kernel: Any) -> Iterator[Any]:
-    """The user's other Triton functions that it names, directly or through a module."""
+def _called_triton_functions(kernel: Any) -> Iterator[Any]:
+    """Yield the user's other Triton functions that it names, directly or through a module."""
     function = kernel.fn
     names = function.__code__.co_names
     found = [function.__globals__[name] for name in names if name in function.__globals__]

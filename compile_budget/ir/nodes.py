@@ -1,4 +1,4 @@
-"""Read a traced graph's nodes, and add to them."""
+"""Inspect the nodes of an AOTAutograd graph, and add new ones with the right metadata."""
 
 from __future__ import annotations
 
@@ -24,16 +24,25 @@ from compile_budget.compat.private import (
 from compile_budget.ir.hazards import is_view
 from compile_budget.ir.symbols import node_for
 
-RULE_KEY = "compile_budget_rule"
-STAYS_KEY = "compile_budget_stays"  # on a node of the backward that is not to run sooner
-LINEAGE_KEY = "compile_budget_lineage"  # the names of the nodes that a rewrite made it from
+RULE_KEY = "compile_budget_rule"  # why a rule saves or recomputes the node
+STAYS_KEY = "compile_budget_stays"  # marks a node of the backward that must not run earlier
+LINEAGE_KEY = "compile_budget_lineage"  # the names of the nodes that a rewrite derived it from
 _RECOMPUTE = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 _SAVE = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
-_INHERITED = ("nn_module_stack", "fwd_nn_module_stack", "stack_trace", "custom", "partitioner_tag")
+_INHERITED_META_KEYS = (
+    "nn_module_stack",
+    "fwd_nn_module_stack",
+    "stack_trace",
+    "custom",
+    "partitioner_tag",
+)
 
 
 def call_like(like: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-    """It goes at the graph's insertion point, and is credited to the same line as `like`."""
+    """Add a call of `target` at the insertion point of `like`'s graph, and return its node.
+
+    The node gets a fake example value, and is attributed to the same module and line as `like`.
+    """
     name, graph = f"{like.name}_{target._opname}", like.graph
     args = map_aggregate(args, lambda x: node_for(x, graph) if isinstance(x, torch.SymInt) else x)
     node = inherit(graph.create_node("call_function", target, args, kwargs, name), like)
@@ -46,27 +55,32 @@ def call_like(like: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
 
 
 def module_of(graph: fx.Graph, attributes: fx.GraphModule) -> fx.GraphModule:
-    """During a compile its Python code, which is slow to write, is written only if it runs."""
+    """Wrap `graph` in a module that takes the attributes it needs from `attributes`.
+
+    During a compile its Python code, which is slow to generate, is generated only if it runs.
+    """
     return make_graph_module(attributes, graph)
 
 
 def maker_like(like: fx.Node) -> Callable[..., fx.Node]:
+    """Return `call_like` with its first argument bound."""
     return functools.partial(call_like, like)
 
 
 def inherit(node: fx.Node, like: fx.Node) -> fx.Node:
-    node.meta |= {key: like.meta[key] for key in _INHERITED if key in like.meta}
+    """Give `node` the module, source line, partitioner tag and lineage of `like`, and return it."""
+    node.meta |= {key: like.meta[key] for key in _INHERITED_META_KEYS if key in like.meta}
     node.meta[LINEAGE_KEY] = names_of(like)
     return node
 
 
 def names_of(node: fx.Node) -> tuple[str, ...]:
-    """Those of the nodes that it was made from, and then its own."""
+    """Return the names of the nodes that a rewrite derived this one from, and then its own."""
     return (*node.meta.get(LINEAGE_KEY, ()), node.name)
 
 
 def argument_of(node: fx.Node, name: str, otherwise: Any = None) -> Any:
-    """`otherwise` is for an op that has no such argument."""
+    """Return the node's argument of this name or its default, or `otherwise` if the op has none."""
     schema = getattr(node.target, "_schema", None)
     for place, declared in enumerate(schema.arguments if schema else ()):
         if declared.name == name:
@@ -76,10 +90,12 @@ def argument_of(node: fx.Node, name: str, otherwise: Any = None) -> Any:
 
 
 def must_recompute(node: fx.Node) -> bool:
+    """Return whether the node's checkpoint policy is MUST_RECOMPUTE or PREFER_RECOMPUTE."""
     return node.meta.get("recompute") in _RECOMPUTE
 
 
 def must_save(node: fx.Node) -> bool:
+    """Return whether the node's checkpoint policy is MUST_SAVE or PREFER_SAVE."""
     return node.meta.get("recompute") in _SAVE
 
 
@@ -88,18 +104,19 @@ def is_backward(node: fx.Node) -> bool:
 
 
 def op_name(node: fx.Node) -> str:
+    """Return the op's name without namespace or overload, or "" if it is no `OpOverload`."""
     return node.target._opname if isinstance(node.target, OpOverload) else ""
 
 
 def destination(node: fx.Node) -> fx.Node | None:
-    """The node that an in-place op writes into."""
+    """Return the node that an in-place op writes into, or None for any other op."""
     schema = getattr(node.target, "_schema", None)
     first = node.args[0] if node.args else None
     return first if schema and schema.is_mutable and isinstance(first, fx.Node) else None
 
 
 def base_of(node: fx.Node) -> fx.Node:
-    """The node that owns the storage."""
+    """Follow views back to the node that owns the storage, and return that."""
     while node.args and isinstance(source := node.args[0], fx.Node):
         if not (is_view(node) or (node.target is operator.getitem and is_view(source))):
             break
@@ -108,20 +125,20 @@ def base_of(node: fx.Node) -> fx.Node:
 
 
 def input_position(node: fx.Node) -> int | None:
-    """Among the Dynamo graph's inputs, if the node stands for the whole of one."""
+    """Return the position of the Dynamo graph's input that the node is the whole of, or None."""
     description = node.meta.get("desc")
     return description.idx if isinstance(description, PlainAOTInput) else None
 
 
 def storage_of(placeholder: fx.Node) -> Any:
-    """Equal for inputs that share memory, such as a weight and its detached self."""
+    """Return a key that is equal for inputs that share memory, as a weight and its `detach` do."""
     value: Any = placeholder.meta.get("val")
     is_dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
     return StorageWeakRef(value.untyped_storage()) if is_dense else placeholder.name
 
 
 def copy_of(graph: fx.Graph) -> fx.Graph:
-    """The copy shares what writes its code, as torch warns when that is copied."""
+    """Return a deep copy that shares the graph's `CodeGen`, as torch warns when that is copied."""
     codegen, graph._codegen = graph._codegen, fx.graph.CodeGen()
     try:
         copied = copy.deepcopy(graph)

@@ -1,4 +1,4 @@
-"""The matmuls of quantized weights: what bitsandbytes' ops do, and our form of its 8-bit one."""
+"""Describe bitsandbytes' quantized matmuls to the planner, and define our own 8-bit one."""
 
 from __future__ import annotations
 
@@ -13,18 +13,23 @@ from compile_budget.compat.private import OpOverload
 GEMM_4BIT = "bitsandbytes::gemm_4bit"
 DEQUANTIZING = ("bitsandbytes::dequantize_4bit", "bitsandbytes::dequantize_blockwise")
 _INT8_MM = "compile_budget::int8_mm"
-# bitsandbytes' own, each with the position of its weight.
-_INT8_PRODUCTS = {"bitsandbytes::int8_scaled_mm": 1, "bitsandbytes::int8_mixed_scaled_mm": 2}
+# bitsandbytes' 8-bit matmuls, each with the position of its weight among the arguments.
+_INT8_MATMULS = {"bitsandbytes::int8_scaled_mm": 1, "bitsandbytes::int8_mixed_scaled_mm": 2}
 PURE = (GEMM_4BIT, *DEQUANTIZING, _INT8_MM)
-_NESTED_BLOCK = 256  # scales, which share one scale of their own under double quantization
+# Under double quantization, bitsandbytes quantizes the scales in blocks of this many.
+_SCALES_PER_NESTED_BLOCK = 256
 
 
 def name_of(target: Any) -> str:
+    """Return the op's name as "namespace::name", or "" if it is no `OpOverload`."""
     return target._schema.name if isinstance(target, OpOverload) else ""
 
 
 def decompositions() -> dict[OpOverload, Callable[..., torch.Tensor]]:
-    """As two ops, a 4-bit matmul can be tiled with its weight dequantized once for all tiles."""
+    """Return the decomposition of a 4-bit matmul, if bitsandbytes has registered that op.
+
+    As a dequantization and a plain matmul, it can be tiled with one dequantization for all tiles.
+    """
     op = getattr(torch.ops.bitsandbytes, "gemm_4bit", None)
     return {op.default: _dequantized_then_multiplied} if op else {}
 
@@ -43,7 +48,7 @@ def _dequantized_then_multiplied(
 ) -> torch.Tensor:
     ops = torch.ops.bitsandbytes
     if absmax_8bit is not None:
-        nested = absmax_8bit, absmax, absmax_code, _NESTED_BLOCK, torch.float32
+        nested = absmax_8bit, absmax, absmax_code, _SCALES_PER_NESTED_BLOCK, torch.float32
         absmax = ops.dequantize_blockwise.default(*nested) + absmax_offset
     weight = ops.dequantize_4bit.default(packed, absmax, block, kind, shape, x.dtype)
     with torch.autocast(x.device.type, enabled=False):  # The op was traced with the dtype of `x`.
@@ -53,13 +58,13 @@ def _dequantized_then_multiplied(
 def _int8_mm(
     scales: Any, outliers: Any, bias: Any, rows: Any, weight: Any, *, threshold: float
 ) -> Any:
-    """LLM.int8() by bitsandbytes' own kernels.
+    """Compute LLM.int8() with bitsandbytes' own kernels.
 
-    Those find the columns with outliers in the rows that they are given. `outliers` marks the
-    columns of the whole batch, so a tile gets the very values that it would get as a part of that.
+    Those look for outlier columns only in the rows that they are given. `outliers` marks the
+    columns of the whole batch, so a tile gets exactly the values that it would get in that batch.
     """
     ops = torch.ops.bitsandbytes
-    # A CPU's kernel writes into its operand for a while.
+    # The CPU kernel temporarily writes into its operand, so it gets a copy.
     halves = rows.to(torch.float16, copy=rows.is_cpu)
     quantized, row_scales, _ = ops.int8_vectorwise_quant.default(halves, threshold)
     del halves
@@ -87,25 +92,34 @@ INT8_MM = torch.ops.compile_budget.int8_mm.default
 
 
 def flop_formula(target: Any) -> Callable[..., int] | None:
+    """Return a function from a quantized matmul's arguments to its FLOPs, or None for other ops."""
     if target is INT8_MM:
         return lambda *args, **_: 2 * args[3].numel() * args[4].shape[1]
     if name_of(target) == GEMM_4BIT:
         return lambda x, _, shape, *__, **___: 2 * x.numel() * shape[0]
-    if name_of(target) in _INT8_PRODUCTS:
-        place = _INT8_PRODUCTS[name_of(target)]
+    if name_of(target) in _INT8_MATMULS:
+        place = _INT8_MATMULS[name_of(target)]
         return lambda *args, **_: 2 * args[0].numel() * args[place].shape[0]
     return None
 
 
 def scratch_of(target: Any, arguments: Mapping[str, Any]) -> Sequence[int] | None:
-    """Return the most blocks that the op takes while it runs, if it is one of these."""
+    """Return the sizes in bytes of the temporaries that a quantized op holds at its peak.
+
+    `arguments` is keyed by name, and has a `Layout` for each tensor. For other ops, return None.
+    """
     if name_of(target) == GEMM_4BIT:
         weights = torch.Size(arguments["shapeB"]).numel()
+        # Double quantization needs the float32 scales twice: before and after adding the offset.
         scales = [4 * weights // arguments["blocksize"]] * 2 * ("absmax_8bit" in arguments)
         return [weights * arguments["A"].dtype.itemsize, *scales]
     if target is INT8_MM:
-        given = arguments["rows"].elements
-        made = arguments["rows"].shape[0] * arguments["weight"].shape[1]
-        # First the operand in float16 and the search for outliers, then the product in int32.
-        return max([2 * given, 2 * given, given, given], [given, 4 * made, 2 * made], key=sum)
+        size_in = arguments["rows"].elements
+        size_out = arguments["rows"].shape[0] * arguments["weight"].shape[1]
+        # The peak is at the float16 operand and the search for outliers, or at the int32 product.
+        return max(
+            [2 * size_in, 2 * size_in, size_in, size_in],
+            [size_in, 4 * size_out, 2 * size_out],
+            key=sum,
+        )
     return [] if name_of(target) in DEQUANTIZING else None

@@ -1,4 +1,4 @@
-"""Concrete sizes for symbolic shapes, read without adding a guard."""
+"""Read concrete sizes and layouts from symbolic shapes, without adding a guard."""
 
 from __future__ import annotations
 
@@ -18,19 +18,26 @@ from compile_budget.device import device_at, main_device
 from compile_budget.device.layout import Layout
 from compile_budget.device.protocol import Device
 
-# For a size that depends on data and has no known upper bound.
+# The size to plan for if it depends on data and has no upper bound. It is only a guess, and the
+# user is warned: one too large recomputes more than is needed, and one too small breaks the limit.
 GUESSED_SIZE = 4096
-_LARGEST_BOUND = 1 << 40
+# No real dimension is this long. A bound above it, such as the int64 maximum, means "unbounded".
+_MAX_REAL_UPPER_BOUND = 1 << 40
 
 
 class _PlannedSizes:
+    """The numbers that dynamic sizes stand for, with a cache of evaluated expressions."""
+
     def __init__(self, sizes: Sequence[tuple[torch.SymInt, int]]) -> None:
         self.sizes = sizes
         self.known: dict[Any, int] = {}
 
     @cached_property
     def symbols(self) -> dict[Any, int]:
-        """Worked out late, because tracing may still turn a size into `8 * other`."""
+        """The largest value of each symbol at which no size exceeds its planned number.
+
+        It is computed late, because tracing may still turn a size into `8 * other`.
+        """
         values: dict[Any, int] = {}
         for size, wanted in self.sizes:
             expression = size.node.expr
@@ -47,7 +54,7 @@ _planned: ContextVar[_PlannedSizes | None] = ContextVar("compile_budget_sizes", 
 
 @contextmanager
 def planned_sizes(sizes: Sequence[tuple[torch.SymInt, int]]) -> Iterator[None]:
-    """Inside, these dynamic sizes stand for the given numbers and not for this batch's."""
+    """Make `concrete` use the given numbers for these dynamic sizes, and not the traced batch's."""
     token = _planned.set(_PlannedSizes(sizes) if sizes else None)
     try:
         yield
@@ -56,11 +63,15 @@ def planned_sizes(sizes: Sequence[tuple[torch.SymInt, int]]) -> Iterator[None]:
 
 
 def is_ragged(size: Any) -> bool:
+    """Return whether the size is a nested tensor's ragged dimension."""
     return isinstance(size, torch.SymInt) and size.node.is_nested_int()
 
 
 def concrete(number: Any) -> int:
-    """The size that is planned for; for a data-dependent size, its upper bound."""
+    """Return the number that is planned for this size, without adding a guard.
+
+    For a data-dependent size that is its upper bound, or `GUESSED_SIZE` if it has none.
+    """
     if not isinstance(number, torch.SymInt):
         return int(number)
     planned, node = _planned.get(), number.node
@@ -84,16 +95,16 @@ def _evaluated(node: Any, planned: dict[Any, int]) -> int:
 
 def _upper_bound(shape_env: Any, symbol: Any) -> int | None:
     upper = shape_env.bound_sympy(symbol).upper
-    return int(upper) if upper < _LARGEST_BOUND else None
+    return int(upper) if upper < _MAX_REAL_UPPER_BOUND else None
 
 
 def sizes_of(tensor: torch.Tensor) -> Sequence[Any]:
-    """Some may be symbols. A nested tensor's are those of the values that it holds."""
+    """Return the shape, which may hold symbols. For a nested tensor, return that of its values."""
     return tensor._values.shape if tensor.layout is torch.jagged else tensor.shape  # type: ignore[attr-defined]
 
 
 def has_guessed_sizes(graph: fx.Graph) -> bool:
-    """Whether a tensor's size depends on data and has no upper bound."""
+    """Return whether any tensor's size depends on data and has no upper bound."""
     values = (node.meta.get("val") for node in graph.nodes)
     sizes = (size for x in values if isinstance(x, torch.Tensor) for size in sizes_of(x))
     return any(
@@ -106,6 +117,7 @@ def has_guessed_sizes(graph: fx.Graph) -> bool:
 
 
 def layout_of(tensor: torch.Tensor) -> Layout:
+    """Return the tensor's shape, strides, dtype and device at the planned sizes."""
     shape = tuple(map(concrete, tensor.shape))
     # A sparse tensor is counted as if it were dense.
     strides = (
@@ -118,7 +130,7 @@ def layout_of(tensor: torch.Tensor) -> Layout:
 
 
 class Layouts(dict[fx.Node, Any]):
-    """Per node, its example value with each tensor replaced by a `Layout`."""
+    """A cache from each node to its example value, with every tensor replaced by a `Layout`."""
 
     def __init__(self, meta_key: str = "val") -> None:
         self._meta_key = meta_key
@@ -129,6 +141,7 @@ class Layouts(dict[fx.Node, Any]):
 
 
 def described(value: Any) -> Any:
+    """Replace the tensors in a value with layouts, symbols with numbers, containers with tuples."""
     if isinstance(value, torch.Tensor):
         return layout_of(value)
     if isinstance(value, (list, tuple)):
@@ -143,6 +156,7 @@ def described(value: Any) -> Any:
 
 
 def tensors_in(value: Any) -> list[Layout]:
+    """Return the layouts in a result of `described` as a flat list."""
     if isinstance(value, Layout):
         return [value]
     if isinstance(value, (list, tuple)):
@@ -151,15 +165,16 @@ def tensors_in(value: Any) -> list[Layout]:
 
 
 def allocated_bytes(layout: Layout) -> int:
-    """What the device's allocator hands out for this tensor."""
+    """Return the bytes that the device's allocator hands out for this tensor, after rounding."""
     return device_at(layout.device).rounded(layout.bytes)
 
 
 def device_of(values: Iterable[Any]) -> Device:
+    """Return the main device of the tensors among these values."""
     return main_device(x.device for x in values if isinstance(x, torch.Tensor))
 
 
 def gradient_bytes(values: Iterable[Any]) -> int:
-    """Of the parameters among them that are trained, each one once."""
+    """Return the bytes of the gradients of the distinct trained parameters among these values."""
     trained = {x for x in values if isinstance(x, nn.Parameter) and x.requires_grad}
     return sum(layout_of(getattr(x, "_local_tensor", x)).touched_bytes for x in trained)

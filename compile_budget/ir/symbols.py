@@ -1,4 +1,4 @@
-"""Compare sizes that may be symbols without adding a guard, and make nodes for them."""
+"""Compare sizes that may be symbolic without adding a guard, and create nodes for them."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ _OPERATORS: dict[str, Any] = {
 
 
 def plain(size: Size) -> Size:
-    """An int, if guards have left the size only one value."""
+    """Return the size as an int if guards have left it only one value, and else unchanged."""
     is_settled = isinstance(size, torch.SymInt) and size.node.expr.is_Integer
     return int(size.node.expr) if is_settled else size
 
 
 def shape_of(node: fx.Node) -> list[Size]:
-    """For several results, the first one's."""
+    """Return the shape of the node's result, or of its first result if it has several."""
     value = node.meta["val"]
     return [*map(plain, (value[0] if isinstance(value, (list, tuple)) else value).shape)]
 
@@ -41,6 +41,7 @@ def is_static(sizes: Iterable[Size]) -> bool:
 
 
 def equal(first: Size, second: Size) -> bool:
+    """Return whether two sizes are known to be equal for all inputs."""
     first, second = plain(first), plain(second)
     if type(first) is int or type(second) is int:
         return type(first) is type(second) and first == second
@@ -63,11 +64,14 @@ def is_contiguous(shape: Sequence[Size], strides: Sequence[Size]) -> bool:
 
 
 class NoSuchSize(LookupError):
-    """The graph's inputs do not give it."""
+    """Raised when a symbolic size cannot be computed from the graph's inputs."""
 
 
 def node_for(size: Size, graph: fx.Graph) -> fx.Node | int:
-    """Made at the insertion point, from the graph's inputs alone."""
+    """Return a static size as an int, and a symbolic one as a node that computes it.
+
+    New nodes go at the insertion point and read only the graph's inputs, or `NoSuchSize` is raised.
+    """
     size = plain(size)
     return size if type(size) is int else _from_inputs(size.node.expr, graph)
 

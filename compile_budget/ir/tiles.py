@@ -1,7 +1,7 @@
-"""Our op that runs a body of ops on one range of rows after another.
+"""Define the `tiles` op, a loop that runs a body of ops on one range of rows after another.
 
-A graph names the body by its digest, so it is described and compiled once, however many layers
-and tiles use it.
+A graph names the body by its digest, so it is described and compiled once, however many layers and
+tiles use it.
 """
 
 from __future__ import annotations
@@ -21,33 +21,45 @@ from torch import fx
 from compile_budget.compat.private import tree_map_only
 from compile_budget.device.layout import Layout
 
-# Each addition to a 16-bit total rounds it. Up to this many stay within twice one product's error.
+# Each addition rounds a 16-bit total. Up to this many tiles stay within twice one matmul's error.
 MOST_NARROW_SUMS = 8
 # Tiles of a multiple of this many rows start at addresses that suit vector loads.
-_ALIGNMENT = 16
+_ROW_ALIGNMENT = 16
+# The smallest tile size. `bounds_of` may take a row from a tile, and a tile of one row would need
+# code of its own. A larger minimum would raise the lowest peak that tiles can reach.
 FEWEST_ROWS = 4
+# On a CPU, a 16-bit part is added to a float32 total in this many chunks. More chunks take more
+# calls, and fewer take a larger float32 temporary.
 ADDING_BLOCKS = 16
-Function = Callable[[list[Any]], Sequence[torch.Tensor]]  # it takes what `Body.__call__` does
+Function = Callable[[list[Any]], Sequence[torch.Tensor]]  # takes what `Body.__call__` takes
 
 
 @dataclass(frozen=True)
 class Ref:
-    """Counts through the tile's rows, the body's scalars, its operands and its steps."""
+    """A reference to a value inside a `Body`.
+
+    The index counts through the tile's row count, the body's scalars, its operands and its steps.
+    """
 
     index: int
 
 
 class BodyOp(NamedTuple):
+    """One op of a `Body`: its name under `torch.ops`, and arguments that may hold `Ref`s."""
+
     op: str
     args: Any
     kwargs: Any
 
 
 class Operand(NamedTuple):
+    """A tensor that a loop reads. It is either split by rows or shared by all tiles."""
+
     layout: Layout  # of one row, or of the whole if all rows share it
     has_rows: bool
 
     def blank(self, rows: Any) -> torch.Tensor:
+        """Allocate an uninitialized operand, with `rows` rows unless it is shared."""
         shape, _, dtype, device = self.layout
         if not self.has_rows:
             return self.layout.blank()
@@ -55,22 +67,26 @@ class Operand(NamedTuple):
 
 
 class Joining(Enum):
-    """How the tiles' parts make up a result."""
+    """The way in which the tiles' parts are combined into a result."""
 
-    ROWS = auto()
+    ROWS = auto()  # a concatenation
     SUM = auto()
-    PRODUCT = auto()  # a sum, of which each part is given as two factors
+    PRODUCT = auto()  # a sum of matmuls, where each tile gives the two factors
 
 
 class BodyResult(NamedTuple):
+    """One result of a loop, and the values of the body from which it is put together."""
+
     joining: Joining
     layout: Layout  # of one row, or of the total
     parts: tuple[Ref, ...]
 
     def blank(self, rows: Any) -> torch.Tensor:
+        """Allocate an uninitialized tensor for the result of a loop over this many rows."""
         return Operand(self.layout, self.joining is Joining.ROWS).blank(rows)
 
     def adds_up_in(self, tiles: int) -> torch.dtype:
+        """Return the dtype in which the result is accumulated over this many tiles."""
         dtype = self.layout.dtype
         is_widened = self.joining is Joining.SUM or tiles > MOST_NARROW_SUMS
         is_total = self.joining is not Joining.ROWS and dtype.is_floating_point
@@ -79,22 +95,25 @@ class BodyResult(NamedTuple):
 
 @dataclass(frozen=True)
 class Body:
-    scalars: int
+    """The ops that a loop runs for each tile, in a form that can be hashed and pickled."""
+
+    scalars: int  # how many integers it takes besides the tile's row count
     operands: tuple[Operand, ...]
     steps: tuple[BodyOp, ...]
     results: tuple[BodyResult, ...]
-    settings: str  # of the compiler, as its code differs with them
+    settings: str  # the compiler's settings, on which the compiled code depends
 
     @cached_property
     def digest(self) -> str:
         return hashlib.sha256(repr(self).encode()).hexdigest()[:24]
 
     def rows_in(self, operands: Sequence[Any]) -> Any:
+        """Return the number of rows over which a loop with these operands runs."""
         pairs = zip(operands, self.operands, strict=True)
         return next(x.shape[0] for x, operand in pairs if operand.has_rows)
 
     def __call__(self, values: list[Any]) -> list[torch.Tensor]:
-        """From the tile's rows, the scalars and the operands, the parts of all results."""
+        """Take the tile's row count, the scalars and the operands. Return all results' parts."""
         return self.module(*values)
 
     @cached_property
@@ -113,18 +132,26 @@ class Body:
         return Body, (self.scalars, self.operands, self.steps, self.results, self.settings)
 
 
-# By digest. Compiled code may be called at any time, so nothing is removed.
+# Both are keyed by digest. Compiled code may be called at any time, so nothing is removed.
 bodies: dict[str, Body] = {}
 functions: dict[str, Function] = {}  # what runs in a body's place, once it is compiled
 
 
 def most_rows_for(rows: int, tiles: int) -> int:
+    """Return the tile size that splits `rows` into at most this many tiles."""
     most = -(-rows // tiles)
-    return max(-(-most // _ALIGNMENT) * _ALIGNMENT if most > 4 * _ALIGNMENT else most, FEWEST_ROWS)
+    # Small tiles are not aligned, as rounding up could add a quarter or more to their memory.
+    return max(
+        -(-most // _ROW_ALIGNMENT) * _ROW_ALIGNMENT if most > 4 * _ROW_ALIGNMENT else most,
+        FEWEST_ROWS,
+    )
 
 
 def bounds_of(rows: int, most_rows: int) -> list[tuple[int, int]]:
-    """A smaller batch takes fewer tiles and never larger ones. The first is the largest."""
+    """Return the start and stop of each tile, none of which has more than `most_rows` rows.
+
+    A smaller batch takes fewer tiles and never larger ones. The first tile is the largest.
+    """
     size = min(most_rows_for(rows, max(-(-rows // most_rows), 1)), most_rows)
     starts = [*range(0, rows, size)] or [0]
     if len(starts) > 1 and starts[-1] == rows - 1:
@@ -140,11 +167,17 @@ def run_tiles(
     scalars: Sequence[int],
     stop_after: int | None = None,
 ) -> list[torch.Tensor]:
+    """Run `function`, which implements `body`, on each tile, and return the combined results.
+
+    `stop_after` runs only that many tiles, which is enough to count the loop's memory.
+    """
     rows = body.rows_in(operands)
     bounds = bounds_of(rows, most_rows)
     results = [result.blank(rows) for result in body.results]
     totals = [
-        whole if (dtype := result.adds_up_in(len(bounds))) == whole.dtype else _like(whole, dtype)
+        whole
+        if (dtype := result.adds_up_in(len(bounds))) == whole.dtype
+        else _empty_like(whole, dtype)
         for result, whole in zip(body.results, results, strict=True)
     ]
     for start, stop in bounds[:stop_after]:
@@ -153,14 +186,14 @@ def run_tiles(
         parts = iter(function([stop - start, *scalars, *tiles]))
         for result, whole, total in zip(body.results, results, totals, strict=True):
             _join(result.joining, [next(parts) for _ in result.parts], whole, total, start)
-        del parts  # before the next tile is made
+        del parts  # Free them before the next tile is computed.
     for whole, total in zip(results, totals, strict=True):
         if total is not whole:
             whole.copy_(total)
     return results
 
 
-def _like(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _empty_like(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=dtype, device=tensor.device)
 
 
@@ -178,7 +211,7 @@ def _join(joining: Joining, parts: Any, whole: Any, total: Any, start: int) -> N
 
 
 def _add_by_blocks(total: torch.Tensor, part: torch.Tensor, is_first: bool) -> None:
-    """A CPU first converts an operand of another dtype, all of it at once."""
+    """Add `part` to `total`, in chunks on a CPU, which would else convert all of `part` at once."""
     blocks = ADDING_BLOCKS if total.is_cpu else 1
     for target, source in zip(total.chunk(blocks), part.chunk(blocks), strict=True):
         if is_first:
@@ -192,16 +225,17 @@ def _tiles(digest: str, most_rows: int, operands: Any, scalars: Any) -> list[tor
     return run_tiles(body, functions.get(digest, body), most_rows, operands, scalars)
 
 
-def _blank_results(digest: str, _: int, operands: Any, scalars: Any) -> list[torch.Tensor]:
+def _fake_tiles(digest: str, _: int, operands: Any, scalars: Any) -> list[torch.Tensor]:
     return [result.blank(bodies[digest].rows_in(operands)) for result in bodies[digest].results]
 
 
 _library = torch.library.Library("compile_budget", "FRAGMENT")
 _library.define("tiles(str body, int most_rows, Tensor[] operands, SymInt[] scalars) -> Tensor[]")
 _library.impl("tiles", _tiles, "CompositeExplicitAutograd")
-torch.library.register_fake("compile_budget::tiles", _blank_results, lib=_library)
+torch.library.register_fake("compile_budget::tiles", _fake_tiles, lib=_library)
 TILES = torch.ops.compile_budget.tiles.default
 
 
 def loops_in(graphs: Iterable[fx.Graph]) -> list[fx.Node]:
+    """Return the `tiles` nodes of these graphs."""
     return [x for graph in graphs for x in graph.find_nodes(op="call_function", target=TILES)]

@@ -1,7 +1,7 @@
-"""Our ops that carry a flat tensor to the host and back.
+"""Define the ops that offload a flat tensor to the host and fetch it back.
 
-What autograd saves in its place is a *ticket*: one byte on the device, on whose storage the
-parcel hangs. So the host's memory is free again exactly when a saved tensor's would be.
+In the tensor's place autograd saves a handle: one byte on the device, whose storage refers to the
+host copy. So the host's memory is freed exactly when a saved tensor's would be.
 """
 
 from __future__ import annotations
@@ -20,8 +20,11 @@ from compile_budget.units import format_bytes
 logger = logging.getLogger(__name__)
 
 
-class _Copying:
-    """The device's memory may be reused once it is freed, so even an error must wait for it."""
+class _PendingCopy:
+    """A copy in flight. Dropping this object makes the device wait for the copy.
+
+    The device's memory may be reused once it is freed, so the wait must happen even on an error.
+    """
 
     def __init__(self, wait: Wait, source: torch.Tensor | None = None) -> None:
         self._wait, self._source = wait, source
@@ -31,7 +34,10 @@ class _Copying:
 
 
 class HostCopy:
-    """A flat tensor's copy on the host, of which all parcels together may take `most` bytes."""
+    """A flat tensor's copy on the host. Creating one starts the transfer.
+
+    All host copies together may take `most` bytes. Beyond that, the copy stays on the device.
+    """
 
     def __init__(self, flat: torch.Tensor, most: int) -> None:
         link = device_at(flat.device).link
@@ -39,21 +45,25 @@ class HostCopy:
         self._link, self._like = link, (flat.shape, flat.dtype, flat.device)
         self._fetched: torch.Tensor | None = None
         self._extents = self._link.take(flat.nbytes, most)
-        self.sending: _Copying | None = None
+        self.sending: _PendingCopy | None = None
         if self._extents is None:
             self._kept = flat.clone()
-            _say_that_it_is_full(most)
+            _warn_host_memory_full(most)
         elif self._extents:
-            self.sending = _Copying(self._link.start(self._link.pairs(self._extents, flat)), flat)
+            self.sending = _PendingCopy(
+                self._link.start(self._link.pairs(self._extents, flat)), flat
+            )
 
     def fetch_into(self, flat: Any) -> None:
+        """Start copying the values back into `flat`, which must not be read before `ARRIVE`."""
         if self._extents is None:
             flat.copy_(self._kept)
         elif self._extents:
             copies = [pair[::-1] for pair in self._link.pairs(self._extents, flat)]
-            flat.untyped_storage().arriving = _Copying(self._link.start(copies))
+            flat.untyped_storage().arriving = _PendingCopy(self._link.start(copies))
 
     def start_fetching(self) -> torch.Tensor:
+        """Start the copy back into a new tensor, unless it has started, and return that tensor."""
         if self._fetched is None:
             shape, dtype, device = self._like
             self.sending, self._fetched = None, torch.empty(shape, dtype=dtype, device=device)
@@ -61,13 +71,14 @@ class HostCopy:
         return self._fetched
 
     def arrived(self) -> torch.UntypedStorage:
+        """Fetch the values, make the device wait for them, and return their storage."""
         return _arrived(self.start_fetching()).untyped_storage()
 
     def __del__(self) -> None:
         self._link.give_back(getattr(self, "_extents", None) or ())
 
 
-def _say_that_it_is_full(most: int) -> None:
+def _warn_host_memory_full(most: int) -> None:
     if most not in state.full_hosts:
         state.full_hosts.add(most)
         logger.warning(
@@ -98,18 +109,18 @@ def _send(flat: torch.Tensor, most: int) -> torch.Tensor:
 
 
 def _sent(handle: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
-    """It takes the tensor again, so that nothing writes over that before."""
+    """Wait for the copy to the host. Taking the tensor keeps it from being overwritten sooner."""
     host_copy = _host_copy(handle)
     host_copy.sending = None
     return _handle(handle, host_copy)
 
 
-def _blank(handle: torch.Tensor, elements: Any, dtype: torch.dtype) -> torch.Tensor:
+def _empty_flat(handle: torch.Tensor, elements: Any, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(elements, dtype=dtype, device=handle.device)
 
 
 def _fetch(handle: torch.Tensor, elements: int, dtype: torch.dtype) -> torch.Tensor:
-    _host_copy(handle).fetch_into(flat := _blank(handle, elements, dtype))
+    _host_copy(handle).fetch_into(flat := _empty_flat(handle, elements, dtype))
     return flat
 
 
@@ -125,16 +136,19 @@ def _arrived(flat: torch.Tensor) -> torch.Tensor:
 _library = torch.library.Library("compile_budget", "FRAGMENT")
 
 
-def _defined(schema: str, real: Any, fake: Any) -> Any:
+def _define_op(schema: str, real: Any, fake: Any) -> Any:
     name = _library.define(schema)
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"compile_budget::{name}", fake, lib=_library)
     return getattr(torch.ops.compile_budget, name).default
 
 
-SEND = _defined("send(Tensor flat, int most) -> Tensor", _send, lambda x, _: _handle(x))
-SENT = _defined("sent(Tensor handle, Tensor flat) -> Tensor", _sent, lambda x, _: _handle(x))
-FETCH = _defined("fetch(Tensor handle, SymInt size, ScalarType dtype) -> Tensor", _fetch, _blank)
-# Its result is its argument. `codegen` lowers it to the next, so that Inductor knows.
-ARRIVED = _defined("arrived(Tensor flat) -> Tensor", _arrived, torch.empty_like)
-ARRIVE = _defined("arrive(Tensor(a!) flat) -> ()", _arrive, lambda _: None)
+# SEND and FETCH start a copy. SENT and ARRIVED wait for it.
+SEND = _define_op("send(Tensor flat, int most) -> Tensor", _send, lambda x, _: _handle(x))
+SENT = _define_op("sent(Tensor handle, Tensor flat) -> Tensor", _sent, lambda x, _: _handle(x))
+FETCH = _define_op(
+    "fetch(Tensor handle, SymInt size, ScalarType dtype) -> Tensor", _fetch, _empty_flat
+)
+# ARRIVED returns its argument. `codegen` lowers it to ARRIVE, so that Inductor knows of the alias.
+ARRIVED = _define_op("arrived(Tensor flat) -> Tensor", _arrived, torch.empty_like)
+ARRIVE = _define_op("arrive(Tensor(a!) flat) -> ()", _arrive, lambda _: None)

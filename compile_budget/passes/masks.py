@@ -1,4 +1,4 @@
-"""Rewrites that make a mask the cheapest thing to keep."""
+"""Rewrite the graph so that a mask is the cheapest thing to save."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _CONVERT = torch.ops.prims.convert_element_type.default
 
 
 def replay_dropout_from_masks(graph: fx.Graph, _: Context) -> tuple[fx.Graph, int]:
-    """Make dropout's result a product with its mask, so that only the mask must be kept."""
+    """Rewrite dropout's result as a product with its mask, so that only the mask must be saved."""
     count = 0
     for node in graph.find_nodes(op="call_function", target=aten.native_dropout.default):
         parts = {user.args[1]: user for user in node.users if user.target is operator.getitem}
@@ -42,10 +42,11 @@ def replay_dropout_from_masks(graph: fx.Graph, _: Context) -> tuple[fx.Graph, in
 
 
 def mark_masks(graph: fx.Graph, _: Context) -> tuple[fx.Graph, int]:
-    """The emitter holds these booleans, which only generated code writes and reads, as bytes.
+    """Mark the boolean tensors that only generated code writes and reads, to be stored as bytes.
 
-    Inductor's vector code for CPUs is so slow at storing and loading booleans that keeping a
-    dropout mask costs more than drawing it again. Bytes go through fast conversions.
+    Inductor's vector code for CPUs is so slow at storing and loading booleans that saving a dropout
+    mask costs more than drawing it again. Bytes go through fast conversions, which the emitter
+    adds.
     """
     ops = {n: kind_of(n, True) for n in graph.nodes if n.all_input_nodes or n.op == "call_function"}
     kernels = (n for n, kind in ops.items() if kind is Kind.KERNEL and base_of(n) is n)
@@ -63,11 +64,13 @@ def is_on_a_cpu(graph: fx.Graph) -> bool:
 
 
 def as_bytes(mask: fx.Node) -> fx.Node:
+    """Add nodes that convert a boolean mask to uint8, and return the last."""
     floats = call_like(mask, _CONVERT, mask, torch.float32)
     return call_like(mask, _CONVERT, floats, torch.uint8)
 
 
 def as_mask(stored: fx.Node) -> fx.Node:
+    """Add nodes that convert a result of `as_bytes` back to booleans, and return the last."""
     integers = call_like(stored, _CONVERT, stored, torch.int32)
     mask = call_like(stored, torch.ops.aten.gt.Scalar, integers, 0)
     integers.meta[FROM_BYTES_KEY] = mask.meta[FROM_BYTES_KEY] = True

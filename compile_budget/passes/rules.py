@@ -28,16 +28,21 @@ from compile_budget.ir.sizes import device_of, layout_of
 
 aten = torch.ops.aten
 OVERWRITTEN_KEY = "compile_budget_overwritten"  # on an input that changes before the backward
-# Running statistics are small. Masks and caches are not, and a copy of them would cost too much.
-_LARGEST_EXPOSED_BUFFER = 1 << 20
+# A buffer that code after a graph break may update is copied for the backward, up to this size.
+# Running statistics are smaller. Masks and caches are larger, and copying them would cost too much.
+_MAX_COPIED_BUFFER_BYTES = 1 << 20
 
 
-def _rule(node: fx.Node, policy: CheckpointPolicy, reason: str) -> None:
+def _set_policy(node: fx.Node, policy: CheckpointPolicy, reason: str) -> None:
     node.meta["recompute"], node.meta[RULE_KEY] = policy, reason
 
 
 def overwritten_inputs(graph: fx.Graph, exposed_buffers: Collection[int]) -> list[fx.Node]:
-    """Inputs that the graph or AOTAutograd's epilogue changes, and buffers that later code may."""
+    """Mark and return the inputs that may change before the backward runs.
+
+    These are the ones that the graph or AOTAutograd's epilogue writes to, and the small buffers
+    among `exposed_buffers`, which later code may update.
+    """
     outputs = graph.output_node().meta.get("desc", ())
     epilogue = [desc.mutated_input for desc in outputs if isinstance(desc, InputMutationAOTOutput)]
     written = {
@@ -48,7 +53,7 @@ def overwritten_inputs(graph: fx.Graph, exposed_buffers: Collection[int]) -> lis
 
     def is_exposed(node: fx.Node) -> bool:
         is_buffer = getattr(node.meta.get("desc"), "idx", None) in exposed_buffers
-        return is_buffer and layout_of(node.meta["val"]).bytes <= _LARGEST_EXPOSED_BUFFER
+        return is_buffer and layout_of(node.meta["val"]).bytes <= _MAX_COPIED_BUFFER_BYTES
 
     inputs = graph.find_nodes(op="placeholder")
     found = [n for n in inputs if n in written or n.meta.get("desc") in epilogue or is_exposed(n)]
@@ -58,7 +63,7 @@ def overwritten_inputs(graph: fx.Graph, exposed_buffers: Collection[int]) -> lis
 
 
 def snapshot_inputs(graph: fx.Graph, inputs: Sequence[fx.Node]) -> None:
-    """Whatever backward may need of these inputs reads a copy that is made first."""
+    """Clone these inputs first, and make all that the backward may need read the clones."""
     if not inputs:
         return
     feeds_backward: set[fx.Node] = set()
@@ -78,13 +83,14 @@ def snapshot_inputs(graph: fx.Graph, inputs: Sequence[fx.Node]) -> None:
 
 
 def matches(module: str, pattern: str) -> bool:
-    """A pattern covers the modules that it names and everything inside them."""
+    """Return whether the glob pattern matches this module path or that of a module around it."""
     return bool(module) and (fnmatchcase(module, pattern) or fnmatchcase(module, f"{pattern}.*"))
 
 
 def apply_patterns(
     graph: fx.Graph, names: ModuleNames, save: Sequence[str], recompute: Sequence[str]
 ) -> None:
+    """Tag the forward ops of the modules that match a pattern. `save` wins over `recompute`."""
     rules = [(pattern, "recompute", CheckpointPolicy.MUST_RECOMPUTE) for pattern in recompute]
     rules += [(pattern, "save", CheckpointPolicy.MUST_SAVE) for pattern in save]
     for node in graph.nodes if rules else ():
@@ -92,11 +98,15 @@ def apply_patterns(
             continue
         for pattern, option, policy in rules:
             if matches(names.of(node), pattern):
-                _rule(node, policy, f"its module matches the {option} pattern {pattern!r}")
+                _set_policy(node, policy, f"its module matches the {option} pattern {pattern!r}")
 
 
 def recompute_dequantized_weights(graph: fx.Graph, batch: Collection[int]) -> None:
-    """To keep one would undo the quantization, for an op that takes next to no time."""
+    """Tag all that is computed from quantized weights alone for recomputation.
+
+    Saving it would undo the quantization, for an op that takes next to no time. `batch` has the
+    positions of the inputs that are not weights.
+    """
     quantized, varying = set(), set()
     for node in graph.nodes:
         sources, value = node.all_input_nodes, node.meta.get("val")
@@ -113,19 +123,23 @@ def recompute_dequantized_weights(graph: fx.Graph, batch: Collection[int]) -> No
         elif node.op == "call_function" and not quantized.isdisjoint(sources):
             quantized.add(node)
             if not is_backward(node):
-                _rule(node, CheckpointPolicy.MUST_RECOMPUTE, "it is a dequantized weight")
+                _set_policy(node, CheckpointPolicy.MUST_RECOMPUTE, "it is a dequantized weight")
 
 
 def keep_what_followers_make(
     graph: fx.Graph, followers: Collection[int], trained: Collection[int]
 ) -> None:
-    """Eager's backward does not read a frozen teacher, so a hook is free to update it."""
+    """Save the results of the ops that read a frozen weight, such as an EMA teacher's.
+
+    Eager's backward does not read such a weight, so a hook is free to update it. `followers` and
+    `trained` are the positions of the frozen and the trained weights among the inputs.
+    """
     inputs = graph.find_nodes(op="placeholder") if followers else []
     frozen = {node for node in inputs if input_position(node) in followers}
-    learning = {node for node in inputs if input_position(node) in trained}
+    from_trained = {node for node in inputs if input_position(node) in trained}
     for node in graph.nodes if frozen else ():
-        if not learning.isdisjoint(node.all_input_nodes):
-            learning.add(node)
+        if not from_trained.isdisjoint(node.all_input_nodes):
+            from_trained.add(node)
         elif node.op == "call_function" and base_of(node) is node and not is_backward(node):
             is_read = not frozen.isdisjoint(map(base_of, node.all_input_nodes))
             if is_read and not must_recompute(node):
@@ -133,7 +147,10 @@ def keep_what_followers_make(
 
 
 def keep_offloaded(graph: fx.Graph) -> Iterator[str]:
-    """Only `host_memory` moves values to the host. Yields what the user must know of that."""
+    """Save what the user's checkpoint policy prefers to offload, and yield a warning for each.
+
+    Only `host_memory` moves values to the host, so a policy that insists raises `UsageError`.
+    """
     for node in graph.nodes:
         policy = getattr(node.meta.get("recompute"), "name", "")
         if policy == "MUST_CPU_OFFLOAD" or (
@@ -145,7 +162,9 @@ def keep_offloaded(graph: fx.Graph) -> Iterator[str]:
                 "host_memory."
             )
         if policy == "PREFER_CPU_OFFLOAD":
-            _rule(node, CheckpointPolicy.MUST_SAVE, "your checkpointing prefers to offload it")
+            _set_policy(
+                node, CheckpointPolicy.MUST_SAVE, "your checkpointing prefers to offload it"
+            )
             yield (
                 "What your checkpointing marks PREFER_CPU_OFFLOAD is saved on its device, unless "
                 "host_memory is set and the plan needs the room."
@@ -153,9 +172,13 @@ def keep_offloaded(graph: fx.Graph) -> Iterator[str]:
 
 
 def redraw_dropout(graph: fx.Graph) -> None:
-    """As under a checkpoint, keep the generator's state in place of a mask that is larger."""
+    """Tag dropout to be replayed from a saved generator state, if its mask is larger than that.
+
+    This is what happens under a checkpoint.
+    """
     for node in graph.find_nodes(op="call_function", target=aten.native_dropout.default):
         mask = node.meta["val"][1]
+        # A replay holds two states: the saved one, and the current one that it sets aside.
         is_large = layout_of(mask).bytes > 2 * device_of([mask]).rng_state_bytes
         if is_large and hazard_of(node) and not is_backward(node) and "recompute" not in node.meta:
             for part in (node, *node.users):
@@ -163,7 +186,11 @@ def redraw_dropout(graph: fx.Graph) -> None:
 
 
 def keep_hazards(graph: fx.Graph) -> None:
-    """Inside the user's own checkpoint, PyTorch replays random ops from a saved state."""
+    """Tag the forward ops that must not run twice, so that their results are saved.
+
+    The user may still ask to recompute a custom op, or a random op inside their own checkpoint,
+    which PyTorch replays from a saved generator state.
+    """
     for node in graph.nodes:
         hazard = hazard_of(node)
         if hazard is None or is_backward(node):
@@ -176,7 +203,7 @@ def keep_hazards(graph: fx.Graph) -> None:
 
 
 def _keep(node: fx.Node, reason: str) -> None:
-    _rule(node, CheckpointPolicy.MUST_SAVE, reason)
+    _set_policy(node, CheckpointPolicy.MUST_SAVE, reason)
     for user in node.users:
         if user.target is operator.getitem:
             _keep(user, reason)

@@ -1,4 +1,4 @@
-"""Scatters that Inductor can do in place, which lowers the peak whatever is saved."""
+"""Rewrite scatters so that Inductor does them in place, which lowers the peak of any plan."""
 
 from __future__ import annotations
 
@@ -29,13 +29,13 @@ def scatter_into_sums(graph: fx.Graph, context: Context) -> tuple[fx.Graph, int]
         if not is_backward(node) or node.kwargs or len(node.all_input_nodes) != 2:
             continue
         for scatter, other in (node.all_input_nodes, node.all_input_nodes[::-1]):
-            is_sum = adds_into_zeros(scatter) and _alike(node, scatter, other)
+            is_sum = adds_into_zeros(scatter) and _have_same_layout(node, scatter, other)
             if not is_sum or base_of(other).op != "call_function":
                 continue
             twins = twins or _equal_nodes(graph)
             if reader := other_reader(node, other, twins[base_of(other)]):
                 reason = f"{scatter.name} would overwrite {other.name}, which {reader.name} reads"
-            elif not _needs_the_gradient(other):
+            elif not _depends_on_a_tangent(other):
                 reason = f"{other.name} could be saved or made twice, so it cannot be overwritten"
             else:
                 node.prepend(scatter)
@@ -51,9 +51,9 @@ def scatter_into_sums(graph: fx.Graph, context: Context) -> tuple[fx.Graph, int]
 
 
 def unmask_scatters(graph: fx.Graph) -> None:
-    """Write our masked scatters as plain ones, which Inductor turns into true mutations.
+    """Rewrite our masked scatters as plain ones, which Inductor turns into true mutations.
 
-    A masked one starts with a copy, which Inductor cannot spare if the total was summed in place.
+    A masked one starts with a copy, which Inductor cannot elide if the total was summed in place.
     """
     masked = aten._unsafe_masked_index_put_accumulate.default
     for node in filter(writes_in_place, graph.find_nodes(op="call_function", target=masked)):
@@ -76,11 +76,13 @@ def unmask_scatters(graph: fx.Graph) -> None:
 
 
 def clamped(like: fx.Node, index: fx.Node, size: int) -> fx.Node:
+    """Add nodes that clamp `index` to the range that is valid for `size`, and return the last."""
     raised = call_like(like, aten.clamp_min.default, index, -size)
     return call_like(like, aten.clamp_max.default, raised, size - 1)
 
 
 def adds_into_zeros(node: fx.Node) -> bool:
+    """Return whether the node is a scatter that accumulates into zeros and has a single user."""
     name = op_name(node)
     accumulates = name.endswith("accumulate") or node.args[3:] == (True,)
     if not (name in SCATTERS and accumulates and len(node.users) == 1):
@@ -90,7 +92,7 @@ def adds_into_zeros(node: fx.Node) -> bool:
 
 
 def _equal_nodes(graph: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
-    """For each node, all that compute the same. PyTorch merges them after us."""
+    """Map each node to all that compute the same value. PyTorch's CSE merges them after us."""
     groups: dict[str, list[fx.Node]] = {}
     found: dict[fx.Node, list[fx.Node]] = {}
     for node in graph.nodes:
@@ -100,8 +102,8 @@ def _equal_nodes(graph: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
     return found
 
 
-def _needs_the_gradient(node: fx.Node) -> bool:
-    """Such a value is made once, in the backward."""
+def _depends_on_a_tangent(node: fx.Node) -> bool:
+    """Return whether the value needs an incoming gradient. The backward then computes it once."""
     seen, stack = set(), [node]
     while stack:
         if (source := stack.pop()).op == "placeholder" and source.name.startswith("tangents"):
@@ -111,9 +113,9 @@ def _needs_the_gradient(node: fx.Node) -> bool:
     return False
 
 
-def _alike(*nodes: fx.Node) -> bool:
+def _have_same_layout(*nodes: fx.Node) -> bool:
     values = [node.meta.get("val") for node in nodes]
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    # As text, because comparing symbolic sizes would add guards.
+    # Shapes are compared as text, because comparing symbolic sizes would add guards.
     described = {(str(tensor.shape), layout_of(tensor)) for tensor in tensors}
     return len(tensors) == len(nodes) and len(described) == 1

@@ -1,4 +1,4 @@
-"""Write the ops that make one tile of a loop's results."""
+"""Write the body of a loop: the ops that compute one tile of its results."""
 
 from __future__ import annotations
 
@@ -32,17 +32,22 @@ aten = torch.ops.aten
 
 
 class _BodyValue:
-    """It becomes a `Ref` once the number of inputs is known."""
+    """A value inside a body. It becomes a `Ref` once the number of inputs is known."""
 
 
 class _BodyCost(NamedTuple):
-    bytes: int  # of each row, that must exist whole
-    is_made: bool  # by the body
-    spares_a_buffer: bool = False  # a wide one, that would be stored outside the loop
+    """The cost of getting a node's tile, and whether the body computes it or reads it."""
+
+    bytes: int  # per row, of the tensors that must exist whole for it
+    is_computed: bool  # by the body
+    spares_a_buffer: bool = False  # Computing it avoids a wide buffer outside the loop.
 
 
 class BodyWriter:
-    """It asks for rows from the results back. Nodes for the operands go at the insertion point."""
+    """The builder of a `Body`, which works from the loop's results back to its operands.
+
+    Nodes that prepare the operands are added at the graph's insertion point.
+    """
 
     def __init__(
         self,
@@ -52,7 +57,7 @@ class BodyWriter:
         like: fx.Node,
         fuses: bool,
     ) -> None:
-        """`inside` has the narrow nodes to make, and `whole` the wide ones that exist anyway."""
+        """`inside` has the narrow nodes to compute, and `whole` the wide ones that exist anyway."""
         self._region, self._inside, self._whole = region, {*inside, *region.remade}, whole
         self._make, self._fuses = maker_like(like), fuses
         self._count = _BodyValue()
@@ -62,13 +67,15 @@ class BodyWriter:
         self._tiles: dict[tuple[Any, str], _BodyValue] = {}
         self._costs: dict[tuple[fx.Node, str], _BodyCost] = {}
         self._results: list[tuple[Joining, Layout, list[_BodyValue]]] = []
-        self.made: dict[fx.Node, RowAxes] = {}
+        self.made: dict[fx.Node, RowAxes] = {}  # the nodes that the body computes
 
     @property
     def inputs(self) -> tuple[list[fx.Node], list[fx.Node]]:
+        """The nodes to pass to the loop as its operands and as its scalars."""
         return [*self._operands], [*self._scalars]
 
     def add_result(self, node: fx.Node) -> None:
+        """Make the node a result of the loop, and add the ops that compute its tile."""
         value = node.meta["val"]
         if rows := self._region.rows.get(node):
             shape = rows.row_shape(node)
@@ -80,7 +87,7 @@ class BodyWriter:
         else:
             shape, joining = shape_of(node), Joining.PRODUCT
             given: Any = zip(node.args, self._region.totals[node], strict=False)
-            parts = [self._present(source, need) for source, need in given]
+            parts = [self._masked_tile(source, need) for source, need in given]
             if node.target not in PRODUCTS:
                 joining, dtype = Joining.SUM, value.dtype
                 dtype = (
@@ -90,9 +97,10 @@ class BodyWriter:
                 )
                 over = argument_of(node, "dim"), argument_of(node, "keepdim")
                 parts = [self._step(aten.sum.dim_IntList, *parts, *over, dtype=dtype)]
-        self._results.append((joining, _dense(shape, value), parts))
+        self._results.append((joining, _contiguous_layout(shape, value), parts))
 
     def body(self, settings: str) -> Body:
+        """Return the finished body, to be compiled with these settings."""
         operands = dict(self._operands.values())
         values = [self._count, *self._scalars.values(), *operands, *self._steps]
         refs = {value: Ref(index) for index, value in enumerate(values)}
@@ -119,8 +127,8 @@ class BodyWriter:
 
     def _tile(self, node: fx.Node, rows: RowAxes) -> _BodyValue:
         if (node, rows.key) not in self._tiles:
-            is_made = node in self._inside or self._cost(node, rows).is_made
-            needs = needs_of(node, rows) if is_made else None
+            is_computed = node in self._inside or self._cost(node, rows).is_computed
+            needs = needs_of(node, rows) if is_computed else None
             self._tiles[node, rows.key] = (
                 self._read(node, rows) if needs is None else self._computed(node, rows, needs)
             )
@@ -133,16 +141,18 @@ class BodyWriter:
             return _BodyCost(0, True)
         value = node.meta["val"]
         if not isinstance(value, torch.Tensor):
+            # A loop cannot take a tuple as an operand, so this costs more than any real tensor.
             return _BodyCost(1 << 60, False)
         found, is_wide = (
             _BodyCost(rows.width(node) * value.element_size(), False),
             rows.is_wide(node),
         )
-        # Such as the sum of a gradient that is scattered into zeros, which reads no logits.
-        is_stray = rows.is_thin(node) and node not in self._region.rows
-        is_free = node not in self._whole and not must_save(node)
-        is_free &= is_wide or (is_stray and node.target not in PRODUCTS)
-        if is_free and (needs := needs_of(node, rows)) is not None:
+        # A statistic can lie outside the region, as the sum of a gradient that is scattered into
+        # zeros does, because it reads no logits.
+        is_outside_statistic = rows.is_thin(node) and node not in self._region.rows
+        may_compute = node not in self._whole and not must_save(node)
+        may_compute &= is_wide or (is_outside_statistic and node.target not in PRODUCTS)
+        if may_compute and (needs := needs_of(node, rows)) is not None:
             given = [self._cost(x, need) for x, need in needs.items() if isinstance(need, RowAxes)]
             needed, spares = sum(x.bytes for x in given), any(x.spares_a_buffer for x in given)
             is_inlined = self._fuses and is_elementwise(node)
@@ -154,11 +164,11 @@ class BodyWriter:
         if rows.is_wide(node) and (base := base_of(node)).op == "call_function":
             self._region.unmade += [] if node in self._whole else [base]
         listed = as_list(node, rows, self._make)
-        return self._in_place(listed, rows.tile_shape(node, self._count))
+        return self._tile_of_list(listed, rows.tile_shape(node, self._count))
 
-    def _in_place(self, listed: fx.Node, shape: list[Any]) -> _BodyValue:
-        """From a tile of a list of rows to a tile of this shape."""
-        operand = Operand(_dense(shape_of(listed)[1:], listed.meta["val"]), True)
+    def _tile_of_list(self, listed: fx.Node, shape: list[Any]) -> _BodyValue:
+        """Make a list of rows an operand, and return its tile in this shape."""
+        operand = Operand(_contiguous_layout(shape_of(listed)[1:], listed.meta["val"]), True)
         tile = self._operands.setdefault(listed, (_BodyValue(), operand))[0]
         place = shape.index(self._count)
         tile = self._step(
@@ -168,16 +178,16 @@ class BodyWriter:
         return self._step(aten.permute.default, tile, order)
 
     def _mask(self, cut: RowAxes, rows: RowAxes, node: fx.Node) -> _BodyValue:
-        """Which rows of the node's tile the cuts leave."""
+        """Return a mask of the rows in the node's tile that were not sliced away."""
         key = ("mask", repr((cut.cuts, rows.axes, rank := len(shape_of(node)))))
         if key not in self._tiles:
             shape = [self._count if axis == rows.axes[-1] else 1 for axis in range(rank)]
             listed = presence(cut, node.meta["val"].device, self._make)
-            self._tiles[key] = self._in_place(listed, shape)
+            self._tiles[key] = self._tile_of_list(listed, shape)
         return self._tiles[key]
 
-    def _present(self, node: fx.Node, rows: RowAxes) -> _BodyValue:
-        """For a sum over rows, in which those that were cut away must not count."""
+    def _masked_tile(self, node: fx.Node, rows: RowAxes) -> _BodyValue:
+        """Return the tile with zeros for rows that were sliced away, so that a sum ignores them."""
         tile, value = self._tile(node, rows), node.meta["val"]
         if not rows.cuts:
             return tile
@@ -190,7 +200,7 @@ class BodyWriter:
         args: Any = node.args
         tiles = {x: self._operand(x, need, node, rows) for x, need in needs.items()}
         if name in FILLED:
-            fill = self._given(argument_of(node, "fill_value", int("ones" in name)), {})
+            fill = self._body_arguments(argument_of(node, "fill_value", int("ones" in name)), {})
             like = {"dtype": node.meta["val"].dtype, "device": node.meta["val"].device}
             return self._step(aten.full.default, shape, fill, **like)
         if name in RESHAPES or name == "expand":
@@ -207,9 +217,13 @@ class BodyWriter:
                 return self._step(
                     aten.where.self, self._mask(part, rows, node), tile, tiles[args[0]]
                 )
-        return self._step(node.target, *self._given(args, tiles), **self._given(node.kwargs, tiles))
+        return self._step(
+            node.target,
+            *self._body_arguments(args, tiles),
+            **self._body_arguments(node.kwargs, tiles),
+        )
 
-    def _given(self, arguments: Any, tiles: dict[fx.Node, _BodyValue]) -> Any:
+    def _body_arguments(self, arguments: Any, tiles: dict[fx.Node, _BodyValue]) -> Any:
         def given(source: fx.Node) -> Any:
             if source in tiles:
                 return tiles[source]
@@ -233,6 +247,6 @@ class BodyWriter:
         return self._read(self._make(aten.expand.default, source, sizes), rows)
 
 
-def _dense(shape: list[int], like: torch.Tensor) -> Layout:
+def _contiguous_layout(shape: list[int], like: torch.Tensor) -> Layout:
     strides = make_contiguous_strides_for(tuple(shape))
     return Layout(tuple(shape), tuple(strides), like.dtype, like.device)

@@ -1,4 +1,8 @@
-"""Between a tensor as the graph has it, and the list of rows that a loop takes or gives."""
+"""Convert between a tensor as the graph has it and the list of rows that a loop takes or gives.
+
+A list of rows is a contiguous tensor whose first axis counts the rows. Each function adds nodes at
+the graph's insertion point.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ Make = Callable[..., fx.Node]
 
 
 def reshaped(node: fx.Node, shape: Sequence[Size], make: Make) -> fx.Node:
-    """The result is contiguous."""
+    """Return a node for a contiguous tensor of this shape, which is a copy only if it must be."""
     if not is_contiguous(shape_of(node), node.meta["val"].stride()):
         node = make(aten.clone.default, node, memory_format=torch.contiguous_format)
     return node if all_equal(shape_of(node), shape) else make(aten.view.default, node, [*shape])
@@ -32,7 +36,7 @@ def _inverse(order: Sequence[int]) -> list[int]:
 
 
 def laid_out_like(wanted: fx.Node, node: fx.Node) -> fx.Node:
-    """Later views, and the caller, rely on the strides."""
+    """Return `node` with the stride order of `wanted`, on which later views and the caller rely."""
     example, make = wanted.meta["val"], maker_like(wanted)
     strides = zip(example.shape, example.stride(), node.meta["val"].stride(), strict=True)
     if all(equal(size, 1) or equal(first, second) for size, first, second in strides):
@@ -44,7 +48,7 @@ def laid_out_like(wanted: fx.Node, node: fx.Node) -> fx.Node:
 
 
 def as_list(node: fx.Node, rows: RowAxes, make: Make) -> fx.Node:
-    """The rows that were cut away are zeros."""
+    """Return the node as a list of all rows, with zeros for those that were sliced away."""
     row_shape, value = rows.row_shape(node), node.meta["val"]
     node = _permuted(node, [*rows.axes, *rows.others(node)], make)
     for sizes, place, start, stop, length in reversed(rows.cuts):
@@ -56,6 +60,7 @@ def as_list(node: fx.Node, rows: RowAxes, make: Make) -> fx.Node:
 
 
 def from_list(listed: fx.Node, wanted: fx.Node, rows: RowAxes) -> fx.Node:
+    """Undo `as_list`: return the rows in `listed` with the shape and strides of `wanted`."""
     make, row_shape = maker_like(wanted), rows.row_shape(wanted)
     for sizes, place, start, stop, _ in rows.cuts:
         whole = reshaped(listed, [*sizes, *row_shape], make)
@@ -66,7 +71,7 @@ def from_list(listed: fx.Node, wanted: fx.Node, rows: RowAxes) -> fx.Node:
 
 
 def presence(rows: RowAxes, device: torch.device, make: Make) -> fx.Node:
-    """For each row, whether the cuts leave it."""
+    """Return a list with one boolean for each row, which is false if the row was sliced away."""
     sizes, place, _, _, length = rows.cuts[-1]
     shape = [*sizes[:place], length, *sizes[place + 1 :]]
     present = make(aten.full.default, shape, True, dtype=torch.bool, device=device)

@@ -31,20 +31,23 @@ _TAGS = ("recompute", "ac_graph_id", RULE_KEY)
 
 
 class Loop(NamedTuple):
-    """What is known of a loop's node besides its arguments."""
+    """The metadata of a loop's node, stored under `LOOP_KEY`."""
 
     region: str  # the name of its first matmul
     is_loss: bool
-    widening: float  # of what it holds at once, over its edge
+    widening: float  # the width of what it holds at once, divided by the edge width
     stands_for: tuple[str, ...]  # the nodes whose work it does
 
 
 class Side:
-    """`is_forward` says whether it is of the nodes in `forward`, or of the others."""
+    """The part of a region that lies in the forward, or the part that lies in the backward.
+
+    `forward` has the forward's nodes, and `is_forward` says which of the two parts this is.
+    """
 
     def __init__(self, region: Region, forward: Collection[fx.Node], is_forward: bool) -> None:
         self.region, self._forward, self._is_forward = region, forward, is_forward
-        # Each with the wide node that it needs all of.
+        # Readers outside the region, each with the wide node that it needs whole.
         self.blockers = {
             reader: node
             for node in sorted(self._alive(region.wide))
@@ -64,18 +67,18 @@ class Side:
         return (node for node in nodes if not node._erased)
 
     def exits(self) -> list[fx.Node]:
-        """The nodes that make something narrow from something wide."""
+        """Return the nodes that compute something narrow from something wide, in graph order."""
         region = self.region
         narrow = self._alive((region.rows.keys() | region.totals.keys()) - region.wide)
         own = (x for x in narrow if self._has(x) and x not in self._whole)
         return sorted(x for x in own if not region.wide.isdisjoint(x.all_input_nodes))
 
     def together(self, exits: Sequence[fx.Node]) -> list[fx.Node]:
-        """The first, and all that the same pass over the rows can make."""
+        """Return the first exit, and all narrow nodes that the same pass over the rows computes."""
         region, wanted = self.region, set(exits)
-        inside: dict[fx.Node, None] = {}  # and the wide nodes that are made from those
+        inside: dict[fx.Node, None] = {}  # It also gets the wide nodes computed from them.
         later: set[fx.Node] = set()
-        node, last = exits[0], max(exits[-1], *(x for e in exits for x in _parts(e)), exits[0])
+        node, last = exits[0], max(exits[-1], *(x for e in exits for x in _getitems(e)), exits[0])
         while node is not last.next:
             read = [x for x in node.all_input_nodes if x in inside]
             is_next = region.holds(node) and node not in self._whole and self._has(node)
@@ -98,7 +101,11 @@ class Side:
     def loop(
         self, inside: Sequence[fx.Node], context: Any, is_loss: bool, before: fx.Node | None = None
     ) -> fx.Node | None:
-        """Makes these nodes in one loop. None if that would spare no memory."""
+        """Replace these nodes with one loop and return it, or None if that would save no memory.
+
+        The loop goes ahead of `before`, or else after the last of the nodes. Raise `Declined` if a
+        rule or a hazard forbids it.
+        """
         region, graph, like = self.region, inside[0].graph, inside[-1]
         end = before or like.next
         results = [
@@ -141,7 +148,10 @@ class Side:
         return loop
 
     def _read_elsewhere(self, inside: Sequence[fx.Node]) -> list[fx.Node]:
-        """Wide nodes go with the loop's nodes if nothing else reads them."""
+        """Return the nodes of `inside` that the loop must return.
+
+        A wide reader does not count if only the loop's nodes read it, as it is erased with them.
+        """
         gone = set(inside)
         for node in sorted(self._alive(self.region.wide), reverse=True):
             if gone.issuperset(node.users):
@@ -149,7 +159,7 @@ class Side:
         return [node for node in inside if not gone.issuperset(node.users)]
 
 
-def _parts(node: fx.Node) -> list[fx.Node]:
+def _getitems(node: fx.Node) -> list[fx.Node]:
     return [user for user in node.users if user.target is operator.getitem]
 
 
@@ -158,10 +168,13 @@ def _tags(node: fx.Node) -> dict[str, Any]:
 
 
 def _widening(writer: BodyWriter, region: Region, results: Sequence[fx.Node], fuses: bool) -> float:
-    """Generated code stores little but the results of matmuls."""
-    made = [(x, rows) for x, rows in writer.made.items() if rows.is_wide(x) and not is_view(x)]
-    stored = [rows.width(x) for x, rows in made if x.target in PRODUCTS]
-    width = sum(stored) or max((rows.width(x) for x, rows in made if not fuses), default=0)
+    """Return the width that the loop stores over the edge width, or 0 if it saves no memory.
+
+    Generated code stores little but the results of matmuls.
+    """
+    computed = [(x, rows) for x, rows in writer.made.items() if rows.is_wide(x) and not is_view(x)]
+    stored = [rows.width(x) for x, rows in computed if x.target in PRODUCTS]
+    width = sum(stored) or max((rows.width(x) for x, rows in computed if not fuses), default=0)
     leaving = max((region.rows[x].width(x) for x in results if x in region.rows), default=0)
     return width / region.rows[region.seeds[0]].edge if width > leaving else 0.0
 

@@ -1,4 +1,7 @@
-"""Inductor pads a card's matmuls to aligned sizes before we see the graph."""
+"""Undo the padding that Inductor adds to a GPU's matmuls before we see the graph.
+
+It pads to aligned sizes, which hides the rows of a loss from the search for regions.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +11,13 @@ import torch
 from torch import fx
 
 aten = torch.ops.aten
-# A padded matmul is faster, so only one that is shaped like an output projection is unpadded.
-_LEAST_WIDENING = 4
+# A padded matmul is faster, so only one that is shaped like an output projection is unpadded. A
+# lower ratio would slow ordinary layers, and a higher one would miss small vocabularies.
+_MIN_LONGEST_TO_SHORTEST_SIDE = 4
 
 
 def shape_of(node: Any) -> tuple[int, ...] | None:
-    """None unless it is a plain tensor of a fixed size."""
+    """Return the node's shape, or None unless it is a strided tensor of a static size."""
     value = node.meta.get("val") if isinstance(node, fx.Node) else None
     if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
         return None
@@ -21,17 +25,19 @@ def shape_of(node: Any) -> tuple[int, ...] | None:
 
 
 def is_widening(product: fx.Node) -> bool:
+    """Return whether the matmul's dimensions are as uneven as an output projection's."""
     sizes = [size for factor in product.args[-2:] for size in shape_of(factor) or (1,)]
-    return max(sizes) >= _LEAST_WIDENING * min(sizes)
+    return max(sizes) >= _MIN_LONGEST_TO_SHORTEST_SIDE * min(sizes)
 
 
 def padded_products(graph: fx.Graph) -> list[fx.Node]:
+    """Return the matmuls whose operands are padded with zeros in a way that `unpad` can undo."""
     products = (n for n in graph.nodes if n.target in (aten.mm.default, aten.addmm.default))
     return [node for node in products if _unpadded(node)]
 
 
 def unpad(product: fx.Node) -> None:
-    """The product keeps its name, and takes the place of the slices that trimmed it."""
+    """Remove a matmul's padding in place. It keeps its name and replaces the slices after it."""
     found = _unpadded(product)
     assert found is not None
     (operands, slices), padded = found, product.all_input_nodes
@@ -47,7 +53,7 @@ def unpad(product: fx.Node) -> None:
 
 
 def _unpadded(product: fx.Node) -> tuple[list[fx.Node], list[fx.Node]] | None:
-    """The operands before their padding, and the slices that cut the result back."""
+    """Return the operands before padding and the slices that trim the result, or else None."""
     given: Any = product.args
     operands = [*map(_without_zeros, given)]
     shapes: list[Any] = [shape_of(node) for node in operands]
@@ -76,7 +82,7 @@ def _unpadded(product: fx.Node) -> tuple[list[fx.Node], list[fx.Node]] | None:
 
 
 def _without_zeros(node: fx.Node) -> fx.Node:
-    """What the node was before zeros were put after its last row or column."""
+    """Return what the node was before zeros were appended to its rows or columns."""
     args: Any = node.args
     if node.target is aten.constant_pad_nd.default and args[2:] in ((), (0,)):
         is_trailing = all(type(x) is int and x >= 0 for x in args[1]) and not any(args[1][::2])

@@ -1,7 +1,7 @@
 """Find the regions of a graph that treat each row alone, and are wider inside than at the edges.
 
-Each starts at a matmul of the forward that widens its input, and holds what is made from that,
-in the forward and in the backward, until it is narrow again.
+Each starts at a matmul of the forward that widens its input. It holds all that is computed from
+that, in the forward and in the backward, until the rows are narrow again.
 """
 
 from __future__ import annotations
@@ -31,23 +31,28 @@ from compile_budget.passes.tiling.axes import (
 from compile_budget.passes.tiling.rows import RowAxes
 from compile_budget.passes.tiling.simpler import has_one_weight, simplify
 
-# The gradients of picking from a wide tensor are as wide, and read nothing that is.
-_INTO_ZEROS = ("index_put", "select_scatter", "select_backward", "slice_backward")
+# The gradient of indexing a wide tensor is as wide, but reads no wide tensor that would lead to it.
+_INDEXING_GRADIENTS = ("index_put", "select_scatter", "select_backward", "slice_backward")
 
 
 @dataclass
 class Region:
-    seeds: list[fx.Node] = field(default_factory=list)
+    """A connected set of nodes that can be computed a few rows at a time."""
+
+    seeds: list[fx.Node] = field(default_factory=list)  # the widening matmuls at which it starts
     wide: set[fx.Node] = field(default_factory=set)
-    # What is made row by row: the wide nodes, their readers, and statistics that lie between them.
+    # The nodes that are computed row by row: the wide ones, their readers, and the per-row
+    # statistics that lie between them.
     rows: dict[fx.Node, RowAxes] = field(default_factory=dict)
-    # The rows of each total's first arguments, whose nodes another region's loop may replace.
+    # For each sum over all rows, the rows of its first arguments. They go by position, because
+    # another region's loop may replace the arguments' nodes.
     totals: dict[fx.Node, list[RowAxes]] = field(default_factory=dict)
-    remade: set[fx.Node] = field(default_factory=set)  # statistics that no loop may read
-    unmade: list[fx.Node] = field(default_factory=list)  # wide nodes that a loop must be given
+    remade: set[fx.Node] = field(default_factory=set)  # statistics that each loop must recompute
+    unmade: list[fx.Node] = field(default_factory=list)  # wide nodes that no loop can compute
 
     @property
     def bytes(self) -> int:
+        """The size of the largest result of the matmuls at which the region starts."""
         return max(map(bytes_of, self.seeds))
 
     def holds(self, node: fx.Node) -> bool:
@@ -61,7 +66,11 @@ def bytes_of(node: fx.Node) -> int:
 def widening_products(
     graph: fx.Graph, forward: Collection[str], least_bytes: int
 ) -> dict[str, int]:
-    """By name, the width of their edges. An adapter's matmul only widens back to that."""
+    """Map the name of each forward matmul that starts a region to the edge width.
+
+    Its result must be wider than both its input and the edge, and take at least `least_bytes`. An
+    adapter's matmul only widens back to the edge, so it starts none.
+    """
     by_rows = defaultdict(list)
     for node in graph.nodes:
         if node.name in forward and (node.target in PRODUCTS or has_one_weight(node)):
@@ -71,10 +80,12 @@ def widening_products(
                 by_rows[concrete(product(leading))].append((node, inner, columns))
     found = {}
     for rows, products in by_rows.items():
+        # The edge width is the median of the weights' shorter sides, weighted by their FLOPs.
         sides = np.array([sorted(each[1:]) for each in products])
         sides = sides[sides[:, 0].argsort()]
         work = sides.prod(axis=1).cumsum()
         edge = int(sides[np.searchsorted(work, work[-1] / 2), 0])
+        # Tiling needs enough rows for two tiles. The ratio 5/4 is that of `RowAxes.is_wide`.
         for node, inner, columns in products if rows >= 2 * FEWEST_ROWS else ():
             if 4 * columns > 5 * max(edge, inner) and bytes_of(node) >= least_bytes:
                 found[node.name] = edge
@@ -82,7 +93,10 @@ def widening_products(
 
 
 def regions_in(graph: fx.Graph, seeds: dict[str, int]) -> list[Region]:
-    """Ops that read wide tensors are rewritten on the way, into forms that rows can follow."""
+    """Return the regions that grow from `seeds`, a result of `widening_products`.
+
+    It edits the graph: ops that read wide tensors are rewritten into forms that work row by row.
+    """
     found = Region()
     carriers: set[fx.Node] = set()  # Their readers may belong to their region.
     widths: set[int] = set()
@@ -101,13 +115,13 @@ def regions_in(graph: fx.Graph, seeds: dict[str, int]) -> list[Region]:
             found.wide.add(node)
             carriers.add(node)
             widths.add(shape_of(node)[-1])
-        elif op_name(node) in _INTO_ZEROS and _has_one_of(widths, node):
+        elif op_name(node) in _INDEXING_GRADIENTS and _has_width_in(widths, node):
             simplify(node, RowAxes((), 0, 0))
-    _drop_what_leads_nowhere(graph, found)
-    return _connected(found, carriers)
+    _prune(graph, found)
+    return _connected_regions(found, carriers)
 
 
-def _has_one_of(widths: Collection[int], node: fx.Node) -> bool:
+def _has_width_in(widths: Collection[int], node: fx.Node) -> bool:
     return is_static(last := shape_of(node)[-1:]) and any(size in widths for size in last)
 
 
@@ -116,7 +130,7 @@ def _between(first: fx.Node, last: fx.Node) -> list[fx.Node]:
 
 
 def _follow(node: fx.Node, found: Region, carriers: set[fx.Node]) -> bool:
-    """Whether the node continues a region."""
+    """Return whether the node continues a region. If so, add it to `found` or simplify it."""
     is_part = node.target is operator.getitem and node.args[0] in found.rows
     given = [x for x in node.all_input_nodes if x in carriers or is_part]
     if not given or node.op != "call_function" or not node.users or op_name(node) in FILLED:
@@ -158,7 +172,8 @@ def _add(
     return True
 
 
-def _drop_what_leads_nowhere(graph: fx.Graph, found: Region) -> None:
+def _prune(graph: fx.Graph, found: Region) -> None:
+    """Erase dead nodes, and drop narrow ones that neither read a wide node nor feed the region."""
     for node in reversed(graph.nodes):
         if node.op == "call_function" and not node.users and not node.is_impure():
             graph.erase_node(node)
@@ -175,7 +190,7 @@ def _drop_what_leads_nowhere(graph: fx.Graph, found: Region) -> None:
         found.wide.discard(node)
 
 
-def _connected(found: Region, carriers: set[fx.Node]) -> list[Region]:
+def _connected_regions(found: Region, carriers: set[fx.Node]) -> list[Region]:
     regions: list[Region] = []
     seen: set[fx.Node] = set()
 

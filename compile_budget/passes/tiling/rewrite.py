@@ -1,7 +1,7 @@
-"""The variants of a graph that do regions in tiles.
+"""Build the variants of a graph that run its wide regions in tiles.
 
-The forward and the backward each get their own loop over the rows, and the backward's makes the
-wide tensors anew. What the graph needs whole anyway, such as logits that it returns, stays whole.
+The forward and the backward each get their own loop over the rows, and the backward's recomputes
+the wide tensors. What the graph needs whole anyway, such as logits that it returns, stays whole.
 """
 
 from __future__ import annotations
@@ -26,22 +26,27 @@ from compile_budget.passes.tiling.regions import Region, regions_in, widening_pr
 from compile_budget.passes.tiling.ties import compared_statistics
 
 aten = torch.ops.aten
-_LEAST_CLASSES_PER_ROW = 4
+# A tied head's gradient must be this many times the size of its input, which is kept instead. With
+# a lower ratio, the memory saved would hardly pay for computing the logits once more.
+_MIN_CLASSES_PER_TOKEN = 4
 
 
-class _Found(NamedTuple):
-    graph: fx.Graph  # a copy
+class _GraphRegions(NamedTuple):
+    """A copy of the joint graph, with its forward nodes and its regions."""
+
+    graph: fx.Graph
     forward: set[fx.Node]
     regions: list[Region]
 
     def is_loss(self, region: Region) -> bool:
-        """Its forward ends in statistics of the rows, with no matmul back to the edge's width."""
+        """Return whether the forward ends in row statistics, with no matmul back to the edge."""
         narrow = self.forward.intersection(region.rows) - region.wide
         return bool(narrow) and not any(node.target in PRODUCTS for node in narrow)
 
 
 def tile_the_losses(graph: fx.Graph, context: Context) -> tuple[fx.Graph, int]:
-    found = _found_in_a_copy(graph, context)
+    """Return a copy of the graph with its losses in tiles, and how many regions were tiled."""
+    found = _regions_of_a_copy(graph, context)
     losses = [*filter(found.is_loss, found.regions)]
     if not losses:
         raise Declined("no matmul that widens its input leads to a loss row by row")
@@ -49,7 +54,11 @@ def tile_the_losses(graph: fx.Graph, context: Context) -> tuple[fx.Graph, int]:
 
 
 def tile_every_region(graph: fx.Graph, context: Context) -> tuple[fx.Graph, int]:
-    found = _found_in_a_copy(graph, context)
+    """Return a copy of the graph with all regions in tiles, and how many were tiled.
+
+    It declines if only losses can be tiled, which `tile_the_losses` covers.
+    """
+    found = _regions_of_a_copy(graph, context)
     places = _tile(found, found.regions, context)
     if all(loop.meta[LOOP_KEY].is_loss for loop in loops_in([found.graph])):
         raise Declined(
@@ -59,18 +68,20 @@ def tile_every_region(graph: fx.Graph, context: Context) -> tuple[fx.Graph, int]
 
 
 def tile_forward(graph: fx.Graph, context: Context) -> fx.Graph:
-    """For a graph without gradients."""
-    found = _found_in_a_copy(graph, context)
+    """Return a copy of an inference graph with all regions in tiles, or raise `Declined`."""
+    found = _regions_of_a_copy(graph, context)
     _tile(found, found.regions, context)
     return found.graph
 
 
 def finish_a_tied_head_last(graph: fx.Graph, context: Context) -> tuple[fx.Graph, int]:
-    """A tied head's gradient would wait through the whole backward for the embedding's.
+    """Return a tiled copy that computes tied heads' gradients last, and how many there are.
 
-    In this copy the projection's input waits, and the tiles are made once more at the end.
+    Such a gradient would otherwise stay live through the whole backward, until the embedding's is
+    added. In this copy the head's input stays live instead, and the tiles are recomputed at the
+    end.
     """
-    found = _found_in_a_copy(graph, context)
+    found = _regions_of_a_copy(graph, context)
     late = {
         total: sum_
         for region in filter(found.is_loss, found.regions)
@@ -80,14 +91,14 @@ def finish_a_tied_head_last(graph: fx.Graph, context: Context) -> tuple[fx.Graph
     if not late:
         raise Declined("the head's gradient is added to no other")
     total: Any = next(iter(late))
-    if max(shape_of(total)) < _LEAST_CLASSES_PER_ROW * concrete(shape_of(total.args[1])[0]):
+    if max(shape_of(total)) < _MIN_CLASSES_PER_TOKEN * concrete(shape_of(total.args[1])[0]):
         raise Declined("the head's gradient is little larger than its input")
     _tile(found, found.regions, context, late.get)
     return found.graph, len(late)
 
 
 def _later_sum(node: fx.Node) -> fx.Node | None:
-    """Past views and casts."""
+    """Return the sum that the node is added to, looking through views and casts, or else None."""
     while len(node.users) == 1:
         (node,) = node.users
         if len(node.all_input_nodes) > 1:
@@ -96,7 +107,7 @@ def _later_sum(node: fx.Node) -> fx.Node | None:
     return None
 
 
-def _found_in_a_copy(graph: fx.Graph, context: Context) -> _Found:
+def _regions_of_a_copy(graph: fx.Graph, context: Context) -> _GraphRegions:
     joint = context.joint
     assert joint is not None
     names = {node.name for node in joint.forward_nodes(())}
@@ -115,16 +126,19 @@ def _found_in_a_copy(graph: fx.Graph, context: Context) -> _Found:
     for node in reversed(graph.nodes):
         if node in forward or (node.name in names and node.name in known):
             forward.update([node, *node.all_input_nodes])
-    return _Found(graph, forward, regions)
+    return _GraphRegions(graph, forward, regions)
 
 
 def _tile(
-    found: _Found,
+    found: _GraphRegions,
     regions: list[Region],
     context: Context,
     place_of: Callable[[fx.Node], fx.Node | None] = lambda _: None,
 ) -> int:
-    """`place_of` gives the node before which a total is made, in a loop of its own."""
+    """Replace these regions with loops, and return how many were tiled.
+
+    For a total that gets a loop of its own, `place_of` gives the node ahead of which that goes.
+    """
     tiled = 0
     for region in regions:
         try:
@@ -140,7 +154,10 @@ def _tile(
 
 
 def _tile_region(
-    found: _Found, region: Region, context: Context, place_of: Callable[[fx.Node], fx.Node | None]
+    found: _GraphRegions,
+    region: Region,
+    context: Context,
+    place_of: Callable[[fx.Node], fx.Node | None],
 ) -> bool:
     is_loss, loops = found.is_loss(region), []
     blockers = [
@@ -151,7 +168,7 @@ def _tile_region(
         why = "the graph returns" if reader.op == "output" else why
         _leave_whole(region, context, f"{why} {node.name}", reader)
     region.remade = compared_statistics(region, is_partly_whole=bool(blockers))
-    # The backward first, as it decides which of the forward's statistics are still read.
+    # The backward goes first, as it decides which of the forward's statistics are still read.
     for is_forward in (False, True):
         side = Side(region, found.forward, is_forward)
         for total in side.exits():

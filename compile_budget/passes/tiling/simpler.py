@@ -1,4 +1,4 @@
-"""Ops that `axes` has no rule for, written with others that it has one for."""
+"""Rewrite ops for which `axes` has no rule in terms of ops for which it has one."""
 
 from __future__ import annotations
 
@@ -31,27 +31,32 @@ _DECOMPOSED = ("_loss", "cross_entropy", "native_layer_norm", "rms_norm")
 
 
 def simplify(node: fx.Node, rows: RowAxes) -> bool:
-    """Puts the simpler form after the node, which is then unused. `rows` are a wide operand's."""
+    """Replace the node's uses with simpler ops that follow it, and return whether that was done.
+
+    `rows` are those of a wide operand. The node stays in the graph, unused.
+    """
     name, make = op_name(node), maker_like(node)
-    form = _FORMS.get(name, _decomposed if any(word in name for word in _DECOMPOSED) else None)
+    form = _SIMPLER_FORMS.get(
+        name, _decomposed if any(word in name for word in _DECOMPOSED) else None
+    )
     with node.graph.inserting_before(node.next):
-        if form is None or (made := form(node, rows, make)) is None:
+        if form is None or (replacement := form(node, rows, make)) is None:
             return False
-        if not isinstance(made, (list, tuple)):
-            _replace(node, made)
+        if not isinstance(replacement, (list, tuple)):
+            _replace(node, replacement)
         for user in [*node.users]:
-            _replace(user, made[user.args[1]])
+            _replace(user, replacement[user.args[1]])
             node.graph.erase_node(user)
     return True
 
 
-def _replace(node: fx.Node, made: Any) -> None:
+def _replace(node: fx.Node, replacement: Any) -> None:
     is_stored = isinstance(node.meta["val"], torch.Tensor) and not is_view(node)
     if is_stored and not (node.target is operator.getitem and is_view(node.all_input_nodes[0])):
-        made = laid_out_like(node, made)
+        replacement = laid_out_like(node, replacement)
     for user in [*node.users]:
         user.args, user.kwargs = fx.map_arg(
-            (user.args, user.kwargs), lambda x: made if x is node else x
+            (user.args, user.kwargs), lambda x: replacement if x is node else x
         )
 
 
@@ -59,13 +64,13 @@ def _size(node: fx.Node, *_: Any) -> Any:
     return node_for(node.meta["val"], node.graph)
 
 
-def _one_of(index: Any) -> tuple[Any, Any] | None:
+def _index_as_bounds(index: Any) -> tuple[Any, Any] | None:
     return (index, index + 1 or sys.maxsize) if isinstance(index, int) else None
 
 
 def _select(node: Any, _: RowAxes, make: Make) -> Any:
     source, axis, index = node.args
-    bounds = _one_of(index)
+    bounds = _index_as_bounds(index)
     return bounds and make(aten.squeeze.dim, make(aten.slice.Tensor, source, axis, *bounds), axis)
 
 
@@ -74,7 +79,7 @@ def _select_scatter(node: Any, _: RowAxes, make: Make) -> Any:
         whole, (part, _, axis, index) = _zeros_like(node, make), node.args
     else:
         whole, part, axis, index = node.args
-    if (bounds := _one_of(index)) is None:
+    if (bounds := _index_as_bounds(index)) is None:
         return None
     return make(
         aten.slice_scatter.default, whole, make(aten.unsqueeze.default, part, axis), axis, *bounds
@@ -106,7 +111,7 @@ def _stack(node: Any, _: RowAxes, make: Make) -> Any:
 
 
 def _cat(node: Any, rows: RowAxes, make: Make) -> Any:
-    """Of parts that were cut from the same rows."""
+    """Rewrite a concatenation of slices of the same rows as scatters into zeros."""
     if not rows.cuts:
         return None
     axis, whole, start = argument_of(node, "dim"), _zeros_like(node, make), 0
@@ -119,7 +124,10 @@ def _cat(node: Any, rows: RowAxes, make: Make) -> Any:
 
 
 def _bmm(node: Any, _: RowAxes | None, make: Make) -> Any:
-    """A frozen weight is repeated for each sequence if the input is not contiguous."""
+    """Rewrite a `bmm` with one shared weight as an `mm`.
+
+    PyTorch repeats a frozen weight for each sequence if the input is not contiguous.
+    """
     if not has_one_weight(node):
         return None
     left, right = node.args
@@ -130,14 +138,15 @@ def _bmm(node: Any, _: RowAxes | None, make: Make) -> Any:
 
 
 def has_one_weight(node: Any) -> bool:
+    """Return whether the node is a `bmm` whose right operand is the same for the whole batch."""
     if node.target is not aten.bmm.default:
         return False
     right = node.args[1].meta["val"]
     return is_static(right.shape[1:]) and (equal(right.stride(0), 0) or equal(right.shape[0], 1))
 
 
-def _reduced_twice(node: Any, rows: RowAxes, make: Make) -> Any:
-    """First along each row, and then over what is left, which is small."""
+def _reduce_in_two_steps(node: Any, rows: RowAxes, make: Make) -> Any:
+    """Reduce within each row first, and then over the small result of that."""
     name, source, value = op_name(node), node.args[0], node.meta["val"]
     if not isinstance(value, torch.Tensor) or len(node.all_input_nodes) > 1:
         return None
@@ -160,14 +169,14 @@ def _reduced_twice(node: Any, rows: RowAxes, make: Make) -> Any:
     return reshaped(source, shape_of(node), make)
 
 
-def _picked(node: Any, _: RowAxes, make: Make) -> Any:
-    """`x[arange(len(x)), labels]`, and its gradient."""
+def _index_as_gather(node: Any, _: RowAxes, make: Make) -> Any:
+    """Rewrite `x[arange(len(x)), labels]` as a gather, and its gradient as a scatter."""
     whole, indices, *others = node.args
     if len(shape_of(whole)) != 2 or len(indices) != 2 or None in indices:
         return None
     (rows, classes), (counting, labels) = shape_of(whole), indices
     is_one_each = all(len(shape_of(x)) == 1 and equal(shape_of(x)[0], rows) for x in indices)
-    if not (is_one_each and _counts_up(counting)) or labels.meta["val"].dtype != torch.int64:
+    if not (is_one_each and _is_arange(counting)) or labels.meta["val"].dtype != torch.int64:
         return None
     wrapped = make(aten.add.Tensor, labels, classes)
     labels = make(aten.where.self, make(aten.lt.Scalar, labels, 0), wrapped, labels)
@@ -180,12 +189,13 @@ def _picked(node: Any, _: RowAxes, make: Make) -> Any:
     return make(aten.scatter_add.default, whole, 1, labels, values)
 
 
-def _counts_up(node: fx.Node) -> bool:
+def _is_arange(node: fx.Node) -> bool:
     is_iota = op_name(node) == "iota" and (node.kwargs["start"], node.kwargs["step"]) == (0, 1)
     return is_iota or node.target is aten.arange.default
 
 
 def _decomposed(node: Any, *_: Any) -> Any:
+    """Inline PyTorch's decomposition of the op, or return None if it has no pure one."""
     if (function := decomposition_table.get(node.target)) is None:
         return None
     sources = node.all_input_nodes
@@ -202,21 +212,23 @@ def _decomposed(node: Any, *_: Any) -> Any:
     traced.eliminate_dead_code()
     if any(x.op == "get_attr" or (x.op == "call_function" and x.is_impure()) for x in traced.nodes):
         return None
-    made: dict[fx.Node, Any] = dict(zip(traced.find_nodes(op="placeholder"), sources, strict=True))
+    copies: dict[fx.Node, Any] = dict(
+        zip(traced.find_nodes(op="placeholder"), sources, strict=True)
+    )
     for each in (x for x in traced.nodes if x.op == "call_function"):
         if is_symbolic(each) and isinstance(each.meta["val"], torch.SymInt):
-            made[each] = node_for(each.meta["val"], node.graph)
+            copies[each] = node_for(each.meta["val"], node.graph)
         else:
-            made[each] = inherit(node.graph.node_copy(each, made.__getitem__), node)
-    return fx.map_arg(traced.output_node().args[0], made.__getitem__)
+            copies[each] = inherit(node.graph.node_copy(each, copies.__getitem__), node)
+    return fx.map_arg(traced.output_node().args[0], copies.__getitem__)
 
 
-_FORMS: dict[str, Callable[[Any, Any, Make], Any]] = {
+_SIMPLER_FORMS: dict[str, Callable[[Any, Any, Make], Any]] = {
     **dict.fromkeys(("sym_size", "sym_numel", "sym_stride"), _size),
     **dict.fromkeys(("select_scatter", "select_backward"), _select_scatter),
     **dict.fromkeys(("split", "split_with_sizes", "unsafe_split", "unbind"), _split),
-    **dict.fromkeys(("sum", "mean", "amax", "amin", "max", "min"), _reduced_twice),
-    **dict.fromkeys(("index", "index_put"), _picked),
+    **dict.fromkeys(("sum", "mean", "amax", "amin", "max", "min"), _reduce_in_two_steps),
+    **dict.fromkeys(("index", "index_put"), _index_as_gather),
     **{"select": _select, "slice_backward": _slice_backward, "stack": _stack},
     **{"cat": _cat, "bmm": _bmm},
 }

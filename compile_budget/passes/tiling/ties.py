@@ -1,7 +1,7 @@
-"""Comparisons that rely on a wide tensor being made again to the last bit.
+"""Find the comparisons that rely on a wide tensor being recomputed to the last bit.
 
-The gradient of `amax` goes where a row equals its maximum. A matmul rounds differently in tiles
-of another size, so a maximum from another loop may equal no entry at all.
+The gradient of `amax` goes where a row equals its maximum. A matmul rounds differently in tiles of
+another size, so a maximum from another loop may equal no entry at all.
 """
 
 from __future__ import annotations
@@ -18,7 +18,10 @@ _MIXING = {"mm", "addmm", "bmm", "baddbmm", "convolution", "sum", "mean", "var",
 
 
 def compared_statistics(region: Region, is_partly_whole: bool) -> set[fx.Node]:
-    """Those that a loop must make from its own tiles, and not read."""
+    """Return the statistics that each loop must recompute from its own tiles, and not read.
+
+    Raise `Declined` if one cannot be, because it is outside the region or part of that stays whole.
+    """
     found: set[fx.Node] = set()
     readers = {reader for node in region.wide for reader in node.users}
     for comparison in sorted(x for x in readers if op_name(x) in _COMPARISONS):
