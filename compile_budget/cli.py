@@ -1,4 +1,4 @@
-"""The `compile-budget` command. Heavy imports wait until a subcommand needs them."""
+"""Define the `compile-budget` command. Heavy imports wait until a subcommand needs them."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ from compile_budget.tools.estimate.question import (
     question_of,
 )
 
+# One moderate and one tight budget. Each further one costs up to a compile for every solver.
 DEFAULT_BUDGETS = ("0.5", "0.2")
 app = typer.Typer(
     help="Find the fastest training step that fits in memory.",
@@ -66,15 +67,16 @@ Example = Annotated[
 ]
 
 
-def _split(given: list[str] | None) -> list[str]:
+def _split_on_commas(given: list[str] | None) -> list[str]:
     return [part.strip() for text in given or () for part in text.split(",")]
 
 
-def _given(**flags: Any) -> dict[str, Any]:
+def _without_none(**flags: Any) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None}
 
 
 def _logs_to_read(log_dir: Path | None, example: bool) -> list[Path]:
+    """Return the log folders that `report` and `dashboard` open, with the user's own first."""
     from compile_budget.log.folders import EXAMPLE
 
     if example:
@@ -88,6 +90,10 @@ def _logs_to_read(log_dir: Path | None, example: bool) -> list[Path]:
 def _setups(
     solvers: list[str], budgets: list[str], peaks: list[str], flags: dict[str, Any]
 ) -> list[Options]:
+    """Return the options of each distinct pair of limit and solver that `compare` measures.
+
+    Flags outrank environment variables, which outrank the defaults.
+    """
     variables = from_environment()
     limits: list[dict[str, Any]] = [{LIMITS[0]: number_or_text(text)} for text in budgets]
     limits += [{"peak_memory": text} for text in peaks]
@@ -149,7 +155,7 @@ def estimate(
         optimizer,
         accumulate,
     )
-    log_dir = resolve(from_environment() | _given(log_dir=log_dir)).log_dir
+    log_dir = resolve(from_environment() | _without_none(log_dir=log_dir)).log_dir
 
     from compile_budget.tools.estimate.answer import answer_to
     from compile_budget.tools.estimate.printing import print_answer
@@ -189,8 +195,10 @@ def compare(
     log_dir: LogOption = None,
 ) -> None:
     """Measure peak memory and step time for solvers by budgets, beside the baselines."""
-    flags = _given(compiler=compiler, log_dir=log_dir)
-    setups = _setups(_split(solvers), _split(budgets), _split(peak_memory), flags)
+    flags = _without_none(compiler=compiler, log_dir=log_dir)
+    setups = _setups(
+        _split_on_commas(solvers), _split_on_commas(budgets), _split_on_commas(peak_memory), flags
+    )
 
     from compile_budget.tools.bench.workloads import Sizing
     from compile_budget.tools.sweep import run_sweep
@@ -235,14 +243,14 @@ def tune(
         peak_memory,
         max_batch=max_batch,
         max_length=max_length,
-        solvers=_split(solvers),
+        solvers=_split_on_commas(solvers),
         per_block=per_block,
         batch_size=batch_size,
         length=length,
         device=device,
         dtype=dtype,
         rounds=rounds,
-        **_given(compiler=compiler, log_dir=log_dir, device_memory=device_memory),
+        **_without_none(compiler=compiler, log_dir=log_dir, device_memory=device_memory),
     )
 
 
@@ -270,8 +278,8 @@ def check(
 
     Settings come from these flags, then COMPILE_BUDGET_* variables, then compile_budget.toml.
     """
-    given = _given(peak_memory=peak_memory, activation_memory_budget=budget, solver=solver)
-    given |= _given(compiler=compiler, log_dir=log_dir)
+    given = _without_none(peak_memory=peak_memory, activation_memory_budget=budget, solver=solver)
+    given |= _without_none(compiler=compiler, log_dir=log_dir)
     resolve(given)
 
     from compile_budget.tools import check as checking
@@ -318,6 +326,7 @@ def dashboard(
 
 
 def main() -> None:
+    """Run the command line. Exit with status 2 on a `UsageError`, and 1 on a `BudgetError`."""
     try:
         app()
     except (UsageError, BudgetError) as error:

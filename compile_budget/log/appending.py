@@ -10,12 +10,16 @@ from pathlib import Path
 from compile_budget.log import Row
 
 logger = logging.getLogger(__name__)
-# A short run's rows all show at once, and a long run makes at most one file a minute.
-_ROWS_AT_ONCE, _SECONDS_BETWEEN_BATCHES = 32, 60
+# Each write creates a file. With these values a short run's rows all show at once, and a long run
+# creates about one file a minute. Larger intervals would lose more rows when a run is killed.
+_UNBUFFERED_ROWS, _SECONDS_BETWEEN_WRITES = 32, 60
 
 
 def append(log_dir: Path | None, tables: Mapping[str, Sequence[Row]]) -> None:
-    """Write the tables in order. Training goes on if that fails."""
+    """Write the rows of each table in `tables`, in order, or nothing if `log_dir` is None.
+
+    If the log cannot be written this only warns, so that training goes on.
+    """
     if log_dir is None:
         return
     try:
@@ -35,17 +39,21 @@ def append(log_dir: Path | None, tables: Mapping[str, Sequence[Row]]) -> None:
 
 
 class Batches:
-    """For a table that may get a row at every step. The first rows are written at once."""
+    """A buffered writer for a table that may get a row at every step.
 
-    def __init__(self, table: str, rows_at_once: int = _ROWS_AT_ONCE) -> None:
+    The first `rows_at_once` rows are written without delay.
+    """
+
+    def __init__(self, table: str, rows_at_once: int = _UNBUFFERED_ROWS) -> None:
         self._rows_at_once = rows_at_once
         self._table, self._count, self._written_at = table, 0, time.monotonic()
         self._rows: dict[Path | None, list[Row]] = {}
 
     def add(self, log_dir: Path | None, row: Row, is_urgent: bool) -> None:
+        """Buffer a row, and flush if it is urgent, is one of the first, or a write is due."""
         self._rows.setdefault(log_dir, []).append(row)
         self._count += 1
-        is_due = time.monotonic() - self._written_at > _SECONDS_BETWEEN_BATCHES
+        is_due = time.monotonic() - self._written_at > _SECONDS_BETWEEN_WRITES
         if is_urgent or is_due or self._count <= self._rows_at_once:
             self.flush()
 

@@ -1,4 +1,4 @@
-"""Group the log's settings so that only like is compared with like."""
+"""Group the log's settings into comparisons, each of one model under equal conditions."""
 
 from __future__ import annotations
 
@@ -23,10 +23,11 @@ from compile_budget.log.settings import (
 )
 from compile_budget.log.training import asked_in, trainings
 
+# The values of `Comparison.basis`.
 MEASURED, MEMORY_ONLY, IN_TRAINING = "measured", "memory only", "peak measured in training"
 PREDICTED = "predicted"
 SOLVER_ORDER = (PLAIN, *(name for name in BASELINES if name != PLAIN), *SOLVERS)
-_CONDITIONS = (
+_CONDITION_COLUMNS = (
     "model",
     "device",
     "shapes",
@@ -37,7 +38,7 @@ _CONDITIONS = (
     "per_block",
     "machine",
 )
-_TRACE = (
+_TRACE_COLUMNS = (
     *("model", "device", "compiler", "torch_version", "shapes"),
     *("flops", "plain_peak_bytes", "plain_saved_bytes", "graphs", "calls", "graph_hash"),
 )
@@ -57,7 +58,7 @@ class Comparison:
     per_block: bool | None
     machine: str | None
     id: str  # stays the same as the log grows
-    basis: str  # what its best figures rest on
+    basis: str  # the best evidence for its figures, such as MEASURED or PREDICTED
     covers: str  # "step", or "graph" for predictions that know of only one compiled graph
     timed_against: str = PLAIN
     settings: list[Setting] = field(default_factory=list)
@@ -69,12 +70,15 @@ class Comparison:
         return self.basis == MEASURED
 
     def is_out_of_reach(self, setting: Setting) -> bool:
-        """Return whether it missed its limit. In training, the script's own share may be why."""
+        """Return whether `setting` missed its `peak_memory`.
+
+        A miss in training does not count, as memory that the script itself allocates may be why.
+        """
         return bool(setting.peak_memory) and setting.fits is False and self.basis != IN_TRAINING
 
     @property
     def tuned(self) -> list[Setting]:
-        """What `tune` measured, if that was the last run."""
+        """The settings that `tune` measured at its last limit, if it was the last measuring run."""
         measured = [setting for setting in self.settings if setting.measured]
         last = max(measured, key=lambda setting: setting.created).run_id if measured else None
         own = [each for each in measured if each.run_id == last and each.whole_step]
@@ -87,19 +91,23 @@ class Comparison:
 
     @property
     def plain(self) -> Setting | None:
+        """Plain compile's setting, or None if its peak is unknown."""
         return next((s for s in self.settings if s.solver == PLAIN and s.peak_bytes), None)
 
     @property
     def time_reference(self) -> str:
+        """The name of the set-up that the time ratios are relative to."""
         return "plain compile" if self.timed_against == PLAIN else short_name(self.timed_against)
 
     @property
     def conditions(self) -> str:
+        """A one-line label with the basis of the figures, followed by `setup`."""
         basis = f"predicted for one {self.covers}" if self.basis == PREDICTED else self.basis
         return " · ".join(filter(None, ("outdated" * self.outdated, basis, self.setup)))
 
     @property
     def setup(self) -> str:
+        """A one-line label with the device, the inputs, the compiler and the like."""
         plain_peak = self.plain.peak_bytes if self.plain else None
         parts = (
             self.device,
@@ -114,6 +122,7 @@ class Comparison:
         return " · ".join(str(part) for part in parts if part)
 
     def peak_ratio(self, setting: Setting) -> float | None:
+        """Return the peak of `setting` over plain compile's, or None if either is unknown."""
         plain = self.plain
         if plain is None or not plain.peak_bytes or setting.peak_bytes is None:
             return None
@@ -121,7 +130,7 @@ class Comparison:
 
 
 def comparisons(log: Log) -> list[Comparison]:
-    """Those with measurements first, and then the newest first."""
+    """Return the log's comparisons: the timed ones before the others, each newest first."""
     grouping = _Grouping(log.rows("graphs"), log.rows("steps"))
     grouping.add_measurements(log.rows("measurements"))
     grouping.add_trainings(log.rows("measured_steps"))
@@ -136,25 +145,32 @@ def comparisons(log: Log) -> list[Comparison]:
 
 
 class _Grouping:
-    """A plan counts once, with the best evidence that the log has for it."""
+    """A builder that sorts logged rows into comparisons.
 
-    def __init__(self, graphs: Sequence[Row], verdicts: Sequence[Row]) -> None:
-        plans, self._verdicts = graph_plans(graphs, verdicts), verdicts
+    Add measurements, then training runs, then predictions. A plan then counts once, with the best
+    evidence that the log has for it.
+    """
+
+    def __init__(self, graphs: Sequence[Row], step_rows: Sequence[Row]) -> None:
+        plans, self._step_rows = graph_plans(graphs, step_rows), step_rows
         self._plans = {plan["graph_id"]: plan for plan in plans}
-        self._steps = {step["step_id"]: step for step in step_plans(verdicts, plans)}
-        self._used: set[str | None] = set()  # ids of graphs and of steps
+        self._steps = {step["step_id"]: step for step in step_plans(step_rows, plans)}
+        self._measured_ids: set[str | None] = set()  # ids of graphs and of steps
         self._by_trace: dict[Hashable, Comparison] = {}
         self.found: dict[Hashable, Comparison] = {}
         self.noise: dict[tuple[str, str], str | None] = {}
 
-    def _at(self, key: Hashable, row: Row, basis: str, covers: str = "step") -> Comparison:
-        conditions: Row = {column: row.get(column) for column in _CONDITIONS}
+    def _comparison_for(
+        self, key: Hashable, row: Row, basis: str, covers: str = "step"
+    ) -> Comparison:
+        """Return the comparison for `key`, and create it from `row` if it is new."""
+        conditions: Row = {column: row.get(column) for column in _CONDITION_COLUMNS}
         name = hashlib.sha256(repr(key).encode()).hexdigest()[:10]
         conditions["model"] = model_of(row)
         new = Comparison(**conditions, id=name, basis=basis, covers=covers)
         return self.found.setdefault(key, new)
 
-    def _ran(self, row: Row) -> list[Row]:
+    def _plans_run_by(self, row: Row) -> list[Row]:
         return [self._plans[each] for each in row["graph_ids"] or () if each in self._plans]
 
     def add_measurements(self, measurements: Iterable[Row]) -> None:
@@ -162,67 +178,79 @@ class _Grouping:
             against = next((row["timed_against"] for row in rows if row["timed_against"]), PLAIN)
             times = [row["time_ratio"] for row in rows if row["status"] == "ok"]
             basis = MEMORY_ONLY if times and all(x is None for x in times) else MEASURED
-            graphs = _graphs_of(plan for row in rows for plan in self._ran(row))
-            key = (conditions[1:], against, _size_of_model(rows), graphs, basis)
-            comparison = self._at(key, rows[0], basis)
+            graphs = _graph_hashes(plan for row in rows for plan in self._plans_run_by(row))
+            key = (conditions[1:], against, _model_version_key(rows), graphs, basis)
+            comparison = self._comparison_for(key, rows[0], basis)
             comparison.timed_against = against
             self.noise[rows[0]["run_id"], comparison.id] = noise_in(rows)
             for row in rows:
-                ran = self._ran(row)
+                ran = self._plans_run_by(row)
                 comparison.settings.append(measured_setting(row, ran, basis == MEASURED))
-                self._used.update([*(row["graph_ids"] or ()), row["step_id"]])
+                self._measured_ids.update([*(row["graph_ids"] or ()), row["step_id"]])
                 whole = self._steps.get(row["step_id"], ran[0] if len(ran) == 1 else None)
                 # Predicted times are ratios to plain compile, and can only join others that are.
                 if whole and against == PLAIN:
-                    self._by_trace.setdefault(_trace(whole), comparison)
+                    self._by_trace.setdefault(_trace_key(whole), comparison)
 
     def add_trainings(self, measured_steps: Sequence[Row]) -> None:
-        """Apart from measurements, since a script's step may hold more than a workload's."""
-        plans = {name: plan for name, plan in self._plans.items() if name not in self._used}
-        for step, ran, whole, settings in trainings(measured_steps, plans, self._verdicts):
+        """Add training runs, apart from measurements, as a script's step may hold more memory."""
+        plans = {name: plan for name, plan in self._plans.items() if name not in self._measured_ids}
+        for step, ran, whole, settings in trainings(measured_steps, plans, self._step_rows):
             row = step | _structure_of(ran[0])
-            key = (model_of(row), *map(row.get, _CONDITIONS), _graphs_of(ran), IN_TRAINING)
-            comparison = self._at(key, row, IN_TRAINING)
+            key = (
+                model_of(row),
+                *map(row.get, _CONDITION_COLUMNS),
+                _graph_hashes(ran),
+                IN_TRAINING,
+            )
+            comparison = self._comparison_for(key, row, IN_TRAINING)
             comparison.settings += settings
-            self._used.update([step["step_id"], *settings[0].graph_ids])
+            self._measured_ids.update([step["step_id"], *settings[0].graph_ids])
             if whole:
-                self._by_trace.setdefault(_trace(whole), comparison)
+                self._by_trace.setdefault(_trace_key(whole), comparison)
 
     def add_predictions(self) -> None:
-        alone = [plan for plan in self._plans.values() if not plan["step_id"]]
+        """Add the plans that were never measured, each to the comparison of the same trace."""
+        graph_only_plans = [plan for plan in self._plans.values() if not plan["step_id"]]
         siblings = defaultdict(set)
-        for plan in alone:
-            siblings[asked_in(plan)].add(_trace(plan))
-        unmeasured = [plan for plan in alone if plan["graph_id"] not in self._used]
-        steps = (step for name, step in self._steps.items() if name not in self._used)
+        for plan in graph_only_plans:
+            siblings[asked_in(plan)].add(_trace_key(plan))
+        unmeasured = [
+            plan for plan in graph_only_plans if plan["graph_id"] not in self._measured_ids
+        ]
+        steps = (step for name, step in self._steps.items() if name not in self._measured_ids)
         unmeasured += [step | _structure_of(step) for step in steps]
         for plan in unmeasured:
-            trace, is_part = _trace(plan), plan.get("is_part", False)
+            trace, is_part = _trace_key(plan), plan.get("is_part", False)
             if is_part is None:  # An older log does not say.
                 is_part = len(siblings[asked_in(plan)]) > 1
             if trace not in self._by_trace:
                 covers = "step" if plan["step_id"] else "graph"
-                self._by_trace[trace] = self._at(trace, plan, PREDICTED, covers)
+                self._by_trace[trace] = self._comparison_for(trace, plan, PREDICTED, covers)
                 self._by_trace[trace].settings += [] if is_part else predicted_plain(plan)
             self._by_trace[trace].settings.append(predicted_setting(plan, is_part))
 
 
 def _structure_of(plan: Row) -> Row:
+    """Return the columns that give a plan's model, its dtype and its compiled blocks."""
     blocks = plan["blocks"]
     copied = {"outer_model": model_of(plan), "dtype": plan["dtype"], "blocks": blocks}
     return copied | {"per_block": bool(blocks) or None}
 
 
-def _graphs_of(plans: Iterable[Row]) -> tuple[str, ...]:
+def _graph_hashes(plans: Iterable[Row]) -> tuple[str, ...]:
     return tuple(sorted({plan["graph_hash"] for plan in plans if plan["graph_hash"]}))
 
 
 def _mark_the_outdated(found: Sequence[Comparison]) -> None:
-    """A workload that could not be built is outdated by any later run."""
+    """Mark each comparison that a later one under the same conditions has replaced.
+
+    A workload that could not be built is outdated by any later run of its model.
+    """
     newest: dict[Hashable, Comparison] = {}
     for each in sorted(found, key=lambda comparison: comparison.updated, reverse=True):
-        alike = (each.basis, *(getattr(each, column) for column in _CONDITIONS))
-        latest, same = newest.setdefault(each.model, each), newest.setdefault(alike, each)
+        conditions = (each.basis, *(getattr(each, column) for column in _CONDITION_COLUMNS))
+        latest, same = newest.setdefault(each.model, each), newest.setdefault(conditions, each)
         later = same if each.device else latest
         each.outdated = not {x.run_id for x in later.settings} & {x.run_id for x in each.settings}
 
@@ -230,30 +258,36 @@ def _mark_the_outdated(found: Sequence[Comparison]) -> None:
 def _runs(measurements: Iterable[Row]) -> dict[tuple[Hashable, ...], list[Row]]:
     runs = defaultdict(list)
     for row in newest_first(measurements):
-        runs[tuple(row[column] for column in ("run_id", *_CONDITIONS))].append(row)
+        runs[tuple(row[column] for column in ("run_id", *_CONDITION_COLUMNS))].append(row)
     return runs
 
 
-def _size_of_model(run: Sequence[Row]) -> str:
-    """A model that was edited keeps its name, but plain compile's peak gives it away."""
+def _model_version_key(run: Sequence[Row]) -> str:
+    """Return plain compile's peak to three digits, or the run's id if it has none.
+
+    A model that was edited keeps its name, but that peak tells the versions apart.
+    """
     peaks = [row["peak_bytes"] for row in run if row["solver"] == PLAIN and row["peak_bytes"]]
     return f"{peaks[0]:.3g}" if peaks else run[0]["run_id"]
 
 
-def _trace(plan: Row) -> Hashable:
-    """Equal for plans of one graph, or of one step, at one size."""
-    return tuple(plan.get(column) for column in _TRACE)
+def _trace_key(plan: Row) -> Hashable:
+    """Return a key that is equal for plans of one graph, or of one step, at one size."""
+    return tuple(plan.get(column) for column in _TRACE_COLUMNS)
 
 
 def _newest_of_each(settings: Iterable[Setting]) -> Iterable[Setting]:
-    """A measurement outranks a prediction. Among the ranks of one run, a miss outranks a fit."""
+    """Keep only the newest of the settings that asked for the same thing.
+
+    A measurement outranks a prediction. Among the ranks of one run, a miss outranks a fit.
+    """
     kept: dict[Hashable, Setting] = {}
     for setting in sorted(settings, key=lambda x: (x.peak_measured, x.created), reverse=True):
         first = kept.setdefault(setting.asked, setting)
         is_same_run = first.run_id == setting.run_id
         if is_same_run and not first.peak_measured and first.fits and setting.fits is False:
             kept[setting.asked] = setting
-        # After such a miss, `tune` plans for less than the limit and measures again.
+        # After a measured miss, `tune` plans for less than the limit and measures again.
         if is_same_run and first.whole_step and first.fits and _is_measured_miss(setting):
             kept[setting.asked] = replace(first, planned_lower=True)
     return kept.values()
@@ -263,10 +297,10 @@ def _is_measured_miss(setting: Setting) -> bool:
     return setting.measured and setting.fits is False
 
 
-def _solver_place(solver: str) -> int:
+def _solver_index(solver: str) -> int:
     return SOLVER_ORDER.index(solver) if solver in SOLVER_ORDER else len(SOLVER_ORDER)
 
 
 def _table_order(setting: Setting) -> tuple[float, ...]:
     budget, limit = setting.activation_memory_budget or 0, setting.peak_memory or 0
-    return not setting.peak_measured, _solver_place(setting.solver), -budget, -limit
+    return not setting.peak_measured, _solver_index(setting.solver), -budget, -limit

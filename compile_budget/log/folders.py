@@ -1,4 +1,4 @@
-"""Which folders to read, and what to say of one that is no log."""
+"""Locate the example log, and explain what is wrong with a path that is not a log's folder."""
 
 from __future__ import annotations
 
@@ -13,16 +13,19 @@ _REMEDY = "Give the log's folder, such as compile_budget_logs"
 
 
 def command_that_fills(log_dir: Path, command: str = "compare gpt2") -> str:
+    """Return a shell command that would write a log to `log_dir`."""
     return f"compile-budget {command} --log-dir {shlex.quote(str(log_dir.absolute()))}"
 
 
 def missing(log_dir: Path) -> str | None:
+    """Return a message if `log_dir` does not exist. The caller appends a command to it."""
     return None if log_dir.exists() else f"{log_dir} does not exist. {_REMEDY}, or fill it:"
 
 
 def require_a_log(log_dir: Path, may_be_missing: bool = False) -> None:
-    if (lack := missing(log_dir)) and not may_be_missing:
-        problem = f"{lack} {command_that_fills(log_dir)}"
+    """Raise `UsageError` if `log_dir` is missing, is a file, or is one table of a log."""
+    if (message := missing(log_dir)) and not may_be_missing:
+        problem = f"{message} {command_that_fills(log_dir)}"
     elif log_dir.is_file():
         problem = f"{log_dir} is a file. {_REMEDY}."
     elif log_dir.absolute().name in SCHEMAS and any(log_dir.glob("*.parquet")):
@@ -33,5 +36,5 @@ def require_a_log(log_dir: Path, may_be_missing: bool = False) -> None:
 
 
 def printable(text: str) -> str:
-    """A terminal would obey the control characters in a name."""
+    """Escape the control characters in `text`, which a terminal would otherwise obey."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -1,4 +1,4 @@
-"""Logged plans, with the verdicts on their whole steps applied."""
+"""Query logged plans, and reconcile each graph's `fits` with that of its whole step."""
 
 from __future__ import annotations
 
@@ -15,20 +15,27 @@ def newest_first(rows: Iterable[Row]) -> list[Row]:
 
 
 def graph_plans(graphs: Sequence[Row], steps: Sequence[Row]) -> list[Row]:
-    """`graphs` rows, newest first. None fits if a `steps` row says that its step does not."""
+    """Return the `graphs` rows, newest first.
+
+    A graph is marked as not fitting if a `steps` row says that its step does not fit.
+    """
     notes: dict[str, dict[str, None]] = defaultdict(dict)  # by the id of a graph or of a step
     for step in (step for step in steps if step["fits"] is False):
         for name in filter(None, (*(step["graph_ids"] or ()), step["step_id"])):
             notes[name][step["note"] or _STEP_MISSES] = None
     plans = []
     for graph in newest_first(graphs):
-        said = notes.get(graph["graph_id"]) or notes.get(graph["step_id"])
-        plans.append(_overruled(graph, " ".join(said)) if said else graph)
+        miss_notes = notes.get(graph["graph_id"]) or notes.get(graph["step_id"])
+        plans.append(_overruled(graph, " ".join(miss_notes)) if miss_notes else graph)
     return plans
 
 
 def step_plans(steps: Sequence[Row], plans: Sequence[Row]) -> list[Row]:
-    """The `steps` rows that have figures. None fits if one of its graphs was overruled later."""
+    """Return the `steps` rows that have a predicted peak, newest first.
+
+    `plans` comes from `graph_plans`. A step is marked as not fitting if one of its graphs was
+    overruled later.
+    """
     notes = defaultdict(list)
     for plan in plans:
         if plan["step_id"] and not plan["fits"] and plan["note"]:
@@ -48,12 +55,12 @@ def _overruled(row: Row, note: str) -> Row:
 
 
 def is_planned(plan: Row) -> bool:
-    """After a planner failure a row has a note and no figures."""
+    """Return whether the row has figures. After a planner failure it has only a note."""
     return plan["predicted_peak_bytes"] is not None
 
 
 def predicted_time_ratio(*plans: Row) -> float | None:
-    """The cost model's time for these together, as a multiple of plain compile's."""
+    """Return the estimated time of `plans` together over plain compile's, or None if unknown."""
     if not plans or any(None in (x["estimated_seconds"], x["recompute_seconds"]) for x in plans):
         return None
     seconds = sum(plan["estimated_seconds"] for plan in plans)
@@ -62,11 +69,11 @@ def predicted_time_ratio(*plans: Row) -> float | None:
 
 
 def model_of(plan: Row) -> str:
-    """The whole model, also for a plan of one of its blocks."""
+    """Return the name of the whole model, also for a plan of one of its blocks."""
     return str(plan.get("outer_model") or plan["model"])
 
 
 def warnings_of(*rows: Row) -> tuple[str, ...]:
-    """All that the backend said of these graphs or steps."""
-    said = (text for row in rows for text in (row.get("note"), *(row.get("warnings") or ())))
-    return tuple(dict.fromkeys(filter(None, said)))
+    """Return the distinct notes and warnings in these rows of graphs or steps."""
+    texts = (text for row in rows for text in (row.get("note"), *(row.get("warnings") or ())))
+    return tuple(dict.fromkeys(filter(None, texts)))

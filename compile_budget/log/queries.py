@@ -1,4 +1,4 @@
-"""The words for what a row asked for."""
+"""Turn logged values into the labels that the commands and the dashboard show."""
 
 from __future__ import annotations
 
@@ -16,13 +16,14 @@ PER_STEP = '"per step" is one limit for all graphs of a step, as plan_step and t
 
 
 def limit_label(budget: float | None, peak_memory: int | None) -> str:
-    """What a row asked for; empty for a baseline."""
+    """Return the limit in bytes or the budget as text, or "" for a baseline, which has neither."""
     if peak_memory is not None:
         return format_bytes(peak_memory)
     return "" if budget is None else f"{budget:g}"
 
 
 def short_name(text: str) -> str:
+    """Shorten the Hirschberg solver's long name wherever it occurs in `text`."""
     return text.replace(HIRSCHBERG, "hirschberg")
 
 
@@ -35,18 +36,23 @@ def module_label(module: str | None) -> str:
 
 
 def file_and_line(source: str | None) -> str:
-    """`model.py:12`, from the log's `/path/model.py:12: code`."""
+    """Return `model.py:12` for the log's `/path/model.py:12: code`, or "" if there is no line."""
     found = re.match(r"(.*?:\d+): ", source or "")
     return re.split(r"[/\\]", found[1])[-1] if found else ""
 
 
 def options_of(row: Row) -> dict[str, Any]:
-    """Beside the solver, the limit and the compiler, as `torch.compile` was given them."""
+    """Return a row's options as `torch.compile` was given them.
+
+    The solver, the limit and the compiler are left out.
+    """
     options = {name: row[name] for name in OPTION_COLUMNS if row.get(name) is not None}
     return json.loads(options.pop("inductor_options", "{}")) | options
 
 
 def options_label(options: Mapping[str, Any]) -> str:
+    """Return ", name=value" for each option, to be appended to another label."""
+
     def text(name: str, value: Any) -> str:
         if name == "host_memory":
             return format_bytes(value)
@@ -56,5 +62,5 @@ def options_label(options: Mapping[str, Any]) -> str:
 
 
 def ceiling(size: int) -> str:
-    """A peak is rounded up, so that it fits a limit that is copied from it."""
+    """Format a peak in bytes, rounded up so that it fits a limit that is copied from the text."""
     return format_bytes(size, round_up=True)

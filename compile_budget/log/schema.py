@@ -1,4 +1,4 @@
-"""The log's tables. docs/log.md says what each column means."""
+"""Define the log's tables. docs/log.md says what each column means."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ VERSION = 1
 VERSION_KEY = b"compile_budget_schema_version"
 # The values of `measurements.solver` that are not solvers of ours.
 EAGER, PLAIN, CHECKPOINT = BASELINES = ("eager", "torch.compile", "checkpoint")
-# What a row of `device_steps` divides its predicted peak into.
+# The parts into which a row of `device_steps` divides its predicted peak.
 DEVICE_PARTS = (
     "parameters",
     "state",
@@ -43,7 +43,7 @@ _SETUP = {
     "plan_seconds": _FLOAT,
     **_OPTIONS,
 }
-_OF_A_STEP = (
+_STEP_COLUMNS = (
     *("created", "model", "solver", "peak_memory", "compiler", "device", "torch_version"),
     *("fits", "predicted_peak_bytes", *OPTION_COLUMNS),
 )
@@ -76,7 +76,7 @@ _COLUMNS = {
         **_STRUCTURE,
     },
     "steps": {"run_id": _TEXT, "step_id": _TEXT}
-    | {column: _SETUP[column] for column in _OF_A_STEP}
+    | {column: _SETUP[column] for column in _STEP_COLUMNS}
     | {
         "rank": _INT,
         "plain_peak_bytes": _INT,
@@ -90,7 +90,7 @@ _COLUMNS = {
         **_STRUCTURE,
     },
     "measured_steps": {"run_id": _TEXT, "step_id": _TEXT}
-    | {column: _SETUP[column] for column in (*_OF_A_STEP, "activation_memory_budget")}
+    | {column: _SETUP[column] for column in (*_STEP_COLUMNS, "activation_memory_budget")}
     | {
         "rank": _INT,
         "graph_ids": _TEXTS,
@@ -104,7 +104,7 @@ _COLUMNS = {
         "note": _TEXT,
     },
     "device_steps": {"run_id": _TEXT, "step_id": _TEXT}
-    | {column: _SETUP[column] for column in _OF_A_STEP if column != "peak_memory"}
+    | {column: _SETUP[column] for column in _STEP_COLUMNS if column != "peak_memory"}
     | {"rank": _INT, "batch": _INT, "phase": _TEXT, "shapes": _TEXT, "graph_ids": _TEXTS}
     | {"replanned": _BOOL, "device_memory": _INT, "device_bytes": _INT, "peak_bytes": _INT}
     | {f"{part}_bytes": _INT for part in DEVICE_PARTS}
@@ -171,7 +171,7 @@ _COLUMNS = {
     | {"node": _TEXT, "module": _TEXT, "source": _TEXT, "bytes": _INT}
     | {"made": _INT, "leaves": _INT, "returns": _INT, "needed": _INT, "estimated_seconds": _FLOAT},
     "evaluations": _GRAPH
-    | {column: _SETUP[column] for column in (*_OF_A_STEP, "activation_memory_budget")}
+    | {column: _SETUP[column] for column in (*_STEP_COLUMNS, "activation_memory_budget")}
     | {
         "rank": _INT,
         "plain_peak_bytes": _INT,

@@ -1,4 +1,4 @@
-"""A setting as code to paste. It runs wherever `model` is defined."""
+"""Write a logged setting as Python code to paste. The code runs wherever `model` is defined."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from compile_budget.log.schema import CHECKPOINT, EAGER, PLAIN
 from compile_budget.log.settings import Setting
 from compile_budget.units import format_bytes, parse_bytes
 
-_GUESSED_NAMES = """\
+_FIND_BLOCKS = """\
 # This log does not name the blocks. Check that these are the repeated layers.
 lists = (torch.nn.ModuleList, torch.nn.Sequential)
 names = next(
@@ -47,11 +47,15 @@ _SEVERAL_CALLS = "# The step made {} calls of compiled code. Compile the same pa
 
 
 def code_for(setting: Setting, comparison: Comparison) -> str:
+    """Return code that compiles `model` as `setting` did, under the conditions of `comparison`.
+
+    If the setting missed its `peak_memory`, the code has the peak that it reached as its limit.
+    """
     if setting.solver == EAGER:
         return "# Run the model as it is, without torch.compile."
     imports, lines = ["import torch"], []
     if comparison.per_block or setting.solver == CHECKPOINT:
-        lines.append(_names(setting.blocks))
+        lines.append(_block_names_code(setting.blocks))
     elif setting.calls > 1:
         lines.append(_SEVERAL_CALLS.format(setting.calls))
     if setting.declared_shapes:
@@ -73,7 +77,7 @@ def code_for(setting: Setting, comparison: Comparison) -> str:
     elif setting.solver != PLAIN:
         budget = {"activation_memory_budget": setting.activation_memory_budget}
         asked = {"solver": setting.solver, **({"peak_memory": limit} if limit else budget)}
-        lines.append(_options(asked, comparison.compiler, setting.options))
+        lines.append(_options_code(asked, comparison.compiler, setting.options))
         arguments = ', backend="budgeted", options=options'
     if comparison.per_block:
         lines.append(_COMPILE_BLOCKS.format(arguments))
@@ -86,7 +90,10 @@ def code_for(setting: Setting, comparison: Comparison) -> str:
 
 
 def code_for_a_device(steps: Sequence[Row]) -> str:
-    """`steps` are those of one run. If it was stopped, the limit is one that would be enough."""
+    """Return the `enable` call for one run, given its rows of `device_steps`.
+
+    If the run was stopped at its limit, the call has a limit that would be enough.
+    """
     step, comment = steps[-1], ""
     asked = {"device_memory": _exact_size(step["device_memory"]), "solver": step["solver"]}
     given = options_of(step) | {"lazy_outputs": bool(step["lazy_outputs"])}
@@ -96,18 +103,22 @@ def code_for_a_device(steps: Sequence[Row]) -> str:
         enough = max(x["enough_bytes"] or x["predicted_peak_bytes"] for x in refused)
         comment = f"# {format_bytes(step['device_memory'])} was too little for this run.\n"
         asked["device_memory"] = ceiling(enough).replace(" ", "")
-    options = _options(asked, step["compiler"], given)
+    options = _options_code(asked, step["compiler"], given)
     return f"import compile_budget\n\n{comment}{options}\ncompile_budget.enable(**options)"
 
 
 def code_for_a_gpu(solver: str, host_memory: int) -> str:
+    """Return the `enable` call that uses a whole GPU. Only the peak solver gets `host_memory`."""
     more = f", host_memory={_literal(_exact_size(host_memory))}" if host_memory else ""
     more = more if solver == PEAK else f", solver={_literal(solver)}"
     return f'import compile_budget\n\ncompile_budget.enable(device_memory="auto"{more})'
 
 
 def _exact_size(size: int) -> str | int:
-    """A rounded limit could give another plan than the one that was logged."""
+    """Return `size` as text such as "6GiB" if that is exact, or else as a number of bytes.
+
+    A rounded limit could give another plan than the one that was logged.
+    """
     text = format_bytes(size).replace(".00", "").replace(" ", "")
     return text if parse_bytes(text) == size else size
 
@@ -118,7 +129,8 @@ def _literal(value: Any) -> str:
     return json.dumps(value) if isinstance(value, str) and value.isascii() else ascii(value)
 
 
-def _options(asked: Mapping[str, Any], compiler: str | None, others: Mapping[str, Any]) -> str:
+def _options_code(asked: Mapping[str, Any], compiler: str | None, others: Mapping[str, Any]) -> str:
+    """Return the code that assigns the `options` dict."""
     options = {**asked, **({"compiler": compiler} if compiler == "eager" else {}), **others}
     if "host_memory" in options:
         options["host_memory"] = _exact_size(options["host_memory"])
@@ -131,9 +143,10 @@ def _options(asked: Mapping[str, Any], compiler: str | None, others: Mapping[str
     return f"options = {{\n{''.join(entries)}}}"
 
 
-def _names(blocks: Sequence[str]) -> str:
+def _block_names_code(blocks: Sequence[str]) -> str:
+    """Return the code that assigns the blocks' `names`, or finds them if the log has none."""
     if not blocks:
-        return _GUESSED_NAMES
+        return _FIND_BLOCKS
     lists = []
     for parent, group in groupby(blocks, lambda name: name.rstrip("0123456789")):
         names = [*group]

@@ -1,4 +1,4 @@
-"""Append to the log. Files never change once they have their name."""
+"""Write the log's files. Each is renamed into place when complete, and never changes after that."""
 
 from __future__ import annotations
 
@@ -12,14 +12,16 @@ import pyarrow.parquet as pq
 from compile_budget.log import Row, new_id
 from compile_budget.log.schema import SCHEMAS
 
-_MOST_COLUMNS = 1000
+# Far more than any table has. It must not change, as names from all releases are sorted together.
+_MAX_COLUMNS = 1000
 
 
 def write(folder: Path, rows: Sequence[Row]) -> None:
+    """Write `rows` as a new file in `folder`, whose name says which table they belong to."""
     table = pa.Table.from_pylist(list(rows), SCHEMAS[folder.name])
     folder.mkdir(parents=True, exist_ok=True)
     # pandas takes a folder's columns from its first file, so one with more of them sorts first.
-    name = f"{_MOST_COLUMNS - table.num_columns:04}-{new_id()}.parquet"
+    name = f"{_MAX_COLUMNS - table.num_columns:04}-{new_id()}.parquet"
     # Parquet readers skip names that start with a dot.
     partial = folder / f".{name}"
     try:

@@ -1,1 +1,1 @@
-"""What the commands run. Training imports none of it."""
+"""Implement the `compile-budget` subcommands. Training imports nothing from this package."""

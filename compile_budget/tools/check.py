@@ -1,4 +1,4 @@
-"""`compile-budget check`: are the gradients right, and does the limit hold?"""
+"""Implement `compile-budget check`, which tests that gradients are right and the limit holds."""
 
 from __future__ import annotations
 
@@ -23,15 +23,17 @@ from compile_budget.units import format_bytes
 
 @dataclass(frozen=True)
 class TrainingSetup:
-    """How the user's training script compiles and plans."""
+    """The way in which the user's training script compiles and plans its model."""
 
     per_block: bool = False
     whole_step: bool = False
-    stock: bool = False  # PyTorch's own budget in place of ours
+    stock: bool = False  # Check PyTorch's own budget in place of this backend.
 
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check, with the sentence to print for it."""
+
     passed: bool
     text: str
 
@@ -39,6 +41,11 @@ class Finding:
 def check(
     workload: Workload, given: Mapping[str, Any], training_setup: TrainingSetup
 ) -> Iterator[Finding]:
+    """Compile and run the workload, and yield findings on its gradients and its peak.
+
+    `given` holds the backend options from the command line, which outrank environment variables and
+    the tuned file.
+    """
     model = workload.model
     options, tuned = settings_for([model], resolve_settings(given))
     if options.device_memory and not training_setup.stock:

@@ -42,31 +42,39 @@ from compile_budget.verify.verdict import verdict_on
 
 @dataclass(frozen=True)
 class Sweep:
-    options: Options  # for the compiler and the log, which all set-ups share
-    rounds: int  # At 0 nothing is timed.
-    announce: Callable[[str], None]
+    """The settings that all set-ups of one `compare` run share."""
+
+    options: Options  # gives the compiler and the log, which all set-ups share
+    rounds: int  # timed steps for each set-up; at 0 nothing is timed
+    announce: Callable[[str], None]  # reports progress
     checks_gradients: bool = True
-    keep: Callable[[str, Forward], None] = lambda *_: None  # gets each set-up, by its label
+    keep: Callable[[str, Forward], None] = lambda *_: None  # gets each set-up's label and model
 
 
 @dataclass
 class _PlanAhead:
-    """Chooses as the backend does, and plans each graph for other set-ups, without compiling."""
+    """A `choose` hook for the backend that also plans each graph for other set-ups.
+
+    It chooses as the backend does, and compiles nothing for the others.
+    """
 
     others: Sequence[Options]
     graphs: list[list[Record | Exception]] = field(default_factory=list)
-    periods: list[tuple[float, float]] = field(default_factory=list)  # of solving
+    periods: list[tuple[float, float]] = field(
+        default_factory=list
+    )  # when each solve started and ended
 
     def __call__(self, planner: Planner, request: Request) -> Choice:
         start = time.perf_counter() - planner.shared_seconds
         choice = choose(planner, request)
         if request.retry == Retry():
-            self.graphs.append([_planned(planner, request, options) for options in self.others])
+            self.graphs.append([_plan_only(planner, request, options) for options in self.others])
         self.periods.append((start, time.perf_counter()))
         return choice
 
 
-def _planned(planner: Planner, request: Request, options: Options) -> Record | Exception:
+def _plan_only(planner: Planner, request: Request, options: Options) -> Record | Exception:
+    """Return the log record of the graph's plan under `options`, or the planner's error."""
     request = replace(request, options=options)
     try:
         choice = choose(planner, request)
@@ -77,12 +85,19 @@ def _planned(planner: Planner, request: Request, options: Options) -> Record | E
 
 @dataclass
 class ComparisonRun:
+    """The measurement of baselines and solvers on one workload.
+
+    Its methods yield rows of `measurements` as they log them. A set-up that fails gets a row too.
+    """
+
     sweep: Sweep
     workload: Workload
     _timed_against: tuple[str, Forward] | None = None
     _plain_peak: float = math.inf
-    _planned: dict[int, list[Record | Exception]] = field(default_factory=dict)
-    _measured: dict[tuple[str, ...], tuple[Row, list[Record]]] = field(default_factory=dict)
+    _planned_ahead: dict[int, list[Record | Exception]] = field(default_factory=dict)
+    _measured_by_plans: dict[tuple[str, ...], tuple[Row, list[Record]]] = field(
+        default_factory=dict
+    )
 
     def __post_init__(self) -> None:
         self._checker = GradientChecker(self.workload, self.sweep.options.compiler)
@@ -92,6 +107,7 @@ class ComparisonRun:
         yield from self.solvers(setups)
 
     def baselines(self) -> Iterator[Row]:
+        """Measure plain compile, eager and checkpointing. Call this before `solvers`."""
         if self.sweep.options.compiler == "inductor" and device_at(self.workload.device).is_host:
             require_cpp_compiler()
         with many_variants():
@@ -107,6 +123,7 @@ class ComparisonRun:
             yield self._logged(self._attempt({"solver": CHECKPOINT}, self._measure_checkpointed))
 
     def solvers(self, setups: Sequence[Options]) -> Iterator[Row]:
+        """Measure each set-up. One whose plans equal an earlier one's reuses its figures."""
         with many_variants():
             for index, options in enumerate(setups):
                 asked = {
@@ -117,6 +134,7 @@ class ComparisonRun:
                 yield self._logged(self._attempt(asked, partial(self._measure, setups, index)))
 
     def _attempt(self, asked: Row, measure: Callable[[], Row]) -> Row:
+        """Return `asked` with the columns that `measure` returns, or with its error."""
         self.sweep.announce(f"{self.workload.name}: {label_of(asked)}")
         try:
             return asked | {"status": "ok"} | measure()
@@ -140,47 +158,52 @@ class ComparisonRun:
         return row
 
     def _may_become_plain(self, options: Options, peak: int) -> bool:
-        """Only a compile weighs the peak solver's plan against plain compile's own graphs."""
+        """Return whether compiling this set-up might choose plain compile's own graphs.
+
+        Only a real compile weighs the peak solver's plan against them.
+        """
         is_rival = self._plain_peak <= max(options.peak_memory or 0, peak)
         return options.solver == PEAK and is_rival and peak != self._plain_peak
 
     def _measure_checkpointed(self) -> Row:
-        twin = checkpointed(self.workload.model)
-        if twin is None:
+        model = checkpointed(self.workload.model)
+        if model is None:
             return {"status": "skipped", "error": "The model has no list of blocks to checkpoint."}
-        row = self._compile_and_measure(CHECKPOINT, self._compiled_plainly(twin))
-        return row | {"blocks": block_names(twin)}
+        row = self._compile_and_measure(CHECKPOINT, self._compiled_plainly(model))
+        return row | {"blocks": block_names(model)}
 
     def _measure(self, setups: Sequence[Options], index: int) -> Row:
+        """Return the figures of `setups[index]`, and compile it only if its plans are new."""
         options = setups[index]
         records = []
-        for record in self._planned.get(index, ()):
+        for record in self._planned_ahead.get(index, ()):
             if isinstance(record, Exception):
                 raise record
             records.append(record)
         # Under a limit, several graphs get further plans while they run.
         is_final = len(records) == 1 or (records and not options.peak_memory)
-        twin = self._measured.get(_fingerprint(records)) if is_final else None
-        if twin and not self._may_become_plain(options, twin[0]["peak_bytes"]):
-            row, originals = twin
+        same_plan = self._measured_by_plans.get(_plan_hashes(records)) if is_final else None
+        if same_plan and not self._may_become_plain(options, same_plan[0]["peak_bytes"]):
+            row, originals = same_plan
             records = list(map(_with_memory_of, records, originals))
             limit = options.peak_memory or math.inf
             # A plan whose code turned out too large is planned again, so it needs its own compile.
             if all(
-                _graph(r)["predicted_peak_bytes"] <= limit or not _graph(r)["fits"] for r in records
+                _graph_row(r)["predicted_peak_bytes"] <= limit or not _graph_row(r)["fits"]
+                for r in records
             ):
                 for record in records:
                     publish(
                         record,
                         options,
-                        not (_graph(record)["fits"] or _graph(record)["note"]),
+                        not (_graph_row(record)["fits"] or _graph_row(record)["note"]),
                         gradient_bytes(self.workload.model.parameters()),
                     )
                 compile_only = ("compile_seconds", "compile_rss_bytes", "solve_rss_bytes")
                 return row | dict.fromkeys(compile_only) | totals(records)
 
-        # The first compile also plans the set-ups after it, which shows the ones that agree.
-        later = [i for i in range(index + 1, len(setups)) if i not in self._planned]
+        # The first compile also plans the later set-ups, to find those that share a plan.
+        later = [i for i in range(index + 1, len(setups)) if i not in self._planned_ahead]
         later = [i for i in later if setups[i].is_unbudgeted == options.is_unbudgeted]
         ahead = _PlanAhead([setups[i] for i in later])
         backend, label = Backend(options, choose=ahead), label_of(vars(options))
@@ -189,11 +212,11 @@ class ComparisonRun:
                 label, compiled(self.workload.model, backend), ahead.periods
             )
         row |= totals(backend.records)
-        if failed := [_graph(r) for r in backend.records if "plan_hash" not in _graph(r)]:
+        if failed := [_graph_row(r) for r in backend.records if "plan_hash" not in _graph_row(r)]:
             return row | {"status": "failed", "error": failed[0]["note"]}
-        for place, other in enumerate(later):
-            self._planned[other] = [graph[place] for graph in ahead.graphs]
-        self._measured[_fingerprint(backend.records)] = (
+        for position, other in enumerate(later):
+            self._planned_ahead[other] = [graph[position] for graph in ahead.graphs]
+        self._measured_by_plans[_plan_hashes(backend.records)] = (
             row | {"same_plan_as": label},
             backend.records,
         )
@@ -219,6 +242,7 @@ class ComparisonRun:
         }
 
     def _time_and_peak(self, name: str, forward: Forward) -> Row:
+        """Measure the peak and the time. The first set-up to be timed becomes the reference."""
         self.workload.step(forward)  # One-off allocations and autotuning are not part of a step.
         peak = step_peak(self.workload, forward)
         self.sweep.keep(name, forward)
@@ -231,23 +255,25 @@ class ComparisonRun:
         return {"peak_bytes": peak, "timed_against": against, **timing.columns(name, against)}
 
 
-def _graph(record: Record) -> Row:
+def _graph_row(record: Record) -> Row:
     return record["graphs"][0]
 
 
 def _with_memory_of(planned: Record, original: Record) -> Record:
-    """A plan that was only simulated takes over what was read from its twin's generated code."""
-    graph_id = {"graph_id": _graph(planned)["graph_id"]}
-    read = {key: _graph(original)[key] for key in ("predicted_peak_bytes", "checked_against_code")}
+    """Return a simulated plan's record with the memory counted in an equal, compiled plan."""
+    graph_id = {"graph_id": _graph_row(planned)["graph_id"]}
+    counted = {
+        key: _graph_row(original)[key] for key in ("predicted_peak_bytes", "checked_against_code")
+    }
     tables = {
         table: [row | graph_id for row in original[table]] for table in ("timelines", "peaks")
     }
     return (
         planned
         | tables
-        | {"graphs": [_graph(planned) | read | {"created": datetime.now(timezone.utc)}]}
+        | {"graphs": [_graph_row(planned) | counted | {"created": datetime.now(timezone.utc)}]}
     )
 
 
-def _fingerprint(records: Sequence[Record]) -> tuple[str, ...]:
-    return tuple(_graph(record)["plan_hash"] for record in records)
+def _plan_hashes(records: Sequence[Record]) -> tuple[str, ...]:
+    return tuple(_graph_row(record)["plan_hash"] for record in records)

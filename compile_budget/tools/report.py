@@ -1,4 +1,4 @@
-"""`compile-budget report`: the dashboard's Compare page as text or JSON."""
+"""Implement `compile-budget report`, which prints the dashboard's Compare page as text or JSON."""
 
 from __future__ import annotations
 
@@ -33,6 +33,10 @@ JSON_VERSION = 1
 
 
 def print_report(log_dir: Path, as_json: bool, peak_memory: int | None, *others: Path) -> None:
+    """Print the comparisons and the `device_memory` runs in `log_dir` and the `others` folders.
+
+    With `peak_memory`, each winner is the fastest setting within that many bytes.
+    """
     require_a_log(log_dir)
     log = Log(log_dir, *others)
     found = comparisons(log)
@@ -60,7 +64,7 @@ def print_report(log_dir: Path, as_json: bool, peak_memory: int | None, *others:
     for run in runs:
         _print_device_run(out, run)
     if len(current) > 1:
-        out.print(_winners(current, peak_memory))
+        out.print(_winners_table(current, peak_memory))
     if outdated := len(found) - len(current):
         out.out(f"{outdated} earlier run(s) of models that have changed since are in --json.")
 
@@ -90,6 +94,7 @@ def _as_json(comparison: Comparison, limit: int | None) -> dict[str, Any]:
 
 
 def _table(left: Sequence[str], right: Sequence[str], last: Sequence[str] = ()) -> Table:
+    """Return an empty table whose `right` columns are right-aligned, between the others."""
     table = Table(box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
     for heading in (*left, *right, *last):
         if heading in right:
@@ -127,7 +132,10 @@ def _peak_ratio(comparison: Comparison, setting: Setting) -> str:
 
 
 def _by_remark(comparison: Comparison, shown: Collection[Setting]) -> dict[str, list[str]]:
-    """Knapsack solvers often agree, and then all have the same to say."""
+    """Map each remark to the labels of the shown settings that have it.
+
+    Knapsack solvers often agree, and their common remark is then printed once.
+    """
     labels = defaultdict(list)
     for setting, note in ranking.notes(comparison).items():
         warnings = [each for each in setting.warnings if each in note]
@@ -146,11 +154,11 @@ def _print_comparison(out: Console, comparison: Comparison, limit: int | None) -
     figures = ("measured\npeak", "predicted\npeak", "peak vs\nplain", "time ratio\n(quartiles)")
     table = _table(["setting"], figures, ["result"])
     frontier, rows = ranking.frontier(comparison), _without_repeats(comparison.settings)
-    for setting, twins in rows.items():
+    for setting, repeats in rows.items():
         _add_row(
             table,
             f"{'*' if setting in frontier else ' '} {setting.label}"
-            + (f" (and {len(twins)} more)" if twins else ""),
+            + (f" (and {len(repeats)} more)" if repeats else ""),
             _size(setting.peak_bytes if setting.peak_measured else None),
             _size(setting.predicted_peak_bytes),
             _peak_ratio(comparison, setting),
@@ -158,10 +166,10 @@ def _print_comparison(out: Console, comparison: Comparison, limit: int | None) -
             setting.verdict(choice.limit),
         )
     out.print(table)
-    out.out(printable(_key(comparison)))
-    for setting, twins in rows.items():
-        if twins:
-            names = ", ".join(short_name(twin.solver) for twin in twins)
+    out.out(printable(_legend(comparison)))
+    for setting, repeats in rows.items():
+        if repeats:
+            names = ", ".join(short_name(repeat.solver) for repeat in repeats)
             out.out(printable(f"{setting.label}: The same prediction holds for {names}."))
     for remark, labels in _by_remark(comparison, rows).items():
         out.out(printable(f"{', '.join(labels)}: {' '.join(remark.split())}"))
@@ -178,7 +186,10 @@ def _print_comparison(out: Console, comparison: Comparison, limit: int | None) -
 
 
 def _without_repeats(settings: Sequence[Setting]) -> dict[Setting, list[Setting]]:
-    """`tune` simulates every knapsack solver, and most of them agree."""
+    """Map each setting to show to the others that have the same prediction.
+
+    `tune` simulates every knapsack solver, and most of them agree.
+    """
     alike = defaultdict(list)
     for setting in settings:
         figures = (*setting.asked[1:], setting.peak_bytes, setting.time_ratio, setting.fits)
@@ -187,7 +198,7 @@ def _without_repeats(settings: Sequence[Setting]) -> dict[Setting, list[Setting]
     return {first: others for first, *others in alike.values()}
 
 
-def _key(comparison: Comparison) -> str:
+def _legend(comparison: Comparison) -> str:
     key = f"* on the frontier. Times are ratios to {comparison.time_reference}."
     if not all(setting.measured for setting in comparison.settings):
         key += " ~ predicted, not measured."
@@ -218,7 +229,7 @@ def _print_device_run(out: Console, run: Row) -> None:
         out.out(printable(text))
 
 
-def _winners(found: Sequence[Comparison], limit: int | None) -> Table:
+def _winners_table(found: Sequence[Comparison], limit: int | None) -> Table:
     table = _table(
         ["model", "device", "inputs", "winner"],
         ["peak vs\nplain", "time ratio"],

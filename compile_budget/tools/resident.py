@@ -1,4 +1,4 @@
-"""What a workload's training holds on the device beside its forward and backward."""
+"""Work out the resident memory of a workload's training, and the room that it leaves a step."""
 
 from __future__ import annotations
 
@@ -18,27 +18,34 @@ from compile_budget.units import format_bytes
 
 
 class TrainingResident(NamedTuple):
-    parameters: int  # and buffers
+    """The bytes that training holds on the device, apart from a step's activations."""
+
+    parameters: int  # includes buffers
     inputs: int
-    state: int
+    state: int  # of the optimizer
     gradients: int
     temporaries: int  # of the optimizer's step
-    optimizer: str
+    optimizer: str  # the name of its class
 
     @property
     def resident(self) -> int:
+        """The bytes that stay on the device between steps."""
         return self.parameters + self.inputs + self.state
 
     @property
     def in_the_update(self) -> int:
+        """The bytes on the device at the peak of the optimizer's step."""
         return self.resident + self.gradients + self.temporaries
 
 
 def beside(workload: Workload) -> TrainingResident:
+    """Return the workload's resident memory, with its own optimizer or else with AdamW."""
     model, device = workload.model, device_at(workload.device)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = workload.optimizer or torch.optim.AdamW(trained)
-    state, temporaries = optimizer_memory_of(optimizer, device) or _tried(workload, optimizer)
+    state, temporaries = optimizer_memory_of(optimizer, device) or _measure_optimizer(
+        workload, optimizer
+    )
     return TrainingResident(
         parameters=sum(device.rounded(x.nbytes) for x in (*model.parameters(), *model.buffers())),
         inputs=sum(device.rounded(x.nbytes) for x in workload.tensors),
@@ -54,8 +61,11 @@ def _state_bytes(workload: Workload, optimizer: torch.optim.Optimizer) -> int:
     return sum(x.nbytes for x in tensors if x.device == workload.device)
 
 
-def _tried(workload: Workload, optimizer: torch.optim.Optimizer) -> OptimizerMemory:
-    """Two real steps, which leave no trace."""
+def _measure_optimizer(workload: Workload, optimizer: torch.optim.Optimizer) -> OptimizerMemory:
+    """Measure the optimizer's memory in two real steps, and then undo them.
+
+    The first step allocates the state, so the peak of the second is the temporaries alone.
+    """
     parameters, before = [*workload.model.parameters()], [*optimizer.state.items()]
     gradients = [parameter.grad for parameter in parameters]
     optimizer.state.clear()
@@ -74,21 +84,25 @@ def _tried(workload: Workload, optimizer: torch.optim.Optimizer) -> OptimizerMem
 
 
 def device_limit(workload: Workload, options: Options) -> int:
+    """Return `options.device_memory` in bytes, for the device that the workload is on."""
     device = device_at(workload.device)
     return bytes_of(options, device, Resident(device).level())
 
 
 def room_for_a_step(workload: Workload, limit: int) -> int:
-    """The `peak_memory` that a limit on the device leaves. It may be 0."""
-    found = beside(workload)
-    if found.in_the_update - found.inputs > limit:
+    """Return the `peak_memory` that a limit of `limit` bytes on the device leaves. It may be 0.
+
+    Raise `BudgetError` if the optimizer's step would not fit at any batch size.
+    """
+    sizes = beside(workload)
+    if sizes.in_the_update - sizes.inputs > limit:
         raise BudgetError(
-            f"{found.optimizer}'s step needs {format_bytes(found.in_the_update, round_up=True)} at "
+            f"{sizes.optimizer}'s step needs {format_bytes(sizes.in_the_update, round_up=True)} at "
             f"any batch size, over device_memory {format_bytes(limit)}: parameters and buffers "
-            f"{format_bytes(found.parameters)}, state {format_bytes(found.state)}, gradients "
-            f"{format_bytes(found.gradients)}, temporaries {format_bytes(found.temporaries)}. "
+            f"{format_bytes(sizes.parameters)}, state {format_bytes(sizes.state)}, gradients "
+            f"{format_bytes(sizes.gradients)}, temporaries {format_bytes(sizes.temporaries)}. "
             "Train fewer parameters, or return another optimizer as the workload's fourth value, "
             "such as one with fused=True."
         )
-    room = limit - found.resident if found.in_the_update <= limit else 0
+    room = limit - sizes.resident if sizes.in_the_update <= limit else 0
     return room - device_at(workload.device).unusable_bytes(room)

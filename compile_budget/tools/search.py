@@ -28,18 +28,24 @@ from compile_budget.tools.bench.measure import (
 from compile_budget.tools.bench.rows import failure_row, logged, totals, workload_columns
 from compile_budget.tools.bench.workloads import Workload
 
+# How many of the best distinct plans are measured. Estimated times can put close plans in the
+# wrong order, but each measured plan costs a compile.
 MOST_MEASURED = 3
-_MOST_CORRECTIONS = 3
+# How often a plan that was measured over the limit is planned lower. Each time costs a compile,
+# and doubles the weight of the overshoot in the margin, so that a few are enough.
+_MAX_REPLANS = 3
 
 
 @dataclass(frozen=True)
 class SearchSpec:
-    options: Options  # with the limit; its solver is not used
+    """The limit and the solvers that a search tries, and how it compiles and times them."""
+
+    options: Options  # holds the limit; its solver is not used
     solvers: Sequence[str]
     per_block: bool
     rounds: int
     announce: Callable[[str], None]
-    counts_inputs: bool = False  # The limit falls as they grow.
+    counts_inputs: bool = False  # The limit falls as the inputs grow, as under `device_memory`.
 
     @property
     def limit(self) -> int:
@@ -49,19 +55,24 @@ class SearchSpec:
 
 @dataclass
 class Trial:
-    row: Row
+    """One set-up that the search tried to measure: a plan, or plain compile as the baseline."""
+
+    row: Row  # of `measurements`
     spread: Spread | None = None  # None for the baseline
     forward: Forward | None = None
 
 
 @dataclass(frozen=True)
 class Search:
+    """The result of a search. `winner` is None if no plan both fit and gave right gradients."""
+
     simulated: Sequence[Spread]  # the best first
     trials: Sequence[Trial]
     winner: Trial | None
 
 
 def profile_of(workload: Workload, request: SearchSpec) -> Profile:
+    """Trace and run one step, and return the profile from which each solver is simulated."""
     profile = Profile(solvers=request.solvers)
     workload.clear_gradients()
     with many_variants():
@@ -72,6 +83,10 @@ def profile_of(workload: Workload, request: SearchSpec) -> Profile:
 
 
 def search(workload: Workload, request: SearchSpec, profile: Profile | None = None) -> Search:
+    """Simulate every solver, measure the best plans that fit, and log all of them.
+
+    A `profile` of this workload saves tracing it again.
+    """
     request.announce("tracing the step and simulating each solver")
     profile = profile or profile_of(workload, request)
     simulated = sorted(
@@ -94,19 +109,24 @@ def search(workload: Workload, request: SearchSpec, profile: Profile | None = No
 
 
 def winner_of(trials: Sequence[Trial], limit: int) -> Trial | None:
-    """From the rows as they are logged, so that `report` and the dashboard name the same."""
+    """Return the best trial within `limit` bytes, or None.
+
+    It ranks the rows as they are logged, so that `report` and the dashboard name the same winner.
+    """
     by_setting = {measured_setting(trial.row, []): trial for trial in trials}
     winner = fastest_within(tunable(by_setting), limit)
     return by_setting[winner] if winner else None
 
 
 class _Trials:
+    """A runner that measures plain compile and the chosen plans on one workload."""
+
     def __init__(self, workload: Workload, request: SearchSpec, profile: Profile) -> None:
         self._workload, self._request, self._profile = workload, request, profile
         self._checker = GradientChecker(workload, request.options.compiler)
 
     def run(self, spreads: Sequence[Spread]) -> list[Trial]:
-        """What was measured is logged even if the search is interrupted."""
+        """Measure and time the plans. What was measured is logged even after an interrupt."""
         trials: list[Trial] = []
         try:
             trials.append(self._baseline(spreads[0].row["plain_peak_bytes"]))
@@ -139,9 +159,10 @@ class _Trials:
         return trial
 
     def _try_until_it_fits(self, spread: Spread, trials: list[Trial]) -> None:
+        """Measure a plan, and plan it lower while it is over the limit. Append each trial."""
         request, solver, margin = self._request, spread.row["solver"], 0
         options = replace(request.options, solver=solver, on_miss="warn")
-        for correction in range(_MOST_CORRECTIONS + 1):
+        for correction in range(_MAX_REPLANS + 1):
             request.announce(f"measuring {solver}" + (", planned lower" if correction else ""))
             backend = Backend(options, tuned=replace(spread.limit, is_on_trial=True))
             forward = compiled(self._workload.model, backend, request.per_block)
@@ -180,9 +201,9 @@ class _Trials:
         rounds = self._request.rounds
         self._request.announce(f"timing {len(trials)} set-ups in {rounds} rounds")
         forwards = {
-            str(place): t.forward for place, t in enumerate(trials) if t.forward is not None
+            str(index): t.forward for index, t in enumerate(trials) if t.forward is not None
         }
         timing = timed(self._workload, forwards, rounds)
-        for place in forwards:
-            row = timing.columns(place, "0") | {"timed_against": trials[0].row["solver"]}
-            trials[int(place)].row |= row
+        for index in forwards:
+            row = timing.columns(index, "0") | {"timed_against": trials[0].row["solver"]}
+            trials[int(index)].row |= row

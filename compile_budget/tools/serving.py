@@ -17,12 +17,16 @@ HOST = "127.0.0.1"
 
 
 def serve(folders: Sequence[Path], port: int) -> None:
+    """Replace this process with a server of the dashboard for the logs in `folders`.
+
+    It listens on the loopback address only.
+    """
     if find_spec("streamlit") is None:
         raise UsageError(
             "The dashboard needs Streamlit 1.69, and so Python 3.11 or later. Open the log from "
             "there, or use compile-budget report."
         )
-    require_a_log(folders[0], may_be_missing=True)  # Training may be about to make it.
+    require_a_log(folders[0], may_be_missing=True)  # Training may be about to create it.
     try:
         socket.create_server((HOST, port)).close()
     except OSError as error:

@@ -23,7 +23,11 @@ from compile_budget.tools.terminal import console
 
 
 def run_sweep(specs: Sequence[str], sizing: Sizing, setups: Sequence[Options], rounds: int) -> bool:
-    """False if a set-up failed or gave wrong gradients. Running out of memory is a result."""
+    """Measure the set-ups on each workload in `specs`, and print a table for each.
+
+    Return False if a set-up failed or gave wrong gradients. Running out of memory is a result, not
+    a failure.
+    """
     loaders = {spec: find(spec, sizing) for spec in specs}
     out = console()
     is_sound = True
@@ -44,23 +48,23 @@ def run_sweep(specs: Sequence[str], sizing: Sizing, setups: Sequence[Options], r
 
 @contextmanager
 def _progress(first: str, total: int) -> Iterator[Callable[[str], None]]:
-    """A bar on a terminal, and a line for each set-up anywhere else."""
-    console = Console(stderr=True)
+    """Yield a function that reports progress: a bar on a terminal, or else a line per set-up."""
+    stderr = Console(stderr=True)
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn())
     begun: set[str] = set()
     with Progress(
         *columns,
         TimeElapsedColumn(),
-        console=console,
+        console=stderr,
         transient=True,
-        disable=not console.is_terminal,
+        disable=not stderr.is_terminal,
         refresh_per_second=1,
     ) as progress:
         task = progress.add_task(first, total=total)
 
         def announce(text: str) -> None:
             if progress.disable and text not in begun:
-                console.out(f"[{len(begun) + 1}/{total}] {text}", highlight=False)
+                stderr.out(f"[{len(begun) + 1}/{total}] {text}", highlight=False)
             begun.add(text)
             progress.update(task, description=text, completed=len(begun) - 1)
 
@@ -70,6 +74,7 @@ def _progress(first: str, total: int) -> Iterator[Callable[[str], None]]:
 def _rows(
     sweep: Sweep, spec: str, load: Callable[[], Workload], setups: Sequence[Options], is_alone: bool
 ) -> Iterator[Row]:
+    """Yield one workload's rows. One that fails to load gets a row, so that the others run."""
     try:
         workload = load()
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Measurements as a table for the terminal."""
+"""Print the results of `compare` and `tune` as tables for the terminal."""
 
 from __future__ import annotations
 
@@ -36,10 +36,12 @@ def _table(title: str, *headings: str) -> Table:
 
 
 def _mib(size: int | None) -> str:
+    """Format bytes as MiB, rounded up to one decimal."""
     return "" if size is None else f"{math.ceil(10 * size / MIB) / 10:.1f}"
 
 
 def print_measurements(out: Console, model: str, rows: Sequence[Row]) -> None:
+    """Print rows of `measurements` under the title `model`, then their errors and any noise."""
     if rows:
         out.print(_measurement_table(model, rows))
     for row in rows:
@@ -50,6 +52,7 @@ def print_measurements(out: Console, model: str, rows: Sequence[Row]) -> None:
 
 
 def print_search(out: Console, workload: Workload, found: Search) -> None:
+    """Print what `tune` simulated and measured, and what the device must hold in all."""
     table = _table("Simulated", "solver", "predicted\npeak, MiB", "estimated\nextra time", "fits")
     for row in (spread.row for spread in found.simulated):
         extra = extra_time_share(row)
@@ -64,20 +67,20 @@ def print_search(out: Console, workload: Workload, found: Search) -> None:
     )
 
 
-def _device_table(found: TrainingResident, peak: int | None) -> Table:
+def _device_table(memory: TrainingResident, peak: int | None) -> Table:
     sizes = {
-        "parameters and buffers": found.parameters,
-        "inputs": found.inputs,
-        f"optimizer state for {found.optimizer}": found.state,
-        "the optimizer's step: gradients and temporaries": found.gradients + found.temporaries,
+        "parameters and buffers": memory.parameters,
+        "inputs": memory.inputs,
+        f"optimizer state for {memory.optimizer}": memory.state,
+        "the optimizer's step: gradients and temporaries": memory.gradients + memory.temporaries,
     }
     if peak is not None:
         sizes["the step's measured peak, gradients included"] = peak
-        sizes["all that the device must hold"] = max(found.resident + peak, found.in_the_update)
+        sizes["all that the device must hold"] = max(memory.resident + peak, memory.in_the_update)
     table = _table("On the device", "", "size")
     for label, size in sizes.items():
         table.add_row(label, format_bytes(size))
-    table.add_row("at most this more, with gradient accumulation", format_bytes(found.gradients))
+    table.add_row("at most this more, with gradient accumulation", format_bytes(memory.gradients))
     return table
 
 
@@ -99,6 +102,7 @@ def _measurement_table(model: str, rows: Sequence[Row]) -> Table:
                 ratio,
                 row["gradient_check"],
             ]
+        # Seven columns precede the note, and a set-up that did not run leaves six of them empty.
         table.add_row(*map(Text, cells), *[""] * (7 - len(cells)), Text(_note(row)))
     return table
 

@@ -1,4 +1,4 @@
-"""`tune` from start to end: load, search, write the choice, and say what was found."""
+"""Implement `tune`: load the workload, search, write the choice, and print what was found."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Tuning:
-    """What `tune` chose. The peak and the time are measured."""
+    """The setting that `tune` chose. The peak and the time are measured."""
 
     solver: str
     peak_bytes: int
@@ -50,27 +50,34 @@ class Tuning:
 
 @dataclass(frozen=True)
 class SearchOptions:
+    """The flags that steer `tune`. Empty `solvers` means the configured solver, or else all."""
+
     solvers: Sequence[str] = ()
     max_batch: bool = False
     per_block: bool = False
-    rounds: int = 11
+    rounds: int = 11  # timed steps for each plan; more give steadier quartiles but take longer
     max_length: bool = False
 
 
-def tune(source: Any, given: Mapping[str, Any], sizing: Sizing, wanted: SearchOptions) -> Tuning:
-    """`given` holds backend options, with the limit as the user wrote it."""
+def tune(source: Any, given: Mapping[str, Any], sizing: Sizing, flags: SearchOptions) -> Tuning:
+    """Find the fastest setting that fits, write it to compile_budget.toml, and return it.
+
+    `source` is a workload as `workloads.find` takes it. `given` holds backend options, with the
+    limit as the user wrote it. Raise `BudgetError` if nothing fits.
+    """
     with torch.random.fork_rng(gpus()):
-        return _tune(source, given, sizing, wanted)
+        return _tune(source, given, sizing, flags)
 
 
-def _tune(source: Any, given: Mapping[str, Any], sizing: Sizing, wanted: SearchOptions) -> Tuning:
+def _tune(source: Any, given: Mapping[str, Any], sizing: Sizing, flags: SearchOptions) -> Tuning:
     path, out = Path(FILE_NAME).absolute(), console()
     entries, stated = read_entries(path), layered(given, from_environment())
-    solvers = wanted.solvers or ([resolve(stated).solver] if "solver" in stated else SOLVERS)
-    if wanted.max_batch or wanted.max_length:
+    solvers = flags.solvers or ([resolve(stated).solver] if "solver" in stated else SOLVERS)
+    if flags.max_batch or flags.max_length:
+        # Fail early if the workload does not take that size as an argument.
         find(
             source,
-            replace(sizing, length=1) if wanted.max_length else replace(sizing, batch_size=1),
+            replace(sizing, length=1) if flags.max_length else replace(sizing, batch_size=1),
         )
     workload = find(source, sizing)()
     model, fingerprint = type(workload.model).__name__, fingerprint_of(workload.model)
@@ -82,25 +89,25 @@ def _tune(source: Any, given: Mapping[str, Any], sizing: Sizing, wanted: SearchO
     }
     options = resolve(layered(stated, kept, {"name": workload.name}))
     progress = Console(stderr=True)
-    whole = device_limit(workload, options) if options.device_memory else None
+    device_bytes = device_limit(workload, options) if options.device_memory else None
 
     def limit_of(loaded: Workload) -> int:
-        return options.peak_memory or max(room_for_a_step(loaded, whole or 0), 1)
+        return options.peak_memory or max(room_for_a_step(loaded, device_bytes or 0), 1)
 
     request = SearchSpec(
         options.limited_to(limit_of(workload)),
         list(dict.fromkeys(solvers)),
-        wanted.per_block,
-        wanted.rounds,
+        flags.per_block,
+        flags.rounds,
         announce=lambda text: progress.out(f"[tune] {text}", highlight=False),
-        counts_inputs=whole is not None,
+        counts_inputs=device_bytes is not None,
     )
 
     with quiet():
         size = profile = None
-        if wanted.max_batch or wanted.max_length:
-            largest = Largest(source, sizing, wanted.max_length, request, limit_of)
-            first, most = _range_of(workload, sizing, wanted.max_length)
+        if flags.max_batch or flags.max_length:
+            largest = Largest(source, sizing, flags.max_length, request, limit_of)
+            first, most = _range_of(workload, sizing, flags.max_length)
             del workload
             size = largest.find(first, most)
             workload, profile = largest.at(size)
@@ -112,14 +119,16 @@ def _tune(source: Any, given: Mapping[str, Any], sizing: Sizing, wanted: SearchO
     tables.print_search(out, workload, found)
     winner = found.winner
     if winner is None or winner.spread is None:
-        raise BudgetError(_why_nothing_fits(found, request.limit, whole))
+        raise BudgetError(_why_nothing_fits(found, request.limit, device_bytes))
     planned = replace(request.options, solver=winner.row["solver"])
     chosen = {name: getattr(planned, name) for name in PLAN_OPTIONS}
-    others = ("mode", "save", "recompute", "host_memory", "lazy_outputs")
-    limit = "device_memory" if whole else "peak_memory"
+    other_options = ("mode", "save", "recompute", "host_memory", "lazy_outputs")
+    limit = "device_memory" if device_bytes else "peak_memory"
     written = {limit: given[limit] if isinstance(given[limit], str) else getattr(options, limit)}
     written |= {name: value for name, value in chosen.items() if name != "peak_memory"}
-    written |= {name: getattr(options, name) for name in others if given.get(name) is not None}
+    written |= {
+        name: getattr(options, name) for name in other_options if given.get(name) is not None
+    }
     if str(given.get("host_memory")).strip().lower() == AUTO:  # The next host may have less.
         written["host_memory"] = AUTO
     tuned = Tuned(spec, chosen, winner.spread.limit)
@@ -131,18 +140,18 @@ def _tune(source: Any, given: Mapping[str, Any], sizing: Sizing, wanted: SearchO
             workload.name,
         )
     if size is not None:
-        out.out(f"The largest {'length' if wanted.max_length else 'batch'} that fits is {size}.")
+        out.out(f"The largest {'length' if flags.max_length else 'batch'} that fits is {size}.")
     out.out(
         f"Chose {planned.solver}, and wrote it to [models.{label}] in {path}.\n"
-        f"In this folder, compiling {'its blocks' if wanted.per_block else 'the model'} with "
+        f"In this folder, compiling {'its blocks' if flags.per_block else 'the model'} with "
         'backend="budgeted" now uses it.'
     )
-    sizes = (None, size) if wanted.max_length else (size, None)
+    sizes = (None, size) if flags.max_length else (size, None)
     return Tuning(planned.solver, winner.row["peak_bytes"], winner.row["step_seconds"], *sizes)
 
 
 def _range_of(workload: Workload, sizing: Sizing, is_length: bool) -> tuple[int, int]:
-    """The size to start from, and the largest that there can be."""
+    """Return the size to start from, and the largest size that the model can take."""
     if not is_length:
         return sizing.batch_size or next((len(x) for x in workload.tensors if x.ndim), 1), LARGEST
     lengths = (x.shape[1 if x.ndim < 4 else -1] for x in workload.tensors if x.ndim > 1)
@@ -150,11 +159,15 @@ def _range_of(workload: Workload, sizing: Sizing, is_length: bool) -> tuple[int,
     return sizing.length or next(lengths, 1), getattr(config, "max_position_embeddings", LARGEST)
 
 
-def _why_nothing_fits(found: Search, limit: int, whole: int | None) -> str:
+def _why_nothing_fits(found: Search, limit: int, device_bytes: int | None) -> str:
     if found.trials:
         cause = "No measured plan both kept to the limit and gave the right gradients."
     else:
         lowest = format_bytes(found.simulated[0].row["predicted_peak_bytes"], round_up=True)
-        left = f", which device_memory {format_bytes(whole)} leaves for the step" if whole else ""
+        left = (
+            f", which device_memory {format_bytes(device_bytes)} leaves for the step"
+            if device_bytes
+            else ""
+        )
         cause = f"No plan fits {format_bytes(limit)}{left}. The lowest predicted peak is {lowest}."
     return f"{cause} Raise the limit or use a smaller batch. {FILE_NAME} was not changed."

@@ -1,1 +1,1 @@
-"""Workloads, and measuring them."""
+"""Load workloads, and measure their memory, time and gradients."""

@@ -1,4 +1,4 @@
-"""Compile a workload's model whole, by block or checkpointed, and leave it as it was."""
+"""Compile a workload's model whole, by block or checkpointed, without changing the model."""
 
 from __future__ import annotations
 
@@ -19,11 +19,15 @@ _CONTAINERS = (nn.ModuleList, nn.Sequential)
 
 
 def plain_backend(compiler: str) -> Any:
-    """Not by name, since under `enable()` the name "inductor" stands for us."""
+    """Return the backend of plain compile, which is `torch.compile` with its defaults.
+
+    It is not given by name, since under `enable()` the name "inductor" stands for this package.
+    """
     return stock_backend(1.0, compiler)
 
 
 def compiled(model: nn.Module, backend: Any, per_block: bool = False) -> Forward:
+    """Return the model compiled for static shapes, whole or one block at a time."""
     if not per_block:
         return torch.compile(model, backend=backend, dynamic=False)
     twin = twin_of(model)
@@ -44,7 +48,7 @@ def block_names(model: nn.Module) -> list[str]:
 
 
 def find_blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The composite members of the outermost lists of modules."""
+    """Yield the blocks: the members of the outermost lists of modules that have submodules."""
     for child in module.children():
         is_composite = next(child.children(), None) is not None
         is_member = isinstance(module, _CONTAINERS) and not isinstance(child, nn.ModuleList)
@@ -55,7 +59,7 @@ def find_blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _only_groups_blocks(module: nn.Module) -> bool:
-    """True for a stage that is nothing but a list of like blocks."""
+    """Return whether the module holds nothing but a list of blocks of one class."""
     first, *others = module.children()
     if others or not isinstance(first, _CONTAINERS):
         return False
@@ -71,12 +75,12 @@ def _checkpointed_class(block_class: Any) -> Any:
 
 
 def twin_of(model: nn.Module) -> nn.Module:
-    """A copy that shares the model's tensors."""
+    """Return a copy of the model that shares its parameters and buffers."""
     return copy.deepcopy(model, {id(x): x for x in (*model.parameters(), *model.buffers())})
 
 
 def checkpointed(model: nn.Module) -> nn.Module | None:
-    """None if the model has no blocks."""
+    """Return a copy of the model with each block checkpointed, or None if it has no blocks."""
     twin = twin_of(model)
     blocks = list(dict.fromkeys(find_blocks(twin)))
     for block in blocks:

@@ -1,4 +1,4 @@
-"""Hold one step's loss, gradients and buffers against those of an unbudgeted run."""
+"""Compare one step's loss, gradients and buffers with those of a run without a budget."""
 
 from __future__ import annotations
 
@@ -16,16 +16,19 @@ from compile_budget.tools.bench.compiling import checkpointed, compiled, plain_b
 from compile_budget.tools.bench.measure import Forward, is_out_of_memory
 from compile_budget.tools.bench.workloads import Workload, restored
 
-# A tensor this far below the largest of its kind is judged against that floor, not itself.
-_FLOOR = 1e-3
-_NOISE_FACTOR = 10
+# An error is relative to the tensor's norm, but never to less than this share of the largest
+# gradient's norm, or for the loss and buffers to less than this value. A tensor near zero is mostly
+# rounding and would fail without a floor. A higher floor would hide faults in small gradients.
+_NORM_FLOOR = 1e-3
+# The tolerance is this many times the measured effect of rounding, since that is only one sample.
+_TOLERANCE_OVER_NOISE = 10
 # A fault such as a redrawn dropout mask gives errors near 1, so no noise excuses more than this.
 MOST_TOLERANCE = 0.1
 
 
 @dataclass(frozen=True)
 class StepResult:
-    """Held on the CPU, to leave the device's memory to the step."""
+    """The tensors that one step computed, held on the CPU to leave the device's memory free."""
 
     gradients: dict[str, torch.Tensor]
     others: dict[str, torch.Tensor]  # the loss and the buffers
@@ -33,7 +36,7 @@ class StepResult:
 
 
 class GradientCheck:
-    """Every run starts from the same seed and the same buffers."""
+    """A runner of repeatable steps: each starts from the same seed and the same buffers."""
 
     def __init__(self, workload: Workload) -> None:
         self._workload = workload
@@ -43,6 +46,7 @@ class GradientCheck:
         }
 
     def run(self, forward: Forward) -> StepResult:
+        """Run one forward and backward, and return its results. Gradients are cleared after."""
         workload, model = self._workload, self._workload.model
         workload.clear_gradients()
         with torch.no_grad():
@@ -68,10 +72,11 @@ class GradientCheck:
         )
 
     def tolerance(self, forward: Forward, result: StepResult) -> float:
-        """What rounding alone can do to this model, seen by nudging each weight by one ulp.
+        """Return the relative error that rounding alone can cause in `result`.
 
-        A deep net with ReLUs turns last-digit changes into per-cent ones, so no fixed
-        tolerance both passes it and catches a real fault in a smooth model.
+        It is found by nudging each weight by one ulp. A deep net with ReLUs turns last-digit
+        changes into per-cent ones, so no fixed tolerance both passes it and catches a real fault in
+        a smooth model.
         """
         parameters = [p for p in self._workload.model.parameters() if p.is_floating_point()]
         generator = torch.Generator().manual_seed(0)
@@ -83,13 +88,14 @@ class GradientCheck:
                         parameter * signs.to(parameter) * torch.finfo(parameter.dtype).eps
                     )
             noise, _ = worst_difference(self.run(forward), result)
-        return max(_NOISE_FACTOR * noise, 1e-3)
+        # The minimum allows for rounding that nudged weights do not show, such as reordered sums.
+        return max(_TOLERANCE_OVER_NOISE * noise, 1e-3)
 
 
 def worst_difference(result: StepResult, reference: StepResult) -> tuple[float, str]:
-    """The largest relative error in norm, and the name of the tensor that has it."""
+    """Return the largest relative error in norm, and the name of the tensor that has it."""
     norms = {name: _norm(tensor) for name, tensor in reference.gradients.items()}
-    floor = _FLOOR * max(norms.values(), default=0.0)
+    floor = _NORM_FLOOR * max(norms.values(), default=0.0)
     errors = [(0.0, "")]
     for name in sorted(reference.gradients.keys() | result.gradients.keys()):
         # A missing gradient counts as zero.
@@ -99,7 +105,7 @@ def worst_difference(result: StepResult, reference: StepResult) -> tuple[float, 
         given = result.others[name]
         difference = torch.where(given == wanted, 0.0, given * 1.0 - wanted * 1.0)
         errors.append(
-            (_ratio(_norm(difference), max(_norm(wanted.nan_to_num(0, 0, 0)), _FLOOR)), name)
+            (_ratio(_norm(difference), max(_norm(wanted.nan_to_num(0, 0, 0)), _NORM_FLOOR)), name)
         )
     return max(errors)
 
@@ -116,18 +122,26 @@ def _ratio(error: float, scale: float) -> float:
 
 @dataclass
 class Reference:
+    """The baseline run that others are compared with, and the error that rounding explains."""
+
     name: str
     result: StepResult
     tolerance: float
 
 
 class GradientChecker:
+    """A checker that compares each set-up's results with those of one reference run.
+
+    Its verdicts are columns of `measurements`: `gradient_check`, `gradient_error` and `error`.
+    """
+
     def __init__(self, workload: Workload, compiler: str) -> None:
         self._workload, self._compiler = workload, compiler
         self.check = GradientCheck(workload)
         self.reference: Reference | None = None
 
     def judge_eager(self) -> Row:
+        """Run the model eagerly and judge it, unless it is not comparable with compiled code."""
         result = self.check.run(self._workload.model)
         # Inductor draws other random numbers than eager, so plain compile must be the reference.
         if result.drew_random_numbers and self._compiler == "inductor":
@@ -141,7 +155,10 @@ class GradientChecker:
         return verdict
 
     def judge(self, name: str, forward: Forward, result: StepResult) -> Row:
-        """The first baseline to be judged becomes the reference."""
+        """Return the verdict on `result`, which `forward` computed for the set-up `name`.
+
+        The first baseline to be judged becomes the reference.
+        """
         if self.reference is None:
             if name not in BASELINES:
                 return {"gradient_check": "no reference"}
@@ -161,9 +178,10 @@ class GradientChecker:
         return row | {"gradient_check": "mismatch", "error": message}
 
     def find_reference(self, per_block: bool, plain: Forward | None) -> Reference:
-        """Eager, plain compile or checkpointing: the first that is comparable and fits in memory.
+        """Run baselines until one is comparable and fits in memory, and return that reference.
 
-        `plain` is None if an unbudgeted step is known not to fit.
+        The order is eager, plain compile, checkpointing. Pass None for `plain` if a step without a
+        budget is known not to fit.
         """
         for name in (CHECKPOINT,) if plain is None else (EAGER, PLAIN, CHECKPOINT):
             try:

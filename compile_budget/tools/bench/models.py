@@ -1,4 +1,4 @@
-"""The built-in models and Hugging Face checkpoints, each with a random batch."""
+"""Build the built-in models and load Hugging Face checkpoints, each with a random batch."""
 
 from __future__ import annotations
 
@@ -15,15 +15,19 @@ from torch import nn
 from compile_budget.errors import UsageError
 
 Batch = dict[str, Any]
+# The built-in models are small, so that they compile and train quickly on a CPU.
 VOCABULARY = 1024
 CLASSES = 10
-_LENGTH = 256  # for a checkpoint
+_DEFAULT_HF_LENGTH = 256  # tokens; short, so that a real checkpoint can be measured on a CPU too
 UNET_WIDTHS = (16, 32, 64, 128)
 
 
 @dataclass(frozen=True)
 class Builtin:
-    """`length` is tokens for text and the side in pixels for images."""
+    """A built-in model's builder, with its default sizes.
+
+    `length` is tokens for text, and the side in pixels for images.
+    """
 
     build: Callable[[int, int], tuple[nn.Module, Batch]]
     batch_size: int
@@ -163,12 +167,16 @@ BUILTINS = {
 
 
 def pretrained(source: str, batch_size: int | None, length: int | None) -> tuple[nn.Module, Batch]:
-    """Load a checkpoint with the head that it was published with."""
-    model = _published(source, lambda kind, _: kind.from_pretrained(source, dtype=torch.float32))
+    """Load a checkpoint with the head that it was published with, and create a batch for it."""
+    model = _build_hf_model(
+        source, lambda kind, _: kind.from_pretrained(source, dtype=torch.float32)
+    )
     longest = getattr(model.config, "max_position_embeddings", None)
-    if model.main_input_name == "input_ids" and (length or _LENGTH) > (longest or math.inf):
+    if model.main_input_name == "input_ids" and (length or _DEFAULT_HF_LENGTH) > (
+        longest or math.inf
+    ):
         raise UsageError(
-            f"This model takes a --length of at most {longest}, got {length or _LENGTH}."
+            f"This model takes a --length of at most {longest}, got {length or _DEFAULT_HF_LENGTH}."
         )
     return model, batch_for(model, batch_size, length)
 
@@ -180,11 +188,11 @@ def from_a_config(source: str, dtype: torch.dtype) -> nn.Module:
         vars(config).pop("quantization_config", None)
         return (getattr(kind, "_from_config", None) or kind.from_config)(config, dtype=dtype)
 
-    return _published(source, build).train()  # type: ignore[no-any-return]
+    return _build_hf_model(source, build).train()  # type: ignore[no-any-return]
 
 
-def _published(source: str, build: Callable[[Any, Any], Any]) -> Any:
-    """`build` gets the model's class and its config."""
+def _build_hf_model(source: str, build: Callable[[Any, Any], Any]) -> Any:
+    """Return the model that `build` creates from the checkpoint's class and its config."""
     hf = _transformers()
     try:
         config = hf.AutoConfig.from_pretrained(source, trust_remote_code=False)
@@ -206,19 +214,23 @@ def _published(source: str, build: Callable[[Any, Any], Any]) -> Any:
 
 
 def _class_for(hf: Any, config: Any) -> Any:
-    """For a config that names none. A decoder without its head would look far smaller."""
+    """Return the auto class for a config that names no architecture.
+
+    A decoder gets its head, without which it would look far smaller.
+    """
     is_a_decoder = type(config) in hf.MODEL_FOR_CAUSAL_LM_MAPPING
     is_a_decoder &= type(config) not in hf.MODEL_FOR_MASKED_LM_MAPPING
     return hf.AutoModelForCausalLM if is_a_decoder else hf.AutoModel
 
 
 def batch_for(model: Any, batch_size: int | None, length: int | None) -> Batch:
+    """Return random keyword inputs for a Hugging Face model, with labels if it has a head."""
     config, head = model.config, type(model).__name__
     if head.endswith("ForImageClassification"):
         side = length or getattr(config, "image_size", 224)
         return _image_batch(batch_size or 8, side, config.num_labels, config.num_channels)
     if model.main_input_name == "input_ids":
-        batch_size, length = batch_size or 2, length or _LENGTH
+        batch_size, length = batch_size or 2, length or _DEFAULT_HF_LENGTH
         batch = _token_batch(batch_size, length, config.get_text_config().vocab_size)
         if head.endswith(("LMHeadModel", "LM", "ForConditionalGeneration")):
             return batch

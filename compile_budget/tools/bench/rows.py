@@ -1,4 +1,4 @@
-"""Rows of the `measurements` table."""
+"""Build and log the rows of the `measurements` table."""
 
 from __future__ import annotations
 
@@ -21,11 +21,13 @@ from compile_budget.tools.bench.workloads import Workload
 
 
 def label_of(row: Row) -> str:
+    """Return a set-up's name, such as "peak 0.5", from its solver and its limit."""
     limit = limit_label(row.get("activation_memory_budget"), row.get("peak_memory"))
     return f"{row['solver']} {limit}".strip()
 
 
 def failure_row(error: Exception) -> Row:
+    """Return the `status` and `error` columns of a set-up that raised `error`."""
     return {
         "status": "out_of_memory" if is_out_of_memory(error) else "failed",
         "error": cause_of(error),
@@ -38,11 +40,12 @@ def workload_columns(workload: Workload) -> Row:
 
 
 def machine() -> str:
-    """Its kind, and not its name, so that like machines' runs are compared."""
+    """Describe this machine by its processor and not its name, so that like ones are compared."""
     return f"{os.cpu_count()} cores of {torch.cpu.get_capabilities()['cpu_name']}"
 
 
 def logged(options: Options, model: str, row: Row) -> Row:
+    """Add the columns that describe this run to `row`, write it to the log, and return it."""
     row = row | ({} if row["solver"] in BASELINES else option_columns(options))
     row |= {
         "machine": machine(),
@@ -58,7 +61,10 @@ def logged(options: Options, model: str, row: Row) -> Row:
 
 
 def totals(records: Sequence[Record]) -> Row:
-    """With several graphs, no one graph's prediction describes the step."""
+    """Return the columns of `measurements` that sum up the records of a step's graphs.
+
+    With several graphs there is no predicted peak, as no one graph's prediction describes the step.
+    """
     graphs = [record["graphs"][0] for record in records]
     sums = ("saved_bytes", "recomputed_flops", "plan_seconds")
     return {column: sum(graph.get(column, 0) for graph in graphs) for column in sums} | {

@@ -23,7 +23,7 @@ from compile_budget.errors import UsageError
 from compile_budget.tools.bench import models
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
-_FORMS = (
+_WORKLOAD_FORMS = (
     f"a built-in ({', '.join(models.BUILTINS)}), hf:<model id or folder>, "
     "file.py:function or module:function"
 )
@@ -31,7 +31,7 @@ _FORMS = (
 
 @dataclass(frozen=True)
 class Sizing:
-    """What the user asked for on the command line. None leaves the workload as it is."""
+    """The sizes, device and dtype that the user asked for. None keeps the workload's own."""
 
     batch_size: int | None = None
     length: int | None = None
@@ -53,6 +53,8 @@ class Sizing:
 
 @dataclass(frozen=True)
 class Workload:
+    """A model with one batch of inputs, a loss function, and optionally an optimizer."""
+
     name: str
     model: nn.Module
     args: tuple[Any, ...]
@@ -62,6 +64,7 @@ class Workload:
 
     @property
     def tensors(self) -> list[torch.Tensor]:
+        """The tensors among the inputs."""
         return [x for x in tree_leaves((self.args, self.kwargs)) if isinstance(x, torch.Tensor)]
 
     @property
@@ -73,7 +76,10 @@ class Workload:
         return ", ".join("x".join(map(str, tensor.shape)) for tensor in self.tensors)
 
     def step(self, forward: Callable[..., Any]) -> torch.Tensor:
-        """One forward and backward. The output stays alive, as in most training loops."""
+        """Run one forward and backward through `forward`, and return the loss.
+
+        The output stays alive during the backward, as in most training loops.
+        """
         output = forward(*self.args, **self.kwargs)
         loss = self.loss_fn(output)
         loss.backward()
@@ -86,6 +92,7 @@ class Workload:
 
 @contextmanager
 def restored(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Restore the values of `tensors` on exit, from copies that are kept on the CPU."""
     before = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
     try:
         yield
@@ -97,7 +104,7 @@ def restored(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
 
 @contextmanager
 def left_as_found(workload: Workload) -> Iterator[None]:
-    """Steps run inside do not show in the model's buffers or gradients."""
+    """Restore the model's buffers and gradients on exit, so that steps inside leave no trace."""
     gradients = [(parameter, parameter.grad) for parameter in workload.model.parameters()]
     try:
         with restored(list(workload.model.buffers())):
@@ -108,7 +115,7 @@ def left_as_found(workload: Workload) -> Iterator[None]:
 
 
 class DefaultLoss:
-    """The output's `.loss`, or else the mean of the output or of its first entry."""
+    """A loss function that takes the output's `loss`, or else averages it or its first entry."""
 
     took_a_mean = False
 
@@ -130,15 +137,16 @@ class DefaultLoss:
 
 
 def find(source: Any, sizing: Sizing) -> Callable[[], Workload]:
-    """Check the source now, and return a function that builds the workload when its turn comes.
+    """Check `source` now, and return a function that builds the workload when it is needed.
 
-    It is a name as on the command line, a workload's function, or what such a function returns.
+    `source` is a name as on the command line, a workload's function, or what such a function
+    returns.
     """
     if isinstance(source, str):
         name, build = source, _builder(source, sizing)
     elif callable(source) and not isinstance(source, nn.Module):
         name = getattr(source, "__name__", "workload")
-        build = _sized(name, source, sizing)
+        build = _bind_sizes(name, source, sizing)
     elif sizing.batch_size or sizing.length:
         raise UsageError(
             "batch_size, length, max_batch and max_length need a function that builds the "
@@ -170,13 +178,14 @@ def _builder(spec: str, sizing: Sizing) -> Callable[[], Any]:
         )
     if spec.startswith("hf:") and spec != "hf:":
         return lambda: models.pretrained(spec.removeprefix("hf:"), sizing.batch_size, sizing.length)
-    return _sized(spec, function_of(spec), sizing)
+    return _bind_sizes(spec, function_of(spec), sizing)
 
 
 def function_of(spec: str) -> Callable[..., Any]:
+    """Import and return the function that "file.py:function" or "module:function" names."""
     source, _, name = spec.rpartition(":")
     if not source or not name:
-        raise UsageError(f"Unknown workload {spec!r}. Give {_FORMS}.")
+        raise UsageError(f"Unknown workload {spec!r}. Give {_WORKLOAD_FORMS}.")
     function = _namespace(source).get(name)
     if not callable(function):
         raise UsageError(
@@ -185,7 +194,8 @@ def function_of(spec: str) -> Callable[..., Any]:
     return function  # type: ignore[no-any-return]
 
 
-def _sized(spec: str, function: Callable[..., Any], sizing: Sizing) -> Callable[[], Any]:
+def _bind_sizes(spec: str, function: Callable[..., Any], sizing: Sizing) -> Callable[[], Any]:
+    """Check that `function` takes the sizes asked for, and return it with those bound."""
     asked = {"batch_size": sizing.batch_size, "length": sizing.length}
     given = {key: value for key, value in asked.items() if value is not None}
     try:
@@ -203,7 +213,7 @@ def _namespace(source: str) -> dict[str, Any]:
     if source.endswith(".py"):
         path = Path(source).resolve()
         if not path.is_file():
-            raise UsageError(f"There is no file {source}. Give {_FORMS}.")
+            raise UsageError(f"There is no file {source}. Give {_WORKLOAD_FORMS}.")
         sys.path.insert(0, str(path.parent))
         # Dynamo imports a function's module by its name, so that must last and be the file's own.
         name = f"compile_budget_workload_{uuid.uuid4().hex}"
@@ -215,10 +225,11 @@ def _namespace(source: str) -> dict[str, Any]:
     try:
         return vars(importlib.import_module(source))
     except ModuleNotFoundError as error:
-        raise UsageError(f"Cannot import {source}: {error}. Give {_FORMS}.") from error
+        raise UsageError(f"Cannot import {source}: {error}. Give {_WORKLOAD_FORMS}.") from error
 
 
 def _assemble(spec: str, parts: Any, sizing: Sizing) -> Workload:
+    """Check what a workload's function returned, and move it to the device and dtype asked."""
     given: list[Any] = [*parts] if isinstance(parts, tuple) and len(parts) in (2, 3, 4) else []
     model, inputs, loss_fn, optimizer = given + [None] * (4 - len(given))
     if not (isinstance(model, nn.Module) and isinstance(optimizer, torch.optim.Optimizer | None)):

@@ -1,1 +1,1 @@
-"""What would fit on a GPU, and how fast, found without a GPU and without weights."""
+"""Estimate what would fit on a GPU, and how fast, without a GPU and without weights."""

@@ -30,17 +30,22 @@ from compile_budget.tools.estimate.question import NF4, Question
 from compile_budget.tools.estimate.resident import USUAL_OPTIMIZER, resident_of
 from compile_budget.units import GIB
 
-FORMAT = 1
+FORMAT = 1  # the version of the JSON
 KEYS = {OURS: "one_line", CHECKPOINTING: "checkpointing", PLAIN: "plain"}
-_USUAL_RANK = 16
-_LENGTHS_SHOWN = 3  # powers of four below the longest
-_HOSTS = tuple(GIB << power for power in (4, 6, 8, 10))
+_SUGGESTED_LORA_RANK = 16  # a common choice, for when LoRA is suggested as a remedy
+# Speeds are shown at this many powers of four below the longest length. Each costs a simulation.
+_LENGTHS_SHOWN = 3
+# The sizes of host memory to suggest, from a laptop's 16 GiB to a large server's 1 TiB.
+_SUGGESTED_HOST_BYTES = tuple(GIB << power for power in (4, 6, 8, 10))
 
 
 def answer_to(
     question: Question, log_dir: Path | None = None, name: str | None = None
 ) -> dict[str, Any]:
-    """With a `log_dir`, the job is also logged for the dashboard, under `name` if that is given."""
+    """Estimate the job that `question` describes, and return the dict that `--json` prints.
+
+    With a `log_dir`, the job is also logged for the dashboard, under `name` if that is given.
+    """
     state.rates[device_at(META).label] = question.card.rates
     job = job_of(question)
     with many_variants(), torch.enable_grad():
@@ -68,7 +73,7 @@ def answer_to(
             }
             append(log_dir, {"outlines": [row]})
     parameters = [*job.workload.model.parameters()]
-    is_its_own = job.workload.optimizer and not question.lora
+    has_own_optimizer = job.workload.optimizer and not question.lora
     return {
         "format": FORMAT,
         "workload": question.workload,
@@ -78,7 +83,7 @@ def answer_to(
         "lora": question.lora,
         "quantize": question.quantize,
         "optimizer": question.optimizer
-        or (type(job.workload.optimizer).__name__ if is_its_own else USUAL_OPTIMIZER),
+        or (type(job.workload.optimizer).__name__ if has_own_optimizer else USUAL_OPTIMIZER),
         "accumulate": question.accumulate,
         "device_memory": question.limit,
         "host_memory": question.host_memory,
@@ -91,7 +96,7 @@ def answer_to(
         **{name: ours[name] for name in ("fits", "max_length", "max_batch_size")},
         "setups": setups,
         "remedies": remedies,
-        "line": _line(question),
+        "line": _enable_call(question),
     }
 
 
@@ -109,6 +114,7 @@ def _lengths_to_show(job: Job, longest: int | None) -> list[int]:
 
 
 def _figures(job: Job, length: int | None, outcome: FitResult) -> dict[str, Any]:
+    """Return the JSON object for one set-up at one length."""
     samples = job.batch_size or len(job.workload.tensors[0])
     if job.is_text:
         samples *= length or max(x.shape[1] for x in job.workload.tensors if x.ndim == 2)
@@ -134,10 +140,16 @@ def _remedies(job: Job, question: Question, fitter: Fitter) -> Iterator[str]:
         return fitter.at(OURS, job.batch_size, job.length, given, host_memory).fits
 
     def least_host(rank: int = 0, **changes: Any) -> str | None:
-        sizes = (x for x in _HOSTS if x > question.host_memory and fits(rank, x, **changes))
+        sizes = (
+            x
+            for x in _SUGGESTED_HOST_BYTES
+            if x > question.host_memory and fits(rank, x, **changes)
+        )
         return next((f"--host-memory {size // GIB}GiB" for size in sizes), None)
 
-    rank, lora = (0, "") if question.lora else (_USUAL_RANK, f"--lora {_USUAL_RANK}")
+    rank, lora = (
+        (0, "") if question.lora else (_SUGGESTED_LORA_RANK, f"--lora {_SUGGESTED_LORA_RANK}")
+    )
     four_bits = f"{lora} --quantize {NF4}".strip()
     optimizers = ("adamw-8bit", "paged-adamw-8bit", "sgd")
     found = [
@@ -151,6 +163,6 @@ def _remedies(job: Job, question: Question, fitter: Fitter) -> Iterator[str]:
     yield from filter(None, found)
 
 
-def _line(question: Question) -> str:
+def _enable_call(question: Question) -> str:
     host = f', host_memory="{question.host_text}"' if question.host_memory else ""
     return f'compile_budget.enable(device_memory="{question.device_memory}"{host})'

@@ -1,4 +1,4 @@
-"""Make code on the meta device call the kernels that it would call on a GPU."""
+"""Simulate a GPU on the meta device: call its attention kernels, and count memory and time."""
 
 from __future__ import annotations
 
@@ -16,12 +16,15 @@ from compile_budget.ir.kinds import flop_formula, with_all_heads
 from compile_budget.tools.estimate.job import META
 
 aten = torch.ops.aten
-_WIDEST_FLASH_HEAD = 256
+_MAX_FLASH_HEAD_DIM = 256  # the largest head dimension that PyTorch's flash attention supports
 
 
 @contextmanager
 def fused_attention() -> Iterator[None]:
-    """The meta device would otherwise hold all the scores."""
+    """Route `scaled_dot_product_attention` to the fused kernel that a GPU would pick.
+
+    The meta device would otherwise materialise the whole matrix of scores.
+    """
     with ATTENTION.replaced_by(_attention):
         yield
 
@@ -36,10 +39,10 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    is_narrow = (
-        query.dtype.itemsize == 2 and value.shape[-1] == query.shape[-1] <= _WIDEST_FLASH_HEAD
+    suits_flash = (
+        query.dtype.itemsize == 2 and value.shape[-1] == query.shape[-1] <= _MAX_FLASH_HEAD_DIM
     )
-    if attn_mask is None and is_narrow:
+    if attn_mask is None and suits_flash:
         flash = aten._scaled_dot_product_flash_attention.default
         return flash(query, key, value, dropout_p, is_causal, scale=scale)[0]
     if enable_gqa:
@@ -53,30 +56,35 @@ def _attention(
 
 
 class Allocator(TorchDispatchMode):
-    """Follows the memory and the work of the meta device, and answers for its values.
+    """A dispatch mode that counts the memory, FLOPs and estimated time of ops on meta tensors.
 
-    The answers are those of a batch without padding: all of a mask is true, and no check fails.
+    `level` is the bytes that are allocated now. Code that reads a tensor's value gets the answer
+    for a batch without padding: all of a mask is true, and no check fails.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.level = self.peak = self.flops = self.attention_flops = 0
         self.seconds = 0.0
-        self._device, self._known, self._true = device_at(META), set[int](), set[int]()
+        self._device, self._live_storages, self._true_storages = (
+            device_at(META),
+            set[int](),
+            set[int](),
+        )
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = _storages((args, kwargs))
         if given and op is aten._local_scalar_dense.default:
-            return given[0]._cdata in self._true if args[0].dtype is torch.bool else 0
+            return given[0]._cdata in self._true_storages if args[0].dtype is torch.bool else 0
         if given and op is aten.equal.default:
             return True
         result = op(*args, **kwargs or {})
         self._count(op, args, kwargs or {}, result)
-        old = self._known | {x._cdata for x in given}
+        old = self._live_storages | {x._cdata for x in given}
         for key, storage in {x._cdata: x for x in _storages(result) if x._cdata not in old}.items():
             size = self._device.rounded(storage.nbytes())
-            self._known.add(key)
-            self._true.update([key] if op.overloadpacket is aten.all else [])
+            self._live_storages.add(key)
+            self._true_storages.update([key] if op.overloadpacket is aten.all else [])
             self.level += size
             weakref.finalize(storage, self._free, key, size).atexit = False
         self.peak = max(self.peak, self.level)
@@ -97,8 +105,8 @@ class Allocator(TorchDispatchMode):
 
     def _free(self, key: int, size: int) -> None:
         self.level -= size
-        self._known.discard(key)
-        self._true.discard(key)
+        self._live_storages.discard(key)
+        self._true_storages.discard(key)
 
 
 def _storages(values: Any) -> list[torch.UntypedStorage]:

@@ -1,4 +1,4 @@
-"""Whether a step of a given size fits, by the rows that training would choose for it."""
+"""Decide whether a step of a given size fits, from the rows that training would choose for it."""
 
 from __future__ import annotations
 
@@ -30,21 +30,26 @@ from compile_budget.tools.estimate.tables import EstimatedTable, Tracer
 
 logger = logging.getLogger(__name__)
 OURS, CHECKPOINTING, PLAIN = SETUPS = "the one line", "checkpointing", "plain training"
+# The shortest length that is tried, and the step between image sides. If this length does not
+# fit, no useful one does.
 SHORTEST = 32
-# Text is planned at this length or more, at which the planner also weighs tiles.
-_PLANNED_LENGTH = 8192
-# A search ends once it has the answer within this factor, which is less than the estimates' error.
-_PRECISION = 1.015
+# Each kind of block is planned only once. Text is planned at this length or more, so the planner
+# also weighs the tiles that long sequences need.
+_MIN_PLANNED_LENGTH = 8192
+# A search ends once its bounds are within this factor, which is less than the estimates' error.
+_MAX_BOUNDS_RATIO = 1.015
 # A 4-bit weight is written and read again for the forward, and for the backward.
 _PASSES_OVER_DEQUANTIZED = 4
 
 
 class FitResult(NamedTuple):
+    """The estimate for one set-up at one batch size and length."""
+
     fits: bool
-    parts: dict[str, int]  # of the peak
+    parts: dict[str, int]  # the bytes at the peak, by what they hold
     recomputed_share: float
     seconds: float  # of a forward and a backward
-    rows: dict[str, int]  # how many calls take each
+    rows: dict[str, int]  # how many calls take each row, by the row's name
 
     @property
     def peak(self) -> int:
@@ -52,44 +57,54 @@ class FitResult(NamedTuple):
 
 
 class Fitter:
+    """An estimator of one job's memory and time at any size.
+
+    Its methods take a `setup`, which is `OURS`, `CHECKPOINTING` or `PLAIN`.
+    """
+
     def __init__(self, job: Job, question: Question) -> None:
-        self._job, self._question, self._has_refused = job, question, False
+        self._job, self._question, self._has_warned = job, question, False
         self._tracer = Tracer(job.workload.model, Options(device_memory=question.limit))
-        # A workload's own function makes a model for each size, whose weights may follow that.
-        self._about = functools.lru_cache(2)(self._about_the_model)
-        self._survey = functools.cache(self._surveyed)
+        # A workload's own function builds a model for each size, whose weights may depend on it.
+        self._model_facts = functools.lru_cache(2)(self._inspect_model)
+        self._survey = functools.cache(self._run_survey)
         if job.is_text and job.length:
-            length = min(max(job.length, _PLANNED_LENGTH), job.most_positions or LONGEST)
+            length = min(max(job.length, _MIN_PLANNED_LENGTH), job.most_positions or LONGEST)
             self._fits_at(OURS, length)
 
     def _fits_at(self, setup: str, length: int) -> bool:
-        """A model may take no more than a certain length, as with a table of positions."""
+        """Return whether `length` fits.
+
+        A model may fail beyond a certain length, as with a table of positions. That counts as not
+        fitting, unless the user asked for that length.
+        """
         try:
             return self.at(setup, self._job.batch_size, length).fits
         except UsageError as error:
             if length <= (self._job.length or length):
                 raise
-            if not self._has_refused:
+            if not self._has_warned:
                 reason = str(error).partition("\n")[0]
                 logger.warning("The model itself fails at a length of %s. %s", length, reason)
-            self._has_refused = True
+            self._has_warned = True
             return False
 
-    def _about_the_model(
+    def _inspect_model(
         self, model: nn.Module, optimizer: Any
     ) -> tuple[Surveyor, EstimatedResident]:
         return Surveyor(model, self._tracer), resident_of(model, optimizer, self._question)
 
-    def _surveyed(
+    def _run_survey(
         self, batch_size: int | None, length: int | None, has_tiles: bool, accumulates: bool
     ) -> tuple[Survey, EstimatedResident]:
-        job, like = self._job, None
+        """Survey a step of this size. Another batch size reuses the traces of the job's own."""
+        job, base = self._job, None
         if batch_size != job.batch_size:
-            like, _ = self._survey(job.batch_size, length, has_tiles, accumulates)
+            base, _ = self._survey(job.batch_size, length, has_tiles, accumulates)
         is_as_asked = (batch_size, length) == (job.batch_size, job.length)
         workload = job.workload if is_as_asked else job.resized(batch_size, length)
-        surveyor, resident = self._about(workload.model, workload.optimizer)
-        return surveyor.survey(workload, has_tiles, accumulates, like), resident
+        surveyor, resident = self._model_facts(workload.model, workload.optimizer)
+        return surveyor.survey(workload, has_tiles, accumulates, base), resident
 
     def at(
         self,
@@ -99,7 +114,11 @@ class Fitter:
         resident: EstimatedResident | None = None,
         host_memory: int | None = None,
     ) -> FitResult:
-        """Another `resident` is taken to have all its gradients from the start, which errs high."""
+        """Return the estimate for `setup` at this batch size and length.
+
+        `resident` and `host_memory` replace the job's own, to try a remedy. With another
+        `resident`, all gradients are taken to exist from the start, which errs high.
+        """
         question, device = self._question, device_at(META)
         accumulates = question.accumulate > 1 or resident is not None
         survey, own = self._survey(batch_size, length, setup == OURS, accumulates)
@@ -110,20 +129,21 @@ class Fitter:
             call.table.options = options
             if setup == OURS and isinstance(call.table, EstimatedTable):
                 call.table.plan(call.size)
-        lasting = resident.weights + resident.optimizer + resident.other + survey.input_bytes
+        resident_bytes = resident.weights + resident.optimizer + resident.other + survey.input_bytes
         gradients = resident.gradients * accumulates
-        whole = question.limit - lasting - gradients
+        free_bytes = question.limit - resident_bytes - gradients
         history = History()
         history.models[accumulates] = survey.model
         batch = MicroBatch("", options, None, history, (), (), 1, True, True, (), gradients)
-        usable = whole - device.unusable_bytes(max(whole, 0))
-        batch.room = Room(whole, int(FORECAST_HEADROOM * usable))
-        problem = Problem(batch, survey.calls, is_imagined=True, allows=_rows_of(setup, survey))
-        found = problem.solve(may_drop_inputs=setup == OURS)
-        if setup == OURS and found.peak > problem.room:  # Training then has the lowest plans alone.
+        usable = free_bytes - device.unusable_bytes(max(free_bytes, 0))
+        batch.room = Room(free_bytes, int(FORECAST_HEADROOM * usable))
+        problem = Problem(batch, survey.calls, is_imagined=True, allows=_row_filter(setup, survey))
+        solution = problem.solve(may_drop_inputs=setup == OURS)
+        # When it finds no fit, training falls back on the lowest-memory plans alone.
+        if setup == OURS and solution.peak > problem.room:
             lowest = replace(problem, allows=lambda _, row: row.runner.is_lowest).solve()
-            found = min(found, lowest, key=lambda each: each.peak)
-        need = found.need()
+            solution = min(solution, lowest, key=lambda each: each.peak)
+        need = solution.need()
         parts = {
             "weights": resident.weights,
             "optimizer": resident.optimizer,
@@ -132,21 +152,23 @@ class Fitter:
             "temporaries": need.temporaries + need.outside,
             "other": resident.other + survey.input_bytes,
         }
-        in_an_update = resident.gradients + resident.in_an_update
-        if in_an_update > gradients + found.peak:
+        update_bytes = resident.gradients + resident.in_an_update
+        if update_bytes > gradients + solution.peak:
             parts |= {"gradients": resident.gradients, "temporaries": resident.in_an_update}
             parts["activations"] = 0
-        fits = found.peak <= problem.room and in_an_update <= gradients + batch.room.usable
-        seconds = found.seconds + survey.seconds
+        fits = solution.peak <= problem.room and update_bytes <= gradients + batch.room.usable
+        seconds = solution.seconds + survey.seconds
         seconds += _PASSES_OVER_DEQUANTIZED * resident.dequantized / device.rates.bytes
-        return FitResult(fits, parts, _recomputed_share(found, survey), seconds, _rows_taken(found))
+        return FitResult(
+            fits, parts, _recomputed_share(solution, survey), seconds, _rows_taken(solution)
+        )
 
     def outline(self, longest: int | None) -> Row | None:
         """Return the job's figures for the table `outlines`, or None unless it is of sequences."""
         job, accumulates = self._job, self._question.accumulate > 1
         if not (job.is_text and job.length):
             return None
-        # What lies outside the calls is known better between two sizes than beyond one.
+        # Survey both ends of the range, so that the memory outside the calls is interpolated.
         lengths = {min(x, job.most_positions or x) for x in (SHORTEST, longest or SHORTEST)}
         survey, resident = self._survey(job.batch_size, job.length, True, accumulates)
         others = (self._survey(job.batch_size, x, True, accumulates)[0] for x in lengths)
@@ -165,10 +187,11 @@ class Fitter:
         }
 
     def longest(self, setup: str) -> int | None:
-        """Return None if the workload takes no length, and 0 if none fits."""
+        """Return the longest length that fits, 0 if none does, or None if the length is fixed."""
         job = self._job
         if job.length is None or (job.most_positions and not job.is_text):
             return None
+        # Text lengths are multiples of 8, as in `tune --max-length`.
         most, step = job.most_positions or LONGEST, 8 if job.is_text else SHORTEST
 
         def fits(steps: int) -> bool:
@@ -178,6 +201,7 @@ class Fitter:
         return step * _largest(fits, max(job.length // step, least), least, most // step)
 
     def largest_batch(self, setup: str) -> int | None:
+        """Return the largest batch that fits, 0 if none does, or None if the batch is fixed."""
         job = self._job
         if job.batch_size is None:
             return None
@@ -187,7 +211,7 @@ class Fitter:
 
 
 def _largest(fits: Callable[[int], bool], first: int, least: int, most: int) -> int:
-    """Return the largest number from `least` to `most` that fits, or 0."""
+    """Return about the largest number from `least` to `most` that fits, or 0 if none does."""
     low, high = least, min(first, most)
     if fits(high):
         while True:
@@ -196,14 +220,17 @@ def _largest(fits: Callable[[int], bool], first: int, least: int, most: int) -> 
                 break
     elif not fits(least):
         return 0
-    while high > max(low * _PRECISION, low + 1):
+    while high > max(low * _MAX_BOUNDS_RATIO, low + 1):
         middle = min(max(round(math.sqrt(low * high)), low + 1), high - 1)
         low, high = (middle, high) if fits(middle) else (low, middle)
     return low
 
 
-def _rows_of(setup: str, survey: Survey) -> Callable[[GraphCall, TableRow], bool] | None:
-    """Checkpointing leaves out what is called only once, such as a final norm."""
+def _row_filter(setup: str, survey: Survey) -> Callable[[GraphCall, TableRow], bool] | None:
+    """Return a filter for the rows that `setup` may use, or None if it may use all.
+
+    Checkpointing leaves out a block that is called only once, such as a final norm.
+    """
     counts = Counter(call.table.label for call in survey.calls)
 
     def allows(call: GraphCall, row: TableRow) -> bool:
@@ -215,12 +242,13 @@ def _rows_of(setup: str, survey: Survey) -> Callable[[GraphCall, TableRow], bool
     return None if setup == OURS else allows
 
 
-def _recomputed_share(found: Solution, survey: Survey) -> float:
-    pairs = zip(found.calls, found.rows, strict=True)
+def _recomputed_share(solution: Solution, survey: Survey) -> float:
+    """Return the FLOPs that are recomputed, as a share of those that the step needs."""
+    pairs = zip(solution.calls, solution.rows, strict=True)
     needed = survey.flops + sum(call.flops_in(row)[0] for call, row in pairs if row)
-    return found.repeated_flops / needed if needed else 0.0
+    return solution.repeated_flops / needed if needed else 0.0
 
 
-def _rows_taken(found: Solution) -> dict[str, int]:
-    names = (row.name + ", on the host" * row.is_offloaded for row in found.rows if row)
+def _rows_taken(solution: Solution) -> dict[str, int]:
+    names = (row.name + ", on the host" * row.is_offloaded for row in solution.rows if row)
     return dict(Counter(names).most_common())

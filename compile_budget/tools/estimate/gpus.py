@@ -1,4 +1,4 @@
-"""Common GPUs, by the figures that NVIDIA publishes. This needs no torch."""
+"""List common GPUs with the figures that NVIDIA publishes. This module needs no torch."""
 
 from __future__ import annotations
 
@@ -10,38 +10,43 @@ from compile_budget.errors import UsageError
 from compile_budget.planning.costs import ACCELERATOR, Rates
 from compile_budget.units import MIB
 
-# Guesses at the shares of its published peaks that a GPU reaches in training.
-_OF_ITS_FLOPS, _OF_ITS_BANDWIDTH, _ATTENTION_OVER_MATMUL = 0.65, 0.8, 0.7
+# The shares of its published FLOPs and bandwidth that a GPU reaches in training, and attention's
+# rate over a matmul's. All three are guesses.
+_FLOPS_UTILIZATION, _BANDWIDTH_UTILIZATION, _ATTENTION_OVER_MATMUL = 0.65, 0.8, 0.7
 # The driver and the CUDA context take about 600 MiB, and `"auto"` keeps back 512.
-_BESIDE_THE_LIMIT = 1112 * MIB
-_GB_PER_SECOND_OF_PCIE = {3: 12, 4: 25, 5: 50}
+_RESERVED_BYTES = 1112 * MIB
+# By PCIe generation: about four fifths of the nominal rate of 16 lanes, to allow for overhead.
+_PCIE_GB_PER_SECOND = {3: 12, 4: 25, 5: 50}
 
 
 class GpuSpec(NamedTuple):
+    """The memory and the peak rates of one model of GPU."""
+
     name: str
     mib: int  # as `nvidia-smi` shows it
     float32_tflops: float
     half_tflops: float  # on tensor cores, dense, with sums in float32
-    gb_per_second: float
-    pcie: int
-    source: str
+    gb_per_second: float  # memory bandwidth
+    pcie: int  # the generation
+    source: str  # where the figures were published
     has_bfloat16: bool = True
 
     @property
     def limit(self) -> int:
-        """Return about what `device_memory="auto"` comes to when the GPU is otherwise idle."""
-        return self.mib * MIB - _BESIDE_THE_LIMIT
+        """Roughly the bytes that `device_memory="auto"` comes to on an otherwise idle GPU."""
+        return self.mib * MIB - _RESERVED_BYTES
 
     @property
     def rates(self) -> Rates:
+        """The rates that the cost model assumes for this GPU."""
         speedup, moved = self.half_tflops / self.float32_tflops, self.gb_per_second * 1e9
         return replace(
             ACCELERATOR,
-            flops=_OF_ITS_FLOPS * self.float32_tflops * 1e12,
-            bytes=_OF_ITS_BANDWIDTH * moved,
-            booleans=_OF_ITS_BANDWIDTH * moved,
+            flops=_FLOPS_UTILIZATION * self.float32_tflops * 1e12,
+            bytes=_BANDWIDTH_UTILIZATION * moved,
+            booleans=_BANDWIDTH_UTILIZATION * moved,
             elements=self.float32_tflops * 1e12 / 2,
-            link=_GB_PER_SECOND_OF_PCIE[self.pcie] * 1e9,
+            link=_PCIE_GB_PER_SECOND[self.pcie] * 1e9,
             bfloat16_speedup=speedup,
             float16_speedup=speedup,
             attention_speedup=_ATTENTION_OVER_MATMUL,
@@ -63,18 +68,20 @@ GPUS = (
     GpuSpec("H100", 81559, 67, 989, 3350, 5, "NVIDIA H100 datasheet, SXM"),
     GpuSpec("H200", 143771, 67, 989, 4800, 5, "NVIDIA H200 datasheet, SXM"),
 )
-# Its rates stand in where only a size is given.
-DEFAULT_GPU = next(card for card in GPUS if card.name == "A100-80GB")
+# This GPU's rates are used when the user gives only a size.
+DEFAULT_GPU = next(gpu for gpu in GPUS if gpu.name == "A100-80GB")
 
 
 def gpu_named(name: str) -> GpuSpec:
-    def plain(text: str) -> str:
+    """Return the GPU called `name`, ignoring case, punctuation and words such as "NVIDIA"."""
+
+    def normalized(text: str) -> str:
         return re.sub(r"nvidia|geforce|tesla|rtx|gb|[\W_]", "", text.lower())
 
-    found = next((card for card in GPUS if plain(card.name) == plain(name)), None)
+    found = next((gpu for gpu in GPUS if normalized(gpu.name) == normalized(name)), None)
     if found is None:
         raise UsageError(
-            f"Unknown --card {name!r}. Choose from: {', '.join(card.name for card in GPUS)}. "
+            f"Unknown --card {name!r}. Choose from: {', '.join(gpu.name for gpu in GPUS)}. "
             "For any other, give its size, as in --device-memory 24GiB."
         )
     return found

@@ -25,23 +25,29 @@ from compile_budget.tools.bench.workloads import (
 from compile_budget.tools.estimate.question import Question
 
 META = torch.device("meta")
-_USUAL_BATCH, _USUAL_LENGTH = 1, 2048
+# The defaults for `hf:` models: the smallest batch, at a length that is common in fine-tuning.
+_DEFAULT_BATCH_SIZE, _DEFAULT_LENGTH = 1, 2048
 
 
 @dataclass(frozen=True)
 class Job:
+    """A workload on the meta device, with its sizes and a way to build it at other sizes."""
+
     workload: Workload  # at the size that was asked for
     dtype: str  # of the weights
     batch_size: int | None  # None if it cannot be changed
     length: int | None
-    resized: Callable[[int | None, int | None], Workload]
-    most_positions: int | None = None  # if it learns an embedding for each
-    context: int | None = None  # the length that it was published for
+    resized: Callable[[int | None, int | None], Workload]  # takes a batch size and a length
+    most_positions: int | None = None  # the longest length, if the model learns its positions
+    context: int | None = None  # the length that the model was published for
     is_text: bool = False
 
 
 class Lora(nn.Module):
-    """It has what peft's layer holds under autocast: float32 weights that are cast for each use."""
+    """A stand-in for peft's LoRA layer that holds the same memory under autocast.
+
+    Its weights are float32, and are cast for each use.
+    """
 
     def __init__(self, base_layer: nn.Module, inputs: int, outputs: int, rank: int) -> None:
         super().__init__()
@@ -59,10 +65,16 @@ class Lora(nn.Module):
 
 
 def job_of(question: Question) -> Job:
-    return _from_a_config(question) if question.workload.startswith("hf:") else _built(question)
+    """Build the job that `question` describes, with LoRA layers if it asks for them."""
+    return (
+        _from_a_config(question)
+        if question.workload.startswith("hf:")
+        else _from_a_function(question)
+    )
 
 
 def _prepare(model: nn.Module, question: Question) -> None:
+    """Require the model to have blocks, and freeze it and add LoRA if that was asked for."""
     if not (blocks := blocks_of(model)):
         raise UsageError(
             f"{question.workload} repeats no block, so only a GPU can tell. "
@@ -76,7 +88,7 @@ def _prepare(model: nn.Module, question: Question) -> None:
 
 
 def linear_layers(block: nn.Module) -> dict[str, Any]:
-    """GPT-2's are of a class of their own."""
+    """Return the block's linear layers by name, including GPT-2's `Conv1D`."""
     layers = block.named_modules()
     return {x: y for x, y in layers if isinstance(y, nn.Linear) or type(y).__name__ == "Conv1D"}
 
@@ -88,12 +100,13 @@ def _add_lora(block: nn.Module, rank: int) -> bool:
     return bool(layers)
 
 
-def _built(question: Question) -> Job:
+def _from_a_function(question: Question) -> Job:
+    """Return the job of a built-in model or of a workload's own function."""
     name, builtin = question.workload, models.BUILTINS.get(question.workload)
     source: Any = name if builtin else function_of(name)
     defaults = vars(builtin) if builtin else default_sizes(source)
 
-    def built(batch_size: int | None, length: int | None) -> Workload:
+    def workload_at(batch_size: int | None, length: int | None) -> Workload:
         build = find(source, Sizing(batch_size, length, dtype=question.dtype))
         try:
             with META:
@@ -110,10 +123,10 @@ def _built(question: Question) -> Job:
 
     batch_size = question.batch_size or defaults.get("batch_size")
     length = question.length or defaults.get("length")
-    workload = built(batch_size, length)
+    workload = workload_at(batch_size, length)
     is_text = any(x.ndim == 2 and not x.is_floating_point() for x in workload.tensors)
     dtype = str(max(workload.model.parameters(), key=torch.numel).dtype).removeprefix("torch.")
-    return Job(workload, dtype, batch_size, length, built, is_text=is_text)
+    return Job(workload, dtype, batch_size, length, workload_at, is_text=is_text)
 
 
 def _on_meta(workload: Workload) -> Workload:
@@ -125,21 +138,22 @@ def _on_meta(workload: Workload) -> Workload:
 
 
 def _most_positions(model: nn.Module, context: int | None) -> int | None:
-    """Return None unless the model learns an embedding for each position of its text."""
+    """Return the longest text that a learned position embedding allows, or None without one."""
     for name, table in model.named_modules():
-        is_of_places = ("pos" in name or name.endswith("wpe")) and "vis" not in name
-        if context and is_of_places and isinstance(table, nn.Embedding):
-            # RoBERTa counts its positions from behind the padding's.
+        is_positional = ("pos" in name or name.endswith("wpe")) and "vis" not in name
+        if context and is_positional and isinstance(table, nn.Embedding):
+            # RoBERTa's positions start after the padding index.
             return context - (0 if table.padding_idx is None else table.padding_idx + 1)
     return None
 
 
 def _from_a_config(question: Question) -> Job:
+    """Return the job of an `hf:` model, of which only the config is read."""
     name = question.workload
     half = "bfloat16" if question.card.has_bfloat16 else "float16"
-    named = question.dtype or half
+    dtype_name = question.dtype or half
     # Both take the same memory and time, and some ops lack a meta kernel for float16.
-    dtype = torch.float32 if named == "float32" else torch.bfloat16
+    dtype = torch.float32 if dtype_name == "float32" else torch.bfloat16
     with META:
         model: Any = models.from_a_config(name.removeprefix("hf:"), dtype)
     _prepare(model, question)
@@ -147,7 +161,7 @@ def _from_a_config(question: Question) -> Job:
     is_text = model.main_input_name == "input_ids"
     context = getattr(config, "max_position_embeddings", None)
     most = _most_positions(model, context)
-    length = question.length or min(_USUAL_LENGTH, most or context or _USUAL_LENGTH)
+    length = question.length or min(_DEFAULT_LENGTH, most or context or _DEFAULT_LENGTH)
     if not is_text:
         most = side = getattr(config, "image_size", None) or 224
         length = question.length or side
@@ -160,6 +174,6 @@ def _from_a_config(question: Question) -> Job:
         batch = {x: y.to(dtype) if y.is_floating_point() else y for x, y in batch.items()}
         return Workload(name, model, (), batch, DefaultLoss())
 
-    batch_size = question.batch_size or _USUAL_BATCH
+    batch_size = question.batch_size or _DEFAULT_BATCH_SIZE
     workload = resized(batch_size, length)
-    return Job(workload, named, batch_size, length, resized, most, context, is_text)
+    return Job(workload, dtype_name, batch_size, length, resized, most, context, is_text)

@@ -1,4 +1,4 @@
-"""An estimate as text for the terminal."""
+"""Print an estimate as text for the terminal."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from compile_budget.tools.terminal import console
 from compile_budget.units import GIB, format_bytes
 
 Answer = Mapping[str, Any]
-_PARTS = {
+_PART_LABELS = {
     "weights": "weights",
     "optimizer": "optimizer state",
     "gradients": "gradients",
@@ -24,6 +24,7 @@ _PARTS = {
 
 
 def print_answer(answer: Answer) -> None:
+    """Print the dict from `answer_to` as tables, with a column for each set-up."""
     out, setups = console(), [answer["setups"][key] for key in KEYS.values()]
 
     def table(heading: str, rows: Mapping[str, Callable[[Any], str]]) -> None:
@@ -37,25 +38,27 @@ def print_answer(answer: Answer) -> None:
     out.out(_introduction(answer))
     table(
         "GiB at the peak" + (f" of {_size(answer)}" if _size(answer) else ""),
-        {name: _part(part) for part, name in _PARTS.items()}
+        {name: _memory_cell(part) for part, name in _PART_LABELS.items()}
         | {"all": lambda x: f"{x['peak_bytes'] / GIB:.2f}"}
         | {"fits, with the allocator's gaps": lambda x: "yes" if x["fits"] else "no"},
     )
     largest = {}
     if answer["max_length"] is not None:
         what = "longest sequence" if answer["is_text"] else "largest length"
-        largest[f"{what}, in a batch of {answer['batch_size'] or 'its own size'}"] = _most("length")
+        largest[f"{what}, in a batch of {answer['batch_size'] or 'its own size'}"] = _maximum_cell(
+            "length"
+        )
     if answer["max_batch_size"] is not None:
-        largest[f"largest batch, at a length of {answer['length'] or 'its own'}"] = _most(
+        largest[f"largest batch, at a length of {answer['length'] or 'its own'}"] = _maximum_cell(
             "batch_size"
         )
     if largest:
         table("what fits", largest)
     lengths = [each["length"] for each in setups[0]["lengths"]]
     if lengths or answer["fits"]:
-        speeds = {f"length {x:,}": _speed(place) for place, x in enumerate(lengths)}
+        speeds = {f"length {x:,}": _speed_cell(index) for index, x in enumerate(lengths)}
         unit = "tokens" if answer["is_text"] else "samples"
-        table(f"recomputed, estimated {unit}/s", speeds or {"as it is": _speed(None)})
+        table(f"recomputed, estimated {unit}/s", speeds or {"as it is": _speed_cell(None)})
     out.out(_conclusion(answer))
 
 
@@ -63,17 +66,19 @@ def _size(answer: Answer) -> str:
     return " x ".join(f"{answer[x]:,}" for x in ("batch_size", "length") if answer[x])
 
 
-def _part(part: str) -> Callable[[Any], str]:
+def _memory_cell(part: str) -> Callable[[Any], str]:
     return lambda setup: f"{setup['memory'][part] / GIB:.2f}"
 
 
-def _most(what: str) -> Callable[[Any], str]:
+def _maximum_cell(what: str) -> Callable[[Any], str]:
     return lambda setup: f"{setup[f'max_{what}']:,}" if setup[f"max_{what}"] else "none"
 
 
-def _speed(place: int | None) -> Callable[[Any], str]:
+def _speed_cell(index: int | None) -> Callable[[Any], str]:
+    """Return a formatter for the speed at a set-up's `index`th length, or for None its own."""
+
     def cell(setup: Any) -> str:
-        figures = setup if place is None else setup["lengths"][place]
+        figures = setup if index is None else setup["lengths"][index]
         speed = next(y for x, y in figures.items() if x.endswith("_per_second"))
         if not figures["fits"]:
             return "does not fit"
@@ -83,6 +88,7 @@ def _speed(place: int | None) -> Callable[[Any], str]:
 
 
 def _count(number: int) -> str:
+    # From 999.5 million, three digits would round to 1e+03 million.
     return f"{number / 1e9:.3g} billion" if number >= 999.5e6 else f"{number / 1e6:.3g} million"
 
 

@@ -1,4 +1,4 @@
-"""The flags of `compile-budget estimate`, checked before anything heavy is imported."""
+"""Check the flags of `compile-budget estimate`, before anything heavy is imported."""
 
 from __future__ import annotations
 
@@ -12,13 +12,17 @@ from compile_budget.tools.estimate.gpus import DEFAULT_GPU, GpuSpec, gpu_named
 
 NF4 = "nf4"
 DTYPES = ("bfloat16", "float16", "float32")
+# The largest LoRA rank, batch size and length that the flags take. They lie far beyond real jobs,
+# and the last two also end the search for what fits.
 LARGEST_RANK, LARGEST_BATCH, LONGEST = 1 << 12, 1 << 20, 1 << 24
 
 
 class OptimizerState(NamedTuple):
+    """The device memory that an optimizer needs, relative to the weights that it trains."""
+
     copies: float  # of each trained weight, in its dtype
-    bytes_per_element: float = 0.0
-    # Copies of the largest weight in float32 that its step makes. Fused kernels make none.
+    bytes_per_element: float = 0.0  # for state whose size does not depend on that dtype
+    # How many float32 copies of the largest weight its step allocates. Fused kernels need none.
     temporaries: int = 0
 
 
@@ -36,12 +40,14 @@ OPTIMIZERS = {
 
 @dataclass(frozen=True)
 class Question:
+    """The training job to estimate and the GPU to run it on, as the checked flags give them."""
+
     workload: str
-    limit: int
-    device_memory: str  # as the line to paste has it
-    card: GpuSpec  # for the rates
+    limit: int  # `device_memory` in bytes
+    device_memory: str  # as the user wrote it, for the `enable` call that is printed
+    card: GpuSpec  # the GPU whose rates are assumed
     host_memory: int = 0
-    host_text: str | None = None
+    host_text: str | None = None  # `host_memory` as the user wrote it
     batch_size: int | None = None
     length: int | None = None
     dtype: str | None = None
@@ -64,6 +70,7 @@ def question_of(
     optimizer: str | None,
     accumulate: int,
 ) -> Question:
+    """Return the `Question` for the command's flags, or raise `UsageError` if one is wrong."""
     gpu = gpu_named(card) if card else DEFAULT_GPU
     limit = _limit(device_memory, gpu if card else None)
     if dtype is not None and dtype not in DTYPES:
@@ -91,30 +98,31 @@ def question_of(
     )
 
 
-def _limit(device_memory: str | None, card: GpuSpec | None) -> int:
+def _limit(device_memory: str | None, gpu: GpuSpec | None) -> int:
+    """Return the limit in bytes. A percentage or "auto" needs a GPU, which also caps a size."""
     asked = checked("device_memory", device_memory) or "auto"
     if isinstance(asked, int):
-        if card and asked > card.mib << 20:
+        if gpu and asked > gpu.mib << 20:
             raise UsageError(
-                f"A {card.name} has {card.mib:,} MiB, which is less than --device-memory. "
+                f"A {gpu.name} has {gpu.mib:,} MiB, which is less than --device-memory. "
                 "Leave that out, or name a larger --card."
             )
-        return min(asked, card.limit) if card else asked
-    if card is None:
+        return min(asked, gpu.limit) if gpu else asked
+    if gpu is None:
         raise UsageError(
             "Say how large the GPU is, as in --device-memory 24GiB, or name it, as in --card H100."
         )
     share = 1 if asked == "auto" else float(asked.rstrip("%")) / 100
-    return min(int(share * (card.mib << 20)), card.limit)
+    return min(int(share * (gpu.mib << 20)), gpu.limit)
 
 
 def _optimizer_named(name: str) -> str:
-    """It also takes the names that Trainer has for them, such as adamw_torch_fused."""
+    """Return the key in `OPTIMIZERS` for `name`, which may be Trainer's, as adamw_torch_fused."""
 
-    def plain(text: str) -> str:
+    def normalized(text: str) -> str:
         return re.sub(r"torch|fused|bnb|[\W_]", "", text.lower())
 
-    found = next((known for known in OPTIMIZERS if plain(known) == plain(name)), None)
+    found = next((known for known in OPTIMIZERS if normalized(known) == normalized(name)), None)
     if found is None:
         raise UsageError(f"Unknown --optimizer {name!r}. Choose from: {', '.join(OPTIMIZERS)}.")
     return found

@@ -37,24 +37,34 @@ from compile_budget.step.selecting import undominated
 from compile_budget.tools.estimate.as_on_a_gpu import Allocator
 from compile_budget.verify.prediction import Work, alternatives_of
 
-_PASSES_OF_ATTENTION = 3.5  # Its forward has two matmuls, and its backward five.
-_numbers = itertools.count()
+# Attention's FLOPs in a step over those of its forward, which has two matmuls to the backward's 5.
+_ATTENTION_STEP_OVER_FORWARD = 3.5
+_function_numbers = itertools.count()
 
 
 class _PlansFound(BaseException):
-    """It ends a compile once the plans are known. The planner's own fallback lets it pass."""
+    """A signal that ends a compile once the plans are known.
+
+    It is not an `Exception`, so that the planner's own fallback does not catch it.
+    """
 
 
 @dataclass(eq=False)
 class EstimatedTable(PlanTable):
-    """Its plans are made for one size, so it is told how FLOPs grow with a call's size."""
+    """A table whose rows are planned at one size and never compiled.
+
+    It has no rows at other sizes to learn from, so `note` tells it how FLOPs grow with the size.
+    """
 
     flops_at: dict[Any, float] = field(default_factory=dict)  # by the values of its dynamic sizes
-    passes: float = 0.0  # how many times its forward's FLOPs all but attention takes
+    passes: float = 0.0  # a step's FLOPs over the forward's, for the ops other than attention
 
     def note(self, size: Size, forward: float, of_attention: float) -> None:
-        """Call it with the FLOPs of each size's forward, first with those of the traced size."""
-        others, attention = forward - of_attention, _PASSES_OF_ATTENTION * of_attention
+        """Record the FLOPs of a forward at `size`, in all and of attention alone.
+
+        The first call must be for the size that was traced.
+        """
+        others, attention = forward - of_attention, _ATTENTION_STEP_OVER_FORWARD * of_attention
         if not self.flops_at:
             self.passes = max(self.runners[0].work.flops - attention, 0) / (others or 1)
         self.flops_at[size.values] = self.passes * others + attention
@@ -64,7 +74,7 @@ class EstimatedTable(PlanTable):
         return known / work.flops if known and work.flops else size.elements / work.elements
 
     def plan(self, size: Size) -> None:
-        """Add a row for each plan that no other beats. It does nothing the second time."""
+        """Plan at `size` and add a row for each plan that no other beats. Only do so once."""
 
         def choose(planner: Planner, request: Request) -> Choice:
             self.alternatives = {
@@ -83,7 +93,7 @@ class EstimatedTable(PlanTable):
             size=size,
             is_for_a_table=True,
         )
-        # That pass replaces whatever is on the meta device with an empty tensor.
+        # Constant folding would replace whatever is on the meta device with an empty tensor.
         unfolded = inductor_config.patch(joint_graph_constant_folding=False)
         with suppress(_PlansFound), without_the_cache(), unfolded, trace.resumed(size):
             compile_until_it_fits(trace.module, trace.inputs, request, choose)
@@ -97,22 +107,23 @@ class EstimatedTable(PlanTable):
 
 
 class Tracer:
-    """Finds the table of a block's call."""
+    """A tracer of blocks that builds one table for each graph that Dynamo captures."""
 
     def __init__(self, model: nn.Module, options: Options) -> None:
         self._model, self.options = model, options
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
         self._label = ""  # of the block that is being called
-        self._found: tuple[EstimatedTable, Size] | None = None
+        self._last_call: tuple[EstimatedTable, Size] | None = None
 
     def call(
         self, block: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[EstimatedTable, Size, Any]:
-        """Return its table, the call's size, and what it returns."""
+        """Run `block` under Dynamo, and return its table, the call's size and its outputs."""
         values, structure = tree_flatten((args, kwargs))
         key = kind_of(block), structure, tuple(getattr(x, "ndim", None) for x in values)
         if key not in self._compiled:
-            code = _forward.__code__.replace(co_name=f"estimated_{next(_numbers)}")
+            # Dynamo caches by code object, so each kind of block gets its own.
+            code = _forward.__code__.replace(co_name=f"estimated_{next(_function_numbers)}")
             function = types.FunctionType(code, globals())
             self._compiled[key] = torch.compile(function, backend=self._backend, fullgraph=True)
         self._label = type(block).__name__
@@ -129,8 +140,8 @@ class Tracer:
                 "The one line can still checkpoint it. To learn what fits, run "
                 "`compile-budget tune --max-length` on a GPU."
             ) from error
-        assert self._found is not None
-        return *self._found, outputs
+        assert self._last_call is not None
+        return *self._last_call, outputs
 
     def _backend(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         capture = capture_of(module, inputs, "a block returns what it computes", self._model)
@@ -146,7 +157,7 @@ class Tracer:
 
         def run(*args: Any) -> Any:
             assert table.trace is not None
-            self._found = table, (size := table.trace.size_of(args))
+            self._last_call = table, (size := table.trace.size_of(args))
             with torch.no_grad(), Allocator() as counted:
                 outputs = module(*args)
             table.note(size, counted.flops, counted.attention_flops)
