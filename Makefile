@@ -9,7 +9,7 @@ CUDA_VENV ?= .venv-cuda
 CUDA_TORCH ?= torch==2.14.1
 CUDA_BIN := $(CUDA_VENV)/bin
 ON_CUDA := $(CUDA_BIN)/python tests/nullcuda/run.py
-# Each worker has a null card to itself, but two would share a real one's memory.
+# Each worker has a null GPU to itself, but two would share a real one's memory.
 CUDA_WORKERS ?= $$($(ON_CUDA) -c 'import os; print(2 if "NULL_CUDA" in os.environ else 1)')
 
 .PHONY: demo test test-fast test-cuda lint benchmark benchmark-cuda

@@ -1,6 +1,6 @@
 """Measure, store the results in benchmarks/results.json, and rewrite the docs' figures from them.
 
-Run it on an idle machine. With no part named, it runs all but those that need CUDA.
+Run it on an idle machine. With no part named, it runs the CPU parts that the docs publish.
 """
 
 import argparse
@@ -11,36 +11,12 @@ from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks import figures, results
 
-PARTS = (
-    "frontier",
-    "half",
-    "solvers",
-    "logits",
-    "losses",
-    "monitoring",
-    "fine_tuning",
-    "stages",
-    "tiles",
-    "compiling",
-    "planning",
-    "costs",
-    "knapsack",
-    "real_knapsacks",
-    "dashboard",
-)
-CUDA_PARTS = (
-    "breadth",
-    "real_size",
-    "whole_steps",
-    "whole_device",
-    "long_context",
-    "longest",
-    "never_worse",
-    "estimates",
-    "databases",
-    "solvers_real_size",
-    "first_step",
-    "start",
+PARTS = ("solvers", "real_knapsacks", "knapsack", "dashboard")
+CUDA_PARTS = ("longest", "never_worse", "start", "estimates", "solvers_real_size")
+# The docs have no place for these, so their tables are only printed.
+OTHER_PARTS = (
+    *("frontier", "half", "monitoring", "fine_tuning", "compiling", "planning", "costs"),
+    *("breadth", "whole_device", "databases"),
 )
 
 
@@ -52,7 +28,7 @@ def positive(text: str) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    known = (*PARTS, *CUDA_PARTS, "none")
+    known = (*PARTS, *CUDA_PARTS, *OTHER_PARTS, "none")
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(known))
     parser.add_argument(
         "--models",
@@ -60,11 +36,12 @@ def main() -> None:
         help="workloads for frontier, models for solvers, or cases for databases",
     )
     parser.add_argument("--rounds", type=positive, help="timed rounds for frontier and solvers")
-    parser.add_argument("--device", help="for frontier, logits, losses, monitoring and compiling")
+    parser.add_argument("--device", help="for frontier, monitoring and compiling")
     parser.add_argument("--jobs", type=positive, default=2, help="processes that compile at once")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(known):
         parser.error(f"unknown part {min(unknown)!r}. Choose from: {', '.join(known)}.")
+    before = figures.tables(results.load())
     for part in arguments.parts or PARTS:
         if part != "none":
             print(f"Measuring {part}", file=sys.stderr)
@@ -73,10 +50,9 @@ def main() -> None:
                 process.submit(measure, arguments).result()
     stored = results.load()
     figures.rewrite(stored)
-    if "frontier" in (arguments.parts or PARTS) or "none" in arguments.parts:
-        from benchmarks import chart  # The CUDA environment has no matplotlib.
-
-        chart.draw(stored["frontier"], results.ROOT / "docs" / "frontier.png")
+    for name, rows in figures.tables(stored).items():
+        if rows != before.get(name):
+            print(f"{name}\n\n{figures.markdown(rows)}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Whether limits hold, and how close predictions come, on many kinds of model on CUDA.
 
-It needs only memory figures, so the null driver serves as well as a card.
+It needs only memory figures, so the null driver serves as well as a GPU.
 """
 
 import argparse

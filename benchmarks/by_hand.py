@@ -4,7 +4,6 @@ Each block is checkpointed, and the MLP and the loss are done in ranges of token
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -52,14 +51,3 @@ def patched(model: Any) -> Callable[[torch.Tensor], torch.Tensor]:
         return InRanges.apply(by_token, hidden).sum() / ids[:, 1:].numel()
 
     return loss
-
-
-def block_inputs_on_the_host(width: int) -> AbstractContextManager[None]:
-    """For the null driver, which has no values to carry."""
-
-    def pack(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to("meta") if tensor.ndim == 3 and tensor.shape[-1] == width else tensor
-
-    return torch.autograd.graph.saved_tensors_hooks(
-        pack, lambda x: torch.empty_like(x, device="cuda") if x.is_meta else x
-    )

@@ -1,4 +1,4 @@
-"""Models of many kinds at the widths that people train, a few layers deep, on a card."""
+"""Models of many kinds at the widths that people train, a few layers deep, on a GPU."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

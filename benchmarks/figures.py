@@ -18,18 +18,18 @@ def markdown(rows: Rows) -> str:
 
 
 def machines(by_result: dict[str, str]) -> Rows:
-    names: dict[str, list[str]] = {}
-    for name, machine in sorted(by_result.items()):
-        names.setdefault(machine, []).append(name.rpartition("/")[2])
-    return [{"measured on": machine, "figures": ", ".join(each)} for machine, each in names.items()]
+    return [{"measured on": machine} for machine in sorted(set(by_result.values()))]
+
+
+def tables(stored: dict[str, Any]) -> dict[str, Rows]:
+    found = stored["tables"] | solver_tables.tables(stored["solvers"])
+    return found | (frontier_tables.tables(stored["frontier"]) if "frontier" in stored else {})
 
 
 def pages(stored: dict[str, Any]) -> dict[Path, str]:
-    """Each page's text, with its figures brought up to date."""
-    tables = stored.get("tables", {}) | frontier_tables.tables(stored["frontier"])
-    tables |= solver_tables.tables(stored["solvers"])
-    tables["machines"] = machines(stored["machines"])
-    texts = {name: markdown(rows) for name, rows in tables.items()}
+    """Return each page's text, with its figures brought up to date."""
+    found = tables(stored) | {"machines": machines(stored["machines"])}
+    texts = {name: markdown(rows) for name, rows in found.items()}
     return {
         page: _MARKED.sub(
             lambda found: found[1] + texts.get(found[2], "Not measured yet.\n") + found[3],

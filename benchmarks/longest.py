@@ -1,6 +1,6 @@
-"""The longest sequence on which Llama 3.1 8B trains with LoRA, on cards of two sizes.
+"""The longest sequence on which Llama 3.1 8B trains with LoRA, on GPUs of two sizes.
 
-Ours must end on a card of that size. The others need only allocate no more than it has, so the
+Ours must end on a GPU of that size. The others need only allocate no more than it has, so the
 allocator's gaps count against us alone. Weights are random, so this is for the null driver.
 """
 
@@ -74,32 +74,32 @@ def longest_near(fits: Callable[[int], bool], grain: int, guess: int) -> int:
     return low * grain + longest_that(lambda x: fits(low * grain + x), grain, high - low - 1)
 
 
-def theirs(weights: str, setup: str, card: str) -> int:
+def theirs(weights: str, setup: str, gpu: str) -> int:
     train = without_a_mask()(trainer(weights, setup))
 
     def fits(length: int) -> bool:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         train(length)
-        return torch.cuda.max_memory_allocated() <= GPUS[card]
+        return torch.cuda.max_memory_allocated() <= GPUS[gpu]
 
-    return longest_that(fits, THEIR_GRAIN, THEIR_MOST_GRAINS * OUR_GRAINS[card] // THEIR_GRAIN)
+    return longest_that(fits, THEIR_GRAIN, THEIR_MOST_GRAINS * OUR_GRAINS[gpu] // THEIR_GRAIN)
 
 
-def ours(weights: str, setup: str, card: str) -> int:
-    host = HOSTS[card] * (setup == WITH_THE_HOST)
+def ours(weights: str, setup: str, gpu: str) -> int:
+    host = HOSTS[gpu] * (setup == WITH_THE_HOST)
 
     def fits(length: int) -> bool:
         command = [sys.executable, "-m", __name__, weights, str(length), str(host)]
-        environment = os.environ | {"NULL_GPU_MIB": str(GPUS[card] // MIB)}
+        environment = os.environ | {"NULL_GPU_MIB": str(GPUS[gpu] // MIB)}
         status = subprocess.run(command, env=environment, check=False).returncode
         if status not in (0, _DOES_NOT_FIT):
-            raise RuntimeError(f"{length} tokens on {card} failed, as printed above.")
+            raise RuntimeError(f"{length} tokens on {gpu} failed, as printed above.")
         return status == 0
 
     stored = results.load()["tables"]["longest"]
-    last = next(x[setup] for x in stored if (x["weights"], x["card"]) == (weights, card))
-    return longest_near(fits, OUR_GRAINS[card], int(last.replace(",", "")))
+    last = next(x[setup] for x in stored if (x["weights"], x["GPU"]) == (weights, gpu))
+    return longest_near(fits, OUR_GRAINS[gpu], int(last.replace(",", "")))
 
 
 def measure(arguments: argparse.Namespace) -> None:
@@ -107,13 +107,13 @@ def measure(arguments: argparse.Namespace) -> None:
     with ProcessPoolExecutor(arguments.jobs, spawn, max_tasks_per_child=1) as pool:
         searches = {CHECKPOINTED: theirs, BY_HAND: theirs, ONE_LINE: ours, WITH_THE_HOST: ours}
         started = {
-            (weights, card): {x: pool.submit(y, weights, x, card) for x, y in searches.items()}
+            (weights, gpu): {x: pool.submit(y, weights, x, gpu) for x, y in searches.items()}
             for weights in (BFLOAT16, NF4)
-            for card in GPUS
+            for gpu in GPUS
         }
         rows = [
-            {"weights": weights, "card": card} | {x: f"{y.result():,}" for x, y in own.items()}
-            for (weights, card), own in started.items()
+            {"weights": weights, "GPU": gpu} | {x: f"{y.result():,}" for x, y in own.items()}
+            for (weights, gpu), own in started.items()
         ]
     results.store("tables", "longest", rows, "cuda")
 

@@ -1,24 +1,14 @@
-"""The memory of Llama 3.2 3B and Llama 3.1 8B at their real sizes, with random weights.
+"""Llama 3.2 3B and Llama 3.1 8B at their real sizes, with random weights, for the null driver."""
 
-Plain compile needs more than any card has for two of the jobs, so this is for the null driver.
-"""
-
-import argparse
-import multiprocessing
-import tempfile
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 from unittest import mock
 
-import pandas as pd
 import torch
 import transformers as hf
 from torch import nn
 
-from benchmarks import results
 from benchmarks.breadth import peaks
-from compile_budget.units import GIB
 
 LLAMA_3 = {"vocab_size": 128256, "num_key_value_heads": 8, "max_position_embeddings": 1 << 17}
 LLAMA_3B = LLAMA_3 | {
@@ -96,27 +86,3 @@ def peaks_of(job: Job, layers: int | None = None, **arguments: Any) -> tuple[int
     """Of the step that compiles, and of a later one."""
     model, batch = built(job, layers)
     return peaks(model, step_of(job, torch.compile(lambda: model(**batch).loss, **arguments)))
-
-
-def lowest(job: Job) -> dict[str, str]:
-    with tempfile.TemporaryDirectory() as log:
-        options = {"activation_memory_budget": 0, "log_dir": log}
-        first, later = peaks_of(job, backend="budgeted", options=options)
-        (graph,) = pd.read_parquet(f"{log}/graphs").itertuples()
-    return {
-        "ours, lowest": f"{later / GIB:.2f}",
-        "in the first step": f"{first / GIB:.2f}",
-        "predicted": f"{graph.predicted_peak_bytes / GIB:.2f}",
-        "chunks of the loss": str(graph.loss_chunks),
-    }
-
-
-def measure(arguments: argparse.Namespace) -> None:
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(arguments.jobs, spawn, max_tasks_per_child=1) as pool:
-        started = {n: (pool.submit(peaks_of, x), pool.submit(lowest, x)) for n, x in JOBS.items()}
-        rows = [
-            {"job": name, "plain compile": f"{plain.result()[1] / GIB:.2f}"} | ours.result()
-            for name, (plain, ours) in started.items()
-        ]
-    results.store("tables", "real-size", rows, "cuda")

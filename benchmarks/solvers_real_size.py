@@ -95,7 +95,7 @@ def estimate(name: str) -> None:
 
 def measure(arguments: argparse.Namespace) -> None:
     if "NULL_CUDA" not in os.environ:
-        raise SystemExit("This part is for the null driver. On a card, use compile-budget compare.")
+        raise SystemExit("This part is for the null driver. On a GPU, use compile-budget compare.")
     parts = dict.fromkeys(AT_REAL_SIZE, compare) | dict.fromkeys(RUNS, train) | {ESTIMATE: estimate}
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(arguments.jobs, spawn, max_tasks_per_child=1) as pool:

@@ -1,4 +1,4 @@
-"""Trainer and SFTTrainer on Llama 3.1 8B with LoRA, with one line added, on a card of a given size.
+"""Trainer and SFTTrainer on Llama 3.1 8B with LoRA, with one line added, on a GPU of a given size.
 
 The scripts never call `torch.compile`. Weights are random, so this is for the null driver.
 """
@@ -127,7 +127,7 @@ def run_on(gpu_gib: int, job: str, setup: str, length: int, layers: int = 32) ->
     environment = os.environ | {"NULL_GPU_MIB": str(gpu_gib << 10)}
     output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True)
     tokens = length * (BATCH if job == "Trainer" else 1)
-    row = {"script": job, "set-up": setup, "card": gpu_gib, "most tokens": f"{tokens:,}"}
+    row = {"script": job, "set-up": setup, "GPU": gpu_gib, "most tokens": f"{tokens:,}"}
     row |= dict.fromkeys(("ends", "allocated", "compiles", "FLOPs repeated"), "")
     return row | json.loads(output.stdout.splitlines()[-1])
 

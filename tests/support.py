@@ -160,7 +160,7 @@ def every_stage():
 
 @contextmanager
 def every_run_shared(may_give_way=False):
-    """Each fused run that can be a routine is one, however rare or small."""
+    """Each fused run that can be a shared kernel is one, however rare or small."""
     worth = verdict._WORTH_WHOLE_CODE if may_give_way else float("inf")
     with (
         mock.patch.object(verdict, "_WORTH_WHOLE_CODE", worth),

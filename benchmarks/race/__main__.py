@@ -75,7 +75,7 @@ def main() -> None:
     tried = {row["job"] for row in rows if row.pop("tried")}
     untried = [name for name in arguments.jobs if name not in tried]
     tables = {"race-counts" if IS_NULL else "race": rows}
-    tables |= {"card-checks": checks()} if is_whole and not IS_NULL else {}
+    tables |= {"gpu-checks": checks()} if is_whole and not IS_NULL else {}
     failed = [row for each in tables.values() for row in each if not row.pop("passed")]
     report = {"device": device, "is_small": is_small, "failed": failed, "untried": untried} | tables
     Path("race.json").write_text(json.dumps(report, indent=1) + "\n")

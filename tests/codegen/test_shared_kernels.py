@@ -61,7 +61,7 @@ class Layers(nn.Module):
 
 
 def calls_in(codes):
-    """By routine, for the forward and for the backward."""
+    """By shared kernel, for the forward and for the backward."""
     names = (re.findall(r"= (shared_kernel_\d+)\(", code) for code in codes)
     return [[each.count(name) for name in set(each)] for each in names if each]
 

@@ -1,4 +1,4 @@
-"""`device_memory` against what a card's allocator reserves."""
+"""`device_memory` against what a GPU's allocator reserves."""
 
 import json
 import random

@@ -1,4 +1,4 @@
-"""Kernels that only a card has: which may run again, and at what price."""
+"""Kernels that only a GPU has: which may run again, and at what price."""
 
 import pytest
 import torch
@@ -82,7 +82,7 @@ def factors(dtype, *groups):
 
 def test_a_grouped_matmul_costs_about_what_one_matmul_of_its_size_does():
     if torch.cuda.get_device_capability() < (9, 0):
-        pytest.skip("the card has no grouped matmul")
+        pytest.skip("the GPU has no grouped matmul")
     ends = torch.arange(1, 5, device="cuda", dtype=torch.int32) * 2048
     grouped = estimated_seconds(
         lambda x, w: F.grouped_mm(x, w, offs=ends).sin().sum(), *factors(torch.bfloat16, 4)

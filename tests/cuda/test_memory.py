@@ -1,4 +1,4 @@
-"""What is particular to a card's allocator and kernels."""
+"""What is particular to a GPU's allocator and kernels."""
 
 import pytest
 import torch

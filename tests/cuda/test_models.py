@@ -28,7 +28,7 @@ def assert_kept(limit, measured, most_error=0.1):
 )
 def test_llama_at_its_real_size(job, limit):
     if torch.cuda.mem_get_info()[0] < 2 * limit * GIB:
-        pytest.skip("the card is too small")
+        pytest.skip("the GPU is too small")
     options = {"peak_memory": limit * GIB}
     measured = real_size.peaks_of(real_size.JOBS[job], backend="budgeted", options=options)
     assert_kept(limit * GIB, measured)

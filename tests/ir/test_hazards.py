@@ -6,7 +6,7 @@ from support import assert_matches_eager, last_decisions
 from torch import nn
 
 
-# Under flash-attn's name and with its leading arguments, as that package needs a card.
+# Under flash-attn's name and with its leading arguments, as that package needs a GPU.
 @torch.library.custom_op("flash_attn::_flash_attn_forward", mutates_args=())
 def attention(q: torch.Tensor, k: torch.Tensor, dropout_p: float) -> torch.Tensor:
     return nn.functional.dropout(q * k, dropout_p)

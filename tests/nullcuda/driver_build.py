@@ -12,7 +12,7 @@ HERE = Path(__file__).resolve().parent
 SOURCE = HERE / "driver.c"
 BUILDS = HERE.parent.parent / "build" / "nullcuda"
 LIBRARY_NAME = "libcuda.so.1"
-NVML_NAME = "libnvidia-ml.so.1"  # Expandable segments ask it about links to other cards.
+NVML_NAME = "libnvidia-ml.so.1"  # Expandable segments ask it about links to other GPUs.
 TORCH_LIBRARIES = ["libtorch_cuda.so", "libc10_cuda.so", "libtorch_python.so"]
 # Called by Triton or looked up at run time, so torch's symbol tables do not list them.
 UNLISTED_CALLS = {
@@ -45,7 +45,7 @@ KERNEL_LAUNCH_CALLS = {
     "__cudaPopCallConfiguration",
     "__cudaPushCallConfiguration",
 }
-# These return text, and the real runtime gives it without a card.
+# These return text, and the real runtime gives it without a GPU.
 REAL_CALLS = {"cudaGetErrorName", "cudaGetErrorString"}
 
 

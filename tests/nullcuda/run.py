@@ -10,8 +10,8 @@ zeros. cuDNN is off, so convolutions, batch norm and attention use ATen's own ke
 memory differs from cuDNN's. NCCL is untried.
 
     NULL_CUDA=1          is set for the program and its children when they are on the null driver
-    NULL_GPU_MIB=24000   sets the card's size, which is otherwise 81000 MiB
-    NULL_GPUS=2          poses as so many cards, up to 8
+    NULL_GPU_MIB=24000   sets the GPU's size, which is otherwise 81000 MiB
+    NULL_GPUS=2          poses as so many GPUs, up to 8
     NULL_NO_VMM=1        says that it has no expandable segments
     NULL_TRITON=compile  also compiles each of Inductor's kernels for sm_90
 """
@@ -53,7 +53,7 @@ def null_environment():
         "LD_PRELOAD": prepended("LD_PRELOAD", library.name),
         "LD_LIBRARY_PATH": prepended("LD_LIBRARY_PATH", library.parent),
         "TRITON_LIBCUDA_PATH": str(library.parent),
-        # Kernels chosen by made-up times must never reach a real card. The tag keeps graphs apart
+        # Kernels chosen by made-up times must never reach a real GPU. The tag keeps graphs apart
         # even in a cache folder that the program picks itself.
         "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
         "TRITON_CACHE_DIR": str(library.parent / "triton"),

@@ -119,7 +119,7 @@ def with_zeros(x, dimension, count, by_cat, fill=0.0):
 
 
 class PaddedHead(nn.Module):
-    """Pads its output projection as Inductor does on a card, or nearly so."""
+    """Pads its output projection as Inductor does on a GPU, or nearly so."""
 
     def __init__(self, seed, fault):
         super().__init__()
@@ -158,7 +158,7 @@ def test_a_padded_head_keeps_its_gradients(seed, fault):
 
 @pytest.mark.parametrize("seed", range(12) if THOROUGH else [1])
 def test_a_head_that_inductors_own_pass_pads_is_chunked_with_right_gradients(seed, monkeypatch):
-    # The pass is meant for cards, but only here are there values to check without one.
+    # The pass is meant for GPUs, but only here are there values to check without one.
     monkeypatch.setattr(pad_mm, "check_device", lambda *_: True)
     monkeypatch.setattr(pad_mm, "has_triton", lambda: True)
     monkeypatch.setattr(pad_mm, "_should_pad", lambda *_, **__: True, raising=False)

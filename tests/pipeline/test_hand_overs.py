@@ -12,7 +12,7 @@ LAYERS = 16
 
 class Stack(nn.Sequential):
     def __init__(self, device):
-        # A card's allocator is only exact to a MiB.
+        # A GPU's allocator is only exact to a MiB.
         width = 512 if device == "cpu" else 4096
         layers = (nn.Linear(width, width, device=device) for _ in range(LAYERS))
         super().__init__(*(nn.Sequential(layer, nn.Tanh()) for layer in layers))

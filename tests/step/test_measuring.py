@@ -92,7 +92,7 @@ def test_a_miss_outside_the_graph_is_told_once_and_overrules_the_log(model, x, c
 
 def test_under_on_miss_error_every_step_over_the_limit_raises_and_keeps_its_gradients(model, x):
     forward = budgeted(model, peak_memory="2MiB", on_miss="error")
-    train(model, forward, x, x.is_cuda, ballast(x))  # A card's first step is not judged.
+    train(model, forward, x, x.is_cuda, ballast(x))  # A GPU's first step is not judged.
     for _ in range(2):
         with pytest.raises(RuntimeError, match="A step was measured at"):
             train(model, forward, x, 1, ballast(x))
@@ -160,7 +160,7 @@ def test_a_profiler_may_start_in_the_middle_of_a_measured_step(model, x):
 
 def test_the_users_peak_statistics_are_left_alone(model, x):
     if not x.is_cuda:
-        pytest.skip("only a card keeps statistics")
+        pytest.skip("only a GPU keeps statistics")
     ballast(x, 64 * MIB)()
     before = torch.cuda.max_memory_allocated()
     train(model, budgeted(model, peak_memory="2MiB"), x, 3)
@@ -170,7 +170,7 @@ def test_the_users_peak_statistics_are_left_alone(model, x):
 
 def test_on_a_gpu_a_late_miss_is_caught_too(model, x, caplog):
     if not x.is_cuda:
-        pytest.skip("only a card keeps statistics")
+        pytest.skip("only a GPU keeps statistics")
     forward = budgeted(model, peak_memory="2MiB")
     train(model, forward, x, 5)
     torch.cuda.reset_peak_memory_stats()
@@ -230,7 +230,7 @@ def test_a_second_backward_is_part_of_the_step(model, x):
         _held = ballast(x)()
         loss.backward()
 
-    train(model, budgeted(lambda x: model[0](x).sum()), x)  # A card's first step is not judged.
+    train(model, budgeted(lambda x: model[0](x).sum()), x)  # A GPU's first step is not judged.
     for _ in range(2):
         with pytest.raises(RuntimeError, match=r"measured at 8\."):
             step()

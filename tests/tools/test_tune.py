@@ -67,7 +67,7 @@ def bare(model):
 
 
 def test_the_command_tunes_and_a_bare_compile_then_uses_the_choice(caplog):
-    mine = '# My card has 8 GB.\n[models.Other]  # not this one\nsolver = "ilp"\n'
+    mine = '# My GPU has 8 GB.\n[models.Other]  # not this one\nsolver = "ilp"\n'
     FILE.write_text(
         mine + '\n[models.Stack]\npeak_memory = "1GiB"  # ask first\non_miss = "error"\n'
     )
