@@ -1,1 +1,1 @@
-"""Stage 6: compile the two, holding Inductor to the plan. Next: `verify`."""
+"""Stage 6: compile the forward and backward, holding Inductor to the plan. Next: `verify`."""

@@ -27,23 +27,29 @@ from compile_budget.compat.private import (
 from compile_budget.ir.sizes import concrete
 from compile_budget.ir.tiles import Body, Operand, bodies, bounds_of, functions, loops_in
 
-# The graph around the loop is what a CUDA graph captures, and only Python can be counted.
+# A CUDA graph captures the graph around the loop, not the body. Only a Python wrapper's memory can
+# be counted.
 _SETTINGS: dict[str, Any] = {"cpp_wrapper": False, "fx_wrapper": False, "triton.cudagraphs": False}
-# A reused buffer stays allocated between its two lives.
+# A reused buffer would stay allocated between its two uses.
 _SETTINGS |= {"allow_buffer_reuse": False}
-# Inductor would split a loss's gradient for its many reads, and then not write it over the logits.
+# At its default threshold, Inductor splits a loss's gradient because it has many reads, and then
+# cannot write it over the logits. This one is high enough to keep it in one kernel.
 _SETTINGS |= {"realize_acc_reads_threshold": 32}
-Numbers = tuple[int, ...]  # a tile's rows, and the body's scalars
+Numbers = tuple[int, ...]  # a tile's row count, followed by the body's scalar arguments
 
 
 class BodyUse(NamedTuple):
-    """It is cached with the code that has the loop, which holds only the digest."""
+    """A loop body, with one set of sizes that it is called with.
+
+    It is cached beside the generated code, which refers to the body only by its digest.
+    """
 
     body: Body
     numbers: Numbers
 
 
 def uses_in(graphs: Sequence[fx.Graph]) -> list[BodyUse]:
+    """Return the distinct bodies and tile sizes of the loops in `graphs`, largest tile first."""
     uses = []
     for loop in loops_in(graphs):
         args: Any = fx.map_arg(loop.args, lambda node: node.meta["val"])
@@ -55,7 +61,10 @@ def uses_in(graphs: Sequence[fx.Graph]) -> list[BodyUse]:
 
 
 def prepare(uses: Sequence[BodyUse], settings: Mapping[str, Any] | None) -> None:
-    """Without Inductor's `settings`, the bodies run op by op."""
+    """Register the bodies, and compile each for its sizes with these Inductor `settings`.
+
+    If `settings` is None, nothing is compiled and the bodies run op by op.
+    """
     for body, numbers in uses:
         bodies.setdefault(body.digest, body)
         if settings is not None:
@@ -64,6 +73,8 @@ def prepare(uses: Sequence[BodyUse], settings: Mapping[str, Any] | None) -> None
 
 
 class Compilable(Protocol):
+    """A function of one tile that `CompiledBody` can trace and compile."""
+
     @property
     def scalars(self) -> int: ...
 
@@ -71,17 +82,23 @@ class Compilable(Protocol):
     def operands(self) -> Sequence[Operand]: ...
 
     def __call__(self, values: list[Any]) -> list[torch.Tensor]:
-        """It gets the tile's rows, the scalars and the operands."""
+        """Compute one tile's results from its row count, then the scalars, then the operands."""
 
 
 @dataclass(eq=False)
 class _BodyCode:
+    """One compile of a body, with the check of the sizes that it is valid for."""
+
     compiled: Any
-    suits: Callable[[Numbers], bool]
+    guards_pass: Callable[[Numbers], bool]
 
 
 class CompiledBody:
-    """Inductor's code may assume things of the sizes, such as that an index fits 32 bits."""
+    """A loop body that Inductor compiles with a symbolic number of rows.
+
+    The code may assume things about the sizes, such as that an index fits in 32 bits. The body is
+    compiled again for sizes that fail those guards.
+    """
 
     def __init__(self, body: Compilable, settings: Mapping[str, Any]) -> None:
         self._body, self._settings = body, {**settings, **_SETTINGS}
@@ -92,17 +109,18 @@ class CompiledBody:
         return self.code_for(values).compiled(values)
 
     def code_for(self, values: Sequence[Any]) -> _BodyCode:
+        """Return code that is valid for the sizes at the front of `values`, compiling if needed."""
         numbers = tuple(values[: 1 + self._body.scalars])
         if numbers not in self._chosen:
-            if not any(code.suits(numbers) for code in self._codes):
-                self._codes.append(self._compiled(numbers))
-            self._chosen[numbers] = next(code for code in self._codes if code.suits(numbers))
+            if not any(code.guards_pass(numbers) for code in self._codes):
+                self._codes.append(self._compile_for(numbers))
+            self._chosen[numbers] = next(code for code in self._codes if code.guards_pass(numbers))
         return self._chosen[numbers]
 
-    def _compiled(self, numbers: Numbers) -> _BodyCode:
+    def _compile_for(self, numbers: Numbers) -> _BodyCode:
         shapes = ShapeEnv()
         mode = FakeTensorMode(shape_env=shapes)
-        sizes = [_symbol(shapes, f"size_{index}", x) for index, x in enumerate(numbers)]
+        sizes = [_dynamic_size(shapes, f"size_{index}", x) for index, x in enumerate(numbers)]
         with (
             real_tensors(),
             tracing(TracingContext(mode)),
@@ -117,13 +135,13 @@ class CompiledBody:
                 )
             module.graph.eliminate_dead_code()
             module.recompile()
-            # Triton is then tuned on copies of its buffers only as far as those raise no peak.
+            # In inference mode, Triton's autotuning copies buffers only if that raises no peak.
             code = compile_fx_inner(module, inputs, is_inference=True)
         guards = shapes.produce_guards_expression(sizes) or "True"
         return _BodyCode(code, lambda given: bool(shapes.evaluate_guards_expression(guards, given)))
 
 
-def _symbol(shapes: ShapeEnv, name: str, hint: int) -> Any:
+def _dynamic_size(shapes: ShapeEnv, name: str, hint: int) -> Any:
     source = ConstantSource(name)
     symbol = shapes.create_symbol(hint, source, DimDynamic.DYNAMIC, positive=hint >= 0 or None)
     return shapes.create_symintnode(symbol, hint=hint, source=source)

@@ -52,11 +52,12 @@ from compile_budget.scratch.workspace import MOST_FOR_TRIALS
 
 Compiled = Callable[..., Any]
 Evaluator = Callable[[fx.GraphModule], Evaluation | None]
-# Part of Inductor's cache key. Raise it whenever fences come to mean something else.
+# This is part of Inductor's cache key. Raise it whenever fusion barriers are lowered differently.
 _BARRIERS_VERSION = "compile_budget barriers 10"
-_WITHOUT_REUSE = BARRIER_SETTINGS | {"inplace_buffers": False}
-# This fusion's guards cut the sizes into three ranges, and each would need compiles of its own.
-_FOR_ALL_SIZES = {"triton.mix_order_reduction": False}
+_NO_REUSE_SETTINGS = BARRIER_SETTINGS | {"inplace_buffers": False}
+# These are for code that must serve all sizes. This fusion's guards split the sizes into three
+# ranges, and each range would need its own compiles.
+_DYNAMIC_SHAPE_SETTINGS = {"triton.mix_order_reduction": False}
 
 
 def inductor_option_names() -> frozenset[str]:
@@ -64,6 +65,7 @@ def inductor_option_names() -> frozenset[str]:
 
 
 def torch_budget() -> float:
+    """Return PyTorch's own global `activation_memory_budget`."""
     return float(aot_config.activation_memory_budget)
 
 
@@ -72,8 +74,8 @@ class CompiledHalf(NamedTuple):
 
     graph: fx.Graph
     compiled: Any
-    is_replayed: bool = False  # as a CUDA graph
-    # If it may write over saved tensors, the positions of those that it does.
+    is_replayed: bool = False  # whether it is replayed as a CUDA graph
+    # The positions of the saved tensors that it overwrites, or None if none were donated to it.
     overwritten: Sequence[int] | None = None
 
     @property
@@ -82,9 +84,11 @@ class CompiledHalf(NamedTuple):
 
 
 class Code(NamedTuple):
+    """The result of one compile: the function to call, and the parts that `verify` inspects."""
+
     compiled: Compiled
-    # Both are empty if the code came from AOTAutograd's cache.
-    partitions: Sequence[Partition]  # one more for each nested region
+    # `partitions` and `halves` are empty if the code came from AOTAutograd's cache.
+    partitions: Sequence[Partition]  # one for the graph, and one for each nested compile region
     halves: Sequence[CompiledHalf]
     evaluation: Evaluation | None  # if the graph has no gradients
 
@@ -96,14 +100,19 @@ def compile_graph(
     partitioner: Callable[..., Partition],
     evaluator: Evaluator,
 ) -> Code:
-    # A second compile is for the sake of memory, in which routines may differ from whole code.
+    """Compile a Dynamo graph once, with the compiler that the request's options name.
+
+    `partitioner` splits the joint graph into a forward and a backward. A graph without gradients
+    has no joint graph, and is planned by `evaluator` instead.
+    """
+    # A retry is there to lower memory, and shared kernels may hold more than code compiled whole.
     run = _CompileResults(partitioner, evaluator, wants_shared_kernels=request.retry == Retry())
     compile_with = run.inductor if request.options.compiler == "inductor" else run.eager
     # The backward is compiled now and not on first use, so that its memory can be counted.
     with aot_config.patch(force_non_lazy_backward_lowering=True):
         compiled = compile_with(module, inputs, request)
     code = Code(compiled, run.partitions, run.halves, run.evaluation)
-    # The compiled function holds on to the run, and must not keep the whole trace alive.
+    # The compiled function refers to `run`, which must not keep the whole trace alive.
     vars(run).clear()
     if len(code.halves) > 1 and not code.partitions:
         raise unsupported("a call of the partitioner that it is given")
@@ -111,14 +120,17 @@ def compile_graph(
 
 
 def interpreted(module: fx.GraphModule, inputs: Any) -> Any:
-    """It shows its source and its entry point under the names that Inductor's code does."""
+    """Return a boxed function that runs `module` op by op.
+
+    Like Inductor's compiled graphs, it has the attributes `source_code` and `current_callable`.
+    """
     compiled: Any = boxed_nop(module, inputs)
     compiled.source_code, compiled.current_callable = module.code, module.forward
     return compiled
 
 
 def stock_backend(budget: float, compiler: str) -> Callable[..., Compiled]:
-    """Unmodified PyTorch under its own `activation_memory_budget`."""
+    """Return a backend that is unmodified PyTorch with this `activation_memory_budget`."""
 
     def backend(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         with aot_config.patch(activation_memory_budget=budget):
@@ -128,7 +140,10 @@ def stock_backend(budget: float, compiler: str) -> Callable[..., Compiled]:
 
 
 def inductor_settings(options: Options) -> dict[str, Any]:
-    """The user's Inductor options, checked the way plain `torch.compile` checks them."""
+    """Return the Inductor config that the user's mode and options stand for.
+
+    Raise `UsageError` if `torch.compile` would refuse them, or if they conflict with a plan.
+    """
     try:
         settings = InductorWrapper(options.mode, dict(options.inductor), None).config
     except RuntimeError as error:
@@ -147,14 +162,14 @@ def inductor_settings(options: Options) -> dict[str, Any]:
 
 
 def replays(options: Options) -> bool:
-    """Whether it asks for CUDA graphs."""
+    """Return whether the options make Inductor use CUDA graphs."""
     settings = inductor_settings(options)
     is_asked = settings.get("triton.cudagraphs", inductor_config.triton.cudagraphs)
     return options.compiler == "inductor" and bool(is_asked)
 
 
 def why_one_stage(options: Options) -> str | None:
-    """What in the settings keeps a backward from pausing."""
+    """Return why these settings keep a backward from running in stages, or None if they do not."""
     if dynamo_config.compiled_autograd:
         return "compiled autograd runs the backward"
     if options.compiler == "eager":
@@ -177,7 +192,9 @@ def require_cpp_compiler() -> None:
         ) from error
 
 
-class _Hook(CustomPartitionerFn):
+class _PartitionerHook(CustomPartitionerFn):
+    """The adapter through which Inductor's `custom_partitioner_fn` calls our partitioner."""
+
     def __init__(self, run: _CompileResults | None = None) -> None:
         self._run = run
 
@@ -189,12 +206,15 @@ class _Hook(CustomPartitionerFn):
         return _BARRIERS_VERSION
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Inductor copies and pickles its settings. The graphs it keys on hold the whole plan."""
-        return _Hook, ()
+        """Drop the compile's state when Inductor copies or pickles its settings.
+
+        The cache key loses nothing by that, because the graphs in it already reflect the plan.
+        """
+        return _PartitionerHook, ()
 
 
 class _CompileResults:
-    """Collects what AOTAutograd's callbacks make."""
+    """The callbacks that AOTAutograd calls during one compile, and the results that they record."""
 
     def __init__(
         self,
@@ -212,8 +232,8 @@ class _CompileResults:
         self.partitions.append(self._partitioner(*args, **kwargs))
         return self.partitions[-1].modules
 
-    def _planned(self, module: fx.GraphModule) -> fx.GraphModule:
-        """No partitioner is called for a graph without gradients."""
+    def _plan_if_inference(self, module: fx.GraphModule) -> fx.GraphModule:
+        """Plan `module` here if it has no gradients, because no partitioner is called for it."""
         if not self.partitions:
             self.evaluation = self._evaluator(module)
         return self.evaluation.module if self.evaluation else module
@@ -230,7 +250,7 @@ class _CompileResults:
 
     def _interpreted(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         keep_saved_tensors_intact()
-        module = self._planned(module)
+        module = self._plan_if_inference(module)
         # Some kernels give other strides than they were traced with, and a view would then fail.
         for view in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
             for node in module.graph.find_nodes(op="call_function", target=view):
@@ -240,9 +260,9 @@ class _CompileResults:
 
     def inductor(self, module: fx.GraphModule, inputs: Sequence[Any], request: Request) -> Any:
         options = request.options
-        settings = inductor_settings(options) | {"custom_partitioner_fn": _Hook(self)}
+        settings = inductor_settings(options) | {"custom_partitioner_fn": _PartitionerHook(self)}
         if request.is_for_a_table and symbols_in(request.capture.sizes.values()):
-            settings = _FOR_ALL_SIZES | settings
+            settings = _DYNAMIC_SHAPE_SETTINGS | settings
         if device_of(inputs).is_host:
             with inductor_config.patch(settings):
                 require_cpp_compiler()
@@ -252,28 +272,29 @@ class _CompileResults:
         with inductor_config.patch(settings):
             table = (ours := _decompositions(module, request)) and select_decomp_table() | ours
         with timed_within(allowance), without_known_faults():
-            return compile_fx(module, inputs, self._compile_and_note, settings, table or None)
+            return compile_fx(module, inputs, self._compile_and_record, settings, table or None)
 
-    def _compile_and_note(
+    def _compile_and_record(
         self, module: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any
     ) -> Any:
-        module, twin = self._planned(module), None
+        module, python_version = self._plan_if_inference(module), None
         if inductor_config.cpp_wrapper or inductor_config.fx_wrapper:
-            # Only a Python wrapper can be counted. It allocates what the others do.
+            # Only a Python wrapper's memory can be counted, so compile one too. It allocates the
+            # same buffers as the other wrappers.
             in_python = {"cpp_wrapper": False, "fx_wrapper": False}
             with inductor_config.patch(in_python):
                 copied = fx.GraphModule(module, copy.deepcopy(module.graph))
-                twin = self._compile_half(copied, inputs, **kwargs | in_python)
+                python_version = self._compile_half(copied, inputs, **kwargs | in_python)
         compiled = self._compile_half(module, inputs, **kwargs)
-        self.halves.append(_half_of(module.graph, twin or compiled, kwargs))
+        self.halves.append(_half_of(module.graph, python_version or compiled, kwargs))
         return compiled
 
     def _compile_half(self, module: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
-        # Around a nested region, Inductor's reuse of memory gives wrong gradients, budget or not.
+        # Around a nested region, Inductor's buffer reuse gives wrong gradients, even unbudgeted.
         nested = module.graph.find_nodes(op="call_function", target=invoke_subgraph)
         if nested:
             keep_saved_tensors_intact()
-        with inductor_config.patch(_WITHOUT_REUSE if nested else {}):
+        with inductor_config.patch(_NO_REUSE_SETTINGS if nested else {}):
             return self._lower(module, inputs, **kwargs)
 
     def _lower(self, module: fx.GraphModule, inputs: Sequence[Any], **kwargs: Any) -> Any:
@@ -287,7 +308,7 @@ class _CompileResults:
                 return compile_fx_inner(module, inputs, **kwargs)
 
         if not kwargs.get("is_backward"):
-            _save_inputs_as_they_are(module.graph)
+            _keep_saved_input_strides(module.graph)
         settings = layout_settings(module.graph)
         has_shared_kernels = (
             self._wants_shared_kernels and not settings and may_share_kernels(module)
@@ -301,6 +322,7 @@ class _CompileResults:
 
 
 def _decompositions(module: fx.GraphModule, request: Request) -> dict[Any, Any]:
+    """Return our decompositions for the quantized ops that `module` calls."""
     graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
     called = {node.target for graph in graphs for node in graph.nodes}
     known = {} if request.options.is_unbudgeted else quantized.decompositions()
@@ -308,17 +330,20 @@ def _decompositions(module: fx.GraphModule, request: Request) -> dict[Any, Any]:
 
 
 def _keyed_by_donations() -> Any:
-    """Inductor's own key leaves them out, so its cache may give code that writes over others."""
+    """Return a context that adds the donated inputs to Inductor's cache key.
+
+    Inductor's own key omits them, so its cache could return code that overwrites other inputs.
+    """
     config: Any = torch.compiler.config
     return config.patch(cache_key_tag=f"{config.cache_key_tag} donates {get_donated_idxs() or []}")
 
 
 def _half_of(graph: fx.Graph, compiled: Any, arguments: Mapping[str, Any]) -> CompiledHalf:
     overwritten = None
-    is_generated = isinstance(compiled, CompiledFxGraph)  # Not if the graph has no ops.
+    is_generated = isinstance(compiled, CompiledFxGraph)  # It is not if the graph has no ops.
     if is_generated and arguments.get("is_backward") and (donated := get_donated_idxs()):
         names = [node.name for node in graph.nodes if node.op == "placeholder"]
-        # The code gives an input a second name to reuse its memory.
+        # Generated code reuses an input's memory by assigning it to a second name.
         reused = set(re.findall(r"= (?:reinterpret_tensor\()?(\w+)", compiled.source_code))
         overwritten = [position for position in donated if names[position] in reused]
     return CompiledHalf(
@@ -326,8 +351,11 @@ def _half_of(graph: fx.Graph, compiled: Any, arguments: Mapping[str, Any]) -> Co
     )
 
 
-def _save_inputs_as_they_are(graph: fx.Graph) -> None:
-    """Otherwise Inductor saves a channels-last copy of every convolution's weight."""
+def _keep_saved_input_strides(graph: fx.Graph) -> None:
+    """Mark the saved inputs as user-visible outputs, so that they keep their strides.
+
+    Otherwise Inductor saves a channels-last copy of every convolution's weight.
+    """
     output = graph.output_node()
     results: Any = output.args[0]
     inputs = [i for i, node in enumerate(results) if getattr(node, "op", None) == "placeholder"]

@@ -7,19 +7,20 @@ from torch import fx
 
 from compile_budget.ir.nodes import op_name
 
-_GROUPS = 9  # Its place among the arguments.
+_GROUPS_ARGUMENT = 9  # the position of `groups` among the arguments of `convolution_backward`
 _MATMULS, _RESHAPES = ("mm", "addmm"), ("view", "reshape", "_unsafe_view")
 
 
 def layout_settings(graph: fx.Graph) -> dict[str, bool]:
-    """Keep a grouped convolution's gradients in the layout that its forward ran in.
+    """Return Inductor settings that keep a grouped convolution's backward channels-last on a CPU.
 
-    Inductor leaves them channels last only if a convolution happens to be recomputed. Otherwise it
-    copies their inputs back to eager's layout, in which a CPU's kernel takes over twice as long.
+    Inductor keeps the forward's layout only if a convolution happens to be recomputed. Otherwise it
+    copies the inputs back to eager's layout, in which a CPU's kernel takes over twice as long.
     """
     nodes = graph.find_nodes(op="call_function", target=torch.ops.aten.convolution_backward.default)
     is_wanted = torch.backends.mkldnn.enabled and any(
-        node.args[_GROUPS] != 1 and node.all_input_nodes[0].meta["val"].is_cpu for node in nodes
+        node.args[_GROUPS_ARGUMENT] != 1 and node.all_input_nodes[0].meta["val"].is_cpu
+        for node in nodes
     )
     return {"force_layout_optimization": True} if is_wanted else {}
 

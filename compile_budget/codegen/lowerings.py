@@ -1,9 +1,9 @@
-"""Hold Inductor to a schedule.
+"""Inductor lowerings for our own ops, chiefly the fusion barrier that enforces a schedule.
 
-Left alone, Inductor inlines a pointwise op into readers far away, fuses recomputations of
-different layers and reorders the result. Each of these changes what is live, and so the
-peak. A fence follows every slot of the schedule. It generates no code. It forces the values
-that leave the slot into buffers, and no fusion may reach across a kernel's fence.
+Left alone, Inductor inlines a pointwise op into readers far away, fuses recomputations of different
+layers and reorders the result. Each of these changes what is live, and so the peak. A fusion
+barrier follows every slot of the schedule. It generates no code. It forces the values that leave
+the slot into buffers, and no fusion may cross the barrier after a kernel.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from compile_budget.ir.ops import BARRIER
 from compile_budget.ir.tiles import TILES, bodies
 from compile_budget.ir.transfers import ARRIVE, ARRIVED, FETCH, SEND, SENT
 
-# A reused buffer stays allocated between its two lives.
+# Reordering would undo the schedule, and a reused buffer would stay allocated between its uses.
 BARRIER_SETTINGS = {
     "reorder_for_peak_memory": False,
     "allow_buffer_reuse": False,
@@ -33,28 +33,35 @@ if not MAY_CHANGE_LAYOUTS:
 
 @dataclass
 class Barriers:
-    """Where the fences fell among the operations of one graph that Inductor lowers."""
+    """The positions of the fusion barriers among the operations of a graph that Inductor lowers."""
 
     graph: Any = None
     kernel_ends: list[int] = field(default_factory=list)
+    # The buffers realized since the last kernel. Their layouts may still be flexible.
     undecided: list[tuple[Any, fx.Node]] = field(default_factory=list)
 
     def kernel_separates(self, first: Any, second: Any) -> bool:
+        """Return whether fusing two scheduler nodes would cross the barrier after a kernel."""
         positions = [*_positions(first), *_positions(second)]
         ends = self.kernel_ends
         return bisect_right(ends, min(positions)) != bisect_right(ends, max(positions))
 
 
 def _positions(node: Any) -> list[int]:
-    """Inductor numbers its operations in the order in which it lowered them."""
+    """Return the positions of a scheduler node's operations, which Inductor names in order."""
     return [int(part.get_name().rpartition("op")[2]) for part in node.get_nodes()]
 
 
 def choices_with_barriers() -> InductorChoices:
-    """Inductor's current heuristics, which may be the user's own, plus our one rule."""
+    """Return Inductor's current heuristics, changed to refuse fusion across a kernel's barrier.
+
+    The heuristics that are wrapped may be the user's own.
+    """
     inherited, barriers = V.choices, Barriers()
 
     class BarrierChoices:
+        """A proxy for the inherited heuristics that overrides only `can_fuse`."""
+
         def __init__(self) -> None:
             self.barriers = barriers
 
@@ -62,7 +69,7 @@ def choices_with_barriers() -> InductorChoices:
             return getattr(inherited, name)
 
         def can_fuse(self, scheduler: Any, first: Any, second: Any, score: int) -> bool:
-            # A matmul template takes in its epilogue, which can only shorten a buffer's life.
+            # A matmul template may still fuse its epilogue: that only shortens a buffer's life.
             is_ours = V.graph is barriers.graph and not first.is_template()
             if is_ours and barriers.kernel_separates(first, second):
                 return False
@@ -73,6 +80,7 @@ def choices_with_barriers() -> InductorChoices:
 
 
 def _lower_barrier(leaving: list[Any], after_kernel: bool, pins: bool = False) -> None:
+    """Realize the values in `leaving`. With `pins`, fix their layouts at once."""
     graph = V.graph
     barriers: Barriers = getattr(V.choices, "barriers", None) or Barriers()
     if barriers.graph is not graph and graph.layout_opt:
@@ -84,7 +92,7 @@ def _lower_barrier(leaving: list[Any], after_kernel: bool, pins: bool = False) -
             if pins:
                 _fix_layout(box, node, may_follow_convolutions=False)
     if after_kernel:
-        # Only now, so that the kernel could ask for the strides that it likes.
+        # Layouts are fixed only now, so that the kernel could first ask for its preferred strides.
         for box, node in barriers.undecided:
             _fix_layout(box, node)
         barriers.undecided.clear()
@@ -93,7 +101,7 @@ def _lower_barrier(leaving: list[Any], after_kernel: bool, pins: bool = False) -
 
 
 def _fix_layout(box: Any, node: fx.Node, may_follow_convolutions: bool = True) -> None:
-    """An undecided buffer could still be made part of a later `cat`, allocating that early."""
+    """Freeze a flexible layout, or the buffer could join a later `cat` and allocate that early."""
     buffer = box.data.data if isinstance(box.data, inductor_ir.StorageBox) else None
     if not (
         isinstance(buffer, inductor_ir.Buffer)
@@ -109,7 +117,7 @@ def _fix_layout(box: Any, node: fx.Node, may_follow_convolutions: bool = True) -
 
 
 def _lower_tiles(digest: str, most_rows: int, operands: list[Any], scalars: list[Any]) -> Any:
-    """A body's code is for exactly these strides."""
+    """Lower a loop over tiles, giving each operand the strides that its body was compiled for."""
     laid_out = []
     for box, (layout, has_rows) in zip(operands, bodies[digest].operands, strict=True):
         strides = (*[layout.elements] * has_rows, *layout.strides)
@@ -118,7 +126,10 @@ def _lower_tiles(digest: str, most_rows: int, operands: list[Any], scalars: list
 
 
 def _lower_arrived(flat: Any) -> Any:
-    """The graph stays free of mutation until here, after the passes that assume so."""
+    """Lower the wait for a host copy to an op that mutates its destination.
+
+    The mutation appears only here, after the passes that assume a functional graph.
+    """
     _call_arrive(flat)
     return flat
 

@@ -1,4 +1,7 @@
-"""Have Inductor write each routine once, as a function in its generated code, and call it."""
+"""Have Inductor generate each shared kernel once, as a function in its code, and call it.
+
+`shared_kernels.py` finds them and inserts the op that is lowered here.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,8 @@ from compile_budget.compat.private import (
     view_to_reshape,
 )
 
-# Each of these looks across a kernel, needs the whole graph, or has no functions in its code.
+# Each of these settings optimizes across kernels, needs the whole graph, or generates code in which
+# we cannot define functions.
 _WHOLE_GRAPH_SETTINGS = (
     *("max_autotune", "max_autotune_gemm", "combo_kernels", "memory_planning", "freezing"),
     *("post_grad_custom_pre_pass", "post_grad_custom_post_pass"),
@@ -38,7 +42,10 @@ _WHOLE_GRAPH_SETTINGS = (
 
 
 def may_share_kernels(module: fx.GraphModule) -> bool:
-    """Not beside convolutions either, which choose the layouts of the runs around them."""
+    """Return whether this torch version and Inductor's settings allow shared kernels in `module`.
+
+    Layout optimization rules them out too, as convolutions then set the layouts of nearby ops.
+    """
     return SHARES_KERNELS and not (
         inductor_config.triton.cudagraphs
         or any(getattr(inductor_config, name) for name in _WHOLE_GRAPH_SETTINGS)
@@ -47,7 +54,12 @@ def may_share_kernels(module: fx.GraphModule) -> bool:
 
 
 class _SharedKernelCall(inductor_ir.InvokeSubgraph):
-    spent: Sequence[bool]
+    """The node of Inductor's IR that calls a shared kernel.
+
+    The kernel may overwrite its donated operands. One that turns out to live on is cloned first.
+    """
+
+    donated: Sequence[bool]
     symbols: Sequence[Any]
 
     def codegen(self, wrapper: Any) -> None:
@@ -55,18 +67,21 @@ class _SharedKernelCall(inductor_ir.InvokeSubgraph):
             wrapper.codegen_subgraph_common(self.subgraph)
         inputs: Any = self.inputs
         arguments = [
-            x.codegen_reference() + ".clone()" * (is_spent and not self._ends_here(x, wrapper))
-            for x, is_spent in zip(inputs, self.spent, strict=True)
+            x.codegen_reference() + ".clone()" * (is_donated and not self._ends_here(x, wrapper))
+            for x, is_donated in zip(inputs, self.donated, strict=True)
         ]
         listed = f"[{', '.join([*arguments, *map(wrapper.codegen_sizevar, self.symbols)])}]"
-        # The caller lets go of them first, so that the routine frees each after its last loop.
+        # The caller drops its references first, so the kernel can free each after its last loop.
         ending = dict.fromkeys(x.get_name() for x in inputs if _is_last_use(x.get_name()))
-        handed = f"({listed}, {''.join(f'{name} := None, ' for name in ending)})[0]"
+        boxed = f"({listed}, {''.join(f'{name} := None, ' for name in ending)})[0]"
         assert self.subgraph is not None
-        wrapper.writeline(f"{self.get_name()} = {self.subgraph.name}({handed})")
+        wrapper.writeline(f"{self.get_name()} = {self.subgraph.name}({boxed})")
 
     def _ends_here(self, buffer: Any, wrapper: Any) -> bool:
-        """Inductor's passes may have merged it with a value that lives on."""
+        """Return whether nothing reads `buffer` after this call, so that it may be overwritten.
+
+        Inductor's passes may have merged it with a value that lives on.
+        """
         name, inputs = buffer.get_name(), list[Any](self.inputs)
         return (
             _is_last_use(name)
@@ -84,23 +99,25 @@ def _is_last_use(name: str) -> bool:
 
 
 def _lower(digest: str, operands: list[Any]) -> list[Any]:
-    graph, spent = shared_kernels[digest]
+    graph, donated = shared_kernels[digest]
     for box in operands:
         inductor_ir.as_storage_and_layout(inductor_ir.ExternKernel.realize_input(box), freeze=True)
     inputs = inductor_ir.InputsKernel.unwrap_storage(
         [*map(inductor_ir.ExternKernel.realize_input, operands)]
     )
-    spent = [is_spent and _owns_its_memory(x) for x, is_spent in zip(inputs, spent, strict=True)]
+    donated = [
+        is_donated and _owns_its_memory(x) for x, is_donated in zip(inputs, donated, strict=True)
+    ]
     # Inductor may have given them other strides than they were traced with.
-    key = repr((digest, spent, [(x.get_stride(), inductor_ir.is_unaligned(x)) for x in inputs]))
+    key = repr((digest, donated, [(x.get_stride(), inductor_ir.is_unaligned(x)) for x in inputs]))
     lowered = vars(V.graph).setdefault("compile_budget_shared_kernels", {})
     if key not in lowered:
-        lowered[key] = _lowered(f"{SHARED_KERNEL_PREFIX}{len(lowered)}", graph, inputs, spent)
+        lowered[key] = _lowered(f"{SHARED_KERNEL_PREFIX}{len(lowered)}", graph, inputs, donated)
     subgraph, symbols = lowered[key]
     call = _SharedKernelCall(
         subgraph, inputs, inductor_ir.MultiOutputLayout(device=inputs[0].get_device())
     )
-    call.spent, call.symbols = spent, symbols
+    call.donated, call.symbols = donated, symbols
     return [
         inductor_ir.TensorBox.create(
             inductor_ir.MultiOutput(_layout_of(result), call, [(list, place)], True)
@@ -131,9 +148,9 @@ def _example_of(operand: Any) -> torch.Tensor:
 
 
 def _lowered(
-    name: str, graph: fx.Graph, inputs: Sequence[Any], spent: Sequence[bool]
+    name: str, graph: fx.Graph, inputs: Sequence[Any], donated: Sequence[bool]
 ) -> tuple[inductor_ir.Subgraph, Sequence[Any]]:
-    """With the sizes that it takes after its operands."""
+    """Lower a shared kernel's graph. Return it with the sizes that it takes after its operands."""
     module = fx.GraphModule(torch.nn.Module(), copy.deepcopy(graph))
     given = module.graph.find_nodes(op="placeholder")
     examples: list[Any] = [*map(_example_of, inputs)]
@@ -154,11 +171,11 @@ def _lowered(
     if inductor_config.use_post_grad_passes:
         post_grad_passes(module, V.graph.is_inference)
 
-    inner = _run(module, examples, name, spent)
-    # The caller takes each result for new memory, which it may write over.
-    if shared := _shared_results(inner):
+    inner = _lower_subgraph(module, examples, name, donated)
+    # The caller assumes that each result is new memory, which it may overwrite.
+    if shared := _aliased_results(inner):
         _copy_results(module.graph, shared)
-        inner = _run(module, examples, name, spent)
+        inner = _lower_subgraph(module, examples, name, donated)
     pairs = zip(inner.graph_input_names, inputs, strict=False)
     inner.unaligned_buffers.update(
         each for each, operand in pairs if inductor_ir.is_unaligned(operand)
@@ -167,18 +184,23 @@ def _lowered(
     return inductor_ir.Subgraph(name=inner.name, graph_module=module, graph=inner), sizes
 
 
-def _run(module: fx.GraphModule, examples: list[Any], name: str, spent: Sequence[bool]) -> Any:
+def _lower_subgraph(
+    module: fx.GraphModule, examples: list[Any], name: str, donated: Sequence[bool]
+) -> Any:
     inner = V.graph.make_subgraph(module, examples, name)
     # Only a backward's inputs can be donated.
-    inner.is_backward, inner.bw_donated_idxs = True, [i for i, x in enumerate(spent) if x]
+    inner.is_backward, inner.bw_donated_idxs = True, [i for i, x in enumerate(donated) if x]
     with V.set_graph_handler(inner), V.set_choices_handler(choices_with_barriers()):
         inner.run(*examples)
     inner.is_backward = V.graph.is_backward
     return inner
 
 
-def _shared_results(inner: Any) -> list[int]:
-    """Inductor's passes can leave one as a view of an operand or of another result."""
+def _aliased_results(inner: Any) -> list[int]:
+    """Return the positions of the results that alias an operand or another result.
+
+    Inductor's passes can turn a result into such a view.
+    """
     names = [result.get_name() for result in inner.graph_outputs]
     return [
         place

@@ -1,7 +1,8 @@
-"""Find the runs of fused ops that a planned graph repeats, and put one op in the place of each.
+"""Find the runs of fused ops that a planned graph repeats, and replace each with a single op.
 
-Layers of one model get different plans, but their runs are few. Nothing fuses across the kernels
-around a run, so it compiles alone to the loops that it would have had. `calls.py` does that once.
+The layers of a model get different plans, but they contain few distinct runs. Nothing fuses across
+the kernels around a run, so compiling it alone gives the same loops. Such a run is a shared kernel,
+and `shared_calls.py` compiles it once.
 """
 
 from __future__ import annotations
@@ -26,11 +27,14 @@ from compile_budget.ir.ops import BARRIER
 from compile_budget.passes.masks import FROM_BYTES_KEY
 from compile_budget.planning.graph import Kind
 
-# A call costs microseconds in every step, so it has to spare the compiler something.
+# A call adds microseconds to every step, so sharing must save compile time. A run is shared if it
+# occurs `FEWEST_CALLS` times, and only if Inductor then has `FEWEST_SPARED_OPS` fewer ops to lower
+# in the whole graph. Lower values would slow the step for little gain.
 FEWEST_CALLS, FEWEST_SPARED_OPS = 3, 200
-# These write into an operand, or go by strides that it may not have.
-_NOT_ALONE = ("scatter", "index_put", "as_strided")
-_PADDING = ("slice_scatter", "select_scatter")  # if into a constant, as a slice's gradient is
+# These ops write into an operand, or rely on strides that it may not have in a shared kernel.
+_UNSHAREABLE_OPS = ("scatter", "index_put", "as_strided")
+# These are allowed if they scatter into a constant, as the gradient of a slice does.
+_PADDING_OPS = ("slice_scatter", "select_scatter")
 
 _library = torch.library.Library("compile_budget", "FRAGMENT")
 _library.define("shared_kernel(str digest, Tensor[] operands) -> Tensor[]")
@@ -38,16 +42,17 @@ SHARED_KERNEL = torch.ops.compile_budget.shared_kernel.default
 
 
 class SharedKernel(NamedTuple):
-    """One run. Its nodes belong to the graph that it was found in."""
+    """One occurrence of a run of fused ops. Its nodes belong to the graph that it was found in."""
 
     operands: list[fx.Node]
     sizes: list[fx.Node]
     nodes: list[fx.Node]  # with the views through which they read
     results: list[fx.Node]
-    spent: list[bool]  # for each operand, whether nothing reads it afterwards
+    donated: list[bool]  # for each operand, whether nothing reads it afterwards
 
 
-# By digest, while their graph compiles: a copy of the run, and which operands it may write over.
+# While their graph compiles, this maps each digest to a copy of the run and to which operands it
+# may overwrite.
 shared_kernels: dict[str, tuple[fx.Graph, Sequence[bool]]] = {}
 
 
@@ -60,6 +65,11 @@ def _(digest: str, operands: list[torch.Tensor]) -> list[torch.Tensor]:
 
 @contextmanager
 def with_shared_kernels(module: fx.GraphModule) -> Iterator[None]:
+    """Replace the repeated runs in `module` in place, for a compile inside the `with` block.
+
+    If any were replaced, a failure in the block is raised as `SharedKernelError`, so that the
+    caller can compile again without them.
+    """
     graph, alike = module.graph, defaultdict(list)
     places = {node: place for place, node in enumerate(graph.nodes)}
     for run in _runs(graph):
@@ -73,9 +83,11 @@ def with_shared_kernels(module: fx.GraphModule) -> Iterator[None]:
     if sum(len(x.nodes) for group in repeated.values() for x in group[1:]) < FEWEST_SPARED_OPS:
         yield
         return
-    shared_kernels.update({digest: (_copy_of(x), x.spent) for digest, (x, *_) in repeated.items()})
+    shared_kernels.update(
+        {digest: (_copy_of(x), x.donated) for digest, (x, *_) in repeated.items()}
+    )
     calls = [(digest, each) for digest, group in repeated.items() for each in group]
-    # Last first, so that each one's operands are still the nodes that were found.
+    # Replace the last first, so that each one's operands are still the nodes that were found.
     for digest, each in sorted(calls, key=lambda call: -places[call[1].results[0]]):
         _replace(each, digest, graph)
     module.recompile()
@@ -91,12 +103,13 @@ def with_shared_kernels(module: fx.GraphModule) -> Iterator[None]:
 
 
 def _is_inlined(node: fx.Node) -> bool:
-    """It has no memory of its own, so each run that reads it gets a copy."""
+    """Return whether `node` has no memory of its own, so each run that reads it gets a copy."""
     is_part = node.target is operator.getitem and is_view(node.all_input_nodes[0])
     return is_view(node) or is_part or FROM_BYTES_KEY in node.meta
 
 
 def _runs(graph: fx.Graph) -> Iterator[list[fx.Node]]:
+    """Yield each sequence of fusible ops that lies between two kernels."""
     run: dict[fx.Node, None] = {}
     for node in graph.nodes:
         if node.op in ("placeholder", "get_attr") or _is_inlined(node) or is_symbolic(node):
@@ -115,6 +128,7 @@ def _runs(graph: fx.Graph) -> Iterator[list[fx.Node]]:
 
 
 def _shared_kernel_of(run: Sequence[fx.Node], places: dict[fx.Node, int]) -> SharedKernel | None:
+    """Return `run` with its operands and results, or None if it cannot be compiled on its own."""
     nodes: dict[fx.Node, None] = {}
     inputs: dict[fx.Node, None] = {}
 
@@ -131,7 +145,7 @@ def _shared_kernel_of(run: Sequence[fx.Node], places: dict[fx.Node, int]) -> Sha
     operands, own = [node for node in inputs if not is_symbolic(node)], set(run)
     results = [node for node in run if not own.issuperset(_readers(node))]
     edges = [node.meta.get("val") for node in (*operands, *results)]
-    if not (operands and results and all(map(_can_move, nodes)) and _can_be_passed(edges)):
+    if not (operands and results and all(map(_is_shareable, nodes)) and _can_be_passed(edges)):
         return None
     sizes = [node for node in inputs if is_symbolic(node)]
     values = [node.meta["val"] for node in sizes]
@@ -139,12 +153,12 @@ def _shared_kernel_of(run: Sequence[fx.Node], places: dict[fx.Node, int]) -> Sha
         return None
     if any(node.op == "get_attr" for node in operands):
         return None
-    spent = [
+    donated = [
         node.op == "call_function"
         and max(map(places.__getitem__, _readers(node))) <= places[run[-1]]
         for node in operands
     ]
-    return SharedKernel(operands, sizes, [*nodes], results, spent)
+    return SharedKernel(operands, sizes, [*nodes], results, donated)
 
 
 def _readers(node: fx.Node) -> Iterator[fx.Node]:
@@ -152,14 +166,14 @@ def _readers(node: fx.Node) -> Iterator[fx.Node]:
         yield from _readers(user) if _is_inlined(user) else [user]
 
 
-def _can_move(node: fx.Node) -> bool:
+def _is_shareable(node: fx.Node) -> bool:
     if node.target is BARRIER:
         return True
     name = op_name(node)
-    is_bound = hazard_of(node) or node.meta.get("unbacked_bindings") or node.meta.get("custom")
-    if name in _PADDING and op_name(node.all_input_nodes[0]) == "full":
-        return not is_bound
-    return not (is_bound or "assert" in name or any(word in name for word in _NOT_ALONE))
+    must_stay = hazard_of(node) or node.meta.get("unbacked_bindings") or node.meta.get("custom")
+    if name in _PADDING_OPS and op_name(node.all_input_nodes[0]) == "full":
+        return not must_stay
+    return not (must_stay or "assert" in name or any(word in name for word in _UNSHAREABLE_OPS))
 
 
 def _can_be_passed(values: Sequence[Any]) -> bool:
@@ -172,7 +186,7 @@ def _can_be_passed(values: Sequence[Any]) -> bool:
 
 
 def _description(shared_kernel: SharedKernel) -> tuple[Any, ...]:
-    """Equal only for runs that compute the same from the same kind of operands."""
+    """Return a key that is equal only for runs with the same ops and the same kind of operands."""
     inputs = [*shared_kernel.operands, *shared_kernel.sizes]
     numbers = {node: _NodeReference(x) for x, node in enumerate([*inputs, *shared_kernel.nodes])}
     steps = (
@@ -183,17 +197,24 @@ def _description(shared_kernel: SharedKernel) -> tuple[Any, ...]:
         )
         for node in shared_kernel.nodes
     )
-    edges = (_kind(node.meta["val"]) for node in (*inputs, *shared_kernel.results))
-    return (*steps, *edges, *map(numbers.__getitem__, shared_kernel.results), *shared_kernel.spent)
+    edges = (_metadata_of(node.meta["val"]) for node in (*inputs, *shared_kernel.results))
+    return (
+        *steps,
+        *edges,
+        *map(numbers.__getitem__, shared_kernel.results),
+        *shared_kernel.donated,
+    )
 
 
 class _NodeReference(NamedTuple):
+    """A node's position in its run, which cannot be confused with an integer argument."""
+
     number: int
 
 
-def _kind(value: Any) -> Any:
+def _metadata_of(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return (value.dtype, value.device, *map(_kind, (*value.shape, *value.stride())))
+        return (value.dtype, value.device, *map(_metadata_of, (*value.shape, *value.stride())))
     return value.node.expr if isinstance(value, torch.SymInt) else value
 
 

@@ -1,4 +1,4 @@
-"""All that differs between devices, behind one protocol."""
+"""Hide all that differs between a CPU and a GPU behind the `Device` interface."""
 
 from __future__ import annotations
 
@@ -18,9 +18,13 @@ _KINDS: dict[str, type[Device]] = {"cpu": Cpu, "cuda": Cuda, "meta": SimulatedGp
 
 @functools.cache
 def device_at(place: torch.device) -> Device:
+    """Return the one `Device` for a `torch.device`. The meta device stands for a simulated GPU."""
     return _KINDS.get(place.type, Device)(place)
 
 
 def main_device(places: Iterable[torch.device]) -> Device:
-    """A graph on an accelerator may also hold a few scalars on the host."""
+    """Return the first accelerator among `places`, or else the CPU.
+
+    A graph on an accelerator may also hold a few scalars on the host.
+    """
     return device_at(next((place for place in places if place != HOST), HOST))

@@ -27,17 +27,19 @@ from compile_budget.state import state
 
 logger = logging.getLogger(__name__)
 ASSUMED = "assumed"
-# With less, the probes would time only the calls of their kernels.
-_LEAST_ROOM = 2 << 20
-_LEAST_ROOM_OF_A_GPU = 64 << 20  # cuBLAS takes up to 32 MiB beside the probes.
+# The least memory in which rates are measured. With less, the probes would time only the overhead
+# of launching their kernels.
+_MIN_CPU_ROOM = 2 << 20
+_MIN_GPU_ROOM = 64 << 20  # cuBLAS takes up to 32 MiB beside the probes.
 
 
 def is_calibrated(device: Device) -> bool:
+    """Return whether the device's rates are set and, with several ranks, agreed among them."""
     return device.label in (state.shared_rates if _has_peers() else state.rates)
 
 
 def calibrate(device: Device, room: int) -> None:
-    """Set `device.rates` if this process has yet to, with less than `room` bytes of its memory."""
+    """Set `device.rates` once per process, measuring with less than `room` bytes if needed."""
     if (label := device.label) not in state.rates:
         # A new thread is under none of the script's modes, such as autocast or a profiler.
         with ThreadPoolExecutor(1) as thread:
@@ -54,17 +56,17 @@ def _own_rates(device: Device, room: int) -> Rates:
     if given and Path(given).expanduser().exists():
         return _read(device, Path(given).expanduser())
     size, half = device.probe_bytes, min(room, device.free_bytes()) // 2
-    # Few sizes, so that a room that varies from run to run finds the same file.
+    # Only a few sizes are used, so that a room that varies between runs finds the same file.
     while size > half:
         size //= 4
-    if size < (_LEAST_ROOM if device.is_host else _LEAST_ROOM_OF_A_GPU) or not runs_kernels(device):
+    if size < (_MIN_CPU_ROOM if device.is_host else _MIN_GPU_ROOM) or not runs_kernels(device):
         logger.info("The rates of %s cannot be measured, so assumed ones are used.", device.label)
         return device.assumed_rates
-    path = Path(given).expanduser() if given else _usual_path(device, size)
+    path = Path(given).expanduser() if given else _cache_path(device, size)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{path}.lock"):
-            if not (path.exists() and (given or _is_sound(device, path))):
+            if not (path.exists() and (given or _is_readable(device, path))):
                 write_atomic(str(path), _text_of(probed_rates(device, size)))
     except OSError as error:
         raise UsageError(
@@ -74,7 +76,7 @@ def _own_rates(device: Device, room: int) -> Rates:
     return _read(device, path)
 
 
-def _usual_path(device: Device, size: int) -> Path:
+def _cache_path(device: Device, size: int) -> Path:
     processor = platform.machine(), torch.backends.cpu.get_cpu_capability()
     key = repr((device.label, device.is_host and processor, device.kernel_settings(), size))
     digest = hashlib.sha256(key.encode()).hexdigest()[:12]
@@ -82,7 +84,7 @@ def _usual_path(device: Device, size: int) -> Path:
     return Path(cache_dir(), "compile_budget", name)
 
 
-def _is_sound(device: Device, path: Path) -> bool:
+def _is_readable(device: Device, path: Path) -> bool:
     try:
         _read(device, path)
     except UsageError as error:
@@ -119,10 +121,10 @@ def _has_peers() -> bool:
 
 
 def _of_the_first_rank(device: Device) -> Rates:
-    """Ranks with different plans could call their collectives in different orders.
+    """Return the rates of whichever rank offered its own first, so that all ranks plan alike.
 
-    The group's store takes the first result that it is offered. Unlike a collective, that waits
-    for no rank, of which some may never compile.
+    Ranks with different plans could call their collectives in different orders. This uses the
+    group's store because, unlike a collective, it waits for no rank, and some may never compile.
     """
     store, key = default_store(), f"compile_budget/{device.place.type}"
     return _parsed(device, store.compare_set(key, "", _text_of(device.rates)))  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""The host's processor and memory."""
+"""Implement `Device` for the host's processor and memory."""
 
 from __future__ import annotations
 
@@ -18,12 +18,15 @@ from compile_budget.device.meter import is_profiled, memory_events
 from compile_budget.device.protocol import Device, Scratch
 from compile_budget.planning import costs
 
-# Of free memory. Compiling, Python and the heap's own gaps take the rest.
+# Tensors may take this share of free memory. The rest is left for compiling, Python and heap
+# fragmentation, because running out of host memory kills the process.
 _SHARE_FOR_TENSORS = 0.75
 _COLLECTIVES_IN_PLACE = ("all_reduce", "broadcast", "wait_tensor")
 
 
 class Cpu(Device):
+    """The host. Its allocations are measured with the profiler, as its allocator keeps no count."""
+
     assumed_rates = costs.CPU
     probe_bytes = 64 << 20
     is_host = True
@@ -56,11 +59,11 @@ class Cpu(Device):
         return host.total_bytes()
 
     def available_bytes(self, allocated: int) -> int:
-        """The ranks on one machine share what is free."""
+        """Return `allocated` plus this rank's part of the machine's free memory."""
         return allocated + int(self.free_bytes() * _SHARE_FOR_TENSORS / host.local_ranks())
 
     def zeros(self, size: int) -> torch.Tensor:
-        """All the pages of a private mapping are one page for as long as they are only read."""
+        """Return a private mapping, whose pages all share one zero page until they are written."""
         return torch.frombuffer(
             mmap.mmap(-1, size or 1, access=mmap.ACCESS_COPY), dtype=torch.uint8
         )
@@ -68,7 +71,7 @@ class Cpu(Device):
     def taken_by(self, kernel: Callable[[], object]) -> Scratch:
         if not is_profiled():
             return Scratch(self.peak_bytes(kernel), 0)
-        # A thread has one profiler at a time.
+        # A thread can run only one profiler, so measure in another thread.
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(self.taken_by, kernel).result()
 

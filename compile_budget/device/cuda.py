@@ -1,4 +1,4 @@
-"""An NVIDIA card under torch's caching allocator."""
+"""Implement `Device` for an NVIDIA GPU under torch's caching allocator."""
 
 from __future__ import annotations
 
@@ -21,8 +21,9 @@ from compile_budget.device.protocol import Change, Device, Scratch
 from compile_budget.planning import costs
 from compile_budget.planning.margins import gaps_on_a_gpu
 
-# The names of the two factors. cuBLAS's own workspace is allocated once and stays.
-_PRODUCTS = {
+# For each matmul op, the names of its two factors, which may have to be copied for cuBLAS. Its own
+# workspace is allocated once and stays, so it is not scratch.
+_MATMUL_FACTORS = {
     "mm": ("self", "mat2"),
     "bmm": ("self", "mat2"),
     "addmm": ("mat1", "mat2"),
@@ -31,27 +32,30 @@ _PRODUCTS = {
     "_scaled_mm": ("self", "mat2"),
     "_scaled_mm_v2": ("self", "mat2"),
 }
-# NCCL's buffers are not the allocator's.
+# Collectives count as having no scratch, because NCCL's buffers bypass the allocator.
 _COLLECTIVES = ("_c10d_functional", "_dtensor")
 _DEFAULT_POOL = (0, 0)
 # Inductor runs a graph once, then records it, and replays it from the third call on.
 _CALLS_BEFORE_REPLAY = 2
-# For kernels that are loaded later, and the libraries' own buffers.
-_BESIDE_THE_ALLOCATOR = 512 << 20
-# NCCL makes the buffers of a group at its first collective, which may come after our first look.
-_FOR_NCCL = 1 << 30
-_EXPANDABLE_PAGE = 20 << 20
+# This is kept back for kernels that are loaded later and for the libraries' own buffers, which
+# bypass the allocator. Too little fails outside our control, and too much is lost to training.
+_LIBRARY_RESERVE_BYTES = 512 << 20
+# This is kept back too if there are several ranks. NCCL allocates a group's buffers at its first
+# collective, which may come after we have read the free memory.
+_NCCL_RESERVE_BYTES = 1 << 30
+# Torch maps and unmaps large expandable segments in pages of this size.
+_EXPANDABLE_PAGE_BYTES = 20 << 20
 
 
 class CudaFormulas(Device):
-    """What is known of any NVIDIA GPU's memory without asking one."""
+    """The rules for an NVIDIA GPU's memory that can be applied without having one."""
 
     def scratch_by_formula(self, op: Any, arguments: Mapping[str, Any]) -> Sequence[int] | None:
         if op.namespace in _COLLECTIVES:
             return ()
         if op.namespace != "aten":
             return None
-        if names := _PRODUCTS.get(op._opname.removesuffix("_")):
+        if names := _MATMUL_FACTORS.get(op._opname.removesuffix("_")):
             factors: list[Layout] = [arguments[name] for name in names]
             return [x.elements * x.dtype.itemsize for x in factors if not _suits_blas(x)]
         # These kernels convert each element as they load it.
@@ -69,6 +73,8 @@ class CudaFormulas(Device):
 
 
 class Cuda(CudaFormulas):
+    """A real CUDA device, whose allocator and driver can be queried."""
+
     is_measured = True
 
     @functools.cached_property
@@ -118,13 +124,14 @@ class Cuda(CudaFormulas):
 
     def pool_bytes(self, forward: Sequence[Change], backward: Sequence[Change]) -> int | None:
         major, _ = torch.cuda.get_device_capability(self.place)
+        # This is torch's default cuBLAS workspace, rounded up. It is larger from Hopper on.
         return pool.reserved_by(forward, backward, blas_workspace=(32 if major >= 9 else 9) << 20)
 
     def free_bytes(self) -> int:
         free, total = torch.cuda.mem_get_info(self.place)
         share = int(total * self._fraction())
         reserved = torch.cuda.memory_reserved(self.place)
-        # What the cache holds beside a live block, or for a CUDA graph, is not to be had.
+        # Cached memory that shares a segment with a live block, or is a CUDA graph's, is not free.
         idle = sum(
             _idle_bytes(x) for x in self._segments() if x["segment_pool_id"] == _DEFAULT_POOL
         )
@@ -132,7 +139,7 @@ class Cuda(CudaFormulas):
         return max(min(free, share - reserved) + idle, 0)
 
     def _fraction(self) -> float:
-        """Until one is set, cudaMallocAsync gives a figure far above 1."""
+        """Return the process's memory fraction. Unset, cudaMallocAsync reports far more than 1."""
         return min(torch.cuda.get_per_process_memory_fraction(self.place), 1.0)
 
     def total_bytes(self) -> int:
@@ -141,11 +148,12 @@ class Cuda(CudaFormulas):
     def available_bytes(self, allocated: int) -> int:
         free, total = torch.cuda.mem_get_info(self.place)
         share = int(total * self._fraction())
-        beside = self.reserve_bytes() + min(_FOR_NCCL, total // 20) * _has_peers()
-        return min(torch.cuda.memory_reserved(self.place) + free - beside, share)
+        # Both reserves are capped at a share of the total, so that a small GPU stays usable.
+        kept_back = self.reserve_bytes() + min(_NCCL_RESERVE_BYTES, total // 20) * _has_peers()
+        return min(torch.cuda.memory_reserved(self.place) + free - kept_back, share)
 
     def reserve_bytes(self) -> int:
-        return min(_BESIDE_THE_ALLOCATOR, self.total_bytes() // 50)
+        return min(_LIBRARY_RESERVE_BYTES, self.total_bytes() // 50)
 
     @contextmanager
     def confined_to(self, limit: int) -> Iterator[None]:
@@ -165,9 +173,9 @@ class Cuda(CudaFormulas):
         torch.cuda.empty_cache()
 
     def taken_by(self, kernel: Callable[[], object]) -> Scratch:
-        """All that it requests. Unlike its peak, that is the same whatever is cached."""
+        """Return the sum of the kernel's requests. Unlike its peak, that ignores what is cached."""
         kernel()  # The first call also pays for autotuning and for cuBLAS's lasting workspace.
-        if not is_native():  # It counts no requests.
+        if not is_native():  # cudaMallocAsync does not count requests.
             return Scratch(self.peak_bytes(kernel), 0)
         before = torch.cuda.memory_stats(self.place)
         kernel()
@@ -176,22 +184,25 @@ class Cuda(CudaFormulas):
         return Scratch(*(after[key] - before[key] for key in keys))
 
     def peak_bytes(self, function: Callable[[], object]) -> int:
-        """A CUDA graph allocates nothing when it is replayed, but it holds its whole pool."""
+        """Return the peak of `function`, plus the pools of the CUDA graphs that it replays.
+
+        A replay allocates nothing, but the graph holds its whole pool.
+        """
         pools, replay = set(), REPLAY.current()
 
-        def noted(graph: torch.cuda.CUDAGraph) -> None:
+        def recording_replay(graph: torch.cuda.CUDAGraph) -> None:
             pools.add(graph.pool())
             replay(graph)
 
         torch.cuda.reset_peak_memory_stats(self.place)
         start = torch.cuda.memory_allocated(self.place)
-        with REPLAY.replaced_by(noted):
+        with REPLAY.replaced_by(recording_replay):
             function()
         held = sum(s["total_size"] for s in self._segments() if s["segment_pool_id"] in pools)
         return int(torch.cuda.max_memory_allocated(self.place) - start + held)
 
     def event_bytes(self) -> Callable[[Any], int] | None:
-        in_use = sum(torch.cuda.memory_reserved(card) > 0 for card in gpus())
+        in_use = sum(torch.cuda.memory_reserved(gpu) > 0 for gpu in gpus())
         return methodcaller("cuda_memory_usage") if in_use <= 1 and is_native() else None
 
     def statistics(self) -> Statistics | None:
@@ -220,16 +231,19 @@ def _has_peers() -> bool:
 
 
 def _idle_bytes(segment: Mapping[str, Any]) -> int:
-    """An expandable segment gives back the whole pages of each free block."""
+    """Return the bytes of a cached segment that could go back to the driver.
+
+    That is all of an unused segment, or the whole pages of an expandable one's free blocks.
+    """
     if not segment["active_size"]:
         return int(segment["total_size"])
     free = (x["size"] for x in segment["blocks"] if x["state"] == "inactive")
-    pages = (max(size // _EXPANDABLE_PAGE - 1, 0) for size in free)
-    return _EXPANDABLE_PAGE * sum(pages) if segment["is_expandable"] else 0
+    pages = (max(size // _EXPANDABLE_PAGE_BYTES - 1, 0) for size in free)
+    return _EXPANDABLE_PAGE_BYTES * sum(pages) if segment["is_expandable"] else 0
 
 
 def _suits_blas(matrices: Layout) -> bool:
-    """Otherwise it is copied first: cuBLAS needs whole rows or whole columns."""
+    """Return whether the rows or the columns are contiguous. If not, cuBLAS needs a copy."""
     (rows, columns), (down, across) = matrices.shape[-2:], matrices.strides[-2:]
     by_rows = (across == 1 or columns == 1) and (down >= columns or rows == 1)
     by_columns = (down == 1 or rows == 1) and (across >= rows or columns == 1)

@@ -1,4 +1,4 @@
-"""Host memory in which a device's values wait, and the link that carries them there."""
+"""Manage the pinned host memory that tensors are offloaded to, and the copies to and from it."""
 
 from __future__ import annotations
 
@@ -9,18 +9,24 @@ from typing import NamedTuple
 import torch
 
 Wait = Callable[[], object]
-# torch rounds each pinned allocation up to a power of two, so each slab is one.
-_LARGEST_SLAB = 1 << 30
+# Torch rounds each pinned allocation up to a power of two, so every slab has such a size. The cap
+# bounds what the last slab can leave unused.
+_MAX_SLAB_BYTES = 1 << 30
 
 
 class Extent(NamedTuple):
+    """A range of bytes in one slab of pinned memory."""
+
     slab: int
     start: int
     stop: int
 
 
 class Link:
-    """Copies run one after another, so an extent can be reused as soon as its last has started."""
+    """A pool of pinned host memory, with asynchronous copies between it and one device.
+
+    Copies run one after another, so an extent can be reused once its last copy has been queued.
+    """
 
     def __init__(self) -> None:
         self._slabs: list[torch.Tensor] = []
@@ -29,13 +35,13 @@ class Link:
         self._lock = threading.Lock()
 
     def allocate(self, size: int) -> torch.Tensor:
-        """Bytes on the host that the device can copy without the CPU."""
+        """Return `size` bytes of host memory that the device can copy without the CPU's help."""
         raise NotImplementedError
 
     def start(self, copies: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Wait:
-        """Into each first from each second, after the device's work so far.
+        """Queue a copy for each `(target, source)` pair, to run after the device's work so far.
 
-        The result makes the device's later work wait for them.
+        Return a function that makes the device's later work wait for the copies.
         """
         raise NotImplementedError
 
@@ -44,7 +50,10 @@ class Link:
         return sum(map(len, self._slabs))
 
     def take(self, size: int, most: int) -> list[Extent] | None:
-        """None if more than `most` would then be held. Slabs are kept for later steps."""
+        """Return extents of `size` bytes in all, or None if the pool would exceed `most` bytes.
+
+        Slabs are kept for later steps.
+        """
         with self._lock:
             self._collect()
             missing = size - sum(stop - start for _, start, stop in self._free)
@@ -52,7 +61,7 @@ class Link:
                 return None
             while missing > 0:
                 fits = 1 << (most - self.held_bytes).bit_length() - 1
-                length = min(1 << (missing - 1).bit_length(), fits, _LARGEST_SLAB)
+                length = min(1 << (missing - 1).bit_length(), fits, _MAX_SLAB_BYTES)
                 self._slabs.append(self.allocate(length))
                 self._free.append(Extent(len(self._slabs) - 1, 0, length))
                 missing -= length
@@ -70,6 +79,7 @@ class Link:
         self._returned.extend(extents)
 
     def _collect(self) -> None:
+        """Move the returned extents to the free list, merging those that are adjacent."""
         returned = [self._returned.pop() for _ in range(len(self._returned))]
         extents, self._free = sorted([*self._free, *returned]), []
         for extent in extents:
@@ -80,13 +90,15 @@ class Link:
     def pairs(
         self, extents: Sequence[Extent], flat: torch.Tensor
     ) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Each extent's memory, with its part of the device's tensor."""
+        """Pair each extent's host memory with the matching part of the device tensor `flat`."""
         parts = flat.view(torch.uint8).split([stop - start for _, start, stop in extents])
         memory = (self._slabs[slab][start:stop] for slab, start, stop in extents)
         return [*zip(memory, parts, strict=True)]
 
 
 class CudaLink(Link):
+    """A link that copies on its own CUDA stream, so that copies overlap with compute."""
+
     def __init__(self, place: torch.device) -> None:
         super().__init__()
         self._place, self._stream = place, torch.cuda.Stream(place)

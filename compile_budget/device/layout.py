@@ -1,4 +1,4 @@
-"""A tensor without its values."""
+"""Describe a tensor without its values."""
 
 from __future__ import annotations
 
@@ -8,12 +8,15 @@ import torch
 
 
 class Layout(NamedTuple):
+    """A tensor's shape, strides, dtype and device."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
 
     def blank(self) -> torch.Tensor:
+        """Return an uninitialized tensor with this layout."""
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
 
     @property
@@ -22,7 +25,7 @@ class Layout(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        """From its first element to its last."""
+        """The bytes of storage from its first element to its last, gaps included."""
         if 0 in self.shape:
             return 0
         last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
@@ -30,6 +33,7 @@ class Layout(NamedTuple):
 
     @property
     def touched_bytes(self) -> int:
+        """The bytes that reading it touches, without gaps or broadcast repeats."""
         return min(self.elements * self.dtype.itemsize, self.bytes)
 
     @property
@@ -38,5 +42,5 @@ class Layout(NamedTuple):
 
     @property
     def order(self) -> tuple[tuple[int, int], ...]:
-        """Equal for tensors that are laid out alike."""
+        """The size and stride of each dimension not of size 1. Equivalent layouts agree on it."""
         return tuple(pair for pair in zip(self.shape, self.strides, strict=True) if pair[0] != 1)

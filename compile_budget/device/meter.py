@@ -1,4 +1,4 @@
-"""The allocators' own reports, read at marks that are set during a step."""
+"""Record the allocators' events with the profiler, and split them at marks set during a step."""
 
 from __future__ import annotations
 
@@ -34,10 +34,10 @@ def is_profiled() -> bool:
 
 @contextmanager
 def memory_events() -> Iterator[list[Any]]:
-    """The list is filled, in order, when the block ends.
+    """Yield a list that receives the block's memory events and marks, in order, when it ends.
 
-    This profiler reports the same allocator events as `torch.profiler`, but it belongs to
-    one thread, so it can run beside the user's in another, and it prints nothing.
+    The legacy profiler reports the same allocator events as `torch.profiler`, but it belongs to one
+    thread, so it can run beside the user's in another, and it prints nothing.
     """
     if state.recorder:
         state.recorder.make_way()
@@ -56,7 +56,8 @@ def memory_events() -> Iterator[list[Any]]:
         with without_cpp_warnings():
             yield events
     finally:
-        # Otherwise the profiler has ended with it. At exit, the main thread says that it has ended.
+        # If the owner thread has ended, so has its profiler. The second test is for the main
+        # thread, which reports that it has ended while Python exits.
         if owner.is_alive() or owner is threading.current_thread():
             enable_record_function(True)
             threads = disable_profiler_legacy()
@@ -66,6 +67,7 @@ def memory_events() -> Iterator[list[Any]]:
 
 
 def add_mark() -> None:
+    """Insert a mark among the events that `memory_events` is recording."""
     enable_record_function(True)
     record_function_with_args_exit(record_function_with_args_enter(_MARK))
     enable_record_function(False)
@@ -76,13 +78,14 @@ def is_mark(event: Any) -> bool:
 
 
 class Statistics(NamedTuple):
-    """The allocator's own counters."""
+    """The allocator's own counters of its peak and current bytes."""
 
     peak: int
     level: int
 
 
 def changes_between_marks(events: Sequence[Any], size_of: Callable[[Any], int]) -> list[list[int]]:
+    """Return, for each mark, the signed sizes of the events since the mark before it."""
     spans: list[list[int]] = [[]]
     for event in events:
         if is_mark(event):

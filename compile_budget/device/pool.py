@@ -1,4 +1,4 @@
-"""How CUDA's caching allocator cuts blocks from segments, under its default settings."""
+"""Simulate how CUDA's caching allocator splits segments into blocks, at its default settings."""
 
 from __future__ import annotations
 
@@ -6,19 +6,22 @@ from collections.abc import Sequence
 
 from compile_budget.device.protocol import Change
 
+# The sizes below are the allocator's own constants, and must match torch's.
 _MIB = 1 << 20
-_STEP = 512
+_ROUNDING_BYTES = 512  # every request is rounded up to a multiple of this
 LARGEST_SMALL = _MIB  # small requests have segments of their own
 LARGEST_UNSPLIT = _MIB  # a large block keeps a remainder of up to this
 _SMALL_SEGMENT, _MEDIUM_SEGMENT, _LARGEST_MEDIUM = 2 * _MIB, 20 * _MIB, 10 * _MIB
-_WORKSPACE = -1  # no block of a step has this number
+_WORKSPACE = -1  # the block number for cuBLAS's workspace, which no tensor has
 
 
-def rounded(size: int, step: int = _STEP) -> int:
+def rounded(size: int, step: int = _ROUNDING_BYTES) -> int:
     return -(-size // step) * step
 
 
 class _Pool:
+    """A simulated memory pool, which serves each request from the smallest free span that fits."""
+
     def __init__(self) -> None:
         self.segments: list[int] = []
         # A span is its size, its segment and its start.
@@ -61,7 +64,7 @@ class _Pool:
 
 
 def reserved_by(forward: Sequence[Change], backward: Sequence[Change], blas_workspace: int) -> int:
-    """A new pool's size after a warm-up step and a recorded one."""
+    """Return the bytes that a new CUDA graph pool reserves over a warm-up and a recorded step."""
     pool = _Pool()
     for _ in range(2):
         for half in (forward, backward):

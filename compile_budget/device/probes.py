@@ -16,19 +16,24 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from compile_budget.device.protocol import Device
 from compile_budget.planning.costs import Rates
 
-# Each yields ever larger kernels, with the FLOPs or bytes of one call.
+# A probe yields ever larger kernels, each with the FLOPs or bytes of one call.
 Kernels = Iterator[tuple[Callable[[], object], float]]
 # No probe starts after this, so that all have ended within three seconds.
 _LAST_START_SECONDS = 1.8
 # A kernel that takes this long is large enough. Without this bound, a dtype that the device only
 # emulates would take seconds.
-_LONG_ENOUGH_SECONDS = 0.004
+_MIN_KERNEL_SECONDS = 0.004
+# A kernel is timed at least the fewest times, so that one disturbed run does not count. A long
+# enough one is repeated until these seconds or the most repeats are spent. More would lower the
+# noise, but leave less time for the later probes.
 _REPEAT_SECONDS, _FEWEST_REPEATS, _MOST_REPEATS = 0.1, 3, 40
-_HEAD_WIDTH = 64
-# The script's own choice holds for all threads, and may be of a kernel that cannot run the probe.
+_HEAD_WIDTH = 64  # a common size of attention heads, which the fused kernels support
+# The script's choice of attention kernel holds for all threads, and may be unable to run the probe.
+# So the probe names its own.
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-# It takes about a millisecond, and torch keeps that much pinned memory afterwards.
-_LARGEST_COPY = 16 << 20
+# A copy of this size takes about a millisecond. It is no larger because torch keeps that much
+# pinned memory afterwards.
+_MAX_COPY_BYTES = 16 << 20
 
 
 def runs_kernels(device: Device) -> bool:
@@ -39,7 +44,7 @@ def runs_kernels(device: Device) -> bool:
 def probed_rates(device: Device, room: int) -> Rates:
     """Return the device's rates, measured with at most `room` bytes of its memory.
 
-    What there is no time to measure keeps its assumed ratio to the float32 matmul.
+    A rate that there is no time to measure keeps its assumed ratio to the float32 matmul.
     """
     assumed, last_start = device.assumed_rates, time.perf_counter() + _LAST_START_SECONDS
     matmul = _rate(device, _matmuls(device, torch.float32, room))
@@ -69,9 +74,9 @@ def _further_probes(device: Device, room: int) -> Iterator[tuple[str, Callable[[
     def of_attention(rates: Rates) -> float:
         """The cost model prices the exponentials apart, so they are taken out."""
         with sdpa_kernel(_ATTENTION_KERNELS):
-            for_a_flop = 1 / _rate(device, _attentions(device, usual, room))
-        for_a_flop -= min(rates.softmax_seconds(1, _HEAD_WIDTH), for_a_flop / 2)
-        return 1 / (for_a_flop * rates.flops * rates.speedup_in(str(usual)))
+            seconds_per_flop = 1 / _rate(device, _attentions(device, usual, room))
+        seconds_per_flop -= min(rates.softmax_seconds(1, _HEAD_WIDTH), seconds_per_flop / 2)
+        return 1 / (seconds_per_flop * rates.flops * rates.speedup_in(str(usual)))
 
     narrow = [torch.bfloat16] * device.has_bfloat16 + [torch.float16]
     usual = torch.float32 if device.is_host else narrow[0]
@@ -91,16 +96,16 @@ def _rate(device: Device, kernels: Kernels) -> float:
     for kernel, work in kernels:
         kernel()  # The first call loads code and touches new memory.
         times = [_seconds(device, kernel)]
-        is_long = times[0] >= _LONG_ENOUGH_SECONDS
+        is_long = times[0] >= _MIN_KERNEL_SECONDS
         while len(times) < _FEWEST_REPEATS or (
             is_long and sum(times) < _REPEAT_SECONDS and len(times) < _MOST_REPEATS
         ):
             times.append(_seconds(device, kernel))
         # Other work on the machine only ever adds time.
         rate = work / min(times)
-        del kernel  # before the next one's tensors are made
+        del kernel  # Free its tensors before the next kernel's are allocated.
         device.empty_cache()  # A library's lasting workspace would pin a whole cached segment.
-        if min(times) >= _LONG_ENOUGH_SECONDS:
+        if min(times) >= _MIN_KERNEL_SECONDS:
             break
     return rate
 
@@ -112,12 +117,13 @@ def _seconds(device: Device, kernel: Callable[[], object]) -> float:
 
 
 def _values(device: Device, dtype: torch.dtype, *shape: int) -> torch.Tensor:
-    """Equal values would draw less power, and so run at a higher clock, than training's do."""
+    """Return random values. Equal ones would draw less power, and run at too high a clock."""
     generator = torch.Generator(device.place).manual_seed(0)
     return torch.empty(shape, dtype=dtype, device=device.place).uniform_(-1, 1, generator=generator)
 
 
 def _doubling(first: int, bytes_at: Callable[[int], float], room: int) -> list[int]:
+    """Return `first` and its doublings, as far as their `bytes_at` fits in `room`."""
     return [first << power for power in range(12) if not power or bytes_at(first << power) <= room]
 
 
@@ -131,8 +137,9 @@ def _matmuls(device: Device, dtype: torch.dtype, room: int) -> Kernels:
 
 
 def _additions(device: Device, room: int) -> Kernels:
-    """Anything smaller than the whole room would time a cache."""
-    if device.is_host:  # Even a limit may fit the cache. This is less than a compile takes.
+    """Yield one addition as large as possible, because a smaller one would time a cache."""
+    if device.is_host:
+        # Even the whole room may fit in a CPU's cache, so exceed it. A compile takes more anyway.
         parts = torch.from_numpy(np.ones((3, device.probe_bytes // 16), np.float32))
     else:
         parts = torch.ones(3, room // 16, dtype=torch.float32, device=device.place)
@@ -140,7 +147,7 @@ def _additions(device: Device, room: int) -> Kernels:
 
 
 def _copies_to_the_host(device: Device, room: int) -> Kernels:
-    link, size = device.link, min(room // 2, _LARGEST_COPY)
+    link, size = device.link, min(room // 2, _MAX_COPY_BYTES)
     assert link is not None
     copies = [(link.allocate(size), device.zeros(size))]
     yield lambda: link.start(copies)(), size
@@ -161,7 +168,7 @@ def _attentions(device: Device, dtype: torch.dtype, room: int) -> Kernels:
         return both_passes, 7 * 2 * heads * length**2 * _HEAD_WIDTH
 
     def most_bytes(length: int) -> int:
-        """A device without a fused kernel holds the scores."""
+        """Return a bound on the probe's memory, with the scores that an unfused kernel holds."""
         return 4 * heads * length * (16 * _HEAD_WIDTH + 4 * length)
 
     # Each new shape can cost a GPU's library a search for its kernel.

@@ -1,4 +1,4 @@
-"""A GPU that is only imagined. Tensors on the meta device stand for its own."""
+"""Simulate a GPU for estimates, with tensors on the meta device in place of its own."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from typing import Any
 from compile_budget.device.cuda import CudaFormulas
 from compile_budget.device.host import Link
 
-_FLOAT32 = 4
+_FLOAT32_BYTES = 4
 
 
 class SimulatedGpu(CudaFormulas):
-    """No kernel can be tried on it, so it knows only the scratch memory that has a formula."""
+    """A GPU that runs no kernels, and so knows only the scratch memory that has a formula."""
 
     link = Link()
 
@@ -27,4 +27,4 @@ class SimulatedGpu(CudaFormulas):
         # The query's gradient is summed in float32. Shared heads get one gradient for each use.
         for_shared_heads = [query.bytes * key.shape[2] // query.shape[2]] * 2
         is_shared = key.shape[1] != query.shape[1]
-        return [query.elements * _FLOAT32, *(for_shared_heads if is_shared else ())]
+        return [query.elements * _FLOAT32_BYTES, *(for_shared_heads if is_shared else ())]

@@ -1,1 +1,1 @@
-"""Stage 8: the log's rows, and what the user is told. Next: `runtime`."""
+"""Stage 8: build the log's rows and the messages for the user. Next: `runtime`."""

@@ -1,4 +1,4 @@
-"""One log row for every node of the forward."""
+"""Build the log's `decisions` table: whether each forward node is saved or recomputed, and why."""
 
 from __future__ import annotations
 
@@ -23,16 +23,22 @@ _DECIDED = ("decision", "reason", "recomputations", "on_host")
 
 
 def decision_rows(choice: Choice) -> list[Row]:
-    """Of the graph as it was traced, so that a plan with tiles has the rows of one without."""
+    """Return a row for each node of the forward as it was traced.
+
+    A plan with tiles therefore lists the same nodes as one without.
+    """
     rows = _Decisions(choice.translation, choice.plan, choice.request.capture.names).rows()
     if choice.plan.tilings:
-        rows = [*_through_the_loops(choice, rows)]
+        rows = [*_rows_as_traced(choice, rows)]
     return [row | {"position": position} for position, row in enumerate(rows)]
 
 
-def _through_the_loops(choice: Choice, rows: list[Row]) -> Iterator[Row]:
+def _rows_as_traced(choice: Choice, rows: list[Row]) -> Iterator[Row]:
+    """Translate the rows of a tiled graph into rows for the nodes that its loops replace."""
     plan, untiled, names = choice.plan, choice.untiled, choice.request.capture.names
-    runs = defaultdict(list)  # by node: the tiles of each loop that makes it, and its phase
+    # For each node, the loops that compute it: their tile count, and whether they are in the
+    # backward.
+    runs = defaultdict(list)
     for slot, tiling in sorted(plan.tilings.items()):
         for name in choice.translation.node_in(plan, slot).meta[LOOP_KEY].stands_for:
             runs[name].append((tiling.tiles, slot > plan.boundary_slot))
@@ -49,6 +55,7 @@ def _through_the_loops(choice: Choice, rows: list[Row]) -> Iterator[Row]:
 
 
 def _in_tiles(node: fx.Node, row: Row, runs: list[tuple[int, bool]], is_whole: bool) -> Row:
+    """Return the columns that change for a node that is computed in loops over tiles."""
     tiles, reruns = max(runs)[0], sum(is_backward for _, is_backward in runs)
     if is_whole and (row["decision"] != "dropped" or not reruns):
         return {"tiles": tiles, "recomputations": reruns} if reruns < len(runs) else {}
@@ -72,6 +79,7 @@ def _decided(decision: str, reason: str, recomputations: int = 0, on_host: bool 
 
 
 def _facts(node: fx.Node, translation: Translation, names: ModuleNames) -> Row:
+    """Return a node's columns that do not depend on the plan."""
     index, value = translation.op_of.get(node), translation.value_of.get(node)
     if value is not None:
         size = translation.graph.sizes[value]
@@ -88,6 +96,8 @@ def _facts(node: fx.Node, translation: Translation, names: ModuleNames) -> Row:
 
 
 class _Decisions:
+    """The builder of the decision rows for one plan."""
+
     def __init__(self, translation: Translation, plan: Plan, names: ModuleNames) -> None:
         self.translation, self.plan, self.names = translation, plan, names
         self.reasons = reasons(plan, lambda index: str(translation.op_nodes[index]))

@@ -1,4 +1,4 @@
-"""Log rows for a plan's memory: through the step, and tensor by tensor at its peak."""
+"""Build the log rows for a plan's memory: over the step, and tensor by tensor at its peak."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from compile_budget.planning.simulator import Bytes, Plan
 
 
 def timeline_rows(choice: Choice, plan: Plan, memory: Bytes) -> list[Row]:
+    """Return a row for each slot, which splits its entry in `memory` by kind of tensor."""
     nodes, kinds = choice.translation.op_nodes, timeline(plan, memory)
     parts = {f"{kind}_bytes": sizes.tolist() for kind, sizes in kinds.items()}
     rows = []
@@ -24,7 +25,10 @@ def timeline_rows(choice: Choice, plan: Plan, memory: Bytes) -> list[Row]:
 
 
 def peak_rows(choice: Choice, plan: Plan, memory: Bytes) -> list[Row]:
-    """They add up to the peak, and by kind to the timeline's figures."""
+    """Return a row for each tensor that is live at the peak, and rows for unattributed bytes.
+
+    They add up to the peak, and by kind to the timeline's figures.
+    """
     translation, names = choice.translation, choice.request.capture.names
     slot, parameters = int(memory.argmax()), parameters_of(choice)
     left = {kind: int(sizes[slot]) for kind, sizes in timeline(plan, memory).items()}
@@ -36,7 +40,8 @@ def peak_rows(choice: Choice, plan: Plan, memory: Bytes) -> list[Row]:
             row = described(node, translation, names) | {"node": traced_name(node)}
             rows.append(row | parameters.get(value, {}) | {"kind": kind, "bytes": size})
             left[kind] -= size
-    # Scratch is the running kernel's. The turn and the end have none, so the one before counts.
+    # Scratch belongs to the running kernel. None runs at the forward/backward boundary or at the
+    # end, so the one before is named.
     so_far = plan.schedule.steps[: plan.schedule.slot_first_step[slot + 1]]
     running = next(filter(None, (translation.op_nodes[index] for index in reversed(so_far))), None)
     unnamed = (names.place_of(running) if running else {"module": ""}) | {"node": UNNAMED_BYTES}

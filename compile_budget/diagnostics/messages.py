@@ -1,4 +1,4 @@
-"""What the backend tells the user, made from the same rows as the log."""
+"""Write the backend's summaries and warnings, many of them from the same rows as the log."""
 
 from __future__ import annotations
 
@@ -11,8 +11,11 @@ from compile_budget.log import UNNAMED_BYTES, Row
 from compile_budget.log.queries import module_label
 from compile_budget.units import format_bytes
 
-_MOST_NAMED = 5
-_NOTABLE = 0.1  # of the peak
+# A message names this many tensors and sums up the rest, so that it stays readable.
+_MAX_NAMED_TENSORS = 5
+# An untiled region is mentioned only from this share of the peak on. Tiling a smaller one would
+# hardly help.
+_MIN_MENTIONED_PEAK_SHARE = 0.1
 _SMALLER = "use a smaller batch"
 _PLAN_STEP = "compile_budget.plan_step(step, peak_memory=...)"
 SEVERAL_WITHOUT_GRADIENTS = (
@@ -25,7 +28,7 @@ NESTED_REGION = (
     "saves, and its temporaries are not counted. Remove the decorator to have it planned."
 )
 FIRST_STEP = (
-    "A graph's first step on a card also tunes kernels and allocates the libraries' lasting "
+    "A graph's first step on a GPU also tunes kernels and allocates the libraries' lasting "
     "workspaces, so the next step decides whether it fits."
 )
 OWN_CHECKPOINTS = (
@@ -65,7 +68,7 @@ def _asked(graph: Row) -> str:
 
 
 def extra_time_share(plan: Row) -> float:
-    """Of a graph or a step, against plain compile's estimated time."""
+    """Return the extra time in a graph's or a step's row, as a share of plain compile's time."""
     extra = plan["recompute_seconds"]
     return float(extra / ((plan["estimated_seconds"] - extra) or 1))
 
@@ -78,6 +81,7 @@ def _peaks(plan: Row) -> str:
 
 
 def summary(record: Mapping[str, Sequence[Row]]) -> str:
+    """Return the line that is logged for a compiled graph with gradients."""
     (graph,) = record["graphs"]
     stages = max((row["stage"] for row in record["hand_overs"] if row["is_planned"]), default=1)
     hosted = sum({row["node"]: row["bytes"] for row in record["transfers"]}.values())
@@ -103,6 +107,7 @@ def evaluation_summary(record: Mapping[str, Sequence[Row]]) -> str:
 
 
 def evaluation_miss(record: Mapping[str, Sequence[Row]], returned_bytes: int) -> str:
+    """Explain why a graph without gradients misses its limit, and what to change."""
     (graph,) = record["evaluations"]
     lowest = graph["predicted_peak_bytes"]
     return (
@@ -114,8 +119,8 @@ def evaluation_miss(record: Mapping[str, Sequence[Row]], returned_bytes: int) ->
 
 
 def left_whole(regions: Sequence[Row], peak: int) -> str:
-    """A sentence on the largest, if it matters."""
-    if not regions or (region := regions[0])["bytes"] < _NOTABLE * peak:
+    """Return a sentence on why the first, largest region is not tiled, or "" if it is small."""
+    if not regions or (region := regions[0])["bytes"] < _MIN_MENTIONED_PEAK_SHARE * peak:
         return ""
     is_returned = region["op"] == "output"
     culprit = f" ({region['op']}, {region['source']})" if region["op"] and not is_returned else ""
@@ -145,6 +150,7 @@ def step_summary(step: Row) -> str:
 
 
 def step_miss(step: Row, parameters: int, regions: Sequence[Row]) -> str:
+    """Explain why a whole step misses its limit. `parameters` is as in `miss`."""
     lowest = step["predicted_peak_bytes"]
     return (
         f"{step['model']}: peak_memory {format_bytes(step['peak_memory'])} cannot be met by the "
@@ -163,6 +169,7 @@ def step_changed(is_larger: bool, is_tuned: bool) -> str:
 
 
 def measured_over(peak: int, inside: int | None, limit: int) -> str:
+    """Report a measured peak over the limit. `inside` is the part in compiled graphs, if known."""
     text = f"A step was measured at {format_bytes(peak)}, over peak_memory {format_bytes(limit)}"
     if inside is not None:
         outside = peak - inside
@@ -254,6 +261,7 @@ def region_budget_overridden(budget: float) -> str:
 
 
 def cause_of(error: BaseException) -> str:
+    """Return the type and first line of an error, or of the one that Dynamo wrapped in it."""
     cause = getattr(error, "inner_exception", error)
     return f"{type(cause).__name__}: {cause}".splitlines()[0]
 
@@ -317,7 +325,10 @@ def no_room_for_a_loss(needed: int) -> str:
 
 
 def miss(record: Mapping[str, Sequence[Row]], parameters: int) -> str:
-    """`parameters` is the size of the trained parameters' gradients."""
+    """Explain why a graph misses its limit, and what to change.
+
+    `parameters` is the size in bytes of the trained parameters' gradients.
+    """
     (graph,) = record["graphs"]
     opening = f"{graph['model']}: {_asked(graph)} cannot be met."
     if graph["peak_memory"] is None:
@@ -346,6 +357,7 @@ def miss(record: Mapping[str, Sequence[Row]], parameters: int) -> str:
 
 
 def _lesser(limit: int, parameter_gradients: int, batch: str) -> str:
+    """Return the advice `batch`, unless the parameters' gradients alone reach the limit."""
     if parameter_gradients < limit:
         return batch
     return (
@@ -355,13 +367,14 @@ def _lesser(limit: int, parameter_gradients: int, batch: str) -> str:
 
 
 def _largest(rows: Sequence[Row], detail: str) -> str:
+    """List the largest rows by name and size, each with its column `detail`."""
     ranked = sorted((row for row in rows if row["bytes"]), key=lambda row: -row["bytes"])
     named = [
         row["node"]
         + ("" if row["node"] == UNNAMED_BYTES else f" in {module_label(row['module'])}")
         + f" ({format_bytes(row['bytes'])}, {row[detail]})"
-        for row in ranked[:_MOST_NAMED]
+        for row in ranked[:_MAX_NAMED_TENSORS]
     ]
-    if rest := ranked[_MOST_NAMED:]:
+    if rest := ranked[_MAX_NAMED_TENSORS:]:
         named.append(f"{len(rest)} more ({format_bytes(sum(row['bytes'] for row in rest))})")
     return "; ".join(named)

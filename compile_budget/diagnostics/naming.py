@@ -1,4 +1,4 @@
-"""What the log calls a node, and where it says that the node comes from."""
+"""Name graph nodes for the log, and say which module and source line they come from."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from compile_budget.translate.translation import Translation
 
 
 def described(node: fx.Node, translation: Translation, names: ModuleNames) -> Row:
+    """Return the log columns that identify a node: its origin, name, op, shape and dtype."""
     layouts = tensors_in(translation.layouts[node])
     return names.place_of(node) | {
         "node": node.name,
@@ -27,13 +28,13 @@ def described(node: fx.Node, translation: Translation, names: ModuleNames) -> Ro
 
 
 def traced_name(node: fx.Node) -> str:
-    """A result of a loop over tiles goes by the name of the node that it replaces."""
+    """Return a node's name, or for a result of a loop over tiles, that of the node it replaces."""
     is_result = node.target is operator.getitem and node.all_input_nodes[0].target is TILES
     return names_of(node)[-2:][0] if is_result else node.name
 
 
 def parameters_of(choice: Choice) -> dict[int, Row]:
-    """By the value of its gradient."""
+    """Map each gradient's value index to the log columns that name its parameter."""
     capture = choice.request.capture
     inputs = {input_position(x): x for x in choice.translation.joint.info.inputs}
     return {

@@ -1,4 +1,4 @@
-"""A choice as log rows, free of any reference to the trace."""
+"""Turn a chosen plan into log rows, which hold no reference to the trace."""
 
 from __future__ import annotations
 
@@ -31,13 +31,16 @@ from compile_budget.verify.evaluated import Evaluated
 from compile_budget.verify.staging import Stages
 from compile_budget.verify.verdict import Verdict
 
-Record = dict[str, list[Row]]
+Record = dict[str, list[Row]]  # by table name
 IN_STAGES, LAZY_OUTPUTS = "backward in stages", "lazy outputs"
 _OWN_RUN_ID = new_id()
 
 
 def run_id() -> str:
-    """The first rank to ask names the run. No rank waits, as some may never compile."""
+    """Return the id that all ranks log this run under.
+
+    The first rank to ask sets it. No rank waits for another, as some may never compile.
+    """
     # These two backends have no working store.
     if not _is_distributed() or dist.get_backend() in ("fake", "mpi"):
         return _OWN_RUN_ID
@@ -50,7 +53,7 @@ def _is_distributed() -> bool:
 
 
 def tables_of(choice: Choice, verdict: Verdict) -> Record:
-    """The columns that come from the plan, and are the same in every run that makes it."""
+    """Return the rows that follow from the plan alone, which can be cached with its code."""
     names, stages = choice.request.capture.names, verdict.stages
     plan = choice.plan.in_stages(stages.planned) if stages else choice.plan
     tiles = tile_rows(choice.translation, choice.plan, names, choice.untiled)
@@ -77,6 +80,7 @@ def tables_of(choice: Choice, verdict: Verdict) -> Record:
 
 
 def evaluation_tables(evaluation: Evaluation, evaluated: Evaluated, request: Request) -> Record:
+    """Return the rows that can be cached for a graph without gradients, as `tables_of` does."""
     names = request.capture.names
     row = _setup(request.options, evaluated.device) | {
         "fits": evaluated.fits,
@@ -94,7 +98,10 @@ def evaluation_tables(evaluation: Evaluation, evaluated: Evaluated, request: Req
 def record_of(
     tables: Record, request: Request, note: str | None, warnings: Sequence[str] = ()
 ) -> Record:
-    """`note` says why the limit may not hold, whatever the graph's own peak."""
+    """Return `tables` with the columns of this run added, such as the ids, time and warnings.
+
+    `note` says why the limit may not hold, whatever the graph's own peak. It sets `fits` to False.
+    """
     main, capture = "graphs" if "graphs" in tables else "evaluations", request.capture
     graph = tables[main][0] | _run(request.name)
     graph |= {"shapes": capture.shapes, "planned_for": request.planned_for}
@@ -109,16 +116,19 @@ def record_of(
 
 
 def structure_columns(request: Request) -> Row:
+    """Return the columns that describe the model around a graph: its name, dtype and blocks."""
     capture = request.capture
     model = request.options.name or capture.step_name
     return {"outer_model": model, "dtype": capture.dtype, "blocks": capture.blocks or None}
 
 
 def failure_record(request: Request, device: torch.device, note: str) -> Record:
+    """Return the record of a graph that got no plan, with the reason in `note`."""
     return record_of({"graphs": [_setup(request.options, device) | {"fits": False}]}, request, note)
 
 
 def step_row(name: str, options: Options, device: torch.device, step_id: str | None) -> Row:
+    """Return the columns that every row about a whole step starts with."""
     return _run(name) | _setup(options, device) | {"run_id": run_id(), "step_id": step_id}
 
 
@@ -155,7 +165,7 @@ def option_columns(options: Options) -> Row:
 
 
 def _start_of(decisions: Sequence[Row]) -> str | None:
-    """What tells the graphs of one model apart."""
+    """Return the module and line of a graph's first op, which tell a model's graphs apart."""
     first = next((row for row in decisions if row["decision"] != "input"), None)
     return f"{module_label(first['module'])}, {file_and_line(first['source'])}" if first else None
 
@@ -176,7 +186,7 @@ def _graph_row(choice: Choice, verdict: Verdict) -> Row:
         "least_rerun_seconds": least_rerun,
         "rerun_gap_seconds": max(rerun_seconds(plan) - least_rerun, 0.0),
         "flops": float(plain.graph.flops),
-        # A backward's loop over tiles has ops of its own for making things again.
+        # A loop over tiles in the backward recomputes with ops of its own, so add those.
         "recomputed_flops": float(plan.recomputed_flops + plan.graph.flops - plain.graph.flops),
         "plan_seconds": choice.plan_seconds,
         "checked_against_code": verdict.is_counted,
@@ -187,7 +197,7 @@ def _graph_row(choice: Choice, verdict: Verdict) -> Row:
 
 
 def _seconds_as_booleans(choice: Choice) -> float:
-    """What the masks cost in PyTorch's own graphs, which hold them as booleans."""
+    """Return the time that masks cost in PyTorch's own graphs, which store them as booleans."""
     graph, schedule, masks = choice.plan.graph, choice.plan.schedule, choice.translation.masks
     read = [copy for inputs in schedule.slot_inputs for copy in inputs]
     values = (schedule.copy_value[copy] for copy in (*read, *set(read)))

@@ -27,7 +27,7 @@ logger, _package = logging.getLogger(__name__), logging.getLogger("compile_budge
 
 
 class _UnlessHandled(logging.Handler):
-    """Prints only while the application has no handler that would print the same line."""
+    """A handler that prints only while the application has none that would print the same line."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if _package.handlers == [self] and not (_package.propagate and logging.root.handlers):
@@ -41,7 +41,7 @@ _package.addHandler(_UnlessHandled())
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Warnings only, for commands whose tables say what each graph's line would."""
+    """Log only warnings in the block, for commands whose own tables replace the summaries."""
     level = _package.level
     _package.setLevel(max(level, logging.WARNING))
     try:
@@ -51,6 +51,7 @@ def quiet() -> Iterator[None]:
 
 
 def complain(options: Options, name: str, message: str) -> None:
+    """Raise `BudgetError` with the message if `on_miss` is "error", and otherwise log a warning."""
     if options.on_miss == "error":
         raise BudgetError(f"{name}: {message}")
     logger.warning("%s: %s", name, message)
@@ -59,6 +60,7 @@ def complain(options: Options, name: str, message: str) -> None:
 def log_doubt(
     name: str, options: Options, device: torch.device, graph_ids: Sequence[str], note: str
 ) -> None:
+    """Append a `steps` row that says, in `note`, why the limit may not hold for these graphs."""
     row = step_row(name, options, device, new_id())
     append(
         options.log_dir, {"steps": [row | {"fits": False, "graph_ids": graph_ids, "note": note}]}
@@ -66,7 +68,10 @@ def log_doubt(
 
 
 def is_news(owners: Sequence[object], topic: object) -> bool:
-    """True once for a model, however many graphs it has."""
+    """Return whether `topic` is new to all of `owners`, and record it for each of them.
+
+    This lets a message appear once for a model, however many graphs it has.
+    """
     told = [state.told.setdefault(owner, []) for owner in owners]
     was_told = any(topic in each for each in told)
     for each in told:
@@ -75,7 +80,10 @@ def is_news(owners: Sequence[object], topic: object) -> bool:
 
 
 def report(request: Request, verdict: Verdict, tables: Record, told: Sequence[str]) -> Record:
-    """`told` are the warnings that compiling has already given."""
+    """Log a compiled graph, warn or raise if it misses its limit, and return its record.
+
+    `told` holds the warnings that compiling has already given, which are only recorded here.
+    """
     options = request.options
     unsure = _why_unsure(verdict) if options.peak_memory else None
     blind_spots = [*_blind_spots(request, verdict)] if options.peak_memory else []
@@ -106,6 +114,7 @@ def _with_warnings(record: Record, warnings: Sequence[str]) -> Record:
 
 
 def warn_of_idle_settings(request: Request, verdict: Verdict, record: Record) -> Record:
+    """Warn of patterns or a `host_memory` with no effect, and return `record` with the warnings."""
     warnings = [*_unmatched_patterns(request.options, request.capture, record)]
     for warning in warnings:
         logger.warning("%s", warning)
@@ -119,13 +128,14 @@ def warn_of_idle_settings(request: Request, verdict: Verdict, record: Record) ->
 def report_evaluation(
     request: Request, evaluated: Evaluated, tables: Record, told: Sequence[str]
 ) -> None:
+    """Log a graph without gradients, and warn or raise if it misses its limit."""
     options = request.options
     unsure = _why_unsure(evaluated)
     # Under a limit on the whole step, that step was measured.
     if options.peak_memory and request.step_id is None and evaluated.untried_kernels:
         told = [*told, messages.unknown_scratch(evaluated.untried_kernels)]
         logger.warning("%s: %s", request.name, told[-1])
-    # With gradients on it is a frozen part of a step, whose other graphs speak for it.
+    # If grad mode is on, this is a frozen part of a training step, whose other graphs report.
     is_part = options.peak_memory and request.capture.is_part and not torch.is_grad_enabled()
     doubt = messages.SEVERAL_WITHOUT_GRADIENTS if is_part else None
     record = record_of(tables, request, unsure or doubt, told)
@@ -143,6 +153,8 @@ def report_evaluation(
 
 
 def _blind_spots(request: Request, verdict: Verdict) -> Iterator[str]:
+    """Yield warnings about memory that the plan cannot see or control."""
+    # The extra outputs and their gradients could explain a miss of up to twice their size.
     if request.step_id is None and 0 < verdict.excess <= 2 * verdict.bytes_beside_the_loss:
         yield messages.returns_more_than_a_loss(verdict.bytes_beside_the_loss)
     if verdict.has_guessed_sizes:
@@ -155,6 +167,10 @@ def _blind_spots(request: Request, verdict: Verdict) -> Iterator[str]:
 
 
 def publish(record: Record, options: Options, is_missed: bool, parameter_bytes: int) -> Record:
+    """Append `record` to the log and print its summary. Return it with the warning of a miss.
+
+    With `is_missed`, warn or raise as `on_miss` says.
+    """
     misses = [messages.miss(record, parameter_bytes)] if is_missed else []
     append(options.log_dir, record := _with_warnings(record, misses))
     logger.info("%s", messages.summary(record))

@@ -1,4 +1,4 @@
-"""Log rows for what a plan does besides saving and recomputing: tiles, trips and hand-overs."""
+"""Build the log rows for a plan's tiles, offloads and backward stages."""
 
 from __future__ import annotations
 
@@ -21,7 +21,11 @@ from compile_budget.verify.staging import Stages
 def tile_rows(
     translation: Translation, plan: Plan, names: ModuleNames, untiled: Translation | None = None
 ) -> list[Row]:
-    """One for each run of a loop. The first to do an op's work is spared that op's time."""
+    """Return a row for each run of a loop over tiles.
+
+    With `untiled`, `extra_seconds` is the loop's time less that of the ops that it replaces. Each
+    op is credited only to the first loop that does its work.
+    """
     rows, ops = [], untiled.op_of.items() if untiled else ()
     left = {node.name for node in translation.op_of}
     seconds = {
@@ -43,11 +47,12 @@ def tile_rows(
 
 
 def loss_chunks(tiles: Sequence[Row]) -> int:
+    """Return the most tiles that any loss among these rows is computed in, or 1."""
     return max((row["tiles"] for row in tiles if row["is_loss"]), default=1)
 
 
 def whole_rows(left_whole: Sequence[LeftWhole], names: ModuleNames) -> list[Row]:
-    """The largest first."""
+    """Return a row for each region that could not be tiled, the largest first."""
     return [
         {"region": node.name, "module": names.of(node), "bytes": size, "reason": reason}
         | {"op": str(culprit.target) if culprit else None, "source": source_line(culprit or node)}
@@ -56,19 +61,22 @@ def whole_rows(left_whole: Sequence[LeftWhole], names: ModuleNames) -> list[Row]
 
 
 def transfer_rows(choice: Choice) -> list[Row]:
-    """One for each time that a value is away from the device."""
+    """Return a row for each interval in which an offloaded value is off the device."""
     plan, nodes, names = choice.plan, choice.translation.value_nodes, choice.request.capture.names
     return [
         {"node": traced_name(nodes[value]), **names.place_of(nodes[value])}
-        | {"bytes": plan.graph.sizes[value], "made": made, **absence._asdict()}
+        | {"bytes": plan.graph.sizes[value], "made": computed_at, **absence._asdict()}
         | {"estimated_seconds": plan.graph.link_seconds(value)}
-        for value, made, absences in plan.offloads
+        for value, computed_at, absences in plan.offloads
         for absence in absences
     ]
 
 
 def hand_over_rows(choice: Choice, stages: Stages) -> list[Row]:
-    """The last stage has whatever the others left."""
+    """Return a row for each parameter, with the stage that hands its gradient to autograd.
+
+    The last stage has all that the others left. A backward in one stage has no rows.
+    """
     plan, translation, capture = choice.plan, choice.translation, choice.request.capture
     if not (groups := stages.planned or stages.optional):
         return []

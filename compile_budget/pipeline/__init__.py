@@ -1,1 +1,1 @@
-"""Takes one graph through the stages, more than once if its code does not fit."""
+"""Take one graph through the stages, more than once if its code does not fit."""

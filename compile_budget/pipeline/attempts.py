@@ -39,6 +39,8 @@ logger = logging.getLogger(__name__)
 
 
 class Attempt(NamedTuple):
+    """One compile of a graph: the compiled function, and what is known about it."""
+
     compiled: Compiled
     # These seven are cached with the code. Only a planned graph with gradients has a verdict.
     verdict: Verdict | None
@@ -54,27 +56,33 @@ class Attempt(NamedTuple):
 def compile_until_it_fits(
     module: fx.GraphModule, inputs: Sequence[Any], request: Request, choose: Choose
 ) -> Attempt:
+    """Compile a Dynamo graph, retrying as the verdicts ask, and return the best attempt.
+
+    The result may still miss the limit. Its function is wrapped with the run-time support that it
+    needs, such as a backward in stages. If planning fails, an earlier attempt is used, or else the
+    graph saves what plain compile saves and `failure` says why.
+    """
     attempts: list[Attempt] = []
-    told: list[str] = []
+    logged: list[str] = []
     request = replace(
         request, why_one_stage=request.why_one_stage or why_one_stage(request.options)
     )
-    culprit = None
+    phase = None
 
     def partitioner(asked: Request, joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Partition:
-        nonlocal culprit
-        culprit = "The planner"
-        made = partition(asked, choose, joint, *args, **kwargs)
-        culprit = "Compiling the plan"
-        return made
+        nonlocal phase
+        phase = "The planner"
+        result = partition(asked, choose, joint, *args, **kwargs)
+        phase = "Compiling the plan"
+        return result
 
     def evaluator(asked: Request, forward: fx.GraphModule) -> Evaluation | None:
-        nonlocal culprit
-        culprit = "The planner"
+        nonlocal phase
+        phase = "The planner"
         with real_tensors():
-            made = None if asked.retry.failure else evaluation_of(forward, asked)
-        culprit = "Compiling the plan" if made and made.plan.tilings else None
-        return made
+            result = None if asked.retry.failure else evaluation_of(forward, asked)
+        phase = "Compiling the plan" if result and result.plan.tilings else None
+        return result
 
     def attempt(retry: Retry, number: int = 0) -> Attempt:
         asked = replace(request, retry=retry)
@@ -84,8 +92,8 @@ def compile_until_it_fits(
                 return _attempt(module, inputs, asked, planners, number)
         except SharedKernelError as error:
             logger.debug("Compiling shared kernels failed.", exc_info=True)
-            told.append(messages.without_shared_kernels(error.__cause__ or error))
-            logger.warning("%s: %s", request.name, told[-1])
+            logged.append(messages.without_shared_kernels(error.__cause__ or error))
+            logger.warning("%s: %s", request.name, logged[-1])
         return attempt(retry._replace(is_whole=True), number)
 
     try:
@@ -98,13 +106,13 @@ def compile_until_it_fits(
         is_final = isinstance(error, (UsageError, UnsupportedTorchError)) or is_dynamos_signal(
             error
         )
-        if is_final or not (attempts or culprit):
+        if is_final or not (attempts or phase):
             raise
-        logger.debug("%s failed.", culprit, exc_info=True)
-        failure = f"{culprit or 'Compiling'} failed on this graph ({messages.cause_of(error)})."
+        logger.debug("%s failed.", phase, exc_info=True)
+        failure = f"{phase or 'Compiling'} failed on this graph ({messages.cause_of(error)})."
         if attempts:
-            told.append(f"{failure} An earlier plan is used.")
-            logger.warning("%s: %s", request.name, told[-1])
+            logged.append(f"{failure} An earlier plan is used.")
+            logger.warning("%s: %s", request.name, logged[-1])
         else:
             attempts.append(attempt(Retry(failure=failure))._replace(failure=failure))
     best = _best(attempts, bool(request.options.save or request.options.recompute))
@@ -120,11 +128,14 @@ def compile_until_it_fits(
         compiled = retainable(compiled, verdict.overwritten)
     if best.saved_outputs:
         compiled = checked_for_overwrites(compiled, best.saved_outputs, request.name)
-    return best._replace(compiled=compiled, warnings=[*told, *dict.fromkeys(best.warnings)])
+    return best._replace(compiled=compiled, warnings=[*logged, *dict.fromkeys(best.warnings)])
 
 
 def _attempts(attempt: Callable[..., Attempt]) -> Iterator[Attempt]:
-    """Plain compile's own graphs are among them whenever they might fit, or be the lowest."""
+    """Yield compiles until one fits or nothing is left to try.
+
+    Plain compile's own graphs are among them whenever they might fit, or have the lowest peak.
+    """
     retry, own_plans, verdicts = Retry(), 0, []
     while True:
         yield (latest := attempt(retry, own_plans))
@@ -138,7 +149,8 @@ def _attempts(attempt: Callable[..., Attempt]) -> Iterator[Attempt]:
             break
         logger.debug("The code is %d bytes over the limit. Planning again.", verdict.excess)
         retry = verdict.retry
-    # A variant that was set aside may fit with a lower aim, if the others have missed too.
+    # A variant that was set aside may fit with a lower aim, if the others have missed too. Only two
+    # more compiles are spent on it: one well below the closest miss, and one at the lowest peak.
     closest = min(verdicts, key=lambda verdict: verdict.excess)
     for aim in (max(closest.peak - 3 * closest.excess, 1), 0) if retry.misjudged else ():
         if all(verdict.excess for verdict in verdicts):
@@ -167,6 +179,7 @@ def _attempt(
     planners: tuple[Callable[..., Partition], Evaluator],
     number: int,
 ) -> Attempt:
+    """Compile the graph once and count its memory, or load both results from the cache."""
     entry = CacheEntry(module, request, number)
     with without_the_cache() if request.retry.failure else entry.in_use():
         code = compile_graph(module, inputs, request, *planners)
@@ -193,7 +206,7 @@ def _attempt(
     elif request.size and code.evaluation and evaluated:
         outcome = evaluation_outcome(code.evaluation, evaluated, request)
     notes = verdict, evaluated, loops, tables, warnings, saved_outputs, outcome
-    # Another process may have the memory that this one lacked.
+    # A doubtful count is not cached: another process may have the memory that this one lacked.
     if not any(each and each.is_in_doubt for each in (verdict, evaluated)):
         entry.keep(notes)
     return Attempt(code.compiled, *notes)

@@ -1,7 +1,7 @@
-"""Use AOTAutograd's cache, and keep beside each entry what the partitioner would have said.
+"""Use AOTAutograd's cache, and store each compile's verdict, log rows and warnings beside it.
 
-A hit skips the partitioner. So the key must hold everything that shapes a plan or its log, and
-no entry may be used whose notes are gone.
+These are an entry's notes. A hit skips the partitioner, so the key must hold everything that shapes
+a plan or its log, and no entry may be used whose notes are gone.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ def without_the_cache() -> Any:
 
 
 class CacheEntry:
-    """One compile's place in the cache. It has none if AOTAutograd does not look for one."""
+    """One compile's notes in the cache. Nothing is stored unless AOTAutograd computes a key."""
 
     def __init__(self, module: fx.GraphModule, request: Request, attempt: int) -> None:
         key = _key_of(module, request)
@@ -56,6 +56,7 @@ class CacheEntry:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
+        """Extend AOTAutograd's cache key inside the block, and load `notes` if they are stored."""
         key_of, counts = CACHE_KEY.current(), dynamo_counters["aot_autograd"]
         hits = counts["autograd_cache_hit"]
 
@@ -69,13 +70,14 @@ class CacheEntry:
             return key + self._token, explanation
 
         with CACHE_KEY.replaced_by(our_key), warnings.catch_warnings():
-            # It is meant for the authors of a quantized tensor. The default hash is sound.
+            # This warning is for the authors of a quantized tensor. The default hash is sound.
             warnings.filterwarnings("ignore", ".* does not implement _stable_hash_for_caching")
             yield
         if self._path is None and counts["autograd_cache_hit"] > hits:
             raise CACHE_KEY.never_called()
 
     def keep(self, notes: Any) -> None:
+        """Store the notes of a fresh compile, or delete the entry if it has become ambiguous."""
         if self._path and self.notes is not None and self._serves_many_sizes:
             # The token now leads to the code of two plans, and either would get the other's notes.
             self._path.unlink(missing_ok=True)
@@ -84,7 +86,7 @@ class CacheEntry:
 
 
 def remembered(key: str, make: Callable[[], Made]) -> Made:
-    """Return what `make` gave in any earlier process with this key, and else call it."""
+    """Return the result of `make()`, cached on disk under `key` for later processes."""
     digest = hashlib.sha256(f"{_source_digest()} {torch.__version__} {key}".encode()).hexdigest()
     path = Path(cache_dir(), "compile_budget", f"{digest}.pickle")
     if torch.compiler.config.force_disable_caches:
@@ -97,13 +99,13 @@ def remembered(key: str, make: Callable[[], Made]) -> Made:
 def _read(path: Path) -> Any:
     try:
         return pickle.loads(path.read_bytes()) if path.exists() else None
-    except Exception as error:  # Damaged bytes can raise anything. They are replaced.
+    except Exception as error:  # Unpickling can raise anything. The file is written anew.
         logger.info("Planning anew, as %s is damaged: %r", path, error)
         return None
 
 
 def _key_of(module: fx.GraphModule, request: Request) -> str:
-    """What AOTAutograd's own key leaves out."""
+    """Return all that affects a plan or its log and is missing from AOTAutograd's own key."""
     names = request.capture.names
     graphs = (part.graph for part in module.modules() if isinstance(part, fx.GraphModule))
     origins = [

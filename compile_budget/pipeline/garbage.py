@@ -1,4 +1,7 @@
-"""A compile makes millions of small objects, and each full collection walks them all."""
+"""Put off garbage collection during a compile.
+
+A compile creates millions of small objects, and each full collection would walk them all.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +9,15 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_NEVER = 1 << 30
+# This threshold is never reached in practice, and still fits the C int that `gc` stores it in.
+_UNREACHABLE_THRESHOLD = 1 << 30
 
 
 @contextmanager
 def collecting(generations: int) -> Iterator[None]:
-    """Inside, only this many of the youngest generations are collected unasked."""
+    """Let only this many of the youngest generations be collected automatically in the block."""
     thresholds = gc.get_threshold()
-    raised = [*thresholds[:generations], _NEVER]
+    raised = [*thresholds[:generations], _UNREACHABLE_THRESHOLD]
     gc.set_threshold(*raised)
     try:
         yield

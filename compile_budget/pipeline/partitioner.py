@@ -1,4 +1,4 @@
-"""What AOTAutograd calls with the joint graph: the stages from `passes` to `emit`."""
+"""The partitioner that AOTAutograd calls. It runs the stages from `passes` to `emit`."""
 
 from __future__ import annotations
 
@@ -29,6 +29,11 @@ Choose = Callable[[Planner, Request], Choice]
 def partition(
     request: Request, choose: Choose, module: fx.GraphModule, inputs: Any, **kwargs: Any
 ) -> Partition:
+    """Split the joint graph `module` into a forward and a backward, by the plan `choose` picks.
+
+    `inputs` and `kwargs` are AOTAutograd's arguments to a partitioner. A nested compile region, and
+    a graph whose planning has failed, save what plain compile saves.
+    """
     options, capture, graph = request.options, request.capture, module.graph
 
     def prepared(module: fx.GraphModule, has_patterns: bool = True) -> Any:
@@ -82,7 +87,7 @@ def partition(
 
 
 def _unplanned(joint: Joint | Modules, leaves: Collection[int]) -> Partition:
-    """What plain compile saves, made safe."""
+    """Partition the graph as plain compile would, but with our rules for correct gradients."""
     if not isinstance(joint, Joint):
         return Partition(joint)
     modules = as_pytorch_would(joint, joint.cut(bans=2)[0])

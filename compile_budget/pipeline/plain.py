@@ -1,4 +1,7 @@
-"""The one place that decides whether a compile is of plain compile's own graphs."""
+"""Choose between a plan of our own and plain compile's graphs. No other module decides that.
+
+Plain compile is `torch.compile` with its defaults.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,11 @@ from compile_budget.planning.graph import Policy
 
 
 def choose(planner: Planner, request: Request) -> Choice:
-    """A hook may not free its gradient, so a limit in bytes counts on that only if it must."""
+    """Return the plan to compile for `request`, which may be plain compile's own graphs.
+
+    A gradient hook may or may not free its gradient, so a plan for `peak_memory` relies on that
+    only if it cannot fit otherwise.
+    """
     start, retry = time.perf_counter() - planner.shared_seconds, request.retry
     if request.options.is_unbudgeted:
         request = replace(request, why_one_stage="the budget is 1")
@@ -44,24 +51,25 @@ def _choose(planner: Planner, request: Request, start: float) -> Choice:
         request = replace(
             request, options=replace(request.options, activation_memory_budget=budget)
         )
-    own = None if _is_plain_enough(planner.traced, request) else planner.own(request)
+    own = None if _plain_suffices(planner.traced, request) else planner.own(request)
     if own and not _gains_nothing(own):
         return replace(own, plan_seconds=time.perf_counter() - start)
     choice, runner_up = planner.plain(request), own.plan.peak if own else None
     choice = replace(choice, runner_up=runner_up, plan_seconds=time.perf_counter() - start)
     try:
-        return replace(choice, plain_modules=_pytorchs_own(planner.as_given))
+        return replace(choice, plain_modules=_plain_modules(planner.as_given))
     except UnsafePartitionError as error:
         warning = f"Not using PyTorch's own backward: {error}"
         return replace(choice, warnings=[*choice.warnings, warning])
 
 
 def is_plain_from_the_start(request: Request) -> bool:
-    """Such a graph needs no rewrites."""
+    """Return whether the request itself asks for plain compile's graphs, which need no rewrites."""
     return request.options.is_unbudgeted or bool(request.retry.plain)
 
 
-def _is_plain_enough(traced: Variant, request: Request) -> bool:
+def _plain_suffices(traced: Variant, request: Request) -> bool:
+    """Return whether plain compile is asked for or is expected to fit, so no search is needed."""
     options, limit = request.options, request.options.peak_memory
     if is_plain_from_the_start(request):
         return True
@@ -82,15 +90,21 @@ def _is_plain_enough(traced: Variant, request: Request) -> bool:
 
 
 def _gains_nothing(own: Choice) -> bool:
-    """Such a share is seldom worth two compiles."""
+    """Return whether our plan for an `activation_memory_budget` peaks no lower than plain compile.
+
+    Such a plan is seldom worth a second compile.
+    """
     request = own.request
     is_share = request.options.peak_memory is None and own.plain_floor is not None
     is_no_lower = own.plan.peak >= own.plain.peak and not request.limits_what_is_kept
     return is_share and request.retry.plain is None and is_no_lower
 
 
-def _pytorchs_own(variant: Variant) -> Modules | None:
-    """None if they would break a rule. Their saved set is then corrected and emitted by us."""
+def _plain_modules(variant: Variant) -> Modules | None:
+    """Return PyTorch's own forward and backward, or None if they would break a rule.
+
+    In that case we correct their saved set and emit the graphs ourselves.
+    """
     translation, graph = variant.translation, variant.translation.graph
     constants = {value for value, policy in enumerate(graph.policies) if policy is Policy.INLINE}
     saved = [node for node in variant.plain_nodes if not translation.storages([node]) & constants]

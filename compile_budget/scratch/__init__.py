@@ -1,1 +1,1 @@
-"""The memory that library kernels use inside, which no graph shows."""
+"""Find the scratch memory that library kernels use internally, which no graph shows."""

@@ -1,4 +1,4 @@
-"""One call of a library kernel, with layouts in place of its tensors."""
+"""Describe a call of a library kernel, with layouts in place of its tensors."""
 
 from __future__ import annotations
 
@@ -15,11 +15,14 @@ from compile_budget.ir.sizes import tensors_in
 
 @dataclass(frozen=True)
 class KernelCall:
-    """The traced graph and the generated code give equal calls for the same work."""
+    """One call of a library kernel, without any tensor data.
+
+    It is normalized, so the traced graph and the generated code give equal calls for the same work.
+    """
 
     op: OpOverload
     arguments: Mapping[str, Any]  # by name, without those that have their default
-    results: Sequence[Layout]  # that it allocates
+    results: Sequence[Layout]  # the tensors that it allocates
 
     @property
     def name(self) -> str:
@@ -39,12 +42,16 @@ class KernelCall:
 
     @property
     def written(self) -> set[str]:
-        """The names of the arguments that it changes."""
+        """The names of the arguments that the kernel mutates."""
         declared = self.op._schema.arguments
         return {each.name for each in declared if each.alias_info and each.alias_info.is_write}
 
 
 def call_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], results: Any) -> KernelCall:
+    """Return the `KernelCall` for arguments and results that have layouts in place of tensors.
+
+    An `out=` overload becomes the default one, and arguments at their defaults are left out.
+    """
     if op._overloadname == "out" and "out" in kwargs and hasattr(op.overloadpacket, "default"):
         op, results = op.overloadpacket.default, kwargs["out"]
     arguments = {}
@@ -64,7 +71,7 @@ def _frozen(value: Any) -> Any:
 
 
 def with_operands(value: Any, change: Callable[[Layout], Any]) -> Any:
-    """An argument, with each layout in it changed."""
+    """Return the argument `value` with `change` applied to each layout in it."""
     if isinstance(value, Layout):
         return change(value)
     return tuple(with_operands(part, change) for part in value) if type(value) is tuple else value

@@ -1,4 +1,4 @@
-"""Smaller calls of the same kernel, such as the same model would make on a smaller batch."""
+"""Derive smaller calls of a kernel, like those that the same model makes on a smaller batch."""
 
 from __future__ import annotations
 
@@ -14,14 +14,26 @@ from compile_budget.scratch.calls import KernelCall, with_operands
 
 logger = logging.getLogger(__name__)
 # Libraries choose other kernels for a batch of one, and for sizes that are small or unaligned.
+# Those would say nothing about the original call's scratch, so shrinking stays clear of them.
 _LEAST_BATCH, _LEAST_SIZE, _ALIGNMENT = 2, 128, 16
-_WITHOUT_A_BATCH = ("weight", "bias", "running_", "save_")
-# These tie their sizes together by more than equality.
-_TIED = ("conv", "pool", "upsample", "_pad", "_fft", "group_norm", "scaled_mm", "grouped_mm", "glu")
+# Arguments whose names start with these have no batch dimension.
+_UNBATCHED_ARGUMENTS = ("weight", "bias", "running_", "save_")
+# The sizes of these ops depend on each other, so halving all equal ones is not valid.
+_COUPLED_SIZES = (
+    "conv",
+    "pool",
+    "upsample",
+    "_pad",
+    "_fft",
+    "group_norm",
+    "scaled_mm",
+    "grouped_mm",
+    "glu",
+)
 
 
 def ever_smaller(call: KernelCall) -> Iterator[KernelCall]:
-    """The batch is halved first, and then always the largest size."""
+    """Yield ever smaller valid versions of `call`, halving the batch and then the largest size."""
     for halved in (_with_half_the_batch, _with_half_the_largest):
         while (arguments := halved(call)) and (smaller := _checked(call, arguments)):
             yield (call := smaller)
@@ -37,14 +49,14 @@ def _with_half_the_batch(call: KernelCall) -> dict[str, Any] | None:
         return _resized(layout, (first[0] // 2, *layout.shape[1:])) if has_batch else layout
 
     return {
-        name: value if name.startswith(_WITHOUT_A_BATCH) else with_operands(value, halved)
+        name: value if name.startswith(_UNBATCHED_ARGUMENTS) else with_operands(value, halved)
         for name, value in call.arguments.items()
     } | ({"N": first[0] // 2} if "N" in call.arguments else {})
 
 
 def _with_half_the_largest(call: KernelCall) -> dict[str, Any] | None:
     largest = max((size for layout in call.operands for size in layout.shape), default=0)
-    if largest < 2 * _LEAST_SIZE or any(word in call.name for word in _TIED):
+    if largest < 2 * _LEAST_SIZE or any(word in call.name for word in _COUPLED_SIZES):
         return None
 
     def halved(value: Any) -> Any:
@@ -59,7 +71,10 @@ def _with_half_the_largest(call: KernelCall) -> dict[str, Any] | None:
 
 
 def _resized(layout: Layout, shape: tuple[int, ...]) -> Layout:
-    """It keeps its order, its broadcasts and its gaps, for which a kernel may copy it."""
+    """Return `layout` with a new shape, but the same stride order, broadcasts and gaps.
+
+    Those decide whether a kernel copies the tensor.
+    """
     strides, old_span, span = list(layout.strides), 1, 1
     moving = [axis for axis, size in enumerate(layout.shape) if size > 1 and strides[axis]]
     for axis in sorted(moving, key=strides.__getitem__):
@@ -72,7 +87,7 @@ def _resized(layout: Layout, shape: tuple[int, ...]) -> Layout:
 
 
 def _checked(call: KernelCall, arguments: dict[str, Any]) -> KernelCall | None:
-    """None unless torch's own shape rules accept it, and its results do not grow."""
+    """Return the call with these arguments, or None if torch rejects them or its results grow."""
     with real_tensors(), FakeTensorMode():
         try:
             fakes = {name: with_operands(value, Layout.blank) for name, value in arguments.items()}

@@ -1,1 +1,1 @@
-"""Stage 7: count the code's memory, and judge it. Next: `diagnostics`."""
+"""Stage 7: count the compiled code's memory and check it against the limit. Next: `diagnostics`."""

@@ -1,7 +1,7 @@
-"""What a compiled graph really allocates.
+"""Count the memory that a compiled graph really allocates.
 
-The simulator models the compiler. This is the check on that model: no plan is said to fit until
-the code that will run has been counted.
+The simulator models the compiler. This is the check on that model: no plan is said to fit until the
+code that will run has been counted.
 """
 
 from __future__ import annotations
@@ -25,20 +25,24 @@ from compile_budget.verify.staging import BackwardMemory, Stages
 
 
 class Count(NamedTuple):
-    """The most that is allocated in each part of the step."""
+    """The counted memory of a compiled graph, in bytes.
+
+    The first three fields are the peaks in the forward, at the forward/backward boundary and in the
+    backward.
+    """
 
     forward: int
     boundary: int
     backward: int
-    least_peak: int  # if the allocator hands out no more than it must
-    unstaged_peak: int  # if every gradient stays
+    least_peak: int  # the peak if the allocator never hands out a larger cached block
+    unstaged_peak: int  # the peak if no gradient is freed during the backward
     footprint: Footprint
     stages: Stages | None
-    unknown: frozenset[str]  # kernels whose scratch cannot be found out
-    without_room: frozenset[str]  # and those that too little memory was free to try
+    unknown: frozenset[str]  # kernels whose scratch memory cannot be measured
+    without_room: frozenset[str]  # kernels that too little memory was free to measure
 
     def over(self, plan: Plan) -> Bytes:
-        """The plan's timeline, cut down or raised to these figures."""
+        """Return the plan's memory for each slot, adjusted to peak at the three counted figures."""
         memory, boundary = plan.memory.copy(), plan.boundary_slot
         for part, most in zip(np.split(memory, [boundary, boundary + 1]), self[:3], strict=True):
             if len(part):
@@ -50,10 +54,13 @@ class Count(NamedTuple):
 def count_of(
     choice: Choice, halves: Sequence[CompiledHalf], gradient_map: GradientMap | None, allowance: int
 ) -> Count:
-    """Trials may take `allowance`."""
+    """Count the memory of a compiled forward and backward, and choose the backward's stages.
+
+    Measuring a kernel's scratch memory may take up to `allowance` bytes.
+    """
     device, graph, quota = choice.translation.device, choice.plan.graph, choice.request.quota
     step = dry_step(choice.translation, graph, gradient_map, *halves)
-    events, boundary, back = step.events, step.boundary, step.backward
+    events, boundary, backward_start = step.events, step.boundary, step.backward
     levels, (most, least, kernels) = (
         _levels(events, device),
         _with_scratch(events, device, allowance),
@@ -62,13 +69,15 @@ def count_of(
     for each in (most, least):
         each[-1] += graph.ops[graph.groups[-1][0]].workspace
 
+    # A footprint leaves out what the caller pays for: the outputs that it holds, and the incoming
+    # gradients that it computes.
     incoming, held = (_levels(events, device, blocks) for blocks in (step.incoming, step.held))
     given = quota.given if quota else 0
-    callers = held + (incoming - max(int(incoming[back]) - given, 0)).clip(min=0)
+    callers = held + (incoming - max(int(incoming[backward_start]) - given, 0)).clip(min=0)
     whole = BackwardMemory(step, device, most, levels + graph.reserve)
     own = whole._replace(peaks=most - callers, levels=whole.levels - callers)
 
-    freed, before = dict(graph.freed), int(most[: back + 1].max())
+    freed, before = dict(graph.freed), int(most[: backward_start + 1].max())
     limit = choice.request.options.peak_memory
     series, aim = (own, quota.bounds.handing) if quota else (whole, max(limit or 0, before))
     ends = series.ends(freed, aim, is_exact=limit is not None)
@@ -82,21 +91,23 @@ def count_of(
         stages = stages._replace(optional=series.groups(optional))
 
     forward, backward = int(most[: boundary + 1].max()), peak_with(whole.segments(freed), ends)
-    kept = int(levels[back] - held[back] - incoming[back])
+    kept = int(levels[backward_start] - held[backward_start] - incoming[backward_start])
     handing = peak_with(own.segments(freed), ends)
-    footprint = Footprint(kept, forward, int(own.peaks[back:].max()), handing)
+    footprint = Footprint(kept, forward, int(own.peaks[backward_start:].max()), handing)
     tight = BackwardMemory(step, device, least, _levels(events, device, has_slack=False), False)
     if any(half.is_replayed for half in halves):
-        # A CUDA graph's pool is held for good, whatever lies in it.
+        # A CUDA graph holds its whole pool all the time, whatever is live in it.
         pool = device.pool_bytes(_changes(events[:boundary]), _changes(events[boundary:]))
         pool = pool + graph.reserve if pool else 0
         backward, footprint = max(backward, pool), Footprint(*(max(x, pool) for x in footprint))
 
     return Count(
         forward=forward,
-        boundary=int(most[boundary : back + 1].max()),
+        boundary=int(most[boundary : backward_start + 1].max()),
         backward=backward,
-        least_peak=max(int(least[: back + 1].max()), peak_with(tight.segments(freed), ends)),
+        least_peak=max(
+            int(least[: backward_start + 1].max()), peak_with(tight.segments(freed), ends)
+        ),
         unstaged_peak=max(int(most.max()), backward * (not freed)),
         stages=stages,
         footprint=footprint,
@@ -108,7 +119,7 @@ def count_of(
 def forward_peak(
     forward: CompiledHalf, device: Device, allowance: int
 ) -> tuple[int, dict[Basis, set[str]]]:
-    """Of a graph without gradients, and its kernels by how their scratch is known."""
+    """Return the peak of a graph without gradients, and its kernels' names grouped by `Basis`."""
     events = dry_forward(device.place, forward)
     pool = device.pool_bytes(_changes(events), ()) if forward.is_replayed else None
     most, _, kernels = _with_scratch(events, device, allowance)
@@ -118,7 +129,10 @@ def forward_peak(
 def _with_scratch(
     events: Sequence[Event], device: Device, allowance: int
 ) -> tuple[Bytes, Bytes, dict[Basis, set[str]]]:
-    """The most and the least at each event, and the kernels by how their scratch is known."""
+    """Return the memory at each event, scratch included, with and without the allocator's slack.
+
+    The third result has the kernels' names, grouped by how their scratch memory is known.
+    """
     most, least = _levels(events, device), _levels(events, device, has_slack=False)
     calls = {
         i: x for i, x in enumerate(events, 1) if isinstance(x, KernelCall) and x.device is device
@@ -145,7 +159,7 @@ def _levels(
     blocks: Collection[int] | None = None,
     has_slack: bool = True,
 ) -> Bytes:
-    """Of these blocks, before the first event and after each."""
+    """Return the bytes allocated before the first event and after each, in `blocks` if given."""
     changes = np.zeros(len(events) + 1, np.int64)
     for index, event in enumerate(events, 1):
         if isinstance(event, Change) and (blocks is None or event.block in blocks):

@@ -1,4 +1,7 @@
-"""Play a compiled forward and backward as autograd and the caller would, without values."""
+"""Run a compiled forward and backward on fake tensors, to record what they allocate and free.
+
+Tensors are kept and dropped as autograd and the caller would. Generated kernels do nothing.
+"""
 
 from __future__ import annotations
 
@@ -28,22 +31,28 @@ from compile_budget.verify.ledger import Ledger, block_of
 
 Event = Change | KernelCall
 Boxed = Callable[[list[Any]], Sequence[Any]]  # it empties the list, so that inputs can be freed
-_KERNEL_MAKERS = ("async_compile", "triton")
+# Generated code builds its kernels through these names.
+_KERNEL_BUILDERS = ("async_compile", "triton")
 
 
 class StageEnd(NamedTuple):
-    """A chance to hand gradients over. The events go on as if it were not taken."""
+    """A point at which the backward could hand gradients to autograd.
 
-    events: int  # how many came before
+    The later events are recorded as if it did not, so that the gradients stay allocated.
+    """
+
+    events: int  # how many events come before it
     bytes: Mapping[int, int]  # by parameter, what dropping its gradient frees
 
 
 class DryStep(NamedTuple):
+    """The events of a dry run of one forward and backward."""
+
     events: Sequence[Event]
     boundary: int  # how many events the forward has
     backward: int  # how many there are before the backward starts
-    held: set[int]  # the blocks of the outputs that the caller holds
-    incoming: set[int]  # and of the gradients that the backward starts from
+    held: set[int]  # the allocations of the outputs that the caller holds
+    incoming: set[int]  # the allocations of the gradients that the backward starts from
     pauses: Sequence[StageEnd]  # The last is the backward's end.
 
 
@@ -54,6 +63,10 @@ def dry_step(
     forward: CompiledHalf,
     backward: CompiledHalf,
 ) -> DryStep:
+    """Dry-run the forward and then the backward, and return what happened in order.
+
+    With a `gradient_map`, also record each point at which the backward could pause.
+    """
     ledger, layouts = _ledger(translation.device.place), Layouts()
     run_forward, run_backward = (_dry(half.compiled, ledger) for half in (forward, backward))
     in_stages = gradient_map and pausing(
@@ -67,19 +80,19 @@ def dry_step(
             [with_operands(layouts[x], ledger.resident) for x in _inputs(forward)]
         )
         boundary = len(ledger.events)
-        held = [outputs[place] for place in _held_places(translation, graph.released)]
+        held = [outputs[place] for place in _held_output_positions(translation, graph.released)]
         held_blocks, given = _blocks(held), _saved(outputs, backward, layouts)
-        fresh = [node for node in _inputs(backward) if node not in given]
-        given |= {node: with_operands(layouts[node], Layout.blank) for node in fresh}
-        incoming = _blocks([given[node] for node in fresh])
-        held += [] if FREES_TANGENTS else [given[node] for node in fresh]
+        tangents = [node for node in _inputs(backward) if node not in given]
+        given |= {node: with_operands(layouts[node], Layout.blank) for node in tangents}
+        incoming = _blocks([given[node] for node in tangents])
+        held += [] if FREES_TANGENTS else [given[node] for node in tangents]
         inputs = [given.pop(node) for node in _inputs(backward)]
         del outputs
         start = len(ledger.events)
         ledger.expect(backward.graph)
         pauses = []
         for gradients in in_stages(inputs) if in_stages else ():
-            pauses.append(_dropped(gradients, dict(graph.freed), ledger.events))
+            pauses.append(_drop_each(gradients, dict(graph.freed), ledger.events))
         held += [] if in_stages else run_backward(inputs)
         end = pauses[-1].events if pauses else len(ledger.events)
         pauses = pauses or [StageEnd(end, {})]
@@ -87,7 +100,7 @@ def dry_step(
 
 
 def dry_forward(place: torch.device, forward: CompiledHalf) -> Sequence[Event]:
-    """Of a graph without gradients."""
+    """Dry-run a graph without gradients, and return its events on the device `place`."""
     ledger, layouts = _ledger(place), Layouts()
     run = _dry(forward.compiled, ledger)
     with real_tensors(), FakeTensorMode(allow_non_fake_inputs=True), ledger:
@@ -109,9 +122,10 @@ def _ledger(place: torch.device) -> Ledger:
     return ledger
 
 
-def _dropped(gradients: dict[int, Any], freed: Container[int], events: list[Event]) -> StageEnd:
+def _drop_each(gradients: dict[int, Any], freed: Container[int], events: list[Event]) -> StageEnd:
+    """Drop `gradients` to see what each one frees, and remove those releases from `events`."""
     pause, sizes = len(events), {}
-    # Memory that several share counts for the one that is dropped last.
+    # Memory that several gradients share is credited to the one that is dropped last.
     for parameter in sorted(gradients, key=lambda parameter: parameter not in freed):
         del gradients[parameter]
         sizes[parameter] = -sum(event.bytes for event in events[pause:] if type(event) is Change)
@@ -123,7 +137,8 @@ def _inputs(half: CompiledHalf) -> list[fx.Node]:
     return [node for node in half.graph.nodes if node.op == "placeholder"]
 
 
-def _held_places(translation: Translation, released: frozenset[int]) -> list[int]:
+def _held_output_positions(translation: Translation, released: frozenset[int]) -> list[int]:
+    """Return the positions of the forward's outputs that the caller holds during the backward."""
     joint = translation.joint
     output: Any = joint.module.graph.output_node()
     pairs = list(zip(output.args[0], output.meta["desc"], strict=True))
@@ -137,14 +152,17 @@ def _held_places(translation: Translation, released: frozenset[int]) -> list[int
 
 
 def _saved(outputs: Sequence[Any], backward: CompiledHalf, layouts: Layouts) -> dict[fx.Node, Any]:
-    """The forward's last tensors are the backward's first, whatever sizes travel beside them."""
-    takers = [
+    """Map the backward's inputs to the tensors that the forward saved for them.
+
+    The forward's last tensors are the backward's first, once symbolic sizes are skipped.
+    """
+    saved_inputs = [
         node
         for node in _inputs(backward)
         if isinstance(layouts[node], Layout) and not node.name.startswith("tangents")
     ]
     tensors = [output for output in outputs if isinstance(output, torch.Tensor)]
-    saved = dict(zip(takers, tensors[len(tensors) - len(takers) :], strict=True))
+    saved = dict(zip(saved_inputs, tensors[len(tensors) - len(saved_inputs) :], strict=True))
     for node, tensor in saved.items():
         if (tensor.dtype, tensor.ndim) != (layouts[node].dtype, len(layouts[node].shape)):
             raise LookupError(f"The forward does not return the backward's {node.name}.")
@@ -155,17 +173,19 @@ def _blocks(values: Sequence[Any]) -> set[int]:
     return {block.number for block in map(block_of, values) if block}
 
 
-class _Inert:
-    """Stands for generated kernels, which allocate nothing. It holds on to no argument."""
+class _NoOpKernel:
+    """A stand-in for generated kernels, which allocate nothing. It keeps no argument alive."""
 
-    def __getattr__(self, _: str) -> _Inert:
+    def __getattr__(self, _: str) -> _NoOpKernel:
         return self
 
-    def __call__(self, *_: Any, **__: Any) -> _Inert:
+    def __call__(self, *_: Any, **__: Any) -> _NoOpKernel:
         return self
 
 
 class _WithoutChecks(ast.NodeTransformer):
+    """A rewrite of generated code that removes its `raise` and `assert` statements."""
+
     def visit_Raise(self, node: ast.stmt) -> ast.stmt:
         return ast.copy_location(ast.Pass(), node)
 
@@ -173,13 +193,16 @@ class _WithoutChecks(ast.NodeTransformer):
 
 
 def _dry(compiled: Any, ledger: Ledger) -> Boxed:
-    """The entry point of a module that Inductor generated. Its kernels are not even built."""
+    """Return the entry point of Inductor's generated code, with kernels that are never built.
+
+    Code that Inductor did not generate is returned as it is.
+    """
     if not isinstance(compiled, CompiledFxGraph):
         return compiled
 
     def stand_in(name: str) -> Any:
-        if name in _KERNEL_MAKERS or name.startswith("assert_"):
-            return _Inert()
+        if name in _KERNEL_BUILDERS or name.startswith("assert_"):
+            return _NoOpKernel()
         if name.startswith("empty_strided_"):
             kind = name.split("_")[2]
             return lambda *sizes: torch.empty_strided(*sizes[:2], dtype=sizes[2], device=kind)

@@ -1,4 +1,4 @@
-"""Hold the code of a graph without gradients against the limit."""
+"""Check the compiled code of a graph without gradients against the limit."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 class Evaluated(NamedTuple):
-    """It holds no trace, so it can be cached."""
+    """The result of checking a graph without gradients. It holds no trace, so it can be cached."""
 
     device: torch.device
     peak: int  # the simulator's, if the code was not counted
@@ -31,21 +31,24 @@ class Evaluated(NamedTuple):
 
     @property
     def is_in_doubt(self) -> bool:
+        """Whether the count failed, or too little memory was free to measure some kernel."""
         return bool(self.kernels_without_room or self.why_uncounted)
 
     @property
     def may_go_lower(self) -> bool:
+        """Whether it misses the limit although a plan with a lower peak may exist."""
         return not (self.fits or self.is_lowest)
 
 
 def evaluated_from(evaluation: Evaluation, forward: CompiledHalf, request: Request) -> Evaluated:
+    """Count the compiled `forward` if the request has a limit, and compare its peak with that."""
     device, plan, limit = evaluation.translation.device, evaluation.plan, request.forward_limit
     counted, why_uncounted = None, None
     kernels: dict[Basis, set[str]] = {}
     try:
         if limit:
             counted, kernels = forward_peak(forward, device, limit)
-    except Exception as error:  # The code is right all the same. Only its peak is in doubt.
+    except Exception as error:  # The code is still correct. Only its peak is unknown.
         logger.debug("Counting the compiled code failed.", exc_info=True)
         why_uncounted = f"{type(error).__name__}: {error}"
     peak = plan.peak if counted is None else counted

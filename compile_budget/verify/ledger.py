@@ -1,4 +1,4 @@
-"""Note what ops on tensors without values allocate and free, and which kernels they call."""
+"""Record what ops on fake tensors allocate and free, and which library kernels they call."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ _ITEM = torch.ops.aten._local_scalar_dense.default
 
 
 class Allocation:
-    """Hangs on a storage, and so ends with the last tensor that looks at it."""
+    """One allocation in a ledger, which records its own release.
+
+    It is stored on a tensor's storage, and so is deleted with the last tensor that uses that.
+    """
 
     def __init__(self, ledger: Ledger, size: int) -> None:
         self.number, self.bytes, self._events = next(ledger.numbers), size, ledger.events
@@ -34,17 +37,20 @@ class Allocation:
 
 
 def block_of(tensor: Any) -> Allocation | None:
-    """None for what was there before the step."""
+    """Return the allocation behind `tensor`, or None if it has none, as for the step's inputs."""
     return getattr(tensor.untyped_storage(), "block", None) if _is_strided(tensor) else None
 
 
 class Ledger(TorchDispatchMode):
-    """To be entered inside a fake mode."""
+    """A dispatch mode that appends allocations, releases and kernel calls to `events`.
+
+    Enter it inside a `FakeTensorMode`. Only allocations on the device `place` are recorded.
+    """
 
     supports_higher_order_operators = True
 
     def __init__(self, place: torch.device, dry: Callable[[Body], Function]) -> None:
-        """`dry` gives what runs in the place of a loop's body."""
+        """`dry` takes the body of a loop over tiles, and returns the function to run instead."""
         super().__init__()
         self._dry = dry
         self.events: list[Change | KernelCall] = []
@@ -53,13 +59,14 @@ class Ledger(TorchDispatchMode):
         self._planned: dict[Any, deque[Any]] = {}
 
     def expect(self, graph: fx.Graph) -> None:
-        """Results that depend on data are given the sizes that were planned for."""
+        """Prepare to run `graph`, giving data-dependent results the sizes that were planned for."""
         layouts, self._planned = Layouts(), defaultdict(deque)
         for node in graph.nodes:
             if node.meta.get("unbacked_bindings") and not getattr(node.target, "is_view", False):
                 self._planned[node.target].append(layouts[node])
 
     def resident(self, layout: Layout) -> torch.Tensor:
+        """Return an unrecorded tensor with this layout, as if it existed before the step."""
         self._is_paused = True
         try:
             return layout.blank()
@@ -67,7 +74,10 @@ class Ledger(TorchDispatchMode):
             self._is_paused = False
 
     def reinterpreted(self, tensor: Any, shape: Any, strides: Any, _: int = 0) -> torch.Tensor:
-        """Not a true view: sizes that depend on data are all at their bounds, and may overrun."""
+        """Stand in for Inductor's `reinterpret_tensor`, with a tensor on the same allocation.
+
+        It is not a real view: data-dependent sizes are at their upper bounds, and could overrun.
+        """
         view = self.resident(Layout(tuple(shape), tuple(strides), tensor.dtype, tensor.device))
         view.untyped_storage().block = block_of(tensor)  # type: ignore[attr-defined]
         return view
@@ -84,23 +94,24 @@ class Ledger(TorchDispatchMode):
                 return run_tiles(body, self._dry(body), most_rows, operands, scalars, stop_after=2)
         result = self._result(op, args, kwargs)
         given = {id(x.untyped_storage()) for x in tree_leaves((args, kwargs)) if _is_strided(x)}
-        made, aside = [], None
+        allocated, rng_copies = [], None
         for tensor in filter(_is_strided, tree_leaves(result)):
             storage = tensor.untyped_storage()
             if id(storage) not in given and tensor.device == self._place and not block_of(tensor):
                 storage.block = Allocation(self, storage.nbytes())
-                made.append(layout_of(tensor))
-        if not is_op:  # The wrappers that replay random numbers are handed the kernel.
+                allocated.append(layout_of(tensor))
+        # The higher-order ops that replay random numbers take the kernel as an argument.
+        if not is_op:
             inner = next((i for i, arg in enumerate(args) if isinstance(arg, OpOverload)), None)
             if inner is None:
                 return result
-            if op.name() == "run_with_rng_state":  # It sets the current state aside.
-                aside = Allocation(self, 2 * device_at(self._place).rng_state_bytes)
+            if op.name() == "run_with_rng_state":  # It keeps a copy of the generator's state.
+                rng_copies = Allocation(self, 2 * device_at(self._place).rng_state_bytes)
             op, args = args[inner], args[inner + 1 :]
         if op is not torch.ops.aten._unsafe_view.default and op.namespace != "compile_budget":
             named = {name: described(value) for name, value in kwargs.items()}
-            self.events.append(call_of(op, described(args), named, made))
-        del aside
+            self.events.append(call_of(op, described(args), named, allocated))
+        del rng_copies
         return result
 
     def _result(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -1,4 +1,7 @@
-"""What a plan will take for a call of any size. It holds no trace, so it can be cached."""
+"""Predict a plan's memory and time for a call of any size.
+
+The predictions hold no trace, so they can be cached.
+"""
 
 from __future__ import annotations
 
@@ -29,20 +32,23 @@ from compile_budget.verify.verdict import Verdict
 
 
 class Caller(NamedTuple):
-    """What the code around a graph does, as in `Quota`. `freed` is by position."""
+    """What the code around a graph does with its outputs and gradients.
+
+    The fields are those of `Quota`, but `freed` names the parameters by input position.
+    """
 
     held: tuple[int, ...] = ()
-    given: float = 1.0  # as a share, which holds at any size
+    given: float = 1.0  # the share of incoming gradient bytes that it computes, at any size
     freed: Freed = ()
 
 
 class Work(NamedTuple):
-    """Of one call with so many elements. It is taken to grow in proportion to them."""
+    """The time and FLOPs of one call on `elements` elements, taken to grow in proportion."""
 
     elements: int
     seconds: float
-    replay_seconds: float  # for its forward once more
-    flops: float  # that it needs once
+    replay_seconds: float  # to run its forward a second time
+    flops: float  # without any recomputation
     repeated_flops: float
     replay_flops: float
     attention_flops: float = 0  # among `flops`, if that is known
@@ -50,20 +56,23 @@ class Work(NamedTuple):
 
 
 class _Growth(NamedTuple):
-    """How the values of one variant of a graph follow the batch."""
+    """How the sizes of one graph variant's values depend on the batch's size."""
 
-    classes: Sequence[int]
+    classes: Sequence[int]  # for each value, an index into `formulas`, or `FIXED`
     formulas: Formulas  # to which each class's sizes are proportional
     planned: Size
 
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
+    """A plan, with what is needed to scale its memory to other sizes and callers."""
+
     plan: Plan
     growth: _Growth
     given: int | None  # the bytes of incoming gradients, or None if it suits any caller
     needed_flops: float
-    correction: Footprint = Footprint(0, 0, 0, 0)  # noqa: RUF009  # the count above the simulator
+    # The counted footprint minus the simulated one.
+    correction: Footprint = Footprint(0, 0, 0, 0)  # noqa: RUF009
     trains: bool = True
     _forecasts: dict[Caller, FootprintModel] = field(default_factory=dict)
 
@@ -82,13 +91,16 @@ class Prediction:
         )
 
     def footprint(self, size: Size, caller: Caller, is_replanned: bool = False) -> Footprint:
-        """With `is_replanned` it is that of a new plan like this one, made for that size."""
+        """Return the plan's footprint for a call of this size.
+
+        With `is_replanned`, return that of a similar plan that is made anew for this size.
+        """
         _, formulas, planned = self.growth
         pairs = zip(formulas(size.values), formulas(planned.values), strict=True)
         factors = [size.scale * now / (then or 1) for now, then in pairs]
         found = self._forecast(caller).at(factors, is_replanned)
         ratio = size.elements / planned.elements
-        # Either way round, the error may or may not follow the batch.
+        # The simulator's error may or may not scale with the batch, so assume the worse case.
         more, less = ratio if is_replanned else max(ratio, 1), min(ratio, 1)
         errors = (int(x * (more if x > 0 else less)) for x in self.correction)
         found = Footprint(*(max(x + error, 0) for x, error in zip(found, errors, strict=True)))
@@ -109,7 +121,7 @@ class Prediction:
 class Alternatives:
     """One solver's plans for a graph, of which none need have been compiled."""
 
-    variants: Sequence[tuple[Candidates, _Growth]]  # the one that was traced first
+    variants: Sequence[tuple[Candidates, _Growth]]  # The graph as traced comes first.
     _found: dict[Caller, list[tuple[Candidates, list[Prediction]]]] = field(default_factory=dict)
 
     @property
@@ -117,6 +129,7 @@ class Alternatives:
         return self.variants[0][1].planned
 
     def given_bytes(self, caller: Caller) -> int:
+        """Return the bytes of incoming gradients that `caller` computes, at the planned size."""
         return int(caller.given * incoming_bytes(self.variants[0][0].plain))
 
     def for_caller(self, caller: Caller) -> list[tuple[Candidates, list[Prediction]]]:
@@ -142,9 +155,9 @@ class Alternatives:
 
 
 class CompileSummary(NamedTuple):
-    """What a table needs to know of a compile."""
+    """What a table of ways to run a block or graph needs to know about one compile."""
 
-    own: Prediction
+    own: Prediction  # for the plan that was compiled
     plain: Prediction | None = None
     alternatives: dict[str, Alternatives] = {}  # noqa: RUF012  # by solver
     returned: Sequence[int] = ()  # the positions of the tensors among the outputs
@@ -161,12 +174,13 @@ def alternatives_of(
 
 
 def training_outcome(choice: Choice, verdict: Verdict) -> CompileSummary:
+    """Summarize the compile of a graph with gradients, correcting the simulator by the count."""
     request, translation, flops = choice.request, choice.translation, choice.plain.graph.flops
     given = request.quota.given if request.quota else 0
     plan = choice.plan.in_stages(verdict.stages.planned if verdict.stages else ())
     simulated = footprint_of(plan, given)
     pairs = zip(verdict.footprint or simulated, simulated, strict=True)
-    correction = Footprint(*(counted - foreseen for counted, foreseen in pairs))
+    correction = Footprint(*(counted - predicted for counted, predicted in pairs))
     # Only a plan that pauses wherever it can serves any caller as well as one made for it.
     is_general = request.is_lowest_memory or not (request.quota or plan.leaves)
     growth = _growth_of(translation, request)
@@ -188,6 +202,7 @@ def training_outcome(choice: Choice, verdict: Verdict) -> CompileSummary:
 def evaluation_outcome(
     evaluation: Evaluation, counted: Evaluated, request: Request
 ) -> CompileSummary:
+    """Summarize the compile of a graph without gradients, correcting the simulator by the count."""
     plan, growth = evaluation.plan, _growth_of(evaluation.translation, request)
     correction = Footprint(0, counted.peak - footprint_of(plan, 0).forward, 0, 0)
     return CompileSummary(Prediction(plan, growth, 0, plan.graph.flops, correction, trains=False))
@@ -198,13 +213,17 @@ def _sorted_shape(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def _growth_of(translation: Translation, request: Request) -> _Growth:
-    classes, expressions = _classes(translation.value_nodes, request.capture)
+    classes, expressions = _size_classes(translation.value_nodes, request.capture)
     assert request.size is not None
     return _Growth(classes, formulas_of(expressions), request.size)
 
 
-def _classes(nodes: Sequence[fx.Node], capture: Capture) -> tuple[list[int], list[Any]]:
-    """What has a weight's shape, and is no activation, is taken for its gradient or its copy."""
+def _size_classes(nodes: Sequence[fx.Node], capture: Capture) -> tuple[list[int], list[Any]]:
+    """Group values whose sizes grow alike. Return each node's class, and each class's formula.
+
+    A value that has a weight's shape and is not an activation is taken to be that weight's gradient
+    or copy, and so of fixed size.
+    """
     weights: set[Any] = set()
     of_batch: set[fx.Node] = set()
     of_backward: set[fx.Node] = set()

@@ -14,18 +14,28 @@ from compile_budget.verify.dry_run import DryStep
 
 # The parameters whose gradients each stage but the last hands over.
 Groups = tuple[tuple[int, ...], ...]
-# With no limit to meet, a lower peak is not worth more stages within this share, or these bytes.
-_NEAR_ENOUGH, _FEW_BYTES = 1 / 32, 256 << 10
+# Each stage adds overhead to the backward. Without a limit to meet, the peak may therefore exceed
+# the lowest possible by this share or by these bytes, whichever is more, if that saves stages.
+# Smaller values would add stages for a negligible gain.
+_PEAK_TOLERANCE_SHARE, _PEAK_TOLERANCE_BYTES = 1 / 32, 256 << 10
 
 
 class Stages(NamedTuple):
+    """Where a backward pauses to hand gradients to autograd."""
+
     gradient_map: GradientMap
-    planned: Groups  # what the limit needs
-    optional: Groups  # for a call that finds gradients to add to, which the plan did not count on
+    planned: Groups  # the stages that the limit needs
+    # The stages for a call that accumulates into existing gradients. The plan does not rely on
+    # them.
+    optional: Groups
 
 
 class BackwardMemory(NamedTuple):
-    """Series have a figure before the first event and after each, with all gradients held."""
+    """The counted memory of a step in which no gradient is freed.
+
+    `peaks` and `levels` have one figure before the first event and one after each. Only `peaks`
+    includes the kernels' scratch memory.
+    """
 
     step: DryStep
     device: Device
@@ -34,6 +44,10 @@ class BackwardMemory(NamedTuple):
     has_slack: bool = True
 
     def segments(self, freed: Mapping[int, int]) -> list[Segment]:
+        """Split the backward at each point where it could pause.
+
+        `freed` maps each parameter whose gradient is freed to the bytes that its hand-over takes.
+        """
         bounds = pairwise([self.step.backward, *(pause.events for pause in self.step.pauses)])
         return [
             Segment(
@@ -49,13 +63,20 @@ class BackwardMemory(NamedTuple):
         return size and self.device.rounded(size) + self.has_slack * self.device.slack(size)
 
     def ends(self, freed: Mapping[int, int], limit: int, is_exact: bool) -> list[int]:
+        """Return the fewest segments after which to pause, so that the peak is within `limit`.
+
+        Unless `is_exact`, a peak slightly above the lowest possible is good enough too.
+        """
         segments = self.segments(freed)
         if not is_exact:
             lowest = lowest_peak(segments)
-            limit = max(limit, lowest + max(int(lowest * _NEAR_ENOUGH), _FEW_BYTES))
+            limit = max(
+                limit, lowest + max(int(lowest * _PEAK_TOLERANCE_SHARE), _PEAK_TOLERANCE_BYTES)
+            )
         return fewest_ends(segments, limit) if freed else []
 
     def groups(self, ends: Sequence[int]) -> Groups:
+        """Return the parameters that each stage hands over, if the stages end at `ends`."""
         pauses = self.step.pauses
         return tuple(
             tuple(each for pause in pauses[start + 1 : end + 1] for each in pause.bytes)

@@ -1,4 +1,4 @@
-"""Hold a graph's counted code against what was asked, and say what to try next."""
+"""Check a graph's counted code against its limit, and decide what to compile next."""
 
 from __future__ import annotations
 
@@ -21,22 +21,27 @@ from compile_budget.verify.count import Count, count_of
 from compile_budget.verify.staging import Stages
 
 logger = logging.getLogger(__name__)
+# The most plans of our own in the usual sequence of retries. Each costs a whole compile, so the
+# last one aims at the lowest peak instead of stepping down further.
 MOST_OWN_PLANS = 4
-# Code that needs this much more than was simulated is not cured by aiming a little lower.
-_MISJUDGED = 1.1
-# Where no lower aim is left, a smaller error is already worth another compile.
-_MISJUDGED_AT_LOWEST = 1.03
-# And this one a compile without routines.
+# These three are ratios of the counted peak to the simulated one. Lower values spend more compiles,
+# and higher ones leave more memory unsaved. Above this one, aiming a little lower will not help, so
+# another variant of the graph is tried.
+_PEAK_RATIO_FOR_NEW_VARIANT = 1.1
+# If the plan is already the lowest and over the limit, a smaller error is worth another variant.
+_PEAK_RATIO_AT_LOWEST_PLAN = 1.03
+# If the limit is missed or the lowest peak is wanted, this is worth a compile without shared
+# kernels, which may store other temporaries than code compiled whole.
 _WORTH_WHOLE_CODE = 1.01
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """It holds no trace, so it can be cached."""
+    """How one compile compares with its limit. It holds no trace, so it can be cached."""
 
     device: torch.device
     memory: Bytes  # for each slot; the simulator's if the code was not counted
-    unstaged_peak: int
+    unstaged_peak: int  # if no gradient is freed during the backward
     footprint: Footprint | None  # if the code was counted
     stages: Stages | None
     trusts_hooks: bool
@@ -44,12 +49,12 @@ class Verdict:
     fits: bool
     excess: int  # bytes over the graph's quota, or over `peak_memory`
     is_plain: bool
-    rank: tuple[int, ...]  # of one graph's compiles the lowest is used
-    retry: Retry | None
-    is_worth_trying_plain: bool  # it might meet the limit, or peak no higher than this
+    rank: tuple[int, ...]  # Of a graph's compiles, the one with the lowest rank is used.
+    retry: Retry | None  # what to compile next, if anything
+    is_worth_trying_plain: bool  # plain compile might meet the limit, or peak no higher
     overwritten: Sequence[int] | None  # the saved tensors that the backward writes over
     bytes_beside_the_loss: int  # of outputs, such as logits, if the graph computes its own loss
-    loss_without_room: int
+    loss_without_room: int  # bytes for a loss outside the graph, if the limit leaves too few
     has_guessed_sizes: bool
     untried_kernels: list[str]
     kernels_without_room: list[str]
@@ -61,6 +66,7 @@ class Verdict:
 
     @property
     def is_in_doubt(self) -> bool:
+        """Whether the count failed, or too little memory was free to measure some kernel."""
         return bool(self.kernels_without_room or self.why_uncounted)
 
 
@@ -70,7 +76,11 @@ def verdict_on(
     gradient_map: GradientMap | None = None,
     attempt: int = 0,
 ) -> Verdict:
-    """Without `halves`, on the simulator's figures. `attempt` counts our own earlier plans."""
+    """Count the compiled forward and backward in `halves`, and judge them against the request.
+
+    Without `halves`, the simulator's figures are used. `attempt` is the number of our own plans
+    that were compiled before this one.
+    """
     plan, translation, quota = choice.plan, choice.translation, choice.request.quota
     limit, floor = choice.request.options.peak_memory, choice.plain_floor
     count, why_uncounted = _counted(choice, halves, gradient_map)
@@ -89,17 +99,18 @@ def verdict_on(
     excess = int(over.sum())
     fits = not excess and (choice.saved_limit is None or plan.saved_bytes <= choice.saved_limit)
     at_the_boundary = int(memory[plan.boundary_slot]) + choice.loss_bytes
-    crowds_a_loss = fits and at_the_boundary > (limit or at_the_boundary)
+    lacks_room_for_loss = fits and at_the_boundary > (limit or at_the_boundary)
 
-    rank: tuple[int, ...] = (0, crowds_a_loss)
+    rank: tuple[int, ...] = (0, lacks_room_for_loss)
     if quota:
         rank = (excess,)
-    elif limit is None or excess or is_lowest_memory:  # Plain compile has the benefit of a doubt.
+    elif limit is None or excess or is_lowest_memory:
+        # Plain compile is ranked without the allocator's slack, so it wins close calls.
         rank = (1, count.least_peak if choice.is_plain and count else peak)
     may_plain_win = floor is not None and (
         floor.within(quota.bounds) or excess > 0 if quota else floor.peak <= max(peak, limit or 0)
     )
-    retry = _retry(choice, peak, over, crowds_a_loss, attempt)
+    retry = _retry(choice, peak, over, lacks_room_for_loss, attempt)
     wants_the_least = excess > 0 or is_lowest_memory or share == 0
     is_over_plan = wants_the_least and peak > _WORTH_WHOLE_CODE * simulated.peak
     if is_over_plan and any(half.has_shared_kernels for half in halves):
@@ -120,7 +131,7 @@ def verdict_on(
         is_worth_trying_plain=may_plain_win,
         overwritten=halves[-1].overwritten if count or why_uncounted else None,
         bytes_beside_the_loss=incoming_bytes(plan) if not choice.loss_bytes else 0,
-        loss_without_room=choice.loss_bytes if crowds_a_loss else 0,
+        loss_without_room=choice.loss_bytes if lacks_room_for_loss else 0,
         has_guessed_sizes=has_guessed_sizes(translation.joint.module.graph),
         untried_kernels=sorted(translation.describer.nested.union(count.unknown if count else ())),
         kernels_without_room=sorted(count.without_room if count else ()),
@@ -129,7 +140,10 @@ def verdict_on(
 
 
 def _every_stage(choice: Choice, gradient_map: GradientMap | None) -> Stages | None:
-    """For code that is not counted, a stage wherever the simulator has a gradient ready."""
+    """Return a stage for every slot at which the simulator has a gradient ready.
+
+    This serves code that is not counted, and a lowest-memory plan.
+    """
     plan = choice.plan
     if gradient_map is None or not (choice.request.is_lowest_memory or plan.leaves):
         return None
@@ -143,45 +157,56 @@ def _every_stage(choice: Choice, gradient_map: GradientMap | None) -> Stages | N
 def _counted(
     choice: Choice, halves: Sequence[CompiledHalf], gradient_map: GradientMap | None
 ) -> tuple[Count | None, str | None]:
+    """Return the count, and why counting failed if it did. Both are None if it is skipped."""
     request, plan, quota = choice.request, choice.plan, choice.request.quota
     if (request.is_lowest_memory and not request.is_for_a_table) or not halves:
         return None, None
-    # Without a limit, a trial may take what the step itself is about to.
+    # Without a limit, measuring scratch memory may take as much as the step itself will.
     allowance = request.options.peak_memory or min(plan.peak, request.retry.peak or plan.peak)
     allowance = quota.bounds.peak if quota else allowance
     try:
         return count_of(choice, halves, gradient_map, allowance), None
-    except Exception as error:  # The code is right all the same. Only its peak is in doubt.
+    except Exception as error:  # The code is still correct. Only its peak is unknown.
         logger.debug("Counting the compiled code failed.", exc_info=True)
         return None, f"{type(error).__name__}: {error}"
 
 
 def _retry(
-    choice: Choice, peak: int, over: Bytes, crowds_a_loss: bool, attempt: int
+    choice: Choice, peak: int, over: Bytes, lacks_room_for_loss: bool, attempt: int
 ) -> Retry | None:
-    """None if it fits, or if the simulator already knew that it would not."""
+    """Return what to change in the next compile, given the counted peak and the bytes `over`.
+
+    Return None if the code fits, or if the simulator already knew that it would not.
+    """
     request, plan, quota = choice.request, choice.plan, choice.request.quota
     limit, retry, excess = (
         request.options.peak_memory,
         request.retry._replace(plain=False),
         int(over.sum()),
     )
-    factor = _MISJUDGED_AT_LOWEST if plan.peak > (limit or plan.peak) else _MISJUDGED
+    factor = (
+        _PEAK_RATIO_AT_LOWEST_PLAN
+        if plan.peak > (limit or plan.peak)
+        else _PEAK_RATIO_FOR_NEW_VARIANT
+    )
     has_better_runner_up = (
         choice.runner_up is not None
         and (limit is None or excess > 0)
         and peak > max(factor * plan.peak, choice.runner_up)
     )
     if choice.is_plain:
-        return retry if excess or (crowds_a_loss and not quota) or has_better_runner_up else None
+        return (
+            retry if excess or (lacks_room_for_loss and not quota) or has_better_runner_up else None
+        )
     # A lower aim may still fit, which a runner-up over the limit cannot.
-    is_only_hope = limit is not None and plan.peak <= limit < (choice.runner_up or 0)
-    if has_better_runner_up and not is_only_hope:
+    only_this_variant_can_fit = limit is not None and plan.peak <= limit < (choice.runner_up or 0)
+    if has_better_runner_up and not only_this_variant_can_fit:
         return retry._replace(misjudged=(*retry.misjudged, choice.variant))
     if excess == 0 or request.is_lowest_memory:
         return None
     if quota is None:
         asked = limit if retry.peak is None else retry.peak
+        # Aim lower by the excess, doubled with each attempt. The last plan aims at the lowest peak.
         lower = 0 if attempt == MOST_OWN_PLANS - 2 else plan.peak - (excess << attempt)
         return retry._replace(peak=lower) if plan.peak <= (asked or 0) else None
     bounds, simulated = retry.bounds or quota.bounds, footprint_of(plan, quota.given)
