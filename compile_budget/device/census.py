@@ -30,7 +30,7 @@ _SKIPPED = ("torch._dynamo.", "torch._inductor.", "torch._guards", "torch.fx.", 
 _SEARCHED = ("torch._dynamo.eval_frame", "compile_budget.runtime.lazy", "compile_budget.tools.")
 # A longer list that starts and ends with a number or a string is taken for data, such as tokens,
 # and skipped to save time. A shorter one is cheap to search, and may mix in tensors.
-_MAX_LIST_ITEMS = 64
+_MAX_LIST_LEN = 64
 
 
 def census(roots: Iterable[Any] = ()) -> list[Any]:
@@ -95,8 +95,4 @@ def _is_searched(kind: type) -> bool:
 
 
 def _is_data(items: Any) -> bool:
-    return len(items) > _MAX_LIST_ITEMS and {*map(type, items[:1] + items[-1:])} <= {
-        int,
-        float,
-        str,
-    }
+    return len(items) > _MAX_LIST_LEN and {*map(type, items[:1] + items[-1:])} <= {int, float, str}
