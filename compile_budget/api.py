@@ -1,4 +1,7 @@
-"""The public functions. Each imports what it needs when called, so importing us is instant."""
+"""The package's public functions.
+
+Each imports torch and the planner only when it is called, so `import compile_budget` is quick.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +18,21 @@ if TYPE_CHECKING:
 
 
 def enable(**options: Any) -> AbstractContextManager[None]:
-    """Put the budget behind the "inductor" backend, in every thread, from now on.
+    """Apply a memory limit to training from now on, in every thread.
 
-    It takes the options of the "budgeted" backend. With `device_memory`, a model that the script
-    does not compile is compiled too. `disable()` undoes it, and so does leaving
-    the block if it is used in a `with` statement.
+    `options` are those of the "budgeted" backend, which docs/options.md lists. At most one of them
+    is the limit: `device_memory` ("auto", a percentage or a size) bounds all that the process holds
+    on the device, `peak_memory` bounds what a forward and backward allocate, and
+    `activation_memory_budget` runs from 0 (least memory) to 1 (`torch.compile` with its defaults).
+    An option that is not given comes from its `COMPILE_BUDGET_<OPTION>` variable, then from
+    `compile_budget.toml`. An invalid one raises `ValueError`.
+
+    Every `torch.compile` that uses the default "inductor" backend then compiles with these options.
+    With `device_memory`, models that the script does not compile are covered too.
+
+    The call takes effect at once and lasts until `disable()`. It returns a context manager, which
+    may be ignored. Leaving its `with` block restores the options from before the call. Code that
+    was compiled earlier is dropped at both points.
     """
     from compile_budget.backend import Enabled
 
@@ -27,17 +40,27 @@ def enable(**options: Any) -> AbstractContextManager[None]:
 
 
 def disable() -> None:
-    """Undo `enable`."""
+    """Undo `enable`, so that the "inductor" backend and uncompiled models behave as usual again.
+
+    Compiled code is dropped. Lazy outputs that are still referenced are computed now, as far as
+    there is room. It logs a warning if `enable` had no effect, and does nothing if `enable` is not
+    in force.
+    """
     from compile_budget import backend
 
     backend.disable()
 
 
 def plan_step(step: Callable[[], Any], peak_memory: int | str | None = None) -> StepPlan:
-    """Run `step` once, and spread one limit over all the compiled graphs that it calls.
+    """Run one training step, and divide one memory limit among all compiled graphs that it calls.
 
-    `step` runs forward and backward, and counts as a real step. Later steps follow the plan.
-    Without `peak_memory`, the limit is the one that the graphs were compiled with.
+    `step` takes no arguments and runs the forward and the backward. It runs once and counts as a
+    real step. Later steps follow the plan. `peak_memory` is the limit, in bytes or as text such as
+    "6GiB". Without it, the limit is the one that the graphs were compiled with.
+
+    It returns a `StepPlan`: `result` is what `step` returned, `fits` says whether the plan meets
+    the limit, `predicted_peak_bytes` is the plan's peak, and `calls` counts the calls of each graph
+    that trains. If no plan fits, it warns, or raises `RuntimeError` under `on_miss="error"`.
     """
     from compile_budget.step import plan_step as whole_step
 
@@ -61,9 +84,22 @@ def tune(
 ) -> Tuning:
     """Find the fastest setting that fits, print why, and write it to `compile_budget.toml`.
 
-    `workload` is a name as on the command line, `(model, inputs)`, `(model, inputs, loss_fn)`,
-    or a function that returns one of these. `options` are the backend's. The limit is
-    `peak_memory` or the option `device_memory`.
+    `workload` is a name as on the command line, `(model, inputs)`, `(model, inputs, loss_fn)`, or a
+    function that returns such a tuple. `options` are the backend's. A limit is required: either
+    `peak_memory`, in bytes or as text such as "6GiB", or the option `device_memory`.
+
+    `max_batch` or `max_length`, but not both, first finds the largest batch size or length that
+    fits, and tunes for that. `solvers` names the solvers to try. By default that is all of them,
+    unless the option `solver` is set. `per_block` tunes for a script that compiles the model's
+    blocks one by one. `rounds` is the number of timed steps for each plan.
+
+    `batch_size` and `length` (in tokens, or an image's side) are passed as keywords to the
+    workload's function. Like `max_batch` and `max_length`, they need a name or a function as the
+    workload. `device`, such as "cuda", and `dtype`, such as "bfloat16", replace the workload's own.
+
+    It returns a `Tuning` with the chosen `solver`, its measured `peak_bytes` and `step_seconds`,
+    and `max_batch` and `max_length`, which are None unless asked for. If nothing fits, it raises
+    `RuntimeError` and leaves the file alone. Bad input raises `ValueError`.
     """
     given = options | {"peak_memory": peak_memory}
     if peak_memory is None and options.get("device_memory") is None:
@@ -91,7 +127,15 @@ def tune(
 def solve_knapsack(
     weights: Iterable[int], values: Iterable[float], capacity: int, solver: str = "dp"
 ) -> list[int]:
-    """The sorted indices of the items to take. Weights and capacity are whole numbers."""
+    """Solve a 0/1 knapsack problem, and return the sorted indices of the items to take.
+
+    `weights` has a whole number for each item, and they add up to at most 2**62. `values` has a
+    finite number for each item. `capacity` is a whole number that the chosen weights never exceed
+    in total. None of these may be negative. Bad input raises `ValueError`.
+
+    `solver` is "greedy", "dp", "hirschberg" or "ilp". With the prefix "torch:", it is PyTorch's
+    implementation. "greedy" is a heuristic, and the others may be approximate on large problems.
+    """
     solver = canonical_solver(solver, KNAPSACKS)
     if solver.startswith(TORCH_PREFIX):
         from compile_budget.partition.knapsack_cut import solve_with_torch

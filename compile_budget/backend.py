@@ -1,4 +1,8 @@
-"""The two ways in: the "budgeted" backend, and `enable`, which puts it behind "inductor"."""
+"""The "budgeted" backend of `torch.compile`, and the machinery behind `enable`.
+
+Both resolve the options and hand each Dynamo graph to `Backend`. `enable` does so by taking the
+place of the "inductor" backend.
+"""
 
 from __future__ import annotations
 
@@ -54,10 +58,13 @@ logger = logging.getLogger(__name__)
 
 
 def __getattr__(name: str) -> Any:
-    """`torch.compile(backend="budgeted")` asks for this name. Its code needs our hooks for good."""
+    """Return the backend when `torch.compile(backend="budgeted")` looks up its entry point.
+
+    Code that it compiles needs our Dynamo hooks from then on, so they are never removed.
+    """
     if name != "budgeted":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    _hooks.are_for_good = True
+    _hooks.are_permanent = True
     _hooks.install()
     return _budgeted
 
@@ -66,7 +73,7 @@ def _budgeted(module: fx.GraphModule, inputs: Sequence[Any], **arguments: Any) -
     return compile_with(settled(arguments, _resolve_arguments), module, inputs)
 
 
-# A saved model then names the entry point, and loading it installs the hooks.
+# A pickled model then refers to the entry point, so loading it installs the hooks.
 _budgeted.__name__ = _budgeted.__qualname__ = "budgeted"
 
 
@@ -79,10 +86,12 @@ def _resolve_arguments(arguments: Mapping[str, Any]) -> Settings:
 
 
 def resolve_settings(given: Mapping[str, Any]) -> Settings:
+    """Return the settings from these options, the environment and `compile_budget.toml`."""
     return Settings.gather(given, inductor_option_names(), torch_budget())
 
 
 def compile_with(settings: Settings, module: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
+    """Compile a Dynamo graph with the options that `settings` has for the graph's model."""
     options, tuned = settings_for(models_in_graph() if settings.entries else [], settings)
     return Backend(options, tuned=tuned)(module, inputs)
 
@@ -90,6 +99,10 @@ def compile_with(settings: Settings, module: fx.GraphModule, inputs: Sequence[An
 def settings_for(
     models: Sequence[nn.Module], settings: Settings
 ) -> tuple[Options, StepLimit | None]:
+    """Return the options and any tuned step limit for these models, given outermost first.
+
+    A note or warning about the tuned file is logged once for each model.
+    """
     found = settings.for_model(_identities(models))
     for level, text in ((logging.INFO, found.note), (logging.WARNING, found.warning)):
         if text and is_news(models, text):
@@ -99,7 +112,7 @@ def settings_for(
 
 @dataclass(eq=False)
 class Backend:
-    """Compiles each graph that Dynamo hands it, and remembers what it logged."""
+    """A Dynamo backend with fixed options, which keeps the plan table of each graph it compiles."""
 
     options: Options
     tuned: StepLimit | None = None
@@ -114,22 +127,22 @@ class Backend:
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
         deferred = NONE_ASKED_FOR
         if self.options.lazy_outputs:
-            deferred = defer_outputs(module, _most_real_elements(self.options, inputs))
+            deferred = defer_outputs(module, _max_non_lazy_elements(self.options, inputs))
         capture = capture_of(module, inputs, deferred.note)
         if deferred.obstacle and is_news(capture.owners, deferred.obstacle):
             name = self.options.name or capture.name
-            level = logging.INFO if self.options.device_memory else logging.WARNING  # a default
+            level = logging.INFO if self.options.device_memory else logging.WARNING  # on by default
             logger.log(level, "%s: %s", name, messages.not_lazy(deferred.obstacle))
         hidden = sum(tail.results for tail in deferred.tails.values())
-        compiled = self._planned(module, inputs, capture, hidden)
+        compiled = self._compile_planned(module, inputs, capture, hidden)
         if deferred.tails:
             return with_lazy_outputs(compiled, deferred.tails, is_unasked())
         return compiled
 
-    def _planned(
+    def _compile_planned(
         self, module: fx.GraphModule, inputs: Sequence[Any], capture: Capture, hidden: int
     ) -> Compiled:
-        """The script never sees the last `hidden` outputs."""
+        """Return the graph's planned callable. The script never sees its last `hidden` outputs."""
         options = self.options
         step = None if profile.current.get() else _planned_step(capture, options) or self.tuned
         if step:
@@ -144,43 +157,48 @@ class Backend:
             graph.run_as_in_eager(inputs, hidden)
         if not graph.table.runners:
             graph.compile_the_first(inputs, capture, self.choose)
-        # Only now, as Dynamo may have started again with another graph.
+        # Record it only after compiling, during which Dynamo may restart with another graph.
         self.tables.append(graph.table)
         if step and graph.table.trains and not step.covers(capture.signature):
             is_larger = step.quota_for(capture.signature) is not None
-            news = messages.step_changed(is_larger, is_tuned=step is self.tuned)
-            if is_news(capture.owners, news):
-                logger.warning("%s: %s", graph.table.name, news)
+            warning = messages.step_changed(is_larger, is_tuned=step is self.tuned)
+            if is_news(capture.owners, warning):
+                logger.warning("%s: %s", graph.table.name, warning)
         if options.device_memory and graph.table.trains:
             cover_evaluations(options)
         return lambda *args: graph(*args)
 
 
-def _most_real_elements(options: Options, inputs: Sequence[Any]) -> int:
-    """Return the size up to which logits are made in any case, as there is room for them."""
+def _max_non_lazy_elements(options: Options, inputs: Sequence[Any]) -> int:
+    """Return the number of elements up to which an output is not lazy, as there is room for it."""
     if not options.device_memory or profile.current.get():
         return 0
     return affordable_logits(limit_of(device_of(inputs)).room_under(options))
 
 
 def _planned_step(capture: Capture, options: Options) -> StepLimit | None:
+    """Return the step limit that `plan_step` found for this graph under these options, if any."""
     plans = [state.planned_steps[owner] for owner in capture.owners if owner in state.planned_steps]
-    # Dynamo shares code between models of one class, so a twin's compile serves the planned one.
+    # Dynamo shares code between models of one class, so a graph that is compiled for another
+    # instance also runs for the planned one.
     plans += [plan for plan in state.planned_steps.values() if plan[1].quota_for(capture.signature)]
     return next((step for profiled, step in plans if options in profiled), None)
 
 
 def _is_bookkeeping(capture: Capture, inputs: Sequence[Any]) -> bool:
-    """Whether it runs on the host beside a model on a card, as a counter's update does."""
+    """Return whether a graph runs on the CPU beside a model on a GPU, as a counter update does."""
     is_on_a_gpu = torch.cuda.is_initialized() and any(map(torch.cuda.memory_allocated, gpus()))
     return device_of(inputs).is_host and is_on_a_gpu and not capture.parameters
 
 
 class _DynamoListener:
-    """Speaks up for a limit while Dynamo traces, and when it would run a frame without us."""
+    """Answers Dynamo's hooks for compiles that have a limit, and reports frames left uncompiled.
+
+    It implements the listener protocols of `compat/frames.py` and `compat/user_checkpoints.py`.
+    """
 
     def may_compile_again(self, backend: Any, code: CodeType, guard: str | None) -> bool:
-        if _limited(backend) is None or (guard and is_unasked()):
+        if _limit_options_of(backend) is None or (guard and is_unasked()):
             return False
         if guard and is_news([backend], ("again", code)):
             logger.warning("%s", messages.compiled_again_and_again(code, guard))
@@ -199,9 +217,10 @@ class _DynamoListener:
         return has_own_chunks(code) and self.governs(backend)
 
     def governs(self, backend: Any) -> bool:
+        """Return whether this backend traces a block, or compiles under `device_memory`."""
         if isinstance(getattr(getattr(backend, "compiler_fn", None), "__self__", None), BlockKind):
             return True
-        found = _limited(backend)
+        found = _limit_options_of(backend)
         return bool(found and found[0].device_memory)
 
     def found_checkpoint(self, backend: Any, chunked: str | None) -> None:
@@ -210,14 +229,15 @@ class _DynamoListener:
 
     def skipped(self, backend: Any, frame: Skipped) -> None:
         # Under `plan_step`, what runs uncompiled is measured.
-        if profile.current.get() or not (found := _limited(backend)):
+        if profile.current.get() or not (found := _limit_options_of(backend)):
             return
-        if found[0].device_memory:  # So it is here, as long as Dynamo has not given up for good.
+        # It is under `device_memory` too, so only a frame that Dynamo gives up on gets a warning.
+        if found[0].device_memory:
             if frame.limit and is_news([backend], frame.code):
                 logger.warning("%s", messages.left_uncompiled(frame, "device_memory"))
             return
         (options, is_planned), models = found, running_models()
-        # Giving up is for good, so it matters under `no_grad` too, if training runs this code.
+        # Dynamo gives up permanently, so it matters under `no_grad` too if training runs this code.
         may_train = torch.is_grad_enabled() or not is_inductor(backend) or _is_trained(models)
         if (is_planned and not frame.limit) or not may_train:
             return
@@ -231,8 +251,11 @@ class _DynamoListener:
         complain(options, name, message)
 
 
-def _limited(backend: Any) -> tuple[Options, bool] | None:
-    """The options of a `torch.compile` call of ours with a limit, and whether it is a step's."""
+def _limit_options_of(backend: Any) -> tuple[Options, bool] | None:
+    """Return a `torch.compile` call's options, and whether their limit is for a planned step.
+
+    Return None if the call is not ours, or has neither `peak_memory` nor `device_memory`.
+    """
     if getattr(backend, "compiler_fn", None) is _budgeted:
         settings = settings_of(backend, _resolve_arguments)
     elif state.enabled and is_inductor(backend):
@@ -257,11 +280,11 @@ def _identities(models: Sequence[nn.Module]) -> list[Identity]:
     return [Identity(type(model).__name__, fingerprint_of(model)) for model in models]
 
 
-class _Hooks:
-    """Into Dynamo."""
+class _DynamoHooks:
+    """The hooks that we install in Dynamo's frame conversion and its tracing of checkpoints."""
 
     def __init__(self) -> None:
-        self.are_for_good = False
+        self.are_permanent = False
         self._stack: ExitStack | None = None
 
     def install(self) -> None:
@@ -271,16 +294,19 @@ class _Hooks:
             self._stack.enter_context(tracing_user_checkpoints(_DynamoListener()))
 
     def remove(self) -> None:
-        if self._stack and not self.are_for_good:
+        if self._stack and not self.are_permanent:
             self._stack.close()
             self._stack = None
 
 
-_hooks = _Hooks()
+_hooks = _DynamoHooks()
 
 
 class Enabled:
-    """In force from the moment it is made. Leaving its `with` block restores what came before."""
+    """The context manager that `enable` returns, which is in force as soon as it is created.
+
+    Leaving its `with` block restores what was in force before.
+    """
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         self.given, self.settings = given, resolve_settings(given)
@@ -298,11 +324,12 @@ class Enabled:
     def compile(
         self, module: fx.GraphModule, inputs: Sequence[Any], inductor: Mapping[str, Any]
     ) -> Compiled:
+        """Compile a graph in Inductor's place. `inductor` holds the call's Inductor options."""
         self._was_used = True
         return compile_with(resolve_settings(self.given).with_inductor(inductor), module, inputs)
 
     def options_for(self, model: nn.Module) -> Options | None:
-        """Return None unless they limit the whole device."""
+        """Return the model's options if they set `device_memory`, and otherwise None."""
         options, _ = settings_for([model] if self.settings.entries else [], self.settings)
         return options if options.device_memory else None
 
@@ -322,6 +349,7 @@ class Enabled:
 
 
 def _switch_to(enabled: Enabled | None) -> None:
+    """Remove the current hooks and install those of `enabled`. None switches `enable` off."""
     state.enabled = enabled
     with nullcontext() if enabled else filled_afterwards():
         state.stop()

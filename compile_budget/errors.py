@@ -2,7 +2,7 @@
 
 
 class UsageError(ValueError):
-    """Bad input. The message names the cause and the remedy."""
+    """The user's input is invalid. The message names the cause and the remedy."""
 
 
 class BudgetError(RuntimeError):
@@ -10,12 +10,12 @@ class BudgetError(RuntimeError):
 
 
 class UnsafePartitionError(RuntimeError):
-    """A backward would not reproduce its forward, so it is not handed out."""
+    """A partition was refused because its backward would not reproduce its forward."""
 
 
 class SharedKernelError(RuntimeError):
-    """A graph with routines did not compile. Its cause says why."""
+    """A graph with shared kernels failed to compile. `__cause__` holds the original error."""
 
 
 class UnsupportedTorchError(ImportError):
-    """This torch lacks a private name that we rest on, or no longer calls one of our hooks."""
+    """This torch lacks a private name that we depend on, or no longer calls one of our hooks."""

@@ -1,4 +1,4 @@
-"""All that outlives a compile in this process. Anything else lasts for one `with` block."""
+"""The process-wide state that outlives a compile. All other state lasts for one `with` block."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from compile_budget.compat.dynamo import replace_inductor
 
 
 class Running(Protocol):
-    """Something that hooks into torch, or has rows that wait to be logged."""
+    """A component that has hooks in torch to remove, or log rows that wait to be written."""
 
     def flush(self) -> None: ...
 
@@ -21,32 +21,36 @@ class Running(Protocol):
 
 
 class State:
+    """The caches, installed hooks and plans that all compiles in this process share."""
+
     def __init__(self) -> None:
-        # By model: the options that its graphs were compiled with, and its step's `Spread`.
+        # By model: the options that its graphs were compiled with, and its `StepLimit`.
         self.planned_steps = WeakIdKeyDictionary()
         self.told = WeakIdKeyDictionary()  # by model: the topics that it was warned of
-        self.scratch: dict[str, Any] = {}  # by kernel call
-        self.optimizers: WeakSet[Any] = WeakSet()  # that were made under `enable`, or have stepped
-        self.rates: dict[str, Any] = {}  # by a device's label
+        self.scratch: dict[str, Any] = {}  # scratch memory, by kernel call
+        self.optimizers: WeakSet[Any] = WeakSet()  # created under `enable`, or that have stepped
+        self.rates: dict[str, Any] = {}  # measured speeds, by a device's label
         self.shared_rates: set[str] = set()  # the labels of those that all ranks have agreed on
-        self.enabled: Any = None
+        self.enabled: Any = None  # the `backend.Enabled` that is in force
         self.profiling = threading.Lock()  # held by the one recorder that hooks into torch
         self.recorder: Any = None  # that recorder
         # The controllers, the devices' limits and the adoption of models, each under its own key.
         self.running: dict[Any, Running] = {}
-        self.full_hosts: set[int] = set()  # each host_memory that was said to be full
+        self.full_hosts: set[int] = set()  # each `host_memory` that was reported as full
 
     def reset(self) -> None:
-        """Compiled code rests on the rest, so it goes too."""
+        """Return to the initial state, and drop compiled code, which depends on the old state."""
         self.stop()
         vars(self).update(vars(State()))
         replace_inductor(None)
 
     def stop(self) -> None:
+        """Close every running component, the newest first."""
         while self.running:
             self.running.popitem()[1].close()
 
     def flush(self) -> None:
+        """Write the log rows that the running components still hold."""
         for each in [*self.running.values()]:
             each.flush()
 

@@ -1,4 +1,4 @@
-"""Sizes in bytes, read from and written as text."""
+"""Parse and format sizes in bytes."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ _SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\+?\d{1,2})?|\.\d+)\s*([a-z]*)\s*", re.IGN
 
 
 def parse_bytes(text: str) -> int | None:
-    """None if the text is not a size."""
+    """Return the bytes in text such as "6GiB" or "6 GB", or None if it is not a size.
+
+    A bare prefix, as in "24G", is binary.
+    """
     match = _SIZE.fullmatch(text)
     if not match or match[2].lower() not in _UNITS:
         return None
@@ -23,7 +26,7 @@ def parse_bytes(text: str) -> int | None:
 
 
 def format_bytes(size: int, round_up: bool = False) -> str:
-    """With `round_up`, the text is safe to paste back as a limit."""
+    """Return text such as "1.50 GiB". With `round_up`, it is safe to paste back as a limit."""
     for unit, scale in (("GiB", GIB), ("MiB", MIB), ("KiB", 1 << 10)):
         if size >= scale:
             hundredths = -(-size * 100 // scale) if round_up else round(size * 100 / scale)

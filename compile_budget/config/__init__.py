@@ -1,1 +1,1 @@
-"""Options, and the places that they come from. No torch."""
+"""The backend's options and the sources that they are read from. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""Options from `COMPILE_BUDGET_<OPTION>` variables."""
+"""Read options from `COMPILE_BUDGET_<OPTION>` environment variables."""
 
 from __future__ import annotations
 
@@ -16,22 +16,22 @@ from compile_budget.config.options import (
 from compile_budget.errors import UsageError
 
 PREFIX = "COMPILE_BUDGET_"
-# It is about the machine, and so no option of a compile.
+# This variable describes the machine, so it has no matching option.
 RATES_VARIABLE = f"{PREFIX}RATES"
 _VARIABLES = {PREFIX + name.upper(): name for name in NAMES}
 
 
 def from_environment() -> dict[str, Any]:
-    """An empty variable counts as unset."""
+    """Return the validated options that variables set. An empty variable counts as unset."""
     given = {}
     for variable, text in sorted(os.environ.items()):
         if not (variable.startswith(PREFIX) and text.strip()) or variable == RATES_VARIABLE:
             continue
         if variable not in _VARIABLES:
-            raise UsageError(_unknown(variable))
+            raise UsageError(_unknown_variable_message(variable))
         name = _VARIABLES[variable]
         try:
-            given[name] = checked(name, _value(name, text.strip()))
+            given[name] = checked(name, _parse_value(name, text.strip()))
         except UsageError as error:
             raise UsageError(f"The variable {variable} is not valid: {error}") from error
     if clash := clashing_limits(given):
@@ -40,7 +40,7 @@ def from_environment() -> dict[str, Any]:
     return given
 
 
-def _value(name: str, text: str) -> Any:
+def _parse_value(name: str, text: str) -> Any:
     if name == "activation_memory_budget":
         return number_or_text(text)
     if name == "lazy_outputs":
@@ -50,7 +50,7 @@ def _value(name: str, text: str) -> Any:
     return text
 
 
-def _unknown(variable: str) -> str:
+def _unknown_variable_message(variable: str) -> str:
     nearest = nearest_name(variable.removeprefix(PREFIX).lower(), NAMES)
     hint = f" Did you mean {PREFIX}{nearest.upper()}?" if nearest else ""
     valid = ", ".join([*_VARIABLES, RATES_VARIABLE])

@@ -1,4 +1,4 @@
-"""How much memory the host has for this process."""
+"""Find out how much host memory this process may use, within its cgroup's limits."""
 
 from __future__ import annotations
 
@@ -10,51 +10,57 @@ from pathlib import Path
 import psutil
 
 _MEMBERSHIPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-# By controller, which version 2 leaves unnamed: the limit, the use, and the cache that can go.
-_CGROUP_FIGURES = {
+# By controller, which cgroup v2 leaves unnamed: the files with the limit and the usage, and the
+# key in `memory.stat` of the page cache that can be reclaimed.
+_CGROUP_FILES = {
     "": ("memory.max", "memory.current", "inactive_file"),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 }
-# Pinned memory cannot be swapped out, and data loaders and checkpoints need the rest.
-_SHARE_TO_PIN = 0.5
-# What is free varies from run to run, and the figure is part of the compile cache's key.
+# The share of free host memory that "auto" may pin. Pinned memory cannot be swapped out, so more
+# would starve data loaders and the saving of checkpoints. Less leaves less room for offloading.
+_PINNED_SHARE_OF_FREE = 0.5
+# The size is rounded down to this many bits, because free memory varies from run to run and the
+# size is part of the compile cache's key. Three bits give up less than a fifth of it.
 _SIGNIFICANT_BITS = 3
 
 
 def free_bytes() -> int:
+    """Return the host memory that is available, on the machine and under every cgroup limit."""
     return min([psutil.virtual_memory().available, *(free for _, free in _cgroups())])
 
 
 def total_bytes() -> int:
+    """Return the machine's memory, or the lowest cgroup limit if that is less."""
     return min([psutil.virtual_memory().total, *(most for most, _ in _cgroups())])
 
 
 def local_ranks() -> int:
+    """Return the number of training processes that share this machine."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 @functools.cache
 def bytes_to_pin() -> int:
-    """Return what `host_memory="auto"` stands for. It is fixed when it is first asked for."""
-    size = int(free_bytes() * _SHARE_TO_PIN / local_ranks())
+    """Return the bytes that `host_memory="auto"` stands for. The first call fixes the value."""
+    size = int(free_bytes() * _PINNED_SHARE_OF_FREE / local_ranks())
     dropped = max(size.bit_length() - _SIGNIFICANT_BITS, 0)
     return size >> dropped << dropped
 
 
 def _cgroups() -> Iterator[tuple[int, int]]:
-    """Each limit from this process's own group up, and what is free under it.
+    """Yield `(limit, free bytes)` for this process's cgroup and each ancestor that has a limit.
 
-    psutil sees only the machine's.
+    psutil reports only the whole machine's memory.
     """
     for line in _MEMBERSHIPS.read_text().splitlines() if _MEMBERSHIPS.exists() else ():
         _, controller, path = line.split(":", 2)
-        if controller not in _CGROUP_FIGURES:
+        if controller not in _CGROUP_FILES:
             continue
-        limit_file, use_file, cache_key = _CGROUP_FIGURES[controller]
+        limit_file, use_file, cache_key = _CGROUP_FILES[controller]
         own = Path(path.lstrip("/"))
         for folder in (_CGROUPS / controller / group for group in (own, *own.parents)):
             limit = folder / limit_file
-            if limit.exists() and (most := limit.read_text().strip()) != "max":
+            if limit.exists() and (text := limit.read_text().strip()) != "max":
                 words = (folder / "memory.stat").read_text().split()
                 cache = int(words[words.index(cache_key) + 1])
-                yield int(most), max(int(most) - int((folder / use_file).read_text()) + cache, 0)
+                yield int(text), max(int(text) - int((folder / use_file).read_text()) + cache, 0)

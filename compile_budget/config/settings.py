@@ -1,4 +1,8 @@
-"""Which source of options wins: the call, then variables, then the tuned choice, then defaults."""
+"""Merge the sources of options.
+
+The call's own options win, then environment variables, then the model's entry in
+`compile_budget.toml`, then the defaults.
+"""
 
 from __future__ import annotations
 
@@ -25,11 +29,15 @@ SAVED_SETTINGS = "saved_settings"
 
 
 class Identity(NamedTuple):
+    """The class name and fingerprint by which a model is looked up in the tuned file."""
+
     model: str
     fingerprint: str
 
 
 class ForModel(NamedTuple):
+    """The options and tuned step limit for one model, with a note or a warning to log."""
+
     options: Options
     tuned: StepLimit | None = None
     note: str | None = None
@@ -37,7 +45,10 @@ class ForModel(NamedTuple):
 
 
 def layered(*sources: Mapping[str, Any]) -> dict[str, Any]:
-    """Earlier sources win. The kinds of limit count as one option."""
+    """Merge dicts of options so that earlier ones win. The kinds of limit count as one option.
+
+    None counts as unset, except for `log_dir`, where it turns the log off.
+    """
     merged: dict[str, Any] = {}
     for source in sources:
         has_limit = any(merged.get(name) is not None for name in LIMITS)
@@ -50,7 +61,7 @@ def layered(*sources: Mapping[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Settings:
-    """Every source as it was when a model first compiled."""
+    """A snapshot of every source of options, taken when a model first compiles."""
 
     options: Options  # for a model with no entry
     entries: tuple[Entry, ...]
@@ -61,13 +72,17 @@ class Settings:
     def gather(
         cls, given: Mapping[str, Any], inductor_keys: Collection[str], torch_budget: float
     ) -> Settings:
+        """Combine the given options with the environment and the current folder's tuned file.
+
+        `inductor_keys` and `torch_budget` are as for `resolve`.
+        """
         path, stated = Path(FILE_NAME).absolute(), layered(given, from_environment())
         options, entries = resolve(stated, inductor_keys, torch_budget), read_entries(path)
         names = {key for key, value in stated.items() if value is not None or key == "log_dir"}
         return cls(options, entries, frozenset(names if entries else ()), path)
 
     def as_data(self) -> dict[str, Any]:
-        """Return them without any class of ours, so that a saved model opens in later releases."""
+        """Return the settings as plain data, so that a saved model opens in later releases."""
         return {
             "options": dict(vars(self.options)),
             "tuned_file": as_content(self.entries),
@@ -77,25 +92,31 @@ class Settings:
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any]) -> Settings:
+        """Rebuild the settings from the result of `as_data`."""
         path = Path(data["path"])
         entries = entries_in(path, data["tuned_file"])
         return cls(Options(**data["options"]), entries, frozenset(data["stated"]), path)
 
     @property
     def may_limit_a_device(self) -> bool:
+        """Return whether the options, or any entry of the tuned file, set `device_memory`."""
         in_entries = (entry.options.get("device_memory") for entry in self.entries)
         return bool(self.options.device_memory or any(in_entries))
 
     def with_inductor(self, settings: Mapping[str, Any]) -> Settings:
+        """Return a copy with these Inductor options added, which win over the present ones."""
         options = replace(self.options, inductor={**self.options.inductor, **settings})
         return replace(self, options=options)
 
     def for_model(self, identities: Sequence[Identity]) -> ForModel:
-        """`identities` are of the models that a graph belongs to, the outermost first."""
+        """Return the options for a graph, from the first of its models that has a tuned entry.
+
+        `identities` are those of the models that the graph belongs to, the outermost first.
+        """
         for model, fingerprint in identities:
             alike = {entry.fingerprint: entry for entry in self.entries if entry.model == model}
             if entry := alike.get(fingerprint) or alike.get(None):
-                return self._with(entry)
+                return self._apply_entry(entry)
         known = dict.fromkeys(entry.model for entry in self.entries)
         if changed := [model for model, _ in identities if model in known]:
             warning = (
@@ -111,7 +132,8 @@ class Settings:
             return ForModel(self.options, note=note)
         return ForModel(self.options)
 
-    def _with(self, entry: Entry) -> ForModel:
+    def _apply_entry(self, entry: Entry) -> ForModel:
+        """Apply a tuned entry to the options that the user has not stated."""
         where = f"[models.{entry.label}] in {self.path}"
         merged = layered(dict.fromkeys(self.stated, True), entry.options)
         used = {key: value for key, value in merged.items() if key not in self.stated}

@@ -1,4 +1,7 @@
-"""`compile_budget.toml`: each model's tuned choice. docs/tune.md describes the format."""
+"""Read and write `compile_budget.toml`, which holds each model's tuned options.
+
+docs/tune.md describes the format.
+"""
 
 from __future__ import annotations
 
@@ -26,6 +29,8 @@ PLAN_OPTIONS = ("peak_memory", "solver", "compiler")
 
 @dataclass(frozen=True)
 class Tuned:
+    """What `tune` stored for a model: each graph's quota, and the options that those hold for."""
+
     workload: str
     options: Mapping[str, Any]
     limit: StepLimit
@@ -33,6 +38,8 @@ class Tuned:
 
 @dataclass(frozen=True)
 class Entry:
+    """One `[models.<label>]` table of the file."""
+
     label: str
     model: str  # the name of its class
     fingerprint: str | None  # without one, it is for any model of that class
@@ -41,10 +48,11 @@ class Entry:
 
 
 def read_entries(path: Path) -> tuple[Entry, ...]:
-    return entries_in(path, _document(path).unwrap())
+    """Return the file's validated entries. A missing file has none."""
+    return entries_in(path, _read_document(path).unwrap())
 
 
-def _document(path: Path) -> tomlkit.TOMLDocument:
+def _read_document(path: Path) -> tomlkit.TOMLDocument:
     try:
         return tomlkit.parse(path.read_text(encoding="utf-8-sig") if path.exists() else "")
     except UnicodeError as error:
@@ -61,6 +69,7 @@ def _document(path: Path) -> tomlkit.TOMLDocument:
 
 
 def entries_in(path: Path, content: Mapping[str, Any]) -> tuple[Entry, ...]:
+    """Validate the parsed file and return its entries. `path` is only for error messages."""
     version = content.get("version", VERSION)
     if type(version) is not int or not 1 <= version <= VERSION:
         raise UsageError(
@@ -79,7 +88,9 @@ def entries_in(path: Path, content: Mapping[str, Any]) -> tuple[Entry, ...]:
             f"{path}: {misplaced[0]} is out of place. Options go under a heading with the name of "
             "the model's class, such as [models.MyModel]."
         )
-    entries = tuple(_entry(f"{path}: models.{label}", label, e) for label, e in models.items())
+    entries = tuple(
+        _parse_entry(f"{path}: models.{label}", label, e) for label, e in models.items()
+    )
     seen: dict[tuple[str, str | None], Entry] = {}
     for entry in entries:
         if (first := seen.setdefault((entry.model, entry.fingerprint), entry)) is not entry:
@@ -90,7 +101,7 @@ def entries_in(path: Path, content: Mapping[str, Any]) -> tuple[Entry, ...]:
     return entries
 
 
-def _entry(where: str, label: str, table: Mapping[str, Any]) -> Entry:
+def _parse_entry(where: str, label: str, table: Mapping[str, Any]) -> Entry:
     options = {}
     for key, value in table.items():
         if key not in _KEYS:
@@ -108,7 +119,7 @@ def _entry(where: str, label: str, table: Mapping[str, Any]) -> Entry:
     if clash := clashing_limits(options):
         raise UsageError(f"{where}: {' and '.join(clash)} exclude each other. Remove one.")
     try:
-        tuned = _tuned(table["tuned"]) if "tuned" in table else None
+        tuned = _parse_tuned(table["tuned"]) if "tuned" in table else None
     except (KeyError, TypeError, ValueError) as error:
         raise UsageError(
             f"{where}.tuned is damaged ({type(error).__name__}: {error}). Delete that table, and "
@@ -117,18 +128,18 @@ def _entry(where: str, label: str, table: Mapping[str, Any]) -> Entry:
     return Entry(label, table.get("model", label), table.get("fingerprint"), options, tuned)
 
 
-def _tuned(table: Mapping[str, Any]) -> Tuned:
-    if strangers := set(table) - {"workload", "step_id", "options", "graphs"}:
-        raise ValueError(f"{min(strangers)} does not belong there")
+def _parse_tuned(table: Mapping[str, Any]) -> Tuned:
+    if unknown := set(table) - {"workload", "step_id", "options", "graphs"}:
+        raise ValueError(f"{min(unknown)} does not belong there")
     options = {name: checked(name, table["options"][name]) for name in PLAN_OPTIONS}
     quotas = tuple(
         Quota(
-            Signature(str(graph["structure"]), tuple(map(_counts, graph["shapes"]))),
-            Footprint(*_counts(graph["room"])),
-            given=_counts([graph["given"]])[0],
-            most_live=_counts([graph["most_live"]])[0],
-            held=_counts(graph["held"]),
-            freed=tuple((rank, size) for rank, size in map(_counts, graph.get("freed", ()))),
+            Signature(str(graph["structure"]), tuple(map(_whole_numbers, graph["shapes"]))),
+            Footprint(*_whole_numbers(graph["room"])),
+            given=_whole_numbers([graph["given"]])[0],
+            most_live=_whole_numbers([graph["most_live"]])[0],
+            held=_whole_numbers(graph["held"]),
+            freed=tuple((rank, size) for rank, size in map(_whole_numbers, graph.get("freed", ()))),
         )
         for graph in table["graphs"]
     )
@@ -136,7 +147,7 @@ def _tuned(table: Mapping[str, Any]) -> Tuned:
     return Tuned(str(table["workload"]), options, limit)
 
 
-def _counts(numbers: Any) -> tuple[int, ...]:
+def _whole_numbers(numbers: Any) -> tuple[int, ...]:
     if not all(type(number) is int and number >= 0 for number in numbers):
         raise ValueError(f"{numbers!r} are not whole numbers")
     return tuple(numbers)
@@ -145,12 +156,14 @@ def _counts(numbers: Any) -> tuple[int, ...]:
 def write_entry(
     path: Path, model: str, fingerprint: str, options: Mapping[str, Any], tuned: Tuned
 ) -> str:
-    """Updates the model's entry in place and returns its label. The rest of the file is kept."""
+    """Add or update the model's entry, and return its label. The rest of the file is kept."""
     path = path.resolve()
     try:
         with FileLock(path.with_name(f".{path.name}.lock")):
-            document: Any = _document(path)
-            label = _label(entries_in(path, document.unwrap()), model, fingerprint, tuned.workload)
+            document: Any = _read_document(path)
+            label = _label_for(
+                entries_in(path, document.unwrap()), model, fingerprint, tuned.workload
+            )
             models = document.setdefault("models", tomlkit.table(is_super_table=True))
             table = models.setdefault(label, tomlkit.table())
             for other in set(LIMITS) - options.keys():
@@ -175,7 +188,11 @@ def write_entry(
 def entry_to_update(
     entries: tuple[Entry, ...], model: str, fingerprint: str, workload: str
 ) -> Entry | None:
-    """That of this very model, or of its workload before it changed, or one written by hand."""
+    """Return the entry that tuning this model replaces, or None.
+
+    The first choice has the same fingerprint, the second is for the same workload before the model
+    changed, and the last was written by hand without a fingerprint.
+    """
     ours = [entry for entry in entries if entry.model == model]
     earlier = [entry for entry in ours if entry.fingerprint == fingerprint]
     earlier += [
@@ -185,7 +202,7 @@ def entry_to_update(
     return earlier[0] if earlier else None
 
 
-def _label(entries: tuple[Entry, ...], model: str, fingerprint: str, workload: str) -> str:
+def _label_for(entries: tuple[Entry, ...], model: str, fingerprint: str, workload: str) -> str:
     if entry := entry_to_update(entries, model, fingerprint, workload):
         return entry.label
     is_taken = any(entry.label == model for entry in entries)
@@ -218,16 +235,16 @@ def _tuned_values(tuned: Tuned) -> dict[str, Any]:
     for quota in tuned.limit.quotas:
         fields = {**quota.signature._asdict(), "room": quota.bounds[:3], "given": quota.given}
         fields |= {"room": quota.bounds, "freed": quota.freed} if quota.freed else {}
-        graphs.append(_inline(fields | {"most_live": quota.most_live, "held": quota.held}))
+        graphs.append(_inline_table(fields | {"most_live": quota.most_live, "held": quota.held}))
     return {
         "workload": tuned.workload,
         "step_id": tuned.limit.step_id,
-        "options": _inline(tuned.options),
+        "options": _inline_table(tuned.options),
         "graphs": graphs,
     }
 
 
-def _inline(fields: Mapping[str, Any]) -> Any:
+def _inline_table(fields: Mapping[str, Any]) -> Any:
     table = tomlkit.inline_table()
     table.update(json.loads(json.dumps(fields)))  # Tuples become lists.
     return table

@@ -1,4 +1,8 @@
-"""A second way back from a loss in tiles, through the logits, for a script that looks at those."""
+"""Give a tiled loss a second backward path, which goes through the logits.
+
+A tiled loss never computes the logits' whole gradient. The backward takes the second path if the
+script waits for that gradient, as with a hook or `retain_grad`.
+"""
 
 from __future__ import annotations
 
@@ -13,15 +17,22 @@ from compile_budget.runtime.lazy import Family, LazyOutput
 
 
 def with_a_detour(result: torch.Tensor, last: HeadOp, given: Sequence[LazyOutput]) -> Any:
-    """`result` is that of the step `last`, which was given these lazy tensors."""
-    learning = [*{id(x.origin.step): x for x in given if x.requires_grad}.values()]
-    if not (learning and result.requires_grad):
+    """Return `result` with autograd edges to the lazy tensors that it was computed from.
+
+    `result` is the output of the op `last`, whose lazy inputs are `given`.
+    """
+    differentiable = [*{id(x.origin.step): x for x in given if x.requires_grad}.values()]
+    if not (differentiable and result.requires_grad):
         return result
-    steps = [x.origin.step for x in learning]
-    return _Detour.apply((learning[0].family, last, steps), result, *map(history_of, learning))
+    ops = [x.origin.step for x in differentiable]
+    return _Detour.apply(
+        (differentiable[0].family, last, ops), result, *map(history_of, differentiable)
+    )
 
 
 class _Detour(torch.autograd.Function):
+    """An identity whose backward feeds the tiled call, or the logits if those are observed."""
+
     @staticmethod
     def forward(ctx: Any, known: tuple[Family, HeadOp, Sequence[HeadOp]], *tensors: Any) -> Any:
         ctx.known = known
@@ -31,18 +42,18 @@ class _Detour(torch.autograd.Function):
     @staticmethod
     @torch.compiler.disable
     def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
-        nothing = [None] * (len(ctx.needs_input_grad) - 2)
-        if ctx.known is None:  # The call in tiles raises autograd's own error.
-            return None, gradient, *nothing
-        (family, last, steps), is_differentiated = ctx.known, torch.is_grad_enabled()
+        no_gradients = [None] * (len(ctx.needs_input_grad) - 2)
+        if ctx.known is None:  # A second backward: the tiled call raises autograd's own error.
+            return None, gradient, *no_gradients
+        (family, last, ops), is_differentiated = ctx.known, torch.is_grad_enabled()
         if not retains_the_graph():
             ctx.known, family.is_spent = None, True
         if gradient is None or not family.is_observed:
-            return None, gradient, *nothing
+            return None, gradient, *no_gradients
         with torch.set_grad_enabled(is_differentiated):
-            values = [HeadProgram(step).run() for step in steps]
+            values = [HeadProgram(op).run() for op in ops]
         with torch.enable_grad():
-            known = {id(x): y.requires_grad_() for x, y in zip(steps, values, strict=True)}
+            known = {id(x): y.requires_grad_() for x, y in zip(ops, values, strict=True)}
             result = HeadProgram(last, known).run()
-        found = torch.autograd.grad(result, values, gradient, create_graph=is_differentiated)
-        return None, None, *found
+        gradients = torch.autograd.grad(result, values, gradient, create_graph=is_differentiated)
+        return None, None, *gradients

@@ -1,4 +1,7 @@
-"""Recognise a head whose logits go, row by row, into a cross-entropy, however that is written."""
+"""Recognise a head whose logits go, row by row, into a cross-entropy, however that is written.
+
+Such a head needs no trace: `runtime/cross_entropy.py` runs it in tiles.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,9 @@ from compile_budget.step.plan_table import PlanTable
 from compile_budget.step.running import Invocation
 from compile_budget.step.starting import Start
 
-MOST_HEADS = 16  # A script that applies other functions each time gets its logits whole.
+# The most distinct head computations that are compiled for one model. Further ones get their logits
+# whole, so a script that applies other functions at each step does not compile without end.
+MOST_HEADS = 16
 _CASTS = ("float", "double", "half", "bfloat16", "to", "type_as", "contiguous")
 _RESHAPES = ("view", "reshape", "flatten", "squeeze", "unsqueeze")
 _SCALINGS = {
@@ -31,19 +36,25 @@ _SCALINGS = {
 
 
 class Losses:
-    """The tables of one model's cross-entropies."""
+    """The plan tables of one model's cross-entropies, one for each distinct loss and operands."""
 
     def __init__(self, name: str, options: Options) -> None:
         self._name, self._options = name, options
         self._tables: dict[Hashable, PlanTable] = {}
 
     def call(self, last: HeadOp, model: nn.Module, head: str, start: Callable[[], Start]) -> Any:
-        """Return None for any other use of the logits, which is then traced and planned."""
+        """Run the ops that end in `last` as a tiled cross-entropy, and return its result.
+
+        `head` is the projection's module name, and `start` describes the micro-batch if this call
+        begins one. Return None for any other use of the logits, which is then traced and planned.
+        """
         if (found := _head_loss_of(last)) is None:
             return None
-        loss, x, weight, *_, reading = found
-        learns = (torch.is_grad_enabled() and y is not None and y.requires_grad for y in found[1:4])
-        operands = Operands(x.shape[-1], len(weight), x.dtype, weight.dtype, *learns)
+        loss, x, weight, *_, matched = found
+        needs_grad = (
+            torch.is_grad_enabled() and y is not None and y.requires_grad for y in found[1:4]
+        )
+        operands = Operands(x.shape[-1], len(weight), x.dtype, weight.dtype, *needs_grad)
         key, size, device = (loss, operands, x.device), Size((), x.numel()), device_at(x.device)
         controller = controller_of(device)
         if key not in self._tables:
@@ -56,14 +67,14 @@ class Losses:
             whole_step.owners[self._tables[key]] = [model]
         invocation = Invocation(self._tables[key], size, found[1:5], head, head, activation=0)
         result = controller.call(invocation, start)
-        result = result.view(reading.shape) if loss.is_by_row else result
-        return result if reading.factor == 1 else result * reading.factor
+        result = result.view(matched.shape) if loss.is_by_row else result
+        return result if matched.factor == 1 else result * matched.factor
 
 
 class _Reduction(NamedTuple):
-    """The function that makes the rows narrow, as a multiple of a cross-entropy."""
+    """The op that reduces the rows, expressed as a multiple of a cross-entropy."""
 
-    given: Any  # the step of its input
+    given: Any  # the op that produced its input
     labels: Any  # None if it reads all the classes alike
     shape: Any  # of its result, if that is not reduced
     axis: int  # of the classes in its input
@@ -76,68 +87,71 @@ class _Reduction(NamedTuple):
 
 
 class _HeadLoss(NamedTuple):
+    """A recognised cross-entropy with its operands."""
+
     loss: Loss
     x: torch.Tensor
     weight: torch.Tensor  # with a row for each class
     bias: torch.Tensor | None
     rows: LossRows
-    reading: _Reduction
+    matched: _Reduction
 
 
 def _head_loss_of(last: HeadOp) -> _HeadLoss | None:
-    if (reading := _reading_of(last)) is None or not (steps := _chain_to(reading.given)):
+    """Return the cross-entropy that the ops up to `last` compute, or None if they are not one."""
+    if (matched := _match_reduction(last)) is None or not (ops := _chain_to(matched.given)):
         return None
-    if any(x.has_gradients != last.has_gradients for x in steps):
+    if any(x.has_gradients != last.has_gradients for x in ops):
         return None
-    projection, *steps = steps
+    projection, *ops = ops
     (x, weight, *bias), classes = projection.arguments[0], projection.result.shape[-1]
-    logits = _Logits(projection, x.device)
+    logits = _LogitsTracker(projection, x.device)
     if any(map(torch.is_tensor, bias)) and bias[0].shape != (classes,):
         return None
-    if not (all(map(logits.follow, steps)) and logits.is_axis(reading.axis)):
+    if not (all(map(logits.follow, ops)) and logits.is_axis(matched.axis)):
         return None
-    if logits.sign == 0 if reading.needs_log_probabilities else logits.sign < 0:
+    if logits.sign == 0 if matched.needs_log_probabilities else logits.sign < 0:
         return None
-    positions, labels = logits.positions.squeeze(logits.axis), reading.labels
+    positions, labels = logits.positions.squeeze(logits.axis), matched.labels
     labels = torch.zeros_like(positions) if labels is None else labels
     if type(labels) is not torch.Tensor or (labels.dtype, labels.device) != (torch.long, x.device):
         return None
     if positions.shape != labels.shape or not labels.numel():
         return None
-    if not (rows := rows_of(positions.flatten(), labels.flatten(), reading.ignored, classes)):
+    if not (rows := rows_of(positions.flatten(), labels.flatten(), matched.ignored, classes)):
         return None
-    dtype, functions = reading.dtype or logits.dtype, tuple(logits.functions)
-    loss = Loss(projection.result.dtype, functions, reading.smoothing, reading.reduction, dtype)
+    dtype, functions = matched.dtype or logits.dtype, tuple(logits.functions)
+    loss = Loss(projection.result.dtype, functions, matched.smoothing, matched.reduction, dtype)
     weight = weight if projection.function is functional.linear else weight.T
-    reading = reading._replace(factor=reading.factor * (logits.sign or 1))
-    return _HeadLoss(loss, x, weight, bias[0] if bias else None, rows, reading)
+    matched = matched._replace(factor=matched.factor * (logits.sign or 1))
+    return _HeadLoss(loss, x, weight, bias[0] if bias else None, rows, matched)
 
 
 def _chain_to(last: Any) -> list[HeadOp]:
-    """Return the steps from the projection on, or none unless each is the next one's input."""
-    steps = [last]
-    while isinstance(steps[0], HeadOp) and steps[0].arguments[0]:
-        steps.insert(0, steps[0].arguments[0][0])
-    return steps[1:] if len(steps) > 1 and steps[1].is_first else []
+    """Return the ops from the projection to `last`, or [] unless each is the next one's input."""
+    ops = [last]
+    while isinstance(ops[0], HeadOp) and ops[0].arguments[0]:
+        ops.insert(0, ops[0].arguments[0][0])
+    return ops[1:] if len(ops) > 1 and ops[1].is_first else []
 
 
-def _reading_of(last: HeadOp) -> _Reduction | None:
+def _match_reduction(last: HeadOp) -> _Reduction | None:
     (args, kwargs), name = last.arguments, last.function.__name__
     if not (args and isinstance(args[0], HeadOp)):
         return None
     if last.function is pick:
-        return _of_a_pick(*args, **kwargs)
+        return _match_gather(*args, **kwargs)
     if last.function in (functional.cross_entropy, functional.nll_loss):
-        found = _of_a_loss(*args, **kwargs)
+        found = _match_loss(*args, **kwargs)
         is_autocast, dtype = dict(last.autocast)["enabled"], args[0].result.dtype
         return found and found._replace(
             needs_log_probabilities=last.function is functional.nll_loss,
             dtype=torch.promote_types(dtype, torch.float32) if is_autocast else None,
         )
-    return _of_a_total(last, *args, **kwargs) if name in ("sum", "mean") else None
+    return _match_sum_or_mean(last, *args, **kwargs) if name in ("sum", "mean") else None
 
 
-def _of_a_loss(
+def _match_loss(
     input: HeadOp,
     target: Any,
     weight: Any = None,
@@ -147,21 +161,22 @@ def _of_a_loss(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> _Reduction | None:
-    """It has the signature of `cross_entropy`, which includes that of `nll_loss`."""
+    """Match a loss. The signature is that of `cross_entropy`, which includes that of `nll_loss`."""
     is_plain = weight is size_average is reduce is None and torch.is_tensor(target)
     if not (is_plain and reduction in ("mean", "sum", "none") and 0 <= label_smoothing <= 1):
         return None
     return _Reduction(input, target, target.shape, 1, ignore_index, reduction, label_smoothing)
 
 
-def _of_a_pick(input: HeadOp, dim: int, index: Any) -> _Reduction | None:
+def _match_gather(input: HeadOp, dim: int, index: Any) -> _Reduction | None:
+    """Match a gather of one log-probability from each row, which is a negated cross-entropy."""
     if type(index) is not torch.Tensor or index.shape[-1] != 1:
         return None
     return _Reduction(input, index.squeeze(-1), index.shape, dim, factor=-1)
 
 
-def _of_a_total(last: HeadOp, input: HeadOp, *args: Any, **kwargs: Any) -> _Reduction | None:
-    """The mean of a row's log-probabilities is a cross-entropy that is smoothed all the way."""
+def _match_sum_or_mean(last: HeadOp, input: HeadOp, *args: Any, **kwargs: Any) -> _Reduction | None:
+    """Match a sum or mean of each row's log-probabilities: a cross-entropy with smoothing of 1."""
     axis, (shape, dtype, device) = [*args, kwargs.get("dim")][0], input.result
     if type(axis) is not int or not -len(shape) <= axis < len(shape):
         return None
@@ -180,55 +195,56 @@ def _of_a_total(last: HeadOp, input: HeadOp, *args: Any, **kwargs: Any) -> _Redu
     return _Reduction(input, None, narrow, axis, smoothing=1.0, factor=factor, dtype=like.dtype)
 
 
-class _Logits:
-    """Follows the rows through views, and collects what is done to each element."""
+class _LogitsTracker:
+    """A tracker that follows the logits' rows through views, and collects the elementwise ops."""
 
     def __init__(self, projection: HeadOp, device: torch.device) -> None:
         *leading, self._classes = projection.result.shape
         self.dtype, self.axis, self._device = projection.result.dtype, len(leading), device
         self.functions: list[Elementwise] = []
         self.sign = 0  # After a `log_softmax` it is 1, or -1 if that has been negated.
-        # It has the logits' shape, but for one class. Each element is its row's number.
+        # This has the logits' shape with a single class. Each element is its row's index.
         self.positions = torch.arange(torch.Size(leading).numel(), device=device).view(*leading, 1)
 
     def is_axis(self, axis: Any) -> bool:
+        """Return whether `axis`, counted from either end, is that of the classes."""
         return type(axis) is int and axis in (self.axis, self.axis - self.positions.ndim)
 
-    def follow(self, step: HeadOp) -> bool:
-        """Return False if the step mixes rows or classes, or reads another tensor."""
-        (_, *args), kwargs = step.arguments
-        name, (shape, dtype, device) = step.function.__name__, step.result
-        is_last, was = self.axis == self.positions.ndim - 1, self.dtype
-        is_by_a_number = [*map(type, args)] in ([int], [float]) and args[0] and not kwargs
+    def follow(self, op: HeadOp) -> bool:
+        """Account for the next op. Return False if it mixes rows or classes, or reads a tensor."""
+        (_, *args), kwargs = op.arguments
+        name, (shape, dtype, device) = op.function.__name__, op.result
+        is_last, previous_dtype = self.axis == self.positions.ndim - 1, self.dtype
+        has_scalar_operand = [*map(type, args)] in ([int], [float]) and args[0] and not kwargs
         self.dtype = dtype
         if device != self._device or not dtype.is_floating_point:
             return False
         if name == "log_softmax" and not self.sign:
-            self.functions += [Elementwise("to", (dtype,))] * (dtype != was)
+            self.functions += [Elementwise("to", (dtype,))] * (dtype != previous_dtype)
             self.sign = 1
             return self.is_axis([*args, kwargs.get("dim")][0])
         if self.sign and name in _CASTS:
-            return torch.promote_types(was, dtype) == dtype
+            return torch.promote_types(previous_dtype, dtype) == dtype
         if self.sign and name in ("neg", "__neg__"):
             self.sign = -self.sign
         elif self.sign and (name == "tanh" or name in _SCALINGS):
             return False
         elif name in _CASTS:
-            self.functions += [Elementwise("to", (dtype,))] * (dtype != was)
+            self.functions += [Elementwise("to", (dtype,))] * (dtype != previous_dtype)
         elif name == "tanh":
             self.functions.append(Elementwise(name))
-        elif name in _SCALINGS and is_by_a_number:
+        elif name in _SCALINGS and has_scalar_operand:
             self.functions.append(Elementwise(_SCALINGS[name], (args[0],)))
         elif name in ("transpose", "permute"):
             marked = [1 + (axis == self.axis) for axis in range(len(shape))]
-            moved = step.function(torch.empty(marked, device="meta"), *args, **kwargs)
-            self.positions = step.function(self.positions, *args, **kwargs)
+            moved = op.function(torch.empty(marked, device="meta"), *args, **kwargs)
+            self.positions = op.function(self.positions, *args, **kwargs)
             self.axis = moved.shape.index(2)
         elif name in (*_RESHAPES, "__getitem__") and is_last and shape[-1:] == (self._classes,):
-            return dtype == was and self._reshape(name, args, (*shape[:-1], 1))
+            return dtype == previous_dtype and self._reshape(name, args, (*shape[:-1], 1))
         else:
             return False
-        return dtype == was or name in _CASTS
+        return dtype == previous_dtype or name in _CASTS
 
     def _reshape(self, name: str, args: list[Any], shape: tuple[int, ...]) -> bool:
         if name == "__getitem__":

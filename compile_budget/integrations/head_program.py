@@ -1,4 +1,4 @@
-"""The functions that a script applied to its logits, as a graph that can be compiled."""
+"""Turn the functions that a script applied to its lazy logits into an FX graph."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ RESHAPES = ("view", "reshape")
 
 
 class HeadResult(NamedTuple):
+    """The metadata of a recorded op's lazy result."""
+
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
@@ -22,38 +24,48 @@ class HeadResult(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class HeadOp:
-    """A function's call, with the steps that made them in the place of lazy tensors."""
+    """One recorded call of a torch function on lazy logits.
+
+    In `arguments`, each lazy tensor is replaced by the op that produced it.
+    """
 
     function: Any
     arguments: Any
     autocast: tuple[tuple[str, Any], ...]
     has_gradients: bool
-    histories: Sequence[tuple[torch.Tensor, bool, Any]]  # of its other tensors, as they were
+    histories: Sequence[tuple[torch.Tensor, bool, Any]]  # (tensor, requires_grad, grad_fn)
     result: Any = None  # a `HeadResult`, if that is lazy
 
     @property
     def is_first(self) -> bool:
-        """Whether it is the projection."""
+        """Return whether this is the projection, which reads no other op's result."""
         return not any(isinstance(x, HeadOp) for x in tree_leaves(self.arguments))
 
     @property
     def is_current(self) -> bool:
-        """A tensor may have been frozen or detached since."""
+        """Return whether no tensor of this or an earlier op has been frozen or detached since."""
         earlier = (x for x in tree_leaves(self.arguments) if isinstance(x, HeadOp))
         is_same = all((x.requires_grad, x.grad_fn) == (y, z) for x, y, z in self.histories)
-        return is_same and all(step.is_current for step in earlier)
+        return is_same and all(op.is_current for op in earlier)
 
 
 def pick(input: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
-    """An index may have fewer rows. Tiles need a trace that knows it to have as many."""
+    """Gather from each row of `input`, with an index that has as many rows.
+
+    `gather` allows an index with fewer rows. The `expand` shows a trace that this one has as many,
+    which tiling needs.
+    """
     return input.gather(dim, index.expand(*input.shape[:-1], -1))
 
 
 class HeadProgram:
-    """The steps that lead to a result, as a graph whose text is the same for any batch."""
+    """The ops that lead to `last`, as an FX graph with the inputs `operands`.
+
+    `key` is the graph's source code, which is the same for any batch.
+    """
 
     def __init__(self, last: HeadOp, known: Mapping[int, torch.Tensor] | None = None) -> None:
-        """`known` has, by their ids, the results of steps that are not to run."""
+        """`known` maps the ids of ops that are not to run to their results."""
         self._graph, self.last, self._known = fx.Graph(), last, known or {}
         self._nodes: dict[int, fx.Node] = {}
         self.operands: list[Any] = []
@@ -64,18 +76,21 @@ class HeadProgram:
         return fx.GraphModule({}, self._graph)
 
     def run(self) -> Any:
-        """Run it in eager, under the autocast that the script had."""
+        """Run the graph in eager, under the autocast that the script had, and return its result."""
         with torch.autocast(**dict(self.last.autocast)):
             return self.module().forward(*self.operands)
 
     def _operand(self, value: Any) -> fx.Node:
+        """Add a placeholder for `value` after the existing ones, and return it."""
         first = next((x for x in self._graph.nodes if x.op != "placeholder"), self._graph._root)
         with self._graph.inserting_before(first):
             self.operands.append(value)
             return self._graph.placeholder(f"operand_{len(self.operands)}")
 
-    def _value(self, value: Any) -> Any:
-        if isinstance(value, slice):  # A bound that is not next to an end follows the batch.
+    def _argument(self, value: Any) -> Any:
+        """Return what stands for an op's argument in the graph."""
+        # A bound other than 0, 1 or -1 may change with the batch, so it becomes an input.
+        if isinstance(value, slice):
             start, stop = (
                 self._operand(x) if abs(x or 0) > 1 else x for x in (value.start, value.stop)
             )
@@ -88,27 +103,27 @@ class HeadProgram:
             self._nodes[id(value)] = node
         return self._nodes[id(value)]
 
-    def _node_of(self, step: HeadOp) -> fx.Node:
-        args, kwargs = tree_map(self._value, step.arguments)
-        name, graph = step.function.__name__, self._graph
+    def _node_of(self, op: HeadOp) -> fx.Node:
+        args, kwargs = tree_map(self._argument, op.arguments)
+        name, graph = op.function.__name__, self._graph
         if name in RESHAPES:
-            args = args[0], *_with_free_rows(args[1:])
-        is_method = getattr(torch.Tensor, name, None) is step.function
-        if is_other := step.autocast != self.last.autocast:
-            settings = dict(step.autocast)
+            args = args[0], *_with_inferred_rows(args[1:])
+        is_method = getattr(torch.Tensor, name, None) is op.function
+        if has_other_autocast := op.autocast != self.last.autocast:
+            settings = dict(op.autocast)
             order = ("device_type", "dtype", "enabled")
             entered = graph.call_function(enter_autocast, (*map(settings.get, order), False))
         node = (
             graph.call_method(name, args, kwargs)
             if is_method
-            else graph.call_function(step.function, args, kwargs)
+            else graph.call_function(op.function, args, kwargs)
         )
-        if is_other:
+        if has_other_autocast:
             graph.call_function(exit_autocast, (entered,))
-        return node if step.has_gradients else graph.call_method("detach", (node,))
+        return node if op.has_gradients else graph.call_method("detach", (node,))
 
 
-def _with_free_rows(given: Sequence[Any]) -> Sequence[Any]:
+def _with_inferred_rows(given: Sequence[Any]) -> Sequence[Any]:
     """Return the arguments of a view, with -1 for the size that changes from batch to batch."""
     shape = [*(given[0] if len(given) == 1 and isinstance(given[0], Sequence) else given)]
     if len(shape) < 2 or -1 in shape or not all(type(size) is int and size for size in shape):

@@ -1,4 +1,4 @@
-"""A model that runs as its author wrote it, but for its blocks and its head."""
+"""Run an adopted model: its own code runs in eager, and only its blocks and head are planned."""
 
 from __future__ import annotations
 
@@ -43,30 +43,36 @@ from compile_budget.step.plan_table import HEAD
 from compile_budget.step.starting import Start
 
 logger = logging.getLogger(__name__)
-# An eager loss holds about three float32 tensors of the logits' size. If those take less than
-# this share of the room, nothing is gained by putting them off.
-_LOSS_BYTES, _SMALL_LOGITS = 12, 1 / 16
-# A script that computes its own loss may do anything with the logits, so it gets real ones up to
-# this share.
-_AFFORDABLE_LOGITS = 1 / 2
-# No block's forward is likely to take more than so many times its input.
-_WIDEST_BLOCK = 64
+# An eager loss holds about three float32 tensors of the logits' size, or 12 bytes for each logit.
+# If that is less than `_SMALL_LOGITS` of the step's memory, lazy logits gain too little to be used.
+_LOSS_BYTES_PER_LOGIT, _SMALL_LOGITS = 12, 1 / 16
+# A script that computes its own loss may do anything with the logits, so it gets real ones while an
+# eager loss takes at most this share of the step's memory. More would leave the blocks too little.
+_MAX_EAGER_LOSS_SHARE = 1 / 2
+# A frozen block is not traced if this many times its input fits. The ratio is generous, so that no
+# block's forward is likely to exceed it. A higher one would only cause needless traces.
+_MAX_PEAK_TO_INPUT_RATIO = 64
 
 
 def affordable_logits(room: int) -> int:
-    """Return how many logits may be made whole in this room."""
-    return int(_AFFORDABLE_LOGITS * room / _LOSS_BYTES)
+    """Return how many logits may be computed whole when the step has `room` bytes to use."""
+    return int(_MAX_EAGER_LOSS_SHARE * room / _LOSS_BYTES_PER_LOGIT)
 
 
 class _AdoptedBlock(NamedTuple):
+    """One block of an adopted model."""
+
     name: str
     kind: BlockKind
-    alike: Sequence[str]  # the later ones of its kind
+    alike: Sequence[str]  # the names of the later blocks of its kind
     module: weakref.ref[nn.Module]
 
 
 class AdoptedModel:
-    """It holds no module, so that the model can go."""
+    """What is known about a model that runs block by block: its blocks, kinds, heads and options.
+
+    It holds no strong reference to the model's modules, so that the model can be freed.
+    """
 
     def __init__(self, model: nn.Module, blocks: Mapping[str, nn.Module], options: Options) -> None:
         self.options, self.name = options, options.name or type(model).__name__
@@ -91,20 +97,23 @@ class AdoptedModel:
         self.may_have_a_head = options.lazy_outputs and any(map(is_a_projection, others))
         self.heads: dict[Hashable, tuple[fx.GraphModule, BlockKind]] = {}
         self.losses = Losses(self.name, options)
-        self.head_names: dict[Hashable, str] = {}  # of those that have been put off, by shape
-        # By whether gradients are on. Once logits are lazy they stay so, as the rows expect that.
+        self.head_names: dict[Hashable, str] = {}  # of lazy heads, by weight shape and device
+        # The grad modes in which the model returns logits without a loss. Once logits are lazy
+        # they stay so, because the plans assume that.
         self.returns_its_logits, self.has_large_logits = set[bool](), False
         self.entrances, self.needs_its_cache = {*transformers.entrances(model)}, False
         self.calls = self.idle_calls = 0  # In an idle call, none of its blocks was called.
-        for warning in _idle_settings(model, self):
+        for warning in _unused_option_warnings(model, self):
             logger.warning("%s: %s", self.name, warning)
 
 
 def is_frozen(model: nn.Module) -> bool:
+    """Return whether no parameter of the module requires a gradient."""
     return not any(parameter.requires_grad for parameter in model.parameters())
 
 
 def _patterns_in(name: str, block: nn.Module, options: Options) -> tuple[tuple[str, ...], ...]:
+    """Return the names of the block's submodules that `save` matches, and that `recompute` does."""
     parts = {part: f"{name}.{part}".rstrip(".") for part, _ in block.named_modules()}
     return tuple(
         tuple(part for part, path in parts.items() if any(matches(path, each) for each in patterns))
@@ -112,7 +121,8 @@ def _patterns_in(name: str, block: nn.Module, options: Options) -> tuple[tuple[s
     )
 
 
-def _idle_settings(model: nn.Module, adopted: AdoptedModel) -> list[str]:
+def _unused_option_warnings(model: nn.Module, adopted: AdoptedModel) -> list[str]:
+    """Return a warning for each option that can have no effect on this model."""
     options, names = adopted.options, [block.name for block in adopted.blocks.values()]
     paths = [x for x, _ in model.named_modules() if any(f"{x}.".startswith(f"{y}.") for y in names)]
     found = [
@@ -132,17 +142,18 @@ class ModelCall:
 
     model: nn.Module
     adopted: AdoptedModel
-    held: Any  # a set of the blocks that a checkpoint did not see in their last forward
+    held: Any  # the blocks whose saved tensors were hidden from a checkpoint in their last forward
     trains: bool = field(default_factory=torch.is_grad_enabled)
     blocks_called: int = 0
     is_in_a_block: bool = False
-    asks_for_a_cache: bool = False  # A wrapper of the model does.
-    _caches: dict[int, Any] = field(default_factory=dict)  # that its blocks were not given
+    asks_for_a_cache: bool = False  # A wrapper has passed `use_cache` to the model inside it.
+    _caches: dict[int, Any] = field(default_factory=dict)  # withheld from the blocks, by id
     _finder: HeadFinder | None = None
     _batch: MicroBatch | None = None
     _start: Any = None
 
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Run the model under the device's controller, and return its output."""
         shapes = shapes_among(args, kwargs)
         self._start = functools.partial(
             _start_of, weakref.ref(self.model), self.adopted, shapes, self.trains
@@ -169,7 +180,7 @@ class ModelCall:
         return result
 
     def run_part(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        """Run a module that is not a block."""
+        """Run a submodule that is not planned as a block, and return its output."""
         if kwargs.get("use_cache") and id(module) in self.adopted.entrances:
             self.asks_for_a_cache = True
         # Under any function mode it would leave its fast path, which pads with other values.
@@ -179,58 +190,66 @@ class ModelCall:
         return module._call_impl(*args, **kwargs)
 
     def run_block(self, module: nn.Module, block: _AdoptedBlock, args: Any, kwargs: Any) -> Any:
-        """The block's own hooks, such as FSDP's, stay outside and run once."""
+        """Run a block with its `forward` replaced by the planned one, and return its output.
+
+        The block's own hooks, such as FSDP's, stay outside the planned part and run once.
+        """
         self.blocks_called += 1
-        is_hidden = is_in_a_checkpoint() and not has_dispatch_modes()
-        (self.held.add if is_hidden else self.held.discard)(module)
-        if are_saved_tensors_hooked() and not is_hidden and self.trains:
+        hides_from_checkpoint = is_in_a_checkpoint() and not has_dispatch_modes()
+        (self.held.add if hides_from_checkpoint else self.held.discard)(module)
+        if are_saved_tensors_hooked() and not hides_from_checkpoint and self.trains:
             if is_news([self.model], "hooked"):
                 logger.warning("%s: %s", self.adopted.name, messages.SAVED_BY_ANOTHER)
             return module._call_impl(*args, **kwargs)
         has_hooks = has_forward_hooks(module)
-        attributes, own = vars(module), vars(module).get("forward")
+        attributes, own_forward = vars(module), vars(module).get("forward")
 
-        def put_back() -> None:
+        def restore_forward() -> None:
             attributes.pop("forward", None)
-            attributes.update({"forward": own} if own else {})
+            attributes.update({"forward": own_forward} if own_forward else {})
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            put_back()
+            restore_forward()
             with without_function_mode(self._finder):
-                return self._planned(module, block, has_hooks, is_hidden, args, kwargs)
+                return self._run_planned(
+                    module, block, has_hooks, hides_from_checkpoint, args, kwargs
+                )
 
         attributes["forward"], self.is_in_a_block = forward, True
         try:
             return module._call_impl(*args, **kwargs)
         finally:
             self.is_in_a_block = False
-            put_back()
+            restore_forward()
 
-    def _planned(
+    def _run_planned(
         self,
         module: nn.Module,
         block: _AdoptedBlock,
         has_hooks: bool,
-        is_hidden: bool,
+        hides_from_checkpoint: bool,
         args: Any,
         kwargs: Any,
     ) -> Any:
+        """Run a block's forward through its kind, or unplanned if it must use a key-value cache."""
         tensors = [x for x in (*args, *kwargs.values()) if type(x) is torch.Tensor]
         is_frozen_now = self.adopted.is_frozen and is_frozen(module)
-        learns = self.trains and (not is_frozen_now or any(x.requires_grad for x in tensors))
+        needs_grad = self.trains and (not is_frozen_now or any(x.requires_grad for x in tensors))
         for cache in transformers.caches_among(args, kwargs):
             is_unused = id(cache) in self._caches or transformers.is_empty(cache)
-            if not (learns and is_unused) or self.asks_for_a_cache:
-                self.adopted.needs_its_cache |= learns
+            if not (needs_grad and is_unused) or self.asks_for_a_cache:
+                self.adopted.needs_its_cache |= needs_grad
                 self.held.discard(module)
                 return module.forward(*args, **kwargs)
             self._caches[id(cache)] = cache
             args, kwargs = transformers.without(cache, args, kwargs)
-        is_checkpointed = is_hidden or (module.training and transformers.is_checkpointed(module))
+        is_checkpointed = hides_from_checkpoint or (
+            module.training and transformers.is_checkpointed(module)
+        )
         if is_checkpointed and self.trains and is_news([self.model], "checkpoints"):
             logger.info("%s", messages.OWN_CHECKPOINTS)
         assert self._batch is not None
-        given = sum(x.nbytes for x in tensors if x.layout is torch.strided)
+        input_bytes = sum(x.nbytes for x in tensors if x.layout is torch.strided)
         call = BlockCall(
             self.model,
             module,
@@ -241,22 +260,23 @@ class ModelCall:
             self._batch.has_a_length,
             may_be_chained=not has_hooks,
             is_checkpointed=is_checkpointed,
-            is_in_a_checkpoint=is_hidden,
+            is_in_a_checkpoint=hides_from_checkpoint,
             is_slight=is_frozen_now
-            and not learns
-            and _WIDEST_BLOCK * given < self._batch.room.usable,
+            and not needs_grad
+            and _MAX_PEAK_TO_INPUT_RATIO * input_bytes < self._batch.room.usable,
         )
         with transformers.without_its_checkpoint(module):
             return block.kind.call(call, args, kwargs)
 
     def _head_runner(self, weight: torch.Tensor, elements: int) -> RunHead | None:
+        """Return the function that runs this projection's head, or None for real logits."""
         adopted, key = self.adopted, (weight.shape, weight.device)
-        # An autograd function, or a checkpoint, that works in chunks has dealt with it already.
+        # Inside an autograd function or a checkpoint, the user's own chunking handles the head.
         is_ours = torch.is_grad_enabled() == self.trains and not are_saved_tensors_hooked()
         if not (self.blocks_called and is_ours and self._batch) or self.is_in_a_block:
             return None
-        share = _LOSS_BYTES * elements / max(self._batch.room.usable, 1)
-        adopted.has_large_logits |= share > _AFFORDABLE_LOGITS
+        share = _LOSS_BYTES_PER_LOGIT * elements / max(self._batch.room.usable, 1)
+        adopted.has_large_logits |= share > _MAX_EAGER_LOSS_SHARE
         if self.trains in adopted.returns_its_logits and not adopted.has_large_logits:
             return None
         if key not in adopted.head_names:
@@ -272,7 +292,7 @@ class ModelCall:
 
 
 def shapes_among(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
-    """Return the call's tensors without their values."""
+    """Return a meta tensor for each ordinary tensor among a call's arguments."""
     tensors = (x for x in tree_leaves((args, kwargs)) if type(x) is torch.Tensor)
     return [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in tensors if not x.is_nested]
 
@@ -284,6 +304,7 @@ def _start_of(
     trains: bool,
     part: str = "",
 ) -> Start:
+    """Describe the micro-batch that a call begins, with any limit from `plan_step`."""
     model, options, step_id, whole_step = reference(), adopted.options, None, profile.current.get()
     if whole_step and whole_step.peak_memory:
         options, step_id = options.limited_to(whole_step.peak_memory), whole_step.step_id
@@ -303,7 +324,10 @@ def _run_head(
     source: str,
     operands: Sequence[Any],
 ) -> Any:
-    """Return None if the logits must be made whole."""
+    """Run a head's recorded ops, as a tiled cross-entropy or else as a traced block.
+
+    Return None if the logits must be computed whole.
+    """
     key, name, model = (weight, program.key), adopted.head_names[weight], reference()
     is_adopted = any(
         x is adopted for x in getattr(state.running.get("adoption"), "models", {}).values()

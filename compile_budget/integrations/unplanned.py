@@ -1,4 +1,7 @@
-"""Calls that the limit covers and no plan can lower: generation, or a frozen model in one piece."""
+"""Run calls that the limit covers but no plan can lower.
+
+These are generation, and the calls of a frozen model that has no blocks.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +23,7 @@ from compile_budget.step.starting import Start
 def run_unplanned(
     model: nn.Module, options: Options, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
+    """Run the model in eager, with its memory held against the limit, and return its output."""
     first = next(model.parameters(), None)
     if first is None or first.is_meta or profile.current.get():
         return model._call_impl(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Run a block as it was written, so that it can still be recomputed."""
+"""Run a block's own `forward` without a trace, in such a way that it can still be recomputed."""
 
 from __future__ import annotations
 
@@ -19,9 +19,12 @@ from compile_budget.step.recompute import Saved
 from compile_budget.step.running import Invocation
 from compile_budget.verify.prediction import Work
 
-# Until it is measured, the peaks of a forward and a backward as multiples of what is kept.
-_FORWARD, _BACKWARD = 1.5, 2.0
-_PASSES_OVER_MEMORY = 8  # of what is kept, in the forward and the backward together
+# Guesses at the peaks of a forward and a backward, as multiples of the saved bytes. They hold until
+# the block is measured. Lower ones risk missing the limit, and higher ones needless recomputation.
+_FORWARD_PEAK_RATIO, _BACKWARD_PEAK_RATIO = 1.5, 2.0
+# A guess at the memory traffic of the forward and backward together, as a multiple of the saved
+# bytes. It affects only the estimated time, and so which blocks look cheap to recompute.
+_TRAFFIC_PER_SAVED_BYTE = 8
 
 
 def invocation_of(
@@ -32,6 +35,10 @@ def invocation_of(
     kwargs: Mapping[str, Any],
     activation: torch.Tensor | None,
 ) -> Invocation:
+    """Return the `Invocation` by which the controller runs, and may replay, `forward`.
+
+    Its size is that of `activation`, or without one, that of all tensor arguments.
+    """
     leaves, structure = tree_flatten((args, kwargs))
     count, modules = len(leaves), [*block.modules()]
 
@@ -40,11 +47,11 @@ def invocation_of(
         return forward(*given, **named)
 
     tensors = [x for x in leaves if isinstance(x, torch.Tensor) and not x.is_nested]
-    measure = sum(x.numel() for x in tensors) if activation is None else activation.numel()
+    elements = sum(x.numel() for x in tensors) if activation is None else activation.numel()
     return Invocation(
         table,
-        Size((), max(measure, 1)),
-        # The weights are among them so that a change of one is noticed.
+        Size((), max(elements, 1)),
+        # The weights are listed as arguments so that a change to one is noticed.
         [*leaves, *block.parameters(), *large_buffers(block)],
         place=None,
         first_run=functools.partial(forward, *args, **kwargs),
@@ -54,22 +61,27 @@ def invocation_of(
 
 
 def large_buffers(block: nn.Module) -> list[torch.Tensor]:
+    """Return the block's buffers that are too large to be copied for a replay."""
     return [x for x in block.buffers() if x.nbytes > LARGEST_COPIED_BUFFER]
 
 
 def has_inner_hooks(block: nn.Module) -> bool:
+    """Return whether a replay would run hooks: global ones, or those of the block's submodules."""
     inner = (x for x in block.modules() if x is not block)
     return has_global_hooks() or any(map(has_forward_hooks, inner))
 
 
 def _snapshot(modules: Sequence[nn.Module]) -> Callable[[], AbstractContextManager[None]]:
-    """A replay starts from the attributes and buffers that the forward found, and leaves none."""
-    before = [*map(_copied, map(vars, modules))]
+    """Capture the modules' attributes and buffers, and return a context that reinstates them.
+
+    A replay then starts from the state that the forward found, and its own changes are discarded.
+    """
+    before = [*map(_copy_attributes, map(vars, modules))]
 
     @contextmanager
     def as_before() -> Iterator[None]:
         now = [dict(vars(module)) for module in modules]
-        _restore(modules, [*map(_copied, before)])
+        _restore(modules, [*map(_copy_attributes, before)])
         try:
             yield
         finally:
@@ -78,13 +90,14 @@ def _snapshot(modules: Sequence[nn.Module]) -> Callable[[], AbstractContextManag
     return as_before
 
 
-def _copied(attributes: dict[str, Any]) -> dict[str, Any]:
+def _copy_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Return a module's attributes with copies of its containers, generators and small buffers."""
     buffers = {
         name: x.clone() if x is not None and x.nbytes <= LARGEST_COPIED_BUFFER else x
         for name, x in attributes["_buffers"].items()
     }
     generators = {x: y.clone_state() for x, y in attributes.items() if type(y) is torch.Generator}
-    # The parameters are among these, which `functional_call` swaps for the length of a forward.
+    # These include `_parameters`, whose entries `functional_call` swaps during a forward.
     containers = {x: y.copy() for x, y in attributes.items() if type(y) in (dict, list, set)}
     return attributes | containers | generators | {"_buffers": buffers}
 
@@ -98,11 +111,14 @@ def _restore(modules: Sequence[nn.Module], attributes: Sequence[dict[str, Any]])
 def guess_its_costs(
     table: PlanTable, size: Size, saved: Saved, block: nn.Module, given: torch.Tensor | None
 ) -> None:
-    """Give the eager row figures from its first forward, which was given this activation."""
+    """Estimate the time and memory of the table's eager row from its first forward.
+
+    `saved` is what that forward saved, and `given` is its input activation.
+    """
     rows = 1
     if given is not None and given.ndim:
         rows = given.numel() // max(given.shape[1 if given.ndim > 3 else -1], 1)
-    (runner,), kept, rates = table.runners, saved.made_bytes, table.device.rates
+    (runner,), saved_bytes, rates = table.runners, saved.made_bytes, table.device.rates
     weights = [x for x in block.parameters() if x.ndim > 1]
     # bitsandbytes packs two 4-bit weights into each element.
     shapes = (getattr(getattr(x, "quant_state", None), "shape", x.shape) for x in weights)
@@ -110,9 +126,13 @@ def guess_its_costs(
     flops = 2 * forward_flops + 2.0 * rows * sum(x.numel() for x in weights if x.requires_grad)
     dtype = next((x.dtype for x in weights if x.dtype.itemsize > 1), torch.bfloat16)
     speedup = table.device.speedup("mm", dtype)
-    seconds = rates.kernel_seconds(flops, _PASSES_OVER_MEMORY * kept, speedup)
-    share = forward_flops / flops if flops else 1 / 3
-    runner.work = Work(size.elements, seconds, seconds * share, flops, 0, forward_flops)
-    peaks = int(_FORWARD * kept), int(_BACKWARD * kept) + table.gradient_bytes + 1
-    runner.excess.add(size.elements, (kept, *peaks), is_provisional=True)
+    seconds = rates.kernel_seconds(flops, _TRAFFIC_PER_SAVED_BYTE * saved_bytes, speedup)
+    # Without any FLOPs to go by, assume that a backward takes twice as long as its forward.
+    forward_share = forward_flops / flops if flops else 1 / 3
+    runner.work = Work(size.elements, seconds, seconds * forward_share, flops, 0, forward_flops)
+    peaks = (
+        int(_FORWARD_PEAK_RATIO * saved_bytes),
+        int(_BACKWARD_PEAK_RATIO * saved_bytes) + table.gradient_bytes + 1,
+    )
+    runner.excess.add(size.elements, (saved_bytes, *peaks), is_provisional=True)
     table.forget()

@@ -1,1 +1,5 @@
-"""Stage 9: what watches the compiled graph while it trains, and limits on whole steps."""
+"""Code that runs with each training step, around the compiled graphs.
+
+It provides the backward in stages, lazy outputs, the tiled cross-entropy and checks for overwritten
+outputs.
+"""

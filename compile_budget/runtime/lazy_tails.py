@@ -1,4 +1,7 @@
-"""Give a compiled graph the outputs back that `capture.tails` cut off it, as lazy tensors."""
+"""Restore, as lazy tensors, the outputs that `capture/tails.py` cut off a compiled graph.
+
+A tail is the part of the graph that computed such an output.
+"""
 
 from __future__ import annotations
 
@@ -19,19 +22,23 @@ from compile_budget.runtime.watched import Watched, watching
 def with_lazy_outputs(
     compiled: Callable[..., Any], tails: Mapping[tuple[int, ...], Tail], is_unasked: bool
 ) -> Callable[..., Any]:
-    """With `is_unasked`, the script did not ask for a compile, and expects eager's autograd."""
+    """Wrap a compiled graph so that it also returns each tail's result, as a lazy tensor.
+
+    `tails` is keyed by the result's positions among the outputs. With `is_unasked`, the script did
+    not ask for a compile and expects eager's autograd, so a hook that would never run is an error.
+    """
 
     def run(*args: Any) -> Any:
         given = {places: [args[x] for x in tail.arguments] for places, tail in tails.items()}
-        # Before the call, in which a custom op could change them unseen.
-        watched = {x: [*map(_watched, inputs)] for x, inputs in given.items()}
+        # Watch the inputs before the call, in which a custom op could change them unseen.
+        watched = {x: [*map(_watch_if_tensor, inputs)] for x, inputs in given.items()}
         outputs = [*keeper_of(LazyOutput).call(compiled, args)]
         lazy: dict[int, Any] = {}
         for places, tail in reversed([*tails.items()]):
             returned = [outputs.pop() for _ in range(tail.results)][::-1]
-            family = Family(_without_hooks if is_unasked else None)
+            family = Family(_refusing_hooks if is_unasked else None)
             inputs = [*given[places], *returned]
-            pairs = zip(inputs, [*watched[places], *map(_watched, returned)], strict=True)
+            pairs = zip(inputs, [*watched[places], *map(_watch_if_tensor, returned)], strict=True)
             inputs = [lazy_alias(x, family, each) if each else x for x, each in pairs]
             with deferring(), DisableAutocast():
                 output = tail.module.forward(*inputs)
@@ -44,7 +51,8 @@ def with_lazy_outputs(
     return run
 
 
-def _without_hooks(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _refusing_hooks(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Call the function, but refuse a gradient hook on an output that the loss bypassed."""
     if (name := getattr(function, "__name__", "")) in HOOKS and args[0].is_bypassed:
         raise UsageError(
             f"{name} cannot be served: to keep to the limit, the loss was computed without this "
@@ -53,5 +61,5 @@ def _without_hooks(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
     return function(*args, **kwargs)
 
 
-def _watched(value: Any) -> Watched | None:
+def _watch_if_tensor(value: Any) -> Watched | None:
     return watching(value) if isinstance(value, torch.Tensor) and not is_compiling() else None

@@ -18,29 +18,34 @@ from compile_budget.compat.autograd import backward_node
 def checked_for_overwrites(
     compiled: Callable[..., Any], positions: Sequence[int], name: str
 ) -> Callable[..., Any]:
+    """Wrap a compiled graph so that its backward raises if certain outputs were written in place.
+
+    `positions` are the indices of those outputs, and `name` is the graph's name for the message.
+    """
+
     @functools.wraps(compiled)
     def run(*args: Any) -> Any:
         outputs = compiled(*args)
         node = backward_node(outputs, args)
         if node is not None:
             tensors = [outputs[i] for i in positions if isinstance(outputs[i], torch.Tensor)]
-            witnesses = [(_witness(tensor), tensor._version) for tensor in tensors]
-            node.register_prehook(functools.partial(_check, witnesses, name))
+            aliases = [(_version_alias(tensor), tensor._version) for tensor in tensors]
+            node.register_prehook(functools.partial(_check_versions, aliases, name))
         return outputs
 
     return run
 
 
-def _witness(tensor: torch.Tensor) -> torch.Tensor:
-    """Shares the tensor's version counter without holding its memory."""
-    witness = tensor.detach()
+def _version_alias(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor that shares this one's version counter without holding its memory."""
+    alias = tensor.detach()
     if tensor.layout is torch.strided:
-        witness.data = witness.new_empty(0)
-    return witness
+        alias.data = alias.new_empty(0)
+    return alias
 
 
-def _check(witnesses: Sequence[tuple[torch.Tensor, int]], name: str, _: Any) -> None:
-    if any(witness._version != version for witness, version in witnesses):
+def _check_versions(aliases: Sequence[tuple[torch.Tensor, int]], name: str, _: Any) -> None:
+    if any(alias._version != version for alias, version in aliases):
         raise RuntimeError(
             f"An output of {name} that its backward needs has been modified by an inplace "
             "operation. Use the out-of-place form, or clone the output first."

@@ -1,7 +1,8 @@
-"""The tensors that a lazy output is made from, which keep their values until it is read.
+"""Keep the values of the tensors that a lazy output is computed from, until it is read.
 
-A copy-on-write clone costs nothing until the original is written, by any means. It is the writer
-that then gets new memory, so writes that can be foreseen get a copy of ours beforehand.
+Each is guarded by a copy-on-write clone, which costs nothing until the original is written, by any
+means. It is the writer that then gets new memory, so we copy the tensor ourselves before a write
+that can be foreseen.
 """
 
 from __future__ import annotations
@@ -18,13 +19,13 @@ import torch
 from compile_budget.compat.autograd import address_of, copy_on_write, is_only_holder, storage_key
 from compile_budget.errors import UsageError
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _live: weakref.WeakSet[Watched] = weakref.WeakSet()
 _kept: weakref.WeakSet[Watched] = weakref.WeakSet()  # with a copy on the device
 
 
 def watching(tensor: torch.Tensor) -> Watched:
-    """Return what holds its present value. Outputs from unchanged weights share that."""
+    """Return a `Watched` with the tensor's present value. Unchanged weights share one."""
     key = _key_of(tensor)
     return next((x for x in live() if x.is_guarded and x.key == key), None) or Watched(tensor)
 
@@ -35,21 +36,26 @@ def _key_of(tensor: torch.Tensor) -> Hashable:
 
 
 def live() -> list[Watched]:
-    """Return those whose value is still in the script's own tensor."""
+    """Return the sources whose value is still in the script's own tensor."""
     return [each for each in [*_live] if each.is_live]
 
 
 def kept_on(place: torch.device) -> list[Watched]:
+    """Return the sources on this device whose value is in memory that only we hold."""
     return [each for each in _kept if each.place == place]
 
 
 def places_with_copies() -> set[torch.device]:
+    """Return the devices on which we hold a copy of a source."""
     return {each.place for each in _kept}
 
 
 @contextmanager
 def unguarded() -> Iterator[None]:
-    """Generated code asks for a writable pointer even to what it only reads."""
+    """Drop the copy-on-write clones temporarily, while generated code runs.
+
+    That code asks for a writable pointer even to what it only reads, which would trigger the copy.
+    """
     sources = live()
     for each in sources:
         each.unguard()
@@ -61,30 +67,40 @@ def unguarded() -> Iterator[None]:
 
 
 class Watched:
+    """A source of a lazy output: the value that a tensor had when the output was created.
+
+    The value is at first in the script's own tensor ("live"). Later it may be in a copy on the
+    device ("kept"), on the host, or in a file.
+    """
+
     def __init__(self, tensor: torch.Tensor) -> None:
         self.place, self.bytes, self.key = tensor.device, tensor.nbytes, _key_of(tensor)
         self._original = weakref.ref(tensor if tensor._base is None else tensor._base)
         self._fingerprint, self.memory = Fingerprint(tensor), storage_key(tensor)
-        self._value: Any = tensor.detach()  # a tensor, or how to fetch it
+        self._value: Any = tensor.detach()  # a tensor, or a function that fetches it
         self._clone: torch.Tensor | None = None
         _live.add(self)
         self.guard()
 
     @property
     def is_guarded(self) -> bool:
+        """Return whether a copy-on-write clone protects the value."""
         return self._clone is not None
 
     @property
     def is_trained(self) -> bool:
+        """Return whether the tensor is, or is a view of, a parameter that requires a gradient."""
         original = self._original()
         return isinstance(original, torch.nn.Parameter) and original.requires_grad
 
     @property
     def is_updated_in_hooks(self) -> bool:
+        """Return whether the tensor has gradient hooks that may update it during a backward."""
         return bool(getattr(self._original(), "_post_accumulate_grad_hooks", None))
 
     @property
     def is_live(self) -> bool:
+        """Return whether the value is still in the script's own memory."""
         self._notice_a_write()
         return self in _live
 
@@ -94,7 +110,7 @@ class Watched:
 
     @property
     def is_intact(self) -> bool:
-        """Whether the script's tensor still has this value."""
+        """Return whether the script's tensor still has this value, by comparing checksums."""
         original = self._original()
         if original is not None and storage_key(original) != self.memory:
             return False
@@ -104,19 +120,22 @@ class Watched:
         return is_comparable and self._fingerprint.matches(original)  # type: ignore[arg-type]
 
     def guard(self) -> None:
+        """Protect a live value with a copy-on-write clone."""
         if self in _live and self._clone is None:
             self._clone = copy_on_write(self._value)
 
     def unguard(self) -> None:
+        """Drop the copy-on-write clone, unless a hook may update the tensor."""
         if self.is_live and not self.is_updated_in_hooks:
             self._clone = None
 
     def adopt_if_abandoned(self) -> None:
-        """Memory that the script has let go of needs no guard, and now counts as ours."""
+        """Count the memory as ours if the script has let go of it. It then needs no guard."""
         if self.is_live and is_only_holder(self._value.untyped_storage(), but_for=1):
             self._keep(self._value)
 
     def copy(self) -> None:
+        """Copy the value on its device, so that the script may overwrite the original."""
         self._keep(self._value.clone())
 
     def _keep(self, value: torch.Tensor) -> None:
@@ -125,13 +144,13 @@ class Watched:
         _kept.add(self)
 
     def move_off_the_device(self) -> None:
-        """To the host, or from there to a file that has no name and goes with it."""
+        """Offload the value to the host, or from a CPU to an unnamed file that is freed with it."""
         value, place = self._value, self.place
         self._keep(value)
         _kept.discard(self)
         if place.type != "cpu":
-            away = value.cpu()
-            self._value = lambda: away.to(place)
+            on_host = value.cpu()
+            self._value = lambda: on_host.to(place)
             return
         with tempfile.TemporaryFile() as file:
             mapped = np.memmap(file, np.uint8, "w+", shape=max(value.nbytes, 1))
@@ -141,6 +160,7 @@ class Watched:
             self._value().copy_(value)
 
     def read(self) -> torch.Tensor:
+        """Return the value on its device. Raise `UsageError` if an unseen write has changed it."""
         self._notice_a_write()
         value: torch.Tensor = self._value() if callable(self._value) else self._value
         if not self._fingerprint.matches(value):
@@ -153,25 +173,29 @@ class Watched:
 
 
 class Fingerprint:
-    """Version counters miss writes through `.data`, and those of some fused optimizers."""
+    """A checksum that shows whether a tensor's values have changed.
+
+    Version counters miss writes through `.data`, and those of some fused optimizers.
+    """
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._parts = _parts_of(tensor.detach())
+        self._checksums = _checksums_of(tensor.detach())
 
     def matches(self, tensor: torch.Tensor) -> bool:
-        now = _parts_of(tensor.detach())
-        differences = ((x != y).any() for x, y in zip(now, self._parts, strict=True))
-        return len(now) == len(self._parts) and not any(differences)
+        """Return whether this tensor has the same checksum."""
+        now = _checksums_of(tensor.detach())
+        differences = ((x != y).any() for x, y in zip(now, self._checksums, strict=True))
+        return len(now) == len(self._checksums) and not any(differences)
 
 
-def _parts_of(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The sum of a column's bits shows the smallest change.
+def _checksums_of(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Return each column's sum of bit patterns, and each row's largest entry.
 
-    The rows' largest entries show those that cancel in that, as flipped signs and swapped rows do.
-    Neither depends on rounding.
+    The sums show the smallest change. The largest entries show changes that cancel in the sums, as
+    flipped signs and swapped rows do. Neither depends on rounding.
     """
     if not tensor.numel() or not tensor.untyped_storage().nbytes():
         return []
-    tensor, integer = torch.atleast_2d(tensor), _INTEGERS[tensor.element_size()]
+    tensor, integer = torch.atleast_2d(tensor), _INTEGER_OF_SIZE[tensor.element_size()]
     largest = tensor.view(integer) if tensor.element_size() == 1 else tensor
     return [tensor.view(integer).sum(-2, dtype=integer), largest.amax(-1).view(integer)]
