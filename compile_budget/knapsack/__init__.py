@@ -1,4 +1,4 @@
-"""Solvers for the 0/1 knapsack problem. No torch."""
+"""Solvers for the 0/1 knapsack problem. Nothing here imports torch."""
 
 from compile_budget.knapsack.solve import KnapsackSolution, solve
 

@@ -1,4 +1,4 @@
-"""Dynamic programming with a full table of choices, read backwards."""
+"""Solve a knapsack by dynamic programming, with a full table of choices that is read backwards."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ from compile_budget.config.options import HIRSCHBERG
 from compile_budget.errors import UsageError
 from compile_budget.knapsack.items import Items
 
-MOST_CELLS = 1 << 30  # one byte each
+# A cell takes one byte, so this keeps the table within 1 GiB of host memory.
+MOST_CELLS = 1 << 30
 
 
 def dp(items: Items) -> list[int]:
+    """Return the indices of an optimal set of items, or raise if the table would be too large."""
     weights, columns = items.weights.tolist(), items.capacity + 1
     if len(weights) * columns > MOST_CELLS:
         raise UsageError(

@@ -1,4 +1,4 @@
-"""Take items in order of value per unit of weight."""
+"""Solve a knapsack greedily, by taking items in order of value per unit of weight."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from compile_budget.knapsack.items import Items
 
 
 def greedy(items: Items, already: Sequence[int] = ()) -> list[int]:
+    """Return the sorted indices of the items in `already` and of those that fit besides."""
     weights = items.weights.tolist()
     chosen = set(already)
     room = items.capacity - sum(weights[index] for index in chosen)

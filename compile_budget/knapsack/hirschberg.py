@@ -1,4 +1,4 @@
-"""Dynamic programming in memory linear in the capacity.
+"""Solve a knapsack by dynamic programming, in memory that is linear in the capacity.
 
 Each half of the items is scored with one sliding row. The two rows show how the optimum
 splits the capacity, and each half is then solved alone, so nothing is backtracked.
@@ -15,6 +15,7 @@ from compile_budget.knapsack.items import Items, Values
 
 
 def hirschberg(items: Items) -> list[int]:
+    """Return the indices of an optimal set of items."""
     weights, values = items.weights.tolist(), items.values.tolist()
     weight_before = [0, *accumulate(weights)]
     left, right, scratch = np.empty((3, items.capacity + 1))

@@ -1,4 +1,4 @@
-"""An integer program, solved by HiGHS through SciPy."""
+"""Solve a knapsack as an integer program, with HiGHS through SciPy."""
 
 from __future__ import annotations
 
@@ -10,15 +10,18 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 from compile_budget.knapsack.greedy import greedy
 from compile_budget.knapsack.items import Items
 
-# A count of nodes and not a time, so that every process stops at the same answer.
+# The cap bounds the search on a hard instance, at the risk of missing the optimum. It counts nodes,
+# not seconds, so that every process stops at the same answer.
 MOST_NODES = 200_000
 # HiGHS has absolute tolerances near 1e-6, so the best item's value is scaled well above them.
-_TOP_VALUE = 1e6
+_LARGEST_SCALED_VALUE = 1e6
+# Weights are split into digits of this many bits. A digit times the tolerance stays far under 1, so
+# no row can slip by a whole unit. Smaller digits would take more rows.
 _DIGIT_BITS = 14
 
 
 def ilp(items: Items) -> tuple[list[int], bool]:
-    """The chosen items, and whether the search was cut short."""
+    """Return the indices of the chosen items, and whether the search was cut short."""
     # One variable counts all items of a kind, which spares the search their permutations.
     kinds: dict[tuple[int, float], list[int]] = defaultdict(list)
     for index, kind in enumerate(zip(items.weights.tolist(), items.values.tolist(), strict=True)):
@@ -32,7 +35,7 @@ def ilp(items: Items) -> tuple[list[int], bool]:
     carries = np.eye(rows, rows - 1, k=-1) - (mask + 1) * np.eye(rows, rows - 1)
     digits = np.hstack([weights >> shifts[:, None] & mask, carries])
     result = milp(
-        np.append(-values / values.max() * _TOP_VALUE, np.zeros(rows - 1)),
+        np.append(-values / values.max() * _LARGEST_SCALED_VALUE, np.zeros(rows - 1)),
         constraints=LinearConstraint(digits, ub=items.capacity >> shifts & mask),
         integrality=1,
         bounds=Bounds(0, [*map(len, kinds.values()), *[len(items.weights)] * (rows - 1)]),

@@ -1,4 +1,4 @@
-"""A checked knapsack instance."""
+"""Validate the weights, values and capacity of a knapsack problem."""
 
 from __future__ import annotations
 
@@ -15,11 +15,14 @@ from compile_budget.errors import UsageError
 
 Weights = NDArray[np.int64]
 Values = NDArray[np.float64]
+# The weights may add up to this much, so that their sums cannot overflow int64.
 MOST_WEIGHT = 1 << 62
 
 
 @dataclass(frozen=True)
 class Items:
+    """A knapsack problem: a weight and a value for each item, and the capacity."""
+
     weights: Weights
     values: Values
     capacity: int
@@ -35,6 +38,11 @@ def _whole(what: str, number: Any) -> int:
 
 
 def checked(weights: Iterable[int], values: Iterable[float], capacity: int) -> Items:
+    """Return the problem as `Items`, with its capacity capped at the total weight.
+
+    Raise `UsageError` unless weights and capacity are whole numbers, values are finite, and none is
+    negative.
+    """
     for name, given in (("weights", weights), ("values", values)):
         if not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0:
             raise UsageError(f"{name} must be a list with a number for each item, got {given!r}.")

@@ -1,4 +1,7 @@
-"""What every solver shares: trivial items, the grid, and the promise not to exceed capacity."""
+"""Solve a knapsack with the named solver, never exceeding the capacity.
+
+This module does what all solvers share: it settles trivial items and scales the weights down.
+"""
 
 from __future__ import annotations
 
@@ -14,16 +17,22 @@ from compile_budget.knapsack.hirschberg import hirschberg
 from compile_budget.knapsack.ilp import ilp
 from compile_budget.knapsack.items import Items, checked
 
+# A larger capacity is rounded to a grid of this many steps for dynamic programming. A finer grid
+# would be more exact, but time and memory grow with it.
 MOST_COLUMNS = 1 << 20
 
 
 @dataclass(frozen=True)
 class KnapsackSolution:
+    """The indices of the items that a solver chose."""
+
     chosen: list[int]
     approximate: bool  # weights were rounded up to a grid, or a search was cut short
 
 
 def _on_grid(method: Callable[[Items], list[int]]) -> Callable[[Items], tuple[list[int], bool]]:
+    """Wrap a dynamic program so that it runs on at most `MOST_COLUMNS` steps of capacity."""
+
     def solver(items: Items) -> tuple[list[int], bool]:
         unit = -(-items.capacity // MOST_COLUMNS)
         # Rounding weights up and the capacity down can only leave room unused.
@@ -47,6 +56,10 @@ _SOLVERS: dict[str, Callable[[Items], tuple[list[int], bool]]] = {
 def solve(
     weights: Iterable[int], values: Iterable[float], capacity: int, solver: str
 ) -> KnapsackSolution:
+    """Return the items of the highest total value that `solver` finds within the capacity.
+
+    No item of positive value that still fits is left out. Invalid input raises `UsageError`.
+    """
     method = _SOLVERS[canonical_solver(solver, OWN_KNAPSACKS)]
     items = checked(weights, values, capacity)
     useful = (items.values > 0) & (items.weights <= items.capacity)

@@ -1,4 +1,4 @@
-"""A graph without gradients saves nothing, so tiles are all that can lower its peak."""
+"""Plan a graph without gradients. It saves nothing, so only tiles can lower its peak."""
 
 from __future__ import annotations
 
@@ -18,16 +18,18 @@ from compile_budget.planning.simulator import Plan, Simulator
 from compile_budget.scratch.workspace import MOST_FOR_TRIALS
 from compile_budget.translate.translation import Translation
 
-# A region under this share of the peak is left whole.
-_LEAST_SHARE = 1 / 32
+# A region under this share of the peak is left whole. Tiles would slow it and free little.
+_LEAST_REGION_SHARE_OF_PEAK = 1 / 32
 
 
 class Evaluation(NamedTuple):
+    """The plan of a graph without gradients, which may have regions in tiles."""
+
     translation: Translation
     plan: Plan
-    plain_peak: int
+    plain_peak: int  # the peak without tiles
     left_whole: Sequence[LeftWhole]
-    is_lowest: bool
+    is_lowest: bool  # whether no plan has a lower peak
 
     @property
     def module(self) -> fx.GraphModule:
@@ -35,7 +37,10 @@ class Evaluation(NamedTuple):
 
 
 def evaluation_of(module: fx.GraphModule, request: Request) -> Evaluation | None:
-    """None if there is no limit to meet and nothing to gain."""
+    """Return the plan for this graph, with regions in tiles if the request calls for them.
+
+    Return None if there is no limit to meet and nothing to gain.
+    """
     options = request.options
     names = {node.name for node in module.graph.nodes}
     has_regions = not options.is_unbudgeted and widening_products(module.graph, names, 0)
@@ -49,7 +54,7 @@ def evaluation_of(module: fx.GraphModule, request: Request) -> Evaluation | None
     if not has_regions or whole.plan.peak <= (limit or -1):
         return whole._replace(is_lowest=not has_regions)
 
-    least_bytes = int(whole.plan.peak * _LEAST_SHARE)
+    least_bytes = int(whole.plan.peak * _LEAST_REGION_SHARE_OF_PEAK)
     context = Context(whole.translation.fuses, whole.translation.joint, least_bytes, options.code)
     try:
         graph = tile_forward(module.graph, context)
@@ -79,6 +84,7 @@ def _simulated(module: fx.GraphModule, request: Request) -> Evaluation:
 
 
 def _set_tiles(translation: Translation, plan: Plan) -> None:
+    """Write the tile sizes that the plan chose into the FX graph's loops."""
     for slot, tiling in plan.tilings.items():
         translation.node_in(plan, slot).update_arg(1, tiling.most_rows)
     translation.joint.module.recompile()

@@ -1,4 +1,4 @@
-"""A knapsack solver inside PyTorch's min-cut partitioner."""
+"""Plan a graph with a knapsack solver inside PyTorch's min-cut partitioner."""
 
 from __future__ import annotations
 
@@ -19,9 +19,11 @@ from compile_budget.planning.saving import plan_saving
 from compile_budget.planning.simulator import Plan, Simulator
 from compile_budget.translate.translation import Translation
 
-# The peak does not rise steadily with the budget, so a limit is searched for on a grid first.
-_GRID_STEPS = 16
-_REFINEMENTS = 3
+# The peak does not rise steadily with the budget, so a limit is searched for on a grid first. A
+# finer grid would miss fewer plans, but each point can cost a knapsack and a minimum cut.
+_BUDGET_GRID_STEPS = 16
+# The step is then halved this many times around the best budget, which reaches 1/128.
+_GRID_REFINEMENTS = 3
 _SOLVERS = {
     "greedy": torch_knapsack.greedy_knapsack,
     "dp": torch_knapsack.dp_knapsack,
@@ -32,7 +34,10 @@ _SOLVERS = {
 
 @dataclass(frozen=True)
 class KnapsackInstance:
-    """Weights are bytes. Values are the seconds that saving an item spares."""
+    """One graph's knapsack problem and its solution, with an item for each of `nodes`.
+
+    Weights are bytes. Values are the seconds of recomputation that saving an item avoids.
+    """
 
     nodes: list[fx.Node]
     weights: list[int]
@@ -43,15 +48,20 @@ class KnapsackInstance:
 
 
 class KnapsackPlanner:
+    """A planner that limits the bytes saved for the backward, as PyTorch's budget does."""
+
     def __init__(self, translation: Translation, simulator: Simulator, plain: Plan) -> None:
         self._translation, self._simulator, self._plain = translation, simulator, plain
         self._cuts: dict[frozenset[fx.Node], Plan] = {}
 
     def within_bytes(self, solver: str, allowed: int) -> tuple[Plan, KnapsackInstance]:
-        """A plan that saves at most this much, unless what must be kept is already more."""
+        """Return a plan that saves at most `allowed` bytes, and the knapsack behind it.
+
+        The plan saves more only if what must be kept is already more.
+        """
         if self._plain.saved_bytes <= allowed:
             return self._plain, self.instance_of(self._plain, allowed)
-        # As in PyTorch, the knapsack is needed only once cheap ops no longer make the room.
+        # As in PyTorch, the knapsack is needed only if recomputing cheap ops is not enough.
         for plan in self._cheap_plans:
             if plan.saved_bytes <= allowed:
                 return plan, self.instance_of(plan, allowed)
@@ -69,7 +79,8 @@ class KnapsackPlanner:
             excess = sum(items.weights[index] for index in chosen) - capacity
             if excess <= 0:
                 break
-            room = max(room - max(excess, capacity // 200), 0)  # PyTorch's can overshoot.
+            # PyTorch's solvers can overshoot. Shrink by at least 0.5%, so that few retries follow.
+            room = max(room - max(excess, capacity // 200), 0)
 
         plan = self._cut_keeping(frozenset(items.nodes[index] for index in chosen), allowed)
         return plan, replace(
@@ -77,7 +88,7 @@ class KnapsackPlanner:
         )
 
     def instance_of(self, plan: Plan, allowed: int | None = None) -> KnapsackInstance:
-        """The knapsack for a plan that was found without one. Chosen items are not rerun."""
+        """Return the knapsack for a plan found without one. Items not rerun count as chosen."""
         items, kept_bytes = self._items
         rerun = {self._translation.op_nodes[index] for index in plan.repeats}
         chosen = tuple(index for index, node in enumerate(items.nodes) if node not in rerun)
@@ -85,14 +96,15 @@ class KnapsackPlanner:
         return replace(items, capacity=capacity, chosen=chosen)
 
     def over_all_budgets(self, solver: str) -> list[Plan]:
-        total, steps = self._plain.saved_bytes, range(_GRID_STEPS + 1)
-        plans = (self.within_bytes(solver, total * step // _GRID_STEPS)[0] for step in steps)
+        """Return the distinct plans for a grid of budgets from 0 to 1."""
+        total, steps = self._plain.saved_bytes, range(_BUDGET_GRID_STEPS + 1)
+        plans = (self.within_bytes(solver, total * step // _BUDGET_GRID_STEPS)[0] for step in steps)
         return list(dict.fromkeys(plans))
 
     def within_peak(
         self, solver: str, limit: int, loss_bytes: int
     ) -> tuple[Plan, KnapsackInstance]:
-        """The fastest plan over all budgets that fits the limit, or else the lowest.
+        """Return the fastest plan over all budgets that fits the limit, or else the lowest.
 
         If it can, it leaves `loss_bytes` free between forward and backward.
         """
@@ -108,10 +120,10 @@ class KnapsackPlanner:
             plan, _ = tried[budget]
             return max(plan.peak, limit), crowds_the_loss(plan), plan.seconds
 
-        step = 1 / _GRID_STEPS
-        budgets = [index * step for index in range(_GRID_STEPS + 1)]
+        step = 1 / _BUDGET_GRID_STEPS
+        budgets = [index * step for index in range(_BUDGET_GRID_STEPS + 1)]
         tried = {budget: self.within_bytes(solver, int(budget * total)) for budget in budgets}
-        for _ in range(_REFINEMENTS):
+        for _ in range(_GRID_REFINEMENTS):
             step /= 2
             best = min(tried, key=rank)
             for budget in (best - step, best + step):
@@ -134,7 +146,7 @@ class KnapsackPlanner:
 
     @functools.cached_property
     def _items(self) -> tuple[KnapsackInstance, int]:
-        """What PyTorch would rather not recompute, and the bytes that no plan can drop."""
+        """Return the ops that PyTorch avoids recomputing, and the bytes that no plan can drop."""
         translation, graph = self._translation, self._simulator.graph
         nothing_saved = self._saving([])
         reachable = set(nothing_saved.repeats)
@@ -162,7 +174,10 @@ class KnapsackPlanner:
 def solve_with_torch(
     weights: Iterable[int], values: Iterable[float], capacity: int, solver: str
 ) -> KnapsackSolution:
-    """PyTorch's four solvers behind the interface of ours, faults and all."""
+    """Run one of PyTorch's four solvers with the interface of `knapsack.solve`.
+
+    Its answer is returned as it is, so it may exceed the capacity.
+    """
     items = checked(weights, values, capacity)
     # They raise on a zero weight or an empty list, and expect shares of the total.
     weightless = (items.weights == 0).nonzero()[0].tolist()

@@ -1,4 +1,4 @@
-"""Ask the right solver for a plan."""
+"""Choose a plan for a joint graph, by running the requested solver on the graph's variants."""
 
 from __future__ import annotations
 
@@ -38,12 +38,13 @@ from compile_budget.planning.simulator import Plan
 from compile_budget.translate.translation import Translation
 
 logger = logging.getLogger(__name__)
-# A region or gradients under this share of plain compile's peak are not worth planning twice for.
-_LEAST_REGION = _LEAST_GRADIENTS = 1 / 32
+# Tiling a region, or freeing the gradients, means planning the graph once more. That is not worth
+# the time if they are under this share of plain compile's peak.
+_LEAST_REGION_SHARE = _LEAST_GRADIENT_SHARE = 1 / 32
 
 
 class Planner:
-    """Plans one joint graph under any number of settings, sharing the work between them."""
+    """The planner of one joint graph, which shares its work between any number of requests."""
 
     def __init__(
         self,
@@ -53,9 +54,10 @@ class Planner:
         as_given: Callable[[], Any] | None = None,
         stock: Joint | None = None,
     ) -> None:
-        """`as_given` prepares the joint graph without the `rewrites`, if any applied.
+        """Take the prepared joint graph, and notes on the `rewrites` that were applied to it.
 
-        `stock` is without the user's patterns too, if there are any.
+        `as_given` prepares the graph without those rewrites, if any applied. `stock` is the graph
+        without the user's patterns too, if there are any.
         """
         start = time.perf_counter()
         self._options = options
@@ -69,7 +71,7 @@ class Planner:
         self.shared_seconds = time.perf_counter() - start
 
     def freeing(self, freed: Freed) -> Planner:
-        """The same, if these gradients are freed as they are handed over."""
+        """Return a planner that assumes these gradients are freed as they are handed over."""
         planner = copy.copy(self)
         planner.traced, planner._freed = self.traced.freeing(freed), freed
         planner._variants = [planner.traced, *(x.freeing(freed) for x in self._variants[1:])]
@@ -78,17 +80,20 @@ class Planner:
 
     @functools.cached_property
     def as_given(self) -> Variant:
+        """Return the variant without our rewrites, which is what plain compile would run."""
         if self._as_given is None:
             return self.traced
         return self._as_given().freeing(self._freed)
 
     @functools.cached_property
     def _variants(self) -> list[Variant]:
-        """What the peak solver weighs: the graph as traced, with tiles, and with host memory."""
+        """Return what the peak solver weighs: the graph as traced, with tiles, with offloads."""
         traced, translation, options = self.traced, self.traced.translation, self._options
         joint = translation.joint
         # The lowest plan holds at least what the step ends with, however much plain compile saves.
-        least_bytes = min(int(traced.plain.peak * _LEAST_REGION), int(traced.plain.memory[-1]) // 2)
+        least_bytes = min(
+            int(traced.plain.peak * _LEAST_REGION_SHARE), int(traced.plain.memory[-1]) // 2
+        )
         context = Context(translation.fuses, joint, least_bytes, options.code, self._left_whole)
         variants, applied = [traced], traced.rewrites
         for name, _, rewrite, _ in (each for each in REWRITES if each.phase is Phase.VARIANT):
@@ -111,7 +116,7 @@ class Planner:
         return variants
 
     def own(self, request: Request) -> Choice:
-        """The solver's plan."""
+        """Return the plan of the solver that the request names."""
         traced = self.traced
         (plan, *others), instance = self._own_plans(request)
         number, variant = 0, traced
@@ -133,7 +138,7 @@ class Planner:
         )
 
     def plain(self, request: Request) -> Choice:
-        """The plan that saves what plain compile saves."""
+        """Return the plan that saves what plain compile saves."""
         variant, instance = self.as_given, None
         plan = variant.without_barrier
         if request.quota:
@@ -150,7 +155,7 @@ class Planner:
         instance: KnapsackInstance | None,
         why_not: str,
     ) -> Choice:
-        """`why_not` is the reason for any rewrite that the variant lacks and that gave none."""
+        """Build a `Choice`. `why_not` explains each unused rewrite that gave no reason itself."""
         return Choice(
             request=request,
             traced=self.traced.translation.joint,
@@ -174,7 +179,7 @@ class Planner:
         return int((budget or 0) * self.traced.plain.saved_bytes) if is_share_of_saved else None
 
     def _own_plans(self, request: Request) -> tuple[list[Plan], KnapsackInstance | None]:
-        """The best first."""
+        """Return the solver's plans, the best first, and its knapsack if it solved one."""
         traced, options, retry = self.traced, request.options, request.retry
         if request.plan:
             return [request.plan], None
@@ -194,7 +199,9 @@ class Planner:
             )
             if request.limits_what_is_kept:
                 return [
-                    self._keeping_less(budget, LARGEST_LIMIT if request.capture.is_block else share)
+                    self._limiting_what_is_kept(
+                        budget, LARGEST_LIMIT if request.capture.is_block else share
+                    )
                 ], None
             return self._ranked(share, retry, lambda x: x.frontier.fastest_within(share)), None
         limit = options.peak_memory if retry.peak is None else retry.peak
@@ -205,30 +212,40 @@ class Planner:
         return [plan], instance
 
     def _lowest_memory(self, request: Request) -> Plan:
-        """For a step that is not yet known, and may or may not free its gradients."""
+        """Return the safest plan for an unknown step, which may or may not free its gradients."""
         capture = request.capture
-        matter = capture.parameter_bytes > self.traced.plain.peak * _LEAST_GRADIENTS
-        freed = tuple((x, 0) for x in capture.parameters if matter and not request.why_one_stage)
+        gradients_matter = capture.parameter_bytes > self.traced.plain.peak * _LEAST_GRADIENT_SHARE
+        freed = tuple(
+            (x, 0) for x in capture.parameters if gradients_matter and not request.why_one_stage
+        )
         groups = [PeakCandidates(each.plain).holding(()) for each in self._variants]
         # In a table it stays in use for the longest batches, so it must be the lowest.
-        others = capture.likely_calls - 1 if request.is_for_a_table else 0
-        kinds = [False, True][: 1 + bool(others)] if request.is_for_a_table else [True]
-        plans = [group.lowest_memory_either_way(freed, kind) for group in groups for kind in kinds]
+        other_calls = capture.likely_calls - 1 if request.is_for_a_table else 0
+        modes = [False, True][: 1 + bool(other_calls)] if request.is_for_a_table else [True]
+        plans = [
+            group.lowest_memory_either_way(freed, keeps_least)
+            for group in groups
+            for keeps_least in modes
+        ]
 
         def need(plan: Plan) -> int:
             kept = footprint_of(plan, 0).kept
-            return plan.peak + holding([plan], (), freed)[0].peak + 2 * others * kept
+            # This is twice the mean need of the two cases: gradients held, and gradients freed.
+            return plan.peak + holding([plan], (), freed)[0].peak + 2 * other_calls * kept
 
         best = min(plans, key=need)
         room = request.options.peak_memory or LARGEST_LIMIT
         if request.is_for_a_table and holding([best], (), freed)[0].peak > room:
-            plain = groups[plans.index(best) // len(kinds)].plain
+            plain = groups[plans.index(best) // len(modes)].plain
             deeper = PeakCandidates(plain, LAST_RESORT).lowest_memory_either_way(freed, False)
             return min(best, deeper, key=need)
         return best
 
-    def _keeping_less(self, budget: float, most: int) -> Plan:
-        """No worse in any part of its footprint than a knapsack's plan, and at 0 the leanest."""
+    def _limiting_what_is_kept(self, budget: float, most: int) -> Plan:
+        """Return a plan that is no worse than a knapsack's in any part of its footprint.
+
+        It aims for peaks of at most `most` bytes too. A budget of 0 gives the lowest-memory plan.
+        """
         traced, given = self.traced, incoming_bytes(self.traced.plain)
         rival, _ = traced.knapsack.within_bytes("dp", int(budget * traced.plain.saved_bytes))
         kept, *peaks = footprint_of(rival, given)
@@ -246,10 +263,11 @@ class Planner:
         return min([*plans, *(each.lowest_memory for each in groups)], key=rank)
 
     def _trusted(self, retry: Retry) -> list[Variant]:
+        """Return the variants, except those whose code needed far more than was simulated."""
         return [each for number, each in enumerate(self._variants) if number not in retry.misjudged]
 
     def _ranked(self, limit: int, retry: Retry, solve: Callable[[Variant], Plan]) -> list[Plan]:
-        """The variants' plans: those that fit by their time, and then the others by their peak."""
+        """Return the variants' plans: those that fit by their time, then the rest by their peak."""
         is_easy = self.traced.plain.peak <= limit and not retry.misjudged
         plans: list[Plan] = []
         for variant in [self.traced] if is_easy else self._trusted(retry):
@@ -263,7 +281,7 @@ class Planner:
         return sorted(plans, key=lambda plan: (max(plan.peak, limit), plan.seconds))
 
     def candidates(self, solver: str) -> list[tuple[Candidates, Translation]]:
-        """Return the solver's plans for each variant that it weighs. The search is made later."""
+        """Return the solver's plans for each variant that it weighs. The search runs later."""
         if solver == PEAK:
             return [(PeakCandidates(each.plain), each.translation) for each in self._variants]
         plans = self.traced.knapsack.over_all_budgets(solver)

@@ -1,4 +1,4 @@
-"""One way to write the joint graph, and the solvers' work on it."""
+"""Hold one way to write the joint graph, such as with tiles, and the solvers' work on it."""
 
 from __future__ import annotations
 
@@ -34,6 +34,12 @@ _COPIES_IN_A_LOSS = 3
 
 
 class Variant:
+    """One form of the joint graph, with its translation, its simulator and its solvers.
+
+    `plain` is the plan that saves what plain compile saves. `loss_bytes` is the memory to leave
+    between forward and backward for a loss that is computed outside the graph.
+    """
+
     def __init__(self, joint: Joint, options: Options, rewrites: Notes) -> None:
         fuses = options.compiler == "inductor"
         allowance = min(options.peak_memory or MOST_FOR_TRIALS, MOST_FOR_TRIALS)
@@ -48,11 +54,11 @@ class Variant:
             self.loss_bytes = _COPIES_IN_A_LOSS * self.translation.bytes_without_a_loss
 
     def freeing(self, freed: Freed) -> Variant:
-        """The same, if these gradients are freed as they are handed over."""
+        """Return this variant with these gradients freed as they are handed over."""
         return self._with(replace(self.simulator.graph, freed=freed)) if freed else self
 
     def hosting(self, host_bytes: int) -> list[Variant]:
-        """The same, with some of what its plans save waiting on the host."""
+        """Return versions of this variant that offload up to `host_bytes` of saved values."""
         graph = self.simulator.graph
         sets = hosted_sets(self.frontier.ladder(), self.translation.portable, host_bytes)
         return [self._with(with_hosted(graph, hosted)) for hosted in sets]
@@ -68,7 +74,7 @@ class Variant:
 
     @functools.cached_property
     def without_barrier(self) -> Plan:
-        """An estimate for PyTorch's own graphs, whose backward writes over what was saved."""
+        """Estimate the plan of PyTorch's own graphs, whose backward overwrites saved values."""
         if not self.translation.fuses:
             return self.plain
         return replace(
@@ -78,7 +84,10 @@ class Variant:
 
     @functools.cached_property
     def plain_floor(self) -> Footprint:
-        """What PyTorch's own graphs hold at the turn and at the end, in whatever order they run."""
+        """Return a lower bound on the footprint of PyTorch's own graphs, in any order of ops.
+
+        It counts only what they hold at the forward/backward boundary and at the end.
+        """
         graph = self.plain.graph
         saved = self.translation.plain_saved & self.plain.saved
         incoming = graph.ops[graph.groups[graph.boundary][0]].writes
@@ -93,7 +102,7 @@ class Variant:
 
     @property
     def least_seconds(self) -> float:
-        """That any plan of it which the search finds takes."""
+        """Return a lower bound on the time of any plan that the search finds for this variant."""
         plans = (self.plain, self.frontier.fastest)
         return min(eased(plan, np.full_like(plan.memory, LARGEST_LIMIT)).seconds for plan in plans)
 
@@ -102,7 +111,10 @@ class Variant:
         return ShiftedFrontier(self.simulator, self.plain, at_boundary(self.loss_bytes))
 
     def fastest_within(self, limit: int) -> Plan:
-        """With room for a loss outside the graph, if there is a plan that leaves it."""
+        """Return the fastest plan found within the limit, or else the lowest.
+
+        It leaves room for a loss outside the graph, if any plan does.
+        """
         if self.loss_bytes:
             plan = self._frontier_beside_a_loss.fastest_within(limit)
             if max(plan.peak, plan.memory[plan.boundary_slot] + self.loss_bytes) <= limit:

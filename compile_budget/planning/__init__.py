@@ -1,1 +1,1 @@
-"""Graphs, plans, the memory simulator and the peak solver. No torch."""
+"""The planner's graph, its memory simulator and the peak solver. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""Read a plan back in terms that a user can act on."""
+"""Explain a plan: what its memory consists of, and why each value is saved or recomputed."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from compile_budget.units import MIB, format_bytes
 
 
 def copy_kinds(plan: Plan) -> list[str]:
-    """Gradients are those that the step returns; the ones in between are temporaries."""
+    """Label each copy in the schedule as "saved", "recomputed", "gradients" or "temporaries".
+
+    Only the gradients that the step returns count as such. Intermediate ones are temporaries.
+    """
     schedule = plan.schedule
     forward = set(plan.graph.forward_values)
     returned = set(schedule.slot_inputs[-1])
@@ -32,7 +35,7 @@ def copy_kinds(plan: Plan) -> list[str]:
 
 
 def timeline(plan: Plan, memory: Bytes) -> dict[str, Bytes]:
-    """Bytes of each kind in each slot. They add up to `memory`."""
+    """Split `memory`, the total bytes in each slot, by the labels of `copy_kinds`."""
     kinds = np.array(copy_kinds(plan), str)
     rest, parts = memory.copy(), {}
     for kind in ("gradients", "saved", "recomputed"):
@@ -44,7 +47,7 @@ def timeline(plan: Plan, memory: Bytes) -> dict[str, Bytes]:
 
 
 def live_in(plan: Plan, slot: int) -> list[tuple[int, str]]:
-    """The values in memory during a slot, with their kinds, largest first."""
+    """Return the values in memory during a slot, largest first, with their `copy_kinds` labels."""
     graph, schedule = plan.graph, plan.schedule
     is_kernel = graph.is_kernel[schedule.steps[schedule.slot_first_step[slot]]]
     gone = {gradient.value for gradient, last in plan.leaves.items() if last < slot}
@@ -67,6 +70,7 @@ def live_in(plan: Plan, slot: int) -> list[tuple[int, str]]:
 
 
 def rate(seconds: float, size: int) -> str:
+    """Format the time that it costs to free `size` bytes, for a reason in the log."""
     milliseconds = max(seconds, 0) * 1e3
     return (
         f"{milliseconds:.3g} ms to free {format_bytes(size)} "
@@ -75,7 +79,7 @@ def rate(seconds: float, size: int) -> str:
 
 
 def reasons(plan: Plan, name_of: Callable[[int], str]) -> dict[int, str]:
-    """Why each saved or recomputed value was treated so. `name_of` names an op."""
+    """Map each saved or recomputed value to the reason for it. `name_of` gives an op's name."""
     graph = plan.graph
     runs = Counter(plan.repeats)
     read_in_backward = {v for inputs in graph.group_inputs[graph.boundary + 1 :] for v in inputs}

@@ -1,4 +1,4 @@
-"""A plan's memory as the rest of the training step sees it."""
+"""Summarise a plan's memory as the rest of the training step sees it: as a footprint."""
 
 from __future__ import annotations
 
@@ -16,17 +16,21 @@ from compile_budget.planning.simulator import Bytes, Plan, Simulator, held_bytes
 
 
 class Footprint(NamedTuple):
-    """Bytes on top of what the caller holds: the inputs, and in backward its outputs too."""
+    """The bytes that a plan keeps for its backward, and its peaks in forward and backward.
 
-    kept: int  # from the end of the forward to the start of the backward
+    All are on top of what the caller holds: the inputs, and in the backward the outputs too.
+    """
+
+    kept: int  # held from the end of the forward to the start of the backward
     forward: int
-    backward: int  # of a call whose gradients all stay in memory
-    # The backward of a call whose gradients are freed as they are handed over. Bounds that were
-    # stored without it leave it open.
+    backward: int  # the peak if all gradients stay in memory
+    # The backward's peak if gradients are freed as they are handed over. The default leaves it
+    # unbounded, for bounds that were stored without it.
     handing: int = 1 << 60
 
     @property
     def peak(self) -> int:
+        """Return the highest part, counting the lower of the two backward peaks."""
         return max(self.kept, self.forward, min(self.backward, self.handing))
 
     def within(self, bounds: Footprint) -> bool:
@@ -34,15 +38,16 @@ class Footprint(NamedTuple):
 
 
 def incoming_bytes(plan: Plan) -> int:
-    """The gradients that the backward starts from."""
+    """Return the bytes of the output gradients (tangents) that the backward starts from."""
     graph = plan.graph
     return sum(graph.sizes[value] for value in graph.ops[graph.groups[graph.boundary][0]].writes)
 
 
 def callers_bytes(plan: Plan, given: int) -> Bytes:
-    """Per slot, the part of the plan's memory that the caller has already paid for.
+    """Return, for each slot, the part of the plan's memory that counts as the caller's.
 
-    `given` is how much of the incoming gradients the caller made. The backward makes the rest.
+    `given` is how many bytes of the incoming gradients the caller allocated. The backward allocates
+    the rest.
     """
     graph, boundary = plan.graph, plan.boundary_slot
     incoming = held_bytes(graph, plan.schedule, np.array(plan.schedule.born_slot) == boundary)
@@ -54,13 +59,17 @@ def callers_bytes(plan: Plan, given: int) -> Bytes:
 
 
 def footprint_of(plan: Plan, given: int) -> Footprint:
+    """Return the plan's footprint, if the caller allocates `given` bytes of incoming gradients."""
     own, boundary = plan.memory - callers_bytes(plan, given), plan.boundary_slot
     backward, handing = (int(each[boundary + 1 :].max()) for each in (own + plan.spared, own))
     return Footprint(int(own[boundary]), int(own[:boundary].max(initial=0)), backward, handing)
 
 
 def eased_within(plan: Plan, bounds: Footprint | None = None, given: int = 0) -> Plan:
-    """No part of its footprint rises above its bound, or without bounds at all."""
+    """Return the plan sped up with larger tiles and earlier fetches, as far as `bounds` allow.
+
+    No part of its footprint rises above its bound. Without `bounds`, no part rises at all.
+    """
     if not (plan.tilings or plan.offloads):
         return plan
     used = footprint_of(plan, given)
@@ -72,7 +81,10 @@ def eased_within(plan: Plan, bounds: Footprint | None = None, given: int = 0) ->
 
 
 def holding(plans: Sequence[Plan], held: Collection[int], freed: Freed = ()) -> list[Plan]:
-    """One graph's plans, for a caller that holds only the outputs at these positions."""
+    """Simulate one graph's plans again, for a caller that holds only the outputs at `held`.
+
+    The gradients in `freed` are freed as they are handed over.
+    """
     graph = plans[0].graph
     kept = (values for place, values in enumerate(graph.returned) if place in held)
     simulator = Simulator(replace(graph, released=graph.outputs.difference(*kept), freed=freed))
@@ -80,7 +92,10 @@ def holding(plans: Sequence[Plan], held: Collection[int], freed: Freed = ()) -> 
 
 
 class ShiftedFrontier:
-    """The peak solver under a limit that is not the same in every slot."""
+    """The peak solver under a limit that is not the same in every slot.
+
+    `shift` returns, for each slot of a plan, the bytes to add before comparing with the limit.
+    """
 
     def __init__(self, simulator: Simulator, plain: Plan, shift: Callable[[Plan], Bytes]) -> None:
         self._shift = shift
@@ -93,6 +108,8 @@ class ShiftedFrontier:
 
 
 class _ShiftedSimulator(Simulator):
+    """A simulator that adds a shift to the memory of each plan."""
+
     def __init__(self, simulator: Simulator, shift: Callable[[Plan], Bytes]) -> None:
         self.graph, self._simulator, self._shift = simulator.graph, simulator, shift
 
@@ -104,5 +121,5 @@ class _ShiftedSimulator(Simulator):
 
 
 def at_boundary(extra: int) -> Callable[[Plan], Bytes]:
-    """A shift that leaves room for what the caller does between forward and backward."""
+    """Return a shift that leaves `extra` bytes free for the caller between forward and backward."""
     return lambda plan: (np.arange(len(plan.memory)) == plan.boundary_slot) * extra

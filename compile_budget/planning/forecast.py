@@ -1,4 +1,4 @@
-"""A plan's footprint for a batch of another size than the one that it was made for."""
+"""Predict a plan's footprint for a batch of another size than it was planned for."""
 
 from __future__ import annotations
 
@@ -15,16 +15,20 @@ FIXED = -1  # the class of a value whose size does not follow the batch
 
 
 class FootprintModel:
-    """Values of one class grow alike. `classes` has a number from 0, or `FIXED`, for each."""
+    """A plan's footprint as a function of how much its values grow.
+
+    Values of one class grow by the same factor. `classes` gives each value's class, as a number
+    from 0 or as `FIXED`. `given` is as in `footprint_of`.
+    """
 
     def __init__(self, plan: Plan, classes: Sequence[int], given: int) -> None:
         self._boundary, self._spared = plan.boundary_slot, plan.spared
         numbers = range(max(classes, default=FIXED) + 1)
-        made_by_caller = min(given / (incoming_bytes(plan) or 1), 1)
+        callers_share = min(given / (incoming_bytes(plan) or 1), 1)
 
         def own_bytes(values: Sequence[Value]) -> Bytes:
             part = replace(plan, graph=replace(plan.graph, values=tuple(values), reserve=0))
-            callers = callers_bytes(part, int(incoming_bytes(part) * made_by_caller))
+            callers = callers_bytes(part, int(incoming_bytes(part) * callers_share))
             return held_bytes(part.graph, part.schedule) - part.away - callers
 
         def of_class(number: int) -> Bytes:
@@ -40,22 +44,27 @@ class FootprintModel:
             number, is_kernel = _class_of_slot(plan, classes, slot)
             if number != FIXED:
                 (self._scratch if is_kernel else self._growing)[number, slot] += extra[slot]
-        # A larger batch takes more tiles, not larger ones: the slot, class, growth and bytes.
-        self._steps: list[tuple[int, int, float, int]] = []
+        # A larger batch takes more tiles, not larger ones, and past some number their totals need
+        # float32. Each entry has the slot, the class, the growth at which that happens, and the
+        # bytes.
+        self._jumps: list[tuple[int, int, float, int]] = []
         for slot, tiling in plan.tilings.items():
             most, size = _first_op(plan, slot).widening
             if size and tiling.tiles <= most:
                 number, _ = _class_of_slot(plan, classes, slot)
-                self._steps += [(slot, number, most / tiling.tiles, size)] * (number != FIXED)
+                self._jumps += [(slot, number, most / tiling.tiles, size)] * (number != FIXED)
         own = plan.memory - callers_bytes(plan, given)
         self._fixed = own - self._growing.sum(axis=0) - self._scratch.sum(axis=0)
 
     def at(self, growth: Sequence[float], is_replanned: bool = False) -> Footprint:
-        """A kernel's scratch, or a tile, need not shrink with the batch until it is replanned."""
+        """Return the footprint when the values of each class grow by its factor in `growth`.
+
+        A kernel's scratch or a tile need not shrink with the batch, unless `is_replanned`.
+        """
         factors = np.array(growth[: len(self._growing)], float)
         own = self._fixed + factors @ self._growing
         own += (factors if is_replanned else factors.clip(min=1)) @ self._scratch
-        for slot, number, most, size in () if is_replanned else self._steps:
+        for slot, number, most, size in () if is_replanned else self._jumps:
             own[slot] += size * (factors[number] > most)
         boundary = self._boundary
         backward, handing = (each[boundary + 1 :].max() for each in (own + self._spared, own))
@@ -68,7 +77,10 @@ def _first_op(plan: Plan, slot: int) -> Op:
 
 
 def _class_of_slot(plan: Plan, classes: Sequence[int], slot: int) -> tuple[int, bool]:
-    """That of its largest value, and whether it is a kernel, whose scratch may always grow."""
+    """Return the class of the slot's largest value, and whether the slot is a kernel.
+
+    A kernel's scratch may always grow, so its values of fixed size are ignored.
+    """
     graph, schedule = plan.graph, plan.schedule
     is_kernel = _first_op(plan, slot).kind is Kind.KERNEL
     copies = (*schedule.slot_inputs[slot], *range(*schedule.slot_first_copy[slot : slot + 2]))

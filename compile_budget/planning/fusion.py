@@ -1,6 +1,6 @@
-"""What a run of fused ops allocates and costs under Inductor.
+"""Model what a run of fused ops allocates and costs under Inductor.
 
-Fences fix what enters and leaves the run. Inside it Inductor still stores some results
+Fusion barriers fix what enters and leaves the run. Inside it Inductor still stores some results
 between loops and writes others over their inputs, and this module follows those rules.
 """
 
@@ -16,26 +16,35 @@ from compile_budget.planning.graph import Graph, Kind, Op
 # Inductor stores a result that has several readers and reads more buffers than this.
 _MOST_READS_WHEN_SHARED = 4
 # These store their result, and their readers start a new loop.
-_BARRIERS = (Kind.REDUCTION, Kind.BUFFER, Kind.WINDOW)
+_LOOP_ENDING_KINDS = (Kind.REDUCTION, Kind.BUFFER, Kind.WINDOW)
 
 
 class FusedCost(NamedTuple):
+    """The time of a fused run, and the memory that it needs besides its inputs and outputs."""
+
     extra_bytes: int  # temporaries, less the outputs written in place
     seconds: float
 
 
 @dataclass
 class _Expression:
+    """An op together with the pointwise ops that are inlined into it."""
+
     buffers: dict[int, bool]  # what it reads, and whether element for element
     level: int  # how many reductions must finish first
     heavy: bool
     resident_reads: int
-    ancestors: set[int] = field(default_factory=set)
+    ancestors: set[int] = field(default_factory=set)  # the run's stored values that it depends on
 
 
 def fused_cost(
     graph: Graph, run: Sequence[int], outputs: Sequence[int], overwritable: Sequence[int]
 ) -> FusedCost:
+    """Return the cost of running the ops in `run` fused.
+
+    `outputs` are the values that are read after the run. `overwritable` are the inputs whose memory
+    it may reuse.
+    """
     sizes = graph.sizes
     loops = _loops([graph.ops[index] for index in run], set(outputs))
     readers: dict[int, list[tuple[Op, _Expression]]] = defaultdict(list)
@@ -75,7 +84,7 @@ def fused_cost(
 
 
 def _loops(ops: Sequence[Op], outputs: set[int]) -> list[tuple[Op, _Expression]]:
-    """The ops that become loops, each with all the pointwise work inlined into it."""
+    """Return the ops that become loops, each with all the pointwise work inlined into it."""
     uses = Counter(value for op in ops for value in op.reads)
     gathered = {value for op in ops if op.kind is Kind.WINDOW for value in op.reads}
     inlined: dict[int, _Expression] = {}
@@ -107,15 +116,15 @@ def _loops(ops: Sequence[Op], outputs: set[int]) -> list[tuple[Op, _Expression]]
         if is_loop:
             loops.append((op, expression))
         for value in op.writes:
-            levels[value] = expression.level + (op.kind in _BARRIERS)
+            levels[value] = expression.level + (op.kind in _LOOP_ENDING_KINDS)
             (stored if is_loop else inlined)[value] = expression
     return loops
 
 
 def _stays_in_registers(op: Op, value: int, readers: Sequence[tuple[Op, _Expression]]) -> bool:
-    """Whether all the readers fuse with the value's own loop."""
+    """Return whether all the readers fuse with the value's own loop, so that it needs no buffer."""
     levels = {expression.level for _, expression in readers}
-    if op.kind in _BARRIERS or len(levels) > 1:
+    if op.kind in _LOOP_ENDING_KINDS or len(levels) > 1:
         return False
     if op.kind is Kind.RANDOM and any(levels):
         return False

@@ -1,7 +1,7 @@
-"""A training step as ops that read and write storages.
+"""Describe a training step as ops that read and write storages.
 
-Views are folded into the storage they look at. Parameters and inputs are no values: they
-are resident whatever the plan does.
+A *value* is one storage, with all its views. Ops and values are referred to by their index.
+Parameters and inputs are not values, because they stay in memory whatever the plan does.
 """
 
 from __future__ import annotations
@@ -15,6 +15,8 @@ from compile_budget.planning.costs import Rates
 
 
 class Kind(Enum):
+    """How Inductor compiles an op, which decides what the op can fuse with."""
+
     POINTWISE = "pointwise"  # inlined into its readers unless something forces it out
     RANDOM = "random"  # pointwise, but always a loop of its own before fusion
     REDUCTION = "reduction"
@@ -24,70 +26,81 @@ class Kind(Enum):
 
 
 class Policy(Enum):
-    FREE = "free"
+    """What a solver may do with a value: save it, recompute it, or either."""
+
+    FREE = "free"  # the solver decides
     KEEP = "keep"  # computed once and held until its last reader
-    INLINE = "inline"  # a constant, made anew for each reader
+    INLINE = "inline"  # a constant, recomputed for each reader
     RECOMPUTE = "recompute"  # never saved for backward
-    RECOMPUTE_ONCE = "recompute once"  # never saved, and made again at most one time
+    RECOMPUTE_ONCE = "recompute once"  # never saved, and recomputed at most once
 
 
 @dataclass(frozen=True, slots=True)
 class Value:
+    """One storage that an op writes."""
+
     bytes: int
     policy: Policy = Policy.FREE
-    slack: int = 0  # what the allocator may add
+    slack: int = 0  # extra bytes that the allocator may hand out with it
 
 
 class Tiling(NamedTuple):
     """One way to run a loop over tiles."""
 
     tiles: int
-    most_rows: int  # in each
+    most_rows: int  # the largest number of rows in one tile
     workspace: int
     seconds: float
 
 
 @dataclass(frozen=True, slots=True)
 class Op:
-    """`seconds` leaves out a fused op's memory traffic, which depends on the plan."""
+    """One operation, with the values that it reads and writes and what it costs.
+
+    `seconds` leaves out a fused op's memory traffic, which depends on the plan.
+    """
 
     kind: Kind
     reads: tuple[int, ...]
     writes: tuple[int, ...]
     seconds: float = 0.0
     flops: int = 0
-    workspace: int = 0
-    staging: int = 0  # copies of a kernel's inputs in another layout, made by the run before it
+    workspace: int = 0  # bytes that a kernel needs only while it runs
+    # Bytes of a kernel's inputs that the fused run before it copies into another layout.
+    staging: int = 0
     pure: bool = True  # may be moved or repeated
     heavy: bool = False  # the compiler stores its result when it has several readers
     resident_reads: int = 0  # how many parameters and inputs it reads
     aligned: tuple[int, ...] = ()  # values read element for element, in the output's order
     slices: tuple[tuple[int, float], ...] = ()  # values of which only this share is read
-    tilings: tuple[Tiling, ...] = ()  # The op's own figures are those of the first.
-    # The most tiles whose totals stay narrow, and the bytes that the totals of more take.
+    # The ways to run a loop over tiles. `seconds` and `workspace` are those of the first.
+    tilings: tuple[Tiling, ...] = ()
+    # Up to this many tiles, a loop adds up its matmuls in their own dtype. With more tiles it uses
+    # float32, which takes this many extra bytes.
     widening: tuple[int, int] = (0, 0)
 
 
 class Gradient(NamedTuple):
-    """A storage that the step returns."""
+    """A storage that the backward returns as the gradient of one or more parameters."""
 
     value: int
     parameters: tuple[int, ...]  # whose gradient it holds, by position among the graph's inputs
-    ops: tuple[int, ...]  # that make or read it, or read one of those parameters
+    ops: tuple[int, ...]  # the ops that write or read it, or read one of those parameters
 
 
-# Parameters whose gradients take no memory once they are handed over, because they are added to
-# earlier ones or freed by a hook. Each comes with the bytes that its hand-over takes meanwhile.
+# Pairs of a parameter and the temporary bytes needed to hand its gradient over to autograd. These
+# gradients take no memory afterwards: they are added to an earlier `.grad` or freed by a hook.
 Freed = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)
 class Graph:
-    """`groups` is the step without recomputation, and a group's index is a *time*.
+    """The forward and backward of one compiled graph, as the solvers see them.
 
-    A group is one kernel or a run of ops that fuse. The op at time `boundary` reads the
-    forward's outputs and writes the incoming gradients. The last op reads the gradients
-    that the step returns. Ops in no group run when a reader needs them.
+    `groups` orders the ops as they run without recomputation, and a group's index is a *time*. A
+    group is one kernel or a run of ops that fuse. The op at time `boundary` marks the
+    forward/backward boundary: it reads the forward's outputs and writes the incoming gradients. The
+    last op reads the gradients that the step returns. Ops in no group run when a reader needs them.
     """
 
     ops: tuple[Op, ...]
@@ -100,14 +113,15 @@ class Graph:
     released: frozenset[int] = frozenset()  # outputs that the caller drops before the backward
     gradients: tuple[Gradient, ...] = ()
     freed: Freed = ()
-    hosted: frozenset[int] = frozenset()  # values that wait on the host, and are never remade
+    hosted: frozenset[int] = frozenset()  # values to offload, which are never recomputed
 
     def link_seconds(self, value: int) -> float:
+        """Return the time to copy the value one way between the device and the host."""
         return self.rates.launch + self.sizes[value] / self.rates.link
 
     @cached_property
     def leaving(self) -> dict[Gradient, int]:
-        """The gradients that are `freed`, with the bytes that the hand-over takes."""
+        """Map each gradient that is `freed` to the temporary bytes that its hand-over needs."""
         scratch = dict(self.freed)
         return {
             gradient: max(scratch[parameter] for parameter in gradient.parameters)
@@ -121,6 +135,7 @@ class Graph:
 
     @cached_property
     def largest_sizes(self) -> list[int]:
+        """Return each value's bytes, including what the allocator may add."""
         return [value.bytes and value.bytes + value.slack for value in self.values]
 
     @cached_property
@@ -133,6 +148,7 @@ class Graph:
 
     @cached_property
     def droppable(self) -> list[tuple[int, Policy]]:
+        """Return the values that may be recomputed, each with its policy."""
         return [pair for pair in enumerate(self.policies) if pair[1] is not Policy.KEEP]
 
     @cached_property
@@ -141,6 +157,7 @@ class Graph:
 
     @cached_property
     def producers(self) -> list[int]:
+        """Return, for each value, the op that writes it."""
         producers = [0] * len(self.values)
         for index, op in enumerate(self.ops):
             for value in op.writes:
@@ -161,12 +178,12 @@ class Graph:
 
     @cached_property
     def held_outputs(self) -> frozenset[int]:
-        """Most loops keep the model's output in a variable while backward runs."""
+        """Return the outputs that the caller holds during the backward, as most loops do."""
         return self.outputs - self.released
 
     @cached_property
     def ranks(self) -> list[int]:
-        """The order in which recomputed ops run: the forward's own, then the rest."""
+        """Return each op's sort key for recomputation: the forward's order, then the rest."""
         ranks = [len(self.ops) + index for index in range(len(self.ops))]
         for rank, op in enumerate(self.forward_ops):
             ranks[op] = rank
@@ -174,6 +191,7 @@ class Graph:
 
     @cached_property
     def group_inputs(self) -> list[tuple[int, ...]]:
+        """Return, for each group, the values that it reads and does not write itself."""
         inputs = []
         for group in self.groups:
             written = {value for op in group for value in self.ops[op].writes}

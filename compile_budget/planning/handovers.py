@@ -1,4 +1,4 @@
-"""When each gradient can leave the backward, and how few stages keep a limit."""
+"""Find when the backward can hand each gradient to autograd, and how few stages meet a limit."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ import numpy as np
 from compile_budget.planning.graph import Gradient, Graph
 from compile_budget.planning.schedule import Schedule
 
+# Maps a gradient to the slot after which it is handed over.
 Ready = dict[Gradient, int]
 
 
 def ready_slots(graph: Graph, schedule: Schedule, gradients: Sequence[Gradient]) -> Ready:
-    """The slot after which nothing, not even a recomputation, reads a gradient or its parameter."""
+    """Map each gradient to the last slot that uses it or its parameter, recomputations included."""
     if not gradients:
         return {}
     step_slots = np.repeat(np.arange(len(schedule.slot_inputs)), np.diff(schedule.slot_first_step))
@@ -25,16 +26,19 @@ def ready_slots(graph: Graph, schedule: Schedule, gradients: Sequence[Gradient])
 
 
 class Segment(NamedTuple):
-    """A backward up to its next chance of a hand-over. Its bytes hold all gradients so far."""
+    """The part of a backward between two points at which it could hand gradients over.
+
+    `peak` and `level` are bytes, and assume that no gradient has been freed so far.
+    """
 
     peak: int
-    level: int  # at its end
-    freed: int  # if what it finished is handed over
-    scratch: int  # that the hand-over itself takes, as in a hook
+    level: int  # the bytes held at its end
+    freed: int  # the bytes freed by handing over the gradients that it finished
+    scratch: int  # the temporary bytes of the hand-over itself, as in a hook
 
 
 def peak_with(segments: Sequence[Segment], ends: Collection[int]) -> int:
-    """If stages end with these segments, and with the last."""
+    """Return the backward's peak if stages end after the segments in `ends`, and after the last."""
     peak = gone = waiting = scratch = 0
     for index, segment in enumerate(segments):
         peak = max(peak, segment.peak - gone)
@@ -46,11 +50,15 @@ def peak_with(segments: Sequence[Segment], ends: Collection[int]) -> int:
 
 
 def lowest_peak(segments: Sequence[Segment]) -> int:
+    """Return the backward's peak if every segment is a stage of its own."""
     return peak_with(segments, range(len(segments)))
 
 
 def fewest_ends(segments: Sequence[Segment], limit: int) -> list[int]:
-    """Those of all stages but the last, for this limit or else for the lowest peak."""
+    """Return the fewest segments after which a stage must end to meet the limit.
+
+    The last stage's end is left out. If the limit is out of reach, aim for the lowest peak.
+    """
     limit = max(limit, lowest_peak(segments))
     ends: list[int] = []
     start = gone = 0

@@ -1,4 +1,4 @@
-"""The best set of values to save when each saved byte has a price."""
+"""Find the best set of values to save, when each saved byte has a price, by a minimum cut."""
 
 from __future__ import annotations
 
@@ -12,17 +12,20 @@ from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
 from compile_budget.planning.graph import Graph, Policy
 
+# Capacities must be whole numbers, so times are in picoseconds.
 _PICOSECONDS = 1e12
 SOURCE, SINK = 0, 1
-Edge = tuple[int, int, float]
+Edge = tuple[int, int, float]  # tail, head and capacity
+# SciPy's maximum flow uses int32. Capacities of this many bits can be added without overflow.
 _FLOW_BITS = 29
+# This stands for an infinite capacity, and leaves room in int64 to add flow to it.
 _UNBOUNDED = 1 << 61
 
 
 def cheapest_saved_set(graph: Graph, seconds_per_byte: float) -> frozenset[int]:
-    """Minimise recompute time plus the price of what is saved.
+    """Return the values to save that minimise recompute time plus the price of their bytes.
 
-    Ops on the sink side run again. Values on the sink side are needed by the backward.
+    Ops on the sink side of the cut are recomputed. Values on it are needed by the backward.
     """
     ops, sizes, policies = graph.ops, graph.sizes, graph.policies
     byte_seconds = 1 / graph.rates.bytes
@@ -39,13 +42,13 @@ def cheapest_saved_set(graph: Graph, seconds_per_byte: float) -> frozenset[int]:
             continue
         node = 2 + index
         edges += [(first_value + value, node, math.inf) for value in op.reads]
-        again = op.seconds
+        rerun_seconds = op.seconds
         for value in op.writes:
             traffic = sizes[value] * byte_seconds
             if graph.is_kernel[index]:
-                again += traffic
+                rerun_seconds += traffic
             elif value in kernel_inputs:
-                again += 2 * traffic
+                rerun_seconds += 2 * traffic
             if policies[value] is Policy.KEEP:
                 continue
             price = math.inf
@@ -59,7 +62,7 @@ def cheapest_saved_set(graph: Graph, seconds_per_byte: float) -> frozenset[int]:
             if value in needed:
                 edges.append((first_value + value, SINK, math.inf))
         if index in forward:
-            edges.append((SOURCE, node, round(again * _PICOSECONDS)))
+            edges.append((SOURCE, node, round(rerun_seconds * _PICOSECONDS)))
 
     # Terabytes at the highest prices need a coarser unit of time.
     total = sum(capacity for *_, capacity in edges if capacity != math.inf)
@@ -75,9 +78,10 @@ def cheapest_saved_set(graph: Graph, seconds_per_byte: float) -> frozenset[int]:
 
 
 def sink_side(node_count: int, edges: Sequence[Edge]) -> NDArray[np.bool_] | None:
-    """The smallest sink side of a minimum cut, or None if every cut is infinite.
+    """Return a mask of the nodes on the smallest sink side of a minimum cut.
 
-    Capacities are whole numbers or `math.inf`, and no edge appears twice.
+    Return None if every cut is infinite. Capacities must be whole numbers or `math.inf`, and no
+    edge may appear twice.
     """
     tails, heads, capacities = zip(*edges, strict=True) if edges else ((), (), ())
     finite_total = sum(int(capacity) for capacity in capacities if capacity != math.inf)

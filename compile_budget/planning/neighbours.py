@@ -1,4 +1,4 @@
-"""Local search for small graphs, where one greedy misstep is a large share of the step."""
+"""Improve small graphs' plans by local search, as one poor greedy choice costs them much."""
 
 from __future__ import annotations
 
@@ -10,8 +10,11 @@ from compile_budget.planning.graph import Graph, Policy
 from compile_budget.planning.saving import plan_saving
 from compile_budget.planning.simulator import Plan, Simulator
 
-# In simulated ops, not seconds, so that the result is the same on every machine.
-_WORK = 20_000
+# The search's budget, which trades compile time for better plans. It counts simulated ops, not
+# seconds, so that the result is the same on every machine.
+_MOST_SIMULATED_OPS = 20_000
+# A graph is small if the budget covers all the neighbours of this many plans. With fewer, the
+# search would hardly get past the plans that it starts from.
 _FEWEST_EXPANSIONS = 8
 
 
@@ -20,11 +23,12 @@ def _choices(graph: Graph) -> list[int]:
 
 
 def is_small(graph: Graph) -> bool:
-    return _FEWEST_EXPANSIONS * len(_choices(graph)) * len(graph.ops) <= _WORK
+    """Return whether the graph is small enough for the local search."""
+    return _FEWEST_EXPANSIONS * len(_choices(graph)) * len(graph.ops) <= _MOST_SIMULATED_OPS
 
 
 def undominated(plans: Iterable[Plan]) -> list[Plan]:
-    """By rising peak, each faster than the one before."""
+    """Return the plans that no other beats in both peak and time, by rising peak."""
     best: list[Plan] = []
     for plan in sorted(plans, key=lambda plan: (plan.peak, plan.seconds)):
         if not best or plan.seconds < best[-1].seconds:
@@ -33,7 +37,10 @@ def undominated(plans: Iterable[Plan]) -> list[Plan]:
 
 
 def improved(simulator: Simulator, plans: list[Plan]) -> list[Plan]:
-    """Flip one value at a time between saved and dropped, nearest the frontier first."""
+    """Return the undominated plans that a local search finds, starting from `plans`.
+
+    It flips one value at a time between saved and dropped, in plans nearest the frontier first.
+    """
     choices = _choices(simulator.graph)
     best = undominated(plans)
 
@@ -46,7 +53,7 @@ def improved(simulator: Simulator, plans: list[Plan]) -> list[Plan]:
     queue = [(0.0, tuple(sorted(plan.saved))) for plan in plans]
     seen: set[tuple[int, ...]] = set()
     heapq.heapify(queue)
-    while queue and len(seen) * len(simulator.graph.ops) < _WORK:
+    while queue and len(seen) * len(simulator.graph.ops) < _MOST_SIMULATED_OPS:
         _, saved = heapq.heappop(queue)
         for flipped in ((), *((value,) for value in choices)):
             key = tuple(sorted(set(saved).symmetric_difference(flipped)))

@@ -1,4 +1,4 @@
-"""When saved values leave for the host and come back, and how long compute waits for them."""
+"""Work out when saved values are offloaded and fetched, and how long compute waits for them."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ from compile_budget.planning.schedule import Schedule
 
 
 class Absence(NamedTuple):
-    """The value takes none of the device's memory between these two slots."""
+    """A span of slots in which an offloaded value takes none of the device's memory."""
 
-    leaves: int
+    leaves: int  # Its device memory is freed after this slot.
     returns: int  # Its copy back starts with this slot.
-    needed: int
+    needed: int  # This slot reads it, and so waits for that copy.
 
 
 class Offload(NamedTuple):
-    """A value is sent once, and may be fetched several times."""
+    """A value that is copied to the host once, and may be fetched several times."""
 
     value: int
     made: int  # Its copy to the host starts after this slot.
@@ -30,7 +30,7 @@ class Offload(NamedTuple):
 
 
 def offloads_of(graph: Graph, schedule: Schedule) -> tuple[Offload, ...]:
-    """Each hosted value is away whenever it can be."""
+    """Return the offloads that keep each value in `graph.hosted` off the device the longest."""
     if not graph.hosted:
         return ()
     boundary, absences = schedule.time_first_slot[graph.boundary], defaultdict(list)
@@ -44,6 +44,7 @@ def offloads_of(graph: Graph, schedule: Schedule) -> tuple[Offload, ...]:
 
 
 def away_bytes(graph: Graph, offloads: Sequence[Offload], slots: int) -> NDArray[np.int64]:
+    """Return, for each slot, the bytes that these offloads keep off the device."""
     change = np.zeros(slots + 1, np.int64)
     for value, _, absences in offloads:
         for leaves, returns, _ in absences:
@@ -55,12 +56,15 @@ def away_bytes(graph: Graph, offloads: Sequence[Offload], slots: int) -> NDArray
 def waiting_seconds(
     graph: Graph, offloads: Sequence[Offload], slot_seconds: Sequence[float]
 ) -> float:
-    """The link carries one copy at a time, in the order in which they start."""
+    """Return how long compute waits for the offloads' copies, given each slot's time.
+
+    The link to the host carries one copy at a time, in the order in which they start.
+    """
     if not offloads:
         return 0.0
     copies = []  # the slots before which each starts and is waited for, and its value
-    for value, made, absences in offloads:
-        copies.append((made + 1, absences[0].leaves + 1, value))
+    for value, computed, absences in offloads:
+        copies.append((computed + 1, absences[0].leaves + 1, value))
         copies += [(returns, needed, value) for _, returns, needed in absences]
     events = [(copy[is_wait], is_wait, n) for n, copy in enumerate(copies) for is_wait in (0, 1)]
     starts = np.r_[0, np.cumsum(slot_seconds)].tolist()

@@ -1,4 +1,4 @@
-"""The order of a step's ops before any recomputation."""
+"""Order a step's ops, before any recomputation, and group those that fuse."""
 
 from __future__ import annotations
 
@@ -18,7 +18,11 @@ def arrange(
     backward: Sequence[int],
     rates: Rates,
 ) -> Graph:
-    """`backward` starts with the op that turns the step around and ends with the last op."""
+    """Return the graph of these ops, reordered to hold less memory and split into groups.
+
+    `forward` and `backward` list ops in their traced order. `backward` starts with the op that
+    marks the forward/backward boundary, and ends with the one that returns the gradients.
+    """
     boundary, *middle, end = backward
     groups = _group(ops, _delay_inlined(ops, values, forward))
     boundary_time = len(groups)
@@ -55,7 +59,7 @@ def _delay_inlined(ops: Sequence[Op], values: Sequence[Value], order: Sequence[i
         if op.pure and op.kind in _INLINED and len(op.writes) == 1 and op.writes[0] in read_here:
             (written,) = op.writes
             held = set().union(*(sources[v] if v in waiting else {v} for v in op.reads))
-            # The eighth lets row statistics and seeds ride along.
+            # Allow an eighth more, for small inputs such as row statistics and seeds.
             if sum(values[v].bytes for v in held) <= values[written].bytes * 9 // 8:
                 waiting[written], sources[written] = index, held
                 continue
@@ -67,7 +71,7 @@ def _hoist_leaves(ops: Sequence[Op], order: Sequence[int]) -> list[int]:
     """Compute each parameter's gradient as soon as it can be.
 
     That frees the saved activation before the next gradient is allocated, and lets sums over
-    a gradient fuse with the loop that makes it.
+    a gradient fuse with the loop that computes it.
     """
     producer = {value: index for index in order for value in ops[index].writes}
     parents = {i: {producer[v] for v in ops[i].reads if v in producer} for i in order}
@@ -100,7 +104,7 @@ def _hoist_leaves(ops: Sequence[Op], order: Sequence[int]) -> list[int]:
     for index in order:
         if index not in leaves:
             # A kernel placed inside a fusible run would split it, so it waits for the next one.
-            # Not so a running total's: all its later terms would pile up behind it.
+            # One that adds to a running total cannot wait: all later terms would pile up behind it.
             is_overdue = any(
                 kernel < index and any(ops[child].kind is Kind.KERNEL for child in children[kernel])
                 for kernel in ready_kernels

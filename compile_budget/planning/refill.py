@@ -1,4 +1,4 @@
-"""Spend the room under a limit on holding what is costliest to remake."""
+"""Spend the memory left under a limit on holding the values that are costliest to recompute."""
 
 from __future__ import annotations
 
@@ -8,10 +8,14 @@ from compile_budget.planning.simulator import Plan
 
 
 def refilled(plan: Plan, limit: int) -> Drops | None:
-    """Drops that remake less and should still fit, or None if nothing more fits."""
+    """Return drops that recompute less than the plan and should still fit the limit.
+
+    Return None if nothing more fits.
+    """
     graph, schedule = plan.graph, plan.schedule
     previous: dict[int, int] = {}
-    # A repeated op and its time -> the earlier copies that would make the repeat needless.
+    # Maps a recomputed op and its time to pairs of an earlier copy and a new one. Holding the
+    # earlier copies would make the recomputation needless.
     repeats: dict[tuple[int, int], list[tuple[int, int]]] = {}
     for copy, value in enumerate(schedule.copy_value):
         if copy in schedule.spare_copies:

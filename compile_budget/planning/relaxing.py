@@ -1,6 +1,6 @@
-"""Spend the room that a plan leaves: on copies that compute hides, and on fewer tiles.
+"""Spend the memory that a plan leaves on overlapping copies with compute, and on larger tiles.
 
-The search takes the smallest tiles and the longest absences, as those reach the lowest peaks.
+The search takes the smallest tiles and the longest offloads, as those reach the lowest peaks.
 """
 
 from __future__ import annotations
@@ -12,16 +12,17 @@ import numpy as np
 from compile_budget.planning.offloads import Absence, Offload, away_bytes, waiting_seconds
 from compile_budget.planning.simulator import Bytes, Plan
 
-# A loop's memory is an estimate, which must not be the cause of another compile.
-_ROOM_FOR_TILES = 0.9
+# A loop's memory is only an estimate. Larger tiles leave a tenth of the room free, so that an error
+# in it does not cause another compile.
+_SHARE_OF_ROOM_FOR_TILES = 0.9
 
 
 def eased(plan: Plan, room: Bytes) -> Plan:
-    """No slot's memory grows by more than its room."""
+    """Return a faster form of the plan, in which no slot grows by more than its bytes in `room`."""
     room = room.clip(min=0)
     if plan.offloads:
-        offloads = _without_needless(
-            plan, _fetched_ahead(plan, _sent_slowly(plan, room), room), room
+        offloads = _without_needless_offloads(
+            plan, _with_prefetches(plan, _with_overlapped_sends(plan, room), room), room
         )
         graph, seconds = plan.graph, plan.slot_seconds
         spared = waiting_seconds(graph, plan.offloads, seconds) - waiting_seconds(
@@ -36,7 +37,7 @@ def _with_fewer_tiles(plan: Plan, room: Bytes) -> Plan:
     memory, seconds, tilings = plan.memory.copy(), plan.seconds, dict(plan.tilings)
     for slot, now in plan.tilings.items():
         op = plan.graph.ops[plan.schedule.steps[plan.schedule.slot_first_step[slot]]]
-        most = now.workspace + _ROOM_FOR_TILES * room[slot]
+        most = now.workspace + _SHARE_OF_ROOM_FOR_TILES * room[slot]
         best = tilings[slot] = min(
             (each for each in op.tilings if each.workspace <= most), key=lambda each: each.seconds
         )
@@ -45,12 +46,13 @@ def _with_fewer_tiles(plan: Plan, room: Bytes) -> Plan:
     return replace(plan, memory=memory, seconds=seconds, tilings=tilings)
 
 
-# Each of these takes what it uses out of `room`.
-def _sent_slowly(plan: Plan, room: Bytes) -> list[Offload]:
+# The functions below subtract the memory that they use from `room`, in place.
+def _with_overlapped_sends(plan: Plan, room: Bytes) -> list[Offload]:
+    """Keep each value on the device until its copy to the host ends, so compute need not wait."""
     ends, link_free, offloads = np.cumsum(plan.slot_seconds), 0.0, []
-    for value, made, (first, *later) in plan.offloads:
+    for value, computed, (first, *later) in plan.offloads:
         size, leaves = plan.graph.largest_sizes[value], first.leaves
-        link_free = max(link_free, ends[made]) + plan.graph.link_seconds(value)
+        link_free = max(link_free, ends[computed]) + plan.graph.link_seconds(value)
         while (
             ends[leaves] < link_free
             and leaves + 1 < plan.boundary_slot
@@ -59,11 +61,12 @@ def _sent_slowly(plan: Plan, room: Bytes) -> list[Offload]:
             leaves += 1
             room[leaves] -= size
         link_free = min(link_free, ends[leaves])
-        offloads.append(Offload(value, made, (first._replace(leaves=leaves), *later)))
+        offloads.append(Offload(value, computed, (first._replace(leaves=leaves), *later)))
     return offloads
 
 
-def _fetched_ahead(plan: Plan, offloads: list[Offload], room: Bytes) -> list[Offload]:
+def _with_prefetches(plan: Plan, offloads: list[Offload], room: Bytes) -> list[Offload]:
+    """Start each copy back early enough to end before it is needed, as far as there is room."""
     starts, link_taken = np.r_[0, np.cumsum(plan.slot_seconds)], np.inf
     pairs = [(absence, offload.value) for offload in offloads for absence in offload.absences]
     sooner: dict[tuple[Absence, int], Absence] = {}
@@ -79,19 +82,20 @@ def _fetched_ahead(plan: Plan, offloads: list[Offload], room: Bytes) -> list[Off
     return [x._replace(absences=tuple(sooner[a, x.value] for a in x.absences)) for x in offloads]
 
 
-def _without_needless(plan: Plan, offloads: list[Offload], room: Bytes) -> list[Offload]:
-    """What was made last is away for the shortest time, and so stays first."""
+def _without_needless_offloads(plan: Plan, offloads: list[Offload], room: Bytes) -> list[Offload]:
+    """Keep values on the device where there is room, the latest first: they are away least."""
     left = []
-    for value, made, (first, *later) in reversed(offloads):
+    for value, computed, (first, *later) in reversed(offloads):
         size = plan.graph.largest_sizes[value]
-        later = [absence for absence in later if not _stays(absence, size, room)]
-        if later or not _stays(first, size, room):
-            left.append(Offload(value, made, (first, *later)))
+        later = [absence for absence in later if not _reserve_if_fits(absence, size, room)]
+        if later or not _reserve_if_fits(first, size, room):
+            left.append(Offload(value, computed, (first, *later)))
     return left[::-1]
 
 
-def _stays(absence: Absence, size: int, room: Bytes) -> bool:
+def _reserve_if_fits(absence: Absence, size: int, room: Bytes) -> bool:
+    """Return whether the value fits on the device for this whole span, and if so take the room."""
     span = room[absence.leaves + 1 : absence.returns]
-    if stays := bool(span.min(initial=size) >= size):
+    if fits := bool(span.min(initial=size) >= size):
         span -= size
-    return stays
+    return fits

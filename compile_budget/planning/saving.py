@@ -1,4 +1,4 @@
-"""Plans that are defined by what the forward saves."""
+"""Build the plan that follows from a set of values saved by the forward."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from compile_budget.planning.simulator import Plan, Simulator
 
 
 def plan_saving(simulator: Simulator, saved: Iterable[int]) -> Plan:
-    """The plan that saves these values, with cheap ones inlined as Inductor would."""
+    """Return the plan that saves these values, and inlines cheap ones as Inductor would."""
     graph = simulator.graph
     kept = list(saved)
     seen = set(kept)
     for value in kept:
-        # A value that only the backward makes stands for those that it is made from.
+        # A value that only the backward computes stands for its inputs.
         if graph.ranks[graph.producers[value]] >= len(graph.ops):
             sources = [v for v in graph.ops[graph.producers[value]].reads if v not in seen]
             seen.update(sources)
@@ -25,6 +25,10 @@ def plan_saving(simulator: Simulator, saved: Iterable[int]) -> Plan:
 
 
 def with_free_moves(simulator: Simulator, plan: Plan, across_boundary: bool) -> Plan:
+    """Return the plan with values dropped wherever recomputing is faster than storing them.
+
+    What the forward saves is changed only with `across_boundary`.
+    """
     if all(plan.graph.is_kernel):
         return plan
     evictor = Evictor(plan, target=0)

@@ -1,4 +1,4 @@
-"""Play a schedule and add up its memory and time. Every solver's plan goes through here."""
+"""Simulate a schedule to find its memory and time. Every solver's plan goes through here."""
 
 from __future__ import annotations
 
@@ -22,11 +22,13 @@ Bytes = NDArray[np.int64]
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """A schedule of a graph's ops, with its simulated memory and time."""
+
     graph: Graph
     schedule: Schedule
     memory: Bytes  # for each slot, the most that is allocated while it runs
     seconds: float
-    # The slot after which each freed gradient is handed over. Solvers take the first possible.
+    # The slot after which each freed gradient is handed over. Solvers assume the earliest.
     leaves: Ready = field(default_factory=dict)
     slot_seconds: Sequence[float] = ()
     tilings: Mapping[int, Tiling] = field(default_factory=dict)  # by slot
@@ -34,7 +36,7 @@ class Plan:
 
     @cached_property
     def away(self) -> Bytes:
-        """Per slot, the bytes that wait on the host and not on the device."""
+        """Return, for each slot, the bytes that are offloaded and take no device memory."""
         return away_bytes(self.graph, self.offloads, len(self.memory))
 
     @cached_property
@@ -43,7 +45,7 @@ class Plan:
 
     @cached_property
     def handed(self) -> Bytes:
-        """Per slot, the bytes of the gradients that have left."""
+        """Return, for each slot, the bytes of the gradients already handed over and freed."""
         change = np.zeros(len(self.memory) + 1, np.int64)
         for gradient, slot in self.leaves.items():
             change[slot + 1] += self.graph.largest_sizes[gradient.value]
@@ -51,27 +53,34 @@ class Plan:
 
     @property
     def spared(self) -> Bytes:
-        """Per slot, what the hand-overs take off a backward that holds every gradient."""
+        """Return, for each slot, the bytes saved over a backward that holds every gradient."""
         scratch = np.zeros(len(self.memory), np.int64)
         for gradient, slot in self.leaves.items():
             scratch[slot] = max(scratch[slot], self.graph.leaving[gradient])
         return self.handed - scratch
 
     def handing_over(self, leaves: Ready) -> Plan:
+        """Return this plan with each gradient in `leaves` freed after its slot, and no others."""
         if not (leaves or self.leaves):
             return self
         plan = replace(self, leaves=leaves)
         return replace(plan, memory=self.memory + self.spared - plan.spared)
 
     def stage_ends(self, stages: Sequence[Collection[int]]) -> list[int]:
-        """The slots after which these parameters' gradients can leave, in this order."""
+        """Return the first slot after which each stage of the backward can end.
+
+        Each stage is the set of parameters whose gradients it hands over. Stages end in order.
+        """
         ready = ready_slots(self.graph, self.schedule, self.graph.gradients if stages else ())
         slots = {parameter: slot for each, slot in ready.items() for parameter in each.parameters}
         ends = (max(slots.get(parameter, 0) for parameter in stage) for stage in stages)
         return [*accumulate(ends, max, initial=self.boundary_slot + 1)][1:]
 
     def in_stages(self, stages: Sequence[Collection[int]]) -> Plan:
-        """If these parameters' gradients leave together, and the rest at the end."""
+        """Return this plan with its gradients handed over only at the ends of these stages.
+
+        Gradients of parameters that are in no stage are handed over at the end of the backward.
+        """
         slots = {
             x: end
             for end, stage in zip(self.stage_ends(stages), stages, strict=False)
@@ -88,7 +97,7 @@ class Plan:
 
     @cached_property
     def saved(self) -> frozenset[int]:
-        """The forward's values that the backward reads."""
+        """Return the forward's values that the backward reads without recomputing them."""
         schedule = self.schedule
         first_backward_copy = schedule.slot_first_copy[self.boundary_slot]
         return frozenset(
@@ -100,7 +109,7 @@ class Plan:
 
     @property
     def saved_bytes(self) -> int:
-        """On the device."""
+        """Return the bytes of the saved values that stay on the device."""
         return sum(self.graph.sizes[value] for value in self.saved) - self.host_bytes
 
     @property
@@ -109,7 +118,7 @@ class Plan:
 
     @cached_property
     def repeats(self) -> list[int]:
-        """The ops that run again, once for each extra run."""
+        """Return the ops that are recomputed, once for each extra run."""
         seen: set[int] = set()
         repeats = []
         for index in self.schedule.steps:
@@ -124,13 +133,13 @@ class Plan:
 
     @property
     def digest(self) -> str:
-        """Equal for equal plans of one graph."""
+        """Return a short hash that is the same for equal plans of one graph."""
         program = repr((self.schedule.steps, self.schedule.last_slot))
         program += repr((self.tilings, self.offloads)) if self.tilings or self.offloads else ""
         return hashlib.sha256(program.encode()).hexdigest()[:16]
 
     def drops(self) -> dict[int, list[int]]:
-        """Drops that give this very schedule: each copy goes after its last reader."""
+        """Return drops that reproduce this schedule: each copy is dropped after its last reader."""
         drops: dict[int, list[int]] = {}
         for value, time in zip(self.schedule.copy_value, self.schedule.last_time, strict=True):
             times = drops.setdefault(value, [])
@@ -140,7 +149,10 @@ class Plan:
 
 
 def held_bytes(graph: Graph, schedule: Schedule, copies: NDArray[np.bool_] | None = None) -> Bytes:
-    """Per slot, the bytes of the chosen copies that exist outside a fused loop."""
+    """Return, for each slot, the bytes of the live copies, or of those in the mask `copies`.
+
+    Copies that exist only inside one fused run are left out, because `fusion` counts them.
+    """
     born, last = np.array(schedule.born_slot, int), np.array(schedule.last_slot, int)
     kernel_slots = np.array(
         [graph.is_kernel[schedule.steps[s]] for s in schedule.slot_first_step[:-1]]
@@ -155,13 +167,20 @@ def held_bytes(graph: Graph, schedule: Schedule, copies: NDArray[np.bool_] | Non
 
 
 class Simulator:
-    """Remembers fused runs, most of which are the same from one plan to the next."""
+    """A builder of one graph's plans.
+
+    It caches the cost of fused runs, most of which are the same from one plan to the next.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._fused: dict[tuple[tuple[int, ...], ...], FusedCost] = {}
 
     def run(self, drops: Drops, may_overwrite_saved: bool = False) -> Plan:
+        """Return the plan that drops values at these times and recomputes them when needed.
+
+        `may_overwrite_saved` lets the backward write over saved values, as plain compile's does.
+        """
         graph = self.graph
         schedule = build_schedule(graph, drops)
         steps, first_step, first_copy = (
@@ -184,13 +203,13 @@ class Simulator:
                 if graph.ops[index].tilings:
                     tilings[slot] = graph.ops[index].tilings[0]
                 continue
-            is_handed_kept = slot > boundary_slot and not may_overwrite_saved
-            first_own = first_copy[boundary_slot + 1] if is_handed_kept else 0
+            protects_saved = slot > boundary_slot and not may_overwrite_saved
+            first_overwritable = first_copy[boundary_slot + 1] if protects_saved else 0
             written = range(first_copy[slot], first_copy[slot + 1])
             key = (
                 tuple(steps[first_step[slot] : first_step[slot + 1]]),
                 tuple([value_of[copy] for copy in written if last[copy] > slot]),
-                tuple([value_of[c] for c in inputs if last[c] == slot and c >= first_own]),
+                tuple([value_of[c] for c in inputs if last[c] == slot and c >= first_overwritable]),
             )
             cost = self._fused.get(key)
             if cost is None:

@@ -1,1 +1,1 @@
-"""Stage 3: from the joint FX graph to the solvers' `Graph`. Next: `partition`."""
+"""Stage 3: translate the joint FX graph into the solvers' `Graph`. Next: `partition`."""

@@ -1,4 +1,4 @@
-"""One FX node as an op of the planner: what it reads, how, and what it needs besides."""
+"""Describe an FX node as a planner `Op`: its cost, how it reads its inputs, and its workspace."""
 
 from __future__ import annotations
 
@@ -42,6 +42,12 @@ def _channels_last(layout: Layout) -> Layout:
 
 
 class OpDescriber:
+    """A builder of the planner's `Op` for each node of one FX graph.
+
+    `fuses` says whether Inductor compiles the graph. `allowance` is the most bytes that may be
+    allocated to measure a kernel's scratch memory.
+    """
+
     def __init__(
         self,
         module: fx.GraphModule,
@@ -53,18 +59,23 @@ class OpDescriber:
     ) -> None:
         self._layouts, self._value_of, self._fuses = layouts, value_of, fuses
         self._device, self.rates = device, device.rates
-        self._allowance = allowance  # for trying kernels
+        self._allowance = allowance
         may_change_layouts = fuses and MAY_CHANGE_LAYOUTS
         self.channels_last = may_change_layouts and GraphLowering.decide_layout_opt(
             module, is_inference=False
         )
         self._known: dict[Any, tuple[Cost, int]] = {}
         self.unknown_costs: set[fx.Node] = set()
-        self.nested: set[str] = set()  # ops with graphs of their own, which no count sees into
+        # Ops with graphs of their own, whose memory cannot be counted.
+        self.nested: set[str] = set()
 
     def describe(
         self, node: fx.Node, reads: tuple[int, ...], writes: tuple[int, ...], written_bytes: int
     ) -> Op:
+        """Return the op for a node that reads and writes these values.
+
+        `written_bytes` is the total size of `writes`.
+        """
         layouts, hazard = self._layouts, hazard_of(node)
         (cost, scratch), result = self._cost_and_scratch(node), layouts[node]
         if not cost.known:
@@ -99,7 +110,7 @@ class OpDescriber:
                 copied = set(node.all_input_nodes).difference(self.made_in_shape(node))
                 staging = copies + sum(map(self._reshaped_bytes, copied))
         elif isinstance(result, Layout):
-            # A gather reads little of a large table.
+            # A gather reads little of a large table, so count at most 4 times the result.
             read_bytes = sum(min(layout.touched_bytes, 4 * result.bytes) for layout in resident)
             seconds += read_bytes / self.rates.bytes
         return Op(
@@ -118,19 +129,19 @@ class OpDescriber:
         )
 
     def _cost_and_scratch(self, node: fx.Node) -> tuple[Cost, int]:
-        """Worked out once for an op that every layer has."""
-        work: Any = node
+        """Return the node's cost and scratch bytes, cached because layers repeat the same calls."""
+        key: Any = node
         if getattr(node.target, "namespace", None) in ("aten", "prims") and not is_symbolic(node):
             given = fx.map_arg((node.args, node.kwargs), self._layouts.__getitem__)
-            work = node.target, given, len(node.all_input_nodes), self._layouts[node]
-        if (known := self._known.get(work)) is None:
+            key = node.target, given, len(node.all_input_nodes), self._layouts[node]
+        if (known := self._known.get(key)) is None:
             cost = cost_of(node, self._layouts, self._device, self._fuses)
             scratch = self._scratch_bytes(node) if cost.kind is Kind.KERNEL else 0
-            known = self._known[work] = cost, scratch
+            known = self._known[key] = cost, scratch
         return known
 
     def made_in_shape(self, node: fx.Node) -> list[fx.Node]:
-        """A convolution's reshaped inputs that only it reads, and so need be stored only once."""
+        """Return a convolution's reshaped inputs that only it reads, which need only one buffer."""
         if not (self.channels_last and "convolution" in op_name(node)):
             return []
         return [
@@ -161,7 +172,7 @@ class OpDescriber:
         return scratch.bytes + self._device.slack(*scratch) if call.device is self._device else 0
 
     def _filled_bytes(self, node: fx.Node) -> int:
-        """Inductor lets a Triton kernel write into the blank tensors that it is handed."""
+        """Return the bytes of empty tensors that Inductor lets a Triton kernel fill in place."""
         if not self._fuses or str(node.target) != TRITON_KERNEL:
             return 0
         arguments: Any = node.kwargs
@@ -169,6 +180,7 @@ class OpDescriber:
         return sum(allocated_bytes(self._layouts[x]) for x in filled if "empty" in op_name(x))
 
     def _is_aligned(self, node: fx.Node, source: fx.Node, kind: Kind) -> bool:
+        """Return whether the node reads `source` element for element, in its output's order."""
         result = self._layouts[node]
         if not isinstance(result, Layout) or (self.channels_last and self._reshaped_bytes(source)):
             return False
@@ -180,7 +192,7 @@ class OpDescriber:
         )
 
     def _reshaped_bytes(self, source: fx.Node) -> int:
-        """A result computed in another shape cannot be viewed as channels-last, so it is copied."""
+        """Return the bytes to copy for a reshaped input, which has no channels-last view."""
         given, base = self._layouts[source], self._layouts[base_of(source)]
         if not (isinstance(given, Layout) and isinstance(base, Layout)):
             return 0

@@ -1,4 +1,4 @@
-"""What an op costs."""
+"""Estimate the time and FLOPs of one FX node, with a roofline model."""
 
 from __future__ import annotations
 
@@ -30,14 +30,20 @@ from compile_budget.planning.graph import Kind
 
 @dataclass(frozen=True)
 class Cost:
+    """The estimated cost of one op."""
+
     kind: Kind
     seconds: float
     flops: int = 0
-    known: bool = True
-    heavy: bool = False
+    known: bool = True  # If not, `seconds` is a high guess.
+    heavy: bool = False  # Inductor stores its result when it has several readers.
 
 
 def cost_of(node: fx.Node, layouts: Layouts, device: Device, fuses: bool) -> Cost:
+    """Return the node's cost on the device. `fuses` says whether Inductor compiles the graph.
+
+    For an op that fuses, the time leaves out memory traffic, which depends on the plan.
+    """
     name, rates = op_name(node), device.rates
     outputs = tensors_in(layouts[node])
     if is_free(node):
@@ -62,7 +68,7 @@ def cost_of(node: fx.Node, layouts: Layouts, device: Device, fuses: bool) -> Cos
         # A GPU skips the blocks of scores that are masked. A CPU's blocks are too large for that.
         priced_flops //= 1 + (_is_causal(node) and not device.is_host)
         seconds += rates.softmax_seconds(priced_flops, inputs[0].shape[-1])
-    # By its operands: an 8-bit product has a 16-bit result.
+    # The operands' dtype sets the speed, because an 8-bit product has a 16-bit result.
     factors = [layout.dtype for layout in inputs if len(layout.shape) > 1 and flops]
     kernel = f"depthwise {name}" if _is_depthwise(node, layouts) else name
     speedup = device.speedup(kernel, factors[0]) if factors else 1.0
@@ -76,6 +82,7 @@ def _is_causal(node: fx.Node) -> bool:
 
 
 def _is_depthwise(node: fx.Node, layouts: Layouts) -> bool:
+    # The positions of the arguments `weight` and `groups`.
     places = {"convolution": (1, 8), "convolution_backward": (2, 9)}.get(op_name(node))
     if places is None or len(node.args) <= places[1]:
         return False
@@ -84,13 +91,17 @@ def _is_depthwise(node: fx.Node, layouts: Layouts) -> bool:
 
 
 def _is_cheap(node: fx.Node) -> bool:
-    """A Triton kernel without a matmul takes a few passes over memory."""
+    """Return whether the op takes only a few passes over memory.
+
+    A Triton kernel is taken to do so unless it has a matmul.
+    """
     if str(node.target) == TRITON_KERNEL:
         return not any("dot" in source for source in triton_sources(node))
     return is_memory_bound(node.target) or name_of(node.target) in DEQUANTIZING
 
 
 def _weight(name: str, rates: Rates) -> float:
+    """Return what one element of the op costs, in simple arithmetic operations."""
     if name in RANDOM:
         return rates.random_weight
     if name == "tanh":

@@ -1,4 +1,4 @@
-"""From the joint FX graph to the planner's graph of storages."""
+"""Translate the joint FX graph into the planner's graph of ops and storages."""
 
 from __future__ import annotations
 
@@ -39,11 +39,15 @@ from compile_budget.planning.simulator import Plan, Simulator
 from compile_budget.translate.describe import OpDescriber
 from compile_budget.translate.tilings import LoopCosts
 
-_COPIES = ("convert_element_type", "_to_copy", "clone")
+_COPYING_OPS = ("convert_element_type", "_to_copy", "clone")
 
 
 class Translation:
-    """The planner's graph, and what its numbers stand for."""
+    """The planner's `graph` for a joint FX graph, with maps between its indices and FX nodes.
+
+    `fuses` says whether Inductor compiles it, and `plain_saves` is what plain compile saves.
+    `allowance` is the most bytes that may be allocated to measure a kernel's scratch memory.
+    """
 
     def __init__(
         self, joint: Joint, fuses: bool, plain_saves: Sequence[fx.Node], allowance: int
@@ -85,9 +89,9 @@ class Translation:
         self._never_save({value for value in unsaved if self._values[value].bytes}, forward)
         boundary = self._add_op(None, Op(Kind.KERNEL, self._read_by(outputs), incoming, pure=False))
         returned = self._read_by([*gradients, *([] if FREES_TANGENTS else tangents)])
-        restrided = self._largest_restrided(gradients)
+        restrided = self._largest_gradient_copy(gradients)
         end = self._add_op(None, Op(Kind.KERNEL, returned, (), workspace=restrided, pure=False))
-        self._unsize_inlined_constants()
+        self._clear_sizes_of_inlined_constants()
         graph = arrange(
             self._ops, self._values, forward, [boundary, *backward, end], self.device.rates
         )
@@ -96,16 +100,19 @@ class Translation:
             graph,
             reserve=self._callers_scalars(tangents),
             returned=handed_out,
-            gradients=self._gradients(gradients, made_by=set(backward), end=end),
+            gradients=self._gradients(gradients, backward=set(backward), end=end),
         )
 
     def node_in(self, plan: Plan, slot: int) -> Any:
-        """Of a kernel."""
+        """Return the FX node of the kernel that runs in this slot of the plan."""
         return self.op_nodes[plan.schedule.steps[plan.schedule.slot_first_step[slot]]]
 
     @functools.cached_property
     def portable(self) -> frozenset[int]:
-        """The forward's values that are dense, and of a size that the backward can be told."""
+        """Return the forward's values that can be offloaded.
+
+        They must be dense, and of a size that the backward can work out from the graph's inputs.
+        """
         graph, inputs = self.graph, (x.meta.get("val") for x in self.joint.info.inputs)
         known = free_symbols([x for x in inputs if isinstance(x, torch.SymInt)])
 
@@ -127,7 +134,7 @@ class Translation:
 
     @property
     def returned(self) -> dict[int, fx.Node]:
-        """The tensors that the Dynamo graph returns, by position."""
+        """Return the nodes of the tensors that the Dynamo graph returns, by position."""
         output: Any = self.joint.module.graph.output_node()
         return {
             description.idx: node
@@ -139,7 +146,10 @@ class Translation:
 
     @functools.cached_property
     def bytes_without_a_loss(self) -> int:
-        """Of outputs with gradients that no scalar output is made from, as beside `aux_loss`."""
+        """Return the bytes of the outputs that have gradients but feed no scalar output.
+
+        The caller may compute a loss from them, as from logits that come with an `aux_loss`.
+        """
         tangents = [n for n in self.value_nodes if n.op == "placeholder"]
         shapes = {x.shape for x in tensors_in([self.layouts[node] for node in tangents])}
         outputs = [node for node in self.returned.values() if self.layouts[node].shape in shapes]
@@ -148,8 +158,8 @@ class Translation:
             feeding.update(node.all_input_nodes if node in feeding else ())
 
         def feeds(node: fx.Node) -> bool:
-            """Casts and copies of the loss's input stand for it."""
-            while node not in feeding and (is_view(node) or op_name(node) in _COPIES):
+            """Return whether the node, or what it is a view, cast or copy of, feeds a scalar."""
+            while node not in feeding and (is_view(node) or op_name(node) in _COPYING_OPS):
                 node = node.all_input_nodes[0]
             return node in feeding
 
@@ -157,11 +167,12 @@ class Translation:
 
     @functools.cached_property
     def masks(self) -> frozenset[int]:
-        """The booleans to hold as bytes."""
+        """Return the boolean values that are to be stored as bytes."""
         marked = (value for node, value in self.value_of.items() if node.meta.get(AS_BYTES_KEY))
         return frozenset(value for value in marked if self.graph.sizes[value] > 1)
 
     def storages(self, nodes: Iterable[fx.Node]) -> frozenset[int]:
+        """Return the values that these nodes are, or are views of."""
         return frozenset(self._read_by(nodes))
 
     def _read_by(self, nodes: Iterable[Any]) -> tuple[int, ...]:
@@ -169,6 +180,7 @@ class Translation:
         return tuple(dict.fromkeys(v for node in sources for v in self._storages.get(node, ())))
 
     def _add_ops(self, nodes: list[fx.Node]) -> tuple[list[int], list[int]]:
+        """Add an op for each node that computes. Return the forward's ops and the backward's."""
         info = self.joint.info
         forward: list[int] = []
         backward: list[int] = []
@@ -180,7 +192,7 @@ class Translation:
                 continue
             hazard = hazard_of(node)
             in_forward = node in self.forward_nodes
-            # What needs no incoming gradient and is harmless can wait until it is read.
+            # An op with no hazard that needs no incoming gradient can wait until it is read.
             in_backward = not in_forward and (node in info.tangents_closure or hazard is not None)
             reads = self._read_by(node.all_input_nodes)
             if in_forward and hazard is Hazard.RANDOM and must_recompute(node):
@@ -263,7 +275,7 @@ class Translation:
                 self._keep(base_of(node), "your checkpointing asks to save it", is_wanted=True)
 
     def _never_save(self, outputs: set[int], forward: Sequence[int]) -> None:
-        """The caller may overwrite an output before backward, so nothing is remade from one."""
+        """Keep the backward from reading these outputs, as the caller may overwrite them first."""
         for op in (self._ops[index] for index in forward):
             is_blocked = any(
                 v in outputs and self._values[v].policy is Policy.KEEP for v in op.reads
@@ -275,8 +287,8 @@ class Translation:
                     self._values[value] = replace(self._values[value], policy=Policy.RECOMPUTE)
                     self.rules[value] = "the model returns it, and the caller may overwrite it"
 
-    def _unsize_inlined_constants(self) -> None:
-        """Inductor stores a constant only for a kernel or for the caller."""
+    def _clear_sizes_of_inlined_constants(self) -> None:
+        """Give constants no bytes, except those Inductor stores for a kernel or for the caller."""
         stored = {value for op in self._ops if op.kind is Kind.KERNEL for value in op.reads}
         for index, value in enumerate(self._values):
             if value.policy is Policy.INLINE and index not in stored:
@@ -289,15 +301,16 @@ class Translation:
             self.rules[value] = reason
 
     def _callers_scalars(self, tangents: list[fx.Node]) -> int:
-        """The caller holds the 1 that backward starts from, and the loss if it computes that."""
+        """Return the bytes of the 1 that backward starts from, and of a loss computed outside."""
         layouts = tensors_in([self.layouts[node] for node in tangents])
         itemsize = max([4, *(layout.dtype.itemsize for layout in layouts)])
         scalar = self.device.rounded(itemsize)
         return scalar if any(not layout.shape for layout in layouts) else 2 * scalar
 
     def _gradients(
-        self, results: Sequence[Any], made_by: set[int], end: int
+        self, results: Sequence[Any], backward: set[int], end: int
     ) -> tuple[Gradient, ...]:
+        """Return the gradients that the `backward` ops compute for the graph's inputs."""
         users: dict[Any, list[int]] = defaultdict(list)  # by value, or by an input's storage
         storages = {node: storage_of(node) for node in self.joint.info.inputs}
         for index, (node, op) in enumerate(zip(self.op_nodes[:end], self._ops, strict=False)):
@@ -311,15 +324,18 @@ class Translation:
         return tuple(
             Gradient(
                 value,
-                tuple(position for x in takers if (position := input_position(x)) is not None),
-                (*users[value], *(index for x in takers for index in users[storages[x]])),
+                tuple(position for x in parameters if (position := input_position(x)) is not None),
+                (*users[value], *(index for x in parameters for index in users[storages[x]])),
             )
-            for value, takers in sources.items()
-            if users[value][0] in made_by and None not in map(input_position, takers)
+            for value, parameters in sources.items()
+            if users[value][0] in backward and None not in map(input_position, parameters)
         )
 
-    def _largest_restrided(self, gradients: Iterable[Any]) -> int:
-        """Autograd copies a gradient that is not laid out like its parameter, or is shared."""
+    def _largest_gradient_copy(self, gradients: Iterable[Any]) -> int:
+        """Return the bytes of the largest gradient that autograd copies when it takes it.
+
+        It copies one that is not laid out like its parameter, or that is shared.
+        """
         largest, seen = 0, set()
         for source, gradient in zip(self.joint.info.inputs, gradients, strict=False):
             if isinstance(gradient, fx.Node) and isinstance(self.layouts[source], Layout):
@@ -331,7 +347,7 @@ class Translation:
 
 
 def _plan_of_a_tile(module: fx.GraphModule, totals: int, fuses: bool, allowance: int) -> Plan:
-    """Its last outputs are added to totals in place."""
+    """Return the plan of one tile, whose last `totals` outputs are accumulated in place."""
     translation = Translation(without_a_backward(module), fuses, (), allowance)
     results: Any = module.graph.output_node().args[0]
     in_place = translation.storages(results[len(results) - totals :])
@@ -341,7 +357,7 @@ def _plan_of_a_tile(module: fx.GraphModule, totals: int, fuses: bool, allowance:
 
 
 def _results(node: fx.Node) -> Iterator[fx.Node]:
-    """The nodes that hold an op's results: itself, or the `getitem`s of what it returns."""
+    """Yield the nodes that hold an op's results: itself, or the `getitem`s of what it returns."""
     if isinstance(node.meta.get("val"), (list, tuple, dict)):
         for user in node.users:
             if user.target is operator.getitem:
