@@ -1,1 +1,1 @@
-"""Holds a training step to its limit, by choosing a row of a plan table for each call."""
+"""Hold a training step under its memory limit by choosing how each block or graph call runs."""

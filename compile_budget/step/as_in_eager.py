@@ -1,8 +1,8 @@
 """Make a plan's backward behave as eager's, for a script that did not ask to be compiled.
 
-A plan is one node of autograd. It cannot be differentiated again, it gives zeros where eager gives
-None, and the gradients inside it reach no hook. Where one of those would show, the call runs again
-in eager, and those gradients replace the plan's.
+A plan is a single autograd node. It cannot be differentiated again, it gives zeros where eager
+gives None, and the gradients inside it reach no hook. Where the script would notice one of those,
+the call runs again in eager, and those gradients replace the plan's.
 """
 
 from __future__ import annotations
@@ -30,6 +30,8 @@ from compile_budget.step.recompute import Saved
 
 
 class _WithHistory(torch.autograd.Function):
+    """An identity on `value` whose gradient flows to `history`."""
+
     @staticmethod
     def forward(_: Any, history: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         return value.detach()
@@ -40,36 +42,40 @@ class _WithHistory(torch.autograd.Function):
 
 
 class EagerBackward:
-    """Make it before the call's forward."""
+    """Replaces the gradients of one compiled call with eager's where the two would differ.
+
+    Create it before the call's forward, and call `follow` afterwards.
+    """
 
     def __init__(
         self,
         table: PlanTable,
         args: Sequence[Any],
-        aside: Callable[[], AbstractContextManager[None]],
+        unmeasured: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        """What is allocated inside `aside()` is not taken for the plan's."""
-        self._table, self._aside = table, aside
+        """What is allocated inside the context `unmeasured()` is not counted as the plan's."""
+        self._table, self._unmeasured = table, unmeasured
         self._inputs = {
             position: history_of(x) if type(x) is torch.Tensor and _is_dense(x) else x
             for position, x in enumerate(args)
             if isinstance(x, torch.Tensor) and x.requires_grad
         }
         self._saved: Saved | None = None
-        # By the node's own numbering: which outputs are made from each, and whether as its views.
+        # For each output number of the node: the positions of the call's outputs that come from it,
+        # and whether each is a view of it.
         self._slots: dict[int, dict[int, bool]] = {}
         self._hooks: dict[int, tuple[weakref.ref[torch.Tensor], Mapping[int, Any]]] = {}
 
     def follow(self, args: Sequence[Any], outputs: Sequence[Any], saved: Saved | None) -> None:
-        """`saved` can run the call again, if anything can."""
+        """Hook the call's autograd node. `saved` reruns the call, or is None if nothing can."""
         if (node := backward_node(outputs, args)) is None:
             return
         assert self._table.outputs is not None
         self._saved = saved
         for position, output in enumerate(outputs):
-            made = (output, output._base) if isinstance(output, torch.Tensor) else ()
+            candidates = (output, output._base) if isinstance(output, torch.Tensor) else ()
             if (
-                own := next((x for x in made if x is not None and x.grad_fn is node), None)
+                own := next((x for x in candidates if x is not None and x.grad_fn is node), None)
             ) is None:
                 continue
             self._slots.setdefault(own.output_nr, {})[position] = own is not output
@@ -77,10 +83,10 @@ class EagerBackward:
                 # Torch would call these hooks with only a part of the gradient.
                 output._backward_hooks, output.is_bypassed = OrderedDict(), True
                 self._hooks[position] = weakref.ref(output), output._backward_hooks
-        node.register_prehook(functools.partial(self._boundary, weakref.ref(node)))
+        node.register_prehook(functools.partial(self._backward_prehook, weakref.ref(node)))
 
     @torch.compiler.disable
-    def _boundary(self, reference: Any, incoming: Sequence[torch.Tensor | None]) -> None:
+    def _backward_prehook(self, reference: Any, incoming: Sequence[torch.Tensor | None]) -> None:
         given = {slot: incoming[slot] for slot in self._slots if incoming[slot] is not None}
         saved, node, outputs = self._saved, reference(), self._table.outputs
         self._saved = saved if retains_the_graph() else None
@@ -89,8 +95,8 @@ class EagerBackward:
         # An input that the call overwrites is one more output of its node.
         is_all = len(given) == sum(each is not None for each in incoming)
         if (given or not is_all) and (hooked or torch.is_grad_enabled()):
-            self._table.keep_to_eager()
-            with self._aside():
+            self._table.prefer_eager()
+            with self._unmeasured():
                 gradients = self._in_eager(saved if is_all else None, given, hooked)
             self._replace(node, gradients, is_whole=True)
         elif is_all and len(given) < len(self._slots):
@@ -101,6 +107,10 @@ class EagerBackward:
     def _in_eager(
         self, saved: Saved | None, given: Mapping[int, Any], hooked: Collection[int]
     ) -> dict[int, torch.Tensor | None]:
+        """Rerun the call in eager, and return the gradients of its inputs by position.
+
+        `given` has the incoming gradients, and `hooked` the positions of outputs with hooks.
+        """
         table, aliases, is_differentiated = self._table, {}, torch.is_grad_enabled()
         if saved is None or table.trace is None:
             raise UsageError(
@@ -110,7 +120,7 @@ class EagerBackward:
             )
 
         def aliased(position: int, value: torch.Tensor) -> torch.Tensor:
-            """A gradient that is taken at a weight itself would call the weight's hooks."""
+            """Return an alias, since a gradient taken at a weight itself would call its hooks."""
             known = self._inputs[position]
             aliases[position] = _WithHistory.apply(known, value.detach())
             return aliases[position]
@@ -130,12 +140,13 @@ class EagerBackward:
         return dict(zip(aliases, gradients, strict=True))
 
     def _pass_hooks_on(self, position: int, tensor: torch.Tensor, outside: Any) -> None:
+        """Give the recomputed `tensor` the hooks and `retain_grad` of the original output."""
         reference, hooks = self._hooks[position]
         for hook in hooks.values():
             tensor.register_hook(hook)
 
         def retain(gradient: torch.Tensor) -> None:
-            """Torch has kept the part that came from outside the plan."""
+            """Set `.grad`, where torch has so far kept only the part from outside the plan."""
             if (output := reference()) is not None:
                 output.grad = gradient + (0 if output.grad is None else output.grad - outside)
 
@@ -143,6 +154,7 @@ class EagerBackward:
             tensor.register_hook(retain)
 
     def _replace(self, node: Any, gradients: Mapping[int, Any], is_whole: bool) -> None:
+        """Make the node return these gradients. `is_whole` says that they replace all its own."""
         by_edge = {_edge_of(self._inputs[x]): y for x, y in gradients.items() if x in self._inputs}
         if chain := chain_of(node):
             chain.is_wanted &= not is_whole
@@ -150,10 +162,12 @@ class EagerBackward:
             by_edge |= {chain.entrance: gradients[chain.anchor]} if is_whole else {}
         edges = node.next_functions
 
-        def replaced(made: Sequence[Any], _: Any) -> Sequence[Any]:
+        def replaced(computed: Sequence[Any], _: Any) -> Sequence[Any]:
             handle.remove()
-            pairs = zip(edges, made, strict=True)
-            return tuple(x if x is None else _like(by_edge.pop(edge, x), x) for edge, x in pairs)
+            pairs = zip(edges, computed, strict=True)
+            return tuple(
+                x if x is None else _in_dtype_of(by_edge.pop(edge, x), x) for edge, x in pairs
+            )
 
         if by_edge:
             handle = node.register_hook(torch.compiler.disable(replaced))
@@ -164,6 +178,7 @@ def _retains(tensor: torch.Tensor | None) -> bool:
 
 
 def _root(outputs: Sequence[Any], views: Mapping[int, bool]) -> torch.Tensor:
+    """Return the tensor that stands for one output of the node: itself, or else a view's base."""
     position = min(views, key=views.__getitem__)
     return outputs[position]._base if views[position] else outputs[position]  # type: ignore[no-any-return]
 
@@ -179,5 +194,5 @@ def _is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested
 
 
-def _like(gradient: torch.Tensor | None, planned: torch.Tensor) -> torch.Tensor | None:
+def _in_dtype_of(gradient: torch.Tensor | None, planned: torch.Tensor) -> torch.Tensor | None:
     return None if gradient is None else gradient.to(planned.dtype)

@@ -1,4 +1,4 @@
-"""What the log says of a micro-batch's calls: their rows, their plans and their FLOPs."""
+"""Summarise the calls of a micro-batch for the log: their rows, plans, FLOPs and time."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from compile_budget.step.micro_batch import GraphCall
 
 
 def call_row(calls: Sequence[GraphCall], position: int) -> Row:
+    """Return the entry of the log's `calls` table for the call at this position."""
     call = calls[position]
     assert call.row is not None
     needed, repeated = _flops(calls, position)
@@ -45,12 +46,13 @@ def rows_taken(calls: Sequence[GraphCall]) -> str:
 
 
 def graph_ids(calls: Sequence[GraphCall]) -> list[str]:
+    """Return the ids of the compiled plans that the calls use, each once and in order."""
     runners = (call.row.runner if call.row else call.table.runners[-1] for call in calls)
     return [*dict.fromkeys(runner.graph_id for runner in runners if runner.graph_id)]
 
 
 def recomputed_share(calls: Sequence[GraphCall]) -> float:
-    """Of the FLOPs that the calls need once, by their rows' estimates."""
+    """Return the estimated FLOPs that the calls repeat, as a share of those that they need."""
     flops = [_flops(calls, place) for place, call in enumerate(calls) if call.row]
     return sum(again for _, again in flops) / (sum(needed for needed, _ in flops) or 1)
 
@@ -68,7 +70,10 @@ def estimated_seconds(calls: Sequence[GraphCall]) -> float | None:
 
 
 def _flops(calls: Sequence[GraphCall], place: int) -> tuple[float, float]:
-    """Return those that a call needs, and those that it repeats, also for the next one's input."""
+    """Return the FLOPs that a call needs and those that it repeats.
+
+    A forward that recomputes the next call's dropped input counts as repeated.
+    """
     call, following = calls[place], calls[place + 1 : place + 2]
     assert call.row is not None
     needed, repeated, forward = call.flops_in(call.row)

@@ -1,4 +1,4 @@
-"""Follow one call to the end of its backward, and note what its caller does."""
+"""Follow a compiled call to the end of its backward, and record how its caller uses it."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from compile_budget.step.readings import Event
 
 
 class CallerUsage:
-    """Of the calls of one compiled graph in one measured micro-batch."""
+    """What the caller did with one graph's outputs and gradients in one measured micro-batch."""
 
     def __init__(self, parameters: Collection[int]) -> None:
-        # The least that the caller made of the gradients that a backward starts from.
+        # The smallest share of the incoming gradients' bytes that the caller had allocated.
         self.given_share = 1.0
         # For each backward, which of the returned tensors were still in memory.
         self._alive: list[set[int]] = []
@@ -27,7 +27,7 @@ class CallerUsage:
 
     @property
     def held(self) -> tuple[int, ...] | None:
-        """Return None if no backward has been seen."""
+        """Return which outputs were alive at every backward, or None if no backward has run."""
         return tuple(sorted(set.intersection(*self._alive))) if self._alive else None
 
     def follow(
@@ -38,7 +38,11 @@ class CallerUsage:
         returned: Sequence[int],
         mark: Callable[[Event], int],
     ) -> None:
-        """`returned` are the positions of the outputs that the graph's plan has allocated."""
+        """Hook the autograd `node` of call number `call`, so that its backward is recorded.
+
+        `returned` are the positions of the outputs that the plan allocated. `mark` takes a reading
+        of the allocator and returns its index.
+        """
         storages = {
             place: StorageWeakRef(tensor.untyped_storage())
             for place, tensor in enumerate(outputs[position] for position in returned)
@@ -74,7 +78,10 @@ class CallerUsage:
 
 
 def _marked_backward(backward: Any, node: Any, inputs: list[Any]) -> Any:
-    """A hook after the node would keep the incoming gradients alive while it runs."""
+    """Run a node's backward and mark its end.
+
+    A post-hook could do that too, but would keep the incoming gradients alive meanwhile.
+    """
     gradients = backward(node, inputs)
     is_paused = (chain := chain_of(node)) and chain.is_running
     if not is_paused and (finished := getattr(node, "budget_finished", None)):

@@ -1,4 +1,4 @@
-"""Compile one more plan of a table."""
+"""Compile one more plan for a plan table, and add it to the table as a runner."""
 
 from __future__ import annotations
 
@@ -30,21 +30,27 @@ from compile_budget.pipeline.attempts import Attempt, compile_until_it_fits
 from compile_budget.pipeline.partitioner import Choose
 from compile_budget.planning.footprint import Footprint
 from compile_budget.planning.quotas import Quota
-from compile_budget.step.plan_table import NEAR, PlanTable, Promise, Runner
+from compile_budget.step.plan_table import PLAN_SIZE_RATIO, PlanTable, Promise, Runner
 from compile_budget.step.recompute import Replay
 from compile_budget.verify.prediction import Alternatives, Caller, Prediction, alternatives_of
 
 logger = logging.getLogger(__name__)
-# What to compile: one of the alternatives, the fastest plan within bounds, or None for the lowest.
+# Chooses what to compile: one of the alternatives, bounds within which the fastest plan is taken,
+# or None for the lowest-memory plan.
 Pick = Callable[[Alternatives], Prediction | Footprint | None]
-EXACT = "exact"
-_REPEATABLE = frozenset([Hazard.RANDOM, Hazard.DATA_DEPENDENT])
-# Seconds for a compile, and for each op of its graph. They include the build of the kernels.
+EXACT = "exact"  # starts the key of a plan that is for one exact size and room
+# A replay starts from the forward's inputs and random state, so these do not prevent one.
+_REPLAYABLE_HAZARDS = frozenset([Hazard.RANDOM, Hazard.DATA_DEPENDENT])
+# Rough seconds for a compile and for each op of its graph, with the build of the kernels. They only
+# decide when a faster plan is worth compiling: higher figures make it wait longer.
 _COMPILE_SECONDS = {"inductor": (5.0, 0.08), "eager": (0.5, 0.02)}
 
 
 def compile_seconds(table: PlanTable) -> float:
-    """Return an estimate. The clock would make each run of a script decide differently."""
+    """Estimate how long one more plan of the table takes to compile.
+
+    A measured time would make each run of a script decide differently.
+    """
     assert table.trace is not None
     fixed, for_an_op = _COMPILE_SECONDS[table.options.compiler]
     return fixed + for_an_op * len(table.trace.module.graph.nodes)
@@ -53,7 +59,10 @@ def compile_seconds(table: PlanTable) -> float:
 def compile_for_its_limit(
     table: PlanTable, inputs: Sequence[Any], capture: Capture, choose: Choose
 ) -> Runner:
-    """Compile the plan that a share, a `peak_memory` or the graph's part of one asks for."""
+    """Compile the plan that a memory budget, a `peak_memory` or the graph's quota asks for.
+
+    Add it to the table as the table's `Promise`, and return its runner.
+    """
     assert table.trace is not None
     trace, options, step = table.trace, table.options, table.step
     declared = symbols_in([size] for size, _ in capture.declared_sizes)
@@ -68,17 +77,17 @@ def compile_for_its_limit(
     request = replace(request, size=size if options.peak_memory else None)
     with trace.resumed(size):
         best = compile_until_it_fits(trace.module, inputs, request, choose)
-        record = _reported(table, request, best)
-    runner = _added(table, request, best, record)
+        record = _report(table, request, best)
+    runner = _add_runner(table, request, best, record)
     most_calls = request.quota.most_live if request.quota else 1
     counted = best.verdict or best.evaluated
-    told = (counted.peak if counted else 0) if request.step_fits else math.inf
+    reported = (counted.peak if counted else 0) if request.step_fits else math.inf
     runner.is_lowest |= not request.step_fits
-    table.promise = Promise(runner, size, request.step_id or table, most_calls, told)
+    table.promise = Promise(runner, size, request.step_id or table, most_calls, reported)
     return runner
 
 
-def _reported(table: PlanTable, request: Request, best: Attempt) -> Record:
+def _report(table: PlanTable, request: Request, best: Attempt) -> Record:
     if best.failure:
         note = messages.fell_back(best.failure)
         append(request.options.log_dir, record := failure_record(request, table.device.place, note))
@@ -101,11 +110,11 @@ def compile_a_row(
     solvers: Sequence[str] = (),
     inputs: Sequence[Any] | None = None,
 ) -> Record:
-    """Compile what `pick` chooses, or else the lowest plan, and return the log's rows.
+    """Compile the plan that `pick` chooses, add it to the table, and return its log record.
 
-    `key` says what the plan is for. The cache has it again for any size near this one, so that a
-    restart on other batches generates no code. A plan whose key starts with `EXACT` is for this
-    very size and room, and is compiled again until it fits.
+    Without `pick` it is the lowest-memory plan. `key` says what the plan is for. The cache serves
+    it for any size near this one, so that a restart on other batches generates no code. A plan
+    whose key starts with `EXACT` is for this very size and room, and is recompiled until it fits.
     """
     assert table.trace is not None
     trace, options = table.trace, table.options.limited_to(min(max(room, 1), LARGEST_LIMIT))
@@ -126,24 +135,28 @@ def compile_a_row(
         is_one_attempt=not key.startswith(EXACT),
     )
     with trace.resumed(size):
-        choose = _picking(table, pick) if pick else plain.choose
+        choose = _chooser_for(table, pick) if pick else plain.choose
         best = compile_until_it_fits(trace.module, inputs or trace.inputs, request, choose)
         record = _record_of(table, request, best)
-    _added(table, request, best, record)
+    _add_runner(table, request, best, record)
     return record
 
 
 def _cache_keys(table: PlanTable, size: Size, room: int, key: str) -> list[str]:
-    """Return the keys of the sizes that would do, the nearest first."""
-    own, reach = round(math.log2(size.elements)), round(math.log2(NEAR))
+    """Return the cache keys of the sizes and rooms that are near enough, the nearest first."""
+    own, reach = round(math.log2(size.elements)), round(math.log2(PLAN_SIZE_RATIO))
     classes = sorted(range(own - reach, own + reach + 1), key=lambda each: abs(each - own))
+    # A room near the middle between two powers of two looks under both.
     rooms = sorted({round(math.log2(max(room, 1)) + x) for x in (0, -0.25, 0.25)})
     rooms.sort(key=lambda each: abs(each - math.log2(max(room, 1))))
     return [f"{key} {table.retraces} {len(table.plans)} {x} {y}" for x in classes for y in rooms]
 
 
-def _picking(table: PlanTable, pick: Pick) -> Choose:
-    """The plans are known only inside the compile, and tracing again would take seconds."""
+def _chooser_for(table: PlanTable, pick: Pick) -> Choose:
+    """Return a partitioner callback that applies `pick`.
+
+    The alternatives are known only inside the compile, and tracing again would take seconds.
+    """
 
     def choose(planner: Planner, request: Request) -> Choice:
         solver, caller = request.options.solver, table.caller
@@ -173,7 +186,10 @@ def _quota(
 
 
 def _record_of(table: PlanTable, request: Request, best: Attempt) -> Record:
-    """What cannot be planned or counted is measured, like code outside."""
+    """Return the log record of a compile for a table.
+
+    A failure only warns: what cannot be planned or counted is measured, like code outside.
+    """
     if best.failure:
         note = messages.fell_back(best.failure)
         logger.warning("%s: %s", request.name, note)
@@ -186,11 +202,11 @@ def _record_of(table: PlanTable, request: Request, best: Attempt) -> Record:
     record = record_of(
         best.tables | {main: [best.tables[main][0] | asked]}, request, None, best.warnings
     )
-    is_news = best.verdict and not (table.plans or table.is_block)
-    return warn_of_idle_settings(request, best.verdict, record) if is_news else record  # type: ignore[arg-type]
+    is_first_plan = best.verdict and not (table.plans or table.is_block)
+    return warn_of_idle_settings(request, best.verdict, record) if is_first_plan else record  # type: ignore[arg-type]
 
 
-def _added(table: PlanTable, request: Request, best: Attempt, record: Record) -> Runner:
+def _add_runner(table: PlanTable, request: Request, best: Attempt, record: Record) -> Runner:
     outcome, counted = best.outcome, best.verdict or best.evaluated
     is_lowest = (
         best.evaluated.is_lowest if best.evaluated else bool(outcome and outcome.is_lowest_memory)
@@ -213,10 +229,11 @@ def _added(table: PlanTable, request: Request, best: Attempt, record: Record) ->
 
 
 def _replay_of(table: PlanTable, best: Attempt) -> Replay | None:
+    """Return how the compiled plan may run a second time, or None if it must not."""
     options = table.options
     if options.save or replays(options) or not best.outcome:
         return None
     if table.is_block:
         return table.replay and table.replay._replace(stops_early=False)
-    is_repeatable = best.outcome.hazards <= _REPEATABLE and not best.outcome.changes_inputs
+    is_repeatable = best.outcome.hazards <= _REPLAYABLE_HAZARDS and not best.outcome.changes_inputs
     return Replay() if is_repeatable else None

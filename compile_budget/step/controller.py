@@ -1,4 +1,4 @@
-"""The one owner of a step's state: the start of a micro-batch, each call, and the end."""
+"""Drive each micro-batch from start to end: choose a row for every call, run it, and learn."""
 
 from __future__ import annotations
 
@@ -36,24 +36,28 @@ from compile_budget.step.plan_table import TableRow
 from compile_budget.step.problem import Problem, Solution
 from compile_budget.step.progress import showing
 from compile_budget.step.readings import Event
-from compile_budget.step.running import Invocation, RanOut, Runs
-from compile_budget.step.selecting import Selector, lost_seconds, may_be_due, promised
-from compile_budget.step.shortfall import EAGER_ERROR, Shortfall, shortfall_of
-from compile_budget.step.starting import Start, new_batch, take_its_limit
+from compile_budget.step.running import Invocation, RetryableOutOfMemory, Runs
+from compile_budget.step.selecting import Selector, lost_seconds, may_compile_for_speed, promised
+from compile_budget.step.shortfall import EAGER_ERROR_RATIO, Shortfall, shortfall_of
+from compile_budget.step.starting import Start, adopt_limit, new_batch
 from compile_budget.step.step_log import StepLog
 from compile_budget.step.timing import is_sampled
 
-# Under this share of the room, a step fits even if it makes several times its usual calls. Its
-# calls then need not be able to give memory back, and run without hooks on their saved tensors.
-_PLAINLY_FITS = 1 / 4
-_TRIES_AFTER_RUNNING_OUT = 3
+# With a predicted peak under this share of the room, a step fits even if it makes several times its
+# usual calls. Its calls then need not be able to free memory later, and run without saved-tensor
+# hooks.
+_UNHOOKED_ROOM_SHARE = 1 / 4
+# How often a call is run before its out-of-memory error is raised. Each retry halves the room, so
+# after two of them there is little left to free.
+_MOST_OUT_OF_MEMORY_TRIES = 3
 
 
 class UnsuitablePlan(Exception):
-    """The plan that was just compiled assumes smaller sizes than those of the call."""
+    """The table's plans do not suit the call's sizes, so the caller must retry with a new trace."""
 
 
 def controller_of(device: Device) -> Controller:
+    """Return this thread's controller for the device, creating it on first use."""
     key = threading.get_ident(), device.place
     if key not in state.running:
         state.running[key] = Controller(device)
@@ -65,25 +69,27 @@ def has_a_controller() -> bool:
 
 
 class Controller:
-    """It serves one device in one thread, under any kind of limit."""
+    """Owns the state of the current micro-batch on one device in one thread, under any limit."""
 
     def __init__(self, device: Device) -> None:
         self.device, self.step_log = device, StepLog(device)
         self._histories = WeakIdKeyDictionary()
         self._batch: MicroBatch | None = None
         self._runs: Runs | None = None  # of that micro-batch
-        self._last: MicroBatch | None = None  # that began under `device_memory`
+        self._last: MicroBatch | None = None  # the last that began under `device_memory`
         self._solution: Solution | None = None
-        self._waiting: list[GraphCall] = []  # from earlier micro-batches
+        self._waiting: list[GraphCall] = []  # earlier micro-batches' calls that await a backward
         self._has_run_a_step = False
         self._observer = Observer(device, self._backward_ended, self._around_an_optimizer)
 
     def flush(self) -> None:
+        """Finish the micro-batch if it is over, and write out the step log."""
         if self._batch and self._batch.is_over:
             self.finish()
         self.step_log.flush()
 
     def close(self) -> None:
+        """Finish the micro-batch, as failed if it is not over, and write out the step log."""
         if self._batch:
             self._batch.has_failed |= not self._batch.is_over
             self.finish()
@@ -91,7 +97,11 @@ class Controller:
 
     @contextmanager
     def running(self, start: Callable[[], Start]) -> Iterator[MicroBatch]:
-        """Around the call of an adopted model, so that what precedes its blocks is seen too."""
+        """Wrap the call of an adopted model, and yield its micro-batch.
+
+        What precedes the model's blocks is then measured too. `start` is called only if a new
+        micro-batch begins.
+        """
         batch = self._open(start)
         batch.is_in_the_model = True
         try:
@@ -108,19 +118,28 @@ class Controller:
     def beside(
         self, name: str, options: Options, start: Callable[[], Start]
     ) -> AbstractContextManager[Any]:
-        """Around a model's call that has no planned part."""
+        """Return a context that holds a model call without planned parts to the limit.
+
+        A CPU measures the call. On a GPU the allocator enforces the limit, and its error is
+        explained.
+        """
         if self.device.is_host:
             return self.running(start)
         limit = self._limit()
         return limit.explaining(name, "in a call that no plan can lower", limit.of(options))
 
     def _explaining(self, batch: MicroBatch, where: str) -> AbstractContextManager[None]:
+        """Return a context that turns the allocator's out-of-memory error into ours."""
         if not batch.options.device_memory:
             return nullcontext()
         return self._limit().explaining(batch.name, where, batch.limit)
 
     def call(self, invocation: Invocation, start: Callable[[], Start]) -> Any:
-        """Choose a row for one call, and run it."""
+        """Choose a row for one call, run it, and return its outputs.
+
+        `start` is called only if a new micro-batch begins. After `UnsuitablePlan`, the caller must
+        retry with another table.
+        """
         batch = self._open(start)
         runs = self._runs
         assert runs is not None
@@ -134,7 +153,7 @@ class Controller:
             batch.has_failed = True
             self.finish()
             raise
-        if call.row != row or invocation.inspect:  # which may have changed the table
+        if call.row != row or invocation.inspect:  # An inspection may have changed the table.
             self._solution = None
         self._observer.note_outputs(outputs)
         if batch.is_over:
@@ -144,29 +163,31 @@ class Controller:
     def _run(
         self, batch: MicroBatch, runs: Runs, call: GraphCall, invocation: Invocation
     ) -> tuple[TableRow, Any]:
+        """Run the call, with less room after each time that it runs out of memory."""
         for tries in itertools.count(1):
             row = self._row_for(batch, call, invocation.alike)
             peak = self._solution.peak if self._solution else batch.room.usable
-            may_give_back = not batch.model or peak > _PLAINLY_FITS * batch.room.usable
+            may_drop_later = not batch.model or peak > _UNHOOKED_ROOM_SHARE * batch.room.usable
             try:
-                return row, runs.run(call, row, invocation, may_give_back and batch.has_a_limit)
-            except RanOut as error:
-                if tries == _TRIES_AFTER_RUNNING_OUT:
+                return row, runs.run(call, row, invocation, may_drop_later and batch.has_a_limit)
+            except RetryableOutOfMemory as error:
+                if tries == _MOST_OUT_OF_MEMORY_TRIES:
                     raise error.__cause__ from None  # type: ignore[misc]
-            # Only here has the error let go of what the failed call had made.
-            making_room.after_running_out(batch, runs, peak, self.step_log, self.device)
+            # Only outside the handler has the error released the failed call's tensors.
+            making_room.after_out_of_memory(batch, runs, peak, self.step_log, self.device)
             self._solution = None
         raise AssertionError
 
     def _make_room(self, size: int) -> None:
+        """Make room for `size` bytes of a lazy output that the script is about to read."""
         if (batch := self._batch or self._last) and not is_in_a_backward():
             peak = self._solution.peak if self._solution else 0
-            if making_room.for_a_read(batch, self._runs, peak, size):
+            if making_room.before_a_read(batch, self._runs, peak, size):
                 self._solution = None
             making_room.require_room_to_read(batch, size, self.step_log, self.device)
 
     def prepare(self, invocation: Invocation, start: Callable[[], Start]) -> None:
-        """Compile a graph's first plan while Dynamo waits, which may have to start again."""
+        """Compile a graph's first plan while Dynamo waits, since Dynamo may have to restart."""
         if self._batch and self._batch.is_over:
             self.finish()
         batch = self._batch or self._new_batch(start())
@@ -178,32 +199,38 @@ class Controller:
 
     @contextmanager
     def compiling(self, what: str = "", is_brief: bool = False) -> Iterator[None]:
-        """Inside, allocations are not the step's, and the user is shown `what` is going on."""
-        with self._aside(Event.COMPILED), showing(what, is_brief) if what else nullcontext():
+        """Leave the allocations inside out of the measured step, and show `what` as progress."""
+        with (
+            self._separate_span(Event.COMPILED),
+            showing(what, is_brief) if what else nullcontext(),
+        ):
             yield
 
-    def _aside(self, event: Event) -> AbstractContextManager[None]:
+    def _separate_span(self, event: Event) -> AbstractContextManager[None]:
         measurement = self._runs and self._runs.measurement
-        return measurement.aside(event) if measurement else nullcontext()
+        return measurement.separate_span(event) if measurement else nullcontext()
 
     def _open(self, start: Callable[[], Start]) -> MicroBatch:
+        """Return the current micro-batch, first beginning a new one if the last is over."""
         if self._batch and self._batch.is_over:
             self.finish(may_raise=True)
         if self._batch is None:
             batch = self._new_batch(start())
             if shortfall := self._optimizer_shortfall(batch):
-                self._fall_short(batch, shortfall)
+                self._report_shortfall(batch, shortfall)
             self._batch, self._solution = batch, None
             if batch.options.device_memory:
                 self._limit().before_an_update = self._before_an_update
                 self._limit().make_room, self._last = self._make_room, batch
-            self._runs = Runs(batch, self._observer.begin(batch), self._turned, self._released)
+            self._runs = Runs(
+                batch, self._observer.begin(batch), self._backward_began, self._on_graph_freed
+            )
             self._runs.is_recorded |= self._observer.watch is not None
             self._waiting = []
             is_timed = self._runs.measurement or is_sampled(batch.history.count + 1)
             if is_timed and batch.trains and batch.options.log_dir:
                 batch.start = self.device.moment()
-        elif self._batch.has_turned and not self._batch.is_in_the_model:
+        elif self._batch.backward_has_begun and not self._batch.is_in_the_model:
             self._batch.has_failed = True  # Another thread's profiler cannot be stopped from here.
         return self._batch
 
@@ -215,22 +242,25 @@ class Controller:
         return limit_of(self.device)
 
     def _row_for(self, batch: MicroBatch, call: GraphCall, alike: Sequence[str]) -> TableRow:
+        """Return the call's row, and make the earlier calls free what the solution counts on."""
         assert self._runs is not None
         is_unrecorded = not (batch.options.device_memory or self._runs.measurement)
         if is_unrecorded and is_new_midway(batch, call):
             self.step_log.not_measured(batch, [call], MIDWAY)
-        take_its_limit(batch, call)
+        adopt_limit(batch, call)
         if not batch.has_a_limit or (profile.current.get() and not call.table.is_block):
             return TableRow(call.table.runners[0])
         if (runner := promised(batch, call)) and not self._solution:
             return TableRow(runner)
         place = len(batch.earlier) + len(batch.calls)
-        if may_be_due(batch, call.table):
+        if may_compile_for_speed(batch, call.table):
             self._solution = None
         while True:
-            if not (self._solution and _foresees(self._solution, place, call)):
+            if not (self._solution and _solution_covers(self._solution, place, call)):
                 self._solution = self._solved(batch, call, alike)
-            if self._runs.give_back(self._solution, place) and (row := self._solution.rows[place]):
+            if self._runs.apply_solution(self._solution, place) and (
+                row := self._solution.rows[place]
+            ):
                 return row
             self._solution = None
 
@@ -239,28 +269,32 @@ class Controller:
         return Problem(batch, calls, len(batch.earlier))
 
     def _solved(self, batch: MicroBatch, call: GraphCall, alike: Sequence[str]) -> Solution:
+        """Choose rows for the whole micro-batch, compiling plans where needed.
+
+        If the rows do not fit, try to enlarge the room, and then report the shortfall.
+        """
         problem = self._problem(batch, call, alike)
         found = Selector(problem, call, functools.partial(self._compile, batch)).solution()
         is_first = batch.options.device_memory and not batch.calls
-        if is_first and self._limit().takes_all_the_room(batch, found):
+        if is_first and self._limit().reclaim_page_allowance(batch, found):
             return self._solved(batch, call, alike)
         if (
             batch.options.device_memory == AUTO
             and found.peak > problem.room
             and call.table.is_block
         ):
-            missing = int(problem.peak_under_checkpointing() / EAGER_ERROR) - batch.room.whole
-            if self._limit().takes_the_reserve(batch, missing):
+            missing = int(problem.peak_under_checkpointing() / EAGER_ERROR_RATIO) - batch.room.whole
+            if self._limit().take_reserve(batch, missing):
                 return self._solved(batch, call, alike)
         # Estimates err high, and must not refuse a batch that has been seen to fit.
         seen = batch.history.needs.get((batch.kind, len(problem.calls)), math.inf)
         is_in_doubt = found.peak > problem.room and seen > batch.room.whole
         if is_in_doubt and (shortfall := shortfall_of(problem, self.device)):
-            if batch.options.device_memory and not self.step_log.was_told(batch, shortfall):
+            if batch.options.device_memory and not self.step_log.was_reported(batch, shortfall):
                 self._limit().recount(batch)
                 shortfall = shortfall_of(problem, self.device)
             if shortfall:
-                self._fall_short(batch, shortfall)
+                self._report_shortfall(batch, shortfall)
         if is_first:
             self._limit().ready_for(batch, found.peak, call.table.options)
         return found
@@ -273,6 +307,7 @@ class Controller:
         key: str,
         inputs: Sequence[Any] | None = None,
     ) -> None:
+        """Compile one more plan. If the compiler fails, a table with an eager row keeps to that."""
         table, step_id = call.table, batch.step_id or self.step_log.step_id_under(batch.options)
         what = f"{table.name}: compiling plan {len(table.plans) + 1} of {table.label}"
         try:
@@ -286,51 +321,52 @@ class Controller:
                 raise
             table.can_compile = False
             cause = messages.not_compiled(table.label, messages.cause_of(error))
-            return self.step_log.say_once(f"{table.name}: {cause}")
+            return self.step_log.warn_once(f"{table.name}: {cause}")
         self.step_log.add(table.options, record)
         batch.is_replanned = True
         if table.trace and not table.trace.suits(call.size):
             raise UnsuitablePlan
 
     def _optimizer_shortfall(self, batch: MicroBatch) -> Shortfall | None:
+        """Return the shortfall if the optimizer's step cannot fit, even after an exact recount."""
         found = self._limit().optimizer_shortfall(batch) if batch.options.device_memory else None
-        if found and not self.step_log.was_told(batch, found):
+        if found and not self.step_log.was_reported(batch, found):
             self._limit().recount(batch)
             return self._limit().optimizer_shortfall(batch)
         return found
 
-    def _fall_short(self, batch: MicroBatch, shortfall: Shortfall) -> None:
-        if not self.step_log.was_told(batch, shortfall):
+    def _report_shortfall(self, batch: MicroBatch, shortfall: Shortfall) -> None:
+        if not self.step_log.was_reported(batch, shortfall):
             if batch.options.device_memory and batch.options.on_miss != "error":
                 self._limit().release()
-            self.step_log.fall_short(batch, shortfall)
+            self.step_log.report_shortfall(batch, shortfall)
 
-    def _turned(self, batch: MicroBatch) -> None:
-        """It is called in the backward's thread, at the start of each call's."""
+    def _backward_began(self, batch: MicroBatch) -> None:
+        """Note that the backward has begun. It runs in autograd's thread, before each call's."""
         is_measured = self._runs and self._runs.measurement
         has_compiled = batch.runs_new_code and not batch.calls[0].table.is_block
-        if not batch.has_turned and is_measured and has_compiled:
+        if not batch.backward_has_begun and is_measured and has_compiled:
             gc.collect()  # What a trace holds would be taken for what the caller holds.
-        if not batch.has_turned and batch.start:
+        if not batch.backward_has_begun and batch.start:
             after_this_backward(lambda: setattr(batch, "end", self.device.moment()))
-        if not batch.has_turned and self._observer.statistics and not is_measured:
-            # Behind the callbacks that are queued later, such as DDP's, since it may raise.
+        if not batch.backward_has_begun and self._observer.statistics and not is_measured:
+            # It may raise, so it goes behind the callbacks that are queued later, such as DDP's.
             ended = functools.partial(self._finish_after_a_backward, batch)
             after_this_backward(lambda: after_this_backward(ended))
-        batch.has_turned, batch.is_retained = True, retains_the_graph()
+        batch.backward_has_begun, batch.is_retained = True, retains_the_graph()
 
     def _finish_after_a_backward(self, batch: MicroBatch) -> None:
         if batch is self._batch and not batch.is_retained:
             self.finish(may_raise=True)
 
     def _backward_ended(self, has_succeeded: bool) -> None:
-        if (batch := self._batch) and batch.has_turned and not batch.is_in_the_model:
+        if (batch := self._batch) and batch.backward_has_begun and not batch.is_in_the_model:
             batch.has_failed |= not has_succeeded
             if batch.has_failed or not batch.is_retained:
                 self.finish(may_raise=has_succeeded)
 
-    def _released(self, batch: MicroBatch) -> None:
-        """A forward that gets no backward must not leave the profiler on."""
+    def _on_graph_freed(self, batch: MicroBatch) -> None:
+        """Finish a micro-batch whose autograd graph is gone, or the profiler would stay on."""
         is_alive = any(x.waiting_reference and x.waiting_reference() for x in batch.calls)
         is_busy = batch.is_in_the_model or is_compiling() or (self._runs and self._runs.is_running)
         if batch is self._batch and not (is_alive or is_busy or profile.current.get()):
@@ -342,15 +378,18 @@ class Controller:
             measurement.mark(end if has_ended else Event.INTERRUPTED)
 
     def _before_an_update(self, has_ended: bool, optimizer: Optimizer) -> bool:
-        """Return whether the optimizer steps in the middle of a micro-batch."""
+        """Return whether the optimizer steps inside a micro-batch. If not, finish the last one."""
         if is_in_a_backward() or (self._batch and not self._batch.is_over):
             self._around_an_optimizer(has_ended, optimizer)
             return True
         self.finish()
         return False
 
-    def _check_its_peak(self, batch: MicroBatch, measurement: Measurement | None) -> None:
-        """For one that teaches nothing else: it has no planned call, or was only watched."""
+    def _check_peak(self, batch: MicroBatch, measurement: Measurement | None) -> None:
+        """Report the peak of a micro-batch that has no planned call, or was only watched.
+
+        Of any other measured one, note how much of its lazy outputs the script read.
+        """
         if measurement is None and (peak := self._observer.peak_if_over(batch)) > batch.limit:
             self.step_log.unplanned(batch, peak)
             batch.history.to_measure += bool(batch.calls)
@@ -362,7 +401,10 @@ class Controller:
             batch.history.read_share = max(batch.history.read_share, share)
 
     def finish(self, may_raise: bool = False) -> None:
-        """End the micro-batch. With `may_raise`, a miss under on_miss="error" is raised."""
+        """End the micro-batch: stop measuring, update its history, and log it.
+
+        With `may_raise`, a miss under on_miss="error" is raised.
+        """
         batch, runs = self._batch, self._runs
         if batch is None or runs is None:
             return
@@ -376,12 +418,12 @@ class Controller:
         self._observer.stop()
         self._waiting = [x for x in (*batch.earlier, *batch.calls) if x.is_waiting]
         if not batch.has_failed and batch.options.device_memory:
-            self._check_its_peak(batch, measurement)
+            self._check_peak(batch, measurement)
         if not batch.calls or (batch.has_failed and not measurement):
             return
         history, solution = batch.history, self._solution
-        is_whole = not batch.has_failed and (batch.has_turned or not runs.has_gradients)
-        was_known, history.has_news = bool(batch.model), False
+        is_whole = not batch.has_failed and (batch.backward_has_begun or not runs.has_gradients)
+        was_known, history.was_just_measured = bool(batch.model), False
         history.count += 1
         if is_whole:
             history.recent.append(batch.calls)
@@ -393,11 +435,11 @@ class Controller:
             return
         is_first_run = not self.device.is_host and (batch.runs_new_code or not self._has_run_a_step)
         history.is_first_on_the_device = not self._has_run_a_step
-        self._has_run_a_step |= is_whole and batch.has_turned
+        self._has_run_a_step |= is_whole and batch.backward_has_begun
         measured = self._observer.result(batch, measurement, is_whole, is_first_run)
         is_settled = was_known and not (batch.is_replanned or batch.runs_new_code or is_first_run)
         if batch.is_replanned or (batch.options.device_memory and measurement and not is_settled):
-            history.to_measure = max(history.to_measure, is_whole and not history.is_blind)
+            history.to_measure = max(history.to_measure, is_whole and not history.measuring_failed)
         if batch.is_replanned and not batch.calls[0].table.is_block:
             gc.collect()  # A trace holds the tensors that it was made from.
         if batch.options.device_memory:
@@ -416,7 +458,8 @@ class Controller:
             self.step_log.timed(batch, is_steady=not (measurement or has_compiled))
 
 
-def _foresees(solution: Solution, place: int, call: GraphCall) -> bool:
+def _solution_covers(solution: Solution, place: int, call: GraphCall) -> bool:
+    """Return whether the solution has a compiled row for this very call at this place."""
     if place >= len(solution.calls) or solution.rows[place] is None:
         return False
     expected = solution.calls[place]

@@ -1,4 +1,4 @@
-"""What Dynamo gets from us for a graph: a function that hands each call to the controller."""
+"""Provide the callable that Dynamo gets for a graph, which hands each call to the controller."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ _IN_A_BACKWARD = "the graph was called inside a backward, as under a reentrant c
 def table_of(
     module: fx.GraphModule, inputs: Sequence[Any], capture: Capture, options: Options
 ) -> PlanTable:
-    """Call it inside a backend. The table has no row yet."""
+    """Return a plan table without rows for a traced graph. Call it inside a Dynamo backend."""
     trace = Trace(module, replace(capture, owners=[module]), Tracing.now(inputs))
     name, kind = options.name or capture.step_name, capture.signature.structure
     label = "a graph" if capture.is_part else "its graph"
@@ -64,12 +64,13 @@ def _trains(module: fx.GraphModule) -> bool:
 
 
 class Tables:
-    """One graph's. It gets another for sizes that its compiled plans were not made for."""
+    """The plan tables of one graph. It adds one for sizes that its compiled plans do not suit."""
 
     def __init__(self, first: PlanTable) -> None:
         self.first, self._all = first, [first]
 
     def call(self, args: Sequence[Any], run: Callable[[PlanTable, Size], Any]) -> Any:
+        """Return `run(table, size)` for the first table whose plans suit the sizes of `args`."""
         assert self.first.trace is not None
         size = self.first.trace.size_of(args)
         while True:
@@ -85,7 +86,7 @@ class Tables:
 
 
 class CompiledGraph:
-    """A graph that the user compiled. It stays the graph that they chose."""
+    """The callable for a graph that the user compiled. It is never split into blocks."""
 
     def __init__(
         self,
@@ -100,13 +101,18 @@ class CompiledGraph:
         self._owner = weakref.ref(capture.owners[0] if capture.owners else module)
         self._step_id = step.step_id if step else None
         self._pinned: Runner | None = None
-        self._is_alone = not (step or options.device_memory or profile.current.get())
+        # The graph's limit is its own, and not a part of one on the whole step.
+        self._has_own_limit = not (step or options.device_memory or profile.current.get())
         if not is_calibrated(device := self.table.device):
             with controller_of(device).compiling():
                 calibrate(device, _room_under(options, device))
 
     def run_as_in_eager(self, inputs: Sequence[Any], hidden: int) -> None:
-        """For a script that did not ask for a compile. It never sees the last `hidden` outputs."""
+        """Keep eager's autograd behaviour, for a script that did not ask for a compile.
+
+        The table gets an eager row where that is safe. The script never sees the last `hidden`
+        outputs.
+        """
         table, options = self.table, self.table.options
         assert table.trace is not None
         module, found = table.trace.module, outputs_of(table.trace.module)
@@ -121,12 +127,13 @@ class CompiledGraph:
         if not runner or Hazard.COLLECTIVE in estimate.hazards:
             return
         table.replay = runner.replay = None if has_foreign_ops(table, estimate) else runner.replay
-        is_plain = options.device_memory and not (profile.current.get() or _is_anothers_to_save())
+        is_plain = options.device_memory and not (profile.current.get() or _is_saving_hooked())
         if is_plain and may_compile_later(table, estimate):
             table.prefers_eager = bool(table.outputs.intermediates)
             table.add(runner)
 
     def compile_the_first(self, inputs: Sequence[Any], capture: Capture, choose: Choose) -> None:
+        """Compile the first plan, as the graph's kind of limit asks. Call it inside the backend."""
         table, whole_step = self.table, profile.current.get()
         assert table.trace is not None
         controller, size = controller_of(table.device), table.trace.size_of(table.trace.inputs)
@@ -135,14 +142,16 @@ class CompiledGraph:
             if any(size.node.hint < most for size, most in capture.declared_sizes):
                 logger.warning("%s: %s", table.name, messages.BELOW_DECLARED)
         is_covered = table.step is None or table.step.covers(capture.signature)
-        if _is_anothers_to_save() and not self._is_alone:
+        if _is_saving_hooked() and not self._has_own_limit:
             self._pin(size, inputs)
         elif whole_step:
             with controller.compiling():
                 compile_a_row(
                     table, size, LARGEST_LIMIT, None, None, EXACT, whole_step.solvers, inputs
                 )
-        elif table.options.device_memory or not (is_covered and (table.trains or self._is_alone)):
+        elif table.options.device_memory or not (
+            is_covered and (table.trains or self._has_own_limit)
+        ):
             controller.prepare(
                 Invocation(table, size, inputs, table.kind), self._start_with(inputs)
             )
@@ -155,9 +164,9 @@ class CompiledGraph:
         assert table.trace is not None
         if is_compiling():
             return (table.runners[0].function if table.runners else table.trace.module)(*args)  # type: ignore[misc]
-        if not _is_anothers_to_save():
+        if not _is_saving_hooked():
             return self._tables.call(args, functools.partial(self._call, args))
-        if is_in_a_backward() and self._is_alone:
+        if is_in_a_backward() and self._has_own_limit:
             controller_of(table.device).step_log.not_followed(table, _IN_A_BACKWARD)
         runner = self._pinned or self._pin(table.trace.size_of(args))
         suits = table.trace.suits(table.trace.size_of(args))
@@ -181,16 +190,19 @@ class CompiledGraph:
         return start
 
     def _pin(self, size: Size, inputs: Sequence[Any] | None = None) -> Runner:
-        """A checkpoint that runs uncompiled calls a graph twice, and must get the same code."""
+        """Fix and return the one runner for calls that bypass the controller.
+
+        A checkpoint that runs uncompiled calls a graph twice, and must get the same code.
+        """
         table, controller = self.table, controller_of(self.table.device)
-        if not self._is_alone:
+        if not self._has_own_limit:
             if table.trains and table.options.device_memory:
-                controller.step_log.say_once(f"{table.name}: {messages.SAVED_BY_ANOTHER}")
+                controller.step_log.warn_once(f"{table.name}: {messages.SAVED_BY_ANOTHER}")
             plain = Footprint(*[LARGEST_LIMIT] * 4)
             with controller.compiling():
                 pick = (lambda _: plain) if table.trains else None
                 compile_a_row(table, size, LARGEST_LIMIT, pick, None, "plain", inputs=inputs)
-        self._pinned = table.runners[0 if self._is_alone else -1]
+        self._pinned = table.runners[0 if self._has_own_limit else -1]
         return self._pinned
 
 
@@ -206,5 +218,6 @@ def _has_tensors(inputs: Sequence[Any]) -> bool:
     return any(type(x) in (torch.Tensor, torch.nn.Parameter) for x in inputs)
 
 
-def _is_anothers_to_save() -> bool:
+def _is_saving_hooked() -> bool:
+    """Return whether other code controls what a call saves: hooks, or a reentrant checkpoint."""
     return is_in_a_backward() or are_saved_tensors_hooked()

@@ -1,4 +1,4 @@
-"""The row in which a traced graph runs op by op, and which needs no compile."""
+"""Build the eager row of a table, which runs the traced graph op by op and needs no compile."""
 
 from __future__ import annotations
 
@@ -11,24 +11,26 @@ from compile_budget.step.eager_estimate import EagerEstimate, eager_estimate
 from compile_budget.step.plan_table import PlanTable, Runner
 from compile_budget.step.recompute import Replay
 
-# Running statistics are smaller. Masks and caches are not, and a copy for each call would be slow.
+# Buffers of up to this many bytes are copied so that a call can be replayed. Running statistics are
+# smaller. Masks and caches are not, and copying them for each call would be slow.
 LARGEST_COPIED_BUFFER = 64 << 10
-_RUN_IN_EAGER = ("autograd_function_apply", "triton_kernel_wrapper_mutation")
+_EAGER_HIGHER_ORDER_OPS = ("autograd_function_apply", "triton_kernel_wrapper_mutation")
 
 
 def small_buffers(table: PlanTable, inputs: Sequence[Any]) -> list[int]:
+    """Return the positions of the inputs that are buffers small enough to copy for a replay."""
     assert table.trace is not None
     return [i for i in table.trace.capture.buffers if inputs[i].nbytes <= LARGEST_COPIED_BUFFER]
 
 
 def eager_runner(table: PlanTable, inputs: Sequence[Any], allowance: int) -> Runner | None:
-    """Return None for a graph with an op such as flex_attention, which is of use only compiled.
+    """Return the table's eager runner, or None if an op such as flex_attention needs a compile.
 
-    Call it inside a backend. Trials of kernels may take `allowance`.
+    Call it inside a Dynamo backend. A trial run of a kernel may take `allowance` bytes.
     """
     trace = table.trace
     assert trace is not None
-    if not _higher_ops(table) <= {*_RUN_IN_EAGER}:
+    if not _higher_ops(table) <= {*_EAGER_HIGHER_ORDER_OPS}:
         return None
     estimate = eager_estimate(trace, table.device, allowance)
     # A graph that enters a context has no `finally` that leaves it.
@@ -39,17 +41,22 @@ def eager_runner(table: PlanTable, inputs: Sequence[Any], allowance: int) -> Run
 
 
 def may_compile_later(table: PlanTable, estimate: EagerEstimate) -> bool:
-    """Dynamo guards against inputs that overlap only for what is compiled while it waits."""
+    """Return whether plans may be compiled after Dynamo has returned.
+
+    They may not if the graph overwrites an input that is not a buffer: Dynamo guards against
+    overlapping inputs only for what is compiled while it waits.
+    """
     assert table.trace is not None
     return {*estimate.changing} <= {*table.trace.capture.buffers}
 
 
 def has_foreign_ops(table: PlanTable, estimate: EagerEstimate) -> bool:
-    """Those may not repeat themselves."""
+    """Return whether the graph has custom or higher-order ops, which may differ when rerun."""
     return bool(_higher_ops(table)) or Hazard.OPAQUE in estimate.hazards
 
 
 def has_unbacked_sizes(module: Any) -> bool:
+    """Return whether a size or a number in the graph depends on the data."""
     return any("unbacked_bindings" in node.meta for node in module.graph.nodes)
 
 

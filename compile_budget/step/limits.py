@@ -1,4 +1,4 @@
-"""`device_memory` in bytes, and the room that it leaves."""
+"""Turn `device_memory` into a limit in bytes, enforce it, and find the room that it leaves."""
 
 from __future__ import annotations
 
@@ -22,32 +22,41 @@ from compile_budget.state import state
 from compile_budget.step.allocator_policy import AllocatorPolicy
 from compile_budget.step.micro_batch import MicroBatch, Room
 from compile_budget.step.problem import Need, Solution
-from compile_budget.step.refusal import is_torchs, ran_out
+from compile_budget.step.refusal import is_torchs, out_of_memory_error
 from compile_budget.step.resident import Resident
 from compile_budget.step.shortfall import Shortfall
 from compile_budget.step.updates import Updates
 from compile_budget.units import MIB, format_bytes
 
 logger = logging.getLogger(__name__)
-# What is free varies a little from run to run, and the limit is part of the compile cache's key.
-_STEP = 64 * MIB
+# "auto" is rounded down to a multiple of this. Free memory varies a little from run to run, and the
+# limit is part of the compile cache's key. A coarser rounding would waste more memory.
+_ROUNDING_BYTES = 64 * MIB
 
 
 class LimitListener(Protocol):
+    """An object that is told of measured optimizer steps."""
+
     def updated(self, batch: MicroBatch, peak: int, temporaries: int) -> None:
-        """It gets the last micro-batch, and the peak and temporaries of an optimizer's step."""
+        """Take the last micro-batch, and the peak and temporaries of the optimizer's step."""
 
 
 def limit_of(device: Device) -> DeviceLimit:
+    """Return the device's limit, which all threads share, creating it on first use."""
     if device.place not in state.running:
         state.running[device.place] = DeviceLimit(device)
     return state.running[device.place]  # type: ignore[return-value]
 
 
 class DeviceLimit:
+    """The `device_memory` limit of one device, and the memory that stays allocated under it.
+
+    It hooks every optimizer step and every backward until it is closed.
+    """
+
     def __init__(self, device: Device) -> None:
         self._device, self.resident = device, Resident(device)
-        self._found: dict[int | str | None, int] = {}
+        self._limits: dict[int | str | None, int] = {}
         self._confined, fragmentation = ExitStack(), device.fragmentation()
         self._allocator = fragmentation and AllocatorPolicy(device, fragmentation)
         self._updates = Updates(device, self.resident, self._updated)
@@ -58,22 +67,25 @@ class DeviceLimit:
         self._hooks = ExitStack()
         self._hooks.enter_context(told_of_optimizers(self._around_an_optimizer))
         self._hooks.enter_context(told_of_backwards(self._around_a_backward))
-        # It is told how many more bytes the script is about to hold.
+        # The controller sets this. It takes how many more bytes the script is about to hold.
         self.make_room: Callable[[int], None] = lambda _: None
-        # It says whether an optimizer steps in the middle of a micro-batch.
+        # The controller sets this. It returns whether an optimizer steps inside a micro-batch.
         self.before_an_update: Callable[[bool, Optimizer], bool] = lambda *_: False
 
     def of(self, options: Options) -> int:
-        """It is fixed when it is first asked for. From then on the allocator keeps to it."""
-        if options.device_memory not in self._found:
+        """Return the limit in bytes for these options.
+
+        The first call fixes it, and from then on the allocator is confined to it.
+        """
+        if options.device_memory not in self._limits:
             self.release()
             level = self.resident.level()
-            self._found[options.device_memory] = limit = bytes_of(options, self._device, level)
+            self._limits[options.device_memory] = limit = bytes_of(options, self._device, level)
             self._confined.enter_context(self._device.confined_to(limit))
-        return self._found[options.device_memory]
+        return self._limits[options.device_memory]
 
     def find_room(self, batch: MicroBatch) -> None:
-        """Call it before the micro-batch has allocated anything."""
+        """Set the micro-batch's limit and room. Call it before the batch allocates anything."""
         self._updates.drop()
         batch.limit, batch.resident = self.of(batch.options), self.resident.resident(batch.elements)
         # A CPU's census misses what earlier calls keep, which the choice of rows counts.
@@ -90,55 +102,67 @@ class DeviceLimit:
         batch.room = Room(whole, whole - self._device.unusable_bytes(max(whole, 0)))
 
     def recount(self, batch: MicroBatch) -> None:
-        """Before a complaint, which is worth an exact figure."""
+        """Collect garbage and update the room, so that a reported shortfall has exact figures."""
         gc.collect()
         move_copies_off(self._device.place)
         fall = max(batch.resident - self.resident.recounted(), 0)
         batch.resident -= fall
         self._set_room(batch)
 
-    def takes_the_reserve(self, batch: MicroBatch, missing: int) -> bool:
-        """Checkpointing may use all of a GPU, so `"auto"` does if no more than that is missing."""
+    def take_reserve(self, batch: MicroBatch, missing: int) -> bool:
+        """Add the GPU's reserve to an "auto" limit if that may cover the `missing` bytes.
+
+        Checkpointing may use all of a GPU, so "auto" must be able to. Return whether it did.
+        """
         reserve = self._device.reserve_bytes()
         if (
             batch.options.device_memory != AUTO
             or self._has_the_reserve
-            or missing > reserve + _STEP
+            or missing > reserve + _ROUNDING_BYTES
         ):
             return False
         self.release()
         available = self._device.available_bytes(self.resident.level())
-        self._found[AUTO] = batch.limit = self._limit = max(available + reserve, batch.limit)
+        self._limits[AUTO] = batch.limit = self._limit = max(available + reserve, batch.limit)
         self._confined.enter_context(self._device.confined_to(batch.limit))
         self._has_the_reserve = True
         self._set_room(batch)
         return True
 
     def optimizer_shortfall(self, batch: MicroBatch) -> Shortfall | None:
-        """No plan can change what its step needs, so there is no need to wait for one."""
+        """Return the shortfall if the optimizer's step cannot fit, and otherwise None.
+
+        No plan can change what that step needs, so this is known before anything is compiled.
+        """
         resident = self.resident
         need = Need(gradients=resident.updating, temporaries=resident.temporaries)
         lasting = resident.parameters + resident.state
         total = lasting + resident.coming_state + sum(need)
         if batch.trains and total + self._device.least_unusable_bytes(sum(need)) > batch.limit:
-            self.takes_the_reserve(batch, total - batch.limit)
+            self.take_reserve(batch, total - batch.limit)
         is_over = total > batch.limit
         return Shortfall(lasting, need, sum(need)) if is_over and batch.trains else None
 
-    def takes_all_the_room(self, batch: MicroBatch, found: Solution) -> bool:
-        """Return whether its room has grown, as these rows are at the edge."""
-        return bool(self._allocator and self._allocator.takes_all_the_room(batch, found))
+    def reclaim_page_allowance(self, batch: MicroBatch, found: Solution) -> bool:
+        """Give the page allowance back if `found` needs it. Return whether the room has grown."""
+        return bool(self._allocator and self._allocator.reclaim_page_allowance(batch, found))
 
     def ready_for(self, batch: MicroBatch, peak: int, options: Options) -> None:
-        """Before the calls of a micro-batch with this peak. The first ones make what stays."""
+        """Configure the allocator before the calls of a micro-batch with this predicted peak.
+
+        The first micro-batches allocate what stays for good, so they do not count as settled.
+        """
         if self._allocator and not (options.mode is not None and replays(options)):
-            self._allocator.ready_for(batch, peak, bool(batch.model) and self.resident.is_foreseen)
+            self._allocator.ready_for(
+                batch, peak, bool(batch.model) and self.resident.is_state_known
+            )
 
     def after(self, batch: MicroBatch, listener: LimitListener) -> None:
+        """Note that the micro-batch has ended. `listener` is told of the next optimizer steps."""
         self._last, self.resident.is_fresh = (batch, listener), False
 
     def release(self) -> None:
-        """The limit is out of reach, and the user goes on."""
+        """Stop confining the allocator, as when the limit cannot be met and training goes on."""
         self._confined.close()
 
     def flush(self) -> None:
@@ -172,10 +196,12 @@ class DeviceLimit:
             )
         if is_torchs(backward.error) and self._limit:
             where = "in the backward"
-            raise ran_out(self._name, where, self._limit, self._device) from backward.error
+            raise out_of_memory_error(
+                self._name, where, self._limit, self._device
+            ) from backward.error
 
     def _uncounted(self) -> int:
-        """A census leaves out what we keep for lazy outputs."""
+        """Return the bytes that are kept for lazy outputs, which a CPU's census leaves out."""
         return kept_bytes(self._device.place) * self._device.is_host
 
     def _free(self, limit: int) -> int:
@@ -183,7 +209,7 @@ class DeviceLimit:
         return limit - resident.last_known() - resident.gradients() - self._uncounted()
 
     def free_bytes(self) -> int:
-        """On a CPU, this leaves out what the calls of a micro-batch keep."""
+        """Return the bytes free under the limit. On a CPU, what calls keep is not subtracted."""
         return self._free(self._limit)
 
     def spare_bytes(self) -> int:
@@ -194,25 +220,27 @@ class DeviceLimit:
         return room - self._device.unusable_bytes(max(room, 0))
 
     def room_under(self, options: Options) -> int:
+        """Return the bytes free under these options' limit, less optimizer state still to come."""
         limit = self.of(options)
         self.resident.resident()
         return self._free(limit) - self.resident.coming_state
 
     @contextmanager
     def room_for(self, size: int) -> Iterator[None]:
+        """Make room for `size` bytes of a lazy output, and explain running out of memory inside."""
         self.make_room(size)
         with self.explaining(self._name, "where the script read its logits whole", self._limit):
             yield
 
     @contextmanager
     def explaining(self, name: str, where: str, limit: int) -> Iterator[None]:
-        """Inside, running out of memory ends in our own error."""
+        """Turn the allocator's out-of-memory error into ours, which says `where` it happened."""
         try:
             yield
         except RuntimeError as error:
             if not is_torchs(error):
                 raise
-            raise ran_out(name, where, limit, self._device) from error
+            raise out_of_memory_error(name, where, limit, self._device) from error
 
     def _updated(self, peak: int, temporaries: int) -> None:
         if self._last:
@@ -220,9 +248,15 @@ class DeviceLimit:
 
 
 def bytes_of(options: Options, device: Device, allocated: int) -> int:
+    """Return `device_memory` in bytes, at most what a process that holds `allocated` can have."""
     asked, available = options.device_memory, device.available_bytes(allocated)
     if asked == AUTO:
-        return available - available % _STEP if available > 16 * _STEP else available
+        # Rounding must not cost more than a sixteenth of the limit.
+        return (
+            available - available % _ROUNDING_BYTES
+            if available > 16 * _ROUNDING_BYTES
+            else available
+        )
     if isinstance(asked, str):
         asked = int(device.total_bytes() * float(asked.rstrip("%")) / 100)
     assert asked is not None
@@ -235,7 +269,7 @@ def bytes_of(options: Options, device: Device, allocated: int) -> int:
 
 
 def room_under(options: Options, device: Device) -> int:
-    """What `device_memory` leaves for a step's forward, backward and gradients."""
+    """Return the bytes that `device_memory` leaves for a step's forward, backward and gradients."""
     found = Resident(device)
     resident = found.resident()
     limit = bytes_of(options, device, resident + found.gradients())

@@ -1,4 +1,4 @@
-"""The rows of a head whose loss is a cross-entropy: one for each height of its tiles."""
+"""Build the plan table of a head with a cross-entropy loss, with a row for each tile height."""
 
 from __future__ import annotations
 
@@ -31,17 +31,19 @@ from compile_budget.runtime.cross_entropy import (
 from compile_budget.step.plan_table import HEAD, TILES, PlanTable, Runner
 from compile_budget.verify.prediction import Caller, Work
 
-# Above the tallest, a matmul runs no faster.
-_HEIGHTS = tuple(ROW_MULTIPLE << power for power in reversed(range(10)))
-# Inductor chooses how to split a reduction by the sizes that it first sees.
-_USUAL_HEIGHT = 1024
-_PASSES_OVER_LOGITS = 6  # the three matmuls', and three of the loss
-_TILE_SECONDS = 2e-4  # of Python
-_BYTES_OF_A_ROW = 48  # its position and place, its label, its scale and its loss
+# The tokens in a tile, the most first. Above the tallest, a matmul runs no faster.
+_TILE_HEIGHTS = tuple(ROW_MULTIPLE << power for power in reversed(range(10)))
+# Inductor chooses how to split a reduction by the sizes that it first sees, so the tile is compiled
+# for a typical height, whichever runs first.
+_COMPILED_TILE_HEIGHT = 1024
+_PASSES_OVER_LOGITS = 6  # one for each of the three matmuls, and three for the loss
+# A rough overhead, which makes fewer and taller tiles win where memory allows.
+_SECONDS_PER_TILE = 2e-4
+_BOOKKEEPING_BYTES_PER_ROW = 48  # for a token's position and place, label, scale and loss
 
 
 class Operands(NamedTuple):
-    """A head's tensors without their values."""
+    """The shapes and dtypes of a head's tensors, and which of them need gradients."""
 
     width: int
     classes: int
@@ -82,7 +84,10 @@ def table_of_tiles(
     options: Options,
     device: Device,
 ) -> PlanTable:
-    """`row_bytes` is what the logits of one row and their loss take."""
+    """Return a table with a row for each way to tile the loss, without compiling anything.
+
+    `row_bytes` is the memory that one token's logits and loss take.
+    """
     loss = tiled.loss
     table = PlanTable(name, HEAD, (loss, operands), options, device, is_block=True)
     table.trains, table.is_pure = operands.trains, True
@@ -90,8 +95,8 @@ def table_of_tiles(
     table.gradient_bytes = weight_bytes * operands.learns_the_weight
     # Only the weight's gradient is too large to keep. The first row keeps what eager does.
     others = (Keeps.LOGITS, Keeps.NOTHING) if operands.learns_the_weight else ()
-    tilings = [LossTiling(height, keeps) for keeps in others for height in _HEIGHTS[::3]]
-    for tiling in (*tilings, *(LossTiling(height, Keeps.GRADIENTS) for height in _HEIGHTS)):
+    tilings = [LossTiling(height, keeps) for keeps in others for height in _TILE_HEIGHTS[::3]]
+    for tiling in (*tilings, *(LossTiling(height, Keeps.GRADIENTS) for height in _TILE_HEIGHTS)):
         estimate = _LossEstimate(loss, operands, tiling, row_bytes, size.elements, device)
         table.add(Runner(estimate, functools.partial(tiled, tiling), name=TILES, has_run=True))
     return table
@@ -99,7 +104,7 @@ def table_of_tiles(
 
 @dataclass(frozen=True)
 class _LossTile:
-    """`Loss.of_a_tile`, in the form in which bodies are compiled."""
+    """`Loss.of_a_tile` in the form that `CompiledBody` compiles."""
 
     loss: Loss
     operands: tuple[Operand, ...]
@@ -110,11 +115,13 @@ class _LossTile:
 
 
 class _CompiledTile:
+    """The compiled loss of one tile, which is called like `Loss.of_a_tile`."""
+
     def __init__(self, bodies: Sequence[CompiledBody]) -> None:
         self._bodies = bodies  # without and with a scale
 
     def prepare(self, has_a_scale: bool) -> None:
-        self._bodies[has_a_scale].code_for([_USUAL_HEIGHT])
+        self._bodies[has_a_scale].code_for([_COMPILED_TILE_HEIGHT])
 
     def __call__(self, logits: Any, labels: Any, *scale: Any) -> Sequence[torch.Tensor]:
         return self._bodies[len(scale)]([len(logits), logits, labels, *scale])
@@ -136,6 +143,7 @@ def _compiled(loss: Loss, classes: int, options: Options, device: Device) -> _Co
 
 
 def _scratch_of_a_row(tiled: TiledLoss, operands: Operands, device: Device) -> int:
+    """Measure the scratch memory that the loss takes for one token."""
     loss, zeros = tiled.loss, functools.partial(torch.zeros, device=device.place)
     logits = zeros(ROW_MULTIPLE, operands.classes, dtype=loss.dtype)
     given = (
@@ -149,7 +157,10 @@ def _scratch_of_a_row(tiled: TiledLoss, operands: Operands, device: Device) -> i
 
 @dataclass(frozen=True)
 class _LossEstimate:
-    """It counts on no label being ignored, as the next batch may have none."""
+    """The memory and work of the loss in one tiling.
+
+    It assumes that no label is ignored, since the next batch may ignore none.
+    """
 
     loss: Loss
     operands: Operands
@@ -159,13 +170,13 @@ class _LossEstimate:
     device: Device
 
     def _tiles(self, elements: int) -> tuple[int, int]:
-        """Return how many there are, and the rows of the tallest."""
+        """Return the number of tiles and the height of the tallest."""
         bounds = bounds_of(padded(elements // self.operands.width), self.tiling.most_rows)
         return len(bounds), bounds[0][1]
 
     @property
     def _may_run_again(self) -> bool:
-        """Whether the gradients of the forward are of no use if the rows' weights differ."""
+        """Return whether the backward must recompute the gradients if tokens' weights differ."""
         operands = self.operands
         has_sums = operands.learns_the_weight or operands.learns_the_bias
         return operands.trains and self.loss.is_by_row and (has_sums or self.loss.has_float16)
@@ -183,7 +194,7 @@ class _LossEstimate:
         again = flops * (keeps is Keeps.NOTHING)
         # It is counted in full, but priced at half, so that equal weights still gain from this row.
         maybe = flops * (keeps is Keeps.GRADIENTS and self._may_run_again)
-        # Either the gradient is scaled, or the loss is made a second time.
+        # Either the gradient is scaled, or the loss is computed a second time.
         moved += 2 * (
             weight_bytes * operands.learns_the_weight
             if keeps is Keeps.GRADIENTS
@@ -195,7 +206,7 @@ class _LossEstimate:
         )
         seconds += rows * operands.classes * 2 * rates.transcendental_weight / rates.elements
         # The C library maps a large block anew for each tile.
-        each = _TILE_SECONDS + rates.allocation_seconds(self.tiling.most_rows * self.row_bytes)
+        each = _SECONDS_PER_TILE + rates.allocation_seconds(self.tiling.most_rows * self.row_bytes)
         return Work(self.elements, seconds + tiles * each, 0, matmuls * flops, again + maybe, 0)
 
     def footprint(self, size: Size, caller: Caller, is_replanned: bool = False) -> Footprint:
@@ -204,24 +215,24 @@ class _LossEstimate:
         total, own = total_dtype(operands.weight_dtype, tiles), operands.weight_dtype
         of_weight = weight * operands.learns_the_weight
         of_input = size.elements * operands.input_dtype.itemsize * operands.learns_the_input
-        lists = size.elements // operands.width * _BYTES_OF_A_ROW + 16 * operands.classes
-        adding = self._blocks(of_input, lists, of_weight * total.itemsize)
-        in_a_tile = self._blocks(
+        lists = size.elements // operands.width * _BOOKKEEPING_BYTES_PER_ROW + 16 * operands.classes
+        adding = self._allocated(of_input, lists, of_weight * total.itemsize)
+        in_a_tile = self._allocated(
             height * self.row_bytes,
             *[height * operands.width * max(dtype.itemsize, operands.input_dtype.itemsize)] * 3,
             weight * dtype.itemsize * (own != dtype),
             of_weight * (dtype.itemsize + total.itemsize) // ADDING_BLOCKS * (total != dtype),
         )
-        peak = adding + max(in_a_tile, self._blocks(of_weight * own.itemsize * (total != own)))
+        peak = adding + max(in_a_tile, self._allocated(of_weight * own.itemsize * (total != own)))
         if self.tiling.keeps is not Keeps.GRADIENTS:
             of_a_tile = height * operands.classes * dtype.itemsize
-            logits = tiles * self._blocks(of_a_tile) * (self.tiling.keeps is Keeps.LOGITS)
-            kept, others = logits + self._blocks(lists), max(logits - of_a_tile, 0)
+            logits = tiles * self._allocated(of_a_tile) * (self.tiling.keeps is Keeps.LOGITS)
+            kept, others = logits + self._allocated(lists), max(logits - of_a_tile, 0)
             return Footprint(kept, kept + in_a_tile, peak + others, peak + others)
-        kept = self._blocks(of_input, lists, of_weight * own.itemsize) * operands.trains
+        kept = self._allocated(of_input, lists, of_weight * own.itemsize) * operands.trains
         is_late = self._may_run_again or (self.loss.has_float16 and operands.trains)
         backward = peak if is_late else kept
         return Footprint(kept, peak, backward, backward)
 
-    def _blocks(self, *sizes: int) -> int:
+    def _allocated(self, *sizes: int) -> int:
         return sum(self.device.rounded(x) + self.device.slack(x) for x in sizes if x)

@@ -10,39 +10,48 @@ from compile_budget.step.micro_batch import MicroBatch
 from compile_budget.step.running import Runs
 from compile_budget.step.step_log import StepLog
 
-_ROOM_AFTER_RUNNING_OUT = 1 / 2  # How much is missing is not known.
-_READ_COPIES = 4  # A loss on whole logits makes about so many tensors of their size.
+# How much is missing is not known. Halving finds a room that fits in few tries, at the cost of more
+# recomputation in this one micro-batch.
+_ROOM_SHARE_AFTER_OUT_OF_MEMORY = 1 / 2
+_COPIES_PER_READ = 4  # A loss on whole logits allocates about this many tensors of their size.
 
 
-def after_running_out(
+def after_out_of_memory(
     batch: MicroBatch, runs: Runs, peak: int, step_log: StepLog, device: Device
 ) -> None:
-    """`peak` is what its rows were chosen for."""
-    step_log.say_once(f"{batch.name}: {messages.RAN_OUT}")
-    runs.give_back_all()
+    """Free what can be recomputed and shrink the room, before a failed call is retried.
+
+    `peak` is the predicted peak of the rows that ran out of memory.
+    """
+    step_log.warn_once(f"{batch.name}: {messages.RAN_OUT}")
+    runs.drop_all_saved()
     move_copies_off(device.place)
     device.empty_cache()
-    usable = min(peak, batch.room.usable) * _ROOM_AFTER_RUNNING_OUT
+    usable = min(peak, batch.room.usable) * _ROOM_SHARE_AFTER_OUT_OF_MEMORY
     batch.room = batch.room._replace(usable=int(usable))
     batch.history.to_measure += 1
 
 
-def for_a_read(batch: MicroBatch, runs: Runs | None, peak: int, size: int) -> bool:
-    """The script is about to read an output whole. Return whether its calls have given back."""
+def before_a_read(batch: MicroBatch, runs: Runs | None, peak: int, size: int) -> bool:
+    """Drop the calls' saved tensors if reading `size` bytes of a lazy output might not fit.
+
+    `peak` is the predicted peak. Return whether they were dropped.
+    """
     batch.read_bytes += size
     unforeseen = batch.read_bytes - batch.history.read_share * batch.elements
-    if runs is None or unforeseen <= 0 or peak + _READ_COPIES * unforeseen <= batch.room.usable:
+    if runs is None or unforeseen <= 0 or peak + _COPIES_PER_READ * unforeseen <= batch.room.usable:
         return False
-    runs.give_back_all()
+    runs.drop_all_saved()
     return True
 
 
 def require_room_to_read(batch: MicroBatch, size: int, step_log: StepLog, device: Device) -> None:
+    """Raise or warn, as `on_miss` says, if `size` bytes of a lazy output do not fit."""
     limit, history = limit_of(device), batch.history
     waiting = sum(x.kept + x.output_bytes for x in batch.calls if x.is_waiting)
     free = limit.free_bytes() - waiting * device.is_host
-    if size > free and batch.read_bytes > history.told_read:
+    if size > free and batch.read_bytes > history.reported_read_bytes:
         if batch.options.on_miss != "error":
-            history.told_read = batch.read_bytes
+            history.reported_read_bytes = batch.read_bytes
             limit.release()
         step_log.refuse(batch, messages.no_room_to_read(size, free, batch.limit))

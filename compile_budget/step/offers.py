@@ -1,4 +1,4 @@
-"""Share a room among graphs that the user compiled, each of which gets one plan for all calls."""
+"""Share the room among graphs that the user compiled, each of which gets one plan for all calls."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ from compile_budget.verify.prediction import Alternatives
 def offers_of(
     calls: Sequence[GraphCall], known: Mapping[PlanTable, Alternatives], is_imagined: bool = False
 ) -> dict[Hashable, tuple[GraphCall, list[CandidateOffer]]]:
-    """Return, for each kind of graph, its largest call and the plans that all could take."""
+    """Return, for each kind of graph, its largest call and the plans that its calls could share.
+
+    `known` has the solver's alternatives. A table without any offers its compiled plans.
+    """
     offers = {}
     for kind in dict.fromkeys(call.table.kind for call in calls):
         own = [call for call in calls if call.table.kind == kind]
@@ -41,6 +44,7 @@ def offers_of(
 
 
 def _as_called_in(table: PlanTable, call: GraphCall) -> GraphCall:
+    """Return the call as it would be in `table`, if that is the dynamic form of its graph."""
     if call.table is table or not (table.trace and call.table.trace and table.is_dynamic):
         return call
     shapes = call.table.trace.shapes_at(call.size)
@@ -49,7 +53,10 @@ def _as_called_in(table: PlanTable, call: GraphCall) -> GraphCall:
 
 
 def bounds_in(problem: Problem, table: PlanTable, own: Alternatives) -> tuple[Footprint, int]:
-    """Return the table's part of the room, and the micro-batch's peak within all the parts."""
+    """Return the table's part of the room, and the peak if every graph keeps to its part.
+
+    `own` are the table's alternatives.
+    """
     tables = {call.table for call in problem.calls if call.table.can_compile}
     known = {
         x: x.alternatives[x.options.solver] for x in tables if x.options.solver in x.alternatives

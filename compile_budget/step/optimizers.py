@@ -1,4 +1,4 @@
-"""What an optimizer will allocate, found by letting a twin of it step on tensors without values."""
+"""Predict an optimizer's memory by letting a copy of it step on meta tensors."""
 
 from __future__ import annotations
 
@@ -18,29 +18,35 @@ from compile_budget.compat.private import TorchDispatchMode, tree_leaves
 from compile_budget.device.protocol import Device
 
 logger = logging.getLogger(__name__)
-_LEAST_PAGED = 100_000  # elements. bitsandbytes allocates a smaller state as any other tensor.
+_LEAST_PAGED_ELEMENTS = 100_000  # bitsandbytes' own threshold: it does not page a smaller state.
 
 
 class OptimizerMemory(NamedTuple):
-    state: int  # that its steps make
+    """The bytes that an optimizer's steps allocate: lasting state, and temporaries on top."""
+
+    state: int
     temporaries: int
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part."""
+    """Return this rank's shard of a DTensor, or any other tensor as it is."""
     return getattr(tensor, "_local_tensor", tensor)
 
 
 def trained_by(optimizer: Optimizer, device: Device) -> list[torch.Tensor]:
-    return _here((x for group in optimizer.param_groups for x in group["params"]), device)
+    """Return the optimizer's parameters that are on this device and need gradients."""
+    return _trained_on((x for group in optimizer.param_groups for x in group["params"]), device)
 
 
-def _here(parameters: Iterable[torch.Tensor], device: Device) -> list[torch.Tensor]:
+def _trained_on(parameters: Iterable[torch.Tensor], device: Device) -> list[torch.Tensor]:
     return [x for x in parameters if x.requires_grad and local(x).device == device.place]
 
 
 def optimizer_memory_of(optimizer: Optimizer, device: Device) -> OptimizerMemory | None:
-    """None if it cannot be tried. One that is not torch's own may do anything in its step."""
+    """Return the optimizer's memory on this device, or None if it cannot be predicted.
+
+    Only torch's and bitsandbytes' optimizers are tried. Any other may do anything in its step.
+    """
     kind: Any = type(optimizer)
     if kind.__module__.startswith("bitsandbytes.optim.") and hasattr(optimizer, "name2qmap"):
         return _bitsandbytes_memory(optimizer, device)
@@ -48,54 +54,62 @@ def optimizer_memory_of(optimizer: Optimizer, device: Device) -> OptimizerMemory
         return None
     groups, is_fused = [], True
     for group in optimizer.param_groups:
-        parameters = _here(group["params"], device)
-        twins = [torch.empty_like(local(x), device="meta").requires_grad_() for x in parameters]
-        for twin in twins:
-            twin.grad = torch.empty_like(twin)
+        parameters = _trained_on(group["params"], device)
+        metas = [torch.empty_like(local(x), device="meta").requires_grad_() for x in parameters]
+        for meta in metas:
+            meta.grad = torch.empty_like(meta)
         foreach = group.get("foreach")
         if foreach is None:
             foreach = _default_to_fused_or_foreach(parameters, False)[1]
         numbers = {key: 1e-3 for key, value in group.items() if isinstance(value, torch.Tensor)}
-        training_setup = {
+        overrides = {
             "foreach": foreach,
             "fused": None,
             "capturable": False,
             "differentiable": False,
         }
-        groups.append(group | numbers | training_setup | {"params": twins})
+        groups.append(group | numbers | overrides | {"params": metas})
         is_fused &= bool(group.get("fused"))
     try:
         with real_tensors():
             stand_in = kind(groups)
-            with _AllocationCounter(device) as tally:
+            with _AllocationCounter(device) as counter:
+                # The first step allocates the state, and the second runs beside it.
                 for _ in range(2):
                     inspect.unwrap(kind.step)(stand_in)  # without the hooks
     except (RuntimeError, TypeError, ValueError) as error:  # It reads values, or needs a closure.
         logger.debug("%s's first step will be measured: %s", kind.__name__, error)
         return None
-    return OptimizerMemory(tally.level, 0 if is_fused else tally.peak - tally.level)
+    return OptimizerMemory(counter.level, 0 if is_fused else counter.peak - counter.level)
 
 
 def _bitsandbytes_memory(optimizer: Any, device: Device) -> OptimizerMemory:
-    """Its kernels work in place. Paged state is the driver's, which moves it out to make room."""
-    twin, total = object.__new__(type(optimizer)), 0
-    vars(twin).update(vars(optimizer), is_paged=False, name2qmap=dict(optimizer.name2qmap))
-    twin.check_overrides()  # Trainer asks for 32 bits for its embeddings, as its first step finds.
+    """Return the memory of a bitsandbytes optimizer, whose kernels need no temporaries.
+
+    Paged state is not counted, as the driver moves it out to make room.
+    """
+    copy, total = object.__new__(type(optimizer)), 0
+    vars(copy).update(vars(optimizer), is_paged=False, name2qmap=dict(optimizer.name2qmap))
+    copy.check_overrides()  # Trainer asks for 32 bits for its embeddings, as its first step finds.
     for place, group in enumerate(optimizer.param_groups):
         for position, parameter in enumerate(group["params"]):
-            if not _here([parameter], device):
+            if not _trained_on([parameter], device):
                 continue
-            blank, twin.state = torch.empty_like(local(parameter), device="meta"), defaultdict(dict)
+            blank, copy.state = torch.empty_like(local(parameter), device="meta"), defaultdict(dict)
             with real_tensors():
-                twin.init_state(group, blank, place, position)
-            is_paged = optimizer.is_paged and not device.is_host and blank.numel() >= _LEAST_PAGED
+                copy.init_state(group, blank, place, position)
+            is_paged = (
+                optimizer.is_paged and not device.is_host and blank.numel() >= _LEAST_PAGED_ELEMENTS
+            )
             others = ("qmap", "state") if is_paged else ("qmap",)  # The tables are shared.
-            own = (x for name, x in twin.state[blank].items() if not name.startswith(others))
+            own = (x for name, x in copy.state[blank].items() if not name.startswith(others))
             total += sum(device.rounded(x.nbytes) for x in own if torch.is_tensor(x))
     return OptimizerMemory(total, 0)
 
 
 class _AllocationCounter(TorchDispatchMode):
+    """A dispatch mode that follows the bytes that meta tensors would take on a device."""
+
     def __init__(self, device: Device) -> None:
         super().__init__()
         self._device, self.level, self.peak = device, 0, 0

@@ -1,4 +1,4 @@
-"""Write down a job's calls and rows at several sizes, so that rows can be chosen without torch.
+"""Serialise a job's calls and rows at several sizes, so that rows can be chosen without torch.
 
 `forecasts.py` reads the result.
 """
@@ -18,19 +18,22 @@ from compile_budget.step.plan_table import HEAD, Conditions, PlanTable, Runner
 from compile_budget.step.problem import Problem
 from compile_budget.step.selecting import undominated
 
-# The tokens of the batches that are written down. Memory between two lies on or below their line.
+# The batch sizes, in tokens, that are written down: 128 to about two million, in steps of four.
+# Memory between two of them lies on or below their line, so interpolating errs high.
 TOKENS = tuple(128 << 2 * power for power in range(8))
-_MOST_PLANS = 8  # of one solver for one kind of block
-# For each logit, an eager loss keeps one float32 number, and has three in its backward.
-_KEPT_BY_A_LOSS, _PEAK_OF_A_LOSS, _MOVED_BY_A_LOSS = 4, 12, 48
+# For each solver. More plans give finer forecasts, but a larger entry and a slower search.
+_MOST_PLANS_PER_KIND = 8
+# For each logit, an eager loss keeps one float32 number and holds three in its backward. Its memory
+# traffic is taken as twelve reads or writes of one.
+_KEPT_BYTES_PER_LOGIT, _PEAK_BYTES_PER_LOGIT, _MOVED_BYTES_PER_LOGIT = 4, 12, 48
 
 
 def outline_row(
     problem: Problem, batch_size: int, length: int, dtype: torch.dtype, moved_bytes: int = 0
 ) -> Row:
-    """Return the columns of `outlines` that follow from a micro-batch of this size.
+    """Return the columns of the log's `outlines` table for a micro-batch of this size.
 
-    A step of any size moves `moved_bytes` that the calls' rows leave out.
+    `moved_bytes` is the memory traffic of a step of any size that the calls' rows leave out.
     """
     tokens, device = batch_size * length, problem.calls[0].table.device
     at = {count: problem.scaled(count / tokens) for count in TOKENS}
@@ -41,21 +44,21 @@ def outline_row(
         "flops_per_second": device.rates.flops * device.speedup("mm", dtype),
         "bytes_per_second": device.rates.bytes,
         "moved_bytes": moved_bytes,
-        "outline": _text_of(problem.scaled(), tokens, length, at),
+        "outline": _json_of(problem.scaled(), tokens, length, at),
     }
 
 
-def _text_of(problem: Problem, tokens: int, length: int, at: dict[int, Problem]) -> str:
+def _json_of(problem: Problem, tokens: int, length: int, at: dict[int, Problem]) -> str:
     tables = [*dict.fromkeys(call.table for call in problem.calls)]
     places = [next(i for i, x in enumerate(problem.calls) if x.table is table) for table in tables]
     kinds = [
-        _kind(
+        _entry(
             table, problem.calls[place].size, [x.calls[place] for x in at.values()], tokens, length
         )
         for table, place in zip(tables, places, strict=True)
     ]
-    surroundings = zip(*(each.surroundings for each in at.values()), strict=True)
-    start, *around = ([[*x.outside, x.gradients] for x in own] for own in surroundings)
+    outside_memory = zip(*(each.outside_memory for each in at.values()), strict=True)
+    start, *around = ([[*x.outside, x.gradients] for x in own] for own in outside_memory)
     calls = [
         {
             "module": call.module or call.table.label,
@@ -68,7 +71,8 @@ def _text_of(problem: Problem, tokens: int, length: int, at: dict[int, Problem])
     return json.dumps({"tokens": [*at], "start": start, "kinds": kinds, "calls": calls})
 
 
-def _kind(table: PlanTable, size: Size, calls: Sequence[Any], tokens: int, length: int) -> Any:
+def _entry(table: PlanTable, size: Size, calls: Sequence[Any], tokens: int, length: int) -> Any:
+    """Return the JSON entry of one table. `calls` has one of its calls at each of `TOKENS`."""
     eager = next((x.work for x in table.runners if x.is_eager and x.work.flops), None)
     rows = []
     for solver, runner in _runners(table, size):
@@ -101,7 +105,7 @@ def _kind(table: PlanTable, size: Size, calls: Sequence[Any], tokens: int, lengt
 
 
 def _runners(table: PlanTable, size: Size) -> Iterator[tuple[str | None, Runner]]:
-    """Yield each with its solver, or with None if it serves any."""
+    """Yield the runners to write down, each with its solver or with None if it serves any."""
     for runner in table.runners:
         if runner.is_eager or not table.alternatives:
             yield None, runner
@@ -109,23 +113,23 @@ def _runners(table: PlanTable, size: Size) -> Iterator[tuple[str | None, Runner]
         offers = undominated(table, alternatives, size)
         costs = [table.cost_of(x, size, Conditions()) for x in offers]
         lowest = min(range(len(offers)), key=lambda x: costs[x].kept + max(costs[x][1:3]))
-        places = np.linspace(0, len(offers) - 1, _MOST_PLANS - 1).round().astype(int)
+        places = np.linspace(0, len(offers) - 1, _MOST_PLANS_PER_KIND - 1).round().astype(int)
         yield from ((solver, offers[place]) for place in sorted({*places, lowest}))
 
 
 def _whole_loss(table: PlanTable, calls: Sequence[Any], rows: Sequence[Any], width: float) -> Any:
-    """Return the row that a head has without us. `width` is its input's elements for a token."""
+    """Return the row of the head in eager. `width` is its input's elements for one token."""
     operands: Any = table.kind[1]  # type: ignore[index]
     fastest, for_an_element = (
         min(rows, key=lambda x: x["seconds"]),
         operands.classes / operands.width,
     )
     logits = [int(x.size.elements * for_an_element) for x in calls]
-    peaks = [_PEAK_OF_A_LOSS * x + table.gradient_bytes for x in logits]
-    moved = _MOVED_BY_A_LOSS * width * for_an_element
+    peaks = [_PEAK_BYTES_PER_LOGIT * x + table.gradient_bytes for x in logits]
+    moved = _MOVED_BYTES_PER_LOGIT * width * for_an_element
     return fastest | {
         "is_eager": True,
         "has_tiles": False,
-        "bytes": [[_KEPT_BY_A_LOSS * x, y, y] for x, y in zip(logits, peaks, strict=True)],
+        "bytes": [[_KEPT_BYTES_PER_LOGIT * x, y, y] for x, y in zip(logits, peaks, strict=True)],
         "seconds": fastest["seconds"] + moved / table.device.rates.bytes,
     }

@@ -1,4 +1,4 @@
-"""One `peak_memory` for a whole step: record it once, and give each graph its part."""
+"""Apply one `peak_memory` to a whole step: record the step once, and give each graph a quota."""
 
 from __future__ import annotations
 
@@ -44,22 +44,28 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class StepPlan:
-    """What `plan_step` found."""
+    """The result of `plan_step`: what the step returned, and whether later steps will fit."""
 
     result: Any
     fits: bool
     predicted_peak_bytes: int
-    calls: tuple[int, ...]
+    calls: tuple[int, ...]  # how often each graph that trains was called
 
 
 @dataclass(frozen=True)
 class Spread:
+    """One division of a limit among a step's graphs, with its entry for the log's `steps`."""
+
     limit: StepLimit
     row: Row
     digest: str = ""  # equal for equal plans
 
 
 def plan_step(step: Callable[[], Any], peak_memory: Any) -> StepPlan:
+    """Run `step` once, and divide `peak_memory` among its graphs for all later steps.
+
+    With None, the limit is the one that the graphs were compiled with.
+    """
     if not callable(step):
         raise UsageError(
             "plan_step needs a function with no arguments that runs forward and backward, such as "
@@ -98,7 +104,7 @@ def plan_step(step: Callable[[], Any], peak_memory: Any) -> StepPlan:
 
 
 def record(profile: Profile, step: Callable[[], Any]) -> Any:
-    """Run the step with each graph keeping as little as it can, and return its result."""
+    """Run the step with lowest-memory plans, measure it into `profile`, and return its result."""
     if profiles.current.get() is not None:
         raise UsageError("plan_step is already running. Call it once, around the whole step.")
     if is_profiled() and not state.recorder:
@@ -139,9 +145,9 @@ def calls_in(profile: Profile) -> list[GraphCall]:
 
 
 def _require_a_training_step(profile: Profile) -> None:
-    if strangers := {table.device.place for table in profile.owners} - profile.recorders.keys():
+    if unknown := {table.device.place for table in profile.owners} - profile.recorders.keys():
         raise UsageError(
-            f"Cannot measure memory on {strangers.pop()}. A whole step can be planned on a CPU or "
+            f"Cannot measure memory on {unknown.pop()}. A whole step can be planned on a CPU or "
             "on CUDA, once the model has been moved there."
         )
     if not any(call.table.trains for call in calls_in(profile)):
@@ -149,10 +155,12 @@ def _require_a_training_step(profile: Profile) -> None:
             "The step ran no compiled graph that can be planned. Compile the model, or its blocks, "
             'with backend="budgeted" or under compile_budget.enable(), and leave gradients on.'
         )
-    if not any(each.batch.has_turned for each in profile.measurements):
+    if not any(each.batch.backward_has_begun for each in profile.measurements):
         raise UsageError("The step ran no backward. Call loss.backward() inside it.")
-    if why_blind := next(filter(None, (x.recorder.why_blind for x in profile.measurements)), None):
-        raise UsageError(f"The step could not be measured, as {why_blind}.")
+    if why_failed := next(
+        filter(None, (x.recorder.why_failed for x in profile.measurements)), None
+    ):
+        raise UsageError(f"The step could not be measured, as {why_failed}.")
 
 
 def _limit_in(options: Sequence[Options]) -> int:
@@ -168,9 +176,10 @@ def _limit_in(options: Sequence[Options]) -> int:
 def spread_over(
     profile: Profile, limit: int, solver: str | None = None, margin: int = 0, growth: float = 1.0
 ) -> Spread:
-    """Each device gets the limit. `margin` is how far under it to plan.
+    """Divide `limit` among the recorded graphs. Each device gets the whole limit.
 
-    With `growth`, the figures are for a batch that is so many times as large.
+    Plans aim `margin` bytes under it. The figures are for a batch `growth` times as large as the
+    recorded one.
     """
     calls = calls_in(profile)
     first = next(call.table for call in calls if call.table.trains)
@@ -180,7 +189,11 @@ def spread_over(
         own = [x for x in batches if x.calls[0].table.device is device]
         problems = [_problem_of(batch, limit - margin, growth) for batch in own]
         has_blocks = any(call.table.is_block for each in problems for call in each.calls)
-        parts.append(_chosen(problems) if has_blocks else _spread(problems, limit - margin, solver))
+        parts.append(
+            _choose_rows(problems)
+            if has_blocks
+            else _assign_quotas(problems, limit - margin, solver)
+        )
     highest = max(parts, key=lambda part: part.peak)
     quotas = tuple(quota for part in parts for quota in part.quotas)
     step_id = new_id() if solver else profile.step_id
@@ -207,7 +220,7 @@ def spread_over(
 
 @dataclass
 class _DeviceStep:
-    """One device's."""
+    """The predicted peak, time and quotas of the part of a step that runs on one device."""
 
     table: PlanTable
     peak: int = 0
@@ -225,8 +238,8 @@ def _problem_of(batch: MicroBatch, limit: int, growth: float) -> Problem:
     return replace(Problem(batch, batch.calls).scaled(growth), is_imagined=growth != 1)
 
 
-def _chosen(problems: Sequence[Problem]) -> _DeviceStep:
-    """Adopted blocks get their rows anew for each batch, so they need no quotas."""
+def _choose_rows(problems: Sequence[Problem]) -> _DeviceStep:
+    """Predict a step with adopted blocks. They get new rows for each batch, and so no quotas."""
     part = _DeviceStep(problems[0].calls[0].table)
     for problem in problems:
         roomy = replace(problem, batch=replace(problem.batch, room=Room(1 << 60, 1 << 60)))
@@ -237,7 +250,8 @@ def _chosen(problems: Sequence[Problem]) -> _DeviceStep:
     return part
 
 
-def _spread(problems: Sequence[Problem], limit: int, solver: str | None) -> _DeviceStep:
+def _assign_quotas(problems: Sequence[Problem], limit: int, solver: str | None) -> _DeviceStep:
+    """Pick one plan for each kind of graph under the limit, and turn the picks into quotas."""
     calls = [call for problem in problems for call in problem.calls]
     tables = {call.table for call in calls}
     known = {x: y for x in tables if (y := x.alternatives.get(solver or x.options.solver))}

@@ -1,4 +1,4 @@
-"""One real step, recorded from its start to its end for `plan_step` and `tune`."""
+"""Hold the recording of one real step, which `plan_step` and `tune` plan from."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from compile_budget.step.recorder import Recorder
 
 @dataclass(eq=False)
 class Profile:
+    """The measurements and graphs of one recorded step. `current` is set while it runs."""
+
     peak_memory: int | None = None  # the limit that adopted blocks keep to meanwhile
     solvers: Sequence[str] = ()  # Without any, each graph offers the plans of its own solver.
     step_id: str = field(default_factory=new_id)

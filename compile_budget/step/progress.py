@@ -17,9 +17,9 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def showing(what: str, is_brief: bool = False) -> Iterator[None]:
-    """On a terminal it draws one line that goes away again, and elsewhere it logs plain lines.
+    """Show `what` while the body runs: as a passing line on a terminal, or else as log lines.
 
-    Work that `is_brief` gets no plain lines.
+    Work that `is_brief` gets no log lines.
     """
     if rank() or not logger.isEnabledFor(logging.INFO):
         yield
@@ -36,12 +36,13 @@ def showing(what: str, is_brief: bool = False) -> Iterator[None]:
 
 
 def say(text: str) -> None:
+    """Log a line at level INFO without breaking tqdm's bars."""
     with _without_bars():
         logger.info("%s", text)
 
 
 def _without_bars() -> AbstractContextManager[Any]:
-    """Inside, tqdm's bars are off the screen. They are drawn again afterwards."""
+    """Return a context that takes tqdm's bars off the screen and redraws them afterwards."""
     tqdm = sys.modules.get("tqdm")
     return tqdm.tqdm.external_write_mode(sys.stderr, nolock=True) if tqdm else nullcontext()
 

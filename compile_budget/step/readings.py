@@ -13,15 +13,16 @@ BEFORE_THE_CALLS = -1  # stands for a call in the marks of what precedes the fir
 
 
 class Event(Enum):
-    FORWARD = auto()
-    RETURNED = auto()
-    BACKWARD = auto()
-    RETAINED_BACKWARD = auto()  # under retain_graph, which frees nothing that was saved
-    FINISHED = auto()  # a call's backward
+    """The point in a micro-batch at which the allocator is read."""
+
+    FORWARD = auto()  # a call's forward begins
+    RETURNED = auto()  # a call's forward ends
+    BACKWARD = auto()  # a call's backward begins
+    RETAINED_BACKWARD = auto()  # the same under retain_graph, which frees nothing that was saved
+    FINISHED = auto()  # a call's backward ends
     PAUSED = auto()  # a stage of a backward handed its gradients over
     RESUMED = auto()
-    # Each of these starts a span that is neither a call's nor the script's, and one of the next
-    # four ends it.
+    # This starts a span that is neither a call's nor the script's. One of the next four ends it.
     INTERRUPTED = auto()
     MOVED = auto()  # what a call keeps was dropped, sent to the host or brought back
     COMPILED = auto()
@@ -31,42 +32,44 @@ class Event(Enum):
 
 
 class Reading(NamedTuple):
-    """Taken at a mark. Bytes are above the level at which the recording began."""
+    """The allocator's figures at one mark, in bytes above the level at which recording began."""
 
     event: Event
     call: int
     peak: int  # since the mark before
     level: int
-    gradients: int = 0  # of parameters, made since the recording began and still there
+    gradients: int = 0  # of parameters, allocated since the recording began and still there
     freed: int = 0  # of what was there when it began. `peak` and `level` leave that out.
 
 
 @dataclass
 class CallReadings:
-    """What was measured of one call. The first three are as in `RowCost`."""
+    """The measured memory of one call. The first three fields are as in `RowCost`."""
 
     kept: int = 0
     forward: int = 0
     backward: int | None = None
     outside: Outside = Outside()  # noqa: RUF009
-    gradients: int = 0  # those made by the time that its backward began
+    gradients: int = 0  # bytes of those that existed when its backward began
     is_retained: bool = False
 
 
 class Split(NamedTuple):
+    """A micro-batch's measured peak, and what each of its calls took."""
+
     peak: int  # without compiles and optimizers' steps
     inside: int  # of that peak, what the calls had allocated
     calls: dict[int, CallReadings]
 
 
-def without_asides(readings: Sequence[Reading]) -> list[Reading]:
-    """Return the readings as if there had been no compile and no optimizer's state."""
+def without_one_off_allocations(readings: Sequence[Reading]) -> list[Reading]:
+    """Return the readings as if there had been no compile and no new optimizer state."""
     found, zero, before = [], 0, 0
     for reading in readings:
         rise, before = reading.level - before, reading.level
-        is_aside = reading.event in (Event.COMPILED, Event.OPTIMIZED)
-        zero += rise if is_aside else max(rise, 0) * (reading.event is Event.UPDATED)
-        peak = reading.level if is_aside else reading.peak
+        is_one_off = reading.event in (Event.COMPILED, Event.OPTIMIZED)
+        zero += rise if is_one_off else max(rise, 0) * (reading.event is Event.UPDATED)
+        peak = reading.level if is_one_off else reading.peak
         found.append(reading._replace(peak=peak - zero, level=reading.level - zero))
     return found
 
@@ -81,6 +84,8 @@ def split(readings: Sequence[Reading], outputs: Sequence[int], start: Reading) -
 
 
 class _Splitter:
+    """Walks through the readings, and assigns each change to a call or to the code outside."""
+
     def __init__(self, outputs: Sequence[int], start: Reading) -> None:
         self._outputs, self._start = outputs, start
         self._calls = {BEFORE_THE_CALLS: CallReadings()}
@@ -88,7 +93,7 @@ class _Splitter:
         self._keeping: dict[int, int] = {}  # by waiting call
         self._latest = BEFORE_THE_CALLS  # the last call whose forward has run
         self._running: tuple[int, int] | None = None  # a call, and the level without it
-        self._has_turned = False
+        self._backward_has_begun = False
         # The highest level since the last start or end of a call. None while it has only fallen
         # from the end of a backward, whose gradients autograd has yet to take.
         self._highest: int | None = start.level
@@ -135,7 +140,7 @@ class _Splitter:
         elif event is Event.FINISHED and self._running and self._running[0] == call:
             own = self._calls[call]
             own.backward, self._running = max(highest - self._running[1], own.backward or 0), None
-        elif event is Event.END and self._has_turned:
+        elif event is Event.END and self._backward_has_begun:
             self._before_a_backward(BEFORE_THE_CALLS, highest - ours, level - ours, reading)
         elif event is Event.END:
             self._between_forwards(highest - ours, level - ours)
@@ -151,10 +156,10 @@ class _Splitter:
         waiting = [x for x, kept in self._keeping.items() if x > call and kept > 0]
         if call != BEFORE_THE_CALLS and waiting:
             self._calls[call].is_retained = True
-        if not self._has_turned and call != self._latest:
+        if not self._backward_has_begun and call != self._latest:
             self._between_forwards(highest, level)
             highest = level
-        own, began, self._has_turned = self._calls[call], self._began[call], True
+        own, began, self._backward_has_begun = self._calls[call], self._began[call], True
         own.outside = own.outside._replace(
             backward=max(highest - began, own.outside.backward if own.backward else -began),
             incoming=max(level - began, own.outside.incoming if own.backward else -began),

@@ -1,7 +1,8 @@
-"""What one call keeps for its backward, in a form that can be given up later.
+"""Hold what one call saves for its backward, in a form that can be given up later.
 
-It is gradient checkpointing that need not be decided in advance. The saved tensors can be dropped
-and recomputed, or sent to the host, and the input can be dropped and made by the call before.
+This is gradient checkpointing that need not be decided in advance. The saved tensors can be dropped
+and recomputed, or offloaded to the host, and the input can be dropped and recomputed by the call
+before.
 """
 
 from __future__ import annotations
@@ -29,52 +30,57 @@ from compile_budget.compat.subclasses import inner_tensors
 from compile_budget.device.protocol import Device
 from compile_budget.ir.transfers import HostCopy
 
-# Atomic additions make two runs differ by rounding, and other random numbers by far more.
-_ROUNDING = 0.02
-_LARGEST_STATISTIC = 1 << 16  # elements. To hold larger tensors would take much memory.
+# Two runs saved the same tensor if their difference is under this share of its norm. Atomic
+# additions make runs differ by rounding, and other random numbers by far more.
+_ROUNDING_SHARE = 0.02
+# A tensor that differs in a trial replay is held for a second look only up to this size. Running
+# statistics are smaller, and holding larger tensors would take much memory.
+_LARGEST_STATISTIC_ELEMENTS = 1 << 16
 
 
 class Replay(NamedTuple):
-    """How a function is run a second time."""
+    """The rules for running a function a second time."""
 
     changing: Collection[int] = ()  # the arguments that it overwrites, or that later code may
-    stops_early: bool = False  # It may be left by an exception once all is saved again.
-    # For Python code. It is called before the forward, and gives what each later run is inside.
+    stops_early: bool = False  # An exception may end the replay once all tensors are saved again.
+    # For Python code with state. It is called before the forward, and returns a function that gives
+    # the context for each replay.
     snapshot: Callable[[], Callable[[], AbstractContextManager[Any]]] | None = None
 
 
-class _Absent:
-    """A storage that has left the device. It stays once it is back."""
+class _AbsentStorage:
+    """A storage that has left the device. It is restored on first use, and then stays."""
 
-    def __init__(self, bring: Callable[[], torch.UntypedStorage]) -> None:
-        self._bring: Any = bring
+    def __init__(self, restore_storage: Callable[[], torch.UntypedStorage]) -> None:
+        self._restore_storage: Any = restore_storage
         self._storage: torch.UntypedStorage | None = None
 
     def storage(self) -> torch.UntypedStorage:
         if self._storage is None:
-            self._storage, self._bring = self._bring(), None
+            self._storage, self._restore_storage = self._restore_storage(), None
         return self._storage
 
-    def stay(self, storage: torch.UntypedStorage) -> None:
-        self._storage, self._bring = storage, None
+    def set_storage(self, storage: torch.UntypedStorage) -> None:
+        """Use a storage that is still on the device, so that nothing needs restoring."""
+        self._storage, self._restore_storage = storage, None
 
 
-class _Lingering(NamedTuple):
+class _InputOnDevice(NamedTuple):
     """An input that has a copy on the host, and is still on the device."""
 
     storage: torch.UntypedStorage
-    absent: _Absent
+    absent: _AbsentStorage
     host_copy: HostCopy
 
 
-class _Held:
-    """One tensor, without its history."""
+class _HeldTensor:
+    """One saved tensor or input, without its autograd history. Its memory can be released."""
 
     __slots__ = ("__weakref__", "absent", "layout", "owner", "tensor", "version")
 
     def __init__(self, tensor: torch.Tensor, owner: Saved | None = None) -> None:
         self.tensor: torch.Tensor | None = tensor.detach()
-        self.absent: _Absent | None = None
+        self.absent: _AbsentStorage | None = None
         self.layout = tensor.dtype, tensor.device, None if tensor.is_nested else tensor.shape
         self.version, self.owner = _version(tensor), owner
 
@@ -82,14 +88,16 @@ class _Held:
     def is_changed(self) -> bool:
         return self.tensor is not None and _version(self.tensor) != self.version
 
-    def leave(self, absent: _Absent | None) -> None:
+    def release(self, absent: _AbsentStorage | None) -> None:
+        """Let the tensor go. `absent` restores its storage, or with None it is recomputed."""
         if absent and (tensor := self.tensor) is not None:
             self.layout += tensor.stride(), tensor.storage_offset()  # type: ignore[assignment]
         self.tensor, self.absent = None, absent
 
     def get(self) -> torch.Tensor | None:
+        """Return the tensor, restoring its storage if needed, or None if it must be recomputed."""
         if self.is_changed:
-            raise _modified(self.layout[2])
+            raise _modified_error(self.layout[2])
         if self.absent is None:
             return self.tensor
         dtype, device, shape, stride, offset = self.layout  # type: ignore[misc]
@@ -101,7 +109,7 @@ def _version(tensor: torch.Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 
 
-def _modified(shape: Any) -> RuntimeError:
+def _modified_error(shape: Any) -> RuntimeError:
     return RuntimeError(
         f"A tensor of shape {tuple(shape or ())} that the backward needs has been modified by an "
         "inplace operation since the forward. Use the out-of-place form, or clone it first."
@@ -109,115 +117,135 @@ def _modified(shape: Any) -> RuntimeError:
 
 
 class _AllSaved(Exception):
+    """Ends a replay once the last missing tensor has been recomputed."""
+
     pass
 
 
 class Saved:
-    """Autograd holds it through what it saves, so it goes when the call's backward has run."""
+    """The inputs, random state and saved tensors of one call, from which it can be replayed.
+
+    Autograd holds it through the tensors that it saves, so it is freed after the call's backward.
+    """
 
     def __init__(
         self, function: Callable[..., Any], args: Sequence[Any], replay: Replay, device: Device
     ) -> None:
         self._function, self._replay, self._device = function, replay, device
         self._args = [
-            _Held(x.detach().clone() if place in replay.changing else x) if _is_input(x) else x
+            _HeldTensor(x.detach().clone() if place in replay.changing else x)
+            if _is_input(x)
+            else x
             for place, x in enumerate(args)
         ]
         self._needs_grad = [getattr(x, "requires_grad", False) for x in args]
         self._versions = [(x, x._version) for x in args if isinstance(x, torch.nn.Parameter)]
-        self._given = {0, *(storage_key(x) for given in args for x in inner_tensors(given))}
+        self._input_keys = {0, *(storage_key(x) for given in args for x in inner_tensors(given))}
         self._changing = {storage_key(args[place]) for place in replay.changing} - {0}
         self._autocast = autocast_now(device.place.type, cache_enabled=False)
         self._random = random_state(device, replay.snapshot is not None)
         self._snapshot = replay.snapshot() if replay.snapshot else nullcontext
-        self._saved: list[weakref.ref[_Held]] = []
+        self._saved: list[weakref.ref[_HeldTensor]] = []
         self._host_copies: list[HostCopy] = []
         self._returned: set[int] = set()
-        self._lingering: _Lingering | None = None
+        self._input_on_device: _InputOnDevice | None = None
         self.is_dropped = False
 
     def run(self, forward: Callable[[], Any]) -> Any:
+        """Run the forward under saved-tensor hooks that collect what it saves."""
         # Autocast's cache would keep its copies of the weights after the saved tensors have gone.
         with torch.autocast(**self._autocast), saved_tensors_hooks(self._pack, _unpack):
             outputs = forward()
         self._returned = {*map(storage_key, tree_leaves(outputs))}
         return outputs
 
-    def _pack(self, tensor: torch.Tensor) -> _Held:
+    def _pack(self, tensor: torch.Tensor) -> _HeldTensor:
         # A later call's plan marks a running statistic as modified, where eager would not.
         is_statistic = not tensor.requires_grad and storage_key(tensor) in self._changing
         tensor = tensor.clone() if is_statistic else tensor
-        self._saved.append(weakref.ref(held := _Held(tensor, self)))
+        self._saved.append(weakref.ref(held := _HeldTensor(tensor, self)))
         return held
 
-    def _live(self) -> list[_Held]:
+    def _live(self) -> list[_HeldTensor]:
         return [held for reference in self._saved if (held := reference())]
 
-    def _inputs(self) -> list[_Held]:
-        return [x for x in self._args if isinstance(x, _Held)]
+    def _inputs(self) -> list[_HeldTensor]:
+        return [x for x in self._args if isinstance(x, _HeldTensor)]
 
-    def _made(self) -> list[_Held]:
+    def _intermediates(self) -> list[_HeldTensor]:
         """Return the saved tensors that are not views of what the call was given."""
         here = (x for x in self._live() if x.tensor is not None)
         is_plain = [(x, storage_key(x.tensor)) for x in here]
-        return [held for held, key in is_plain if not key or key not in self._given]
+        return [held for held, key in is_plain if not key or key not in self._input_keys]
 
     @property
     def made_bytes(self) -> int:
-        plain = (x.tensor for x in self._made() if x.tensor is not None and storage_key(x.tensor))
+        """Return the bytes of the saved tensors that the call allocated and that are still held."""
+        plain = (
+            x.tensor
+            for x in self._intermediates()
+            if x.tensor is not None and storage_key(x.tensor)
+        )
         return sum({storage_key(x): x.untyped_storage().nbytes() for x in plain}.values())
 
     @property
     def can_replay(self) -> bool:
-        """It cannot once something that it read has been overwritten."""
+        """Return whether its inputs, weights and saved tensors are still as in the forward."""
         is_changed = any(x.is_changed for x in (*self._inputs(), *self._live()))
         return not is_changed and all(x._version == version for x, version in self._versions)
 
     def drop(self) -> None:
-        """Give up the saved tensors. The backward makes them again."""
-        for held in self._made():
-            held.leave(None)
+        """Give up the saved tensors. The backward recomputes them."""
+        for held in self._intermediates():
+            held.release(None)
         self.is_dropped = True
 
     def offload(self, main_input: int | None, host_bytes: int, source: Saved | None) -> None:
-        """Start to send the saved tensors, and the input at this position, to the host.
+        """Start to copy the saved tensors, and the input at position `main_input`, to the host.
 
-        `source` is the call before, which may have saved that input as its own output.
+        `host_bytes` bounds all host copies together. `source` is the call before, which may have
+        saved that input as its own output. The device's memory is freed by `free_offloaded`.
         """
         # An output stays, or leaves as the next call's input.
-        made = (x for x in self._made() if storage_key(x.tensor) not in self._returned)
+        intermediates = (
+            x for x in self._intermediates() if storage_key(x.tensor) not in self._returned
+        )
         main = [] if main_input is None else [self._args[main_input]]
-        leaving = {storage_key(x.tensor): x.tensor for x in (*made, *main)}
+        leaving = {storage_key(x.tensor): x.tensor for x in (*intermediates, *main)}
         given = {storage_key(x.tensor) for x in main}
         for key, tensor in leaving.items():
             if key and tensor is not None and tensor.device == self._device.place:
                 flat = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
                 self._host_copies.append(host_copy := HostCopy(flat, host_bytes))
-                self._leave(key, absent := _Absent(host_copy.arrived))
+                self._release_storage(key, absent := _AbsentStorage(host_copy.arrived))
                 if key in given:
-                    self._lingering = _Lingering(flat.untyped_storage(), absent, host_copy)
-                    if source and key not in source._given:
-                        source._leave(key, absent)
+                    self._input_on_device = _InputOnDevice(
+                        flat.untyped_storage(), absent, host_copy
+                    )
+                    if source and key not in source._input_keys:
+                        source._release_storage(key, absent)
 
-    def let_go(self) -> bool:
-        """Free what was sent, and return False if other code still holds the input.
+    def free_offloaded(self) -> bool:
+        """Wait for the copies and free their sources. Return False if others still hold the input.
 
-        It is then held here too, so that its release is not taken for the script's.
+        The input is then held here too, so that its release is not measured as the script's.
         """
         for host_copy in self._host_copies:
             host_copy.sending = None
-        if self._lingering:
-            memory, rest = StorageWeakRef(self._lingering.storage), self._lingering[1:]
-            self._lingering = None
+        if self._input_on_device:
+            memory, rest = StorageWeakRef(self._input_on_device.storage), self._input_on_device[1:]
+            self._input_on_device = None
             if not memory.expired():
-                self._lingering = _Lingering(storage_from(memory), *rest)
-        return self._lingering is None
+                self._input_on_device = _InputOnDevice(storage_from(memory), *rest)
+        return self._input_on_device is None
 
     def prefetch(self) -> None:
-        if not self.let_go() and self._lingering:  # To fetch it would make a second copy.
-            self._lingering.absent.stay(self._lingering.storage)
-            self._host_copies.remove(self._lingering.host_copy)
-            self._lingering = None
+        """Start to copy the offloaded tensors back to the device."""
+        # An input that is still on the device is reused, as fetching would make a second copy.
+        if not self.free_offloaded() and self._input_on_device:
+            self._input_on_device.absent.set_storage(self._input_on_device.storage)
+            self._host_copies.remove(self._input_on_device.host_copy)
+            self._input_on_device = None
         while self._host_copies:
             self._host_copies.pop().start_fetching()
 
@@ -228,27 +256,29 @@ class Saved:
             return False
         key, memory = storage_key(tensor), StorageWeakRef(tensor.untyped_storage())
         del tensor
-        self._leave(key, absent := _Absent(lambda: source._output(output)))
+        self._release_storage(key, absent := _AbsentStorage(lambda: source._output(output)))
         if not memory.expired():
-            absent.stay(storage_from(memory))
+            absent.set_storage(storage_from(memory))
         return memory.expired()
 
-    def _leave(self, key: int, absent: _Absent) -> None:
+    def _release_storage(self, key: int, absent: _AbsentStorage) -> None:
         for held in (*self._inputs(), *self._live()):
             if held.tensor is not None and storage_key(held.tensor) == key:
-                held.leave(absent)
+                held.release(absent)
 
     def restore_inputs(self) -> None:
+        """Bring back the inputs that were offloaded or dropped, and prefetch the saved tensors."""
         self.prefetch()
         for held in self._inputs():
             if held.absent:
                 held.absent.storage()
 
     def _output(self, position: int) -> torch.UntypedStorage:
-        output: torch.Tensor = tree_leaves(self._again(lambda _: None))[position]
+        """Recompute the call, and return the storage of its output at this position."""
+        output: torch.Tensor = tree_leaves(self._replay_forward(lambda _: None))[position]
         return output.untyped_storage()
 
-    def _again(self, pack: Callable[[torch.Tensor], None]) -> Any:
+    def _replay_forward(self, pack: Callable[[torch.Tensor], None]) -> Any:
         def detached(_: int, value: torch.Tensor) -> torch.Tensor:
             return value if _is_a_weight(value) else value.detach().requires_grad_()
 
@@ -256,37 +286,42 @@ class Saved:
             return self.run_as(self._function, detached)
 
     def run_as(
-        self, function: Callable[..., Any], learning: Callable[[int, torch.Tensor], torch.Tensor]
+        self,
+        function: Callable[..., Any],
+        differentiable: Callable[[int, torch.Tensor], torch.Tensor],
     ) -> Any:
-        """Run it from the forward's state. `learning` makes each input that needs a gradient."""
+        """Run `function` on the call's inputs, with the forward's random state and autocast mode.
+
+        Each input that needs a gradient is replaced by `differentiable(position, input)`.
+        """
         for parameter, version in self._versions:
             if parameter._version != version:
-                raise _modified(parameter.shape)
-        args: list[Any] = [x.get() if isinstance(x, _Held) else x for x in self._args]
+                raise _modified_error(parameter.shape)
+        args: list[Any] = [x.get() if isinstance(x, _HeldTensor) else x for x in self._args]
         with (
             torch.enable_grad(),
             torch.autocast(**self._autocast),
             self._snapshot(),
-            _trained_as(self._args, self._needs_grad),
+            _with_requires_grad(self._args, self._needs_grad),
             random_as(self._random, self._device),
         ):
             for place, given in enumerate(self._args):
                 args[place] = (
-                    learning(place, args[place]) if self._needs_grad[place] else args[place]
+                    differentiable(place, args[place]) if self._needs_grad[place] else args[place]
                 )
-                if isinstance(given, _Held) and place in self._replay.changing:
+                if isinstance(given, _HeldTensor) and place in self._replay.changing:
                     args[place] = args[place].clone()
             return function(*args)
 
     def undo(self, args: Sequence[Any]) -> None:
-        """Put back what a forward that has failed has changed."""
+        """Restore the random state and the overwritten arguments after a forward has failed."""
         _restore(self._device, *self._random)
         with torch.no_grad():
             for place in self._replay.changing:
                 args[place].copy_(self._args[place].get())
 
     def recompute(self) -> None:
-        """Fill in the tensors that were dropped, and that autograd still holds."""
+        """Recompute the saved tensors that were dropped and that autograd still needs."""
         missing = [(held := x()) and held.tensor is None and not held.absent for x in self._saved]
         last = max(place for place, is_missing in enumerate(missing) if is_missing)
         places = iter(range(len(missing) + 1))
@@ -294,33 +329,33 @@ class Saved:
         def pack(tensor: torch.Tensor) -> None:
             place = next(places, len(missing))
             if place < len(missing) and missing[place] and (held := self._saved[place]()):
-                fresh = _Held(tensor)
+                fresh = _HeldTensor(tensor)
                 if fresh.layout != held.layout:
-                    raise _differs()
+                    raise _mismatch_error()
                 held.tensor, held.version = fresh.tensor, fresh.version
             if place == last and self._replay.stops_early:
                 raise _AllSaved
 
         try:
-            self._again(pack)
+            self._replay_forward(pack)
         except _AllSaved:
             return
         if next(places, None) != len(missing):
-            raise _differs()
+            raise _mismatch_error()
 
     def repeats_itself(self) -> bool:
-        """Run it again while its tensors are still there, and return whether it saves the same."""
+        """Replay the call before anything is dropped, and return whether it saves the same."""
         originals, suspects = iter(self._saved), list[tuple[Any, Any]]()
 
         def pack(tensor: torch.Tensor) -> None:
             held: Any = next(originals, lambda: False)()
-            if held is not None and (not held or _is_other(held.tensor, tensor.detach())):
-                is_small = held and tensor.numel() <= _LARGEST_STATISTIC
+            if held is not None and (not held or _tensors_differ(held.tensor, tensor.detach())):
+                is_small = held and tensor.numel() <= _LARGEST_STATISTIC_ELEMENTS
                 suspects.append((held.tensor, tensor.detach()) if is_small else (None, None))
 
-        self._again(pack)
+        self._replay_forward(pack)
         # A running statistic is saved before it is updated, so it agrees only now.
-        is_same = all(x is not None and not _is_other(x, y) for x, y in suspects)
+        is_same = all(x is not None and not _tensors_differ(x, y) for x, y in suspects)
         return is_same and next(originals, None) is None
 
 
@@ -329,8 +364,8 @@ def _is_input(value: Any) -> bool:
 
 
 @contextmanager
-def _trained_as(args: Sequence[Any], needs_grad: Sequence[bool]) -> Iterator[None]:
-    """A script may freeze weights for its forward alone."""
+def _with_requires_grad(args: Sequence[Any], needs_grad: Sequence[bool]) -> Iterator[None]:
+    """Set the weights' `requires_grad` as in the forward, for which a script may freeze them."""
     pairs = zip(args, needs_grad, strict=True)
     toggled = [x for x, needs in pairs if _is_a_weight(x) and x.requires_grad != needs]
     with ExitStack() as stack:
@@ -344,19 +379,19 @@ def _is_a_weight(value: Any) -> bool:
     return isinstance(value, torch.nn.Parameter)
 
 
-def _unpack(held: _Held) -> torch.Tensor:
+def _unpack(held: _HeldTensor) -> torch.Tensor:
     assert held.owner is not None
     if (tensor := held.get()) is None:
         held.owner.recompute()
         tensor = held.get()
     assert tensor is not None
-    is_remade = held.owner.is_dropped and storage_key(tensor) not in held.owner._given
-    if is_remade and not held.absent and is_in_a_backward() and retains_the_graph():
+    is_recomputed = held.owner.is_dropped and storage_key(tensor) not in held.owner._input_keys
+    if is_recomputed and not held.absent and is_in_a_backward() and retains_the_graph():
         held.tensor = None  # Otherwise the whole step's tensors would pile up.
     return tensor
 
 
-def _differs() -> RuntimeError:
+def _mismatch_error() -> RuntimeError:
     return RuntimeError(
         "A block saved other tensors when it was recomputed than in its forward, so its gradients "
         "would be wrong. Do not change the model between a forward and its backward, or name the "
@@ -364,7 +399,7 @@ def _differs() -> RuntimeError:
     )
 
 
-def _is_other(first: torch.Tensor, second: torch.Tensor) -> bool:
+def _tensors_differ(first: torch.Tensor, second: torch.Tensor) -> bool:
     if first.shape != second.shape or first.dtype != second.dtype:
         return True
     if not storage_key(first) or first.is_set_to(second) or first.numel() < 2:
@@ -373,11 +408,16 @@ def _is_other(first: torch.Tensor, second: torch.Tensor) -> bool:
     sample = tuple(slice(None, None, max(size // 16, 1)) for size in first.shape)
     wide = torch.complex64 if first.is_complex() else torch.float64
     first, second = first[sample].to(wide), second[sample].to(wide)
-    return bool((first - second).nan_to_num().norm() > _ROUNDING * first.nan_to_num(0, 0, 0).norm())
+    return bool(
+        (first - second).nan_to_num().norm() > _ROUNDING_SHARE * first.nan_to_num(0, 0, 0).norm()
+    )
 
 
 def random_state(device: Device, of_python_too: bool = False) -> tuple[Any, ...]:
-    """As arrays, torch's states take nothing from its allocator, which the limit is about."""
+    """Return the states of torch's generators, and if asked of Python's and NumPy's.
+
+    Torch's are copied to arrays, so that they take nothing from the allocator under the limit.
+    """
     of_python = (random.getstate(), np.random.get_state()) if of_python_too else ()
     return [state.numpy().copy() for state in device.generator_states()], *of_python
 
@@ -391,6 +431,7 @@ def _restore(device: Device, states: Any, *of_python: Any) -> None:
 
 @contextmanager
 def random_as(wanted: tuple[Any, ...], device: Device) -> Iterator[None]:
+    """Run the body from a state that `random_state` returned, then restore the present one."""
     now = random_state(device, len(wanted) > 1)
     _restore(device, *wanted)
     try:

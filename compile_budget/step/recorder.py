@@ -1,4 +1,4 @@
-"""The one way in which a step is measured: the allocator is read at each mark."""
+"""Measure a step by reading the allocator at each mark. All measuring goes through here."""
 
 from __future__ import annotations
 
@@ -21,14 +21,16 @@ _UNKNOWN_DEVICE = "its allocator cannot be followed"
 NO_BACKWARD = "no backward followed in the same thread"
 _ANOTHER_THREAD = "a step in another thread was being measured"
 _TOO_LONG = "it made too many calls"
-_MOST_MARKS = 1 << 16  # A forward that never gets a backward must not fill the memory with them.
+# Forwards that never get a backward must not fill the memory with readings. A call takes only a few
+# marks, so this allows thousands of calls in one micro-batch.
+_MOST_MARKS = 1 << 16
 
 
 class Recorder:
-    """It follows every allocation with a profiler that gives way to any other.
+    """Follows every allocation on a device, with a profiler that gives way to any other.
 
-    If it cannot follow them, `why_blind` says why. With `resets_statistics` it reads a card's
-    own counters. It does so too where the profiler cannot tell one card's allocations.
+    If it cannot follow them, `why_failed` says why. With `resets_statistics` it reads and resets a
+    GPU's own counters instead. It does so too where the profiler cannot tell GPUs apart.
     """
 
     def __init__(
@@ -39,9 +41,13 @@ class Recorder:
         backward_ended: Callable[[bool], None] = lambda _: None,
         resets_statistics: bool = False,
     ) -> None:
-        """`outputs` are those of the step before, which this one may free."""
+        """Start to record. `gradients` returns the parameters' gradients that exist at the time.
+
+        `outputs` are those of the step before, which this one may free. `backward_ended` is told
+        whether each backward succeeded.
+        """
         self._device, self._gradients, self._thread = device, gradients, threading.current_thread()
-        self.why_blind: str | None = None
+        self.why_failed: str | None = None
         self.readings: list[Reading] = []
         self._is_open, self._stack, self._profiler = True, ExitStack(), ExitStack()
         # Whether a CPU reports a free depends on when it was allocated. So these are held, and
@@ -58,13 +64,14 @@ class Recorder:
             self._first_level = found.level
         else:
             self._stack.enter_context(told_of_profilers(self.make_way))
-            self.why_blind = self._start_the_profiler()
+            self.why_failed = self._start_the_profiler()
 
     def _around_a_backward(self, backward: BackwardEvent) -> None:
         if backward.has_ended:
             self._backward_ended(backward.error is None)
 
     def _start_the_profiler(self) -> str | None:
+        """Start the profiler and return None, or return why it cannot start."""
         if self._size_of is None:
             return _UNKNOWN_DEVICE
         if is_profiled():
@@ -80,40 +87,42 @@ class Recorder:
         return None
 
     def make_way(self) -> None:
-        """Stop, for a profiler that is about to start in this thread."""
+        """Stop recording, because another profiler is about to start in this thread."""
         if threading.current_thread() is self._thread and not is_in_a_backward():
-            self.why_blind = self.why_blind or UNDER_A_PROFILER
+            self.why_failed = self.why_failed or UNDER_A_PROFILER
             self._profiler.close()
 
     def give_up(self, why: str) -> None:
-        self.why_blind = self.why_blind or why
+        self.why_failed = self.why_failed or why
 
     def mark(self, event: Event, call: int = -1) -> int:
-        """Return the index of its reading."""
-        if self._is_open and not self.why_blind:
+        """Take a reading for this event, and return its index."""
+        if self._is_open and not self.why_failed:
             if self._first_level is None and not is_profiled():
-                self.why_blind = NO_BACKWARD
+                self.why_failed = NO_BACKWARD
             elif len(self.readings) > _MOST_MARKS:
-                self.why_blind = _TOO_LONG
+                self.why_failed = _TOO_LONG
             else:
                 self._read(event, call)
-        if self.why_blind:
+        if self.why_failed:
             self._inherited = self._old_gradients = {}
         return len(self.readings) - 1
 
     def _read(self, event: Event, call: int) -> None:
         is_inside = event in (Event.PAUSED, Event.RESUMED, Event.INTERRUPTED, Event.UPDATED)
-        made = self.readings[-1].gradients if self.readings else 0
+        new_gradients = self.readings[-1].gradients if self.readings else 0
         if not (is_inside or event in (Event.FINISHED, Event.MOVED)):
             now = _storages(self._gradients(), self._device)
-            made = sum(self._bytes(x) for key, x in now.items() if key not in self._old_gradients)
+            new_gradients = sum(
+                self._bytes(x) for key, x in now.items() if key not in self._old_gradients
+            )
             del now
         peak = level = 0
         if self._first_level is None:
             add_mark()
         elif found := self._device.statistics():
             peak, level = (x - self._first_level + self._freed for x in found)
-        self.readings.append(Reading(event, call, peak, level, made, self._freed))
+        self.readings.append(Reading(event, call, peak, level, new_gradients, self._freed))
         if gone := [key for key, storage in self._inherited.items() if is_only_holder(storage)]:
             for key in gone:
                 self._old_gradients.pop(key, None)
@@ -129,17 +138,20 @@ class Recorder:
 
     @property
     def can_close(self) -> bool:
-        """The profiler belongs to the thread's state, which a backward sets aside while it runs."""
+        """Return whether `close` may be called here.
+
+        The profiler belongs to its thread's state, which a backward sets aside while it runs.
+        """
         is_anothers = self._thread.is_alive() and threading.current_thread() is not self._thread
         return not (is_anothers or is_in_a_backward())
 
     def close(self) -> Sequence[Reading]:
-        """Return the readings, which are none if it was blind."""
+        """Stop recording and return the readings, which are empty if the recording failed."""
         was_open, self._is_open = self._is_open, False
         self._inherited = self._old_gradients = {}
         self._profiler.close()
         self._stack.close()
-        if self.why_blind:
+        if self.why_failed:
             self.readings = []
         elif was_open and self._first_level is None and self._size_of:
             spans, level = iter(changes_between_marks(self._events, self._size_of)), 0

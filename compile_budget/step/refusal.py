@@ -1,4 +1,4 @@
-"""The error that ends a batch for which there is no room."""
+"""Build the out-of-memory error for a batch that cannot fit under the limit."""
 
 from __future__ import annotations
 
@@ -8,8 +8,12 @@ from compile_budget.device.protocol import Device
 from compile_budget.errors import BudgetError
 from compile_budget.units import format_bytes
 
-# Trainer, accelerate and Lightning try a smaller batch only after an error with such words.
-_KNOWN_WORDS = {True: "DefaultCPUAllocator: can't allocate memory", False: "CUDA out of memory"}
+# Trainer, accelerate and Lightning try a smaller batch only after an error with such words. The key
+# is whether the device is a CPU.
+_OUT_OF_MEMORY_PHRASES = {
+    True: "DefaultCPUAllocator: can't allocate memory",
+    False: "CUDA out of memory",
+}
 
 
 class OutOfMemoryBudgetError(BudgetError, torch.OutOfMemoryError):
@@ -17,18 +21,22 @@ class OutOfMemoryBudgetError(BudgetError, torch.OutOfMemoryError):
 
 
 def refusal(name: str, message: str, device: Device) -> OutOfMemoryBudgetError:
-    known = _KNOWN_WORDS[device.is_host]
+    """Return the error for the model `name`, worded so that batch size finders recognise it."""
+    known = _OUT_OF_MEMORY_PHRASES[device.is_host]
     return OutOfMemoryBudgetError(
         f"{name}: {message}\nTo a batch size finder, this means: {known}."
     )
 
 
 def is_torchs(error: BaseException | None) -> bool:
-    """Return whether it is the allocator's own out-of-memory error."""
+    """Return whether the error is the allocator's own out-of-memory error, and not ours."""
     return isinstance(error, torch.OutOfMemoryError) and not isinstance(error, BudgetError)
 
 
-def ran_out(name: str, where: str, limit: int, device: Device) -> OutOfMemoryBudgetError:
+def out_of_memory_error(
+    name: str, where: str, limit: int, device: Device
+) -> OutOfMemoryBudgetError:
+    """Return our error for an allocation that failed. `where` is a phrase: "in the backward"."""
     message = (
         f"device_memory {format_bytes(limit)} ran out {where}. Use a smaller batch, a shorter "
         "length or a higher limit. The allocator's own figures are in the error above."

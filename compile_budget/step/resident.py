@@ -1,4 +1,4 @@
-"""What the process holds on a device, whatever the plans are."""
+"""Count the memory that stays on a device whatever the plans are, such as weights and state."""
 
 from __future__ import annotations
 
@@ -21,38 +21,46 @@ from compile_budget.runtime.lazy import LazyOutput
 from compile_budget.state import state
 from compile_budget.step.optimizers import OptimizerMemory, local, optimizer_memory_of, trained_by
 
-# A census is taken unasked only once this many times its own length has passed.
-_PATIENCE = 200
-_LARGER = 1.1
+# A routine census waits this many times as long as the last one took, so that they cost at most
+# 0.5% of the time.
+_CENSUS_INTERVAL_RATIO = 200
+# On a CPU, a batch this many times larger than any counted one gets a new census, as it may bring
+# larger inputs. Nearer to 1, slowly growing lengths would each pay for a census.
+_RECOUNT_SIZE_RATIO = 1.1
 
 
 class Resident:
-    """On a CPU, a census of live tensors is the only way to the allocator's total."""
+    """The bytes of parameters, optimizer state and other lasting tensors on one device.
+
+    A GPU's allocator knows its total. On a CPU, only a census of the live tensors gives it.
+    """
 
     def __init__(self, device: Device) -> None:
         self._device = device
         self.parameters = self.state = 0  # Buffers count as neither.
         self.coming_state = 0  # of optimizers that have not stepped
-        self.updating = 0  # the gradients that wait for an optimizer
+        self.updating = 0  # bytes of the gradients that wait for an optimizer's step
         self.temporaries = 0  # of the optimizer that has the most
-        self.remedy: str | None = None  # for those
-        self.is_foreseen = True  # whether `coming_state` is all that is to come
+        self.remedy: str | None = None  # an optimizer argument that avoids those temporaries
+        self.is_state_known = True  # whether `coming_state` is all that is to come
         # By optimizer: the ids of what it trained at its last step, even without a gradient; and
-        # its appetite, with the number of parameters that this was found for.
+        # its memory, with the number of parameters that this was found for.
         self._stepped: MutableMapping[Optimizer, set[int]] = weakref.WeakKeyDictionary()
-        self._appetites: MutableMapping[Optimizer, tuple[int, OptimizerMemory | None]]
-        self._appetites = weakref.WeakKeyDictionary()
+        self._optimizer_memories: MutableMapping[Optimizer, tuple[int, OptimizerMemory | None]]
+        self._optimizer_memories = weakref.WeakKeyDictionary()
         self._trained: list[weakref.ref[torch.Tensor]] = []
         self._known, self._has_searched = WeakIdKeyDictionary(), False
         self.is_fresh = False  # Nothing has run since the last census.
         self._level, self._resident, self._elements, self._due = 0, 0, 0, 0.0
 
     def expire(self) -> None:
+        """Make the next call of `resident` take a new census."""
         self._due = 0.0
 
     def has_stepped(self, optimizer: Optimizer) -> None:
+        """Note an optimizer's step, and expire the census if it may have allocated new state."""
         state.optimizers.add(optimizer)
-        if self.coming_state or not self.is_foreseen or optimizer not in self._stepped:
+        if self.coming_state or not self.is_state_known or optimizer not in self._stepped:
             ids = {*map(id, trained_by(optimizer, self._device))}
             if ids != self._stepped.get(optimizer):
                 self._stepped[optimizer] = ids
@@ -63,40 +71,48 @@ class Resident:
         return [x for reference in self._trained if (x := reference()) is not None]
 
     def gradients(self) -> int:
+        """Return the bytes of the parameters' gradients that exist now."""
         gradients = (local(x.grad) for x in self.trained if x.grad is not None)
         return sum(x.nbytes for x in gradients if x.layout is torch.strided)
 
     def level(self) -> int:
-        """All that is allocated now."""
+        """Return all bytes that are allocated now."""
         found = self._device.statistics()
         if not (found or self.is_fresh):
             self.count(may_fall=False)
         return found.level if found else self._level
 
     def resident(self, elements: int = 0) -> int:
-        """All but the gradients, before a batch of this size. A larger one may bring more."""
-        is_larger = self._device.is_host and elements > _LARGER * self._elements
+        """Return the allocated bytes without gradients, before a batch of this many elements.
+
+        A census is taken if one is due, or on a CPU if the batch is larger than before.
+        """
+        is_larger = self._device.is_host and elements > _RECOUNT_SIZE_RATIO * self._elements
         if (is_larger and not self.is_fresh) or time.monotonic() >= self._due:
             self.count(may_fall=False)
         self._elements = max(self._elements, elements * self.is_fresh)
         return self.last_known()
 
     def last_known(self) -> int:
-        """Return all but the gradients, without a new census."""
+        """Return the allocated bytes without gradients, and take no new census."""
         found = self._device.statistics()
         return found.level - self.gradients() if found else self._resident
 
     def recounted(self) -> int:
-        """Return the figure of a new census if that is lower, as it is once garbage has gone."""
+        """Take a census and return `resident()`, which may only fall, as once garbage is freed."""
         before = self._resident
         self.count(may_fall=True)
         self._resident, self.is_fresh = min(self._resident, before), False
         return self.resident()
 
     def count(self, may_fall: bool) -> None:
-        """What one micro-batch leaves to the next varies, so a CPU's figure is the highest yet."""
+        """Take a census, and update all figures.
+
+        What one micro-batch leaves to the next varies, so a CPU's figure is the highest so far
+        unless it `may_fall`.
+        """
         start = time.monotonic()
-        found = self._found()
+        found = self._live_objects()
         parameters = [
             x for x in parameters_among(found) if any(map(self._is_here, inner_tensors(x)))
         ]
@@ -108,21 +124,25 @@ class Resident:
         read = [x.plain() for x in among(found, LazyOutput) if not x._pending]
         level = self._bytes_of([*found, *gradients, *read]) + sum(map(_bytes_of_buckets, wrappers))
         self._resident = max(level - self.gradients(), 0 if may_fall else self._resident)
-        self._due = start + _PATIENCE * (time.monotonic() - start)
+        self._due = start + _CENSUS_INTERVAL_RATIO * (time.monotonic() - start)
         self._elements *= not may_fall
         self._level, self.is_fresh = level, True
 
     def note(self, values: Iterable[Any]) -> None:
-        """A GPU's allocator knows its total, so only these models and weights are told apart."""
+        """Remember the modules and parameters among these values.
+
+        A GPU's allocator knows its total, so there only these are counted, and no search is run.
+        """
         for value in values:
             if isinstance(value, (nn.Module, nn.Parameter)) and value not in self._known:
                 self._known[value] = None
                 self.expire()
 
-    def _found(self) -> list[Any]:
+    def _live_objects(self) -> list[Any]:
         if self._device.is_host:
             return census([*self._known, *state.optimizers])
-        if not (state.optimizers or self._has_searched):  # It was made before the limit was set.
+        # An optimizer may be older than the limit.
+        if not (state.optimizers or self._has_searched):
             state.optimizers.update(among(census(), Optimizer))
         self._has_searched, known = True, [*self._known]
         parameters = [x for model in among(known, nn.Module) for x in model.parameters()]
@@ -145,21 +165,23 @@ class Resident:
             for y in inner_tensors(x)
         )
         self.coming_state = self.temporaries = self.updating = 0
-        self.is_foreseen = True
+        self.is_state_known = True
         for optimizer in ours:
             trained = trained_by(optimizer, self._device)
-            if self._appetites.get(optimizer, (0,))[0] != len(trained):
-                self._appetites[optimizer] = (
+            if self._optimizer_memories.get(optimizer, (0,))[0] != len(trained):
+                self._optimizer_memories[optimizer] = (
                     len(trained),
                     optimizer_memory_of(optimizer, self._device),
                 )
-            _, optimizer_memory = self._appetites[optimizer]
+            _, optimizer_memory = self._optimizer_memories[optimizer]
             seen = self._stepped.get(optimizer, ())
             new = [x for x in trained if id(x) not in seen]
-            self.is_foreseen &= optimizer_memory is not None or not new
-            made, temporaries = optimizer_memory or (0, 0)
+            self.is_state_known &= optimizer_memory is not None or not new
+            state_bytes, temporaries = optimizer_memory or (0, 0)
             coming = sum(local(x).numel() for x in new if x not in optimizer.state)
-            self.coming_state += made * coming // (sum(local(x).numel() for x in trained) or 1)
+            self.coming_state += (
+                state_bytes * coming // (sum(local(x).numel() for x in trained) or 1)
+            )
             waiting = [x for x in trained if not x._post_accumulate_grad_hooks]
             gradients = sum(local(x).nbytes for x in waiting)
             if waiting and gradients + temporaries > self.updating + self.temporaries:
@@ -184,7 +206,7 @@ class Resident:
 
 
 def _bytes_of_buckets(wrapper: DistributedDataParallel) -> int:
-    """Python sees them only if the gradients are their views."""
+    """Return the bytes of DDP's buckets, which a census sees only if gradients are their views."""
     trained = [x for x in wrapper.parameters() if x.requires_grad]
     are_seen = wrapper.gradient_as_bucket_view and any(x.grad is not None for x in trained)
     return 0 if are_seen else sum(local(x).nbytes for x in trained)

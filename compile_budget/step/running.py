@@ -33,96 +33,114 @@ from compile_budget.step.refusal import is_torchs
 
 
 class Invocation(NamedTuple):
-    """One call as its caller makes it."""
+    """One call of a block or a graph, as its caller hands it to the controller."""
 
     table: PlanTable
     size: Size
     args: Sequence[Any]
-    place: Hashable
+    place: Hashable  # a block's name, or a graph's kind
     module: str = ""
     alike: Sequence[str] = ()  # the later blocks of its kind
     activation: int | None = None  # the position of the input that runs through the blocks
-    may_be_chained: bool = False  # Its parameters are there even when it is not its turn.
-    must_be_held: bool = False  # It is inside a checkpoint, which is not to see what it saves.
-    # For a block without a trace: its first run, any later one, and what those are inside.
+    # It can be replayed for the next call's input: no hook has to gather its parameters first.
+    may_be_chained: bool = False
+    must_be_held: bool = False  # It is inside a checkpoint, which must not see what it saves.
+    # For a block without a trace: its first run, any replay, and `Replay.snapshot`.
     first_run: Callable[[], Any] | None = None
     function: Callable[..., Any] | None = None
     snapshot: Any = None
     inspect: Callable[[Saved], None] | None = None  # It is called once the forward has run.
 
 
-class RanOut(Exception):
-    """A call ran out of memory, and has left no trace. Its cause is the allocator's error."""
+class RetryableOutOfMemory(Exception):
+    """A call ran out of memory and has been undone. Its cause is the allocator's error."""
 
 
 class _Output(NamedTuple):
+    """An output of the last call, by which the next call's input is recognised."""
+
     position: int
     version: int
-    memory: StorageWeakRef  # which keeps its key from being used again
+    memory: StorageWeakRef  # It keeps the storage's key from being reused.
 
 
 class Runs:
+    """Runs the calls of one micro-batch, and drops, offloads and restores what they keep.
+
+    An `index` counts the micro-batch's own calls. A `place` in a solution also counts the waiting
+    calls of earlier micro-batches, which come first.
+    """
+
     def __init__(
         self,
         batch: MicroBatch,
         measurement: Measurement | None,
-        turned: Callable[[MicroBatch], None],
-        released: Callable[[MicroBatch], None],
+        backward_began: Callable[[MicroBatch], None],
+        graph_freed: Callable[[MicroBatch], None],
     ) -> None:
+        """`backward_began` and `graph_freed` are called as a call's backward starts or is freed."""
         self._batch, self.measurement = batch, measurement
-        self._turned, self._released = turned, released
-        self._outputs: dict[int, _Output] = {}  # of the last call, if it can make them again
-        self._followed: Solution | None = None
-        self._leaving: dict[int, GraphCall] = {}  # offloaded, but still on the device
+        self._backward_began, self._on_graph_freed = backward_began, graph_freed
+        self._outputs: dict[int, _Output] = {}  # of the last call, if it can recompute them
+        self._applied: Solution | None = None
+        self._offloading: dict[int, GraphCall] = {}  # offloaded, but still on the device
         self.has_gradients = self.is_running = False
         self.is_recorded = measurement is not None
 
     def call_for(self, invocation: Invocation) -> GraphCall:
+        """Return the record for a call about to run, noting if its input is the last's output."""
         site, position = self._batch.next_site(invocation.place), invocation.activation
         call = GraphCall(site, invocation.table, invocation.size, invocation.module)
         if position is not None and (key := storage_key(given := invocation.args[position])):
             call.input_position, call.input_bytes = position, given.untyped_storage().nbytes()
-            if (made := self._outputs.get(key)) and made.version == given._version:
-                call.is_chained, call.source_position = True, made.position
+            if (output := self._outputs.get(key)) and output.version == given._version:
+                call.is_chained, call.source_position = True, output.position
         return call
 
     def _moving(self, index: int) -> AbstractContextManager[None]:
-        return self.measurement.aside(Event.MOVED, index) if self.measurement else nullcontext()
+        return (
+            self.measurement.separate_span(Event.MOVED, index)
+            if self.measurement
+            else nullcontext()
+        )
 
-    def _aside(self) -> AbstractContextManager[None]:
-        return self.measurement.aside(Event.COMPILED) if self.measurement else nullcontext()
+    def _unmeasured(self) -> AbstractContextManager[None]:
+        return self.measurement.separate_span(Event.COMPILED) if self.measurement else nullcontext()
 
     def _mark(self, event: Event, index: int) -> None:
         if self.measurement:
             self.measurement.mark(event, index)
 
-    def give_back(self, solution: Solution, place: int) -> bool:
+    def apply_solution(self, solution: Solution, place: int) -> bool:
         """Make the calls before this place keep no more than the solution counts on.
 
-        Return False if one of them cannot, and the solution must be found again.
+        Return False if one of them cannot. The problem must then be solved again.
         """
         batch, first = self._batch, len(self._batch.earlier)
         # Those before the last two were dealt with, unless the solution is new.
-        since = max(place - 2, 0) if solution is self._followed else 0
-        self._followed = solution
+        since = max(place - 2, 0) if solution is self._applied else 0
+        self._applied = solution
         for other, call in enumerate([*batch.earlier, *batch.calls][since:], since):
             row = solution.rows[other]
-            if row and row != call.row and not self._change(call, other - first, row):
+            if row and row != call.row and not self._change_row(call, other - first, row):
                 return False
             if other in solution.dropped and not self._drop_input(other - first):
                 return False
-        self._let_go(place - first - 1 if self._leaving and solution.may_overlap(place) else None)
+        self._free_offloaded(
+            place - first - 1 if self._offloading and solution.may_overlap(place) else None
+        )
         return True
 
-    def _let_go(self, but: int | None = None) -> None:
-        """Free what has been sent to the host, as far as nothing else holds it."""
-        for index, call in [*self._leaving.items()]:
+    def _free_offloaded(self, but: int | None = None) -> None:
+        """Free what has been offloaded, unless other code holds it or it is call `but`'s."""
+        for index, call in [*self._offloading.items()]:
             if index != but:
                 with self._moving(index):
-                    if not (saved := call.saved) or saved.let_go():
-                        del self._leaving[index]
+                    if not (saved := call.saved) or saved.free_offloaded():
+                        del self._offloading[index]
 
-    def _change(self, call: GraphCall, index: int, row: TableRow) -> bool:
+    def _change_row(self, call: GraphCall, index: int, row: TableRow) -> bool:
+        """Drop or offload what a call has saved, as `row` says, and return whether it could."""
         saved = call.saved
         if saved is None or not (saved.can_replay and row.runner.replay):
             call.saved_reference = None
@@ -134,11 +152,12 @@ class Runs:
                 source = self._batch.calls[index - 1].saved if index > 0 else None
                 given = None if call.site in self._batch.history.sharing else call.input_position
                 saved.offload(given, call.table.options.host_memory, source)
-                self._leaving[index] = call
+                self._offloading[index] = call
         call.row, call.kept = row, 0
         return True
 
     def _drop_input(self, index: int) -> bool:
+        """Drop a call's input and return whether that freed it. If not, it is never tried again."""
         call = self._batch.calls[index]
         saved, source = call.saved, self._batch.calls[index - 1].saved
         if saved and source and not call.input_is_dropped:
@@ -150,7 +169,11 @@ class Runs:
         return call.input_is_dropped
 
     def run(self, call: GraphCall, row: TableRow, invocation: Invocation, is_held: bool) -> Any:
-        """With `is_held`, its saved tensors can be given up later even if this row keeps them."""
+        """Run the call in this row, and return its outputs.
+
+        With `is_held`, its saved tensors can be given up later even if this row keeps them. Raise
+        `RetryableOutOfMemory` if it ran out of memory and could be undone.
+        """
         batch, runner, args = self._batch, row.runner, invocation.args
         function, index = invocation.function or runner.function, len(batch.calls)
         assert function is not None
@@ -164,8 +187,10 @@ class Runs:
         batch.runs_new_code |= not (runner.has_run or runner.is_eager)
         call.row, runner.has_run, self.is_running = TableRow(runner), True, True
         table, trains = call.table, torch.is_grad_enabled()
-        is_unasked = table.outputs and not (runner.is_eager or is_autograd_compiled())
-        as_in_eager = EagerBackward(table, args, self._aside) if is_unasked and trains else None
+        mimics_eager = table.outputs and not (runner.is_eager or is_autograd_compiled())
+        as_in_eager = (
+            EagerBackward(table, args, self._unmeasured) if mimics_eager and trains else None
+        )
         first_node = next_node_number()
         run = invocation.first_run or functools.partial(function, *args)
         self._mark(Event.FORWARD, index)
@@ -185,17 +210,17 @@ class Runs:
                 if not (is_safe and batch.options.device_memory and is_torchs(error)):
                     raise
                 self._undo(call, before, args)
-                raise RanOut from error
+                raise RetryableOutOfMemory from error
             tensors = self._note_outputs(call, invocation, outputs, saved)
             self._mark(Event.RETURNED, index)
             if nodes := nodes_since(first_node, (x.grad_fn for x in tensors)):
-                self._await_the_backward(index, nodes)
+                self._hook_the_backward(index, nodes)
                 if as_in_eager:
                     as_in_eager.follow(args, outputs, before if replay else None)
                 if self.measurement:
                     self.measurement.follow(index, args, outputs, nodes, first_node)
             if saved and invocation.inspect:
-                with self._aside():
+                with self._unmeasured():
                     invocation.inspect(saved)
             if nodes and batch.has_a_limit:
                 call.kept = call.table.kept_by(runner, call.size)
@@ -203,7 +228,7 @@ class Runs:
                 call.saved_reference = weakref.ref(saved)
                 row = row._replace(is_checkpointed=True) if call.table.must_checkpoint else row
                 if row != call.row:
-                    self._change(call, index, row)
+                    self._change_row(call, index, row)
         finally:
             self.is_running = False
         return outputs
@@ -217,8 +242,8 @@ class Runs:
         if self.measurement:
             self.measurement.recorder.give_up("it ran out of memory")
 
-    def give_back_all(self) -> None:
-        """Make every waiting call drop what it can make again."""
+    def drop_all_saved(self) -> None:
+        """Make every waiting call that is not offloaded drop what it can recompute."""
         batch = self._batch
         for index, call in enumerate([*batch.earlier, *batch.calls], -len(batch.earlier)):
             if (
@@ -226,40 +251,41 @@ class Runs:
                 and call.is_waiting
                 and not (call.row.is_checkpointed or call.row.is_offloaded)
             ):
-                self._change(call, index, call.row._replace(is_checkpointed=True))
+                self._change_row(call, index, call.row._replace(is_checkpointed=True))
 
     def _note_outputs(
         self, call: GraphCall, invocation: Invocation, outputs: Any, saved: Saved | None
     ) -> list[torch.Tensor]:
+        """Note the outputs that the call allocated, and return all tensors among its outputs."""
         leaves = [(i, x) for i, x in enumerate(tree_leaves(outputs)) if isinstance(x, torch.Tensor)]
         is_source = saved and invocation.may_be_chained and not call.table.must_checkpoint
         self._outputs = {}
         if is_source or self.measurement:
             given = {0, *map(storage_key, invocation.args)}
-            made = {key: (i, x) for i, x in leaves if (key := storage_key(x)) not in given}
-            sizes = (x.untyped_storage().nbytes() for _, x in made.values())
+            allocated = {key: (i, x) for i, x in leaves if (key := storage_key(x)) not in given}
+            sizes = (x.untyped_storage().nbytes() for _, x in allocated.values())
             call.output_bytes = sum(map(call.table.device.rounded, sizes))
-            for key, (i, x) in made.items() if is_source else ():
+            for key, (i, x) in allocated.items() if is_source else ():
                 self._outputs[key] = _Output(i, x._version, StorageWeakRef(x.untyped_storage()))
         return [x for _, x in leaves]
 
-    def _await_the_backward(self, index: int, nodes: Sequence[Any]) -> None:
+    def _hook_the_backward(self, index: int, nodes: Sequence[Any]) -> None:
         waiting, self.has_gradients = Waiting(), True
         self._batch.calls[index].waiting_reference = weakref.ref(waiting)
         for node in nodes:
-            node.register_prehook(functools.partial(_boundary, self, index, waiting))
+            node.register_prehook(functools.partial(_backward_prehook, self, index, waiting))
         if self.is_recorded:
-            weakref.finalize(waiting, self._released, self._batch).atexit = False
+            weakref.finalize(waiting, self._on_graph_freed, self._batch).atexit = False
 
-    def boundary(self, index: int) -> None:
+    def begin_backward(self, index: int) -> None:
         """Begin a call's backward, and bring back what it needs."""
         calls = self._batch.calls
-        self._turned(self._batch)
-        self._let_go()
-        self._batch.history.sharing.update(x.site for x in self._leaving.values())
-        self._leaving.clear()
-        if torch.is_grad_enabled():  # It is to be differentiated again, which a plan cannot be.
-            calls[index].table.keep_to_eager()
+        self._backward_began(self._batch)
+        self._free_offloaded()
+        self._batch.history.sharing.update(x.site for x in self._offloading.values())
+        self._offloading.clear()
+        if torch.is_grad_enabled():  # A double backward may follow, which a plan cannot serve.
+            calls[index].table.prefer_eager()
         first = index
         while calls[first].input_is_dropped:
             first -= 1
@@ -271,9 +297,9 @@ class Runs:
                     saved.restore_inputs()
             call.input_is_dropped = False
         before = calls[index - 1]
-        is_away = index and before.row and before.row.is_offloaded
-        solution, place = self._followed, len(self._batch.earlier) + index
-        if is_away and solution and solution.may_overlap(place) and (saved := before.saved):
+        is_on_host = index and before.row and before.row.is_offloaded
+        solution, place = self._applied, len(self._batch.earlier) + index
+        if is_on_host and solution and solution.may_overlap(place) and (saved := before.saved):
             with self._moving(index - 1):
                 saved.prefetch()
         self._mark(Event.RETAINED_BACKWARD if retains_the_graph() else Event.BACKWARD, index)
@@ -285,8 +311,8 @@ def _overwrites_no_activation(replay: Any, args: Sequence[Any]) -> bool:
 
 
 @torch.compiler.disable
-def _boundary(runs: Runs, index: int, waiting: Waiting, _: Any) -> None:
-    """Each of a call's outputs has this hook, and only the first in each backward counts."""
+def _backward_prehook(runs: Runs, index: int, waiting: Waiting, _: Any) -> None:
+    """Begin a call's backward. Each of its outputs has this hook, and only the first counts."""
     if waiting.backward != (number := backward_number()):
         waiting.backward = number
-        runs.boundary(index)
+        runs.begin_backward(index)

@@ -1,4 +1,4 @@
-"""Why a step cannot fit, and what would be enough."""
+"""Find out whether a step cannot fit, and word the message that says what would be enough."""
 
 from __future__ import annotations
 
@@ -22,31 +22,40 @@ _LABELS = {
     "outside": "outside the planned calls",
     "gaps": "the allocator's gaps",
 }
-_HALVINGS = 12
-_MARGIN = 0.95  # A smaller batch's plan is estimated, not made.
-_NOTABLE = 0.25
-EAGER_ERROR = 1.05  # An eager row's estimate adds all the scratch and slack that may occur.
+# This finds the share of the batch that fits to 1 in 4,096, far finer than the margin below.
+_BISECTION_STEPS = 12
+# The suggested batch is this share of the largest that is predicted to fit, because its plan is
+# only estimated and has not been compiled.
+_SUGGESTED_SIZE_SHARE = 0.95
+# A part that no plan can lower is explained once it is over this share of the total. A smaller one
+# is unlikely to be the cause.
+_NOTABLE_PART_SHARE = 0.25
+# On a GPU, a batch is tried if checkpointing's estimate is within this ratio of the room. An eager
+# row's estimate adds all the scratch memory and slack that may occur, so it errs high.
+EAGER_ERROR_RATIO = 1.05
 # Nothing confines a CPU's allocator, so there only the error of scaling a measurement is granted.
-_EXTRAPOLATION_ERROR = 1.001
+_CPU_ERROR_RATIO = 1.001
 
 
 class Shortfall(NamedTuple):
+    """What a micro-batch or an optimizer step needs beyond its limit, and what would fit."""
+
     resident: int
-    need: Need  # at least
-    enough: int  # with what may lie outside the calls
+    need: Need  # a lower bound
+    enough: int  # a room that would do, with what may lie outside the calls
     most: float | None = None  # the share of this batch that would fit. None for an optimizer.
     host: int = 0  # the `host_memory` that would be enough, if any
 
 
 def shortfall_of(problem: Problem, device: Device) -> Shortfall | None:
-    """Return None unless the micro-batch is sure not to fit."""
+    """Return the shortfall if the micro-batch is sure not to fit, and otherwise None."""
     batch, tables = problem.batch, {call.table for call in problem.calls}
-    found = problem.at_least().solve(hoped=problem.that_may_go_lower())
+    found = problem.at_least().solve(hoped=problem.tables_that_may_go_lower())
     gaps = device.least_unusable_bytes(found.peak) if batch.options.device_memory else 0
     if found.peak + gaps <= batch.room.whole:
         return None
     # What may fit with checkpointing is always tried. A GPU's allocator holds the limit meanwhile.
-    error = _EXTRAPOLATION_ERROR if device.is_host else EAGER_ERROR
+    error = _CPU_ERROR_RATIO if device.is_host else EAGER_ERROR_RATIO
     has_blocks = batch.options.device_memory and problem.calls[0].table.is_block
     if has_blocks and problem.peak_under_checkpointing() <= error * batch.room.whole:
         return None
@@ -55,20 +64,22 @@ def shortfall_of(problem: Problem, device: Device) -> Shortfall | None:
         return replace(problem.scaled(share), is_imagined=True).solve().peak
 
     low, high = 0.0, 1.0
-    for _ in range(_HALVINGS):
+    for _ in range(_BISECTION_STEPS):
         middle = (low + high) / 2
         low, high = (middle, high) if peak_at(middle) <= problem.room else (low, middle)
     need, host = found.need(), 0
-    is_notable = found.peak - problem.room <= need.activations // 2
-    if device.link and is_notable and not any(table.options.host_memory for table in tables):
+    # Offloading is suggested if half of the activations would cover what is missing. The amount is
+    # a generous guess, and is not solved for.
+    host_may_help = found.peak - problem.room <= need.activations // 2
+    if device.link and host_may_help and not any(table.options.host_memory for table in tables):
         host = max(4 * need.activations, sum(call.input_bytes for call in problem.calls))
     need = need._replace(gradients=need.gradients + batch.all_gradients)
     enough = max(peak_at(1) + batch.all_gradients, sum(need))
-    return Shortfall(batch.resident, need, enough, _MARGIN * low, host)
+    return Shortfall(batch.resident, need, enough, _SUGGESTED_SIZE_SHARE * low, host)
 
 
 def parts_of(resident: Resident, total: int, need: Need) -> dict[str, int]:
-    """They add up to the predicted peak. `total` is all that stays on the device."""
+    """Return the named parts of the predicted peak. `total` is all that stays on the device."""
     parameters = min(resident.parameters, total)
     state = min(resident.state, total - parameters)
     other = total - parameters - state
@@ -83,7 +94,10 @@ def message_of(
     enough: int,
     remedy: str | None,
 ) -> str:
-    """`remedy` is for an optimizer's temporaries, and `enough` is a limit that would do."""
+    """Return the message that lists the parts of the peak and the changes that would be enough.
+
+    `enough` is a limit that would do. `remedy` is an argument that avoids optimizer temporaries.
+    """
     option = "device_memory" if batch.options.device_memory else "peak_memory"
     labels = _LABELS | (
         {"temporaries": "the optimizer's temporaries"} if shortfall.most is None else {}
@@ -103,7 +117,7 @@ def message_of(
         f"{option} {format_bytes(batch.limit or batch.options.peak_memory or 0)} cannot be met. "
         f"{who} needs {format_bytes(sum(parts.values()))}: {', '.join(sizes)}. "
         f"{'Any of these' if remedies else 'This'} would be enough: {'; '.join(changes)}."
-        f"{_beyond_us(shortfall, parts, bool(remedies))}"
+        f"{_further_advice(shortfall, parts, bool(remedies))}"
     )
 
 
@@ -117,16 +131,17 @@ def _remedies(shortfall: Shortfall, batch: MicroBatch) -> Iterator[str]:
         yield f"host_memory='{format_bytes(shortfall.host, round_up=True)}'"
 
 
-def _beyond_us(shortfall: Shortfall, parts: Mapping[str, int], has_remedies: bool) -> str:
+def _further_advice(shortfall: Shortfall, parts: Mapping[str, int], has_remedies: bool) -> str:
+    """Return a sentence on what no plan can lower, or "" if there is nothing to add."""
     need = shortfall.need
-    if need.outside > _NOTABLE * sum(need):
+    if need.outside > _NOTABLE_PART_SHARE * sum(need):
         return (
             " No plan can lower what lies outside the blocks and the compiled graphs, such as a "
             "loss that works on the whole logits."
         )
     if has_remedies:
         return ""
-    if parts.get("other", 0) > _NOTABLE * sum(parts.values()):
+    if parts.get("other", 0) > _NOTABLE_PART_SHARE * sum(parts.values()):
         return (
             " Other tensors include what the step has made before it called the model. Call "
             "the whole model through its forward, so that all of it is planned."

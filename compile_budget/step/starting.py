@@ -1,4 +1,4 @@
-"""The start of a micro-batch: its history, its gradients so far, and its room."""
+"""Begin a micro-batch: find its history, its gradients so far, and its room."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from compile_budget.step.optimizers import local
 
 
 class Start(NamedTuple):
-    """What a micro-batch begins with."""
+    """The model, options and inputs with which a micro-batch begins."""
 
     owner: object  # the model, or else what stands for the `torch.compile` call
     key: Hashable  # which of the owner's kinds of micro-batch it is
@@ -31,11 +31,14 @@ class Start(NamedTuple):
 def new_batch(
     start: Start, histories: dict[Hashable, History], earlier: Sequence[GraphCall], device: Device
 ) -> MicroBatch:
-    """`histories` are those of the start's owner, and `earlier` calls may still be waiting."""
+    """Return a new micro-batch with its room set, and calibrate the device if that is due.
+
+    `histories` are those of the start's owner. `earlier` calls may still await their backward.
+    """
     options, owner = start.options, start.owner
     key = start.key, start.step_id or (options.peak_memory, options.device_memory, options.name)
     history = histories.get(key) or histories.setdefault(key, History())
-    if not history.count or history.has_news:
+    if not history.count or history.was_just_measured:
         history.note_parameters(owner.parameters() if isinstance(owner, nn.Module) else ())
         history.note_parameters(start.inputs)
         if options.device_memory:
@@ -64,14 +67,15 @@ def new_batch(
 
 
 def _main_shape(tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
+    """Return the batch's shape as a user would name it, and so without a feature dimension."""
     shapes = (
         x.shape[:-1] if x.is_floating_point() and x.ndim in (2, 3) else x.shape for x in tensors
     )
     return max((tuple(x) for x in shapes), key=len, default=())
 
 
-def take_its_limit(batch: MicroBatch, call: GraphCall) -> None:
-    """A micro-batch that began without a limit takes that of its first graph with one."""
+def adopt_limit(batch: MicroBatch, call: GraphCall) -> None:
+    """Give a micro-batch that began without a limit that of this call's graph, if it has one."""
     options, step = call.table.options, call.table.step
     if not batch.has_a_limit and (options.peak_memory or options.device_memory):
         batch.options, batch.step_id = options, step.step_id if step else None

@@ -1,4 +1,4 @@
-"""What the user is told of each micro-batch, and what is logged."""
+"""Log each micro-batch, and warn the user or raise when one misses its limit."""
 
 from __future__ import annotations
 
@@ -39,26 +39,34 @@ from compile_budget.units import format_bytes
 
 logger = logging.getLogger(__name__)
 TRAINING, EVALUATION, UPDATE = "training", "evaluation", "optimizer"
-_NEWS = 1.1  # A need that is this much higher than the one that was told of is told again.
+# A miss is reported again once it is this many times the last reported one. Nearer to 1, changing
+# lengths would bring a stream of warnings.
+_REPORT_AGAIN_RATIO = 1.1
 
 
 class StepLog:
+    """Buffers one controller's log entries, and remembers what the user has been told."""
+
     def __init__(self, device: Device) -> None:
         self._device, self._step_id, self._batches = device, new_id(), 0
         self._records: dict[Path | None, Record] = defaultdict(lambda: defaultdict(list))
         self._device_steps = Batches("device_steps", rows_at_once=1)
         self._measured_steps, self._calls = Batches("measured_steps"), Batches("calls", 0)
         self._timings = Timings(device)
-        self._told: set[object] = set()
-        self._unlogged: list[str] = []
-        self._told_update = 0
+        self._reported_topics: set[object] = set()
+        self._unlogged_warnings: list[str] = []
+        self._reported_update_peak = 0
         self._logged_rows: object = None
 
     def step_id_under(self, options: Options) -> str | None:
+        """Return the id that all steps under `device_memory` share, or None under other limits."""
         return self._step_id if options.device_memory else None
 
     def add(self, options: Options, record: Record) -> None:
-        """A micro-batch's compiles share their files. Other ranks' plans are like the first's."""
+        """Buffer the record of a compile, so that a micro-batch's compiles share their files.
+
+        Under `device_memory` only rank 0 logs, as the other ranks' plans are like its own.
+        """
         for table, rows in record.items() if not (rank() and options.device_memory) else ():
             self._records[options.log_dir][table] += rows
 
@@ -70,32 +78,38 @@ class StepLog:
     def _flush_records(self) -> None:
         while self._records:
             log_dir, tables = self._records.popitem()
-            # A graph that is listed has all its details.
+            # These two are written last, so that a reader finds all details of a listed graph.
             in_order = sorted(tables, key=("graphs", "evaluations").__contains__)
             append(log_dir, {table: tables[table] for table in in_order})
 
-    def _is_news(self, topic: object) -> bool:
-        is_news = topic not in self._told
-        self._told.add(topic)
-        return is_news
+    def _is_first_report(self, topic: object) -> bool:
+        """Return True the first time that it is asked about this topic."""
+        must_report = topic not in self._reported_topics
+        self._reported_topics.add(topic)
+        return must_report
 
-    def say_once(self, message: str) -> None:
-        if self._is_news(message):
-            self._unlogged.append(message)
+    def warn_once(self, message: str) -> None:
+        if self._is_first_report(message):
+            self._unlogged_warnings.append(message)
             logger.warning("%s", message)
 
-    def was_told(self, batch: MicroBatch, shortfall: Shortfall) -> bool:
-        told = max(batch.history.told_need, batch.history.told_peak * (not batch.limit))
+    def was_reported(self, batch: MicroBatch, shortfall: Shortfall) -> bool:
+        """Return whether a shortfall like this was reported. Under on_miss="error" none counts."""
+        reported = max(batch.history.reported_need, batch.history.reported_peak * (not batch.limit))
         is_known = (
-            sum(shortfall.need) <= _NEWS * told or batch.elements <= batch.history.told_elements
+            sum(shortfall.need) <= _REPORT_AGAIN_RATIO * reported
+            or batch.elements <= batch.history.reported_elements
         )
         return batch.options.on_miss != "error" and is_known
 
-    def fall_short(self, batch: MicroBatch, shortfall: Shortfall) -> None:
+    def report_shortfall(self, batch: MicroBatch, shortfall: Shortfall) -> None:
+        """Log that the micro-batch or optimizer step cannot fit, and then warn or raise."""
         history, need, options = batch.history, shortfall.need, batch.options
-        history.told_need, history.told_elements = sum(need), batch.elements
+        history.reported_need, history.reported_elements = sum(need), batch.elements
         if not options.device_memory:
-            history.told_peak = max(history.told_peak, _NEWS * shortfall.enough)
+            history.reported_peak = max(
+                history.reported_peak, _REPORT_AGAIN_RATIO * shortfall.enough
+            )
             enough = shortfall.enough + options.peak_memory - batch.room.whole  # type: ignore[operator]
             message = message_of(shortfall, batch, need._asdict(), enough, None)
             self._flush_records()
@@ -105,6 +119,7 @@ class StepLog:
         parts = parts_of(resident, shortfall.resident, need)
         total = sum(parts.values()) + batch.resident - shortfall.resident
         enough = total - sum(need) + shortfall.enough
+        # The suggested limit has a margin, since a higher limit also loses more to gaps.
         enough += 2 * self._device.unusable_bytes(shortfall.enough) + enough // 50
         gaps = 0 if is_update else self._device.least_unusable_bytes(sum(need))
         remedy = resident.remedy if is_update and need.temporaries >= total - batch.limit else None
@@ -113,23 +128,26 @@ class StepLog:
         )
         row = self._device_row(batch, parts, is_update) | {"fits": False, "note": message}
         row |= {"enough_bytes": enough}
-        history.told_peak = max(history.told_peak, _NEWS * total, enough)
-        self._told_update = max(self._told_update, int(_NEWS * total))
+        history.reported_peak = max(history.reported_peak, _REPORT_AGAIN_RATIO * total, enough)
+        self._reported_update_peak = max(
+            self._reported_update_peak, int(_REPORT_AGAIN_RATIO * total)
+        )
         self._device_steps.add(options.log_dir, row, is_urgent=True)
         self.flush()
         self.refuse(batch, message)
 
     def refuse(self, batch: MicroBatch, message: str) -> None:
+        """Raise the message as an out-of-memory error under on_miss="error", or else warn."""
         if batch.options.on_miss == "error":
             raise refusal(batch.name, message, self._device)
         logger.warning("%s: %s", batch.name, message)
 
     def unplanned(self, batch: MicroBatch, peak: int) -> None:
-        """For a micro-batch of which only the peak is known."""
-        if peak > max(batch.limit, batch.history.told_peak):
+        """Log and warn of a micro-batch of which only the peak is known, if that is a new miss."""
+        if peak > max(batch.limit, batch.history.reported_peak):
             self._batches += not batch.calls
             row = self._device_row(batch, parts_of(limit_of(self._device).resident, peak, Need()))
-            batch.history.told_peak = self._add_measured(batch, row, peak, 0)
+            batch.history.reported_peak = self._add_measured(batch, row, peak, 0)
 
     def device_step(
         self,
@@ -138,11 +156,15 @@ class StepLog:
         measured: Measured | None,
         is_settled: bool,
     ) -> None:
+        """Log a micro-batch under `device_memory`, if it was measured, replanned or the first.
+
+        Warn of a miss, and say once that the job has settled.
+        """
         self._batches += 1
         self._flush_records()
         peak, why_not = (measured.peak, measured.why_not) if measured else (None, None)
-        if why_not and batch.history.is_blind:
-            self.say_once(
+        if why_not and batch.history.measuring_failed:
+            self.warn_once(
                 f"{batch.name}: What the step allocates outside its planned calls could not be "
                 f"measured, as {why_not}. Until it can, half of the room is left for that."
             )
@@ -154,8 +176,16 @@ class StepLog:
             batch, parts_of(limit_of(self._device).resident, batch.resident, need)
         )
         row |= {"note": why_not and f"Not measured: {why_not}."}
-        batch.history.told_peak = self._add_measured(batch, row, peak, batch.history.told_peak)
-        if peak and is_settled and batch.trains and not rank() and self._is_news(batch.name):
+        batch.history.reported_peak = self._add_measured(
+            batch, row, peak, batch.history.reported_peak
+        )
+        if (
+            peak
+            and is_settled
+            and batch.trains
+            and not rank()
+            and self._is_first_report(batch.name)
+        ):
             say(
                 f"{batch.name}: settled at a peak of {format_bytes(peak)} under device_memory "
                 f"{format_bytes(batch.limit)}, with {row['recomputed_share']:.0%} of the FLOPs "
@@ -163,25 +193,30 @@ class StepLog:
             )
 
     def updated(self, batch: MicroBatch, peak: int, temporaries: int) -> None:
+        """Log a measured optimizer step that followed `batch`, and warn of a miss."""
         resident = limit_of(self._device).resident
         need = Need(gradients=resident.gradients(), temporaries=temporaries)
         row = self._device_row(batch, parts_of(resident, peak - sum(need), need), is_update=True)
         row |= {"replanned": False, "graph_ids": [], "recomputed_share": None}
-        self._told_update = int(self._add_measured(batch, row, peak, self._told_update))
+        self._reported_update_peak = int(
+            self._add_measured(batch, row, peak, self._reported_update_peak)
+        )
 
-    def _add_measured(self, batch: MicroBatch, row: Row, peak: int | None, told: float) -> float:
-        """Return the peak up to which the user now knows of a miss."""
+    def _add_measured(
+        self, batch: MicroBatch, row: Row, peak: int | None, reported: float
+    ) -> float:
+        """Log the row and warn of a new miss. Return the peak up to which misses are reported."""
         row |= {"peak_bytes": peak, "fits": None if peak is None else peak <= batch.limit}
-        if peak is not None and peak > max(batch.limit, told):
-            told = _NEWS * peak
+        if peak is not None and peak > max(batch.limit, reported):
+            reported = _REPORT_AGAIN_RATIO * peak
             row["warnings"].append(_measured_over(row))
             logger.warning("%s", row["warnings"][-1])
         self._device_steps.add(batch.options.log_dir, row, is_urgent=row["fits"] is False)
-        return told
+        return reported
 
     def _device_row(self, batch: MicroBatch, parts: dict[str, int], is_update: bool = False) -> Row:
         row = step_row(batch.name, batch.options, self._device.place, self._step_id)
-        warnings, self._unlogged = self._unlogged, []
+        warnings, self._unlogged_warnings = self._unlogged_warnings, []
         return (
             row
             | {f"{part}_bytes": size for part, size in parts.items()}
@@ -203,7 +238,7 @@ class StepLog:
     def measured_step(
         self, batch: MicroBatch, found: Measured, is_first_run: bool, may_raise: bool
     ) -> None:
-        """Hold it against `peak_memory`, log it, and tell the user of a miss."""
+        """Check a measured micro-batch against `peak_memory`, log it, and report a miss."""
         self._flush_records()
         history, options, peak = batch.history, batch.options, found.peak
         if peak is None:
@@ -214,7 +249,7 @@ class StepLog:
             options.peak_memory or peak
         )
         if is_high and is_first_run and (not is_outside or history.is_first_on_the_device):
-            if self._is_news((history, messages.FIRST_STEP)):
+            if self._is_first_report((history, messages.FIRST_STEP)):
                 self._log(batch, batch.calls, found._replace(why_not=messages.FIRST_STEP))
             return
         if peak > history.measured.get(batch.kind, 0) or batch.is_replanned or found.is_new:
@@ -223,28 +258,31 @@ class StepLog:
         if is_over and options.on_miss == "error":  # The next such step must raise too.
             del history.measured[batch.kind]
         is_over_in_all = found.with_gradients > (options.peak_memory or math.inf)
-        if is_over_in_all and not is_over and self._is_news((history, "accumulating")):
+        if is_over_in_all and not is_over and self._is_first_report((history, "accumulating")):
             logger.warning("%s: %s", batch.name, messages.over_with_gradients(found.with_gradients))
-        is_news = peak > history.told_peak or options.on_miss == "error"
-        if not is_over or not (is_news or history.has_missed):
+        must_report = peak > history.reported_peak or options.on_miss == "error"
+        if not is_over or not (must_report or history.has_missed):
             return
         message = messages.measured_over(peak, found.inside, options.peak_memory or 0)
-        if fresh := [each for each in graph_ids(batch.calls) if self._is_news(("miss", each))]:
+        if fresh := [
+            each for each in graph_ids(batch.calls) if self._is_first_report(("miss", each))
+        ]:
             log_doubt(batch.name, options, self._device.place, fresh, message)
-        if is_news:
-            history.told_peak, history.has_missed = _NEWS * peak, True
+        if must_report:
+            history.reported_peak, history.has_missed = _REPORT_AGAIN_RATIO * peak, True
             history.to_measure = max(history.to_measure, found.inside is None)
             complain(
                 options if may_raise else replace(options, on_miss="warn"), batch.name, message
             )
 
     def not_measured(self, batch: MicroBatch, calls: Sequence[GraphCall], why: str | None) -> None:
-        if self._is_news((batch.history, why)):
+        """Log why a micro-batch was not measured, once for each reason."""
+        if self._is_first_report((batch.history, why)):
             self._log(batch, calls, Measured(None, why_not=f"Not measured: {why}."))
 
     def not_followed(self, table: PlanTable, why: str) -> None:
-        """For a call that the controller never sees."""
-        if self._is_news((table.runners[0].graph_id, why)):
+        """Log once why a graph's calls bypass the controller and so are not measured."""
+        if self._is_first_report((table.runners[0].graph_id, why)):
             row = step_row(table.name, table.options, self._device.place, None)
             row |= {"graph_ids": [table.runners[0].graph_id], "note": f"Not measured: {why}."}
             self._measured_steps.add(table.options.log_dir, row, is_urgent=True)
@@ -283,7 +321,7 @@ class StepLog:
             self._calls.add(options.log_dir, row, is_urgent=False)
 
     def outline(self, batch: MicroBatch) -> None:
-        """Log a settled job once, and again if it starts to accumulate or has twice the tokens."""
+        """Log a settled job's outline once, and again if it accumulates or has twice the tokens."""
         shape, options, history = batch.main_shape, batch.options, batch.history
         is_of_use = options.log_dir and batch.has_a_length and len(shape) == 2 and not rank()
         if not (is_of_use and all(x.table.is_block and x.table.trains for x in batch.calls)):
@@ -305,7 +343,7 @@ class StepLog:
         append(options.log_dir, {"outlines": [row]})
 
     def timed(self, batch: MicroBatch, is_steady: bool) -> None:
-        """Log its time beside its estimate. Call it after `calls`, which numbers it."""
+        """Log a micro-batch's time beside its estimate. Call `calls` first, which numbers it."""
         step_id = batch.step_id or self.step_id_under(batch.options)
         row = step_row(batch.name, batch.options, self._device.place, step_id) | {
             "batch": self._batches,

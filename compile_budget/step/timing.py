@@ -1,4 +1,4 @@
-"""The time of some micro-batches, beside the time that their rows were estimated to take."""
+"""Log the measured time of some micro-batches beside the estimate for their rows."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from compile_budget.log.appending import Batches
 
 
 class _Timed(NamedTuple):
+    """A log entry whose end the device may not have reached yet."""
+
     log_dir: Path | None
     row: Row
     start: Any
@@ -18,14 +20,14 @@ class _Timed(NamedTuple):
 
 
 class Timings:
-    """It never waits for the device while training: a row is logged once its work has ended."""
+    """A queue that logs each time once its work has ended, so that training never waits for it."""
 
     def __init__(self, device: Device) -> None:
         self._device, self._rows = device, Batches("timings", rows_at_once=0)
         self._waiting: list[_Timed] = []
 
     def add(self, log_dir: Path | None, row: Row, start: Any, end: Any) -> None:
-        """`start` and `end` are moments of the device."""
+        """Queue a log entry. `start` and `end` come from `Device.moment`."""
         self._waiting.append(_Timed(log_dir, row, start, end))
         while self._waiting and self._device.has_reached(self._waiting[0].end):
             self._log_the_first()
@@ -44,6 +46,6 @@ class Timings:
 def is_sampled(count: int) -> bool:
     """Return whether the micro-batch with this number is timed even if it is not measured.
 
-    Those are the first few, and then ever fewer, so that a long run's log stays small.
+    Those are the first eight, and then four in each doubling, so that a long run's log stays small.
     """
     return count % (1 << max(count.bit_length() - 3, 0)) == 0
