@@ -16,7 +16,7 @@ CUDA_WORKERS ?= $$($(ON_CUDA) -c 'import os; print(2 if "NULL_CUDA" in os.enviro
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/train_llama.py
-	$(BIN)/compile-budget compare examples/train_llama.py:workload --budgets 0.3 --rounds 15
+	$(BIN)/compile-budget compare examples/train_llama.py:workload --budgets 0.3 --compiler eager
 	$(BIN)/compile-budget dashboard compile_budget_logs --example --port $(PORT)
 
 test: lint

@@ -11,12 +11,12 @@ from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks import figures, results
 
-PARTS = ("solvers", "real_knapsacks", "knapsack", "dashboard")
+PARTS = ("solvers", "real_knapsacks", "dashboard")
 CUDA_PARTS = ("longest", "never_worse", "start", "estimates", "solvers_real_size")
 # The docs have no place for these, so their tables are only printed.
 OTHER_PARTS = (
     *("frontier", "half", "monitoring", "fine_tuning", "compiling", "planning", "costs"),
-    *("breadth", "whole_device", "databases"),
+    *("knapsack", "breadth", "whole_device", "databases"),
 )
 
 

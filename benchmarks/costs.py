@@ -21,7 +21,7 @@ from compile_budget.partition.choice import Choice
 from compile_budget.pipeline.plain import choose
 from compile_budget.planning.costs import CPU
 from compile_budget.planning.simulator import Simulator
-from compile_budget.scratch.workspace import MOST_FOR_TRIALS
+from compile_budget.scratch.workspace import MAX_PLANNING_TRIAL_BYTES
 from compile_budget.state import state
 from compile_budget.tools.bench.compiling import compiled
 from compile_budget.tools.bench.measure import interleaved_seconds
@@ -44,7 +44,7 @@ def parts_of(choice: Choice) -> np.ndarray:
 
     def gain(**changed: float) -> np.ndarray:
         with mock.patch.dict(state.rates, {device.label: replace(CPU, **changed)}):
-            graph = Translation(joint, True, saved, MOST_FOR_TRIALS).graph
+            graph = Translation(joint, True, saved, MAX_PLANNING_TRIAL_BYTES).graph
         plan = Simulator(graph).run(choice.plan.drops())
         return np.subtract(plan.slot_seconds, choice.plan.slot_seconds)
 

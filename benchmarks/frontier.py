@@ -35,7 +35,7 @@ from compile_budget.codegen.compilers import stock_backend
 from compile_budget.compat.dynamo import many_variants
 from compile_budget.config.options import resolve
 from compile_budget.tools.bench.compiling import checkpointed, compiled
-from compile_budget.tools.bench.gradients import GradientCheck, worst_difference
+from compile_budget.tools.bench.gradients import SeededStepRunner, worst_difference
 from compile_budget.tools.bench.measure import Forward, interleaved_seconds, step_peak
 from compile_budget.tools.bench.models import BUILTINS
 from compile_budget.tools.bench.workloads import Sizing, Workload, find
@@ -65,7 +65,7 @@ class Setups:
     """One model, compiled in every way. `rival` names our plan for a baseline's peak or less."""
 
     def __init__(self, workload: Workload) -> None:
-        self.workload, self._check = workload, GradientCheck(workload)
+        self.workload, self._check = workload, SeededStepRunner(workload)
         self.forwards: dict[str, Forward] = {}
         self.rows: dict[str, dict[str, Any]] = {}
         self._reference: Any = None

@@ -24,7 +24,7 @@ from compile_budget.partition.choice import Request
 from compile_budget.pipeline.partitioner import partition
 from compile_budget.pipeline.plain import choose
 from compile_budget.state import state
-from compile_budget.tools.bench.measure import ResidentMemory
+from compile_budget.tools.bench.measure import RssSampler
 from compile_budget.tools.bench.models import llama
 
 BUDGET = 0.5
@@ -69,7 +69,7 @@ class Timer(CustomPartitionerFn):
 
     def __call__(self, joint: Any, inputs: Any, **kwargs: Any) -> Any:
         start = psutil.Process().memory_info().rss
-        with ResidentMemory() as resident:
+        with RssSampler() as resident:
             first = ours(joint, inputs, kwargs)
         runs, theirs = [first], None
         if self.layers <= MOST_LAYERS_COMPARED:

@@ -22,6 +22,7 @@ import compile_budget
 from benchmarks import results
 from benchmarks.whole_device import model_of, padded, settings_in
 from compile_budget.step.controller import Controller
+from compile_budget.step.row_chooser import RowChooser
 
 CHECKPOINTED, BLOCKS, ONE_LINE = "checkpointing", "plain compile of each block", "the one line"
 ROUNDS, BATCHES, SETTLED = 3, 24, 8
@@ -68,13 +69,14 @@ def run_here(folder: str, setup: str, layers: int, seed: int) -> dict[str, Any]:
     trainer.training_step, finish = timed(trainer.training_step, total), Controller.finish
 
     def noted(controller: Controller, *args: Any, **kwargs: Any) -> None:
-        if controller._batch and controller._solution:
-            modelled.append(controller._solution.seconds)
+        if controller._batch and controller._chooser.solution:
+            modelled.append(controller._chooser.solution.seconds)
             choosing.append(0.0)
         finish(controller, *args, **kwargs)
 
-    with mock.patch.multiple(
-        Controller, finish=noted, _row_for=timed(Controller._row_for, choosing)
+    with (
+        mock.patch.object(Controller, "finish", noted),
+        mock.patch.object(RowChooser, "row_for", timed(RowChooser.row_for, choosing)),
     ):
         trainer.train()
     shares = np.divide(choosing[: len(modelled)], modelled)[SETTLED:]

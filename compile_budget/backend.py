@@ -30,13 +30,13 @@ from compile_budget.config.settings import SAVED_SETTINGS, Identity, Settings
 from compile_budget.device.meter import gpus
 from compile_budget.diagnostics import messages
 from compile_budget.diagnostics.records import Record
-from compile_budget.diagnostics.reporting import complain, is_news, log_doubt
+from compile_budget.diagnostics.reporting import complain, is_first_report, log_doubt
 from compile_budget.errors import BudgetError, UsageError
 from compile_budget.integrations.adoption import (
     adopt_models,
     cover_evaluations,
     has_adopted,
-    is_unasked,
+    is_implicit_compile,
 )
 from compile_budget.integrations.kinds import BlockKind
 from compile_budget.integrations.model import affordable_logits
@@ -105,7 +105,7 @@ def settings_for(
     """
     found = settings.for_model(_identities(models))
     for level, text in ((logging.INFO, found.note), (logging.WARNING, found.warning)):
-        if text and is_news(models, text):
+        if text and is_first_report(models, text):
             logger.log(level, "%s", text)
     return found.options, found.tuned
 
@@ -129,14 +129,14 @@ class Backend:
         if self.options.lazy_outputs:
             deferred = defer_outputs(module, _max_non_lazy_elements(self.options, inputs))
         capture = capture_of(module, inputs, deferred.note)
-        if deferred.obstacle and is_news(capture.owners, deferred.obstacle):
+        if deferred.obstacle and is_first_report(capture.owners, deferred.obstacle):
             name = self.options.name or capture.name
             level = logging.INFO if self.options.device_memory else logging.WARNING  # on by default
             logger.log(level, "%s: %s", name, messages.not_lazy(deferred.obstacle))
         hidden = sum(tail.results for tail in deferred.tails.values())
         compiled = self._compile_planned(module, inputs, capture, hidden)
         if deferred.tails:
-            return with_lazy_outputs(compiled, deferred.tails, is_unasked())
+            return with_lazy_outputs(compiled, deferred.tails, is_implicit_compile())
         return compiled
 
     def _compile_planned(
@@ -153,7 +153,7 @@ class Backend:
                 module, inputs, Request(unlimited, capture), self.choose
             ).compiled
         graph = CompiledGraph(module, inputs, capture, options, step)
-        if is_unasked():
+        if is_implicit_compile():
             graph.run_as_in_eager(inputs, hidden)
         if not graph.table.runners:
             graph.compile_the_first(inputs, capture, self.choose)
@@ -162,7 +162,7 @@ class Backend:
         if step and graph.table.trains and not step.covers(capture.signature):
             is_larger = step.quota_for(capture.signature) is not None
             warning = messages.step_changed(is_larger, is_tuned=step is self.tuned)
-            if is_news(capture.owners, warning):
+            if is_first_report(capture.owners, warning):
                 logger.warning("%s: %s", graph.table.name, warning)
         if options.device_memory and graph.table.trains:
             cover_evaluations(options)
@@ -198,15 +198,17 @@ class _DynamoListener:
     """
 
     def may_compile_again(self, backend: Any, code: CodeType, guard: str | None) -> bool:
-        if _limit_options_of(backend) is None or (guard and is_unasked()):
+        if _limit_options_of(backend) is None or (guard and is_implicit_compile()):
             return False
-        if guard and is_news([backend], ("again", code)):
+        if guard and is_first_report([backend], ("again", code)):
             logger.warning("%s", messages.compiled_again_and_again(code, guard))
         return True
 
     def goes_on_after(self, error: Exception, code: CodeType) -> bool:
         cause = getattr(error, "inner_exception", error)
-        if not is_unasked() or isinstance(cause, (UsageError, BudgetError, torch.OutOfMemoryError)):
+        if not is_implicit_compile() or isinstance(
+            cause, (UsageError, BudgetError, torch.OutOfMemoryError)
+        ):
             return False
         logger.debug("Compiling %s failed.", code.co_name, exc_info=True)
         frame = Skipped(code, messages.cause_of(cause))
@@ -224,7 +226,7 @@ class _DynamoListener:
         return bool(found and found[0].device_memory)
 
     def found_checkpoint(self, backend: Any, chunked: str | None) -> None:
-        if is_news(running_models()[:1] or [backend], ("recipe", chunked)):
+        if is_first_report(running_models()[:1] or [backend], ("recipe", chunked)):
             logger.info("%s", messages.own_chunks(chunked) if chunked else messages.OWN_CHECKPOINTS)
 
     def skipped(self, backend: Any, frame: Skipped) -> None:
@@ -233,7 +235,7 @@ class _DynamoListener:
             return
         # It is under `device_memory` too, so only a frame that Dynamo gives up on gets a warning.
         if found[0].device_memory:
-            if frame.limit and is_news([backend], frame.code):
+            if frame.limit and is_first_report([backend], frame.code):
                 logger.warning("%s", messages.left_uncompiled(frame, "device_memory"))
             return
         (options, is_planned), models = found, running_models()
@@ -243,7 +245,7 @@ class _DynamoListener:
             return
         message = messages.left_uncompiled(frame)
         name = options.name or (type(models[0]).__name__ if models else frame.code.co_name)
-        if is_news([backend], ("uncompiled", frame.limit)):
+        if is_first_report([backend], ("uncompiled", frame.limit)):
             tensors = (parameter for model in models for parameter in model.parameters())
             log_doubt(name, options, device_of(tensors).place, [], message)
         elif options.on_miss != "error":

@@ -11,6 +11,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from compile_budget.compat.dynamo import replace_inductor
 
+ADOPTION = "adoption"  # the key in `State.running` of the object that takes over models
+
 
 class Running(Protocol):
     """A component that has hooks in torch to remove, or log rows that wait to be written."""

@@ -39,17 +39,15 @@ THOROUGH = bool(os.environ.get("THOROUGH"))
 only_if_thorough = pytest.mark.skipif(not THOROUGH, reason="needs THOROUGH=1")
 
 
-def some_of(cases, boundary, count=1):
-    """Successive turns take different cases, so that all are covered between them."""
-    return cases if THOROUGH else [cases[(boundary + step) % len(cases)] for step in range(count)]
+def some_of(cases, offset, count=1):
+    """Successive offsets take different cases, so that all are covered between them."""
+    return cases if THOROUGH else [cases[(offset + step) % len(cases)] for step in range(count)]
 
 
 def in_turn(name, cases):
     """Each case with static or dynamic shapes, and with one compiler's graphs or the other's."""
     ways = [*product([False, True], ["eager", "decomposed"])]
-    chosen = [
-        (case, *way) for boundary, case in enumerate(cases) for way in some_of(ways, boundary)
-    ]
+    chosen = [(case, *way) for offset, case in enumerate(cases) for way in some_of(ways, offset)]
     return pytest.mark.parametrize((name, "dynamic", "op_by_op"), chosen, indirect=["op_by_op"])
 
 
@@ -161,9 +159,9 @@ def every_stage():
 @contextmanager
 def every_run_shared(may_give_way=False):
     """Each fused run that can be a shared kernel is one, however rare or small."""
-    worth = verdict._WORTH_WHOLE_CODE if may_give_way else float("inf")
+    worth = verdict._PEAK_RATIO_FOR_UNSHARED_KERNELS if may_give_way else float("inf")
     with (
-        mock.patch.object(verdict, "_WORTH_WHOLE_CODE", worth),
+        mock.patch.object(verdict, "_PEAK_RATIO_FOR_UNSHARED_KERNELS", worth),
         mock.patch.multiple(shared_kernels, FEWEST_CALLS=1, FEWEST_SPARED_OPS=0),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):

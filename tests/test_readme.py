@@ -1,5 +1,6 @@
 """The README's code runs, and the docs' figures are the stored results."""
 
+import ast
 import re
 import shlex
 import sys
@@ -88,7 +89,7 @@ def test_make_has_the_targets():
     assert {"demo", "test"} <= {line[0] for line in shell_lines("make")} <= set(targets)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links(page):
     for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
         target = page.parent / path if path else page
@@ -103,3 +104,13 @@ def test_figures_are_the_stored_results(monkeypatch):
     from benchmarks import figures, results
 
     assert figures.pages(results.load()) == {page: page.read_text() for page in PAGES}
+
+
+def test_the_errors_page_quotes_real_messages():
+    sources = (ast.parse(path.read_text()) for path in (ROOT / "compile_budget").rglob("*.py"))
+    constants = (x for tree in sources for x in ast.walk(tree) if isinstance(x, ast.Constant))
+    said = "\n".join(x.value for x in constants if isinstance(x.value, str))
+    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs" / "errors.md").read_text(), re.MULTILINE)
+    quoted = re.findall(r"`(.*?)`", " ".join(cells))
+    assert len(quoted) > 20
+    assert [words for words in quoted if words not in said] == []

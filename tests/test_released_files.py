@@ -115,6 +115,7 @@ def test_a_model_that_was_saved_whole_keeps_its_settings(caplog):
     assert warnings_in(caplog) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("from_a_release", [False, True])
 def test_a_model_that_is_saved_whole_now_names_only_the_entry_point(from_a_release, caplog):
     model, batch = runpy.run_path("net.py")["build"]()

@@ -15,7 +15,7 @@ import compile_budget
 from benchmarks.race.jobs import Job
 from compile_budget.codegen.compilers import stock_backend
 from compile_budget.integrations.blocks import blocks_of
-from compile_budget.tools.bench.compiling import twin_of
+from compile_budget.tools.bench.compiling import copy_sharing_tensors
 
 EAGER, CHECKPOINTING, LIGER, PLAIN = (
     "eager",
@@ -41,7 +41,7 @@ def rival_of(job: Job) -> str:
 
 
 def _eager(job: Job, _: Peaks, has_checkpoints: bool = False, has_liger: bool = False) -> Setup:
-    model, around = twin_of(job.model), nullcontext
+    model, around = copy_sharing_tensors(job.model), nullcontext
     if has_checkpoints:
         model.set_grad_checkpointing() if job.ids is None else model.gradient_checkpointing_enable()
     if has_liger:
@@ -58,7 +58,7 @@ def _eager(job: Job, _: Peaks, has_checkpoints: bool = False, has_liger: bool = 
 
 def _blocks(job: Job, _: Peaks, has_checkpoints: bool = False) -> Setup:
     """A language model also gets Liger's fused loss."""
-    model, ids = twin_of(job.model), job.ids
+    model, ids = copy_sharing_tensors(job.model), job.ids
     for block in blocks_of(model).values():
         run = torch.compile(block.forward, backend=stock_backend(1.0, "inductor"), dynamic=False)
         has_a_checkpoint = functools.partial(checkpoint, run, use_reentrant=False)
@@ -76,13 +76,16 @@ def _blocks(job: Job, _: Peaks, has_checkpoints: bool = False) -> Setup:
 
 
 def _whole(job: Job, _: Peaks, budget: float = 1.0) -> Setup:
-    model, loss = twin_of(job.model), job.loss
+    model, loss = copy_sharing_tensors(job.model), job.loss
     compiled = torch.compile(loss, backend=stock_backend(budget, "inductor"), dynamic=False)
     return Setup(lambda: compiled(model))
 
 
 def _ours(job: Job, limit: int | None, **more: Any) -> Setup:
-    model, options = twin_of(job.model), {"device_memory": limit or "auto", "log_dir": None}
+    model, options = (
+        copy_sharing_tensors(job.model),
+        {"device_memory": limit or "auto", "log_dir": None},
+    )
     around = functools.partial(compile_budget.enable, **options, **more)
     return Setup(lambda: job.loss(model), around, is_ours=True, limit=limit)
 

@@ -16,7 +16,7 @@ from compile_budget.capture.signature import (
     signature_of,
     source_of,
 )
-from compile_budget.compat.dynamo import compile_call, frames
+from compile_budget.compat.dynamo import current_compile_call, frames
 from compile_budget.compat.modules import MODULE_CALL_CODE
 from compile_budget.compat.private import OptimizedModule, dynamo_tls
 from compile_budget.ir.provenance import ModuleNames, dotted
@@ -57,7 +57,7 @@ class Capture:
     dtype: str | None  # the dtype of the first trained parameter
     hooked: Freed  # the parameters with a post-accumulate-grad hook
     # If there are such hooks, the frozen parameters that may be an EMA of the trained ones.
-    followers: Sequence[int]
+    ema_parameters: Sequence[int]
     leaves: Sequence[int]  # the inputs whose `.grad` may alias the gradient that we return
     batch: Sequence[torch.Tensor]  # the traced inputs that are not parameters or buffers
     sizes: Mapping[int, Sequence[Any]]  # the batch's shapes as traced, by position
@@ -176,7 +176,7 @@ def capture_of(
         exposed_buffers=buffers if ends_in_break or traced is not model else [],
         buffers=buffers,
         signature=signature_of(module, owners),
-        owners=[owner for owner in (*models, compile_call()) if owner is not None],
+        owners=[owner for owner in (*models, current_compile_call()) if owner is not None],
         is_part=is_part,
         starts_late=has_history or is_inside,
         is_stackable=is_stackable,
@@ -190,7 +190,7 @@ def capture_of(
         hooked=tuple(
             (i, _HOOK_TEMPORARIES_PER_GRADIENT * gradient_bytes([x])) for i, x in hooked.items()
         ),
-        followers=[position for position in frozen if inputs[position].shape in shapes],
+        ema_parameters=[position for position in frozen if inputs[position].shape in shapes],
         leaves=[position for position, x in tensors.items() if x.is_leaf and x.requires_grad],
         batch=[*batch_inputs(module).values()],
         sizes=batch_sizes(module),

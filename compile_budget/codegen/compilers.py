@@ -15,7 +15,7 @@ from compile_budget.capture.joint import Modules
 from compile_budget.capture.signature import symbols_in
 from compile_budget.codegen.convolutions import layout_settings
 from compile_budget.codegen.lowerings import BARRIER_SETTINGS, choices_with_barriers
-from compile_budget.codegen.padding import timed_within
+from compile_budget.codegen.padding import limit_padding_benchmarks
 from compile_budget.codegen.shared_calls import may_share_kernels
 from compile_budget.codegen.shared_kernels import SHARED_KERNEL, with_shared_kernels
 from compile_budget.compat.autograd import keep_saved_tensors_intact
@@ -48,7 +48,7 @@ from compile_budget.ir.ops import BARRIER
 from compile_budget.ir.sizes import device_of
 from compile_budget.partition.choice import Request, Retry
 from compile_budget.partition.evaluation import Evaluation
-from compile_budget.scratch.workspace import MOST_FOR_TRIALS
+from compile_budget.scratch.workspace import MAX_PLANNING_TRIAL_BYTES
 
 Compiled = Callable[..., Any]
 Evaluator = Callable[[fx.GraphModule], Evaluation | None]
@@ -266,12 +266,12 @@ class _CompileResults:
         if device_of(inputs).is_host:
             with inductor_config.patch(settings):
                 require_cpp_compiler()
-        allowance = LARGEST_LIMIT if options.is_unbudgeted else MOST_FOR_TRIALS
+        allowance = LARGEST_LIMIT if options.is_unbudgeted else MAX_PLANNING_TRIAL_BYTES
         if options.peak_memory and not (request.quota or request.is_lowest_memory):
             allowance = options.peak_memory
         with inductor_config.patch(settings):
             table = (ours := _decompositions(module, request)) and select_decomp_table() | ours
-        with timed_within(allowance), without_known_faults():
+        with limit_padding_benchmarks(allowance), without_known_faults():
             return compile_fx(module, inputs, self._compile_and_record, settings, table or None)
 
     def _compile_and_record(

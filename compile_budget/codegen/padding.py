@@ -20,7 +20,7 @@ from compile_budget.scratch.workspace import LEAST_ALLOWANCE
 _ALIGNMENT = 16
 
 
-def timed_within(allowance: int) -> AbstractContextManager[Any]:
+def limit_padding_benchmarks(allowance: int) -> AbstractContextManager[Any]:
     """Return a context in which those benchmarks take about `allowance` bytes of a GPU at most."""
     should_pad = SHOULD_PAD.current()
     # Asking the device is slow.

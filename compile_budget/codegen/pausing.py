@@ -79,7 +79,9 @@ def _add_yields(points: Sequence[Place], gradient_map: GradientMap) -> None:
     *points, (top, ending) = points
     if not (isinstance(ending, ast.Return) and isinstance(ending.value, (ast.Tuple, ast.List))):
         raise LookupError("The backward's code does not end by returning its gradients.")
-    results = {taker: ending.value.elts[place] for place, taker in gradient_map.takers.items()}
+    results = {
+        taker: ending.value.elts[place] for place, taker in gradient_map.input_of_result.items()
+    }
     aliases = _AliasAnalysis()
     for index, (_, statement) in enumerate(points):
         aliases.follow(statement, index)
@@ -104,15 +106,17 @@ def _add_yields(points: Sequence[Place], gradient_map: GradientMap) -> None:
     last = _as_dict(after.pop(at_end), results)
     # The unreachable `yield` makes it a generator even if no gradient leaves early.
     top[top.index(ending) :] = _parsed(f"return {last}; yield", ending)
-    for index, takers in sorted(after.items(), reverse=True):
+    for index, input_of_result in sorted(after.items(), reverse=True):
         block, statement = points[index]
-        names = aliases.names_for(set().union(*(roots[taker] for taker in takers)))
+        names = aliases.names_for(set().union(*(roots[taker] for taker in input_of_result)))
         # A size can be mistaken for a view of a buffer, and a later gradient may still need it.
         names -= needed
-        needed |= {name for taker in takers for name in _names(results[taker])}
+        needed |= {name for taker in input_of_result for name in _names(results[taker])}
         place = block.index(statement) + 1
         drops = "".join(f"{name} = None; " for name in sorted(names))
-        text = f"{_YIELDED_NAME} = {_as_dict(takers, results)}; {drops}yield {_YIELDED_NAME}"
+        text = (
+            f"{_YIELDED_NAME} = {_as_dict(input_of_result, results)}; {drops}yield {_YIELDED_NAME}"
+        )
         block[place:place] = _parsed(text, statement)
 
 
@@ -125,8 +129,12 @@ def _groups_sharing_memory(roots: dict[int, set[str]]) -> list[set[int]]:
     return list({id(group): group for group in groups.values()}.values())
 
 
-def _as_dict(takers: Sequence[int], results: dict[int, ast.expr]) -> str:
-    return "{" + ", ".join(f"{taker}: {ast.unparse(results[taker])}" for taker in takers) + "}"
+def _as_dict(input_of_result: Sequence[int], results: dict[int, ast.expr]) -> str:
+    return (
+        "{"
+        + ", ".join(f"{taker}: {ast.unparse(results[taker])}" for taker in input_of_result)
+        + "}"
+    )
 
 
 def _parsed(text: str, at: ast.stmt) -> list[ast.stmt]:

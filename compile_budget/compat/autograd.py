@@ -68,7 +68,7 @@ class GradientLink(torch.autograd.Function):
         return gradient
 
 
-def history_of(tensor: torch.Tensor) -> torch.Tensor:
+def gradient_link_to(tensor: torch.Tensor) -> torch.Tensor:
     """Return a placeholder whose gradient flows to `tensor`, and that does not hold its memory."""
     return GradientLink.apply(tensor)  # type: ignore[no-any-return]
 
@@ -144,6 +144,13 @@ def is_transformed() -> bool:
 def storage_from(weak_reference: Any) -> Any:
     """Return the storage behind a `StorageWeakRef`, or None if it has been freed."""
     return torch.UntypedStorage._new_with_weak_ptr(weak_reference.cdata)
+
+
+def version_counter_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return an empty tensor whose `_version` rises whenever this one is written."""
+    counter = tensor.detach()
+    counter.data = counter.new_empty(0)
+    return counter
 
 
 def is_batched(gradient: torch.Tensor) -> bool:
@@ -231,17 +238,17 @@ def is_autograd_compiled() -> bool:
     return bool(module.compiled_autograd_enabled or module.in_compiled_autograd_region)
 
 
-def with_entry_point(node: Any, remade: Callable[[Any, str], Any]) -> Any:
+def with_entry_point(node: Any, rebuilt: Callable[[Any, str], Any]) -> Any:
     """Return a version of the node's compiled backward, with Inductor's entry point replaced.
 
-    `remade` takes the generated function and its module's source, and returns the replacement.
+    `rebuilt` takes the generated function and its module's source, and returns the replacement.
     Inductor's alignment of the inputs is kept around it.
     """
     compiled = inspect.unwrap(node._forward_cls.compiled_bw)
     function = compiled.current_callable
     if not (outer := inspect.getclosurevars(function).nonlocals if function.__closure__ else {}):
-        return remade(function, compiled.source_code)
-    inner = remade(outer["model"], compiled.source_code)
+        return rebuilt(function, compiled.source_code)
+    inner = rebuilt(outer["model"], compiled.source_code)
     return align_inputs_from_check_idxs(
         inner, outer["inputs_to_check"], outer["mutated_input_idxs"]
     )

@@ -29,7 +29,7 @@ StandIn = Callable[[fx.GraphModule, Sequence[Any], Mapping[str, Any]], Any]
 _Wrapper: Any = torch._TorchCompileInductorWrapper
 _inductor = INDUCTOR_BACKEND.current()
 # Dynamo gets this config when we compile a model that the script did not ask to compile.
-UNASKED_SETTINGS = {
+IMPLICIT_COMPILE_SETTINGS = {
     # A script that did not ask to be compiled may add hooks at any time.
     "skip_nnmodule_hook_guards": False,
     # With symbolic floats, a compile may ask Dynamo to trace again. Ours run after it has finished.
@@ -37,7 +37,7 @@ UNASKED_SETTINGS = {
 }
 # Dynamo gets this config when we trace a block. Gradients leave block by block, so DDP has no need
 # to cut a graph into buckets. Errors must reach us, so that we know when a trace has failed.
-BLOCK_SETTINGS = UNASKED_SETTINGS | {"optimize_ddp": False, "suppress_errors": False}
+BLOCK_SETTINGS = IMPLICIT_COMPILE_SETTINGS | {"optimize_ddp": False, "suppress_errors": False}
 # In `variables_of`, the frame, our variable and `getrefcount`'s argument refer to the dict. With
 # more references, the frame's function has itself called `locals()`.
 _OUR_REFERENCES = 3
@@ -68,7 +68,7 @@ def variables_of(frame: FrameType) -> list[Any]:
     return values
 
 
-def compile_call() -> Any:
+def current_compile_call() -> Any:
     """Return torch's backend wrapper for the `torch.compile` call being served, or None."""
     callers = (
         frame.f_locals.get("self") for frame in frames() if frame.f_code.co_name == "__call__"
@@ -118,7 +118,7 @@ def has_dispatch_modes() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
-def left_to_dynamo() -> list[str]:
+def modules_of_dynamo_callers() -> list[str]:
     """Return the module names of the running functions that Dynamo has wrapped.
 
     These are the functions under `torch.compile`, and those under `torch.compiler.disable`.
@@ -178,7 +178,7 @@ def settled(arguments: Mapping[str, Any], resolve: Resolve) -> Settings:
     Dynamo reuses code when two `torch.compile` calls have equal arguments. Without the freezing, a
     dict, variable or file edited in between, or a changed global budget, would be ignored.
     """
-    wrapper = compile_call()
+    wrapper = current_compile_call()
     if not isinstance(wrapper, torch._TorchCompileWrapper) or dict(wrapper.kwargs) != arguments:
         return resolve(arguments)
     return settings_of(wrapper, resolve)
@@ -221,7 +221,7 @@ def replace_inductor(stand_in: StandIn | None) -> None:
     Code that was compiled before is dropped either way.
     """
 
-    # It has the name of the method that it replaces, by which `compile_call` finds it on the stack.
+    # It is named like the method that it replaces, so that `current_compile_call` finds it.
     def __call__(self: Any, module: fx.GraphModule, inputs: Sequence[Any], **extra: Any) -> Any:
         # A subclass compiles ahead of time, for inference.
         if stand_in is None or type(self) is not _Wrapper:

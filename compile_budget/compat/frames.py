@@ -25,7 +25,7 @@ _UNTRACED = ("dispatch mode", "tracing is disabled")
 _SKIP_ALL = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
 _SKIP = FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT)
 # This is the `cause` for the `forward` of a `torch.nn` module. Messages recognise it by its text.
-TORCHS_OWN = "Dynamo does not start in one of torch's own modules"
+TORCH_MODULE_CAUSE = "Dynamo does not start in one of torch's own modules"
 
 
 class Skipped(NamedTuple):
@@ -154,7 +154,7 @@ def _why_skipped(frame: Any, result: Any, now: _Converting) -> Skipped | None:
         return Skipped(code, f"{type(cause).__name__}: {first_line}")
     if code.co_name == "forward" and module.startswith("torch.nn.modules."):
         # A container computes nothing itself, and its children come here in their turn.
-        return None if module.endswith(".container") else Skipped(code, TORCHS_OWN)
+        return None if module.endswith(".container") else Skipped(code, TORCH_MODULE_CAUSE)
     if module.partition(".")[0] in {"torch", *sys.stdlib_module_names}:
         return None
     reason = getattr(result, "skip_reason", None) or ""  # Torch has this from 2.13 on.

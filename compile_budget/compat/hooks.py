@@ -106,11 +106,11 @@ def _into_profilers(tell: Tell, hooks: ExitStack) -> None:
 
 
 # A listener is called before and after each step, with whether it has ended and the optimizer.
-told_of_optimizers = Listeners(_into_optimizers)
+on_optimizer_step = Listeners(_into_optimizers)
 # A listener gets a `BackwardEvent` before and after each backward, in the thread that calls it.
-told_of_backwards = Listeners(_into_backwards)
+on_backward = Listeners(_into_backwards)
 # A listener is called without arguments before each profiler starts.
-told_of_profilers = Listeners(_into_profilers)
+on_profiler_start = Listeners(_into_profilers)
 
 
 def _into_the_cpp_log(_: Tell, hooks: ExitStack) -> None:

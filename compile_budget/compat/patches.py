@@ -109,7 +109,7 @@ RESIZE_LOOP = Patch("torch._inductor.scheduler.SchedulerNode", "recompute_size_a
 # A CUDA graph allocates nothing in a replay but holds its whole pool, so we note the pools of the
 # graphs that are replayed. A list of the pools that CUDA graphs are using would retire this patch.
 # No upstream issue is known.
-REPLAY = Patch("torch.cuda.CUDAGraph", "replay")
+CUDA_GRAPH_REPLAY = Patch("torch.cuda.CUDAGraph", "replay")
 
 # `enable` takes over the compiles that would go to Inductor. Inductor's config would be the public
 # way, but an override holds in one thread only. Overrides for all threads would retire this patch.
@@ -204,7 +204,15 @@ SMOOTHED_LOSS = Patch("transformers.trainer_pt_utils.LabelSmoother", "__call__")
 # These are checked on import. The patches of bitsandbytes and transformers are left out, as those
 # packages are optional.
 PATCHES = (
-    *(CHOOSE_SAVED, RANDOM_OPS, MINIMUM_CUT, CACHE_KEY, SHOULD_PAD, REPLAY, INDUCTOR_BACKEND),
+    *(
+        CHOOSE_SAVED,
+        RANDOM_OPS,
+        MINIMUM_CUT,
+        CACHE_KEY,
+        SHOULD_PAD,
+        CUDA_GRAPH_REPLAY,
+        INDUCTOR_BACKEND,
+    ),
     *(RUN_BACKWARD, *PROFILER_STARTS, CONVERT_FRAME, COMPILE_FRAME, RECOMPILE_LIMIT),
     ATTENTION,
     *(WRITTEN_IN_PLACE, RESIZE_LOOP, MODULE_CALL, TRACE_CHECKPOINT, TRACE_FUNCTION, TRACE_LOGGER),

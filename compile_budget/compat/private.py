@@ -72,6 +72,7 @@ from torch.autograd import (
     _record_function_with_args_exit as record_function_with_args_exit,
 )
 from torch.fx._lazy_graph_module import _make_graph_module as make_graph_module
+from torch.optim.optimizer import _default_to_fused_or_foreach as default_to_fused_or_foreach
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import (
     TorchDispatchMode,

@@ -34,7 +34,7 @@ def inner_tensors(value: Any) -> list[Any]:
 
 
 @contextmanager
-def told_of_raw_reads(kind: type[Any]) -> Iterator[None]:
+def filling_before_raw_reads(kind: type[Any]) -> Iterator[None]:
     """Call `plain()` on a tensor of the subclass `kind` before torch takes its memory directly.
 
     This covers `to_dlpack` and assignment to `.data`, inside this context.

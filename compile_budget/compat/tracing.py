@@ -73,7 +73,7 @@ class Tracing:
                 new = shapes.create_symbol(number, source, DimDynamic.DYNAMIC)
                 symbols[symbol.name] = shapes.create_symintnode(new, hint=number, source=source)
 
-        def remade(value: Any) -> Any:
+        def rebuilt(value: Any) -> Any:
             if isinstance(value, torch.SymInt):
                 return evaluated([value], symbols)[0]
             if not isinstance(value, torch.Tensor):
@@ -85,4 +85,4 @@ class Tracing:
                 new = torch.empty_strided(*layout, dtype=value.dtype, device=value.device)
             return new.requires_grad_(value.requires_grad)
 
-        return Tracing(mode, [*map(remade, self.inputs)], self.compile_id)
+        return Tracing(mode, [*map(rebuilt, self.inputs)], self.compile_id)

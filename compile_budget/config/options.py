@@ -31,7 +31,8 @@ PEAK = "peak"
 TORCH_PREFIX = "torch:"
 HIRSCHBERG = "dp_knapsack_sliding_hirschberg"
 OWN_KNAPSACKS = ("greedy", "dp", HIRSCHBERG, "ilp")
-KNAPSACKS = (*OWN_KNAPSACKS, *(TORCH_PREFIX + name for name in OWN_KNAPSACKS))
+_TORCH_KNAPSACKS = tuple(TORCH_PREFIX + name for name in ("greedy", "dp", HIRSCHBERG, "ilp"))
+KNAPSACKS = (*OWN_KNAPSACKS, *_TORCH_KNAPSACKS)
 SOLVERS = (PEAK, *KNAPSACKS)
 _ALIASES = {"hirschberg": HIRSCHBERG, "torch:hirschberg": TORCH_PREFIX + HIRSCHBERG}
 

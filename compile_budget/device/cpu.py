@@ -68,12 +68,12 @@ class Cpu(Device):
             mmap.mmap(-1, size or 1, access=mmap.ACCESS_COPY), dtype=torch.uint8
         )
 
-    def taken_by(self, kernel: Callable[[], object]) -> Scratch:
+    def bytes_allocated_by(self, kernel: Callable[[], object]) -> Scratch:
         if not is_profiled():
             return Scratch(self.peak_bytes(kernel), 0)
         # A thread can run only one profiler, so measure in another thread.
         with ThreadPoolExecutor(1) as pool:
-            return pool.submit(self.taken_by, kernel).result()
+            return pool.submit(self.bytes_allocated_by, kernel).result()
 
     def event_bytes(self) -> Callable[[Any], int] | None:
         return methodcaller("cpu_memory_usage")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from compile_budget.compat.patches import REPLAY
+from compile_budget.compat.patches import CUDA_GRAPH_REPLAY
 from compile_budget.device import pool
 from compile_budget.device.fragmentation import Fragmentation, is_native
 from compile_budget.device.host import CudaLink, Link
@@ -19,7 +19,7 @@ from compile_budget.device.layout import Layout
 from compile_budget.device.meter import Statistics, gpus
 from compile_budget.device.protocol import Change, Device, Scratch
 from compile_budget.planning import costs
-from compile_budget.planning.margins import gaps_on_a_gpu
+from compile_budget.planning.margins import gpu_fragmentation_bytes
 
 # For each matmul op, the names of its two factors, which may have to be copied for cuBLAS. Its own
 # workspace is allocated once and stays, so it is not scratch.
@@ -69,7 +69,7 @@ class CudaFormulas(Device):
         return large * pool.LARGEST_UNSPLIT + max(blocks - 1, 0) * pool.rounded(1)
 
     def unusable_bytes(self, room: int) -> int:
-        return gaps_on_a_gpu(room)
+        return gpu_fragmentation_bytes(room)
 
 
 class Cuda(CudaFormulas):
@@ -172,7 +172,7 @@ class Cuda(CudaFormulas):
     def empty_cache(self) -> None:
         torch.cuda.empty_cache()
 
-    def taken_by(self, kernel: Callable[[], object]) -> Scratch:
+    def bytes_allocated_by(self, kernel: Callable[[], object]) -> Scratch:
         """Return the sum of the kernel's requests. Unlike its peak, that ignores what is cached."""
         kernel()  # The first call also pays for autotuning and for cuBLAS's lasting workspace.
         if not is_native():  # cudaMallocAsync does not count requests.
@@ -188,7 +188,7 @@ class Cuda(CudaFormulas):
 
         A replay allocates nothing, but the graph holds its whole pool.
         """
-        pools, replay = set(), REPLAY.current()
+        pools, replay = set(), CUDA_GRAPH_REPLAY.current()
 
         def recording_replay(graph: torch.cuda.CUDAGraph) -> None:
             pools.add(graph.pool())
@@ -196,7 +196,7 @@ class Cuda(CudaFormulas):
 
         torch.cuda.reset_peak_memory_stats(self.place)
         start = torch.cuda.memory_allocated(self.place)
-        with REPLAY.replaced_by(recording_replay):
+        with CUDA_GRAPH_REPLAY.replaced_by(recording_replay):
             function()
         held = sum(s["total_size"] for s in self._segments() if s["segment_pool_id"] in pools)
         return int(torch.cuda.max_memory_allocated(self.place) - start + held)

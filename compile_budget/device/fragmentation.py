@@ -45,7 +45,7 @@ class Fragmentation:
     def __init__(self, place: torch.device) -> None:
         self._place, self._calls, self._mallocs = place, 0, 0
         self._may_configure = is_native()
-        self.is_expandable = self.has_one_segment = False
+        self.has_one_segment = False
         # Whether a large segment is already split, so that smaller blocks cannot be kept whole.
         self.is_cut = False
         if self._may_configure and not self._requested:

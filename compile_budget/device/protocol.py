@@ -158,7 +158,7 @@ class Device:
         """Return `size` zero bytes for a kernel to read."""
         return torch.zeros(size, dtype=torch.uint8, device=self.place)
 
-    def taken_by(self, kernel: Callable[[], object]) -> Scratch:
+    def bytes_allocated_by(self, kernel: Callable[[], object]) -> Scratch:
         """Run `kernel`, and return an upper bound on what it had allocated at once.
 
         Where the allocator allows, this leaves the user's peak statistics alone.

@@ -18,7 +18,7 @@ class SimulatedGpu(CudaFormulas):
 
     @property
     def label(self) -> str:
-        return "an imagined GPU"
+        return "a simulated GPU"
 
     def scratch_by_formula(self, op: Any, arguments: Mapping[str, Any]) -> Sequence[int] | None:
         if not op._opname.endswith("attention_backward"):

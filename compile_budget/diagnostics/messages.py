@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from types import CodeType
 
-from compile_budget.compat.frames import TORCHS_OWN, Skipped
+from compile_budget.compat.frames import TORCH_MODULE_CAUSE, Skipped
 from compile_budget.diagnostics.strategies import loss_chunks
 from compile_budget.log import UNNAMED_BYTES, Row
 from compile_budget.log.queries import module_label
@@ -192,7 +192,7 @@ def left_uncompiled(frame: Skipped, limit: str = "peak_memory") -> str:
     remedy = f"Remove the cause, or call {_PLAN_STEP}, which counts uncompiled code."
     if limit == "device_memory":
         remedy = "Remove the cause, or put the model's layers in a ModuleList."
-    if frame.cause == TORCHS_OWN:
+    if frame.cause == TORCH_MODULE_CAUSE:
         remedy = "Use module = torch.compile(module, ...) in place of module.compile(...)."
     if frame.limit:
         remedy = "Raise that setting, or compile with dynamic=True."

@@ -27,7 +27,7 @@ from compile_budget.partition.choice import Choice, Request
 from compile_budget.partition.evaluation import Evaluation
 from compile_budget.passes import LOSS_IN_CHUNKS, REWRITES
 from compile_budget.planning.bound import least_rerun_seconds, rerun_seconds
-from compile_budget.verify.evaluated import Evaluated
+from compile_budget.verify.evaluated import EvaluationVerdict
 from compile_budget.verify.staging import Stages
 from compile_budget.verify.verdict import Verdict
 
@@ -79,7 +79,9 @@ def tables_of(choice: Choice, verdict: Verdict) -> Record:
     }
 
 
-def evaluation_tables(evaluation: Evaluation, evaluated: Evaluated, request: Request) -> Record:
+def evaluation_tables(
+    evaluation: Evaluation, evaluated: EvaluationVerdict, request: Request
+) -> Record:
     """Return the rows that can be cached for a graph without gradients, as `tables_of` does."""
     names = request.capture.names
     row = _setup(request.options, evaluated.device) | {

@@ -20,7 +20,7 @@ from compile_budget.log.appending import append
 from compile_budget.partition.choice import Request
 from compile_budget.passes.rules import matches
 from compile_budget.state import state
-from compile_budget.verify.evaluated import Evaluated
+from compile_budget.verify.evaluated import EvaluationVerdict
 from compile_budget.verify.verdict import Verdict
 
 logger, _package = logging.getLogger(__name__), logging.getLogger("compile_budget")
@@ -67,7 +67,7 @@ def log_doubt(
     )
 
 
-def is_news(owners: Sequence[object], topic: object) -> bool:
+def is_first_report(owners: Sequence[object], topic: object) -> bool:
     """Return whether `topic` is new to all of `owners`, and record it for each of them.
 
     This lets a message appear once for a model, however many graphs it has.
@@ -100,7 +100,7 @@ def report(request: Request, verdict: Verdict, tables: Record, told: Sequence[st
     return record
 
 
-def _why_unsure(count: Verdict | Evaluated) -> str | None:
+def _why_unsure(count: Verdict | EvaluationVerdict) -> str | None:
     if count.why_uncounted:
         return messages.uncounted(count.why_uncounted)
     if count.kernels_without_room:
@@ -120,13 +120,13 @@ def warn_of_idle_settings(request: Request, verdict: Verdict, record: Record) ->
         logger.warning("%s", warning)
     if request.options.host_memory and not device_at(verdict.device).link:
         warnings.append(messages.no_link(str(verdict.device)))
-        if is_news(request.capture.owners, "host_memory"):
+        if is_first_report(request.capture.owners, "host_memory"):
             logger.warning("%s: %s", request.name, warnings[-1])
     return _with_warnings(record, warnings)
 
 
 def report_evaluation(
-    request: Request, evaluated: Evaluated, tables: Record, told: Sequence[str]
+    request: Request, evaluated: EvaluationVerdict, tables: Record, told: Sequence[str]
 ) -> None:
     """Log a graph without gradients, and warn or raise if it misses its limit."""
     options = request.options
@@ -147,7 +147,7 @@ def report_evaluation(
     if problem := miss or unsure:
         complain(options, request.name, problem)
     elif doubt and (
-        is_news(request.capture.owners, (options, doubt)) or options.on_miss == "error"
+        is_first_report(request.capture.owners, (options, doubt)) or options.on_miss == "error"
     ):
         complain(options, request.name, doubt)
 

@@ -83,7 +83,9 @@ def hand_over_rows(choice: Choice, stages: Stages) -> list[Row]:
     ends = [*plan.stage_ends(groups), len(plan.memory) - 1]
     numbers = {parameter: number for number, group in enumerate(groups) for parameter in group}
     inputs = {input_position(x): x for x in translation.joint.info.inputs}
-    takers = (x for x in stages.gradient_map.takers.values() if x in capture.parameters)
+    input_of_result = (
+        x for x in stages.gradient_map.input_of_result.values() if x in capture.parameters
+    )
     return [
         {"stage": number + 1, "step": ends[number], "parameter": capture.parameters[x]}
         | {
@@ -91,5 +93,5 @@ def hand_over_rows(choice: Choice, stages: Stages) -> list[Row]:
             "is_planned": bool(stages.planned),
         }
         | capture.names.place_of(inputs[x])
-        for number, x in sorted((numbers.get(x, len(groups)), x) for x in takers)
+        for number, x in sorted((numbers.get(x, len(groups)), x) for x in input_of_result)
     ]

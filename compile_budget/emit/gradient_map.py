@@ -34,7 +34,9 @@ class GradientMap(NamedTuple):
     Inputs are identified by their positions among the Dynamo graph's inputs.
     """
 
-    takers: Mapping[int, int]  # by position among the results, the input whose gradient it is
+    input_of_result: Mapping[
+        int, int
+    ]  # by position among the results, the input whose gradient it is
     # For each parameter whose gradient may leave early, the backward's inputs that alias it.
     readers: Mapping[int, frozenset[str]]
     unused: tuple[int, ...]  # trained parameters that get no gradient
@@ -42,7 +44,7 @@ class GradientMap(NamedTuple):
     anchor: int  # an input that can be swapped for an alias of it, which no caller would notice
 
 
-def obstacle_in(joint: Joint) -> str | None:
+def why_one_stage(joint: Joint) -> str | None:
     """Return why this graph's backward must run in one piece, or None if it can run in stages."""
     graph = joint.module.graph
     values = [node.meta.get("val") for node in graph.nodes]
@@ -113,7 +115,7 @@ def gradient_map_of(
     `parameters` has the positions of the trained parameters.
     """
     forward, backward = (module.graph for module in modules)
-    takers = {place: taker for place, taker in _gradients(joint) if taker is not None}
+    input_of_result = {place: taker for place, taker in _gradients(joint) if taker is not None}
     sources = {input_position(node): node for node in joint.info.inputs}
     bases = {node.name: base_of(node) for node in forward.nodes}
     saved: dict[Any, set[str]] = {}
@@ -124,7 +126,7 @@ def gradient_map_of(
     results: Any = backward.output_node().args[0]
     readers = {
         taker: frozenset(saved.get(storage_of(sources[taker]), ()))
-        for place, taker in takers.items()
+        for place, taker in input_of_result.items()
         if taker in parameters and base_of(results[place]).op == "call_function"
     }
     outputs: Any = joint.module.graph.output_node().args[0]
@@ -136,7 +138,7 @@ def gradient_map_of(
     )
     main = device_of(node.meta.get("val") for node in joint.info.inputs).place
     anchor = next((x for x in not_exposed if sources[x].meta["val"].device == main), None)
-    if anchor is None or len(takers) < 2:
+    if anchor is None or len(input_of_result) < 2:
         return None
-    unused = tuple(sorted(set(parameters) - set(takers.values())))
-    return GradientMap(takers, readers, unused, len(results), anchor)
+    unused = tuple(sorted(set(parameters) - set(input_of_result.values())))
+    return GradientMap(input_of_result, readers, unused, len(results), anchor)

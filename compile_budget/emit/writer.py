@@ -209,7 +209,7 @@ class _Writer:
             if node is None:
                 copy += len(writes)
                 continue
-            reshaped = translation.describer.made_in_shape(node)
+            reshaped = translation.describer.single_use_reshapes(node)
             self.latest |= {source: _times_one(self._read(source)) for source in reshaped}
             self.latest[node] = self._copy(node)
             for source in reshaped:

@@ -12,7 +12,7 @@ import threading
 import types
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -22,7 +22,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from compile_budget.capture.frame import is_compiled, running_calls
 from compile_budget.compat.autograd import is_in_a_backward, is_in_a_checkpoint, is_transformed
-from compile_budget.compat.dynamo import UNASKED_SETTINGS, is_dynamo_active, left_to_dynamo
+from compile_budget.compat.dynamo import (
+    IMPLICIT_COMPILE_SETTINGS,
+    is_dynamo_active,
+    modules_of_dynamo_callers,
+)
 from compile_budget.compat.patches import ADD_PARAMETERS, MODULE_CALL, REENTRANT_CHECKPOINT
 from compile_budget.compat.private import (
     OptimizedModule,
@@ -33,18 +37,17 @@ from compile_budget.compat.private import (
 )
 from compile_budget.config.options import Options
 from compile_budget.diagnostics import messages
-from compile_budget.diagnostics.reporting import is_news
+from compile_budget.diagnostics.reporting import is_first_report
 from compile_budget.integrations import bitsandbytes, transformers
 from compile_budget.integrations.blocks import blocks_of
 from compile_budget.integrations.model import AdoptedModel, ModelCall, is_frozen
 from compile_budget.integrations.unplanned import run_unplanned
-from compile_budget.state import state
+from compile_budget.state import ADOPTION, state
 from compile_budget.step.controller import has_a_controller
 
 logger = logging.getLogger(__name__)
 # An argument of any other type, which training has not passed, marks a call as generation.
 _PLAIN_ARGUMENT_TYPES = (torch.Tensor, bool, int, float, str, type(None))
-_KEY = "adoption"
 
 
 def adopt_models(options_for: Callable[[nn.Module], Options | None]) -> None:
@@ -65,18 +68,18 @@ def cover_evaluations(options: Options) -> None:
 
 def has_adopted() -> bool:
     """Return whether a model has run block by block."""
-    return _KEY in state.running and _adoption().has_run
+    return ADOPTION in state.running and _adoption().has_run
 
 
-def is_unasked() -> bool:
+def is_implicit_compile() -> bool:
     """Return whether a model is being compiled whole for a script that did not ask for that."""
-    return _current.is_unasked
+    return _current.is_implicit_compile
 
 
 def _adoption() -> Adoption:
-    if _KEY not in state.running:
-        state.running[_KEY] = Adoption()
-    return state.running[_KEY]  # type: ignore[return-value]
+    if ADOPTION not in state.running:
+        state.running[ADOPTION] = Adoption()
+    return state.running[ADOPTION]  # type: ignore[return-value]
 
 
 class _AdoptionState(threading.local):
@@ -84,7 +87,7 @@ class _AdoptionState(threading.local):
 
     is_inside = False  # whether an outermost module's call is running
     call: ModelCall | None = None  # that call, if the model runs block by block
-    is_unasked = False
+    is_implicit_compile = False
 
 
 _current = _AdoptionState()
@@ -220,14 +223,18 @@ class Adoption:
         if key not in self._compiled:
             code = _call.__code__.replace(co_name=f"call_{type(module).__name__}")
             self._compiled[key] = key[1](types.FunctionType(code, globals()))
-        _current.is_unasked = key[1] is torch.compile
-        settings = UNASKED_SETTINGS if _current.is_unasked else {"skip_nnmodule_hook_guards": False}
+        _current.is_implicit_compile = key[1] is torch.compile
+        settings = (
+            IMPLICIT_COMPILE_SETTINGS
+            if _current.is_implicit_compile
+            else {"skip_nnmodule_hook_guards": False}
+        )
         try:
             with dynamo_config.patch(settings):
                 result = self._compiled[key](module, *args, **kwargs)
         finally:
-            _current.is_unasked = False
-        if not has_a_controller() and is_news([module], "ungoverned"):
+            _current.is_implicit_compile = False
+        if not has_a_controller() and is_first_report([module], "ungoverned"):
             logger.warning("%s: %s", type(module).__name__, messages.NOTHING_COMPILED)
         return result
 
@@ -262,7 +269,7 @@ def _routed_call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """
     if torch.compiler.is_dynamo_compiling() or is_dynamo_active():
         return self._call_impl(*args, **kwargs)
-    adoption: Any = state.running.get(_KEY)
+    adoption: Any = state.running.get(ADOPTION)
     if adoption is None or (_current.is_inside and _current.call is None):
         return self._call_impl(*args, **kwargs)
     if is_in_a_backward():
@@ -309,18 +316,27 @@ def _non_reentrant_for_blocks(apply: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     def checkpoint(function: Any, preserves_random_state: bool, *args: Any) -> Any:
-        inner = getattr(function, "func", function)
-        cells = (cell.cell_contents for cell in getattr(inner, "__closure__", None) or ())
-        named = (inner, getattr(inner, "__self__", None), *cells)
         if (
             (call := _current.call)
             and not call.is_in_a_block
-            and any(id(x) in call.adopted.blocks for x in named)
+            and any(id(x) in call.adopted.blocks for x in _objects_named_by(function))
         ):
-            return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False)
+            return torch.utils.checkpoint.checkpoint(
+                function, *args, use_reentrant=False, preserve_rng_state=preserves_random_state
+            )
         return apply(function, preserves_random_state, *args)
 
     return checkpoint
+
+
+def _objects_named_by(function: Any) -> list[Any]:
+    """Return the function, the object that it is bound to, and those that it closes over."""
+    inner = getattr(function, "func", function)
+    found = [inner, getattr(inner, "__self__", None)]
+    for cell in getattr(inner, "__closure__", None) or ():
+        with suppress(ValueError):  # The cell's variable has not been assigned.
+            found.append(cell.cell_contents)
+    return found
 
 
 def _is_managed_elsewhere(model: nn.Module) -> bool:
@@ -334,8 +350,12 @@ def _is_in_another_transform(module: nn.Module) -> bool:
     The last includes `torch.compiler.disable`, by which the user keeps a model out.
     """
     # torch disables Dynamo in some optimizers' steps, which is not meant for their closures.
-    callers = [name for name in left_to_dynamo() if not name.startswith("torch.optim.")]
+    callers = [name for name in modules_of_dynamo_callers() if not name.startswith("torch.optim.")]
     is_trained = torch.is_grad_enabled() and not is_compiled(module)
-    if callers == ["torch.utils.checkpoint"] and is_trained and is_news([torch], "checkpoint"):
+    if (
+        callers == ["torch.utils.checkpoint"]
+        and is_trained
+        and is_first_report([torch], "checkpoint")
+    ):
         logger.warning("%s: %s", type(module).__name__, messages.SAVED_BY_ANOTHER)
     return is_transformed() or torch.compiler.is_compiling() or bool(callers)

@@ -54,9 +54,9 @@ def _is_composite(module: nn.Module) -> bool:
     """Return whether the module can be called, and is more than one of torch's own layers."""
     if isinstance(module, (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)):
         return False
-    is_torchs = type(module).__module__.startswith("torch.")
+    is_allocator_oom = type(module).__module__.startswith("torch.")
     has_children = any(name != "parametrizations" for name, _ in module.named_children())
-    return (has_children or not is_torchs) and not _is_an_adapter(module)
+    return (has_children or not is_allocator_oom) and not _is_an_adapter(module)
 
 
 def _is_an_adapter(module: nn.Module) -> bool:

@@ -11,12 +11,14 @@ from typing import Any
 
 import torch
 
-from compile_budget.compat.autograd import history_of, retains_the_graph
+from compile_budget.compat.autograd import gradient_link_to, retains_the_graph
 from compile_budget.integrations.head_program import HeadOp, HeadProgram
 from compile_budget.runtime.lazy import Family, LazyOutput
 
 
-def with_a_detour(result: torch.Tensor, last: HeadOp, given: Sequence[LazyOutput]) -> Any:
+def with_backward_through_logits(
+    result: torch.Tensor, last: HeadOp, given: Sequence[LazyOutput]
+) -> Any:
     """Return `result` with autograd edges to the lazy tensors that it was computed from.
 
     `result` is the output of the op `last`, whose lazy inputs are `given`.
@@ -26,7 +28,7 @@ def with_a_detour(result: torch.Tensor, last: HeadOp, given: Sequence[LazyOutput
         return result
     ops = [x.origin.step for x in differentiable]
     return _Detour.apply(
-        (differentiable[0].family, last, ops), result, *map(history_of, differentiable)
+        (differentiable[0].family, last, ops), result, *map(gradient_link_to, differentiable)
     )
 
 

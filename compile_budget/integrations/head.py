@@ -21,14 +21,14 @@ from torch.overrides import TorchFunctionMode
 
 from compile_budget.compat.autograd import are_saved_tensors_hooked, autocast_now, is_in_a_backward
 from compile_budget.compat.private import tree_leaves, tree_map
-from compile_budget.integrations.detour import with_a_detour
+from compile_budget.integrations.detour import with_backward_through_logits
 from compile_budget.integrations.head_program import RESHAPES, HeadOp, HeadProgram, HeadResult, pick
 from compile_budget.runtime.lazy import HOOKS, Family, LazyOutput, deferring, lazy_alias
 from compile_budget.runtime.row_reads import picks_from_each_row
 
 # A projection may be a head if its output is at least this many times as wide as its input. An MLP
 # widens by up to about this much and a vocabulary by more, so a lower ratio would take in MLPs.
-WIDENING = 4
+MIN_HEAD_WIDTH_RATIO = 4
 _PROJECTIONS = (functional.linear, torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # These functions keep each row's width, so they are recorded and deferred.
@@ -64,7 +64,7 @@ class _Origin(NamedTuple):
 
 def is_a_projection(weight: torch.Tensor) -> bool:
     """Return whether this weight has the shape of an output projection, either way round."""
-    return weight.ndim == 2 and max(weight.shape) >= WIDENING * min(weight.shape)
+    return weight.ndim == 2 and max(weight.shape) >= MIN_HEAD_WIDTH_RATIO * min(weight.shape)
 
 
 class HeadFinder(TorchFunctionMode):
@@ -95,7 +95,9 @@ class HeadFinder(TorchFunctionMode):
             source = weight if not is_plain or weight._base is None else weight._base
             if is_plain and isinstance(source, nn.Parameter) and weight.ndim == 2 <= rows.ndim:
                 classes = weight.shape[function is not functional.linear]
-                is_wide = classes >= WIDENING * rows.shape[-1] and weight.dtype in _FLOATS
+                is_wide = (
+                    classes >= MIN_HEAD_WIDTH_RATIO * rows.shape[-1] and weight.dtype in _FLOATS
+                )
                 elements = is_wide and not rows.is_nested and rows.shape[:-1].numel() * classes
                 if elements and (run := self._runner_for(source, elements)):
                     self._families.append(family := Family(_LogitsListener(run)))
@@ -183,7 +185,7 @@ class _LogitsListener:
         if result is None:
             return function(*args, **kwargs)
         self.has_run = True
-        return with_a_detour(result, last, lazy)
+        return with_backward_through_logits(result, last, lazy)
 
     def _is_fsdp_hook(self, name: str, args: Sequence[Any]) -> bool:
         """Return whether this call is FSDP's hook, which need not see the logits' gradient.

@@ -41,10 +41,10 @@ from compile_budget.integrations import untraced
 from compile_budget.ir.formulas import Size
 from compile_budget.ir.hazards import Hazard
 from compile_budget.ir.sizes import gradient_bytes
-from compile_budget.runtime.watched import Fingerprint
-from compile_budget.scratch.workspace import MOST_FOR_TRIALS
+from compile_budget.runtime.watched import Checksum
+from compile_budget.scratch.workspace import MAX_PLANNING_TRIAL_BYTES
 from compile_budget.step import profile
-from compile_budget.step.controller import UnsuitablePlan, controller_of
+from compile_budget.step.controller import controller_of
 from compile_budget.step.dispatch import Tables, table_of
 from compile_budget.step.eager_row import (
     eager_runner,
@@ -55,6 +55,7 @@ from compile_budget.step.eager_row import (
 )
 from compile_budget.step.plan_table import PlanTable, Runner
 from compile_budget.step.recompute import Replay, Saved
+from compile_budget.step.row_chooser import UnsuitablePlan
 from compile_budget.step.running import Invocation
 from compile_budget.step.starting import Start
 
@@ -81,7 +82,7 @@ class BlockCall(NamedTuple):
     may_be_chained: bool = False  # It may be run again to recompute the next block's input.
     is_checkpointed: bool = False  # by the script
     is_in_a_checkpoint: bool = False  # That checkpoint must not see what the block saves.
-    is_slight: bool = False  # It trains nothing and plainly fits, so a trace would not pay.
+    skips_tracing: bool = False  # It trains nothing and plainly fits, so a trace would not pay.
     source: str | None = None  # for generated code, the script's line that stands for it
     activation: torch.Tensor | None = None  # its first floating-point argument
 
@@ -161,9 +162,11 @@ class BlockKind:
                 return result
         self._traces = [x for x in self._traces if has_compiled_code(x.function.__code__)]
         is_due = self._wants_a_trace or (
-            len(self._traces) < _TRACES_ON_DEMAND and not call.is_slight
+            len(self._traces) < _TRACES_ON_DEMAND and not call.skips_tracing
         )
-        if not (is_due or call.is_slight or trains in {*self._untraced, *self._why_untraceable}):
+        if not (
+            is_due or call.skips_tracing or trains in {*self._untraced, *self._why_untraceable}
+        ):
             variables = {"self": call.block, "args": tuple(args), "kwargs": dict(kwargs)}
             guard = failing_guard(self._traces[-1].function.__code__, variables)
             self._log_why_untraced(messages.guard_keeps_failing(guard))
@@ -285,7 +288,8 @@ class BlockKind:
         The call itself is sure to need twice its input, so a trial of that size is safe.
         """
         return min(
-            2 * call.activation.nbytes if call.activation is not None else 0, MOST_FOR_TRIALS
+            2 * call.activation.nbytes if call.activation is not None else 0,
+            MAX_PLANNING_TRIAL_BYTES,
         )
 
     def _run_untraced(self, call: BlockCall, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -302,7 +306,7 @@ class BlockKind:
         )
         if is_first:
             collectives = collectives_so_far()
-            buffers = [(x, Fingerprint(x)) for x in untraced.large_buffers(call.block) if trains]
+            buffers = [(x, Checksum(x)) for x in untraced.large_buffers(call.block) if trains]
 
             def inspect(saved: Saved) -> None:
                 untraced.guess_its_costs(table, invocation.size, saved, call.block, call.activation)

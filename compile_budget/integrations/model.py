@@ -25,7 +25,7 @@ from compile_budget.compat.private import tree_leaves
 from compile_budget.config.options import Options
 from compile_budget.device import device_at
 from compile_budget.diagnostics import messages
-from compile_budget.diagnostics.reporting import is_news
+from compile_budget.diagnostics.reporting import is_first_report
 from compile_budget.integrations import label_smoothing, transformers
 from compile_budget.integrations.blocks import kind_of
 from compile_budget.integrations.caches import Rerun
@@ -35,7 +35,7 @@ from compile_budget.integrations.head_program import HeadProgram
 from compile_budget.integrations.kinds import BlockCall, BlockKind
 from compile_budget.ir.sizes import device_of
 from compile_budget.passes.rules import matches
-from compile_budget.state import state
+from compile_budget.state import ADOPTION, state
 from compile_budget.step import profile
 from compile_budget.step.controller import controller_of
 from compile_budget.step.micro_batch import MicroBatch
@@ -101,7 +101,7 @@ class AdoptedModel:
         # The grad modes in which the model returns logits without a loss. Once logits are lazy
         # they stay so, because the plans assume that.
         self.returns_its_logits, self.has_large_logits = set[bool](), False
-        self.entrances, self.needs_its_cache = {*transformers.entrances(model)}, False
+        self.entry_module_ids, self.needs_its_cache = {*transformers.entry_module_ids(model)}, False
         self.calls = self.idle_calls = 0  # In an idle call, none of its blocks was called.
         for warning in _unused_option_warnings(model, self):
             logger.warning("%s: %s", self.name, warning)
@@ -181,7 +181,7 @@ class ModelCall:
 
     def run_part(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Run a submodule that is not planned as a block, and return its output."""
-        if kwargs.get("use_cache") and id(module) in self.adopted.entrances:
+        if kwargs.get("use_cache") and id(module) in self.adopted.entry_module_ids:
             self.asks_for_a_cache = True
         # Under any function mode it would leave its fast path, which pads with other values.
         if isinstance(module, nn.TransformerEncoder):
@@ -198,7 +198,7 @@ class ModelCall:
         hides_from_checkpoint = is_in_a_checkpoint() and not has_dispatch_modes()
         (self.held.add if hides_from_checkpoint else self.held.discard)(module)
         if are_saved_tensors_hooked() and not hides_from_checkpoint and self.trains:
-            if is_news([self.model], "hooked"):
+            if is_first_report([self.model], "hooked"):
                 logger.warning("%s: %s", self.adopted.name, messages.SAVED_BY_ANOTHER)
             return module._call_impl(*args, **kwargs)
         has_hooks = has_forward_hooks(module)
@@ -246,7 +246,7 @@ class ModelCall:
         is_checkpointed = hides_from_checkpoint or (
             module.training and transformers.is_checkpointed(module)
         )
-        if is_checkpointed and self.trains and is_news([self.model], "checkpoints"):
+        if is_checkpointed and self.trains and is_first_report([self.model], "checkpoints"):
             logger.info("%s", messages.OWN_CHECKPOINTS)
         assert self._batch is not None
         input_bytes = sum(x.nbytes for x in tensors if x.layout is torch.strided)
@@ -261,7 +261,7 @@ class ModelCall:
             may_be_chained=not has_hooks,
             is_checkpointed=is_checkpointed,
             is_in_a_checkpoint=hides_from_checkpoint,
-            is_slight=is_frozen_now
+            skips_tracing=is_frozen_now
             and not needs_grad
             and _MAX_PEAK_TO_INPUT_RATIO * input_bytes < self._batch.room.usable,
         )
@@ -330,7 +330,7 @@ def _run_head(
     """
     key, name, model = (weight, program.key), adopted.head_names[weight], reference()
     is_adopted = any(
-        x is adopted for x in getattr(state.running.get("adoption"), "models", {}).values()
+        x is adopted for x in getattr(state.running.get(ADOPTION), "models", {}).values()
     )
     if model is None or not is_adopted:
         return None

@@ -30,7 +30,7 @@ def cached_length(args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
     return max((x.shape[-2] for x in keys if getattr(x, "ndim", 0) > 1), default=0)  # type: ignore[union-attr]
 
 
-def entrances(module: nn.Module) -> Iterator[int]:
+def entry_module_ids(module: nn.Module) -> Iterator[int]:
     """Yield the ids of the module and its descendants, down to any `PreTrainedModel`.
 
     These are the modules that a script calls itself.
@@ -38,7 +38,7 @@ def entrances(module: nn.Module) -> Iterator[int]:
     base_class = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     yield id(module)
     for child in () if isinstance(module, base_class) else module.children():
-        yield from entrances(child)
+        yield from entry_module_ids(child)
 
 
 def is_empty(cache: Any) -> bool:

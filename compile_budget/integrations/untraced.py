@@ -13,7 +13,7 @@ from torch import nn
 from compile_budget.compat.modules import has_forward_hooks, has_global_hooks
 from compile_budget.compat.private import tree_flatten, tree_unflatten
 from compile_budget.ir.formulas import Size
-from compile_budget.step.eager_row import LARGEST_COPIED_BUFFER
+from compile_budget.step.eager_row import is_small_buffer
 from compile_budget.step.plan_table import PlanTable
 from compile_budget.step.recompute import Saved
 from compile_budget.step.running import Invocation
@@ -62,7 +62,7 @@ def invocation_of(
 
 def large_buffers(block: nn.Module) -> list[torch.Tensor]:
     """Return the block's buffers that are too large to be copied for a replay."""
-    return [x for x in block.buffers() if x.nbytes > LARGEST_COPIED_BUFFER]
+    return [x for x in block.buffers() if not is_small_buffer(x)]
 
 
 def has_inner_hooks(block: nn.Module) -> bool:
@@ -93,7 +93,7 @@ def _snapshot(modules: Sequence[nn.Module]) -> Callable[[], AbstractContextManag
 def _copy_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
     """Return a module's attributes with copies of its containers, generators and small buffers."""
     buffers = {
-        name: x.clone() if x is not None and x.nbytes <= LARGEST_COPIED_BUFFER else x
+        name: x.clone() if x is not None and is_small_buffer(x) else x
         for name, x in attributes["_buffers"].items()
     }
     generators = {x: y.clone_state() for x, y in attributes.items() if type(y) is torch.Generator}
@@ -118,7 +118,7 @@ def guess_its_costs(
     rows = 1
     if given is not None and given.ndim:
         rows = given.numel() // max(given.shape[1 if given.ndim > 3 else -1], 1)
-    (runner,), saved_bytes, rates = table.runners, saved.made_bytes, table.device.rates
+    (runner,), saved_bytes, rates = table.runners, saved.intermediate_bytes, table.device.rates
     weights = [x for x in block.parameters() if x.ndim > 1]
     # bitsandbytes packs two 4-bit weights into each element.
     shapes = (getattr(getattr(x, "quant_state", None), "shape", x.shape) for x in weights)

@@ -25,7 +25,7 @@ from compile_budget.ir.hazards import is_view
 from compile_budget.ir.symbols import node_for
 
 RULE_KEY = "compile_budget_rule"  # why a rule saves or recomputes the node
-STAYS_KEY = "compile_budget_stays"  # marks a node of the backward that must not run earlier
+NO_HOIST_KEY = "compile_budget_stays"  # marks a node of the backward that must not run earlier
 LINEAGE_KEY = "compile_budget_lineage"  # the names of the nodes that a rewrite derived it from
 _RECOMPUTE = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 _SAVE = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
@@ -62,7 +62,7 @@ def module_of(graph: fx.Graph, attributes: fx.GraphModule) -> fx.GraphModule:
     return make_graph_module(attributes, graph)
 
 
-def maker_like(like: fx.Node) -> Callable[..., fx.Node]:
+def builder_like(like: fx.Node) -> Callable[..., fx.Node]:
     """Return `call_like` with its first argument bound."""
     return functools.partial(call_like, like)
 

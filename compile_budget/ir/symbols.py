@@ -11,7 +11,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-Size = Any  # an int or a SymInt
+IntLike = Any  # an int or a SymInt
 _OPERATORS: dict[str, Any] = {
     "Add": operator.add,
     "Mul": operator.mul,
@@ -24,23 +24,23 @@ _OPERATORS: dict[str, Any] = {
 }
 
 
-def plain(size: Size) -> Size:
+def plain(size: IntLike) -> IntLike:
     """Return the size as an int if guards have left it only one value, and else unchanged."""
     is_settled = isinstance(size, torch.SymInt) and size.node.expr.is_Integer
     return int(size.node.expr) if is_settled else size
 
 
-def shape_of(node: fx.Node) -> list[Size]:
+def shape_of(node: fx.Node) -> list[IntLike]:
     """Return the shape of the node's result, or of its first result if it has several."""
     value = node.meta["val"]
     return [*map(plain, (value[0] if isinstance(value, (list, tuple)) else value).shape)]
 
 
-def is_static(sizes: Iterable[Size]) -> bool:
+def is_static(sizes: Iterable[IntLike]) -> bool:
     return all(type(plain(size)) is int for size in sizes)
 
 
-def equal(first: Size, second: Size) -> bool:
+def equal(first: IntLike, second: IntLike) -> bool:
     """Return whether two sizes are known to be equal for all inputs."""
     first, second = plain(first), plain(second)
     if type(first) is int or type(second) is int:
@@ -48,15 +48,15 @@ def equal(first: Size, second: Size) -> bool:
     return bool(statically_known_true(first == second))
 
 
-def all_equal(first: Sequence[Size], second: Sequence[Size]) -> bool:
+def all_equal(first: Sequence[IntLike], second: Sequence[IntLike]) -> bool:
     return len(first) == len(second) and all(map(equal, first, second))
 
 
-def product(sizes: Iterable[Size]) -> Size:
+def product(sizes: Iterable[IntLike]) -> IntLike:
     return plain(functools.reduce(operator.mul, sizes, 1))
 
 
-def is_contiguous(shape: Sequence[Size], strides: Sequence[Size]) -> bool:
+def is_contiguous(shape: Sequence[IntLike], strides: Sequence[IntLike]) -> bool:
     return all(
         equal(size, 1) or equal(strides[axis], product(shape[axis + 1 :]))
         for axis, size in enumerate(shape)
@@ -67,7 +67,7 @@ class NoSuchSize(LookupError):
     """Raised when a symbolic size cannot be computed from the graph's inputs."""
 
 
-def node_for(size: Size, graph: fx.Graph) -> fx.Node | int:
+def node_for(size: IntLike, graph: fx.Graph) -> fx.Node | int:
     """Return a static size as an int, and a symbolic one as a node that computes it.
 
     New nodes go at the insertion point and read only the graph's inputs, or `NoSuchSize` is raised.

@@ -22,7 +22,7 @@ from compile_budget.compat.private import tree_map_only
 from compile_budget.device.layout import Layout
 
 # Each addition rounds a 16-bit total. Up to this many tiles stay within twice one matmul's error.
-MOST_NARROW_SUMS = 8
+MAX_TILES_SUMMED_IN_16_BITS = 8
 # Tiles of a multiple of this many rows start at addresses that suit vector loads.
 _ROW_ALIGNMENT = 16
 # The smallest tile size. `bounds_of` may take a row from a tile, and a tile of one row would need
@@ -30,7 +30,7 @@ _ROW_ALIGNMENT = 16
 FEWEST_ROWS = 4
 # On a CPU, a 16-bit part is added to a float32 total in this many chunks. More chunks take more
 # calls, and fewer take a larger float32 temporary.
-ADDING_BLOCKS = 16
+CPU_ACCUMULATION_CHUNKS = 16
 Function = Callable[[list[Any]], Sequence[torch.Tensor]]  # takes what `Body.__call__` takes
 
 
@@ -88,7 +88,7 @@ class BodyResult(NamedTuple):
     def adds_up_in(self, tiles: int) -> torch.dtype:
         """Return the dtype in which the result is accumulated over this many tiles."""
         dtype = self.layout.dtype
-        is_widened = self.joining is Joining.SUM or tiles > MOST_NARROW_SUMS
+        is_widened = self.joining is Joining.SUM or tiles > MAX_TILES_SUMMED_IN_16_BITS
         is_total = self.joining is not Joining.ROWS and dtype.is_floating_point
         return torch.promote_types(dtype, torch.float32) if is_total and is_widened else dtype
 
@@ -212,7 +212,7 @@ def _join(joining: Joining, parts: Any, whole: Any, total: Any, start: int) -> N
 
 def _add_by_blocks(total: torch.Tensor, part: torch.Tensor, is_first: bool) -> None:
     """Add `part` to `total`, in chunks on a CPU, which would else convert all of `part` at once."""
-    blocks = ADDING_BLOCKS if total.is_cpu else 1
+    blocks = CPU_ACCUMULATION_CHUNKS if total.is_cpu else 1
     for target, source in zip(total.chunk(blocks), part.chunk(blocks), strict=True):
         if is_first:
             target.copy_(source)

@@ -21,7 +21,7 @@ from compile_budget.log.settings import (
     predicted_plain,
     predicted_setting,
 )
-from compile_budget.log.training import asked_in, trainings
+from compile_budget.log.training import request_key_of, trainings
 
 # The values of `Comparison.basis`.
 MEASURED, MEMORY_ONLY, IN_TRAINING = "measured", "memory only", "peak measured in training"
@@ -214,7 +214,7 @@ class _Grouping:
         graph_only_plans = [plan for plan in self._plans.values() if not plan["step_id"]]
         siblings = defaultdict(set)
         for plan in graph_only_plans:
-            siblings[asked_in(plan)].add(_trace_key(plan))
+            siblings[request_key_of(plan)].add(_trace_key(plan))
         unmeasured = [
             plan for plan in graph_only_plans if plan["graph_id"] not in self._measured_ids
         ]
@@ -223,7 +223,7 @@ class _Grouping:
         for plan in unmeasured:
             trace, is_part = _trace_key(plan), plan.get("is_part", False)
             if is_part is None:  # An older log does not say.
-                is_part = len(siblings[asked_in(plan)]) > 1
+                is_part = len(siblings[request_key_of(plan)]) > 1
             if trace not in self._by_trace:
                 covers = "step" if plan["step_id"] else "graph"
                 self._by_trace[trace] = self._comparison_for(trace, plan, PREDICTED, covers)

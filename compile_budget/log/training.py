@@ -33,7 +33,7 @@ class Training(NamedTuple):
     settings: list[Setting]  # the run's own, and plain compile's prediction if there is one
 
 
-def asked_in(plan: Row) -> Hashable:
+def request_key_of(plan: Row) -> Hashable:
     """Return a key that is equal for the graphs that one run compiled for one model in one way."""
     columns = ("run_id", "solver", "activation_memory_budget", "peak_memory", "step_id")
     return model_of(plan), *(plan[column] for column in columns), repr(options_of(plan))
@@ -86,7 +86,7 @@ def trainings(
     for step in measured_steps:
         ran = [plans[each] for each in step["graph_ids"] or () if each in plans]
         if is_telling(step, ran, planned.get(step["step_id"])):
-            runs[asked_in(ran[0])].append(step | {"ran": ran})
+            runs[request_key_of(ran[0])].append(step | {"ran": ran})
     unattached_verdicts = [row for row in verdicts if not (is_planned(row) or row["graph_ids"])]
     for steps in map(with_earlier_gradients, runs.values()):
         step = max(steps, key=lambda each: each["total_bytes"])

@@ -12,10 +12,10 @@ from compile_budget.partition.choice import Request
 from compile_budget.passes.interface import Context, Declined, LeftWhole
 from compile_budget.passes.tiling.regions import widening_products
 from compile_budget.passes.tiling.rewrite import tile_forward
-from compile_budget.planning.relaxing import eased
+from compile_budget.planning.relaxing import relaxed
 from compile_budget.planning.saving import plan_saving
 from compile_budget.planning.simulator import Plan, Simulator
-from compile_budget.scratch.workspace import MOST_FOR_TRIALS
+from compile_budget.scratch.workspace import MAX_PLANNING_TRIAL_BYTES
 from compile_budget.translate.translation import Translation
 
 # A region under this share of the peak is left whole. Tiles would slow it and free little.
@@ -67,7 +67,7 @@ def evaluation_of(module: fx.GraphModule, request: Request) -> Evaluation | None
     if limit is None:
         gain = whole.plan.peak - tiled.plan.peak
         limit = tiled.plan.peak + int((options.activation_memory_budget or 0) * gain)
-    plan = eased(tiled.plan, max(limit, tiled.plan.peak) - tiled.plan.memory)
+    plan = relaxed(tiled.plan, max(limit, tiled.plan.peak) - tiled.plan.memory)
     _set_tiles(tiled.translation, plan)
     is_lowest = limit <= tiled.plan.peak
     return Evaluation(tiled.translation, plan, whole.plan.peak, whole.left_whole, is_lowest)
@@ -75,7 +75,7 @@ def evaluation_of(module: fx.GraphModule, request: Request) -> Evaluation | None
 
 def _simulated(module: fx.GraphModule, request: Request) -> Evaluation:
     options = request.options
-    allowance = min(options.peak_memory or MOST_FOR_TRIALS, MOST_FOR_TRIALS)
+    allowance = min(options.peak_memory or MAX_PLANNING_TRIAL_BYTES, MAX_PLANNING_TRIAL_BYTES)
     translation = Translation(
         without_a_backward(module), options.compiler == "inductor", (), allowance
     )

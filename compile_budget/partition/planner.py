@@ -31,9 +31,9 @@ from compile_budget.planning.footprint import (
     holding,
     incoming_bytes,
 )
-from compile_budget.planning.frontier import LAST_RESORT
+from compile_budget.planning.frontier import LAST_RESORT_SLOWDOWN
 from compile_budget.planning.graph import Freed
-from compile_budget.planning.relaxing import eased
+from compile_budget.planning.relaxing import relaxed
 from compile_budget.planning.simulator import Plan
 from compile_budget.translate.translation import Translation
 
@@ -237,7 +237,9 @@ class Planner:
         room = request.options.peak_memory or LARGEST_LIMIT
         if request.is_for_a_table and holding([best], (), freed)[0].peak > room:
             plain = groups[plans.index(best) // len(modes)].plain
-            deeper = PeakCandidates(plain, LAST_RESORT).lowest_memory_either_way(freed, False)
+            deeper = PeakCandidates(plain, LAST_RESORT_SLOWDOWN).lowest_memory_either_way(
+                freed, False
+            )
             return min(best, deeper, key=need)
         return best
 
@@ -251,13 +253,17 @@ class Planner:
         kept, *peaks = footprint_of(rival, given)
         most = most if budget else 0
         bounds = Footprint(kept, *(min(peak, most) for peak in peaks))
-        bounds = bounds._replace(backward=LARGEST_LIMIT)  # Only `handing` counts the hooks.
+        bounds = bounds._replace(
+            backward=LARGEST_LIMIT
+        )  # Only `backward_freeing` counts the hooks.
         groups = [PeakCandidates(each.plain) for each in self._variants]
         plans = [rival, *(each.within(bounds, given) for each in groups)]
 
         def rank(plan: Plan) -> tuple[float, ...]:
             used = footprint_of(plan, given)
-            over = max(used.forward - bounds.forward, used.handing - bounds.handing, 0)
+            over = max(
+                used.forward - bounds.forward, used.backward_freeing - bounds.backward_freeing, 0
+            )
             return max(used.kept - kept * bool(budget), 0), over, plan.seconds
 
         return min([*plans, *(each.lowest_memory for each in groups)], key=rank)
@@ -277,7 +283,7 @@ class Planner:
             if may_win or not self._options.peak_memory:
                 room = max(limit, (plan := solve(variant)).peak) - plan.memory
                 room[plan.boundary_slot] -= self.traced.loss_bytes
-                plans.append(eased(plan, room))
+                plans.append(relaxed(plan, room))
         return sorted(plans, key=lambda plan: (max(plan.peak, limit), plan.seconds))
 
     def candidates(self, solver: str) -> list[tuple[Candidates, Translation]]:

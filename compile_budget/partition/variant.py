@@ -22,10 +22,10 @@ from compile_budget.planning.footprint import (
 from compile_budget.planning.frontier import Frontier
 from compile_budget.planning.graph import Freed, Graph
 from compile_budget.planning.hosting import hosted_sets, with_hosted
-from compile_budget.planning.relaxing import eased
+from compile_budget.planning.relaxing import relaxed
 from compile_budget.planning.saving import plan_saving
 from compile_budget.planning.simulator import Plan, Simulator
-from compile_budget.scratch.workspace import MOST_FOR_TRIALS
+from compile_budget.scratch.workspace import MAX_PLANNING_TRIAL_BYTES
 from compile_budget.translate.translation import Translation
 
 # Beside the output and its gradient, cross-entropy holds two tensors of that size, and
@@ -42,7 +42,7 @@ class Variant:
 
     def __init__(self, joint: Joint, options: Options, rewrites: Notes) -> None:
         fuses = options.compiler == "inductor"
-        allowance = min(options.peak_memory or MOST_FOR_TRIALS, MOST_FOR_TRIALS)
+        allowance = min(options.peak_memory or MAX_PLANNING_TRIAL_BYTES, MAX_PLANNING_TRIAL_BYTES)
         self.rewrites = rewrites | rewritten(Phase.PREPARED, joint.module.graph, Context(fuses))[1]
         self.plain_nodes, _ = joint.cut(bans=2)
         self.translation = Translation(joint, fuses, self.plain_nodes, allowance)
@@ -60,7 +60,7 @@ class Variant:
     def hosting(self, host_bytes: int) -> list[Variant]:
         """Return versions of this variant that offload up to `host_bytes` of saved values."""
         graph = self.simulator.graph
-        sets = hosted_sets(self.frontier.ladder(), self.translation.portable, host_bytes)
+        sets = hosted_sets(self.frontier.ladder(), self.translation.offloadable, host_bytes)
         return [self._with(with_hosted(graph, hosted)) for hosted in sets]
 
     def _with(self, graph: Graph) -> Variant:
@@ -104,7 +104,9 @@ class Variant:
     def least_seconds(self) -> float:
         """Return a lower bound on the time of any plan that the search finds for this variant."""
         plans = (self.plain, self.frontier.fastest)
-        return min(eased(plan, np.full_like(plan.memory, LARGEST_LIMIT)).seconds for plan in plans)
+        return min(
+            relaxed(plan, np.full_like(plan.memory, LARGEST_LIMIT)).seconds for plan in plans
+        )
 
     @functools.cached_property
     def _frontier_beside_a_loss(self) -> ShiftedFrontier:

@@ -126,16 +126,16 @@ def recompute_dequantized_weights(graph: fx.Graph, batch: Collection[int]) -> No
                 _set_policy(node, CheckpointPolicy.MUST_RECOMPUTE, "it is a dequantized weight")
 
 
-def keep_what_followers_make(
-    graph: fx.Graph, followers: Collection[int], trained: Collection[int]
+def save_readers_of_ema_parameters(
+    graph: fx.Graph, ema_parameters: Collection[int], trained: Collection[int]
 ) -> None:
     """Save the results of the ops that read a frozen weight, such as an EMA teacher's.
 
-    Eager's backward does not read such a weight, so a hook is free to update it. `followers` and
-    `trained` are the positions of the frozen and the trained weights among the inputs.
+    Eager's backward does not read such a weight, so a hook is free to update it. `ema_parameters`
+    and `trained` are the positions of the frozen and the trained weights among the inputs.
     """
-    inputs = graph.find_nodes(op="placeholder") if followers else []
-    frozen = {node for node in inputs if input_position(node) in followers}
+    inputs = graph.find_nodes(op="placeholder") if ema_parameters else []
+    frozen = {node for node in inputs if input_position(node) in ema_parameters}
     from_trained = {node for node in inputs if input_position(node) in trained}
     for node in graph.nodes if frozen else ():
         if not from_trained.isdisjoint(node.all_input_nodes):
@@ -146,7 +146,7 @@ def keep_what_followers_make(
                 _keep(node, "it reads a frozen weight that a hook may update")
 
 
-def keep_offloaded(graph: fx.Graph) -> Iterator[str]:
+def save_offload_requests(graph: fx.Graph) -> Iterator[str]:
     """Save what the user's checkpoint policy prefers to offload, and yield a warning for each.
 
     Only `host_memory` moves values to the host, so a policy that insists raises `UsageError`.

@@ -31,7 +31,7 @@ from compile_budget.pipeline.garbage import collecting
 from compile_budget.pipeline.partitioner import Choose, partition
 from compile_budget.runtime.overwrites import checked_for_overwrites
 from compile_budget.runtime.stages import in_stages
-from compile_budget.verify.evaluated import Evaluated, evaluated_from
+from compile_budget.verify.evaluated import EvaluationVerdict, evaluated_from
 from compile_budget.verify.prediction import CompileSummary, evaluation_outcome, training_outcome
 from compile_budget.verify.verdict import MOST_OWN_PLANS, Verdict, verdict_on
 
@@ -44,7 +44,7 @@ class Attempt(NamedTuple):
     compiled: Compiled
     # These seven are cached with the code. Only a planned graph with gradients has a verdict.
     verdict: Verdict | None
-    evaluated: Evaluated | None
+    evaluated: EvaluationVerdict | None
     loops: Sequence[BodyUse]
     tables: Record
     warnings: Sequence[str]

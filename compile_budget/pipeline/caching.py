@@ -85,7 +85,7 @@ class CacheEntry:
             write_atomic(str(self._path), pickle.dumps((self._token, notes)), make_dirs=True)
 
 
-def remembered(key: str, make: Callable[[], Made]) -> Made:
+def disk_cached(key: str, make: Callable[[], Made]) -> Made:
     """Return the result of `make()`, cached on disk under `key` for later processes."""
     digest = hashlib.sha256(f"{_source_digest()} {torch.__version__} {key}".encode()).hexdigest()
     path = Path(cache_dir(), "compile_budget", f"{digest}.pickle")
@@ -132,7 +132,7 @@ def _key_of(module: fx.GraphModule, request: Request) -> str:
                 request.solvers,
             ),
             (request.capture.parameters, request.capture.hooked, request.why_one_stage),
-            (request.capture.followers, request.capture.leaves),
+            (request.capture.ema_parameters, request.capture.leaves),
             (request.is_for_a_table, request.capture.likely_calls, bool(request.size)),
             (origins, names.owners, names.root_path, request.capture.exposed_buffers),
             (request.capture.is_part, request.capture.is_stackable, request.capture.is_block),

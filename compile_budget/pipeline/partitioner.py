@@ -12,7 +12,7 @@ from torch import fx
 from compile_budget.capture.joint import Joint, Modules, prepare
 from compile_budget.compat.autograd import real_tensors
 from compile_budget.diagnostics import messages
-from compile_budget.emit.gradient_map import gradient_map_of, obstacle_in, separate_gradients
+from compile_budget.emit.gradient_map import gradient_map_of, separate_gradients, why_one_stage
 from compile_budget.emit.writer import Partition, as_pytorch_would, emit, saved_outputs
 from compile_budget.ir.nodes import copy_of, module_of
 from compile_budget.partition.choice import Choice, Request
@@ -41,7 +41,9 @@ def partition(
             rules.apply_patterns(module.graph, capture.names, options.save, options.recompute)
         if has_patterns and not options.is_unbudgeted:
             rules.recompute_dequantized_weights(module.graph, capture.sizes)
-            rules.keep_what_followers_make(module.graph, capture.followers, capture.parameters)
+            rules.save_readers_of_ema_parameters(
+                module.graph, capture.ema_parameters, capture.parameters
+            )
         rules.keep_hazards(module.graph)
         return prepare(module, inputs, **kwargs)
 
@@ -52,7 +54,7 @@ def partition(
         rules.snapshot_inputs(graph, changing)
         if request.retry.failure:
             return _unplanned(prepared(module, False), capture.leaves)
-        warnings = [*rules.keep_offloaded(graph)]
+        warnings = [*rules.save_offload_requests(graph)]
         stock = None
         if options.save or options.recompute:
             stock = prepared(module_of(copy_of(graph), module), False)
@@ -71,7 +73,7 @@ def partition(
 
         if joint.region_budget is not None and options.peak_memory is not None:
             warnings.append(messages.region_budget_overridden(joint.region_budget))
-        request = replace(request, why_one_stage=request.why_one_stage or obstacle_in(joint))
+        request = replace(request, why_one_stage=request.why_one_stage or why_one_stage(joint))
         with real_tensors():
             choice = choose(planner := Planner(joint, options, notes, as_given, stock), request)
             wanted = (x for x in request.solvers if x not in choice.alternatives)

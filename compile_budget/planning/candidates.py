@@ -18,9 +18,9 @@ from compile_budget.planning.footprint import (
     Footprint,
     ShiftedFrontier,
     callers_bytes,
-    eased_within,
     footprint_of,
     holding,
+    relaxed_within,
 )
 from compile_budget.planning.frontier import MOST_SLOWDOWN, Frontier
 from compile_budget.planning.graph import Freed
@@ -147,22 +147,22 @@ class PeakCandidates:
     @cached_property
     def plans(self) -> list[Plan]:
         lowered = (plan for cut in self._cuts[1:] for plan in self._frontier.lowered_from(cut))
-        return [*map(eased_within, (self.plain, *self._frontier.ladder(), *lowered))]
+        return [*map(relaxed_within, (self.plain, *self._frontier.ladder(), *lowered))]
 
     def within(self, bounds: Footprint, given: int) -> Plan:
         needs = footprint_of(self.plain, given)
         if needs.within(bounds):
-            return eased_within(self.plain, bounds, given)
+            return relaxed_within(self.plain, bounds, given)
         # Bounds beyond plain compile's needs would only make the search's steps coarser.
-        kept, forward, backward, handing = (min(size, 2 * max(needs)) for size in bounds)
-        top = max(kept, forward, min(backward, handing))
+        kept, forward, backward, backward_freeing = (min(size, 2 * max(needs)) for size in bounds)
+        top = max(kept, forward, min(backward, backward_freeing))
 
         def shift(plan: Plan) -> Bytes:
             boundary = plan.boundary_slot
-            later = np.minimum(backward - plan.spared[boundary + 1 :], handing)
+            later = np.minimum(backward - plan.spared[boundary + 1 :], backward_freeing)
             return top - np.r_[np.full(boundary, forward), kept, later] - callers_bytes(plan, given)
 
         fitted = ShiftedFrontier(self._simulator, self.plain, shift).fastest_within(top)
         return _best_within(
-            [eased_within(x, bounds, given) for x in (fitted, *self.plans)], bounds, given
+            [relaxed_within(x, bounds, given) for x in (fitted, *self.plans)], bounds, given
         )

@@ -59,7 +59,7 @@ class Move:
     read: list[int] = field(default_factory=list)  # in memory then anyway
     held: list[int] = field(default_factory=list)  # kept for longer
     hoisted: list[int] = field(default_factory=list)  # recomputed anyway, but now sooner
-    remade: list[int] = field(default_factory=list)  # recomputed only for this move
+    recomputed: list[int] = field(default_factory=list)  # recomputed only for this move
 
 
 class EvictionOffer(NamedTuple):
@@ -194,12 +194,12 @@ class Evictor:
         gap: Gap,
         most_seconds: float = math.inf,
         may_hold: bool = True,
-        remaking: Collection[int] | None = None,
+        recomputing: Collection[int] | None = None,
     ) -> Move | None:
         """Return the move that recomputes the value at the gap's end from what is in memory then.
 
         Return None if there is none within `most_seconds`. `may_hold` lets it keep small inputs for
-        longer. With `remaking`, only those inputs are recomputed, and all others are held for
+        longer. With `recomputing`, only those inputs are recomputed, and all others are held for
         longer, however large they are.
         """
         graph = self.graph
@@ -251,8 +251,8 @@ class Evictor:
                     move.seconds += 0 if is_kernel[index] else traffic
                 elif (
                     place
-                    and remaking is not None
-                    and source not in remaking
+                    and recomputing is not None
+                    and source not in recomputing
                     and policy in _HOLDABLE
                 ):
                     move.held.append(source)
@@ -269,7 +269,7 @@ class Evictor:
                     if move.freed <= 0 or not may_hold:
                         return None
                 elif policy in _EVICTABLE:
-                    move.remade.append(source)
+                    move.recomputed.append(source)
                     # A kernel's own traffic is in its seconds; a fused neighbour's is not.
                     move.seconds += traffic * (is_kernel[index] != is_kernel[producers[source]])
                     # Evicting one slice of a result makes the other slices free to evict.
@@ -327,6 +327,6 @@ class Evictor:
             place = bisect_left(self.deaths[value], time)
             self.memory[starts[time] : starts[self.births[value][place]]] += sizes[value]
             self.births[value][place] = time
-        for value in move.remade:
+        for value in move.recomputed:
             insort(self.births[value], time)
             insort(self.deaths[value], time)

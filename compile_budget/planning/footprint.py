@@ -10,7 +10,7 @@ import numpy as np
 
 from compile_budget.planning.frontier import Frontier
 from compile_budget.planning.graph import Freed
-from compile_budget.planning.relaxing import eased
+from compile_budget.planning.relaxing import relaxed
 from compile_budget.planning.schedule import Drops
 from compile_budget.planning.simulator import Bytes, Plan, Simulator, held_bytes
 
@@ -26,12 +26,12 @@ class Footprint(NamedTuple):
     backward: int  # the peak if all gradients stay in memory
     # The backward's peak if gradients are freed as they are handed over. The default leaves it
     # unbounded, for bounds that were stored without it.
-    handing: int = 1 << 60
+    backward_freeing: int = 1 << 60
 
     @property
     def peak(self) -> int:
         """Return the highest part, counting the lower of the two backward peaks."""
-        return max(self.kept, self.forward, min(self.backward, self.handing))
+        return max(self.kept, self.forward, min(self.backward, self.backward_freeing))
 
     def within(self, bounds: Footprint) -> bool:
         return all(used <= allowed for used, allowed in zip(self, bounds, strict=True))
@@ -61,11 +61,15 @@ def callers_bytes(plan: Plan, given: int) -> Bytes:
 def footprint_of(plan: Plan, given: int) -> Footprint:
     """Return the plan's footprint, if the caller allocates `given` bytes of incoming gradients."""
     own, boundary = plan.memory - callers_bytes(plan, given), plan.boundary_slot
-    backward, handing = (int(each[boundary + 1 :].max()) for each in (own + plan.spared, own))
-    return Footprint(int(own[boundary]), int(own[:boundary].max(initial=0)), backward, handing)
+    backward, backward_freeing = (
+        int(each[boundary + 1 :].max()) for each in (own + plan.spared, own)
+    )
+    return Footprint(
+        int(own[boundary]), int(own[:boundary].max(initial=0)), backward, backward_freeing
+    )
 
 
-def eased_within(plan: Plan, bounds: Footprint | None = None, given: int = 0) -> Plan:
+def relaxed_within(plan: Plan, bounds: Footprint | None = None, given: int = 0) -> Plan:
     """Return the plan sped up with larger tiles and earlier fetches, as far as `bounds` allow.
 
     No part of its footprint rises above its bound. Without `bounds`, no part rises at all.
@@ -73,11 +77,11 @@ def eased_within(plan: Plan, bounds: Footprint | None = None, given: int = 0) ->
     if not (plan.tilings or plan.offloads):
         return plan
     used = footprint_of(plan, given)
-    kept, forward, backward, handing = np.maximum(used, bounds or used)
+    kept, forward, backward, backward_freeing = np.maximum(used, bounds or used)
     boundary = plan.boundary_slot
-    later = np.minimum(backward - plan.spared[boundary + 1 :], handing)
+    later = np.minimum(backward - plan.spared[boundary + 1 :], backward_freeing)
     most = np.r_[np.full(boundary, forward), kept, later]
-    return eased(plan, most - plan.memory + callers_bytes(plan, given))
+    return relaxed(plan, most - plan.memory + callers_bytes(plan, given))
 
 
 def holding(plans: Sequence[Plan], held: Collection[int], freed: Freed = ()) -> list[Plan]:

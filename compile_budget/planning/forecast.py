@@ -67,8 +67,10 @@ class FootprintModel:
         for slot, number, most, size in () if is_replanned else self._jumps:
             own[slot] += size * (factors[number] > most)
         boundary = self._boundary
-        backward, handing = (each[boundary + 1 :].max() for each in (own + self._spared, own))
-        parts = own[boundary], own[:boundary].max(initial=0), backward, handing
+        backward, backward_freeing = (
+            each[boundary + 1 :].max() for each in (own + self._spared, own)
+        )
+        parts = own[boundary], own[:boundary].max(initial=0), backward, backward_freeing
         return Footprint(*(max(round(part), 0) for part in parts))
 
 

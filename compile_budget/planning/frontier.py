@@ -21,7 +21,7 @@ from compile_budget.planning.trading import Trader
 
 # Memory can always be traded for more time, until the time is quadratic. So the search stops at the
 # first multiple of the fastest plan's time, or at the second if the step could not run otherwise.
-MOST_SLOWDOWN, LAST_RESORT = 2.0, 3.0
+MOST_SLOWDOWN, LAST_RESORT_SLOWDOWN = 2.0, 3.0
 # A batch of evictions only estimates its effect, so it can miss its target and need another. Each
 # costs a simulation, and this cap bounds the work on a target that is out of reach.
 _MOST_EVICTION_BATCHES = 6

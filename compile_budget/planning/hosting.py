@@ -14,9 +14,9 @@ _OFFLOAD_SIZE_RATIO = 64
 
 
 def hosted_sets(
-    ladder: Sequence[Plan], portable: frozenset[int], host_bytes: int
+    ladder: Sequence[Plan], offloadable: frozenset[int], host_bytes: int
 ) -> list[frozenset[int]]:
-    """Return up to two sets of `portable` values to offload, each within `host_bytes`.
+    """Return up to two sets of `offloadable` values to offload, each within `host_bytes`.
 
     The first is also small enough for the forward's compute to hide its copies. Each comes from the
     fastest plan in `ladder` whose saved values fit, because the rest is known to be recomputable
@@ -24,14 +24,16 @@ def hosted_sets(
     """
     graph, boundary = ladder[0].graph, ladder[0].boundary_slot
     hidden = int(sum(ladder[0].slot_seconds[:boundary]) * graph.rates.link)
-    sets = (_saved_within(ladder, portable, most) for most in (min(hidden, host_bytes), host_bytes))
+    sets = (
+        _saved_within(ladder, offloadable, most) for most in (min(hidden, host_bytes), host_bytes)
+    )
     return [*filter(None, dict.fromkeys(sets))]
 
 
-def _saved_within(ladder: Sequence[Plan], portable: frozenset[int], most: int) -> frozenset[int]:
+def _saved_within(ladder: Sequence[Plan], offloadable: frozenset[int], most: int) -> frozenset[int]:
     graph = ladder[0].graph
     for plan in ladder:
-        saved = sorted(plan.saved & portable)
+        saved = sorted(plan.saved & offloadable)
         largest = max((graph.sizes[value] for value in saved), default=0)
         saved = [value for value in saved if graph.sizes[value] * _OFFLOAD_SIZE_RATIO >= largest]
         if sum(graph.sizes[value] for value in saved) <= most:

@@ -13,7 +13,7 @@ FORECAST_HEADROOM = 0.97
 _FRAGMENTATION_SHARE, _FRAGMENTATION_BYTES = 0.04, 192 << 20
 
 
-def gaps_on_a_gpu(room: int) -> int:
+def gpu_fragmentation_bytes(room: int) -> int:
     """Return how much of this room CUDA's caching allocator may lose between its blocks."""
     # The cap keeps the fixed part from taking all of a small room.
     return min(int(room * _FRAGMENTATION_SHARE) + _FRAGMENTATION_BYTES, room // 3)

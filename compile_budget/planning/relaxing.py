@@ -17,7 +17,7 @@ from compile_budget.planning.simulator import Bytes, Plan
 _SHARE_OF_ROOM_FOR_TILES = 0.9
 
 
-def eased(plan: Plan, room: Bytes) -> Plan:
+def relaxed(plan: Plan, room: Bytes) -> Plan:
     """Return a faster form of the plan, in which no slot grows by more than its bytes in `room`."""
     room = room.clip(min=0)
     if plan.offloads:

@@ -24,7 +24,7 @@ class Trader(Evictor):
 
     def offer(self, gap: Gap, most_seconds: float, excess: Bytes) -> EvictionOffer | None:
         ordinary = super().offer(gap, most_seconds, excess)
-        if (ordinary and not ordinary.move.remade) or not self._has_a_late_source(gap):
+        if (ordinary and not ordinary.move.recomputed) or not self._has_a_late_source(gap):
             return ordinary
         offers = filter(None, (ordinary, self._best_trade(gap, most_seconds)))
         return min((each for each in offers if each.relief > 0), key=_rank, default=None)
@@ -43,17 +43,17 @@ class Trader(Evictor):
     def _best_trade(self, gap: Gap, most_seconds: float) -> EvictionOffer | None:
         """Start by holding every input, and recompute one more for as long as that pays."""
         best = self._trade(gap, most_seconds, set())
-        while best and len(best.move.remade) < _MOST_RECOMPUTED_INPUTS:
+        while best and len(best.move.recomputed) < _MOST_RECOMPUTED_INPUTS:
             held = (x for x in best.move.held if self.graph.policies[x] is Policy.FREE)
-            trades = (self._trade(gap, most_seconds, {*best.move.remade, x}) for x in held)
+            trades = (self._trade(gap, most_seconds, {*best.move.recomputed, x}) for x in held)
             better = min([best, *filter(None, trades)], key=_rank)
             if better is best:
                 break
             best = better
         return best
 
-    def _trade(self, gap: Gap, most_seconds: float, remaking: set[int]) -> EvictionOffer | None:
-        move = self.price(gap, most_seconds, remaking=remaking)
+    def _trade(self, gap: Gap, most_seconds: float, recomputing: set[int]) -> EvictionOffer | None:
+        move = self.price(gap, most_seconds, recomputing=recomputing)
         if move is None:
             return None
         sizes, first = self.graph.sizes, gap.first_slot + 1
@@ -61,7 +61,7 @@ class Trader(Evictor):
         after = before - sizes[gap.value]
         for value in move.held:
             after[max(self._last_read(value, gap.next_time) + 1 - first, 0) :] += sizes[value]
-        while_recomputing = after[-1] + sum(sizes[value] for value in (gap.value, *move.remade))
+        while_recomputing = after[-1] + sum(sizes[value] for value in (gap.value, *move.recomputed))
         left = np.maximum(after, 0).sum() + max(while_recomputing, 0)
         return EvictionOffer(move, int(np.maximum(before, 0).sum() - left))
 

@@ -18,7 +18,7 @@ import torch
 from torch.nn import functional
 
 from compile_budget.compat.autograd import is_batched
-from compile_budget.ir.tiles import ADDING_BLOCKS, MOST_NARROW_SUMS, bounds_of
+from compile_budget.ir.tiles import CPU_ACCUMULATION_CHUNKS, MAX_TILES_SUMMED_IN_16_BITS, bounds_of
 
 # Counts of rows are rounded up to a multiple of this, which suits tensor cores.
 ROW_MULTIPLE = 16
@@ -135,7 +135,7 @@ class LossRows(NamedTuple):
         """Return the rows' losses in the order of the labels that were given."""
         return losses.new_zeros(self.given).index_copy(0, self.places, losses)
 
-    def that_weigh(self, incoming: torch.Tensor) -> LossRows:
+    def with_nonzero_gradient(self, incoming: torch.Tensor) -> LossRows:
         """Return the rows whose incoming gradient is not 0. It syncs with the device once."""
         is_skipped = (incoming[self.places] == 0) | (self.labels < 0)
         order = _counted_rows_first(is_skipped, counted := len(is_skipped) - int(is_skipped.sum()))
@@ -175,7 +175,11 @@ def padded(rows: int) -> int:
 
 def total_dtype(weight: torch.dtype, tiles: int) -> torch.dtype:
     """Return the dtype in which the weight's gradient is added up."""
-    return torch.promote_types(weight, torch.float32) if tiles > MOST_NARROW_SUMS else weight
+    return (
+        torch.promote_types(weight, torch.float32)
+        if tiles > MAX_TILES_SUMMED_IN_16_BITS
+        else weight
+    )
 
 
 @dataclass(eq=False)
@@ -323,7 +327,7 @@ def _add_a_tile(
     if grad_weight is not None and grad_weight.dtype == given.dtype:
         torch.addmm(grad_weight, grad_logits.T, given, out=grad_weight)
     elif grad_weight is not None:  # In chunks, as the whole product is as large as the weight.
-        rows = padded(len(weight) // ADDING_BLOCKS)
+        rows = padded(len(weight) // CPU_ACCUMULATION_CHUNKS)
         for total, part in zip(grad_weight.split(rows), grad_logits.T.split(rows), strict=True):
             total.add_(part @ given)
     if grad_bias is not None:
@@ -369,7 +373,7 @@ class _TiledLossFunction(torch.autograd.Function):
             gradients = gradients if ctx.assumed else None
             if scaled := tiled.scaled_by_row(gradients, incoming, rows, wanted):
                 return None, *scaled
-            rows = rows if ctx.logits else rows.that_weigh(incoming)
+            rows = rows if ctx.logits else rows.with_nonzero_gradient(incoming)
         elif gradients and tiled.may_scale(gradients, ctx.assumed, incoming, rows):
             factor = incoming / ctx.assumed if rows.counted else 0  # 0 times inf would be NaN.
             return None, *(x if x is None else x.mul_(factor) for x in gradients)

@@ -24,7 +24,7 @@ from compile_budget.compat.private import (
     tree_map_only,
 )
 from compile_budget.compat.subclasses import make_subclass, make_wrapper_subclass
-from compile_budget.runtime.lazy_guard import keeper_of
+from compile_budget.runtime.lazy_guard import lazy_guard_of
 from compile_budget.runtime.pending import Pending, is_a_view
 from compile_budget.runtime.row_reads import NOT_BY_ROWS, few_rows, read_by_rows
 from compile_budget.runtime.watched import Watched, watching
@@ -54,7 +54,7 @@ class Family:
     """
 
     def __init__(self, listener: LazyListener | None = None) -> None:
-        self.listener, self.lazy_guard = listener, keeper_of(LazyOutput)
+        self.listener, self.lazy_guard = listener, lazy_guard_of(LazyOutput)
         self.members: list[weakref.ref[LazyOutput]] = []
         self.sources = weakref.WeakSet[Watched]()
         self.lazy_guard.families.add(self)

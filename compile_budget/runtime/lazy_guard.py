@@ -17,9 +17,9 @@ import torch
 from torch.optim import Optimizer
 
 from compile_budget.compat.autograd import after_this_backward, backward_node, storage_key
-from compile_budget.compat.hooks import told_of_optimizers
+from compile_budget.compat.hooks import on_optimizer_step
 from compile_budget.compat.private import tree_leaves
-from compile_budget.compat.subclasses import told_of_raw_reads
+from compile_budget.compat.subclasses import filling_before_raw_reads
 from compile_budget.device import device_at
 from compile_budget.runtime import watched
 from compile_budget.runtime.stages import chain_of
@@ -42,7 +42,7 @@ class Limit(Protocol):
         """Return a context in which the script comes to hold `size` more bytes."""
 
 
-class Unread(Protocol):
+class UnreadOutputs(Protocol):
     """The part of `lazy.Family` that the lazy guard uses."""
 
     @property
@@ -56,7 +56,7 @@ class Unread(Protocol):
     def forget_origins(self) -> None: ...
 
 
-def keeper_of(kind: type[Any]) -> LazyGuard:
+def lazy_guard_of(kind: type[Any]) -> LazyGuard:
     """Return the process's lazy guard, created on first use. `kind` is the lazy tensor class."""
     if _KEY not in state.running:
         state.running[_KEY] = LazyGuard(kind)
@@ -96,11 +96,11 @@ class LazyGuard:
     """The hooks that preserve lazy outputs around compiled calls, backwards and optimizer steps."""
 
     def __init__(self, kind: type[Any]) -> None:
-        self.families: weakref.WeakSet[Unread] = weakref.WeakSet()
+        self.families: weakref.WeakSet[UnreadOutputs] = weakref.WeakSet()
         self._optimized: set[int] = set()  # storage keys of the sources that an optimizer updates
         self._hooks = ExitStack()
-        self._hooks.enter_context(told_of_optimizers(self._around_an_optimizer))
-        self._hooks.enter_context(told_of_raw_reads(kind))
+        self._hooks.enter_context(on_optimizer_step(self._around_an_optimizer))
+        self._hooks.enter_context(filling_before_raw_reads(kind))
 
     def flush(self) -> None:
         pass

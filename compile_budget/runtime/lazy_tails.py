@@ -15,34 +15,34 @@ from compile_budget.compat.dynamo import is_compiling
 from compile_budget.compat.private import DisableAutocast
 from compile_budget.errors import UsageError
 from compile_budget.runtime.lazy import HOOKS, Family, LazyOutput, deferring, lazy_alias
-from compile_budget.runtime.lazy_guard import keeper_of
+from compile_budget.runtime.lazy_guard import lazy_guard_of
 from compile_budget.runtime.watched import Watched, watching
 
 
 def with_lazy_outputs(
-    compiled: Callable[..., Any], tails: Mapping[tuple[int, ...], Tail], is_unasked: bool
+    compiled: Callable[..., Any], tails: Mapping[tuple[int, ...], Tail], is_implicit_compile: bool
 ) -> Callable[..., Any]:
     """Wrap a compiled graph so that it also returns each tail's result, as a lazy tensor.
 
-    `tails` is keyed by the result's positions among the outputs. With `is_unasked`, the script did
-    not ask for a compile and expects eager's autograd, so a hook that would never run is an error.
+    `tails` is keyed by the result's positions among the outputs. With `is_implicit_compile`, the
+    script expects eager's autograd, so a hook that would never run is an error.
     """
 
     def run(*args: Any) -> Any:
         given = {places: [args[x] for x in tail.arguments] for places, tail in tails.items()}
         # Watch the inputs before the call, in which a custom op could change them unseen.
         watched = {x: [*map(_watch_if_tensor, inputs)] for x, inputs in given.items()}
-        outputs = [*keeper_of(LazyOutput).call(compiled, args)]
+        outputs = [*lazy_guard_of(LazyOutput).call(compiled, args)]
         lazy: dict[int, Any] = {}
         for places, tail in reversed([*tails.items()]):
             returned = [outputs.pop() for _ in range(tail.results)][::-1]
-            family = Family(_refusing_hooks if is_unasked else None)
+            family = Family(_refusing_hooks if is_implicit_compile else None)
             inputs = [*given[places], *returned]
             pairs = zip(inputs, [*watched[places], *map(_watch_if_tensor, returned)], strict=True)
             inputs = [lazy_alias(x, family, each) if each else x for x, each in pairs]
             with deferring(), DisableAutocast():
                 output = tail.module.forward(*inputs)
-            output.is_bypassed = is_unasked
+            output.is_bypassed = is_implicit_compile
             lazy |= dict.fromkeys(places, output)
         for place in sorted(lazy):
             outputs.insert(place, lazy[place])

@@ -31,7 +31,7 @@ from compile_budget.partition.choice import Request
 from compile_budget.verify.staging import Stages
 
 
-class Moment(Enum):
+class StageEvent(Enum):
     """A point in a staged backward at which watchers are called."""
 
     PAUSED = auto()  # with the gradients that are about to be handed over
@@ -39,7 +39,7 @@ class Moment(Enum):
     ENDED = auto()
 
 
-Watcher = Callable[[Moment, dict[int, torch.Tensor]], None]
+Watcher = Callable[[StageEvent, dict[int, torch.Tensor]], None]
 
 
 def chain_of(node: Any) -> StageChain | None:
@@ -55,7 +55,7 @@ def in_stages(compiled: Callable[..., Any], stages: Stages, request: Request) ->
     gradient_map, names, is_wrapped = stages.gradient_map, request.capture.parameters, False
     early = stages.planned or stages.optional
     # An unused parameter may get a gradient elsewhere, and its hook must wait for our last read.
-    rest = sorted({*gradient_map.takers.values(), *gradient_map.unused}.difference(*early))
+    rest = sorted({*gradient_map.input_of_result.values(), *gradient_map.unused}.difference(*early))
     # An empty last stage lets a profiled step see whether the last gradients were freed.
     groups = [*early, *([rest] if rest else []), *[()] * request.is_lowest_memory]
     follows_hooks = request.options.peak_memory is None
@@ -187,7 +187,7 @@ class StageChain:
         if self._backward is None:
             return [self._no_gradient(position) for position in group]
         if number:
-            self._notify(Moment.RESUMED, {})
+            self._notify(StageEvent.RESUMED, {})
         self._check_for_changes(group)
         # The last stage that runs finishes the backward, as other ranks may await its collectives.
         is_last = number + 1 == len(self._groups) or not will_run(self._nodes[number + 1]())
@@ -200,7 +200,7 @@ class StageChain:
         gradients = {position: self._ready.pop(position, None) for position in group}
         if is_last:
             self._backward, self._ready = None, {}
-        self._notify(Moment.ENDED if is_last else Moment.PAUSED, gradients)
+        self._notify(StageEvent.ENDED if is_last else StageEvent.PAUSED, gradients)
         return [None if x in self.unused else y for x, y in gradients.items()]
 
     def _check_for_changes(self, group: Sequence[int]) -> None:
@@ -229,7 +229,7 @@ class StageChain:
         shape, dtype, device = self._metadata[position]
         return torch.zeros((), dtype=dtype, device=device).expand(shape)
 
-    def _notify(self, moment: Moment, gradients: dict[int, Any]) -> None:
+    def _notify(self, moment: StageEvent, gradients: dict[int, Any]) -> None:
         for watcher in self.watchers:
             watcher(moment, gradients)
 

@@ -76,7 +76,7 @@ class Watched:
     def __init__(self, tensor: torch.Tensor) -> None:
         self.place, self.bytes, self.key = tensor.device, tensor.nbytes, _key_of(tensor)
         self._original = weakref.ref(tensor if tensor._base is None else tensor._base)
-        self._fingerprint, self.memory = Fingerprint(tensor), storage_key(tensor)
+        self._fingerprint, self.memory = Checksum(tensor), storage_key(tensor)
         self._value: Any = tensor.detach()  # a tensor, or a function that fetches it
         self._clone: torch.Tensor | None = None
         _live.add(self)
@@ -172,7 +172,7 @@ class Watched:
         return value
 
 
-class Fingerprint:
+class Checksum:
     """A checksum that shows whether a tensor's values have changed.
 
     Version counters miss writes through `.data`, and those of some fused optimizers.
@@ -194,8 +194,13 @@ def _checksums_of(tensor: torch.Tensor) -> list[torch.Tensor]:
     The sums show the smallest change. The largest entries show changes that cancel in the sums, as
     flipped signs and swapped rows do. Neither depends on rounding.
     """
-    if not tensor.numel() or not tensor.untyped_storage().nbytes():
+    if tensor.layout is not torch.strided or not (
+        tensor.numel() and tensor.untyped_storage().size()
+    ):
         return []
+    if tensor.is_complex():
+        return [*_checksums_of(tensor.real), *_checksums_of(tensor.imag.resolve_neg())]
     tensor, integer = torch.atleast_2d(tensor), _INTEGER_OF_SIZE[tensor.element_size()]
-    largest = tensor.view(integer) if tensor.element_size() == 1 else tensor
+    # Torch has no maximum for float8 or for the wider unsigned integers.
+    largest = tensor if tensor.is_floating_point() and tensor.itemsize > 1 else tensor.view(integer)
     return [tensor.view(integer).sum(-2, dtype=integer), largest.amax(-1).view(integer)]

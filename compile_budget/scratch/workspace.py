@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 # The most bytes that a trial may take while planning. Until there is a plan, the step may never
 # hold a larger call's tensors, so trying it could set the peak. A lower cap would leave more calls
 # to be extrapolated.
-MOST_FOR_TRIALS = 64 << 20
+MAX_PLANNING_TRIAL_BYTES = 64 << 20
 # Trials may take this much under any limit, so that a tiny limit does not rule them all out.
 LEAST_ALLOWANCE = 2 << 20
 # A call is first tried at a smaller size unless this multiple of its tensors' bytes is free. That
@@ -174,7 +174,7 @@ def tried(call: KernelCall) -> Scratch:
         }
         if "philox_seed" in arguments:
             arguments |= _from_the_forward(call, arguments)
-        taken = device.taken_by(partial(call.op, **arguments))
+        taken = device.bytes_allocated_by(partial(call.op, **arguments))
     results = sum(layout.device == device.place and layout.bytes > 0 for layout in call.results)
     return Scratch(max(taken.bytes - call.result_bytes, 0), max(taken.blocks - results, 0))
 

@@ -20,7 +20,7 @@ from torch.autograd.graph import get_gradient_edge
 from compile_budget.compat.autograd import (
     GradientLink,
     backward_node,
-    history_of,
+    gradient_link_to,
     retains_the_graph,
 )
 from compile_budget.errors import UsageError
@@ -56,7 +56,7 @@ class EagerBackward:
         """What is allocated inside the context `unmeasured()` is not counted as the plan's."""
         self._table, self._unmeasured = table, unmeasured
         self._inputs = {
-            position: history_of(x) if type(x) is torch.Tensor and _is_dense(x) else x
+            position: gradient_link_to(x) if type(x) is torch.Tensor and _is_dense(x) else x
             for position, x in enumerate(args)
             if isinstance(x, torch.Tensor) and x.requires_grad
         }

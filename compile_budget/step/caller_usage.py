@@ -10,7 +10,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from compile_budget.compat.autograd import is_wrapped_by, storage_key, wrap_backward
-from compile_budget.runtime.stages import Moment, chain_of
+from compile_budget.runtime.stages import StageEvent, chain_of
 from compile_budget.step.gradient_lifetimes import HandOvers
 from compile_budget.step.readings import Event
 
@@ -60,10 +60,10 @@ class CallerUsage:
             self._alive.append({place for place, x in storages.items() if not x.expired()})
             self.hand_overs.begin(call)
 
-        def between(moment: Moment, gradients: dict[int, torch.Tensor]) -> None:
-            if moment is Moment.PAUSED:
+        def between(moment: StageEvent, gradients: dict[int, torch.Tensor]) -> None:
+            if moment is StageEvent.PAUSED:
                 self.hand_overs.pause(mark(Event.PAUSED), gradients)
-            elif moment is Moment.RESUMED:
+            elif moment is StageEvent.RESUMED:
                 self.hand_overs.resume()
                 mark(Event.RESUMED)
             else:

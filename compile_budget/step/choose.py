@@ -179,6 +179,10 @@ class _RowSearch:
         self._kept[index], self._host[index] = cost.kept, cost.host
         self._own[index] = own_peak(item, cost)
 
+    def _free_host(self) -> int:
+        """Return the host bytes left. Calls that have already run may have taken more than all."""
+        return max(self._host_room - sum(self._host), 0)
+
     def needs(self) -> list[int]:
         """Return the peak during each item under the current rows."""
         kept = [*accumulate(self._kept, initial=0)]
@@ -214,7 +218,7 @@ class _RowSearch:
             if index != worst:
                 alike.setdefault((id(items[index].costs), rows[index]), []).append(index)
         best, lowest_price = None, math.inf
-        host_room = self._host_room - sum(self._host)
+        host_room = self._free_host()
         highest_after = max(needs[worst + 1 :], default=0)
         for group in ([worst], *alike.values()):
             first = group[0]
@@ -292,7 +296,7 @@ class _RowSearch:
         retained = min((ceiling - needs[index] for index in self._retained), default=math.inf)
         for index in reversed(range(len(needs))):
             item, own, slack = self._items[index], self._own[index], ceiling - needs[index]
-            now, host_room = item.costs[self.rows[index]], self._host_room - sum(self._host)
+            now, host_room = item.costs[self.rows[index]], self._free_host()
             for row, cost in enumerate(item.costs):
                 more = cost.kept - now.kept
                 if cost.seconds < item.costs[self.rows[index]].seconds and more <= later:

@@ -30,7 +30,7 @@ from compile_budget.pipeline.attempts import Attempt, compile_until_it_fits
 from compile_budget.pipeline.partitioner import Choose
 from compile_budget.planning.footprint import Footprint
 from compile_budget.planning.quotas import Quota
-from compile_budget.step.plan_table import PLAN_SIZE_RATIO, PlanTable, Promise, Runner
+from compile_budget.step.plan_table import PLAN_SIZE_RATIO, FixedPlan, PlanTable, Runner
 from compile_budget.step.recompute import Replay
 from compile_budget.verify.prediction import Alternatives, Caller, Prediction, alternatives_of
 
@@ -61,7 +61,7 @@ def compile_for_its_limit(
 ) -> Runner:
     """Compile the plan that a memory budget, a `peak_memory` or the graph's quota asks for.
 
-    Add it to the table as the table's `Promise`, and return its runner.
+    Add it to the table as the table's `FixedPlan`, and return its runner.
     """
     assert table.trace is not None
     trace, options, step = table.trace, table.options, table.step
@@ -83,7 +83,7 @@ def compile_for_its_limit(
     counted = best.verdict or best.evaluated
     reported = (counted.peak if counted else 0) if request.step_fits else math.inf
     runner.is_lowest |= not request.step_fits
-    table.promise = Promise(runner, size, request.step_id or table, most_calls, reported)
+    table.fixed_plan = FixedPlan(runner, size, request.step_id or table, most_calls, reported)
     return runner
 
 

@@ -5,13 +5,11 @@ from __future__ import annotations
 import functools
 import gc
 import itertools
-import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-import torch
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -21,25 +19,23 @@ from compile_budget.compat.autograd import (
     retains_the_graph,
 )
 from compile_budget.compat.dynamo import is_compiling
-from compile_budget.config.options import AUTO, Options
+from compile_budget.config.options import Options
 from compile_budget.device.protocol import Device
-from compile_budget.diagnostics import messages
-from compile_budget.errors import BudgetError, UsageError
 from compile_budget.state import state
 from compile_budget.step import making_room, profile
-from compile_budget.step.compiling import Pick, compile_a_row
 from compile_budget.step.limits import DeviceLimit, limit_of
 from compile_budget.step.measuring import Measurement
 from compile_budget.step.micro_batch import GraphCall, MicroBatch
-from compile_budget.step.observer import MIDWAY, Observer, is_new_midway
+from compile_budget.step.observer import Observer
 from compile_budget.step.plan_table import TableRow
-from compile_budget.step.problem import Problem, Solution
 from compile_budget.step.progress import showing
 from compile_budget.step.readings import Event
-from compile_budget.step.running import Invocation, RetryableOutOfMemory, Runs
-from compile_budget.step.selecting import Selector, lost_seconds, may_compile_for_speed, promised
-from compile_budget.step.shortfall import EAGER_ERROR_RATIO, Shortfall, shortfall_of
-from compile_budget.step.starting import Start, adopt_limit, new_batch
+from compile_budget.step.row_chooser import RowChooser, UnsuitablePlan
+from compile_budget.step.running import CallExecutor, Invocation, RetryableOutOfMemory
+from compile_budget.step.selecting import (
+    lost_seconds,
+)
+from compile_budget.step.starting import Start, new_batch
 from compile_budget.step.step_log import StepLog
 from compile_budget.step.timing import is_sampled
 
@@ -50,10 +46,6 @@ _UNHOOKED_ROOM_SHARE = 1 / 4
 # How often a call is run before its out-of-memory error is raised. Each retry halves the room, so
 # after two of them there is little left to free.
 _MOST_OUT_OF_MEMORY_TRIES = 3
-
-
-class UnsuitablePlan(Exception):
-    """The table's plans do not suit the call's sizes, so the caller must retry with a new trace."""
 
 
 def controller_of(device: Device) -> Controller:
@@ -75,9 +67,9 @@ class Controller:
         self.device, self.step_log = device, StepLog(device)
         self._histories = WeakIdKeyDictionary()
         self._batch: MicroBatch | None = None
-        self._runs: Runs | None = None  # of that micro-batch
+        self._runs: CallExecutor | None = None  # of that micro-batch
         self._last: MicroBatch | None = None  # the last that began under `device_memory`
-        self._solution: Solution | None = None
+        self._chooser = RowChooser(device, self.step_log, self.compiling)
         self._waiting: list[GraphCall] = []  # earlier micro-batches' calls that await a backward
         self._has_run_a_step = False
         self._observer = Observer(device, self._backward_ended, self._around_an_optimizer)
@@ -154,19 +146,19 @@ class Controller:
             self.finish()
             raise
         if call.row != row or invocation.inspect:  # An inspection may have changed the table.
-            self._solution = None
+            self._chooser.solution = None
         self._observer.note_outputs(outputs)
         if batch.is_over:
             self.finish(may_raise=True)
         return outputs
 
     def _run(
-        self, batch: MicroBatch, runs: Runs, call: GraphCall, invocation: Invocation
+        self, batch: MicroBatch, runs: CallExecutor, call: GraphCall, invocation: Invocation
     ) -> tuple[TableRow, Any]:
         """Run the call, with less room after each time that it runs out of memory."""
         for tries in itertools.count(1):
-            row = self._row_for(batch, call, invocation.alike)
-            peak = self._solution.peak if self._solution else batch.room.usable
+            row = self._chooser.row_for(batch, runs, call, invocation.alike)
+            peak = self._chooser.solution.peak if self._chooser.solution else batch.room.usable
             may_drop_later = not batch.model or peak > _UNHOOKED_ROOM_SHARE * batch.room.usable
             try:
                 return row, runs.run(call, row, invocation, may_drop_later and batch.has_a_limit)
@@ -175,15 +167,15 @@ class Controller:
                     raise error.__cause__ from None  # type: ignore[misc]
             # Only outside the handler has the error released the failed call's tensors.
             making_room.after_out_of_memory(batch, runs, peak, self.step_log, self.device)
-            self._solution = None
+            self._chooser.solution = None
         raise AssertionError
 
     def _make_room(self, size: int) -> None:
         """Make room for `size` bytes of a lazy output that the script is about to read."""
         if (batch := self._batch or self._last) and not is_in_a_backward():
-            peak = self._solution.peak if self._solution else 0
+            peak = self._chooser.solution.peak if self._chooser.solution else 0
             if making_room.before_a_read(batch, self._runs, peak, size):
-                self._solution = None
+                self._chooser.solution = None
             making_room.require_room_to_read(batch, size, self.step_log, self.device)
 
     def prepare(self, invocation: Invocation, start: Callable[[], Start]) -> None:
@@ -191,11 +183,7 @@ class Controller:
         if self._batch and self._batch.is_over:
             self.finish()
         batch = self._batch or self._new_batch(start())
-        if self._optimizer_shortfall(batch) and batch.options.on_miss == "error":
-            return  # The call raises it, where Dynamo does not wrap the error.
-        call = GraphCall(batch.next_site(invocation.place), invocation.table, invocation.size)
-        compile_ = functools.partial(self._compile, batch, inputs=invocation.args)
-        Selector(self._problem(batch, call, ()), call, compile_).compile_the_first()
+        self._chooser.compile_the_first(batch, invocation)
 
     @contextmanager
     def compiling(self, what: str = "", is_brief: bool = False) -> Iterator[None]:
@@ -216,13 +204,13 @@ class Controller:
             self.finish(may_raise=True)
         if self._batch is None:
             batch = self._new_batch(start())
-            if shortfall := self._optimizer_shortfall(batch):
-                self._report_shortfall(batch, shortfall)
-            self._batch, self._solution = batch, None
+            if shortfall := self._chooser.optimizer_shortfall(batch):
+                self._chooser.report_shortfall(batch, shortfall)
+            self._batch, self._chooser.solution = batch, None
             if batch.options.device_memory:
                 self._limit().before_an_update = self._before_an_update
                 self._limit().make_room, self._last = self._make_room, batch
-            self._runs = Runs(
+            self._runs = CallExecutor(
                 batch, self._observer.begin(batch), self._backward_began, self._on_graph_freed
             )
             self._runs.is_recorded |= self._observer.watch is not None
@@ -240,106 +228,6 @@ class Controller:
 
     def _limit(self) -> DeviceLimit:
         return limit_of(self.device)
-
-    def _row_for(self, batch: MicroBatch, call: GraphCall, alike: Sequence[str]) -> TableRow:
-        """Return the call's row, and make the earlier calls free what the solution counts on."""
-        assert self._runs is not None
-        is_unrecorded = not (batch.options.device_memory or self._runs.measurement)
-        if is_unrecorded and is_new_midway(batch, call):
-            self.step_log.not_measured(batch, [call], MIDWAY)
-        adopt_limit(batch, call)
-        if not batch.has_a_limit or (profile.current.get() and not call.table.is_block):
-            return TableRow(call.table.runners[0])
-        if (runner := promised(batch, call)) and not self._solution:
-            return TableRow(runner)
-        place = len(batch.earlier) + len(batch.calls)
-        if may_compile_for_speed(batch, call.table):
-            self._solution = None
-        while True:
-            if not (self._solution and _solution_covers(self._solution, place, call)):
-                self._solution = self._solved(batch, call, alike)
-            if self._runs.apply_solution(self._solution, place) and (
-                row := self._solution.rows[place]
-            ):
-                return row
-            self._solution = None
-
-    def _problem(self, batch: MicroBatch, call: GraphCall, alike: Sequence[str]) -> Problem:
-        calls = [*batch.earlier, *batch.calls, call, *batch.expected_after(call, alike)]
-        return Problem(batch, calls, len(batch.earlier))
-
-    def _solved(self, batch: MicroBatch, call: GraphCall, alike: Sequence[str]) -> Solution:
-        """Choose rows for the whole micro-batch, compiling plans where needed.
-
-        If the rows do not fit, try to enlarge the room, and then report the shortfall.
-        """
-        problem = self._problem(batch, call, alike)
-        found = Selector(problem, call, functools.partial(self._compile, batch)).solution()
-        is_first = batch.options.device_memory and not batch.calls
-        if is_first and self._limit().reclaim_page_allowance(batch, found):
-            return self._solved(batch, call, alike)
-        if (
-            batch.options.device_memory == AUTO
-            and found.peak > problem.room
-            and call.table.is_block
-        ):
-            missing = int(problem.peak_under_checkpointing() / EAGER_ERROR_RATIO) - batch.room.whole
-            if self._limit().take_reserve(batch, missing):
-                return self._solved(batch, call, alike)
-        # Estimates err high, and must not refuse a batch that has been seen to fit.
-        seen = batch.history.needs.get((batch.kind, len(problem.calls)), math.inf)
-        is_in_doubt = found.peak > problem.room and seen > batch.room.whole
-        if is_in_doubt and (shortfall := shortfall_of(problem, self.device)):
-            if batch.options.device_memory and not self.step_log.was_reported(batch, shortfall):
-                self._limit().recount(batch)
-                shortfall = shortfall_of(problem, self.device)
-            if shortfall:
-                self._report_shortfall(batch, shortfall)
-        if is_first:
-            self._limit().ready_for(batch, found.peak, call.table.options)
-        return found
-
-    def _compile(
-        self,
-        batch: MicroBatch,
-        call: GraphCall,
-        pick: Pick | None,
-        key: str,
-        inputs: Sequence[Any] | None = None,
-    ) -> None:
-        """Compile one more plan. If the compiler fails, a table with an eager row keeps to that."""
-        table, step_id = call.table, batch.step_id or self.step_log.step_id_under(batch.options)
-        what = f"{table.name}: compiling plan {len(table.plans) + 1} of {table.label}"
-        try:
-            with self.compiling(what):
-                record = compile_a_row(
-                    table, call.size, batch.room.usable, pick, step_id, key, inputs=inputs
-                )
-        except Exception as error:
-            is_ours = isinstance(error, (UsageError, BudgetError, torch.OutOfMemoryError))
-            if is_ours or not any(runner.is_eager for runner in table.runners):
-                raise
-            table.can_compile = False
-            cause = messages.not_compiled(table.label, messages.cause_of(error))
-            return self.step_log.warn_once(f"{table.name}: {cause}")
-        self.step_log.add(table.options, record)
-        batch.is_replanned = True
-        if table.trace and not table.trace.suits(call.size):
-            raise UnsuitablePlan
-
-    def _optimizer_shortfall(self, batch: MicroBatch) -> Shortfall | None:
-        """Return the shortfall if the optimizer's step cannot fit, even after an exact recount."""
-        found = self._limit().optimizer_shortfall(batch) if batch.options.device_memory else None
-        if found and not self.step_log.was_reported(batch, found):
-            self._limit().recount(batch)
-            return self._limit().optimizer_shortfall(batch)
-        return found
-
-    def _report_shortfall(self, batch: MicroBatch, shortfall: Shortfall) -> None:
-        if not self.step_log.was_reported(batch, shortfall):
-            if batch.options.device_memory and batch.options.on_miss != "error":
-                self._limit().release()
-            self.step_log.report_shortfall(batch, shortfall)
 
     def _backward_began(self, batch: MicroBatch) -> None:
         """Note that the backward has begun. It runs in autograd's thread, before each call's."""
@@ -421,14 +309,14 @@ class Controller:
             self._check_peak(batch, measurement)
         if not batch.calls or (batch.has_failed and not measurement):
             return
-        history, solution = batch.history, self._solution
+        history, solution = batch.history, self._chooser.solution
         is_whole = not batch.has_failed and (batch.backward_has_begun or not runs.has_gradients)
         was_known, history.was_just_measured = bool(batch.model), False
         history.count += 1
         if is_whole:
             history.recent.append(batch.calls)
             history.inputs.append(batch.input_elements)
-            history.keeps_promises = batch.is_as_promised
+            history.follows_fixed_plans = batch.follows_its_fixed_plans
             for table, seconds in lost_seconds(solution).items() if solution else ():
                 table.lost_seconds += seconds
         if profile.current.get() and measurement:
@@ -456,16 +344,3 @@ class Controller:
         if is_whole and batch.start and batch.end:
             has_compiled = batch.is_replanned or batch.runs_new_code or is_first_run
             self.step_log.timed(batch, is_steady=not (measurement or has_compiled))
-
-
-def _solution_covers(solution: Solution, place: int, call: GraphCall) -> bool:
-    """Return whether the solution has a compiled row for this very call at this place."""
-    if place >= len(solution.calls) or solution.rows[place] is None:
-        return False
-    expected = solution.calls[place]
-    is_as_free = call.is_chained or place not in solution.dropped
-    return (
-        expected.table is call.table
-        and (expected.site, expected.size) == (call.site, call.size)
-        and is_as_free
-    )

@@ -30,7 +30,7 @@ from compile_budget.planning.footprint import Footprint
 from compile_budget.planning.quotas import StepLimit
 from compile_budget.step import profile
 from compile_budget.step.compiling import EXACT, compile_a_row, compile_for_its_limit
-from compile_budget.step.controller import UnsuitablePlan, controller_of
+from compile_budget.step.controller import controller_of
 from compile_budget.step.eager_row import (
     eager_runner,
     has_foreign_ops,
@@ -39,6 +39,7 @@ from compile_budget.step.eager_row import (
 )
 from compile_budget.step.limits import limit_of
 from compile_budget.step.plan_table import PlanTable, Runner
+from compile_budget.step.row_chooser import UnsuitablePlan
 from compile_budget.step.running import Invocation
 from compile_budget.step.starting import Start
 

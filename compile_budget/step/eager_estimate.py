@@ -27,7 +27,7 @@ from compile_budget.device.protocol import Device
 from compile_budget.ir.formulas import Formulas, Size, expression_of, formulas_of
 from compile_budget.ir.hazards import Hazard, hazard_of, is_view
 from compile_budget.ir.sizes import Layouts, described, tensors_in
-from compile_budget.pipeline.caching import remembered
+from compile_budget.pipeline.caching import disk_cached
 from compile_budget.planning.footprint import Footprint
 from compile_budget.scratch.calls import call_of
 from compile_budget.scratch.workspace import workspace_of
@@ -82,7 +82,7 @@ def eager_estimate(trace: Trace, device: Device, allowance: int) -> EagerEstimat
     modes = torch.is_grad_enabled(), autocast_now(device.place.type), attention
     key = repr((code, inputs, modes, device.label, device.kernel_settings(), device.rates))
     with trace.resumed(trace.size_of(trace.inputs)):
-        return remembered(key, lambda: _estimate(trace, device, allowance))
+        return disk_cached(key, lambda: _estimate(trace, device, allowance))
 
 
 def _estimate(trace: Trace, device: Device, allowance: int) -> EagerEstimate:

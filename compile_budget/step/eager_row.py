@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from compile_budget.compat.private import HigherOrderOperator
 from compile_budget.ir.hazards import Hazard
 from compile_budget.step.eager_estimate import EagerEstimate, eager_estimate
@@ -13,14 +15,19 @@ from compile_budget.step.recompute import Replay
 
 # Buffers of up to this many bytes are copied so that a call can be replayed. Running statistics are
 # smaller. Masks and caches are not, and copying them for each call would be slow.
-LARGEST_COPIED_BUFFER = 64 << 10
+_LARGEST_COPIED_BUFFER = 64 << 10
 _EAGER_HIGHER_ORDER_OPS = ("autograd_function_apply", "triton_kernel_wrapper_mutation")
+
+
+def is_small_buffer(buffer: torch.Tensor) -> bool:
+    """Return whether it is copied for a replay. A sparse one has no size to go by, and is not."""
+    return buffer.layout is torch.strided and buffer.nbytes <= _LARGEST_COPIED_BUFFER
 
 
 def small_buffers(table: PlanTable, inputs: Sequence[Any]) -> list[int]:
     """Return the positions of the inputs that are buffers small enough to copy for a replay."""
     assert table.trace is not None
-    return [i for i in table.trace.capture.buffers if inputs[i].nbytes <= LARGEST_COPIED_BUFFER]
+    return [i for i in table.trace.capture.buffers if is_small_buffer(inputs[i])]
 
 
 def eager_runner(table: PlanTable, inputs: Sequence[Any], allowance: int) -> Runner | None:

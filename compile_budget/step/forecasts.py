@@ -16,7 +16,7 @@ from compile_budget.config.options import PEAK
 from compile_budget.log import Row
 from compile_budget.log.schema import CHECKPOINT, EAGER
 from compile_budget.planning.costs import Rates
-from compile_budget.planning.margins import FORECAST_HEADROOM, HEADROOM, gaps_on_a_gpu
+from compile_budget.planning.margins import FORECAST_HEADROOM, HEADROOM, gpu_fragmentation_bytes
 from compile_budget.step.choose import NO_COST, Item, Outside, RowCost, Selection, choose
 from compile_budget.units import MIB
 
@@ -103,7 +103,7 @@ class Outline:
         tokens, row, is_ours = batch_size * length, self.row, solver not in (CHECKPOINT, EAGER)
         gpu = gpu if solver == PEAK else gpu._replace(host_memory=0)
         whole = gpu.limit - row["resident_bytes"] - row["earlier_gradient_bytes"]
-        usable = int(FORECAST_HEADROOM * (whole - gaps_on_a_gpu(max(whole, 0))))
+        usable = int(FORECAST_HEADROOM * (whole - gpu_fragmentation_bytes(max(whole, 0))))
         room, kinds = int(usable * HEADROOM), range(len(self.data["kinds"]))
         offered = [[*self._offered_rows(kind, gpu, solver, tokens, length)] for kind in kinds]
         found = self._choose(offered, tokens, room, gpu, is_ours)
@@ -118,10 +118,10 @@ class Outline:
             for place, call in enumerate(calls)
         ]
         again = sum(x.recomputed_share * y.flops for x, y in zip(layers, taken, strict=True))
-        in_an_update = row["update_bytes"] - row["earlier_gradient_bytes"]
+        optimizer_temporaries = row["update_bytes"] - row["earlier_gradient_bytes"]
         return Forecast(
-            found.peak <= room and in_an_update <= usable,
-            gpu.limit - whole + max(found.peak, in_an_update),
+            found.peak <= room and optimizer_temporaries <= usable,
+            gpu.limit - whole + max(found.peak, optimizer_temporaries),
             tokens / (found.seconds + row["moved_bytes"] / gpu.rates.bytes or math.inf),
             again / (sum(x.flops for x in taken) or 1),
             layers,

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from compile_budget.codegen.compilers import replays
 from compile_budget.compat.dynamo import is_compiling
-from compile_budget.compat.hooks import BackwardEvent, told_of_backwards, told_of_optimizers
+from compile_budget.compat.hooks import BackwardEvent, on_backward, on_optimizer_step
 from compile_budget.config.options import AUTO, Options
 from compile_budget.device.protocol import Device
 from compile_budget.errors import UsageError
@@ -22,7 +22,7 @@ from compile_budget.state import state
 from compile_budget.step.allocator_policy import AllocatorPolicy
 from compile_budget.step.micro_batch import MicroBatch, Room
 from compile_budget.step.problem import Need, Solution
-from compile_budget.step.refusal import is_torchs, out_of_memory_error
+from compile_budget.step.refusal import is_allocator_oom, out_of_memory_error
 from compile_budget.step.resident import Resident
 from compile_budget.step.shortfall import Shortfall
 from compile_budget.step.updates import Updates
@@ -65,8 +65,8 @@ class DeviceLimit:
         self.events = 0  # It rises with each backward and each step of an optimizer.
         self._name, self._limit = "", 0  # of the last micro-batch that began
         self._hooks = ExitStack()
-        self._hooks.enter_context(told_of_optimizers(self._around_an_optimizer))
-        self._hooks.enter_context(told_of_backwards(self._around_a_backward))
+        self._hooks.enter_context(on_optimizer_step(self._around_an_optimizer))
+        self._hooks.enter_context(on_backward(self._around_a_backward))
         # The controller sets this. It takes how many more bytes the script is about to hold.
         self.make_room: Callable[[int], None] = lambda _: None
         # The controller sets this. It returns whether an optimizer steps inside a micro-batch.
@@ -194,7 +194,7 @@ class DeviceLimit:
                 "follows it has run as one compiled call. Use retain_grad() on it, or raise "
                 "device_memory."
             )
-        if is_torchs(backward.error) and self._limit:
+        if is_allocator_oom(backward.error) and self._limit:
             where = "in the backward"
             raise out_of_memory_error(
                 self._name, where, self._limit, self._device
@@ -238,7 +238,7 @@ class DeviceLimit:
         try:
             yield
         except RuntimeError as error:
-            if not is_torchs(error):
+            if not is_allocator_oom(error):
                 raise
             raise out_of_memory_error(name, where, limit, self._device) from error
 

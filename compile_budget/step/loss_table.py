@@ -17,7 +17,7 @@ from compile_budget.config.options import Options
 from compile_budget.device.layout import Layout
 from compile_budget.device.protocol import Device
 from compile_budget.ir.formulas import Size
-from compile_budget.ir.tiles import ADDING_BLOCKS, Operand, bounds_of
+from compile_budget.ir.tiles import CPU_ACCUMULATION_CHUNKS, Operand, bounds_of
 from compile_budget.planning.footprint import Footprint
 from compile_budget.runtime.cross_entropy import (
     ROW_MULTIPLE,
@@ -151,7 +151,7 @@ def _scratch_of_a_row(tiled: TiledLoss, operands: Operands, device: Device) -> i
         zeros(ROW_MULTIPLE, dtype=torch.long),
         zeros(ROW_MULTIPLE, dtype=loss.wide_dtype),
     )
-    taken = device.taken_by(lambda: tiled.tile(*given[: 2 + operands.trains]))
+    taken = device.bytes_allocated_by(lambda: tiled.tile(*given[: 2 + operands.trains]))
     return math.ceil(taken.bytes / ROW_MULTIPLE)
 
 
@@ -221,7 +221,10 @@ class _LossEstimate:
             height * self.row_bytes,
             *[height * operands.width * max(dtype.itemsize, operands.input_dtype.itemsize)] * 3,
             weight * dtype.itemsize * (own != dtype),
-            of_weight * (dtype.itemsize + total.itemsize) // ADDING_BLOCKS * (total != dtype),
+            of_weight
+            * (dtype.itemsize + total.itemsize)
+            // CPU_ACCUMULATION_CHUNKS
+            * (total != dtype),
         )
         peak = adding + max(in_a_tile, self._allocated(of_weight * own.itemsize * (total != own)))
         if self.tiling.keeps is not Keeps.GRADIENTS:

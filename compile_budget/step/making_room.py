@@ -7,7 +7,7 @@ from compile_budget.diagnostics import messages
 from compile_budget.runtime.lazy_guard import move_copies_off
 from compile_budget.step.limits import limit_of
 from compile_budget.step.micro_batch import MicroBatch
-from compile_budget.step.running import Runs
+from compile_budget.step.running import CallExecutor
 from compile_budget.step.step_log import StepLog
 
 # How much is missing is not known. Halving finds a room that fits in few tries, at the cost of more
@@ -17,7 +17,7 @@ _COPIES_PER_READ = 4  # A loss on whole logits allocates about this many tensors
 
 
 def after_out_of_memory(
-    batch: MicroBatch, runs: Runs, peak: int, step_log: StepLog, device: Device
+    batch: MicroBatch, runs: CallExecutor, peak: int, step_log: StepLog, device: Device
 ) -> None:
     """Free what can be recomputed and shrink the room, before a failed call is retried.
 
@@ -32,7 +32,7 @@ def after_out_of_memory(
     batch.history.to_measure += 1
 
 
-def before_a_read(batch: MicroBatch, runs: Runs | None, peak: int, size: int) -> bool:
+def before_a_read(batch: MicroBatch, runs: CallExecutor | None, peak: int, size: int) -> bool:
     """Drop the calls' saved tensors if reading `size` bytes of a lazy output might not fit.
 
     `peak` is the predicted peak. Return whether they were dropped.

@@ -175,15 +175,15 @@ class MemoryModel:
         return result
 
     def around(
-        self, keys: Sequence[Hashable], size: int, is_sure: bool, handed: int = 0
+        self, keys: Sequence[Hashable], size: int, is_lower_bound: bool, handed: int = 0
     ) -> OutsideMemory | None:
-        """Return the most memory that may lie around a call, or with `is_sure` the least.
+        """Return the most memory that may lie around a call, or with `is_lower_bound` the least.
 
         The first of the keys that has been measured is used. Return None if none has.
         """
         for key in keys:
             if record := self._records.get(key):
-                curve = record.outside.least if is_sure else record.outside.most
+                curve = record.outside.least if is_lower_bound else record.outside.most
                 held, *others, expected = curve(size)
                 # A smaller batch is granted all that was measured. For the output that the next
                 # call takes, that error would add up over the calls, and its true size is known.

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from compile_budget.config.options import Options
 from compile_budget.ir.formulas import Size
 from compile_budget.step.memory_model import MemoryModel
-from compile_budget.step.optimizers import local
+from compile_budget.step.optimizers import local_shard
 from compile_budget.step.plan_table import PlanTable, TableRow
 from compile_budget.step.recompute import Saved
 
@@ -115,7 +115,7 @@ class History:
     tries: Counter[Hashable] = field(default_factory=Counter)  # failed attempts to measure
     to_measure: int = 0  # how many more micro-batches are measured, whatever their size
     count: int = 0
-    keeps_promises: bool = True  # The last micro-batch matched the step that was planned for.
+    follows_fixed_plans: bool = True  # The last micro-batch matched the step that was planned for.
     has_missed: bool = False  # A measured peak was over `peak_memory`.
     measuring_failed: bool = False  # The last whole micro-batch that was recorded gave no readings.
     was_just_measured: bool = False  # The last micro-batch was recorded to its end.
@@ -136,7 +136,7 @@ class History:
                 self.trained[value] = None
 
     def gradients(self) -> list[torch.Tensor]:
-        return [local(x.grad) for x in self.trained if x.grad is not None]
+        return [local_shard(x.grad) for x in self.trained if x.grad is not None]
 
 
 class Room(NamedTuple):
@@ -174,7 +174,9 @@ class MicroBatch:
     occurrences: Counter[Hashable] = field(default_factory=Counter)
     read_bytes: int = 0  # of lazy outputs that the script has read whole
     is_in_the_model: bool = False  # An adopted model's forward is running.
-    is_as_promised: bool = True  # Its calls so far match the step that their `Promise` is for.
+    follows_its_fixed_plans: bool = (
+        True  # Its calls so far match the step that their `FixedPlan` is for.
+    )
     backward_has_begun: bool = False
     is_retained: bool = False  # Its backward runs with `retain_graph`.
     has_failed: bool = False

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from compile_budget.compat.hooks import told_of_optimizers
+from compile_budget.compat.hooks import on_optimizer_step
 from compile_budget.compat.private import tree_leaves
 from compile_budget.device.meter import Statistics, is_profiled
 from compile_budget.device.protocol import Device
@@ -58,7 +58,7 @@ class Observer:
         options, history, whole_step = batch.options, batch.history, profile.current.get()
         self.statistics = self.watch = None
         if whole_step and (recorder := whole_step.recorders.get(self._device.place)):
-            self._recording.enter_context(told_of_optimizers(self._around_an_optimizer))
+            self._recording.enter_context(on_optimizer_step(self._around_an_optimizer))
             whole_step.measurements.append(Measurement(batch, recorder))
             return whole_step.measurements[-1]
         if options.device_memory:
@@ -80,7 +80,7 @@ class Observer:
             level = limit_of(self._device).resident.level()
         else:
             gc.collect()  # Garbage that is freed during the step would hide what it allocates.
-            self._recording.enter_context(told_of_optimizers(self._around_an_optimizer))
+            self._recording.enter_context(on_optimizer_step(self._around_an_optimizer))
         outputs = [x for reference in self._outputs if (x := reference()) is not None]
         recorder = Recorder(self._device, history.gradients, outputs, self._backward_ended)
         self._recording.callback(recorder.close)

@@ -14,7 +14,9 @@ from compile_budget.verify.prediction import Alternatives
 
 
 def offers_of(
-    calls: Sequence[GraphCall], known: Mapping[PlanTable, Alternatives], is_imagined: bool = False
+    calls: Sequence[GraphCall],
+    known: Mapping[PlanTable, Alternatives],
+    is_hypothetical: bool = False,
 ) -> dict[Hashable, tuple[GraphCall, list[CandidateOffer]]]:
     """Return, for each kind of graph, its largest call and the plans that its calls could share.
 
@@ -33,7 +35,7 @@ def offers_of(
             largest,
             [
                 CandidateOffer(
-                    x.footprint(largest.size, table.caller, is_imagined),
+                    x.footprint(largest.size, table.caller, is_hypothetical),
                     x.work.seconds * elements / x.work.elements,
                 )
                 for x in estimates

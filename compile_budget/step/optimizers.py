@@ -11,10 +11,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import _default_to_fused_or_foreach
 
 from compile_budget.compat.autograd import real_tensors
-from compile_budget.compat.private import TorchDispatchMode, tree_leaves
+from compile_budget.compat.private import (
+    TorchDispatchMode,
+    default_to_fused_or_foreach,
+    tree_leaves,
+)
 from compile_budget.device.protocol import Device
 
 logger = logging.getLogger(__name__)
@@ -28,7 +31,7 @@ class OptimizerMemory(NamedTuple):
     temporaries: int
 
 
-def local(tensor: torch.Tensor) -> torch.Tensor:
+def local_shard(tensor: torch.Tensor) -> torch.Tensor:
     """Return this rank's shard of a DTensor, or any other tensor as it is."""
     return getattr(tensor, "_local_tensor", tensor)
 
@@ -39,7 +42,7 @@ def trained_by(optimizer: Optimizer, device: Device) -> list[torch.Tensor]:
 
 
 def _trained_on(parameters: Iterable[torch.Tensor], device: Device) -> list[torch.Tensor]:
-    return [x for x in parameters if x.requires_grad and local(x).device == device.place]
+    return [x for x in parameters if x.requires_grad and local_shard(x).device == device.place]
 
 
 def optimizer_memory_of(optimizer: Optimizer, device: Device) -> OptimizerMemory | None:
@@ -55,12 +58,14 @@ def optimizer_memory_of(optimizer: Optimizer, device: Device) -> OptimizerMemory
     groups, is_fused = [], True
     for group in optimizer.param_groups:
         parameters = _trained_on(group["params"], device)
-        metas = [torch.empty_like(local(x), device="meta").requires_grad_() for x in parameters]
+        metas = [
+            torch.empty_like(local_shard(x), device="meta").requires_grad_() for x in parameters
+        ]
         for meta in metas:
             meta.grad = torch.empty_like(meta)
         foreach = group.get("foreach")
         if foreach is None:
-            foreach = _default_to_fused_or_foreach(parameters, False)[1]
+            foreach = default_to_fused_or_foreach(parameters, False)[1]
         numbers = {key: 1e-3 for key, value in group.items() if isinstance(value, torch.Tensor)}
         overrides = {
             "foreach": foreach,
@@ -95,7 +100,10 @@ def _bitsandbytes_memory(optimizer: Any, device: Device) -> OptimizerMemory:
         for position, parameter in enumerate(group["params"]):
             if not _trained_on([parameter], device):
                 continue
-            blank, copy.state = torch.empty_like(local(parameter), device="meta"), defaultdict(dict)
+            blank, copy.state = (
+                torch.empty_like(local_shard(parameter), device="meta"),
+                defaultdict(dict),
+            )
             with real_tensors():
                 copy.init_state(group, blank, place, position)
             is_paged = (

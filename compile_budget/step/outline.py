@@ -77,7 +77,7 @@ def _entry(table: PlanTable, size: Size, calls: Sequence[Any], tokens: int, leng
     rows = []
     for solver, runner in _runners(table, size):
         work, growth = runner.work, table.growth(runner.work, size) / tokens
-        costs = (table.bytes_of(runner, x.size, Conditions(is_imagined=True)) for x in calls)
+        costs = (table.bytes_of(runner, x.size, Conditions(is_hypothetical=True)) for x in calls)
         plan = getattr(runner.estimate, "plan", None)
         rows.append(
             {

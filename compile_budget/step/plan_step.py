@@ -33,7 +33,7 @@ from compile_budget.step.controller import controller_of
 from compile_budget.step.limits import room_under
 from compile_budget.step.micro_batch import GraphCall, MicroBatch, Room
 from compile_budget.step.offers import offers_of
-from compile_budget.step.optimizers import local
+from compile_budget.step.optimizers import local_shard
 from compile_budget.step.plan_table import PlanTable
 from compile_budget.step.problem import Problem
 from compile_budget.step.profile import Profile
@@ -117,7 +117,7 @@ def record(profile: Profile, step: Callable[[], Any]) -> Any:
     trained = [x for x in parameters_among(census()) if x.is_leaf and x.requires_grad]
 
     def gradients() -> list[torch.Tensor]:
-        return [local(x.grad) for x in trained if x.grad is not None]
+        return [local_shard(x.grad) for x in trained if x.grad is not None]
 
     with ExitStack() as stack:
         stack.callback(profiles.current.reset, profiles.current.set(profile))
@@ -235,7 +235,7 @@ def _problem_of(batch: MicroBatch, limit: int, growth: float) -> Problem:
     room = limit - batch.gradients
     options = batch.options.limited_to(max(limit, 1))
     batch = replace(batch, options=options, step_id="planned", room=Room(room, room))
-    return replace(Problem(batch, batch.calls).scaled(growth), is_imagined=growth != 1)
+    return replace(Problem(batch, batch.calls).scaled(growth), is_hypothetical=growth != 1)
 
 
 def _choose_rows(problems: Sequence[Problem]) -> _DeviceStep:
@@ -255,7 +255,7 @@ def _assign_quotas(problems: Sequence[Problem], limit: int, solver: str | None) 
     calls = [call for problem in problems for call in problem.calls]
     tables = {call.table for call in calls}
     known = {x: y for x in tables if (y := x.alternatives.get(solver or x.options.solver))}
-    offers = offers_of(calls, known, problems[0].is_imagined)
+    offers = offers_of(calls, known, problems[0].is_hypothetical)
     places: dict[Hashable, int] = {kind: place for place, kind in enumerate(offers)}
     found = [(x.intervals(places), x.batch.gradients) for x in problems]
     bases = np.concatenate([each.base + gradients for each, gradients in found])
@@ -277,7 +277,10 @@ def _assign_quotas(problems: Sequence[Problem], limit: int, solver: str | None) 
                 # A backward gets no more stages than its bound needs, and so may take all of that.
                 used, at_once = (footprint_of(x, given) for x in (plan, plan.in_stages(())))
                 used = used._replace(
-                    handing=max(used.handing, min(at_once.handing, bounds.handing))
+                    backward_freeing=max(
+                        used.backward_freeing,
+                        min(at_once.backward_freeing, bounds.backward_freeing),
+                    )
                 )
                 part.digest += plan.digest
                 if (outcome := table.plans[0].outcome) and outcome.stock and outcome.plain:
@@ -290,7 +293,7 @@ def _assign_quotas(problems: Sequence[Problem], limit: int, solver: str | None) 
                 Quota(signature, bounds, given, most, caller.held, capture.by_rank(caller.freed))
             )
         taken.append(used)
-        plain.append(unstaged._replace(handing=unstaged.backward))
+        plain.append(unstaged._replace(backward_freeing=unstaged.backward))
         part.seconds += seconds
         part.plain_seconds += plain_seconds
     return replace(

@@ -50,7 +50,7 @@ class Runner:
     function: Callable[..., Any] | None = None  # None for a plan that has not been compiled
     replay: Replay | None = None  # None if it must not run twice
     is_eager: bool = False
-    name: str = PLAN  # of its row, unless it is eager
+    name: str | None = None  # of its row, if that is neither `EAGER` nor `PLAN`
     graph_id: str | None = None
     outcome: CompileSummary | None = None
     is_lowest: bool = False  # No plan was found that needs less.
@@ -71,9 +71,10 @@ class TableRow(NamedTuple):
 
     @property
     def name(self) -> str:
-        if self.runner.is_eager:
-            return CHECKPOINT if self.is_checkpointed else EAGER
-        return f"{PLAN}, checkpointed" if self.is_checkpointed else self.runner.name
+        name = self.runner.name or (EAGER if self.runner.is_eager else PLAN)
+        if not self.is_checkpointed:
+            return name
+        return CHECKPOINT if name == EAGER else f"{name}, checkpointed"
 
     @property
     def repeated_flops(self) -> float:
@@ -92,7 +93,7 @@ class RowSet(NamedTuple):
         return RowSet([row for row, _ in pairs], [cost for _, cost in pairs])
 
 
-class Promise(NamedTuple):
+class FixedPlan(NamedTuple):
     """A plan that was compiled to fit a known step, and that runs in that step without a search."""
 
     runner: Runner
@@ -111,8 +112,8 @@ class Conditions(NamedTuple):
 
     frees_gradients: bool = False  # The caller frees gradients as the backward hands them over.
     input_bytes: int = 0  # nonzero if its input and saved tensors may be offloaded
-    is_imagined: bool = False  # The batch is hypothetical, and would get plans of its own.
-    is_sure: bool = False  # Only what is certain to be needed counts.
+    is_hypothetical: bool = False  # The batch is hypothetical, and would get plans of its own.
+    is_lower_bound: bool = False  # Only what is certain to be needed counts.
     shares_its_input: bool = False  # Other code holds the input, so it cannot be offloaded.
 
 
@@ -133,7 +134,7 @@ class PlanTable:
     outputs: Outputs | None = None  # set if the script did not ask for a compile
     step: StepLimit | None = None  # from `plan_step` or `tune`
     runners: list[Runner] = field(default_factory=list)
-    promise: Promise | None = None
+    fixed_plan: FixedPlan | None = None
     alternatives: dict[str, Alternatives] = field(default_factory=dict)  # by solver
     trains: bool = True
     is_pure: bool = False  # A call that has failed has changed nothing.
@@ -272,15 +273,17 @@ class PlanTable:
         found = self.estimated(runner, size, conditions)
         if not runner.excess:
             return found
-        excess = (runner.excess.least if conditions.is_sure else runner.excess.most)(size.elements)
+        excess = (runner.excess.least if conditions.is_lower_bound else runner.excess.most)(
+            size.elements
+        )
         return tuple(map(sum, zip(found, excess, strict=True)))
 
     def estimated(self, runner: Runner, size: Size, conditions: Conditions) -> tuple[int, ...]:
         """Return what is kept, and the peaks of forward and backward, without measurements."""
         if runner.estimate is None:
             return 0, 0, 0
-        found = runner.estimate.footprint(size, self.caller_now(), conditions.is_imagined)
-        return *found[:2], found.handing if conditions.frees_gradients else found.backward
+        found = runner.estimate.footprint(size, self.caller_now(), conditions.is_hypothetical)
+        return *found[:2], found.backward_freeing if conditions.frees_gradients else found.backward
 
     def excess_at(self, size: Size) -> Sequence[int]:
         """Return the highest measured excess of its plans, which a new plan may have too."""

@@ -135,10 +135,11 @@ class Problem:
     batch: MicroBatch
     calls: Sequence[GraphCall]  # Those with a row have run.
     earlier: int = 0  # how many of them are from earlier micro-batches
-    is_sure: bool = False  # It counts only what is certain to be needed.
-    is_imagined: bool = False  # The batch is hypothetical, and would get plans of its own.
+    is_lower_bound: bool = False  # It counts only what is certain to be needed.
+    is_hypothetical: bool = False  # The batch is hypothetical, and would get plans of its own.
     # The rows that a call may take. If it has none of them, it may take any.
     allows: Callable[[GraphCall, TableRow], bool] | None = None
+    host_memory: int = 0  # in place of the option, to find out whether that would be enough
 
     @property
     def room(self) -> int:
@@ -177,11 +178,13 @@ class Problem:
             x.expected_again(x.table.scaled(x.size, x.least_share)) if x.least_share < 1 else x
             for x in self.calls
         ]
-        return replace(self, calls=calls, is_sure=True)
+        return replace(self, calls=calls, is_lower_bound=True)
 
     def peak_under_checkpointing(self) -> int:
         """Return the lowest peak with eager rows alone, wherever a call has them."""
-        return replace(self, allows=lambda _, row: row.runner.is_eager, is_sure=False).lowest_peak()
+        return replace(
+            self, allows=lambda _, row: row.runner.is_eager, is_lower_bound=False
+        ).lowest_peak()
 
     def tables_that_may_go_lower(self) -> set[PlanTable]:
         """Return the tables of the calls yet to run for which a new plan might need less memory."""
@@ -229,8 +232,11 @@ class Problem:
         self, items: list[Item], priced: list[Item], offered: Sequence[Any], may_drop_inputs: bool
     ) -> Solution:
         """Run `choose` on `priced`, which are the items with the times that rows are ranked by."""
-        room, aim = (self._largest_possible_peak,) * 2 if self.is_sure else (self.room, self.aim)
-        selection = choose(priced, room, aim, self.batch.options.host_memory, may_drop_inputs)
+        room, aim = (
+            (self._largest_possible_peak,) * 2 if self.is_lower_bound else (self.room, self.aim)
+        )
+        host_room = self.host_memory or self.batch.options.host_memory
+        selection = choose(priced, room, aim, host_room, may_drop_inputs)
         if priced is not items:
             seconds = seconds_of(items, selection.rows, selection.dropped)
             selection = selection._replace(seconds=seconds)
@@ -239,8 +245,11 @@ class Problem:
 
     def _conditions(self, call: GraphCall, around: OutsideMemory) -> Conditions:
         table = call.table
-        has_host = table.is_block and table.options.host_memory and table.device.link
-        facts = self.is_imagined, self.is_sure, call.site in self.batch.history.sharing
+        host_memory = self.host_memory or table.options.host_memory
+        has_host = table.is_block and host_memory and table.device.link
+        # Offloading frees neither an input that other code holds nor one that is already dropped.
+        input_stays = call.site in self.batch.history.sharing or call.input_is_dropped
+        facts = self.is_hypothetical, self.is_lower_bound, input_stays
         return Conditions(around.frees_gradients, call.input_bytes if has_host else 0, *facts)
 
     def _rows(
@@ -255,7 +264,7 @@ class Problem:
             rows, costs = found = call.table.rows_at(call.size, conditions, more)
             if (allows := self.allows) and any(allows(call, row) for row in rows):
                 return found.where(lambda row, _: allows(call, row))
-            if call.table.is_pure and not (self.batch.history.recent or self.is_imagined):
+            if call.table.is_pure and not (self.batch.history.recent or self.is_hypothetical):
                 # It may be one of many calls, and cannot free what it keeps later.
                 return found.where(lambda _, cost: cost.kept <= costs[0].kept)
             if call.table not in hoped:
@@ -296,18 +305,18 @@ class Problem:
         found, gradients, last = [], 0, {x.site.place: x for x in own}
         for call, following in reversed(neighbours):
             keys, size = keys_of(call, following), (call or own[0]).size.elements
-            each = batch.model.around(keys, size, self.is_sure, handed_to(following))
+            each = batch.model.around(keys, size, self.is_lower_bound, handed_to(following))
             if each is None:  # A block that is called again adds to the same gradients.
                 is_last = following is None or last[following.site.place] is following
                 each = self._guess(call, following)
                 each = each._replace(gradients=each.gradients * is_last)
-            if self.is_sure and not batch.options.device_memory:
+            if self.is_lower_bound and not batch.options.device_memory:
                 each = each._replace(outside=Outside())  # Only a measured step reports that.
             gradients += each.gradients
             if batch.accumulates and batch.counts_gradients:
                 # A block that the last micro-batch skipped has no gradients yet.
                 without = batch.missing_gradients and fresh and fresh.around(keys, size, True)
-                gradients += without.gradients if without and not self.is_sure else 0
+                gradients += without.gradients if without and not self.is_lower_bound else 0
                 gradients = min(gradients, batch.missing_gradients)
             found.append(each._replace(gradients=gradients))
         return [found[-1], *[OutsideMemory(Outside(), 0)] * self.earlier, *found[-2::-1]]
@@ -323,7 +332,7 @@ class Problem:
         frees = not table.is_block and (self.batch.accumulates or self.batch.has_hooks)
         is_kept = table.is_block and not (self.batch.accumulates or self.batch.has_hooks)
         gradients = following.table.gradient_bytes if is_kept and following else 0
-        is_last = following is None and call.is_chained and not self.is_sure
+        is_last = following is None and call.is_chained and not self.is_lower_bound
         after = size * (_INPUTS_AFTER_LAST_BLOCK if is_last else 1)
         held = following.input_bytes * self.batch.trains if following else 0
         return OutsideMemory(Outside(held, after, after, size), gradients, frees_gradients=frees)

@@ -24,6 +24,7 @@ from compile_budget.compat.autograd import (
     retains_the_graph,
     storage_from,
     storage_key,
+    version_counter_of,
 )
 from compile_budget.compat.private import tree_leaves
 from compile_budget.compat.subclasses import inner_tensors
@@ -76,22 +77,26 @@ class _InputOnDevice(NamedTuple):
 class _HeldTensor:
     """One saved tensor or input, without its autograd history. Its memory can be released."""
 
-    __slots__ = ("__weakref__", "absent", "layout", "owner", "tensor", "version")
+    __slots__ = ("__weakref__", "absent", "counter", "layout", "owner", "tensor", "version")
 
     def __init__(self, tensor: torch.Tensor, owner: Saved | None = None) -> None:
         self.tensor: torch.Tensor | None = tensor.detach()
         self.absent: _AbsentStorage | None = None
+        self.counter: torch.Tensor | None = None  # has its version, but not its memory
         self.layout = tensor.dtype, tensor.device, None if tensor.is_nested else tensor.shape
         self.version, self.owner = _version(tensor), owner
 
     @property
     def is_changed(self) -> bool:
-        return self.tensor is not None and _version(self.tensor) != self.version
+        versioned = self.counter if self.tensor is None else self.tensor
+        return versioned is not None and _version(versioned) != self.version
 
     def release(self, absent: _AbsentStorage | None) -> None:
         """Let the tensor go. `absent` restores its storage, or with None it is recomputed."""
         if absent and (tensor := self.tensor) is not None:
             self.layout += tensor.stride(), tensor.storage_offset()  # type: ignore[assignment]
+            # The script may still hold this memory, and a write to it must not go unseen.
+            self.counter = None if tensor.is_inference() else version_counter_of(tensor)
         self.tensor, self.absent = None, absent
 
     def get(self) -> torch.Tensor | None:
@@ -118,8 +123,6 @@ def _modified_error(shape: Any) -> RuntimeError:
 
 class _AllSaved(Exception):
     """Ends a replay once the last missing tensor has been recomputed."""
-
-    pass
 
 
 class Saved:
@@ -179,7 +182,7 @@ class Saved:
         return [held for held, key in is_plain if not key or key not in self._input_keys]
 
     @property
-    def made_bytes(self) -> int:
+    def intermediate_bytes(self) -> int:
         """Return the bytes of the saved tensors that the call allocated and that are still held."""
         plain = (
             x.tensor

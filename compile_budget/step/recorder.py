@@ -10,7 +10,7 @@ from itertools import accumulate
 import torch
 
 from compile_budget.compat.autograd import is_in_a_backward, is_only_holder
-from compile_budget.compat.hooks import BackwardEvent, told_of_backwards, told_of_profilers
+from compile_budget.compat.hooks import BackwardEvent, on_backward, on_profiler_start
 from compile_budget.device.meter import add_mark, changes_between_marks, is_profiled, memory_events
 from compile_budget.device.protocol import Device
 from compile_budget.state import state
@@ -58,12 +58,12 @@ class Recorder:
         self._size_of, self._events = device.event_bytes(), list[object]()
         self._first_level: int | None = None
         self._backward_ended = backward_ended
-        self._stack.enter_context(told_of_backwards(self._around_a_backward))
+        self._stack.enter_context(on_backward(self._around_a_backward))
         if (resets_statistics or not self._size_of) and (found := device.statistics()):
             device.reset_statistics()
             self._first_level = found.level
         else:
-            self._stack.enter_context(told_of_profilers(self.make_way))
+            self._stack.enter_context(on_profiler_start(self.make_way))
             self.why_failed = self._start_the_profiler()
 
     def _around_a_backward(self, backward: BackwardEvent) -> None:

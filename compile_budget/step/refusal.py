@@ -28,7 +28,7 @@ def refusal(name: str, message: str, device: Device) -> OutOfMemoryBudgetError:
     )
 
 
-def is_torchs(error: BaseException | None) -> bool:
+def is_allocator_oom(error: BaseException | None) -> bool:
     """Return whether the error is the allocator's own out-of-memory error, and not ours."""
     return isinstance(error, torch.OutOfMemoryError) and not isinstance(error, BudgetError)
 

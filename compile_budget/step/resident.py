@@ -19,7 +19,12 @@ from compile_budget.device.census import among, census, parameters_among
 from compile_budget.device.protocol import Device
 from compile_budget.runtime.lazy import LazyOutput
 from compile_budget.state import state
-from compile_budget.step.optimizers import OptimizerMemory, local, optimizer_memory_of, trained_by
+from compile_budget.step.optimizers import (
+    OptimizerMemory,
+    local_shard,
+    optimizer_memory_of,
+    trained_by,
+)
 
 # A routine census waits this many times as long as the last one took, so that they cost at most
 # 0.5% of the time.
@@ -72,7 +77,7 @@ class Resident:
 
     def gradients(self) -> int:
         """Return the bytes of the parameters' gradients that exist now."""
-        gradients = (local(x.grad) for x in self.trained if x.grad is not None)
+        gradients = (local_shard(x.grad) for x in self.trained if x.grad is not None)
         return sum(x.nbytes for x in gradients if x.layout is torch.strided)
 
     def level(self) -> int:
@@ -119,7 +124,7 @@ class Resident:
         self._trained = [weakref.ref(x) for x in parameters if x.requires_grad and x.is_leaf]
         self.parameters = self._bytes_of(y for x in parameters for y in inner_tensors(x))
         self._count_optimizers(among(found, Optimizer))
-        gradients = [local(x.grad) for x in self.trained if x.grad is not None]
+        gradients = [local_shard(x.grad) for x in self.trained if x.grad is not None]
         wrappers = among(found, DistributedDataParallel)
         read = [x.plain() for x in among(found, LazyOutput) if not x._pending]
         level = self._bytes_of([*found, *gradients, *read]) + sum(map(_bytes_of_buckets, wrappers))
@@ -178,12 +183,12 @@ class Resident:
             new = [x for x in trained if id(x) not in seen]
             self.is_state_known &= optimizer_memory is not None or not new
             state_bytes, temporaries = optimizer_memory or (0, 0)
-            coming = sum(local(x).numel() for x in new if x not in optimizer.state)
+            coming = sum(local_shard(x).numel() for x in new if x not in optimizer.state)
             self.coming_state += (
-                state_bytes * coming // (sum(local(x).numel() for x in trained) or 1)
+                state_bytes * coming // (sum(local_shard(x).numel() for x in trained) or 1)
             )
             waiting = [x for x in trained if not x._post_accumulate_grad_hooks]
-            gradients = sum(local(x).nbytes for x in waiting)
+            gradients = sum(local_shard(x).nbytes for x in waiting)
             if waiting and gradients + temporaries > self.updating + self.temporaries:
                 self.updating, self.temporaries = gradients, temporaries
                 self.remedy = "fused=True" if "fused" in optimizer.defaults else None
@@ -209,4 +214,4 @@ def _bytes_of_buckets(wrapper: DistributedDataParallel) -> int:
     """Return the bytes of DDP's buckets, which a census sees only if gradients are their views."""
     trained = [x for x in wrapper.parameters() if x.requires_grad]
     are_seen = wrapper.gradient_as_bucket_view and any(x.grad is not None for x in trained)
-    return 0 if are_seen else sum(local(x).nbytes for x in trained)
+    return 0 if are_seen else sum(local_shard(x).nbytes for x in trained)

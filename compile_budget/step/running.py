@@ -29,7 +29,7 @@ from compile_budget.step.plan_table import PlanTable, TableRow
 from compile_budget.step.problem import Solution
 from compile_budget.step.readings import Event
 from compile_budget.step.recompute import Replay, Saved
-from compile_budget.step.refusal import is_torchs
+from compile_budget.step.refusal import is_allocator_oom
 
 
 class Invocation(NamedTuple):
@@ -64,7 +64,7 @@ class _Output(NamedTuple):
     memory: StorageWeakRef  # It keeps the storage's key from being reused.
 
 
-class Runs:
+class CallExecutor:
     """Runs the calls of one micro-batch, and drops, offloads and restores what they keep.
 
     An `index` counts the micro-batch's own calls. A `place` in a solution also counts the waiting
@@ -91,7 +91,13 @@ class Runs:
         """Return the record for a call about to run, noting if its input is the last's output."""
         site, position = self._batch.next_site(invocation.place), invocation.activation
         call = GraphCall(site, invocation.table, invocation.size, invocation.module)
-        if position is not None and (key := storage_key(given := invocation.args[position])):
+        given: Any = None if position is None else invocation.args[position]
+        # A weight stays on the device, also where a block takes it as its input.
+        if (
+            position is not None
+            and not isinstance(given, Parameter)
+            and (key := storage_key(given))
+        ):
             call.input_position, call.input_bytes = position, given.untyped_storage().nbytes()
             if (output := self._outputs.get(key)) and output.version == given._version:
                 call.is_chained, call.source_position = True, output.position
@@ -124,7 +130,8 @@ class Runs:
             row = solution.rows[other]
             if row and row != call.row and not self._change_row(call, other - first, row):
                 return False
-            if other in solution.dropped and not self._drop_input(other - first):
+            # An earlier micro-batch's inputs stay as they are, dropped or not.
+            if other in solution.dropped and other >= first and not self._drop_input(other - first):
                 return False
         self._free_offloaded(
             place - first - 1 if self._offloading and solution.may_overlap(place) else None
@@ -207,7 +214,7 @@ class Runs:
             except torch.OutOfMemoryError as error:
                 can_undo = before and replay and table.trace
                 is_safe = table.is_pure or (can_undo and _overwrites_no_activation(replay, args))
-                if not (is_safe and batch.options.device_memory and is_torchs(error)):
+                if not (is_safe and batch.options.device_memory and is_allocator_oom(error)):
                     raise
                 self._undo(call, before, args)
                 raise RetryableOutOfMemory from error
@@ -311,7 +318,7 @@ def _overwrites_no_activation(replay: Any, args: Sequence[Any]) -> bool:
 
 
 @torch.compiler.disable
-def _backward_prehook(runs: Runs, index: int, waiting: Waiting, _: Any) -> None:
+def _backward_prehook(runs: CallExecutor, index: int, waiting: Waiting, _: Any) -> None:
     """Begin a call's backward. Each of its outputs has this hook, and only the first counts."""
     if waiting.backward != (number := backward_number()):
         waiting.backward = number

@@ -242,20 +242,20 @@ class Selector:
         return None if must_fit and over[0] else best.estimate
 
 
-def promised(batch: MicroBatch, call: GraphCall) -> Runner | None:
+def fixed_runner(batch: MicroBatch, call: GraphCall) -> Runner | None:
     """Return the plan that was compiled for this very step, or None if the step has changed."""
     table, history = call.table, batch.history
-    if (promise := table.promise) is None or not promise.covers(call.size):
+    if (fixed_plan := table.fixed_plan) is None or not fixed_plan.covers(call.size):
         return None
-    others = (x.table.promise for x in batch.calls if x.table.trains)
-    is_one_step = all(x and x.step == promise.step for x in others)
+    others = (x.table.fixed_plan for x in batch.calls if x.table.trains)
+    is_one_step = all(x and x.step == fixed_plan.step for x in others)
     calls = sum(x.table.kind == table.kind and x.is_waiting for x in batch.calls)
-    batch.is_as_promised &= is_one_step and calls < promise.most_calls
-    if promise.runner.is_lowest:  # The user has been told what it takes.
-        history.reported_peak = max(history.reported_peak, promise.reported_peak)
+    batch.follows_its_fixed_plans &= is_one_step and calls < fixed_plan.most_calls
+    if fixed_plan.runner.is_lowest:  # The user has been told what it takes.
+        history.reported_peak = max(history.reported_peak, fixed_plan.reported_peak)
     has_missed = history.has_missed and not (table.step and table.step.is_on_trial)
-    is_kept = batch.is_as_promised and history.keeps_promises and not has_missed
-    return promise.runner if is_kept else None
+    is_kept = batch.follows_its_fixed_plans and history.follows_fixed_plans and not has_missed
+    return fixed_plan.runner if is_kept else None
 
 
 def may_compile_for_speed(batch: MicroBatch, table: PlanTable) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from compile_budget.config.options import PEAK
 from compile_budget.device.protocol import Device
 from compile_budget.step.micro_batch import MicroBatch
 from compile_budget.step.problem import Need, Problem
@@ -61,21 +62,29 @@ def shortfall_of(problem: Problem, device: Device) -> Shortfall | None:
         return None
 
     def peak_at(share: float) -> int:
-        return replace(problem.scaled(share), is_imagined=True).solve().peak
+        return replace(problem.scaled(share), is_hypothetical=True).solve().peak
 
     low, high = 0.0, 1.0
     for _ in range(_BISECTION_STEPS):
         middle = (low + high) / 2
         low, high = (middle, high) if peak_at(middle) <= problem.room else (low, middle)
-    need, host = found.need(), 0
-    # Offloading is suggested if half of the activations would cover what is missing. The amount is
-    # a generous guess, and is not solved for.
-    host_may_help = found.peak - problem.room <= need.activations // 2
-    if device.link and host_may_help and not any(table.options.host_memory for table in tables):
-        host = max(4 * need.activations, sum(call.input_bytes for call in problem.calls))
+    need = found.need()
+    has_no_host = not any(table.options.host_memory for table in tables)
+    may_offload = device.link and has_no_host and batch.options.solver == PEAK
+    host = _enough_host_memory(problem, found.peak, need) if may_offload else 0
     need = need._replace(gradients=need.gradients + batch.all_gradients)
     enough = max(peak_at(1) + batch.all_gradients, sum(need))
     return Shortfall(batch.resident, need, enough, _SUGGESTED_SIZE_SHARE * low, host)
+
+
+def _enough_host_memory(problem: Problem, peak: int, need: Need) -> int:
+    """Return a `host_memory` under which the micro-batch would fit, or 0 if none is known."""
+    inputs = sum(call.input_bytes for call in problem.calls)
+    if problem.calls[0].table.is_block:
+        with_host = replace(problem, is_hypothetical=True, host_memory=inputs)
+        return inputs if with_host.solve().peak <= problem.room else 0
+    # A whole graph would need a new plan to tell, so its figure is a generous guess.
+    return 4 * need.activations if peak - problem.room <= need.activations // 2 else 0
 
 
 def parts_of(resident: Resident, total: int, need: Need) -> dict[str, int]:

@@ -13,7 +13,7 @@ from compile_budget.device.calibration import calibrate
 from compile_budget.device.protocol import Device
 from compile_budget.step.limits import limit_of
 from compile_budget.step.micro_batch import GraphCall, History, MicroBatch, Room
-from compile_budget.step.optimizers import local
+from compile_budget.step.optimizers import local_shard
 
 
 class Start(NamedTuple):
@@ -54,11 +54,11 @@ def new_batch(
         shapes=tuple(tuple(x.shape) for x in given if not x.is_nested),
         main_shape=_main_shape([x for x in given if not x.is_nested]),
         elements=max(sum(x.numel() for x in given), 1),
-        has_a_length=any(x.ndim == 2 + x.is_floating_point() for x in given),
+        has_a_length=any(x.ndim == 2 + x.is_floating_point() for x in given if not x.is_nested),
         trains=start.trains,
         earlier=[call for call in earlier if call.is_waiting],
         gradients=sum(x.nbytes for x in history.gradients() if x.layout is torch.strided),
-        missing_gradients=sum(local(x).nbytes for x in trained if x.grad is None),
+        missing_gradients=sum(local_shard(x).nbytes for x in trained if x.grad is None),
         has_hooks=any(x._post_accumulate_grad_hooks for x in trained),
     )
     _find_room(batch, device)
@@ -79,7 +79,7 @@ def adopt_limit(batch: MicroBatch, call: GraphCall) -> None:
     options, step = call.table.options, call.table.step
     if not batch.has_a_limit and (options.peak_memory or options.device_memory):
         batch.options, batch.step_id = options, step.step_id if step else None
-        batch.is_as_promised = not batch.calls
+        batch.follows_its_fixed_plans = not batch.calls
         _find_room(batch, call.table.device)
 
 

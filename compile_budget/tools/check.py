@@ -14,7 +14,7 @@ from compile_budget.errors import UsageError
 from compile_budget.log import Row
 from compile_budget.step.plan_step import plan_step
 from compile_budget.tools.bench.compiling import compiled, plain_backend
-from compile_budget.tools.bench.gradients import MOST_TOLERANCE, GradientChecker
+from compile_budget.tools.bench.gradients import MAX_TOLERANCE, GradientChecker
 from compile_budget.tools.bench.measure import step_peak
 from compile_budget.tools.bench.workloads import Workload
 from compile_budget.tools.resident import device_limit, room_for_a_step
@@ -74,7 +74,7 @@ def check(
         if training_setup.whole_step:
             plan_step(lambda: workload.step(forward), options.peak_memory)
         verdict = checker.judge("budgeted", forward, checker.check.run(forward))
-        yield _gradient_finding(verdict, reference.name, min(reference.tolerance, MOST_TOLERANCE))
+        yield _gradient_finding(verdict, reference.name, min(reference.tolerance, MAX_TOLERANCE))
         if not training_setup.stock and not backend.records:
             yield Finding(False, "No graph was planned: Dynamo ran the whole model uncompiled.")
         yield _memory_finding(step_peak(workload, forward), options)

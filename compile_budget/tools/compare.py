@@ -31,7 +31,7 @@ from compile_budget.tools.bench.compiling import block_names, checkpointed, comp
 from compile_budget.tools.bench.gradients import GradientChecker
 from compile_budget.tools.bench.measure import (
     Forward,
-    ResidentMemory,
+    RssSampler,
     step_peak,
     timed,
 )
@@ -230,7 +230,7 @@ class ComparisonRun:
             self.workload.step(forward)
             return self._time_and_peak(name, forward)
         start = time.perf_counter()
-        with ResidentMemory() as resident:
+        with RssSampler() as resident:
             result = self._checker.check.run(forward)
         seconds = time.perf_counter() - start
         return {

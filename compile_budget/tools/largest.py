@@ -56,7 +56,7 @@ def largest_size(probe: Callable[[int], Excess | None], first: int, most: int) -
 
 
 @dataclass
-class Largest:
+class LargestSizeSearch:
     """A search for the largest batch size, or with `is_length` the largest length, that fits.
 
     `source` is a workload as `workloads.find` takes it. `limit_of` returns the `peak_memory` for a

@@ -33,12 +33,12 @@ class TrainingResident(NamedTuple):
         return self.parameters + self.inputs + self.state
 
     @property
-    def in_the_update(self) -> int:
+    def optimizer_step_bytes(self) -> int:
         """The bytes on the device at the peak of the optimizer's step."""
         return self.resident + self.gradients + self.temporaries
 
 
-def beside(workload: Workload) -> TrainingResident:
+def resident_memory_of(workload: Workload) -> TrainingResident:
     """Return the workload's resident memory, with its own optimizer or else with AdamW."""
     model, device = workload.model, device_at(workload.device)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -94,15 +94,16 @@ def room_for_a_step(workload: Workload, limit: int) -> int:
 
     Raise `BudgetError` if the optimizer's step would not fit at any batch size.
     """
-    sizes = beside(workload)
-    if sizes.in_the_update - sizes.inputs > limit:
+    sizes = resident_memory_of(workload)
+    if sizes.optimizer_step_bytes - sizes.inputs > limit:
         raise BudgetError(
-            f"{sizes.optimizer}'s step needs {format_bytes(sizes.in_the_update, round_up=True)} at "
+            f"{sizes.optimizer}'s step needs "
+            f"{format_bytes(sizes.optimizer_step_bytes, round_up=True)} at "
             f"any batch size, over device_memory {format_bytes(limit)}: parameters and buffers "
             f"{format_bytes(sizes.parameters)}, state {format_bytes(sizes.state)}, gradients "
             f"{format_bytes(sizes.gradients)}, temporaries {format_bytes(sizes.temporaries)}. "
             "Train fewer parameters, or return another optimizer as the workload's fourth value, "
             "such as one with fused=True."
         )
-    room = limit - sizes.resident if sizes.in_the_update <= limit else 0
+    room = limit - sizes.resident if sizes.optimizer_step_bytes <= limit else 0
     return room - device_at(workload.device).unusable_bytes(room)

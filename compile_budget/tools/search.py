@@ -30,7 +30,7 @@ from compile_budget.tools.bench.workloads import Workload
 
 # How many of the best distinct plans are measured. Estimated times can put close plans in the
 # wrong order, but each measured plan costs a compile.
-MOST_MEASURED = 3
+MAX_MEASURED_PLANS = 3
 # How often a plan that was measured over the limit is planned lower. Each time costs a compile,
 # and doubles the weight of the overshoot in the margin, so that a few are enough.
 _MAX_REPLANS = 3
@@ -104,7 +104,7 @@ def search(workload: Workload, request: SearchSpec, profile: Profile | None = No
     if not distinct:
         return Search(simulated, [], None)
     with many_variants():
-        trials = _Trials(workload, request, profile).run([*distinct.values()][:MOST_MEASURED])
+        trials = _Trials(workload, request, profile).run([*distinct.values()][:MAX_MEASURED_PLANS])
     return Search(simulated, trials, winner_of(trials, request.limit))
 
 
@@ -174,7 +174,7 @@ class _Trials:
             predicted, peak = spread.row["predicted_peak_bytes"], trial.row["peak_bytes"]
             trial.row |= totals(backend.records) | {"step_id": spread.limit.step_id}
             trial.row |= {"predicted_peak_bytes": predicted, "fits": peak <= request.limit}
-            if peak <= request.limit:
+            if peak <= request.limit or correction == _MAX_REPLANS:
                 return
             margin = request.limit - predicted + ((peak - request.limit) << correction)
             lower = spread_over(self._profile, request.limit, solver, margin)

@@ -17,7 +17,7 @@ from compile_budget.log.queries import limit_label, short_name
 from compile_budget.log.schema import PLAIN
 from compile_budget.tools.bench.rows import label_of
 from compile_budget.tools.bench.workloads import Workload
-from compile_budget.tools.resident import TrainingResident, beside
+from compile_budget.tools.resident import TrainingResident, resident_memory_of
 from compile_budget.tools.search import Search
 from compile_budget.units import MIB, format_bytes
 
@@ -63,7 +63,9 @@ def print_search(out: Console, workload: Workload, found: Search) -> None:
     out.print(table)
     print_measurements(out, f"Measured: {workload.name}", [trial.row for trial in found.trials])
     out.print(
-        _device_table(beside(workload), found.winner.row["peak_bytes"] if found.winner else None)
+        _device_table(
+            resident_memory_of(workload), found.winner.row["peak_bytes"] if found.winner else None
+        )
     )
 
 
@@ -76,7 +78,9 @@ def _device_table(memory: TrainingResident, peak: int | None) -> Table:
     }
     if peak is not None:
         sizes["the step's measured peak, gradients included"] = peak
-        sizes["all that the device must hold"] = max(memory.resident + peak, memory.in_the_update)
+        sizes["all that the device must hold"] = max(
+            memory.resident + peak, memory.optimizer_step_bytes
+        )
     table = _table("On the device", "", "size")
     for label, size in sizes.items():
         table.add_row(label, format_bytes(size))

@@ -28,7 +28,7 @@ from compile_budget.diagnostics.reporting import quiet
 from compile_budget.errors import BudgetError
 from compile_budget.tools import tables
 from compile_budget.tools.bench.workloads import DefaultLoss, Sizing, Workload, find, left_as_found
-from compile_budget.tools.largest import LARGEST, Largest
+from compile_budget.tools.largest import LARGEST, LargestSizeSearch
 from compile_budget.tools.resident import device_limit, room_for_a_step
 from compile_budget.tools.search import Search, SearchSpec, search
 from compile_budget.tools.terminal import console
@@ -106,7 +106,7 @@ def _tune(source: Any, given: Mapping[str, Any], sizing: Sizing, flags: SearchOp
     with quiet():
         size = profile = None
         if flags.max_batch or flags.max_length:
-            largest = Largest(source, sizing, flags.max_length, request, limit_of)
+            largest = LargestSizeSearch(source, sizing, flags.max_length, request, limit_of)
             first, most = _range_of(workload, sizing, flags.max_length)
             del workload
             size = largest.find(first, most)

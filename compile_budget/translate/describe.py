@@ -19,7 +19,7 @@ from compile_budget.device.layout import Layout
 from compile_budget.device.protocol import Device
 from compile_budget.ir.hazards import TRITON_KERNEL, Hazard, hazard_of, is_symbolic
 from compile_budget.ir.kinds import SCATTERS
-from compile_budget.ir.nodes import STAYS_KEY, base_of, must_recompute, op_name
+from compile_budget.ir.nodes import NO_HOIST_KEY, base_of, must_recompute, op_name
 from compile_budget.ir.sizes import Layouts, allocated_bytes, tensors_in
 from compile_budget.planning.graph import Kind, Op
 from compile_budget.scratch.calls import call_of, with_operands
@@ -107,7 +107,7 @@ class OpDescriber:
             if self.channels_last and "convolution" in op_name(node):
                 copies = sum(x.bytes for x in resident if x.order != _channels_last(x).order)
                 workspace += copies
-                copied = set(node.all_input_nodes).difference(self.made_in_shape(node))
+                copied = set(node.all_input_nodes).difference(self.single_use_reshapes(node))
                 staging = copies + sum(map(self._reshaped_bytes, copied))
         elif isinstance(result, Layout):
             # A gather reads little of a large table, so count at most 4 times the result.
@@ -121,7 +121,7 @@ class OpDescriber:
             cost.flops,
             workspace,
             staging,
-            pure=hazard is None and STAYS_KEY not in node.meta,
+            pure=hazard is None and NO_HOIST_KEY not in node.meta,
             heavy=cost.heavy,
             resident_reads=len(resident),
             aligned=tuple(aligned),
@@ -140,7 +140,7 @@ class OpDescriber:
             known = self._known[key] = cost, scratch
         return known
 
-    def made_in_shape(self, node: fx.Node) -> list[fx.Node]:
+    def single_use_reshapes(self, node: fx.Node) -> list[fx.Node]:
         """Return a convolution's reshaped inputs that only it reads, which need only one buffer."""
         if not (self.channels_last and "convolution" in op_name(node)):
             return []

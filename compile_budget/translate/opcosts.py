@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +38,9 @@ class Cost:
     flops: int = 0
     known: bool = True  # If not, `seconds` is a high guess.
     heavy: bool = False  # Inductor stores its result when it has several readers.
+
+
+_TRITON_MATMUL = re.compile(r"\bdot(_scaled)?\s*\(")
 
 
 def cost_of(node: fx.Node, layouts: Layouts, device: Device, fuses: bool) -> Cost:
@@ -96,7 +100,7 @@ def _is_cheap(node: fx.Node) -> bool:
     A Triton kernel is taken to do so unless it has a matmul.
     """
     if str(node.target) == TRITON_KERNEL:
-        return not any("dot" in source for source in triton_sources(node))
+        return not any(_TRITON_MATMUL.search(source) for source in triton_sources(node))
     return is_memory_bound(node.target) or name_of(node.target) in DEQUANTIZING
 
 

@@ -15,8 +15,8 @@ from compile_budget.compat.private import FakeTensorMode, tracing
 from compile_budget.device.protocol import Device
 from compile_budget.ir.sizes import Layouts
 from compile_budget.ir.tiles import (
-    ADDING_BLOCKS,
-    MOST_NARROW_SUMS,
+    CPU_ACCUMULATION_CHUNKS,
+    MAX_TILES_SUMMED_IN_16_BITS,
     Body,
     Joining,
     bodies,
@@ -62,7 +62,7 @@ class LoopCosts:
 
     def widening_of(self, node: fx.Node) -> tuple[int, int]:
         """Return the loop's `Op.widening`: when its totals need float32, and what that takes."""
-        body, most = bodies[str(node.args[0])], MOST_NARROW_SUMS
+        body, most = bodies[str(node.args[0])], MAX_TILES_SUMMED_IN_16_BITS
         return most, self._widened_bytes(body, most + 1) - self._widened_bytes(body, most)
 
     def _costs(
@@ -100,8 +100,8 @@ class LoopCosts:
             for result in body.results
             if (dtype := result.adds_up_in(tiles)) != result.layout.dtype
         ]
-        is_converted = self._device.is_host and tiles > MOST_NARROW_SUMS
-        converted = max(sizes, default=0) // ADDING_BLOCKS * is_converted
+        is_converted = self._device.is_host and tiles > MAX_TILES_SUMMED_IN_16_BITS
+        converted = max(sizes, default=0) // CPU_ACCUMULATION_CHUNKS * is_converted
         return sum(self._device.rounded(x) + self._device.slack(x) for x in sizes) + converted
 
     def _sample_tile(self, body: Body, rows: int, scalars: Sequence[int]) -> _SampleTile:

@@ -20,8 +20,8 @@ from compile_budget.device import main_device
 from compile_budget.device.layout import Layout
 from compile_budget.ir.hazards import Hazard, hazard_of, is_symbolic, is_view
 from compile_budget.ir.nodes import (
+    NO_HOIST_KEY,
     RULE_KEY,
-    STAYS_KEY,
     base_of,
     input_position,
     must_recompute,
@@ -108,7 +108,7 @@ class Translation:
         return self.op_nodes[plan.schedule.steps[plan.schedule.slot_first_step[slot]]]
 
     @functools.cached_property
-    def portable(self) -> frozenset[int]:
+    def offloadable(self) -> frozenset[int]:
         """Return the forward's values that can be offloaded.
 
         They must be dense, and of a size that the backward can work out from the graph's inputs.
@@ -217,7 +217,7 @@ class Translation:
         unread = sum(map(allocated_bytes, tensors_in(self.layouts[node]))) - written_bytes
         tilings = tuple(each._replace(workspace=each.workspace + unread) for each in tilings)
         *_, workspace, seconds = tilings[0]
-        is_movable = STAYS_KEY not in node.meta
+        is_movable = NO_HOIST_KEY not in node.meta
         op = Op(Kind.KERNEL, reads, writes, seconds, flops, workspace, 0, is_movable)
         return replace(op, tilings=tilings, widening=self._loops.widening_of(node))
 

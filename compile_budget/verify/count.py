@@ -79,7 +79,9 @@ def count_of(
 
     freed, before = dict(graph.freed), int(most[: backward_start + 1].max())
     limit = choice.request.options.peak_memory
-    series, aim = (own, quota.bounds.handing) if quota else (whole, max(limit or 0, before))
+    series, aim = (
+        (own, quota.bounds.backward_freeing) if quota else (whole, max(limit or 0, before))
+    )
     ends = series.ends(freed, aim, is_exact=limit is not None)
     stages = gradient_map and Stages(gradient_map, series.groups(ends), ())
     if stages and not freed:
@@ -92,8 +94,8 @@ def count_of(
 
     forward, backward = int(most[: boundary + 1].max()), peak_with(whole.segments(freed), ends)
     kept = int(levels[backward_start] - held[backward_start] - incoming[backward_start])
-    handing = peak_with(own.segments(freed), ends)
-    footprint = Footprint(kept, forward, int(own.peaks[backward_start:].max()), handing)
+    backward_freeing = peak_with(own.segments(freed), ends)
+    footprint = Footprint(kept, forward, int(own.peaks[backward_start:].max()), backward_freeing)
     tight = BackwardMemory(step, device, least, _levels(events, device, has_slack=False), False)
     if any(half.is_replayed for half in halves):
         # A CUDA graph holds its whole pool all the time, whatever is live in it.

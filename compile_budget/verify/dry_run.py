@@ -27,7 +27,7 @@ from compile_budget.ir.tiles import Body, Function, functions
 from compile_budget.planning.graph import Graph
 from compile_budget.scratch.calls import KernelCall, with_operands
 from compile_budget.translate.translation import Translation
-from compile_budget.verify.ledger import Ledger, block_of
+from compile_budget.verify.ledger import Ledger, allocation_of
 
 Event = Change | KernelCall
 Boxed = Callable[[list[Any]], Sequence[Any]]  # it empties the list, so that inputs can be freed
@@ -170,7 +170,7 @@ def _saved(outputs: Sequence[Any], backward: CompiledHalf, layouts: Layouts) -> 
 
 
 def _blocks(values: Sequence[Any]) -> set[int]:
-    return {block.number for block in map(block_of, values) if block}
+    return {block.number for block in map(allocation_of, values) if block}
 
 
 class _NoOpKernel:

@@ -16,7 +16,7 @@ from compile_budget.verify.count import forward_peak
 logger = logging.getLogger(__name__)
 
 
-class Evaluated(NamedTuple):
+class EvaluationVerdict(NamedTuple):
     """The result of checking a graph without gradients. It holds no trace, so it can be cached."""
 
     device: torch.device
@@ -40,7 +40,9 @@ class Evaluated(NamedTuple):
         return not (self.fits or self.is_lowest)
 
 
-def evaluated_from(evaluation: Evaluation, forward: CompiledHalf, request: Request) -> Evaluated:
+def evaluated_from(
+    evaluation: Evaluation, forward: CompiledHalf, request: Request
+) -> EvaluationVerdict:
     """Count the compiled `forward` if the request has a limit, and compare its peak with that."""
     device, plan, limit = evaluation.translation.device, evaluation.plan, request.forward_limit
     counted, why_uncounted = None, None
@@ -54,7 +56,7 @@ def evaluated_from(evaluation: Evaluation, forward: CompiledHalf, request: Reque
     peak = plan.peak if counted is None else counted
     fits = peak <= (limit or peak)
     nested = evaluation.translation.describer.nested
-    return Evaluated(
+    return EvaluationVerdict(
         device=device.place,
         peak=peak,
         is_counted=counted is not None,

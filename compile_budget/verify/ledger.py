@@ -36,7 +36,7 @@ class Allocation:
         self._events.append(Change(self.number, -self.bytes))
 
 
-def block_of(tensor: Any) -> Allocation | None:
+def allocation_of(tensor: Any) -> Allocation | None:
     """Return the allocation behind `tensor`, or None if it has none, as for the step's inputs."""
     return getattr(tensor.untyped_storage(), "block", None) if _is_strided(tensor) else None
 
@@ -79,7 +79,7 @@ class Ledger(TorchDispatchMode):
         It is not a real view: data-dependent sizes are at their upper bounds, and could overrun.
         """
         view = self.resident(Layout(tuple(shape), tuple(strides), tensor.dtype, tensor.device))
-        view.untyped_storage().block = block_of(tensor)  # type: ignore[attr-defined]
+        view.untyped_storage().block = allocation_of(tensor)  # type: ignore[attr-defined]
         return view
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -97,7 +97,11 @@ class Ledger(TorchDispatchMode):
         allocated, rng_copies = [], None
         for tensor in filter(_is_strided, tree_leaves(result)):
             storage = tensor.untyped_storage()
-            if id(storage) not in given and tensor.device == self._place and not block_of(tensor):
+            if (
+                id(storage) not in given
+                and tensor.device == self._place
+                and not allocation_of(tensor)
+            ):
                 storage.block = Allocation(self, storage.nbytes())
                 allocated.append(layout_of(tensor))
         # The higher-order ops that replay random numbers take the kernel as an argument.

@@ -27,7 +27,7 @@ from compile_budget.planning.forecast import FIXED, FootprintModel
 from compile_budget.planning.graph import Freed
 from compile_budget.planning.simulator import Plan
 from compile_budget.translate.translation import Translation
-from compile_budget.verify.evaluated import Evaluated
+from compile_budget.verify.evaluated import EvaluationVerdict
 from compile_budget.verify.verdict import Verdict
 
 
@@ -200,7 +200,7 @@ def training_outcome(choice: Choice, verdict: Verdict) -> CompileSummary:
 
 
 def evaluation_outcome(
-    evaluation: Evaluation, counted: Evaluated, request: Request
+    evaluation: Evaluation, counted: EvaluationVerdict, request: Request
 ) -> CompileSummary:
     """Summarize the compile of a graph without gradients, correcting the simulator by the count."""
     plan, growth = evaluation.plan, _growth_of(evaluation.translation, request)

@@ -32,7 +32,7 @@ _PEAK_RATIO_FOR_NEW_VARIANT = 1.1
 _PEAK_RATIO_AT_LOWEST_PLAN = 1.03
 # If the limit is missed or the lowest peak is wanted, this is worth a compile without shared
 # kernels, which may store other temporaries than code compiled whole.
-_WORTH_WHOLE_CODE = 1.01
+_PEAK_RATIO_FOR_UNSHARED_KERNELS = 1.01
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ def verdict_on(
     )
     retry = _retry(choice, peak, over, lacks_room_for_loss, attempt)
     wants_the_least = excess > 0 or is_lowest_memory or share == 0
-    is_over_plan = wants_the_least and peak > _WORTH_WHOLE_CODE * simulated.peak
+    is_over_plan = wants_the_least and peak > _PEAK_RATIO_FOR_UNSHARED_KERNELS * simulated.peak
     if is_over_plan and any(half.has_shared_kernels for half in halves):
         retry = retry or choice.request.retry._replace(plain=False, is_whole=True)
     return Verdict(

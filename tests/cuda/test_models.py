@@ -53,10 +53,10 @@ IN_KERNEL_TESTS = ("flex_attention", "Triton kernel")
 
 def breadth():
     """Each kind once, masked, in one precision or the other."""
-    for boundary, (name, kind) in enumerate(KINDS.items()):
+    for offset, (name, kind) in enumerate(KINDS.items()):
         if name in (*LIKE_A_BUILT_IN, *IN_KERNEL_TESTS, *SLOWEST) and not THOROUGH:
             continue
-        for precision in PRECISIONS if THOROUGH else [PRECISIONS[boundary % 2]]:
+        for precision in PRECISIONS if THOROUGH else [PRECISIONS[offset % 2]]:
             yield name, precision, kind.takes_a_mask
 
 

@@ -120,7 +120,7 @@ def test_generated_losses(seed, compiler, limited, monkeypatch):  # noqa: F811
     model = Language(parts["head"])
     wanted = results(copy.deepcopy(model), parts)
     keeps = [*Keeps][seed % 3]
-    monkeypatch.setattr(loss_table, "Tiling", lambda height, _: LossTiling(height, keeps))
+    monkeypatch.setattr(loss_table, "LossTiling", lambda height, _: LossTiling(height, keeps))
     limited(LOGITS // draw.choice([1, 3]), compiler=compiler, on_miss="warn")
     assert_near(results(model, parts), wanted, 3e-2 if parts["autocast"] else 2e-5)
     assert {*calls().query("block == 'the head'")["row"]} == {"tiles"}
@@ -227,7 +227,7 @@ def test_an_ignored_row_drops_a_gradient_that_is_not_finite(head, keeps, limited
     labels[0] = -100
     wanted = [*gradients()]
     assert all(x.isfinite().all() for x in wanted)
-    monkeypatch.setattr(loss_table, "Tiling", lambda height, _: LossTiling(height, keeps))
+    monkeypatch.setattr(loss_table, "LossTiling", lambda height, _: LossTiling(height, keeps))
     limited(LOGITS, on_miss="warn")
     assert_near([*gradients()], wanted, 2e-5)
 

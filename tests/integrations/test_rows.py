@@ -1,7 +1,10 @@
 """Gradients under every kind of row, and under mixtures of them."""
 
 import copy
-from operator import attrgetter
+import functools
+from contextlib import contextmanager
+from operator import attrgetter, itemgetter
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +13,10 @@ from pipeline.test_host_memory import link  # noqa: F401
 from step.test_device_memory import Net, calls, limited, train  # noqa: F401
 from support import THOROUGH, warnings_in
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from compile_budget.step import problem
+from compile_budget.step.choose import Selection
 
 pytestmark = pytest.mark.slow
 
@@ -119,3 +126,120 @@ def test_a_double_backward_through_a_traced_autograd_function(limited):  # noqa:
     wanted = gradients()
     limited(1 << 30)
     torch.testing.assert_close(gradients(), wanted, rtol=1e-4, atol=1e-9)
+
+
+class WithABuffer(nn.Module):
+    def __init__(self, buffer):
+        super().__init__()
+        self.register_buffer("table", buffer)
+
+    def forward(self, x):
+        torch._dynamo.graph_break()
+        return x.tanh()
+
+
+@pytest.mark.parametrize(
+    "buffer",
+    [
+        lambda: torch.ones(256, 64, dtype=torch.complex64),
+        lambda: torch.ones(256, 64, dtype=torch.complex128).conj(),
+        lambda: torch.ones(256, 256, dtype=torch.uint32),
+        lambda: torch.eye(64).to_sparse(),
+    ],
+    ids=["complex", "conjugate", "unsigned", "sparse"],
+)
+def test_an_untraced_block_with_any_kind_of_buffer_is_recomputed(buffer, limited):  # noqa: F811
+    model, buffer = Net(6), buffer()
+    for block in model.blocks:
+        block.append(WithABuffer(buffer))
+    wanted = train(copy.deepcopy(model), [128] * 2)
+    limited(3 << 20)
+    assert train(model, [128] * 2) == pytest.approx(wanted, rel=1e-5)
+    assert "checkpoint" in {*calls()["row"]}
+
+
+@contextmanager
+def with_rows(pick, drops_inputs=False):
+    """Each call takes the row that `pick` finds among its costs."""
+
+    def chosen(items, *_):
+        rows = [item.costs.index(pick(item.costs)) for item in items]
+        dropped = {
+            i for i, x in enumerate(items) if x.is_dropped or (drops_inputs and x.input_bytes)
+        }
+        return Selection(rows, frozenset(dropped), 1 << 30, 0, 1.0, [0] * len(items))
+
+    with mock.patch.object(problem, "choose", chosen):
+        yield
+
+
+def offloading(costs):
+    return max(costs, key=attrgetter("host"))
+
+
+def gradients_of(model, loss):
+    model.zero_grad()
+    loss().backward()
+    return [x.grad for x in model.parameters()]
+
+
+@pytest.mark.parametrize("drops_inputs", [False, True])
+def test_overwriting_an_input_that_was_given_up_is_an_error(drops_inputs, link, limited):  # noqa: F811
+    def forward(x):
+        held = [x]
+        for block in model.blocks:
+            held.append(block(held[-1]))
+        held[2].detach().mul_(2)
+        return held[-1].sum()
+
+    model = Net(5)
+    model.forward = forward
+    limited(1 << 30, host_memory=0 if drops_inputs else "64MiB")
+    with (
+        with_rows(itemgetter(-1) if drops_inputs else offloading, drops_inputs),
+        pytest.raises(RuntimeError, match="modified by an inplace operation"),
+    ):
+        model(model.batch()).backward()
+
+
+def test_a_weight_that_is_a_blocks_input_is_not_offloaded(link, limited):  # noqa: F811
+    model = Net(3)
+    model.latents = nn.Parameter(model.batch())
+    wanted = gradients_of(model, lambda: model(model.latents))
+    limited(1 << 30, host_memory="64MiB")
+    with with_rows(offloading):
+        torch.testing.assert_close(gradients_of(model, lambda: model(model.latents)), wanted)
+    assert "host" in {*calls()["input"]}
+
+
+def test_a_second_forward_while_dropped_inputs_wait(limited):  # noqa: F811
+    def loss():
+        first = model(x)
+        model(x[:1]).backward()
+        return first + model(x.flip(0) + 1)
+
+    def with_a_step_between():
+        first = model(x)
+        torch.autograd.grad(first, model.blocks[-1][0].bias, retain_graph=True)
+        return first + model(x + 1)
+
+    model = Net(6)
+    model.forward = lambda x: functools.reduce(lambda h, block: block(h), model.blocks, x).sum()
+    x, losses = model.batch(), (loss, with_a_step_between) * 2
+    wanted = [gradients_of(model, each) for each in losses]
+    limited(1 << 30)
+    with with_rows(itemgetter(-1), drops_inputs=True):
+        torch.testing.assert_close([gradients_of(model, each) for each in losses], wanted)
+    assert "recomputed" in {*calls()["input"]}
+
+
+def test_a_reentrant_checkpoint_of_a_closure_with_an_unassigned_variable(limited):  # noqa: F811
+    def between(block, x):
+        result = checkpoint(lambda x: block(x) if block else result, x, use_reentrant=True)
+        return result
+
+    model = Net(between=between)
+    x = model.batch().requires_grad_()
+    wanted = gradients_of(model, lambda: model(x))
+    limited(1 << 30)
+    torch.testing.assert_close(gradients_of(model, lambda: model(x)), wanted)

@@ -32,6 +32,8 @@ from compile_budget.state import state
 from compile_budget.tools.bench.workloads import DefaultLoss
 from compile_budget.units import MIB, parse_bytes
 
+pytestmark = pytest.mark.slow
+
 LOG = Path("compile_budget_logs")
 PLAIN = {"activation_memory_budget": 1, "compiler": "eager", "log_dir": None}
 TOKENS = torch.arange(512) * 7 % 1024
@@ -108,7 +110,6 @@ def test_the_code_that_is_said_to_fit_does(script):
     assert 0.95 * measured <= real_peak(pasted(found["code"], build())["model"]) <= measured
 
 
-@pytest.mark.slow
 def test_the_code_for_a_setting_that_missed_its_limit_fits_under_inductor():
     flags = "--solvers=peak", "--peak-memory=1KiB", "--rounds=1"
     assert command("compare", "support:mlp_workload", *flags)[0] == 0

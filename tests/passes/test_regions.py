@@ -184,7 +184,7 @@ def test_in_bfloat16_the_error_is_at_most_twice_eagers(compiler):
     exact = copy.deepcopy(model).double()
     wanted, eager = results(exact, exact, batch), results(model, model, batch)
     ours = results(model, budgeted(model, 0, compiler), batch)
-    assert table("tiles")["tiles"].max() > tiles.MOST_NARROW_SUMS
+    assert table("tiles")["tiles"].max() > tiles.MAX_TILES_SUMMED_IN_16_BITS
     for name, _ in model.named_parameters():
         errors = [(each[name].double() - wanted[name]).norm() for each in (ours, eager)]
         assert errors[0] <= 2 * errors[1], name

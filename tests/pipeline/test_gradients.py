@@ -20,10 +20,13 @@ from compile_budget.pipeline import partitioner
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize(
+    "solver",
+    [x if x in ("peak", "dp") else pytest.param(x, marks=pytest.mark.slow) for x in SOLVERS],
+)
 def test_every_solver_at_every_budget(solver, fault):
-    boundary = SOLVERS.index(solver) + list(FAULTS).index(fault)
-    for budget in some_of((0, 0.01, 0.3, 1), boundary, 4 if solver == "peak" else 1):
+    offset = SOLVERS.index(solver) + list(FAULTS).index(fault)
+    for budget in some_of((0, 0.01, 0.3, 1), offset, 4 if solver == "peak" else 1):
         torch.compiler.reset()
         FAULTS[fault]("cpu", budget=budget, solver=solver)
 

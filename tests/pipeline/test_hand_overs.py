@@ -7,6 +7,8 @@ from torch import nn
 
 import compile_budget
 
+pytestmark = pytest.mark.slow
+
 LAYERS = 16
 
 

@@ -39,8 +39,8 @@ def test_simulated_memory_equals_a_step_by_step_replay(plan):
 
     def is_live(value, born, now):
         later = ops[born + 1 :]
-        remade = next((i for i, op in enumerate(later) if value in op.writes), len(later))
-        reads = [born + 1 + i for i, op in enumerate(later[:remade]) if value in op.reads]
+        recomputed = next((i for i, op in enumerate(later) if value in op.writes), len(later))
+        reads = [born + 1 + i for i, op in enumerate(later[:recomputed]) if value in op.reads]
         is_output = value in graph.outputs and plan.boundary_slot in reads
         return is_output or now <= max(reads, default=born)
 

@@ -162,6 +162,7 @@ def test_under_the_users_checkpoint(staged, use_reentrant):
     torch.testing.assert_close(given, {k: v for k, v in gradients(twin).items() if v is not None})
 
 
+@pytest.mark.slow
 def test_compiled_autograd_gets_every_gradient(staged):
     model, forward, twin, x = staged()
     twin(x).backward()

@@ -40,8 +40,8 @@ def played(items, rows, dropped=()):
         level += cost.kept + item.outside.held
     for place, (item, cost) in reversed([*enumerate(zip(items, costs, strict=True))]):
         first = max(x for x in range(place + 1) if x not in dropped)
-        remade = sum(items[x].input_bytes for x in range(first + 1, place))
-        level = starts[place] + remade + item.gradients
+        recomputed = sum(items[x].input_bytes for x in range(first + 1, place))
+        level = starts[place] + recomputed + item.gradients
         later = sum(x.kept for x in costs[place:]) * item.is_retained
         between = cost.kept + item.outside.backward
         peak = max(peak, level + between, level + item.outside.incoming + cost.backward + later)
@@ -133,4 +133,10 @@ def test_a_room_that_the_host_can_reach_is_reached_whatever_the_aim(count, given
 def test_what_a_smaller_batch_hands_on_is_not_taken_from_a_larger_one():
     model = MemoryModel()
     model.learn(["a"], 100, CallReadings(outside=Outside(held=850)), 0, False, False, handed=800)
-    assert model.around(["a"], 10, is_sure=False, handed=80).outside.held == 130
+    assert model.around(["a"], 10, is_lower_bound=False, handed=80).outside.held == 130
+
+
+def test_calls_are_still_checkpointed_once_the_host_is_over_full():
+    sent = Item([RowCost(0, 10, 10, 1.0, host=100)])
+    later = [Item([RowCost(100, 100, 100, 1.0), RowCost(0, 100, 100, 2.0)])] * 4
+    assert choose([sent, *later], room=100, host_room=50).peak == 100

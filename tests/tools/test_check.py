@@ -7,6 +7,8 @@ SOURCE = """
 import torch
 from torch import nn
 
+pytestmark = pytest.mark.slow
+
 def dropout():
     layers = [nn.Sequential(nn.Linear(16, 16), nn.Dropout(0.5)) for _ in range(2)]
     return nn.Sequential(*layers), torch.randn(64, 16)

@@ -82,7 +82,7 @@ def test_the_command_tunes_and_a_bare_compile_then_uses_the_choice(caplog):
     assert 'peak_memory = "600KiB"  # ask first\non_miss = "error"' in FILE.read_text()
     assert set(table("steps")["solver"]) == set(SOLVERS)
     measured = table("measurements").query("solver != 'torch.compile'").set_index("solver")
-    assert 1 <= len(measured) <= search.MOST_MEASURED
+    assert 1 <= len(measured) <= search.MAX_MEASURED_PLANS
     assert set(measured["gradient_check"]) == {"ok"}
 
     caplog.set_level(logging.INFO, "compile_budget")

@@ -11,7 +11,7 @@ from torch import fx
 
 from compile_budget.compat.private import make_contiguous_strides_for
 from compile_budget.device.layout import Layout
-from compile_budget.ir.nodes import argument_of, base_of, maker_like, must_save, op_name
+from compile_budget.ir.nodes import argument_of, base_of, builder_like, must_save, op_name
 from compile_budget.ir.sizes import layout_of
 from compile_budget.ir.symbols import is_static, plain, shape_of
 from compile_budget.ir.tiles import Body, BodyOp, BodyResult, Joining, Operand, Ref
@@ -58,8 +58,8 @@ class BodyWriter:
         fuses: bool,
     ) -> None:
         """`inside` has the narrow nodes to compute, and `whole` the wide ones that exist anyway."""
-        self._region, self._inside, self._whole = region, {*inside, *region.remade}, whole
-        self._make, self._fuses = maker_like(like), fuses
+        self._region, self._inside, self._whole = region, {*inside, *region.recomputed}, whole
+        self._make, self._fuses = builder_like(like), fuses
         self._count = _BodyValue()
         self._scalars: dict[fx.Node, _BodyValue] = {}
         self._operands: dict[fx.Node, tuple[_BodyValue, Operand]] = {}

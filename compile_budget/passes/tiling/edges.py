@@ -11,16 +11,16 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import fx
 
-from compile_budget.ir.nodes import maker_like
+from compile_budget.ir.nodes import builder_like
 from compile_budget.ir.sizes import layout_of
-from compile_budget.ir.symbols import Size, all_equal, equal, is_contiguous, shape_of
+from compile_budget.ir.symbols import IntLike, all_equal, equal, is_contiguous, shape_of
 from compile_budget.passes.tiling.rows import RowAxes
 
 aten = torch.ops.aten
 Make = Callable[..., fx.Node]
 
 
-def reshaped(node: fx.Node, shape: Sequence[Size], make: Make) -> fx.Node:
+def reshaped(node: fx.Node, shape: Sequence[IntLike], make: Make) -> fx.Node:
     """Return a node for a contiguous tensor of this shape, which is a copy only if it must be."""
     if not is_contiguous(shape_of(node), node.meta["val"].stride()):
         node = make(aten.clone.default, node, memory_format=torch.contiguous_format)
@@ -37,7 +37,7 @@ def _inverse(order: Sequence[int]) -> list[int]:
 
 def laid_out_like(wanted: fx.Node, node: fx.Node) -> fx.Node:
     """Return `node` with the stride order of `wanted`, on which later views and the caller rely."""
-    example, make = wanted.meta["val"], maker_like(wanted)
+    example, make = wanted.meta["val"], builder_like(wanted)
     strides = zip(example.shape, example.stride(), node.meta["val"].stride(), strict=True)
     if all(equal(size, 1) or equal(first, second) for size, first, second in strides):
         return node
@@ -61,7 +61,7 @@ def as_list(node: fx.Node, rows: RowAxes, make: Make) -> fx.Node:
 
 def from_list(listed: fx.Node, wanted: fx.Node, rows: RowAxes) -> fx.Node:
     """Undo `as_list`: return the rows in `listed` with the shape and strides of `wanted`."""
-    make, row_shape = maker_like(wanted), rows.row_shape(wanted)
+    make, row_shape = builder_like(wanted), rows.row_shape(wanted)
     for sizes, place, start, stop, _ in rows.cuts:
         whole = reshaped(listed, [*sizes, *row_shape], make)
         listed = make(aten.slice.Tensor, whole, place, start, stop)

@@ -12,8 +12,8 @@ from torch import fx
 from compile_budget.ir.hazards import hazard_of, is_view
 from compile_budget.ir.nodes import (
     RULE_KEY,
+    builder_like,
     inherit,
-    maker_like,
     must_recompute,
     must_save,
     names_of,
@@ -124,7 +124,7 @@ class Side:
             body = writer.body(context.settings)
             bodies.setdefault(body.digest, body)
             rows = concrete(region.rows[region.seeds[0]].total)
-            loop = maker_like(like)(TILES, body.digest, rows, *writer.inputs)
+            loop = builder_like(like)(TILES, body.digest, rows, *writer.inputs)
             loop.meta |= {
                 key: region.seeds[0].meta[key]
                 for key in ("nn_module_stack", "stack_trace")

@@ -47,7 +47,9 @@ class Region:
     # For each sum over all rows, the rows of its first arguments. They go by position, because
     # another region's loop may replace the arguments' nodes.
     totals: dict[fx.Node, list[RowAxes]] = field(default_factory=dict)
-    remade: set[fx.Node] = field(default_factory=set)  # statistics that each loop must recompute
+    recomputed: set[fx.Node] = field(
+        default_factory=set
+    )  # statistics that each loop must recompute
     unmade: list[fx.Node] = field(default_factory=list)  # wide nodes that no loop can compute
 
     @property

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from compile_budget.ir.nodes import STAYS_KEY, copy_of, is_backward
+from compile_budget.ir.nodes import NO_HOIST_KEY, copy_of, is_backward
 from compile_budget.ir.ops import SCATTERS_INTO_KEY
 from compile_budget.ir.sizes import concrete
 from compile_budget.ir.symbols import NoSuchSize, shape_of
@@ -167,7 +167,7 @@ def _tile_region(
         why = f"{reader.name} needs all the rows of"
         why = "the graph returns" if reader.op == "output" else why
         _leave_whole(region, context, f"{why} {node.name}", reader)
-    region.remade = compared_statistics(region, is_partly_whole=bool(blockers))
+    region.recomputed = compared_statistics(region, is_partly_whole=bool(blockers))
     # The backward goes first, as it decides which of the forward's statistics are still read.
     for is_forward in (False, True):
         side = Side(region, found.forward, is_forward)
@@ -176,7 +176,7 @@ def _tile_region(
                 before = set(found.graph.nodes)
                 loops.append(side.loop([total], context, is_loss, before=place))
                 for node in set(found.graph.nodes) - before:
-                    node.meta[STAYS_KEY] = True
+                    node.meta[NO_HOIST_KEY] = True
         exits = side.exits()
         while exits:
             inside = side.together(exits)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from compile_budget.ir.symbols import Size, is_static, plain, product, shape_of
+from compile_budget.ir.symbols import IntLike, is_static, plain, product, shape_of
 
 # A tensor whose width is at most this share of the edge width holds statistics of its rows, and a
 # region continues through it. A larger share would draw ordinary activations into the region, and a
@@ -18,14 +18,14 @@ _MAX_STATISTIC_SHARE_OF_EDGE = 1 / 8
 class Cut(NamedTuple):
     """A slice of the rows, as in `logits[:, :-1]`. A tile keeps all rows and masks the others."""
 
-    sizes: tuple[Size, ...]  # the sizes of the row axes before the slice
+    sizes: tuple[IntLike, ...]  # the sizes of the row axes before the slice
     place: int  # which of them it shortens
-    start: Size
-    stop: Size
-    length: Size
+    start: IntLike
+    stop: IntLike
+    length: IntLike
 
 
-def bounds_of(start: Any = None, stop: Any = None) -> tuple[Size, Size]:
+def bounds_of(start: Any = None, stop: Any = None) -> tuple[IntLike, IntLike]:
     """Return a slice's start and stop in a normal form, so that equal slices compare equal."""
     start, stop = (plain(x.meta["val"]) if isinstance(x, fx.Node) else x for x in (start, stop))
     is_open = stop is None or (type(stop) is int and stop >= sys.maxsize)
@@ -36,7 +36,7 @@ class RowAxes(NamedTuple):
     """The axes of a tensor that together index its rows, and the slices taken of those rows."""
 
     axes: tuple[int, ...]  # the most significant first, and none of size 1
-    total: Size  # the number of rows before any cut
+    total: IntLike  # the number of rows before any cut
     edge: int  # how many columns the tensors between regions have
     cuts: tuple[Cut, ...] = ()
 
@@ -53,12 +53,12 @@ class RowAxes(NamedTuple):
         """Return the node's axes that lie within a row."""
         return [axis for axis in range(len(shape_of(node))) if axis not in self.axes]
 
-    def sizes(self, node: fx.Node) -> list[Size]:
+    def sizes(self, node: fx.Node) -> list[IntLike]:
         """Return the node's sizes along the row axes."""
         shape = shape_of(node)
         return [shape[axis] for axis in self.axes]
 
-    def row_shape(self, node: fx.Node) -> list[Size]:
+    def row_shape(self, node: fx.Node) -> list[IntLike]:
         shape = shape_of(node)
         return [shape[axis] for axis in self.others(node)]
 

@@ -18,7 +18,7 @@ from compile_budget.compat.private import (
     enable_python_dispatcher,
 )
 from compile_budget.ir.hazards import is_symbolic, is_view
-from compile_budget.ir.nodes import argument_of, inherit, maker_like, op_name
+from compile_budget.ir.nodes import argument_of, builder_like, inherit, op_name
 from compile_budget.ir.symbols import equal, is_static, node_for, product, shape_of
 from compile_budget.passes.tiling.axes import reduced_axes
 from compile_budget.passes.tiling.edges import laid_out_like, reshaped
@@ -35,7 +35,7 @@ def simplify(node: fx.Node, rows: RowAxes) -> bool:
 
     `rows` are those of a wide operand. The node stays in the graph, unused.
     """
-    name, make = op_name(node), maker_like(node)
+    name, make = op_name(node), builder_like(node)
     form = _SIMPLER_FORMS.get(
         name, _decomposed if any(word in name for word in _DECOMPOSED) else None
     )

@@ -30,7 +30,7 @@ def compiled(model: nn.Module, backend: Any, per_block: bool = False) -> Forward
     """Return the model compiled for static shapes, whole or one block at a time."""
     if not per_block:
         return torch.compile(model, backend=backend, dynamic=False)
-    twin = twin_of(model)
+    twin = copy_sharing_tensors(model)
     if not (names := block_names(twin)):
         raise UsageError(
             "--per-block found no ModuleList or Sequential of blocks in the model. Leave it out."
@@ -74,14 +74,14 @@ def _checkpointed_class(block_class: Any) -> Any:
     return type(block_class.__name__, (block_class,), {"forward": forward})
 
 
-def twin_of(model: nn.Module) -> nn.Module:
+def copy_sharing_tensors(model: nn.Module) -> nn.Module:
     """Return a copy of the model that shares its parameters and buffers."""
     return copy.deepcopy(model, {id(x): x for x in (*model.parameters(), *model.buffers())})
 
 
 def checkpointed(model: nn.Module) -> nn.Module | None:
     """Return a copy of the model with each block checkpointed, or None if it has no blocks."""
-    twin = twin_of(model)
+    twin = copy_sharing_tensors(model)
     blocks = list(dict.fromkeys(find_blocks(twin)))
     for block in blocks:
         block_class: Any = type(block)

@@ -23,7 +23,7 @@ _NORM_FLOOR = 1e-3
 # The tolerance is this many times the measured effect of rounding, since that is only one sample.
 _TOLERANCE_OVER_NOISE = 10
 # A fault such as a redrawn dropout mask gives errors near 1, so no noise excuses more than this.
-MOST_TOLERANCE = 0.1
+MAX_TOLERANCE = 0.1
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class StepResult:
     drew_random_numbers: bool
 
 
-class GradientCheck:
+class SeededStepRunner:
     """A runner of repeatable steps: each starts from the same seed and the same buffers."""
 
     def __init__(self, workload: Workload) -> None:
@@ -137,7 +137,7 @@ class GradientChecker:
 
     def __init__(self, workload: Workload, compiler: str) -> None:
         self._workload, self._compiler = workload, compiler
-        self.check = GradientCheck(workload)
+        self.check = SeededStepRunner(workload)
         self.reference: Reference | None = None
 
     def judge_eager(self) -> Row:
@@ -149,7 +149,7 @@ class GradientChecker:
         verdict = self.judge(EAGER, self._workload.model, result)
         assert self.reference is not None
         # It also rounds differently, which in half precision can hide a fault.
-        if self.reference.tolerance > MOST_TOLERANCE and self._compiler == "inductor":
+        if self.reference.tolerance > MAX_TOLERANCE and self._compiler == "inductor":
             self.reference = None
             return {"gradient_check": "not comparable"}
         return verdict
@@ -169,7 +169,7 @@ class GradientChecker:
         if not math.isfinite(self.reference.tolerance):
             message = f"{self.reference.name} itself gives NaN or infinity. Fix the workload."
             return row | {"gradient_check": "inconclusive", "error": message}
-        if error <= min(self.reference.tolerance, MOST_TOLERANCE):
+        if error <= min(self.reference.tolerance, MAX_TOLERANCE):
             return row | {"gradient_check": "ok"}
         message = f"{tensor} differs from {self.reference.name}'s by {error:.2g} of its norm."
         if error <= self.reference.tolerance:

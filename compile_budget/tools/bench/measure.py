@@ -97,7 +97,7 @@ def quartiles(column: str, samples: Sequence[float] | np.ndarray) -> dict[str, f
     return {column: median, f"{column}_q1": q1, f"{column}_q3": q3}
 
 
-class ResidentMemory:
+class RssSampler:
     """A context manager that samples this process's resident set size in a thread."""
 
     def __init__(self) -> None:
@@ -105,7 +105,7 @@ class ResidentMemory:
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._sample, daemon=True)
 
-    def __enter__(self) -> ResidentMemory:
+    def __enter__(self) -> RssSampler:
         self._thread.start()
         return self
 

@@ -29,7 +29,7 @@ from compile_budget.tools.estimate.survey import Survey, Surveyor
 from compile_budget.tools.estimate.tables import EstimatedTable, Tracer
 
 logger = logging.getLogger(__name__)
-OURS, CHECKPOINTING, PLAIN = SETUPS = "the one line", "checkpointing", "plain training"
+OURS, CHECKPOINTING, PLAIN = "the one line", "checkpointing", "plain training"
 # The shortest length that is tried, and the step between image sides. If this length does not
 # fit, no useful one does.
 SHORTEST = 32
@@ -137,7 +137,9 @@ class Fitter:
         batch = MicroBatch("", options, None, history, (), (), 1, True, True, (), gradients)
         usable = free_bytes - device.unusable_bytes(max(free_bytes, 0))
         batch.room = Room(free_bytes, int(FORECAST_HEADROOM * usable))
-        problem = Problem(batch, survey.calls, is_imagined=True, allows=_row_filter(setup, survey))
+        problem = Problem(
+            batch, survey.calls, is_hypothetical=True, allows=_row_filter(setup, survey)
+        )
         solution = problem.solve(may_drop_inputs=setup == OURS)
         # When it finds no fit, training falls back on the lowest-memory plans alone.
         if setup == OURS and solution.peak > problem.room:
@@ -152,9 +154,12 @@ class Fitter:
             "temporaries": need.temporaries + need.outside,
             "other": resident.other + survey.input_bytes,
         }
-        update_bytes = resident.gradients + resident.in_an_update
+        update_bytes = resident.gradients + resident.optimizer_temporaries
         if update_bytes > gradients + solution.peak:
-            parts |= {"gradients": resident.gradients, "temporaries": resident.in_an_update}
+            parts |= {
+                "gradients": resident.gradients,
+                "temporaries": resident.optimizer_temporaries,
+            }
             parts["activations"] = 0
         fits = solution.peak <= problem.room and update_bytes <= gradients + batch.room.usable
         seconds = solution.seconds + survey.seconds
@@ -183,7 +188,7 @@ class Fitter:
             "most_positions": job.most_positions,
             "resident_bytes": resident.weights + resident.optimizer + resident.other,
             "earlier_gradient_bytes": gradients,
-            "update_bytes": resident.gradients + resident.in_an_update,
+            "update_bytes": resident.gradients + resident.optimizer_temporaries,
         }
 
     def longest(self, setup: str) -> int | None:

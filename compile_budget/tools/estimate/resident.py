@@ -28,7 +28,7 @@ class EstimatedResident(NamedTuple):
     gradients: int
     optimizer: int
     other: int  # buffers, workspaces, and one block's dequantized weights
-    in_an_update: int  # the temporaries of the optimizer's step
+    optimizer_temporaries: int  # the temporaries of the optimizer's step
     dequantized: int  # the bytes of all the 4-bit weights, in the dtype that they are used in
 
 

@@ -26,7 +26,7 @@ from compile_budget.device import device_at
 from compile_budget.errors import UsageError
 from compile_budget.integrations import transformers
 from compile_budget.integrations.blocks import blocks_of, kind_of
-from compile_budget.integrations.head import WIDENING
+from compile_budget.integrations.head import MIN_HEAD_WIDTH_RATIO
 from compile_budget.ir.formulas import Size
 from compile_budget.ir.sizes import gradient_bytes
 from compile_budget.runtime.cross_entropy import Loss, TiledLoss
@@ -64,7 +64,7 @@ class Surveyor:
         others = [x for x in model.modules() if id(x) not in inside]
         self.trained = [*{x for each in others for x in each.parameters(False) if x.requires_grad}]
         linear = (x for x in others if isinstance(x, nn.Linear))
-        self.heads = [x for x in linear if x.out_features >= WIDENING * x.in_features]
+        self.heads = [x for x in linear if x.out_features >= MIN_HEAD_WIDTH_RATIO * x.in_features]
 
     def survey(
         self, workload: Workload, has_tiles: bool, accumulates: bool, like: Survey | None = None
