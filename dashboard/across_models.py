@@ -1,4 +1,4 @@
-"""Every solver on every model, and each model's winner."""
+"""The Compare page's view across models: each solver's best setting, and each model's winner."""
 
 from __future__ import annotations
 
@@ -21,11 +21,17 @@ from . import compare_charts, widgets
 from .names import shortened
 from .tables import Column
 
+# Each model makes the charts taller, and the table of winners lists all of them anyway.
 _MOST_MODELS_DRAWN = 16
-_NAME_WIDTH = 26
+# A longer name would take the room of the marks beside it.
+_MOST_NAME_CHARACTERS = 26
 
 
 def show(heading: Any, found: Sequence[Comparison], limit: int | None) -> None:
+    """Draw the charts and tables for the comparisons that are not outdated.
+
+    The title goes into the container `heading`. `limit` is the reader's, in bytes.
+    """
     current = [comparison for comparison in found if not comparison.outdated]
     if not current:
         st.info("This log has no settings to compare. Its runs are on the Device page.")
@@ -56,7 +62,7 @@ def show(heading: Any, found: Sequence[Comparison], limit: int | None) -> None:
 
 
 def _newest_of_each_model(found: Sequence[Comparison]) -> list[Comparison]:
-    """Among those that have plain compile to be relative to."""
+    """Return each model's first comparison whose figures are relative to plain compile."""
     newest: dict[str, Comparison] = {}
     for comparison in found:
         if comparison.plain and comparison.timed_against == PLAIN:
@@ -65,6 +71,7 @@ def _newest_of_each_model(found: Sequence[Comparison]) -> list[Comparison]:
 
 
 def _machines(found: Sequence[Comparison]) -> str:
+    """Return a line for each machine that says how many models ran on it."""
     models = defaultdict(set)
     for each in (comparison for comparison in found if comparison.machine):
         where = f"{each.machine} ({each.device}, torch {each.torch_version})"
@@ -76,6 +83,7 @@ def _machines(found: Sequence[Comparison]) -> str:
 
 
 def _relative(comparison: Comparison, setting: Setting | None) -> Row:
+    """Return a row with the setting's ratios to plain compile, which are empty for None."""
     named = ("model", "conditions", "device", "shapes", "dtype", "compiler", "basis")
     where = {name: getattr(comparison, name) or "" for name in named}
     where["date"], plain = f"{comparison.updated:%Y-%m-%d %H:%M:%S}", comparison.plain
@@ -94,7 +102,8 @@ def _relative(comparison: Comparison, setting: Setting | None) -> Row:
 
 
 def best_of_each_solver(found: Sequence[Comparison], limit: int | None) -> pd.DataFrame:
-    rows, names = [], shortened((each.model for each in found), _NAME_WIDTH)
+    """Return a row for each solver's best setting on each model, and for each winner."""
+    rows, names = [], shortened((each.model for each in found), _MOST_NAME_CHARACTERS)
     for comparison in found:
         choice = ranking.choose(comparison, limit)
         name = names[comparison.model] + "\n(memory only)" * (comparison.basis == MEMORY_ONLY)
@@ -127,7 +136,7 @@ def _show_figures(best: pd.DataFrame) -> None:
 def _show_winners(found: Sequence[Comparison], limit: int | None) -> None:
     st.subheader("Winners", anchor=False)
     rows = pd.DataFrame(_relative(each, ranking.choose(each, limit).winner) for each in found)
-    rows["model"] = rows["model"].map(shortened(rows["model"], 2 * _NAME_WIDTH))
+    rows["model"] = rows["model"].map(shortened(rows["model"], 2 * _MOST_NAME_CHARACTERS))
     columns = {
         "model": Column("Model"),
         "setting": Column("Winner"),

@@ -1,7 +1,7 @@
-"""The view, as the page's address holds it.
+"""Keep the reader's choices in the page's address, as query parameters.
 
-What the reader chose stays. What they did not choose is written to the address too, so that a
-copy of it shows the same later, but the open page follows the log.
+What the reader chose stays. Defaults are written to the address too, so that a copy of it shows the
+same later, but on the open page they follow the log.
 """
 
 from __future__ import annotations
@@ -13,8 +13,8 @@ from typing import Any
 import streamlit as st
 
 _SHARED = ("example", "model", "limit", "plan")  # These last from page to page.
-# Streamlit makes an entry in the history for each change of address. One that only fills in the
-# last, with no click or key since, replaces it, or else Back would stop at both.
+# Streamlit adds to the browser's history at each change of address. A change with no click or key
+# before it only fills in defaults, so it replaces the last entry, or Back would stop at both.
 _FILL_IN_PLACE = """<script>
 if (!history.pushEntry) {
   let wasTouched = false;
@@ -34,11 +34,13 @@ Values = dict[str, list[str]]
 
 @dataclass
 class _View:
+    """One browser tab's query parameters, which are kept from one run of the script to the next."""
+
     page: str | None = None
-    chosen: Values = field(default_factory=dict)
-    shown: Values = field(default_factory=dict)
-    written: Values = field(default_factory=dict)
-    clicked: Values = field(default_factory=dict)  # since the last run
+    chosen: Values = field(default_factory=dict)  # The reader asked for these.
+    shown: Values = field(default_factory=dict)  # The page shows these, defaults included.
+    written: Values = field(default_factory=dict)  # The address holds these now.
+    clicked: Values = field(default_factory=dict)  # Widgets set these since the last run.
     pages: Mapping[str, Any] = field(default_factory=dict)
     is_new: bool = True  # The tab has just been opened or reloaded.
 
@@ -48,6 +50,10 @@ def _view() -> _View:
 
 
 def read(page: str, pages: Mapping[str, Any]) -> None:
+    """Take the reader's choices from the address and from the widgets, before a page is drawn.
+
+    `page` is the open page's title, and `pages` maps each title to its Streamlit page.
+    """
     st.html(_FILL_IN_PLACE, unsafe_allow_javascript=True)
     view, given = _view(), {name: st.query_params.get_all(name) for name in st.query_params}
     view.is_new = view.page is None
@@ -60,6 +66,7 @@ def read(page: str, pages: Mapping[str, Any]) -> None:
 
 
 def write() -> None:
+    """Put what the page has shown into the address, once the page is drawn."""
     view = _view()
     shown = {name: values for name, values in view.shown.items() if values}
     if shown != view.written:
@@ -68,19 +75,26 @@ def write() -> None:
 
 
 def is_new() -> bool:
+    """Return whether the tab has just been opened or reloaded."""
     return _view().is_new
 
 
 def values(name: str) -> list[str]:
+    """Return all that the reader chose for the query parameter `name`."""
     return _view().chosen.get(name, [])
 
 
 def value(name: str) -> str:
+    """Return what the reader chose for the query parameter `name`, or an empty string."""
     return next(iter(values(name)), "")
 
 
 def show(name: str, *shown: str, stays: bool | None = None) -> None:
-    """`stays` makes it count as the reader's choice, or no longer."""
+    """Record the values that the page shows for `name`, so that `write` puts them in the address.
+
+    If `stays` is True they count as the reader's choice from now on. If it is False that choice is
+    forgotten, and if it is None the choice is left as it is.
+    """
     view = _view()
     view.shown[name] = [*filter(None, shown)]
     if stays is not None:
@@ -88,7 +102,10 @@ def show(name: str, *shown: str, stays: bool | None = None) -> None:
 
 
 def choose(clears: Sequence[str] = (), **chosen: str | Sequence[str]) -> None:
-    """For a widget's callback. `clears` are the choices that depend on these."""
+    """Record the reader's choices from a widget's callback, for the next run of the script.
+
+    `clears` names the choices that depend on these, which are forgotten.
+    """
     lists = {name: [x] if isinstance(x, str) else x for name, x in chosen.items()}
     _view().clicked |= {name: [] for name in clears}
     _view().clicked |= {name: [*filter(None, each)] for name, each in lists.items()}
@@ -101,7 +118,11 @@ def bound(
     clears: Sequence[str] = (),
     widget: str = "widget",
 ) -> Any:
-    """A widget's arguments, so that it shows `current` and writes a change to the address."""
+    """Return the arguments with which a widget shows `current` and writes a change to the address.
+
+    `as_text` turns the widget's value into that of the query parameter `name`, and `clears` is as
+    in `choose`. `widget` tells apart two widgets for one parameter.
+    """
     key = f"{widget} {name}"
     if st.session_state.get(key) != current:
         st.session_state[key] = current
@@ -112,6 +133,7 @@ def bound(
 
 
 def link(place: Any, page: str, label: str, **chosen: str) -> None:
+    """Draw a link to `page` in the container `place`, with the shared choices and `chosen`."""
     view = _view()
     shared = {name: view.shown[name] for name in _SHARED if view.shown.get(name)}
     place.page_link(

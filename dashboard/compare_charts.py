@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import pandas as pd
 
-from .compare_data import baseline_lines, point_labels
+from .compare_data import baseline_lines, peak_axis_end, point_labels
 from .tables import Unit
 from .vega import ALERT, GREY, Spec, category, figure, layer, number, solver_colour, solver_marks
 
 _RING = {"type": "point", "shape": "circle", "filled": False, "opacity": 1, "strokeWidth": 1.5}
 _DASHED = {"type": "rule", "strokeDash": [5, 4], "color": GREY}
 _LABEL = {"type": "text", "align": "left", "color": GREY, "fontSize": 12}
-# Baselines are named from above, and solvers from the empty side of the frontier.
 _LABEL_PLACE = {
     "align": {"expr": "datum.is_baseline ? 'center' : 'right'"},
-    "dx": {"expr": "datum.is_baseline ? 0 : -11"},
-    "dy": {"expr": "datum.is_baseline ? -18 : 14"},
+    "dx": {"expr": "datum.dx"},
+    "dy": {"expr": "datum.dy"},
 }
+_IS_FOR_THIS_WIDTH = "datum.from_width <= width && width < datum.to_width"
 _NARROW_LEGEND = {"columns": 3}
 MARKS = "Filled marks are measured, and hollow ones are predicted."
 _DASHES = {"domain": ["measured", "predicted"], "range": [[1, 0], [3, 3]]}
@@ -40,7 +40,12 @@ def _peak_title(points: pd.DataFrame, unit: Unit) -> str:
 def peak_against_time(
     points: pd.DataFrame, unit: Unit, limit: float | None, time_reference: str
 ) -> Spec:
-    widest = 1.14 * points["peak"].max()  # leaves room for the last label
+    """Chart each setting's peak against its step time, with the frontier and the winner marked.
+
+    `points` are rows of `settings_frame`, and `limit` is in `unit`. `time_reference` names what the
+    times are relative to.
+    """
+    widest = peak_axis_end(points)
     x = number("peak", _peak_title(points, unit), scale={"domain": [0, widest], "nice": False})
     y = number(
         "time",
@@ -62,17 +67,20 @@ def peak_against_time(
         ),
         layer("points", _RING | {"size": 640, "color": GREY}, "datum.winner", x=x, y=y),
         solver_marks("points", points["solver"], x=x, y=y, tooltip=_tooltip(unit)),
-        layer("labels", _LABEL | _LABEL_PLACE, x=x, y=y, text=category("setting")),
+        layer(
+            "labels", _LABEL | _LABEL_PLACE, _IS_FOR_THIS_WIDTH, x=x, y=y, text=category("setting")
+        ),
     ]
     datasets = {"points": points, "labels": point_labels(points)}
     if limit is not None and limit < widest:
         datasets["limit"] = pd.DataFrame({"peak": [limit]})
         layers += _limit(x)
-    return figure(layers, 450, None, **datasets)
+    return figure(layers, 450, {"offset": 18}, **datasets)  # The limit's label is below the legend.
 
 
 def _limit(x: Spec) -> list[Spec]:
-    caption = {"color": ALERT, "dx": 5, "baseline": "top", "text": "limit"}
+    """Return the limit's line and its label, which stands above the plot, clear of other labels."""
+    caption = {"color": ALERT, "align": "center", "baseline": "bottom", "text": "limit"}
     return [
         layer("limit", _DASHED | {"color": ALERT}, x=x),
         layer("limit", _LABEL | caption, x=x, y={"value": 0}),
@@ -80,7 +88,8 @@ def _limit(x: Spec) -> list[Spec]:
 
 
 def peaks_alone(points: pd.DataFrame, unit: Unit, limit: float | None) -> Spec:
-    widest = 1.14 * points["peak"].max()
+    """Chart each setting's peak as a bar, for a comparison with no times. `limit` is in `unit`."""
+    widest = peak_axis_end(points)
     x = number("peak", _peak_title(points, unit), scale={"domain": [0, widest], "nice": False})
     y = category("setting", sort=points["setting"].tolist(), axis={"labelLimit": 220})
     colour = solver_colour(points["solver"]) | {"legend": None}
@@ -94,7 +103,7 @@ def peaks_alone(points: pd.DataFrame, unit: Unit, limit: float | None) -> Spec:
 
 
 def peak_against_budget(points: pd.DataFrame, budget: str, unit: Unit) -> Spec:
-    """`budget` is the column for the x axis: `share` or `limit`."""
+    """Chart each solver's peak against the column `budget`, which is `share` or `limit`."""
     asked = points.dropna(subset=[budget])
     title = "Budget (share)" if budget == "share" else f"Limit ({unit.name})"
     scale = {"padding": 14, "zero": False, "nice": False}
@@ -121,6 +130,7 @@ def peak_against_budget(points: pd.DataFrame, budget: str, unit: Unit) -> Spec:
 
 
 def predicted_against_measured(errors: pd.DataFrame, unit: Unit) -> Spec:
+    """Chart the rows of `prediction_errors` around the line on which a prediction is exact."""
     top = 1.08 * errors[["measured_peak", "predicted_peak"]].max().max()
     scale = {"domain": [0, top], "nice": False}
     x = number("measured_peak", f"Measured peak ({unit.name})", scale=scale)
@@ -135,7 +145,10 @@ def predicted_against_measured(errors: pd.DataFrame, unit: Unit) -> Spec:
 
 
 def across_models(best: pd.DataFrame, field: str, title: str) -> Spec:
-    """Two stand side by side. Both name the models, as a phone has one above the other."""
+    """Chart one `field` of `best_of_each_solver`'s rows, `peak_ratio` or `time`, for each model.
+
+    The two charts stand side by side. Both name the models, as a phone has one above the other.
+    """
     models, is_left = list(best["name"].unique()), field == "peak_ratio"
     x = number(
         field,

@@ -1,4 +1,4 @@
-"""Which setting is the fastest that fits, for one model and across models."""
+"""The Compare page: which setting is the fastest that fits, for one model and across models."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ _VIEWS = {"One model": "one", "Across models": "across"}
 
 
 def show(log: Log) -> None:
+    """Draw the Compare page. With the example and no model chosen, it opens across models."""
     found = comparisons(log)
     if not (found or log.rows("graphs") or log.rows("device_steps")):
         widgets.show_how_to_fill(log, "This log has no runs yet.")
@@ -47,7 +48,7 @@ def _ask_limit(place: Any) -> int | None:
 
 
 def _pick_comparison(place: Any, found: Sequence[Comparison]) -> Comparison:
-    """The newest, and later ones as they come, unless the reader chose an earlier one."""
+    """Return the comparison that the reader chose, or else the newest as the log grows."""
     found = sorted(found, key=lambda comparison: comparison.updated, reverse=True)
     options = [(each.conditions, each.id) for each in found]
     index = pickers.pick(place, "Conditions", "run", options)

@@ -1,4 +1,4 @@
-"""What one plan does with its memory, and with every node of the forward."""
+"""The Decisions page: what one plan does with its memory, and with each node of the forward."""
 
 from __future__ import annotations
 
@@ -17,8 +17,12 @@ from .plan_labels import device_limit, outcome
 from .tables import NODE_WIDTH, Column, unit_for
 from .widgets import chart
 
+# If the listed tensors make up this share of the peak, the rest is too small to mention.
+_NEARLY_ALL_OF_THE_PEAK = 0.99
+
 
 def show(log: Log) -> None:
+    """Draw the Decisions page for the plan that the reader picks."""
     if not (picked := pickers.pick_plan(log)):
         return
     plan, _ = picked
@@ -98,7 +102,7 @@ def _show_timeline(plan: Row, timeline: pd.DataFrame, hand_overs: pd.DataFrame) 
 
 
 def _show_peak(peaks: pd.DataFrame, peak_bytes: int) -> pd.Series | None:
-    """Returns the tensor that was clicked."""
+    """List the tensors that are live at the peak. Return the one that was clicked, or the first."""
     st.subheader("Live at the peak ▼", anchor=False)
     unit = unit_for(peaks["bytes"].nlargest(1))
     columns = {
@@ -112,7 +116,7 @@ def _show_peak(peaks: pd.DataFrame, peak_bytes: int) -> pd.Series | None:
     tensors = peaks[peaks["node"] != UNNAMED_BYTES]
     listed = int(tensors["bytes"].sum())
     caption = f"{len(tensors):,} tensors, {format_bytes(listed)} in all."
-    if 0 < listed < 0.99 * peak_bytes:
+    if 0 < listed < _NEARLY_ALL_OF_THE_PEAK * peak_bytes:
         caption += f" Kernels' scratch and buffers add {format_bytes(peak_bytes - listed)}."
     st.caption(f"{caption} Click one to see its code.")
     return clicked
@@ -142,6 +146,7 @@ def _show_moves(found: pd.DataFrame) -> None:
 
 
 def _show_obstacles(left_whole: pd.DataFrame) -> None:
+    """List the regions that cannot be made in tiles, each with its reason."""
     if len(left_whole):
         with st.expander(f"{len(left_whole):,} region(s) cannot be made in tiles"):
             st.text(

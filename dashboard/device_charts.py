@@ -32,6 +32,7 @@ def _lines(lines: pd.DataFrame, **place: Spec) -> Spec:
 
 
 def parts(rows: pd.DataFrame, lines: pd.DataFrame, unit: Unit) -> Spec:
+    """Chart the rows of `parts_of` as a stacked bar, with `lines` for the limit and the device."""
     widest = 1.03 * max([rows["size"].sum(), *lines["size"]])
     x = number("size", f"Memory ({unit.name})", scale={"domain": [0, widest], "nice": False})
     bar = layer(
@@ -47,6 +48,7 @@ def parts(rows: pd.DataFrame, lines: pd.DataFrame, unit: Unit) -> Spec:
 
 
 def kept_by_call(calls: pd.DataFrame, unit: Unit) -> Spec:
+    """Chart what each call in `calls_frame` keeps for the backward, coloured by its row."""
     bars = layer(
         "calls",
         {"type": "bar"},
@@ -59,6 +61,10 @@ def kept_by_call(calls: pd.DataFrame, unit: Unit) -> Spec:
 
 
 def peaks_by_step(steps: pd.DataFrame, lines: pd.DataFrame, unit: Unit, title: str) -> Spec:
+    """Chart the peak of each step in `steps_frame`, and mark new plans and missed limits.
+
+    `lines` holds the limit and the device's size, and `title` names the axis of steps.
+    """
     scale = {"zero": False, "padding": 16, "nice": False}
     x = number("batch", title, scale=scale, axis={"tickMinStep": 1, "format": ",d"})
     top = 1.1 * max([steps["size"].fillna(0).max(), *lines["size"]])

@@ -1,4 +1,4 @@
-"""One run on its device: what the memory is spent on, and the measured peak of each step."""
+"""The Device page: what one run's memory is spent on, and the measured peak of each step."""
 
 from __future__ import annotations
 
@@ -19,12 +19,14 @@ from compile_budget.units import format_bytes
 from . import address, device_charts, device_data, pickers, widgets
 from .device_data import Run
 from .tables import Column, Unit, unit_for
+from .vega import MOST_LINE_TO_PEAK
 
-_MOST_OFFERED = 200
-_FARTHEST_LINE = 8  # times the peak
+# A select box with every step of a long run would be too long to look through.
+_FIRST_STEPS_OFFERED = 200
 
 
 def show(log: Log) -> None:
+    """Draw the Device page. Until a model is chosen, it opens on one that has a training run."""
     left, right = st.columns([2, 5])
     trained = (newest_first(log.rows(x)) for x in ("device_steps", "measured_steps"))
     preferred = [row["model"] for rows in trained for row in rows]
@@ -63,7 +65,7 @@ def show(log: Log) -> None:
 
 
 def _show_calls(calls: pd.DataFrame) -> None:
-    """The whole model, where the other pages have one block's plan."""
+    """Show what each call keeps. This covers the whole model, where a plan covers one block."""
     if len(calls) < 2:
         return
     st.subheader("What each call keeps", anchor=False)
@@ -121,20 +123,23 @@ def _show_the_longest(run: Run, log: Log) -> None:
 
 
 def _lines(run: Run, peak: int, unit: Unit) -> pd.DataFrame:
-    """One far above the peak would flatten the rest."""
+    """Return the lines for the limit and the device's size, but none that is far above `peak`."""
     sizes = {"limit": run.limit, "the device's size": run.steps[-1].get("device_bytes")}
-    near = {name: size for name, size in sizes.items() if size and size <= _FARTHEST_LINE * peak}
+    near = {name: size for name, size in sizes.items() if size and size <= MOST_LINE_TO_PEAK * peak}
     return pd.DataFrame({"name": [*near], "size": [size / unit.bytes for size in near.values()]})
 
 
 def _pick_step(run: Run, highest: Row) -> Row:
-    """A long run offers its first steps, those that were planned anew, and each phase's highest."""
+    """Return the step that the reader picks, which is `highest` at first.
+
+    A long run offers its first steps, those that were planned anew, and each phase's highest.
+    """
     phases = {step["phase"] for step in run.steps}
     tops = [highest_of(x for x in run.steps if x["phase"] == phase) for phase in phases]
     offered = [
         (place, step)
         for place, step in enumerate(run.steps)
-        if place < _MOST_OFFERED or step["replanned"] or any(step is top for top in tops)
+        if place < _FIRST_STEPS_OFFERED or step["replanned"] or any(step is top for top in tops)
     ]
     options = [(device_data.step_label(step), str(place + 1)) for place, step in offered]
     default = [step is highest for _, step in offered].index(True)

@@ -15,29 +15,36 @@ from .plan_data import OTHER_OPS
 from .tables import Unit
 
 _SAME_GRAPH = ("model", "device", "compiler", "torch_version", "shapes", "flops", "graph_hash")
+# The other ops share one bar, which keeps the chart short.
 _MOST_OPS_DRAWN = 7
 _ABSENT = {"decision": "absent", "decided": "not in it", "recomputations": 0, "reason": ""}
 _ABSENT |= {"on_host": False}
 
 
 def _graph_of(plan: Row) -> Hashable:
+    """Return a key that is equal for plans of one graph, on one device and at one size."""
     # An older log has no hash, but an edit or another dtype shows in the saved size.
     size = None if plan["graph_hash"] else plan["plain_saved_bytes"]
     return is_planned(plan), size, *(plan[column] for column in _SAME_GRAPH)
 
 
 def partners(plan: Row, plans: Sequence[Row]) -> list[Row]:
+    """Return the other `plans` that are of the same graph as `plan`, and so can be diffed."""
     return [other for other in plans if other is not plan and _graph_of(other) == _graph_of(plan)]
 
 
 def most_unlike(plan: Row, others: Sequence[Row]) -> int:
-    """The index of the plan whose peak is furthest from this one's."""
+    """Return the index in `others` of the plan whose predicted peak is furthest from `plan`'s."""
     gaps = [abs(other["predicted_peak_bytes"] - plan["predicted_peak_bytes"]) for other in others]
     return gaps.index(max(gaps))
 
 
 def figures(plan: Row, ran: Setting, measurements: Sequence[Row]) -> dict[str, float | None]:
-    """A time counts only if this graph was the whole step, timed against plain compile."""
+    """Return the plan's headline figures, with None for those that were not measured.
+
+    `ran` is the plan's `outcome`. A measured time counts only if this graph was the whole step, and
+    was timed against plain compile.
+    """
     alone = (row for row in measurements if row["graph_ids"] == [plan["graph_id"]])
     is_timed = ran.measured and any(row["timed_against"] == PLAIN for row in alone)
     return {
@@ -50,9 +57,10 @@ def figures(plan: Row, ran: Setting, measurements: Sequence[Row]) -> dict[str, f
 
 
 def flips(a: pd.DataFrame, b: pd.DataFrame) -> pd.DataFrame:
-    """Nodes whose decision or number of reruns differs, leaving out views, which only follow.
+    """Return the nodes whose decision or number of reruns differs, the largest change first.
 
-    One that a rewrite put into one plan only is listed if it is saved.
+    `a` and `b` come from `nodes_frame`. Views are left out, as they only follow their owners. A
+    node that a rewrite put into only one plan is listed if it is saved.
     """
     shared = ["node", "op", "family", "module", "bytes"]
     # One node has another source line or cost once its file has moved or the machine differs.
@@ -81,6 +89,7 @@ def flips(a: pd.DataFrame, b: pd.DataFrame) -> pd.DataFrame:
 
 
 def with_reruns(decision: pd.Series, recomputations: pd.Series) -> list[str]:
+    """Return each decision as text, with its number of reruns unless the decision implies it."""
     return [
         f"{what}, {count:.0f} rerun{'s' if count > 1 else ''}"
         if count > what.startswith("recomputed")
@@ -90,6 +99,7 @@ def with_reruns(decision: pd.Series, recomputations: pd.Series) -> list[str]:
 
 
 def saved_change_by_op(flipped: pd.DataFrame, unit: Unit) -> pd.DataFrame:
+    """Sum the change in saved size over the rows of `flips`, in `unit`, by op and direction."""
     moved = flipped[flipped["saved_bytes_change"] != 0]
     size = moved["saved_bytes_change"] / unit.bytes
     largest = size.abs().groupby(moved["family"]).sum().nlargest(_MOST_OPS_DRAWN).index

@@ -1,4 +1,4 @@
-"""Two plans of one graph, side by side."""
+"""The Diff page: two plans of one graph, side by side."""
 
 from __future__ import annotations
 
@@ -29,6 +29,7 @@ _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
 
 
 def show(log: Log) -> None:
+    """Draw the Diff page for the two plans that the reader picks."""
     if not (picked := pickers.pick_plan(log, "Plan A")):
         return
     a, plans = picked
@@ -61,11 +62,12 @@ def _show_figures(a: Row, b: Row, log: Log) -> None:
             continue
         is_changed = write(old) != write(new)
         change = f"{new / old - 1:+.1%}" if old and is_changed else None
+        # A change in measured time gets no colour, as it may be noise.
         place.metric(
             f"{title} of B",
             write(new),
             change or ("more" if is_changed else "same"),
-            "inverse" if is_changed and name != "measured_time" else "off",  # It may be noise.
+            "inverse" if is_changed and name != "measured_time" else "off",
             delta_arrow="auto" if is_changed else "off",
             delta_description=f"A: {write(old)}",
         )

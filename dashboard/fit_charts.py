@@ -29,6 +29,7 @@ _COLOURS = {
 
 
 def speed_against_length(curves: pd.DataFrame, length: int) -> Spec:
+    """Chart each solver's estimated speed against the length, with a line at `length`."""
     scale = {"type": "log", "base": 2, "nice": False, "padding": 14}
     x = number("length", "Tokens in a sequence", scale=scale, axis={"format": ",d"})
     y = number("speed", "Estimated tokens per second", axis={"format": ",d"})
@@ -48,7 +49,10 @@ def speed_against_length(curves: pd.DataFrame, length: int) -> Spec:
 
 
 def layers(rows: pd.DataFrame, unit: Unit) -> Spec:
-    """A strip under the bars shows a layer that keeps nothing."""
+    """Chart what each layer keeps on the GPU, in `unit`, coloured by what the layer does.
+
+    A strip along the bars has the same colours, so that a layer that keeps nothing shows too.
+    """
     x = category("index", "Call", axis={"labelAngle": 0, "labelOverlap": True})
     shared = {
         "x": x,

@@ -1,4 +1,4 @@
-"""Will a job fit on a GPU, and how fast? It is answered from the log, with no compile."""
+"""The Fit page: whether a job fits a GPU and how fast it runs, from the log with no compile."""
 
 from __future__ import annotations
 
@@ -23,11 +23,14 @@ from compile_budget.units import format_bytes
 from . import address, fit_charts, pickers, widgets
 from .tables import Column, unit_for
 
-_LARGEST = 1 << 24
-_SHORTEST_DRAWN = 256
+# This is far above any real batch size or length, so it only refuses a slip of the keyboard.
+_LARGEST_TYPED = 1 << 24
+# The axis is logarithmic, so shorter sequences would take room from those that strain memory.
+_SHORTEST_LENGTH_DRAWN = 256
 
 
 def show(log: Log) -> None:
+    """Draw the Fit page for the job, GPU, batch size and length that the reader picks."""
     # A run that has been logged again since has only its newest row.
     rows = newest_first(
         {x["step_id"]: x for x in newest_first(log.rows("outlines"))[::-1]}.values()
@@ -80,7 +83,7 @@ def show(log: Log) -> None:
 
 @functools.lru_cache(16)
 def _outline(**row: Any) -> Outline:
-    """One object for each row, so that what is computed from it can be kept."""
+    """Return the same object for the same row, so that what is computed from it can be cached."""
     return Outline.of(row)
 
 
@@ -96,12 +99,15 @@ def _pick_job(rows: list[Row]) -> Outline:
 
 
 def _ask(outline: Outline) -> tuple[Gpu, str, int, int]:
+    """Draw the page's inputs, and return the GPU, the solver, the batch size and the length."""
     places, row = st.columns([3, 2, 2, 2, 2]), outline.row
     options = [(f"{x.name}, {x.mib / 1024:.0f} GiB", x.name) for x in GPUS]
     usual = min(GPUS, key=lambda x: (x.name != row["card"], abs(x.limit - row["device_memory"])))
-    card = GPUS[pickers.pick(places[0], "GPU", "gpu", options, GPUS.index(usual))]
-    batch_size = pickers.ask_number(places[1], "Batch size", "batch", row["batch_size"], _LARGEST)
-    most = row["most_positions"] or _LARGEST
+    picked = GPUS[pickers.pick(places[0], "GPU", "gpu", options, GPUS.index(usual))]
+    batch_size = pickers.ask_number(
+        places[1], "Batch size", "batch", row["batch_size"], _LARGEST_TYPED
+    )
+    most = row["most_positions"] or _LARGEST_TYPED
     length = pickers.ask_number(places[2], "Length", "length", row["length"], most)
     given = row["host_memory"] or 0
     host = pickers.ask_size(
@@ -111,15 +117,18 @@ def _ask(outline: Outline) -> tuple[Gpu, str, int, int]:
     solver = solvers[
         pickers.pick(places[4], "Solver", "solver", [(short_name(x), x) for x in solvers])
     ]
-    if row["dtype"] == "bfloat16" and not card.has_bfloat16:
+    if row["dtype"] == "bfloat16" and not picked.has_bfloat16:
         st.warning("This GPU has no bfloat16. The figures are for float16 in its place.")
     host = given if host is None else host
     if host and solver != PEAK:
         st.warning("Only the peak solver uses host memory, so it is left out.")
-    return Gpu(card.limit, card.rates, host), solver, batch_size, length
+    return Gpu(picked.limit, picked.rates, host), solver, batch_size, length
 
 
-def _show_verdict(outline: Outline, gpu: Gpu, found: Forecast, longest: int, theirs: int) -> None:
+def _show_verdict(
+    outline: Outline, gpu: Gpu, found: Forecast, longest: int, checkpointed: int
+) -> None:
+    """Show whether the job fits, its speed, and the longest sequences that would fit."""
     verdict, speed, share, most = st.columns(4)
     plain: Any = {"delta_color": "off", "delta_arrow": "off"}
     peak = f"{ceiling(found.peak_bytes)} of {format_bytes(gpu.limit)}"
@@ -127,7 +136,7 @@ def _show_verdict(outline: Outline, gpu: Gpu, found: Forecast, longest: int, the
     if found.fits:
         speed.metric("Estimated tokens/s", f"{float(f'{found.tokens_per_second:.2g}'):,.0f}")
         share.metric("FLOPs recomputed", f"{found.recomputed_share:.0%}")
-    most.metric("Longest sequence", f"{longest:,}", f"{theirs:,} with checkpointing", **plain)
+    most.metric("Longest sequence", f"{longest:,}", f"{checkpointed:,} with checkpointing", **plain)
     st.caption(
         f"That counts {format_bytes(outline.row['resident_bytes'])} of weights and optimizer "
         "state, the gradients, all activations, the CUDA context and the allocator's gaps. "
@@ -143,7 +152,8 @@ def _longest(outline: Outline, gpu: Gpu, solver: str, batch_size: int) -> int:
 
 @functools.lru_cache(16)
 def _curves(outline: Outline, gpu: Gpu, batch_size: int, longest: int) -> pd.DataFrame:
-    powers = range(int(math.log2(min(_SHORTEST_DRAWN, longest or 1))), longest.bit_length())
+    """Return each solver's speed at the powers of two and at `longest`, for as long as it fits."""
+    powers = range(int(math.log2(min(_SHORTEST_LENGTH_DRAWN, longest or 1))), longest.bit_length())
     points = []
     for solver in (*outline.solvers, CHECKPOINT, EAGER):
         for length in sorted({*(1 << power for power in powers), longest} - {0}):

@@ -18,14 +18,18 @@ from compile_budget.config.options import OWN_KNAPSACKS
 from compile_budget.errors import UsageError
 from compile_budget.units import MIB, format_bytes
 
+# Four solvers run at once, perhaps beside a training run that needs the machine's memory.
 MOST_RAM = 512 * MIB
+# A solver can pass its limits unseen for this long. Polling more often would take CPU from it.
 _POLL_SECONDS = 0.02
-_MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
+_MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024  # macOS counts bytes, and Linux KiB.
 _CONTEXT = multiprocessing.get_context("forkserver")
 
 
 @dataclass(frozen=True)
 class LoggedKnapsack:
+    """A knapsack problem from the log. Weights and capacity are bytes, and values are seconds."""
+
     weights: Sequence[int]
     values: Sequence[float]
     capacity: int
@@ -33,6 +37,8 @@ class LoggedKnapsack:
 
 @dataclass(frozen=True)
 class Answer:
+    """One solver's result and what it took, or else the `problem` that kept it from one."""
+
     solver: str
     value: float | None = None
     weight: int | None = None
@@ -44,7 +50,7 @@ class Answer:
 
 
 def start_server() -> None:
-    """Children are forked from a process that has SciPy loaded, so they start at once."""
+    """Start the process that solvers are forked from. It loads SciPy, so they start at once."""
     _CONTEXT.set_forkserver_preload([__name__, "compile_budget.knapsack"])
     forkserver.ensure_running()
 
@@ -71,6 +77,8 @@ def _solve_and_send(solver: str, instance: LoggedKnapsack, pipe: Connection) -> 
 
 
 class _Child:
+    """A process that runs one solver, and the pipe on which it answers."""
+
     def __init__(self, solver: str, instance: LoggedKnapsack) -> None:
         self.solver = solver
         self.pipe, sender = _CONTEXT.Pipe(duplex=False)
@@ -80,7 +88,7 @@ class _Child:
         sender.close()
 
     def answer(self, most_seconds: float, most_ram: int) -> Answer | None:
-        """None while it is still at work."""
+        """Return the answer, one that names the limit it passed, or None while it is at work."""
         if self.pipe.poll():
             try:
                 return self.pipe.recv()
@@ -90,7 +98,7 @@ class _Child:
                 return Answer(self.solver, problem=problem)
         with suppress(psutil.NoSuchProcess):  # It has just ended, and the next poll says how.
             process = psutil.Process(self.process.pid)
-            # Its own time, so that a busy machine counts against no solver.
+            # This is CPU time, so that a busy machine counts against no solver.
             if sum(process.cpu_times()[:2]) >= most_seconds:
                 return Answer(self.solver, problem=f"Stopped after {most_seconds:g} s.")
             if process.memory_info().rss > most_ram:
@@ -106,7 +114,11 @@ class _Child:
 def solve_with_each(
     instance: LoggedKnapsack, most_seconds: float, most_ram: int = MOST_RAM
 ) -> Generator[list[Answer], None, None]:
-    """Yields the answers so far, many times a second. Closing it stops the solvers."""
+    """Run all our knapsack solvers at once, and yield the answers so far many times a second.
+
+    Each is stopped after `most_seconds` of CPU time or at `most_ram` bytes. Closing the generator
+    stops them all.
+    """
     running: list[_Child] = []
     answers: list[Answer] = []
     try:

@@ -1,4 +1,4 @@
-"""What a plan does besides saving and recomputing, each with what it spares and what it costs."""
+"""A plan's tiles, hand-overs and offloads, each with what it spares and what it costs."""
 
 from __future__ import annotations
 
@@ -22,6 +22,10 @@ EXPLAINED = (
 
 
 def moves_of(plan: Row, log: Log) -> pd.DataFrame:
+    """Return a row for each of the plan's regions, hand-overs of gradients and offloaded values.
+
+    `spared` is in bytes, and `seconds` is the estimated cost.
+    """
     tiles, stages, offloads = (
         log.details(table, plan["graph_id"]) for table in ("tiles", "hand_overs", "transfers")
     )
@@ -32,6 +36,7 @@ def moves_of(plan: Row, log: Log) -> pd.DataFrame:
 
 
 def _tiles(tiles: pd.DataFrame) -> list[tuple[Any, ...]]:
+    """Return a row for each region: those in tiles first, then by the memory that they spare."""
     rows = []
     for region, runs in tiles.groupby("region", sort=False):
         first, by_phase = runs.iloc[0], runs.groupby("phase", sort=False)["tiles"].max()
@@ -58,7 +63,7 @@ def _tiles(tiles: pd.DataFrame) -> list[tuple[Any, ...]]:
 
 
 def _hand_overs(hand_overs: pd.DataFrame) -> list[tuple[Any, ...]]:
-    """The last stage is the backward's end, which every plan has."""
+    """Return a row for each stage but the last, which is the backward's end in every plan."""
     rows, early = [], hand_overs[hand_overs["stage"] < hand_overs["stage"].max()]
     for stage, gradients in early.groupby("stage"):
         largest = gradients.loc[gradients["bytes"].idxmax()]
@@ -85,12 +90,14 @@ def _offloads(transfers: pd.DataFrame) -> list[tuple[Any, ...]]:
 
 
 def with_units(moves: pd.DataFrame, unit: Unit) -> pd.DataFrame:
+    """Add the columns `size`, in `unit`, and `cost`, as text, to the rows of `moves_of`."""
     times = (moves["seconds"] * 1e3).map("{:,.2f} ms".format, na_action="ignore").astype(object)
     cost = times.mask(moves["decision"] == HAND_OVER, "one pause").fillna("").astype(str)
     return moves.assign(size=moves["spared"] / unit.bytes, cost=cost)
 
 
 def columns(unit: Unit) -> dict[str, Column]:
+    """Return the table's columns for the rows of `with_units`, to which the page adds `place`."""
     return {
         "decision": Column("Decision"),
         "what": Column("What", widest=160),
@@ -102,7 +109,7 @@ def columns(unit: Unit) -> dict[str, Column]:
 
 
 def changed(a: pd.DataFrame, b: pd.DataFrame) -> pd.DataFrame:
-    """Those that only one plan has, or that it makes in another way."""
+    """Return the rows of `moves_of` that only one of two plans has, or that differ between them."""
     both = pd.concat([a.assign(plan="A"), b.assign(plan="B")], ignore_index=True)
     differing = both.drop_duplicates(["decision", "what", "how", "spared"], keep=False)
     order = differing.groupby(["decision", "what"], sort=False).ngroup()

@@ -14,7 +14,10 @@ _WORD = re.compile(r"[^./:_\- ]{1,12}[./:_\- ]?|.", re.DOTALL)
 
 
 def shortened(names: Iterable[str], width: int) -> dict[str, str]:
-    """Words at which no other name branches off are left out until it fits. Indices stay."""
+    """Map each name to a form of about `width` characters that still differs from the others.
+
+    Words at which no other name branches off are left out until it fits. Indices stay.
+    """
     words = {name: _WORD.findall(name) for name in names}
     followers = defaultdict(set)
     for each in words.values():
@@ -33,5 +36,6 @@ def shortened(names: Iterable[str], width: int) -> dict[str, str]:
 
 
 def short_modules(modules: pd.Series, width: int = 34) -> pd.Series:
+    """Return each module's label, shortened to about `width` characters."""
     labels = modules.fillna("").map(module_label)
     return labels.map(shortened(labels.unique(), width))

@@ -33,6 +33,7 @@ _PAGES = {
     "Solvers": solvers_page.show,
 }
 _SEEN: tuple[Literal["visible", "hidden"], ...] = ("visible", "hidden")
+# Each open tab checks the log this often. A shorter time would show runs sooner but cost more CPU.
 _WATCH_SECONDS = 5
 _STYLE = """<style>
 [data-testid="stMainBlockContainer"] {padding: 3.9rem 2.5rem 3rem; max-width: 100rem}
@@ -50,11 +51,13 @@ def _log_at(*folders: Path) -> Log:
 
 
 def warm_up(folders: Sequence[Path]) -> None:
+    """Start the solvers' fork server and read the log, so that the first visit is quick."""
     live_solving.start_server()
     _log_at(*folders).skipped()
 
 
 def show(folders: Sequence[Path]) -> None:
+    """Draw the menu and the open page for the log in `folders`, on each run of the script."""
     st.set_page_config(page_title="compile_budget", layout="wide")
     st.html(_STYLE)
     pages = {title: st.Page(_nothing, title=title, url_path=title.lower()) for title in _PAGES}
@@ -87,7 +90,10 @@ def show(folders: Sequence[Path]) -> None:
 
 
 def _home(folders: Sequence[Path]) -> str:
-    """It is Fit if the log can answer that. A tab keeps its own, so that links in it stay valid."""
+    """Return the title of the home page: Fit if the log has a job for it, or else Compare.
+
+    A tab keeps its first home page, so that the links in it stay valid.
+    """
     if "home" not in st.session_state:
         given = [*folders, *[EXAMPLE] * bool(st.query_params.get("example"))]
         can_answer = _log_at(*dict.fromkeys(given)).rows("outlines")
@@ -98,7 +104,7 @@ def _home(folders: Sequence[Path]) -> str:
 
 
 def _nothing() -> None:
-    """A page is drawn once the address has been read, as that says which logs it shows."""
+    """Stand in for a page, which is drawn only once the address has said which logs it shows."""
 
 
 @st.fragment(run_every=_WATCH_SECONDS)

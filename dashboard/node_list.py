@@ -21,11 +21,14 @@ from .tables import NODE_WIDTH, Column, unit_for
 
 _DECISIONS = ("saved", "recomputed", "dropped", "input", plan_data.IN_TILES, plan_data.ON_THE_HOST)
 _ALL = "all"
-_LAYERS_UNDER_ONE_HEADING = 24
+# A taller map is split, so that its headings are on the screen with its rows.
+_MOST_LAYERS_UNDER_ONE_HEADING = 24
+# The other saved values that a chain starts from are only counted, to keep the sentence short.
 _MOST_STARTS_NAMED = 8
 
 
 def show(plan: Row, nodes: pd.DataFrame) -> None:
+    """Draw the map, the filters, the list and the chosen node, for the rows of `nodes_frame`."""
     _show_map(plan, nodes)
     st.subheader("Nodes", anchor=False)
     filters = _ask_filters(nodes)
@@ -78,7 +81,7 @@ def _show_map(plan: Row, nodes: pd.DataFrame) -> None:
     )
     ops, chosen = [*cells["column"].unique()], address.values("cell")
     layers = pd.factorize(cells["layer"])[0]
-    parts = math.ceil((layers.max() + 1) / _LAYERS_UNDER_ONE_HEADING)
+    parts = math.ceil((layers.max() + 1) / _MOST_LAYERS_UNDER_ONE_HEADING)
     for part, own in cells.groupby(layers * parts // (layers.max() + 1)):
         key = f"map {plan['graph_id']} {part} {chosen}"
         on_select = functools.partial(_list_the_cell, key)
@@ -86,6 +89,7 @@ def _show_map(plan: Row, nodes: pd.DataFrame) -> None:
 
 
 def _list_the_cell(key: str) -> None:
+    """Filter the list to the cell that was clicked in the map whose widget has this key."""
     for cell in st.session_state[key].selection.get(plan_charts.CELL, ()):
         address.choose(["node"], cell=[cell["layer"], cell["column"]])
 
@@ -93,6 +97,7 @@ def _list_the_cell(key: str) -> None:
 def _ask_several(
     place: Any, title: str, options: Sequence[str], default: Sequence[str] = ()
 ) -> list[str]:
+    """Draw a box for several choices, and return them. An empty list stands for all options."""
     name = title.lower()
     given = address.values(name)
     chosen = [each for each in given or default if each in options]

@@ -18,7 +18,9 @@ from .names import shortened
 from .plan_labels import plan_labels
 from .tables import labelled
 
-_MODEL_WIDTH = 30
+# The select box would cut off the end of a longer name.
+_MOST_MODEL_CHARACTERS = 30
+# These choices are forgotten when another plan, or another model, is picked.
 _OF_A_PLAN = ("node", "tensor", "move", "cell", "op", "capacity")
 _OF_A_MODEL = ("run", "step", "plan", "other", *_OF_A_PLAN)
 
@@ -32,7 +34,11 @@ def pick(
     clears: Sequence[str] = (),
     stays: bool | None = True,
 ) -> int:
-    """`options` are labels with their ids, the newest first. Returns the place of one."""
+    """Draw a select box for the query parameter `name`, and return the chosen option's index.
+
+    `options` are pairs of a label and an id, the newest first. `clears` is as in `address.choose`,
+    and `stays` as in `address.show`.
+    """
     ids = labelled(options)
     known, wanted = [*ids.values()], address.value(name)
     index = known.index(wanted) if wanted in known else default
@@ -48,15 +54,16 @@ def pick(
 def pick_model(
     place: Any, log: Log, stays: bool | None = True, preferred: Sequence[str] = ()
 ) -> str | None:
-    """Every page offers all models, so that none changes the model for lack of something.
+    """Draw the box of models, and return the chosen one, or None if the log has no runs.
 
-    Until one is chosen it is the first of the `preferred`, or else the newest.
+    Every page offers all models, so that none changes the model for lack of something. Until one is
+    chosen it is that of the address's plan, the first of the `preferred`, or else the newest.
     """
     rows = (row for table in ("graphs", "measurements", "device_steps") for row in log.rows(table))
     if not (models := [*dict.fromkeys(map(model_of, newest_first(rows)))]):
         widgets.show_how_to_fill(log, "This log has no runs yet.")
         return None
-    short = shortened(models, _MODEL_WIDTH)
+    short = shortened(models, _MOST_MODEL_CHARACTERS)
     options = [(short[model], model) for model in models]
     wanted = address.value("plan")
     its = (models.index(model_of(x)) for x in log.rows("graphs") if x["graph_id"] == wanted)
@@ -73,12 +80,17 @@ def plans_of(log: Log, model: str) -> list[Row]:
 
 
 def pick_among(place: Any, title: str, name: str, plans: Sequence[Row], default: int = 0) -> Row:
+    """Draw a box of `plans` for the query parameter `name`, and return the chosen plan."""
     options = [*zip(plan_labels(plans), (plan["graph_id"] for plan in plans), strict=True)]
     return plans[pick(place, title, name, options, default, _OF_A_PLAN * (name == "plan"))]
 
 
 def pick_plan(log: Log, title: str = "Plan") -> tuple[Row, list[Row]] | None:
-    """With all plans of its model. The first is the one whose solver suits most users."""
+    """Draw the boxes for a model and a plan, and return that plan and all of the model's plans.
+
+    It returns None if there is no plan. The default is the newest run's plan by `peak`, the solver
+    that suits most users.
+    """
     left, right = st.columns([2, 5])
     if (model := pick_model(left, log)) is None:
         return None
@@ -91,6 +103,7 @@ def pick_plan(log: Log, title: str = "Plan") -> tuple[Row, list[Row]] | None:
 
 
 def ask_number(place: Any, title: str, name: str, default: int, most: int) -> int:
+    """Draw a text box, and return the whole number in it from 1 to `most`, or else `default`."""
     text = address.value(name)
     place.text_input(title, placeholder=f"{default:,}", **address.bound(name, text))
     address.show(name, text)
@@ -105,7 +118,10 @@ def ask_number(place: Any, title: str, name: str, default: int, most: int) -> in
 def ask_size(
     place: Any, title: str, name: str, least: int = 1, unit: str = "", **options: Any
 ) -> int | None:
-    """A bare number is in `unit`, or else in bytes."""
+    """Draw a text box, and return the size in it as bytes, or None unless it is `least` or more.
+
+    A bare number is in `unit`, or else in bytes. `options` go to `st.text_input`.
+    """
     text = address.value(name)
     place.text_input(title, **address.bound(name, text), **options)
     address.show(name, text)

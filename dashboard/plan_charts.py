@@ -8,24 +8,40 @@ import pandas as pd
 
 from .plan_data import OTHER_OPS
 from .tables import Unit
-from .vega import ALERT, GREY, KIND_COLOURS, Spec, category, colours, figure, layer, number
+from .vega import (
+    ALERT,
+    GREY,
+    KIND_COLOURS,
+    MOST_LINE_TO_PEAK,
+    Spec,
+    category,
+    colours,
+    figure,
+    layer,
+    number,
+)
 
-CELL = "cell"  # the name of the map's selection
-TILED, HOSTED = "▦", "↑"  # in the map
+CELL = "cell"  # This names the map's selection.
+TILED, HOSTED = "▦", "↑"  # The map marks its cells with these.
 _LABEL = {"type": "text", "fontSize": 12, "color": GREY}
 _MAP_ROW_HEIGHT = 22
-_MOST_LEVEL_HEADINGS = 5
+# With more ops the columns are too narrow for their headings, which are then slanted.
+_MOST_HORIZONTAL_HEADINGS = 5
 
 
 def highest(steps: pd.DataFrame, lines: pd.DataFrame) -> float:
-    """A limit far above the plan would flatten it, so the chart then stops short of the limit."""
+    """Return the highest size that a timeline must show: its peak, or a line not far above it."""
     peak = float(steps["total"].max())
-    return max([peak, *lines["size"][lines["size"] <= 8 * peak]])
+    return max([peak, *lines["size"][lines["size"] <= MOST_LINE_TO_PEAK * peak]])
 
 
 def timeline(
     steps: pd.DataFrame, lines: pd.DataFrame, stages: pd.DataFrame, unit: Unit, top: float
 ) -> Spec:
+    """Chart a plan's predicted memory after each kernel, stacked by kind, up to the size `top`.
+
+    The frames come from `timeline_steps`, `reference_lines` and `stages_frame`.
+    """
     first, last = int(steps["step"].min()), int(steps["step"].max())
     x = number(
         "step",
@@ -57,9 +73,9 @@ def timeline(
     total = y | {"field": "total"}
     layers = [
         area,
-        layer("turn", {"type": "rule", "color": GREY}, x=x),
-        layer("turn", _LABEL | _beside("forward", "right", -6), **at_top),
-        layer("turn", _LABEL | _beside("backward", "left", 6), **at_top),
+        layer("boundary", {"type": "rule", "color": GREY}, x=x),
+        layer("boundary", _LABEL | _beside("forward", "right", -6), **at_top),
+        layer("boundary", _LABEL | _beside("backward", "left", 6), **at_top),
         layer("peak", _LABEL | {"text": "▼", "baseline": "bottom", "fontSize": 14}, x=x, y=total),
         layer(
             "steps",
@@ -73,6 +89,7 @@ def timeline(
     lines = lines[lines["size"] <= top]
     if len(lines):
         layers.append(_reference_lines(lines, y))
+    # The forward/backward boundary lies just before the first kernel of the backward.
     backward = steps["step"][steps["phase"] == "backward"]
     # The height is the plot's own, so that two side by side share a scale whatever their legends.
     return {"autosize": {"type": "fit-x", "contains": "padding"}} | figure(
@@ -97,7 +114,7 @@ def _hand_overs(x: Spec, unit: Unit) -> Spec:
 
 
 def _reference_lines(lines: pd.DataFrame, y: Spec) -> Spec:
-    """They are named in the legend, because a label on the line could land on the areas."""
+    """Return the lines' layer. The legend names them, as a label could land on the areas."""
     names = {line.name: ALERT if line.is_limit else GREY for line in lines.itertuples()}
     legend = {"symbolType": "stroke", "symbolDash": [3, 2], "symbolStrokeWidth": 1.5}
     mark = {"type": "rule", "strokeDash": [5, 4], "strokeWidth": 1.5}
@@ -109,7 +126,10 @@ def _beside(text: str, align: str, dx: int) -> Spec:
 
 
 def layer_map(cells: pd.DataFrame, ops: Sequence[str], unit: Unit, chosen: Sequence[str]) -> Spec:
-    """`chosen` is the layer and the op of the cell whose nodes are listed."""
+    """Chart the cells of `plan_data.layer_map`, with layers as rows and `ops` as columns.
+
+    `chosen` is the layer and the op of the cell whose nodes are listed, or is empty.
+    """
     layers = list(cells["name"].unique())
     ops = sorted(ops, key=lambda op: op == OTHER_OPS)
     is_chosen = [
@@ -117,7 +137,7 @@ def layer_map(cells: pd.DataFrame, ops: Sequence[str], unit: Unit, chosen: Seque
         for pair in zip(cells["layer"], cells["column"], strict=True)
     ]
     op_axis: Spec = {"orient": "top", "labelAngle": 0, "labelOverlap": False, "labelLimit": 170}
-    if len(ops) > _MOST_LEVEL_HEADINGS:
+    if len(ops) > _MOST_HORIZONTAL_HEADINGS:
         op_axis |= {"labelAngle": -35, "labelAlign": "left", "labelBaseline": "bottom"}
     place = {
         "x": category("column", axis=op_axis, scale={"paddingInner": 0.04, "domain": ops}),
@@ -161,6 +181,7 @@ def layer_map(cells: pd.DataFrame, ops: Sequence[str], unit: Unit, chosen: Seque
 
 
 def flips_by_op(totals: pd.DataFrame, unit: Unit) -> Spec:
+    """Chart the rows of `saved_change_by_op` as bars."""
     palette = {
         "saved only in A": KIND_COLOURS["recomputed"],
         "saved only in B": KIND_COLOURS["saved"],

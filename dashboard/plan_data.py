@@ -16,18 +16,24 @@ from .names import shortened
 from .tables import Unit
 from .vega import KIND_COLOURS
 
+# At half a page's width, more steps would slow the browser and be too thin to see.
 _MOST_STEPS_DRAWN = 300
+# The other ops share one column of the map, so that each cell stays wide enough for its figure.
 _MOST_OPS_DRAWN = 16
 _UP_TO_FIRST_INDEX = re.compile(r"(?:[^.]+\.)*?\d+(?=\.|$)")
 _SEARCHED = ("node", "op", "source", "reason")
 _VIEW_OF = re.compile(r"a view of (\S+),")
-_LAYER_WIDTH = 30
+# A longer name would take room from the map's cells.
+_MOST_LAYER_CHARACTERS = 30
 OTHER_OPS = "other ops"
 IN_TILES, ON_THE_HOST = "in tiles", "on the host"
 
 
 def reference_lines(plan: Row, unit: Unit) -> pd.DataFrame:
-    """A share with the `peak` solver is logged without a limit in bytes."""
+    """Return the timeline's dashed lines, in `unit`: the plan's limit, or plain compile's peak.
+
+    The latter stands in for a share with the `peak` solver, which is logged with no limit in bytes.
+    """
     limits = {
         "limit on the whole step" if plan["step_id"] else "limit": plan["peak_memory"],
         "limit on saved bytes": None if plan["peak_memory"] else plan["saved_limit_bytes"],
@@ -40,7 +46,10 @@ def reference_lines(plan: Row, unit: Unit) -> pd.DataFrame:
 
 
 def timeline_steps(timeline: pd.DataFrame, unit: Unit) -> pd.DataFrame:
-    """A long schedule is thinned to the highest step of each stretch, so no peak is lost."""
+    """Return the memory of each kind after each kernel, in `unit`.
+
+    A long schedule is thinned to the highest step of each stretch, so no peak is lost.
+    """
     steps = timeline.sort_values("step", ignore_index=True)
     if len(steps) > _MOST_STEPS_DRAWN:
         stretch = np.arange(len(steps)) * _MOST_STEPS_DRAWN // len(steps)
@@ -50,7 +59,7 @@ def timeline_steps(timeline: pd.DataFrame, unit: Unit) -> pd.DataFrame:
 
 
 def stages_frame(hand_overs: pd.DataFrame, unit: Unit) -> pd.DataFrame:
-    """One row for each stage that the timeline counts on, named after its largest gradient."""
+    """Return a row for each planned hand-over stage, with its size and its largest gradient."""
     planned = hand_overs[hand_overs["is_planned"]]
     by_stage = planned.sort_values("bytes", ascending=False, kind="stable").groupby("stage")
     return by_stage.agg(
@@ -61,20 +70,26 @@ def stages_frame(hand_overs: pd.DataFrame, unit: Unit) -> pd.DataFrame:
 
 
 def layer_of(module: str) -> str:
-    """`model.layers.3.mlp.up` is in `model.layers.3`. A module outside any list is its own."""
+    """Return a module's name up to its first index: `model.layers.3` for `model.layers.3.mlp`.
+
+    A module that is in no list is a layer of its own.
+    """
     match = _UP_TO_FIRST_INDEX.match(module)
     return match[0] if match else module_label(module)
 
 
 def op_family(op: str) -> str:
-    """`aten._softmax.default` and each result of it are `softmax`."""
+    """Return an op's plain name: `softmax` for `aten._softmax.default` and for its results."""
     parts = op.partition("[")[0].split(".")
     name = parts[1] if len(parts) > 1 else parts[0]
     return re.sub(r"^_*(native_|scaled_dot_product_|low_memory_)?|_(for_cpu|with_\w+)$", "", name)
 
 
 def nodes_frame(decisions: pd.DataFrame) -> pd.DataFrame:
-    """In the forward's order, with each node's row and column in the map."""
+    """Return a plan's `decisions` in the forward's order, with the columns that the pages add.
+
+    These are each node's `layer` and `column` in the map, its decision as text, and its op's cost.
+    """
     texts = ("module", "source", "reason", "reads", "op", "shape", "dtype")
     nodes = decisions.sort_values("position", ignore_index=True).fillna(dict.fromkeys(texts, ""))
     # An older log calls an op dropped that runs again only on the way to another.
@@ -96,6 +111,7 @@ def nodes_frame(decisions: pd.DataFrame) -> pd.DataFrame:
 
 
 def _decided(nodes: pd.DataFrame) -> pd.Series:
+    """Return each node's decision as text, which also says if it is in tiles or on the host."""
     tiles, is_hosted = nodes["tiles"].fillna(0).astype(int), nodes["on_host"].eq(True)
     how = (" in " + tiles.astype(str) + " tiles").where(tiles > 1, "")
     return nodes["decision"] + how.where(nodes["decision"] == "recomputed", "").mask(
@@ -104,7 +120,10 @@ def _decided(nodes: pd.DataFrame) -> pd.Series:
 
 
 def _of_the_op(nodes: pd.DataFrame) -> dict[str, pd.Series]:
-    """One result of an op has the bytes, and the op's own row has the cost."""
+    """Return the time and the reruns of the op that makes each node.
+
+    An op with several results has the cost in its own row, while their rows have the bytes.
+    """
     by_name = nodes.drop_duplicates("node").set_index("node")
     is_result = nodes["op"].str.endswith("]") & nodes["reads"].isin(by_name.index)
     owners = nodes["reads"].where(is_result, nodes["node"])
@@ -115,7 +134,10 @@ def _of_the_op(nodes: pd.DataFrame) -> dict[str, pd.Series]:
 
 
 def peaks_frame(peaks: pd.DataFrame, decisions: pd.DataFrame) -> pd.DataFrame:
-    """The largest first. An older log describes only the forward's tensors, in `decisions`."""
+    """Return the tensors that are live at the peak, the largest first.
+
+    An older log describes only the forward's tensors, so those facts come from `decisions`.
+    """
     forward = decisions.drop_duplicates("node").set_index("node")
     texts = {
         column: peaks[column].fillna(peaks["node"].map(forward[column])).fillna("")
@@ -124,13 +146,13 @@ def peaks_frame(peaks: pd.DataFrame, decisions: pd.DataFrame) -> pd.DataFrame:
     described = peaks.assign(**texts, parameter=peaks["parameter"].fillna(""))
     ordered = described.sort_values("bytes", ascending=False, kind="stable")
     unnamed = ordered[is_unnamed := ordered["node"] == UNNAMED_BYTES]
-    # What is no tensor comes last, in one row.
+    # Memory that belongs to no tensor comes last, in one row.
     rest = unnamed.head(1).assign(bytes=unnamed["bytes"].sum(), kind="temporaries")
     return pd.concat([ordered[~is_unnamed], rest])
 
 
 def layer_map(nodes: pd.DataFrame, unit: Unit) -> pd.DataFrame:
-    """Saved and recomputed size for each layer and op, in the forward's order."""
+    """Return the saved and recomputed size for each layer and op, in the forward's order."""
     decided = nodes[nodes["decision"].isin(["saved", "recomputed"]) & (nodes["bytes"] > 0)]
     size = decided["bytes"] / unit.bytes
     saved = size.where(decided["decision"] == "saved", 0)
@@ -143,12 +165,14 @@ def layer_map(nodes: pd.DataFrame, unit: Unit) -> pd.DataFrame:
         .sum()
         .reset_index()
     )
-    names = cells["layer"].map(shortened(cells["layer"].unique(), _LAYER_WIDTH))
+    names = cells["layer"].map(shortened(cells["layer"].unique(), _MOST_LAYER_CHARACTERS))
     return cells.assign(share=cells["recomputed"] / cells["size"], name=names)
 
 
 @dataclass(frozen=True)
 class Filters:
+    """The reader's filters on the list of nodes. One that is empty lets every node pass."""
+
     decisions: Sequence[str] = ()
     families: Sequence[str] = ()
     text: str = ""
@@ -157,6 +181,7 @@ class Filters:
 
 
 def filtered(nodes: pd.DataFrame, filters: Filters) -> pd.DataFrame:
+    """Return the rows of `nodes_frame` that pass all of the filters."""
     keep = pd.Series(True, nodes.index)
     if filters.decisions:
         how = (nodes["in_tiles"] & (IN_TILES in filters.decisions)) | (
@@ -179,12 +204,14 @@ def filtered(nodes: pd.DataFrame, filters: Filters) -> pd.DataFrame:
 
 @dataclass(frozen=True)
 class RecomputeChain:
-    rerun: pd.DataFrame  # in the order that they run, ending with the node itself
-    starts_from: pd.DataFrame  # the saved values and inputs whose memory they read
+    """The ops that must run to remake one node, and the values that they start from."""
+
+    rerun: pd.DataFrame  # These are in the order that they run, and end with the node itself.
+    starts_from: pd.DataFrame  # These are the saved values and inputs whose memory they read.
 
 
 def recompute_chain(nodes: pd.DataFrame, name: str) -> RecomputeChain:
-    """What must run to remake a node when only the other saved values and the inputs are left."""
+    """Return what must run to remake the node `name` from the inputs and the other saved values."""
     columns = (nodes[column].tolist() for column in ("node", "op", "decision", "reads", "reason"))
     by_name = {node: rest for node, *rest in zip(*columns, strict=True)}
     rerun, starts_from, waiting = {name}, set(), [name]

@@ -15,12 +15,13 @@ from compile_budget.log.training import STARTS_LATE
 
 
 def label_of(plan: Row) -> str:
+    """Return the plan's solver, budget and other options as one short label."""
     label = setting_label(plan["solver"], plan["activation_memory_budget"], plan["peak_memory"])
     return label + options_label(options_of(plan))
 
 
 def plan_labels(plans: Sequence[Row]) -> list[str]:
-    """Each names only what differs among these plans."""
+    """Return each plan's text in a select box, with the details in which these plans differ."""
     details = [
         (
             plan["starts_at"] and f"from {plan['starts_at']}",
@@ -51,7 +52,7 @@ def device_limit(plan: Row, log: Log) -> int | None:
 
 
 def outcome(plan: Row, log: Log) -> Setting:
-    """The worst of the measured steps that ran the plan, or else its prediction."""
+    """Return how the plan ran: its newest measurement, its worst step, or else its prediction."""
 
     def rows_of(table: str) -> list[Row]:
         return [

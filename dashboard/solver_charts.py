@@ -9,6 +9,7 @@ from .vega import ALERT, GREY, Spec, category, figure, layer, number, solver_col
 
 
 def value_against_capacity(curve: pd.DataFrame, capacity: int, unit: Unit) -> Spec:
+    """Chart the rows of `bound_curve`, with a line at `capacity`, which is in bytes."""
     curve = pd.DataFrame({"size": curve["weight"] / unit.bytes, "ms": curve["value"] * 1e3})
     x = number("size", f"Capacity ({unit.name})", scale={"nice": False})
     y = number("ms", "Recomputation spared (ms)")
@@ -23,8 +24,9 @@ def value_against_capacity(curve: pd.DataFrame, capacity: int, unit: Unit) -> Sp
 
 
 def bars(rows: pd.DataFrame, field: str, title: str, number_format: str) -> Spec:
+    """Chart one `field` of the rows of `results`, as a bar with its figure for each solver."""
     solvers = list(rows["solver"])
-    top = 1.25 * (rows[field].fillna(0).max() or 1)  # leaves room for the figures
+    top = 1.25 * (rows[field].fillna(0).max() or 1)  # This leaves room for the figures.
     place = {
         "x": number(field, title, scale={"domain": [0, top]}, axis={"tickCount": 4, "grid": False}),
         "y": category("solver", scale={"domain": solvers}),

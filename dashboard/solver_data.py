@@ -13,11 +13,15 @@ from compile_budget.units import MIB
 
 from .live_solving import Answer, LoggedKnapsack
 
-_SAME_VALUE = 1e-6  # ilp's tolerance
+# Values that differ by less than this share count as equal, as it is ilp's own tolerance.
+_GAP_TOLERANCE = 1e-6
 
 
 def bound_curve(instance: LoggedKnapsack) -> pd.DataFrame:
-    """The value that each capacity would reach if items could be split. No solver exceeds it."""
+    """Return the value that each capacity would reach if items could be split.
+
+    No solver exceeds it. The rows are the curve's corners, by rising `weight`.
+    """
     weights, values = np.array(instance.weights, float), np.array(instance.values, float)
     heavy = np.flatnonzero(weights > 0)
     order = heavy[np.argsort(-values[heavy] / weights[heavy])]
@@ -30,7 +34,7 @@ def bound_curve(instance: LoggedKnapsack) -> pd.DataFrame:
 
 
 def optimum(instance: LoggedKnapsack, answers: Sequence[Answer]) -> tuple[float, bool]:
-    """The best value, and whether it is proven. If not, it is an upper bound."""
+    """Return the best value, and whether it is proven. If it is not, it is an upper bound."""
     finished = [answer for answer in answers if answer.value is not None]
     if any(answer.solver != "greedy" and not answer.approximate for answer in finished):
         return max(answer.value or 0 for answer in finished), True
@@ -39,7 +43,7 @@ def optimum(instance: LoggedKnapsack, answers: Sequence[Answer]) -> tuple[float,
 
 
 def results(instance: LoggedKnapsack, answers: Sequence[Answer]) -> pd.DataFrame:
-    """A row for each solver. One that has no answer yet is still solving."""
+    """Return a row for each solver, with its gap. One that has no answer is shown as solving."""
     by_solver = {answer.solver: answer for answer in answers}
     rows = pd.DataFrame(
         vars(by_solver.get(solver, Answer(solver, problem="Solving…"))) for solver in OWN_KNAPSACKS
@@ -53,7 +57,7 @@ def results(instance: LoggedKnapsack, answers: Sequence[Answer]) -> pd.DataFrame
     return rows.assign(
         solver=rows["solver"].map(short_name),
         value_ms=rows["value"] * 1e3,
-        gap_percent=100 * gap.mask(gap <= _SAME_VALUE, 0),
+        gap_percent=100 * gap.mask(gap <= _GAP_TOLERANCE, 0),
         solve_ms=rows["seconds"] * 1e3,
         ram_mib=rows["ram_bytes"] / MIB,
         note=rows["problem"].mask(rows["approximate"], caveats),
@@ -61,11 +65,15 @@ def results(instance: LoggedKnapsack, answers: Sequence[Answer]) -> pd.DataFrame
 
 
 def guide(rows: pd.DataFrame, is_proven: bool) -> list[str]:
-    """Markdown, from our own solvers' names and figures only."""
+    """Return sentences of advice from the rows of `results`. `is_proven` is as from `optimum`.
+
+    They are Markdown, so they hold only our own solvers' names and figures, and no text from the
+    log.
+    """
     done = rows.dropna(subset=["value"]).set_index("solver")
     advice = []
     if len(done):
-        best = done[done["value"] >= (1 - _SAME_VALUE) * done["value"].max()]
+        best = done[done["value"] >= (1 - _GAP_TOLERANCE) * done["value"].max()]
         quickest = best["solve_ms"].idxmin()
         reach = "reach the optimum" if is_proven else "give the best value found"
         advice.append(

@@ -1,4 +1,4 @@
-"""Re-solve a logged knapsack at any capacity, with each solver."""
+"""The Solvers page: solve a logged knapsack again at any capacity, with each solver."""
 
 from __future__ import annotations
 
@@ -20,8 +20,10 @@ from .live_solving import Answer, LoggedKnapsack, solve_with_each
 from .tables import Column, unit_for
 from .widgets import chart
 
+# These are seconds of CPU time. The first is the default, so that a slow solver holds up no one.
 _TIME_LIMITS = (5, 30, 120)
 _SLIDER_STEPS = 200
+# Solvers that end sooner than this are drawn only once, and slower ones still show progress.
 _REDRAW_SECONDS = 0.4
 _BARS = {
     "gap_percent": ("Gap to the optimum (%)", ".3~f"),
@@ -31,6 +33,7 @@ _BARS = {
 
 
 def show(log: Log) -> None:
+    """Draw the Solvers page for the plan that the reader picks, and run the solvers."""
     if not (picked := pickers.pick_plan(log)):
         return
     plan, _ = picked
@@ -86,6 +89,7 @@ def _logged_choice(plan: Row, chosen: pd.DataFrame) -> str:
 
 
 def _ask_capacity(slider: Any, box: Any, plan: Row, total: int) -> int:
+    """Draw a slider and a text box for the capacity, and return it in bytes, at most `total`."""
     unit, logged = unit_for([total]), min(plan["knapsack_capacity"] or 0, total)
     start = logged if 0 < logged < total else total // 2  # At either end there is no choice.
     typed = pickers.ask_size(
@@ -105,7 +109,10 @@ def _ask_capacity(slider: Any, box: Any, plan: Row, total: int) -> int:
 
 
 def _solved(instance: LoggedKnapsack, most_seconds: int, table_place: Any) -> list[Answer]:
-    """The last answer is kept, so that a new run in the log does not start the solvers again."""
+    """Run the solvers and return their answers, and draw the table as these come in.
+
+    The last answers are kept, so that a new run in the log does not start the solvers again.
+    """
     question, answers = st.session_state.get("solved", (None, []))
     if question != (instance, most_seconds):
         drawn = time.monotonic()

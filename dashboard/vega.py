@@ -16,6 +16,8 @@ from compile_budget.log.schema import CHECKPOINT, EAGER, PLAIN
 Spec = dict[str, Any]
 GREY = "#868b94"
 ALERT = "#e5484d"
+# A limit's line is left out above this many times the peak, as it would flatten the rest.
+MOST_LINE_TO_PEAK = 8
 KIND_COLOURS = {
     "saved": "#5b6ee1",
     "recomputed": "#f2994a",
@@ -42,15 +44,20 @@ _LEGEND = {"orient": "top", "offset": 6, "symbolOpacity": 1, "labelFontSize": 13
 
 
 def number(field: str, title: str | None = None, **more: Any) -> Spec:
+    """Return the encoding of a quantitative field. `more` holds other Vega-Lite properties."""
     return {"field": field, "type": "quantitative", "title": title, **more}
 
 
 def category(field: str, title: str | None = None, **more: Any) -> Spec:
+    """Return the encoding of a nominal field. `more` holds other Vega-Lite properties."""
     return {"field": field, "type": "nominal", "title": title, **more}
 
 
 def layer(data: str, mark: Spec, where: str | None = None, /, **encoding: Any) -> Spec:
-    """`where` is a Vega expression. It never holds text from the log."""
+    """Return a layer that draws `mark` for the rows of the dataset named `data`.
+
+    `where` filters the rows. It is a Vega expression, so it must never hold text from the log.
+    """
     transform = {"transform": [{"filter": where}]} if where else {}
     return {"data": {"name": data}, "mark": mark, "encoding": encoding, **transform}
 
@@ -58,6 +65,10 @@ def layer(data: str, mark: Spec, where: str | None = None, /, **encoding: Any) -
 def figure(
     layers: list[Spec], height: int, legend: Spec | None = None, **datasets: pd.DataFrame
 ) -> Spec:
+    """Return a whole chart from its layers and the named `datasets` that they draw.
+
+    `height` is in pixels, and `legend` overrides the legend's default properties.
+    """
     axis = {"tickCount": 6, "labelFontSize": 12, "titleFontSize": 13, "titlePadding": 8}
     legend = _LEGEND | {"layout": {"top": {"direction": "vertical", "margin": 4}}} | (legend or {})
     return {
@@ -70,6 +81,7 @@ def figure(
 
 
 def colours(field: str, palette: Mapping[str, str]) -> Spec:
+    """Return a colour encoding that gives each value of `field` its colour in `palette`."""
     scale = {"domain": list(palette), "range": list(palette.values())}
     return category(field, scale=scale)
 
@@ -81,13 +93,18 @@ def _styles(solvers: Iterable[str]) -> dict[str, tuple[str, str, int]]:
 
 
 def solver_colour(solvers: Iterable[str]) -> Spec:
+    """Return the colour encoding of the field `solver`, with only these solvers in its legend."""
     return colours("solver", {name: style[0] for name, style in _styles(solvers).items()})
 
 
 def solver_marks(
     data: str, solvers: Iterable[str], scale: float = 1, filled: str = "measured", **encoding: Any
 ) -> Spec:
-    """Filled where the row's field `filled` is true, and hollow where it is a prediction."""
+    """Return a layer with a mark in its solver's style for each row of the dataset `data`.
+
+    A mark is filled where the row's field `filled` is true, and hollow where it is a prediction.
+    `scale` multiplies the marks' areas.
+    """
     styles = _styles(solvers)
     names = list(styles)
     shapes = {"domain": names, "range": [style[1] for style in styles.values()]}

@@ -35,10 +35,13 @@ if (!window.hasScrolled) {
   setTimeout(stop, 4000);
 }
 </script>"""
+# A download waits this long for a redraw to start, and at most this long for it to end. The first
+# delays every download, so it is short. The second only keeps a failed redraw from blocking it.
 _SECONDS_TO_START, _SECONDS_TO_DRAW = 0.3, 20
 
 
 def show_how_to_fill(log: Log, lack: str, flags: str = "") -> None:
+    """Say what the log lacks, and show a `compare` command with these `flags` that adds it."""
     if absent := missing(log.folder):
         st.container(border=True).text(absent)
     st.info(
@@ -48,6 +51,7 @@ def show_how_to_fill(log: Log, lack: str, flags: str = "") -> None:
 
 
 def show_command(log: Log, command: str) -> None:
+    """Show the `compile-budget` command that writes to this log, and offer the example."""
     folder = log.folder if log.folder != EXAMPLE else Path(DEFAULT_LOG_DIR)
     st.code(command_that_fills(folder, command), "bash", wrap_lines=True)
     st.caption('It needs transformers, which `pip install ".[models]"` adds.')
@@ -67,6 +71,7 @@ def show_warnings(texts: Iterable[str]) -> None:
 
 
 def show_facts(facts: Mapping[str, str | None]) -> None:
+    """Show each fact beside its title, and leave out the empty ones. Titles are Markdown."""
     with st.container(gap="xxsmall"):
         for title, fact in facts.items():
             if fact:
@@ -76,18 +81,24 @@ def show_facts(facts: Mapping[str, str | None]) -> None:
 
 
 def source_text(source: Any) -> str:
-    """The code goes on a line of its own."""
+    """Return a logged source as its file and line number, with the code on a line of its own."""
     is_known = isinstance(source, str) and source
     return re.sub(r"(:\d+:) ", r"\1\n", source, count=1) if is_known else "not in this log"
 
 
 def chart(spec: Spec, **options: Any) -> Any:
+    """Draw a chart at its container's width. `options` go to `st.vega_lite_chart`."""
     return st.vega_lite_chart(spec=spec, width="stretch", **options)
 
 
 def table(
     rows: pd.DataFrame, columns: Mapping[str, Column], tallest: int = 420, **options: Any
 ) -> Any:
+    """Draw these `columns` of `rows`, in a table that scrolls if it is over `tallest` pixels.
+
+    `options` go to `st.dataframe`, whose result is returned.
+    """
+
     def config(name: str, column: Column) -> Any:
         width = column_width(rows[name], column)
         if column.number_format:
@@ -110,12 +121,16 @@ def table(
 def pick_row(
     name: str, rows: pd.DataFrame, ids: pd.Series, columns: Mapping[str, Column], tallest: int
 ) -> pd.Series | None:
-    """A table in which a click chooses a row. Until then it is the first."""
+    """Draw a table in which a click picks a row, and return that row, or the first until then.
+
+    The query parameter `name` holds the row's entry in `ids`. An empty table returns None.
+    """
     known, wanted = ids.tolist(), address.value(name)
     table_id = f"{name} {hash(tuple(known))}"
     key = f"{table_id} {st.session_state.setdefault(table_id, 0)}"
     marked = st.session_state[key].selection.cells if key in st.session_state else ()
-    if any(known[row] != wanted for row, _ in marked):  # After Back, only a new table forgets it.
+    # After Back the marked row is out of date, and only a table with a new key forgets it.
+    if any(known[row] != wanted for row, _ in marked):
         st.session_state[table_id] += 1
         key = f"{table_id} {st.session_state[table_id]}"
 
@@ -130,6 +145,8 @@ def pick_row(
 
 @dataclass
 class _Download:
+    """The rows behind a tab's download button, which are read only when it is clicked."""
+
     rows: pd.DataFrame = field(default_factory=pd.DataFrame)
     is_current: threading.Event = field(default_factory=threading.Event)
 
@@ -145,10 +162,12 @@ def _offer() -> _Download:
 
 
 def hold_downloads() -> None:
+    """Make a download wait until the page that is being drawn has called `download` again."""
     _offer().is_current.clear()
 
 
 def download(place: Any, rows: pd.DataFrame, file_name: str) -> None:
+    """Draw a button in the container `place` that downloads `rows` as CSV. A page can have one."""
     offer = _offer()
     offer.rows = rows
     offer.is_current.set()

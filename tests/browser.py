@@ -6,6 +6,7 @@ import socket
 import subprocess
 import time
 from contextlib import contextmanager
+from itertools import combinations
 from urllib.parse import urlencode, urljoin
 
 import psutil
@@ -17,6 +18,19 @@ CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 needs_chromium = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH")
 expect.set_options(timeout=60_000)
+
+CHARTS_ARE_DRAWN = """() => {
+  const charts = [...document.querySelectorAll("[data-testid=stVegaLiteChart]")];
+  const width = element => element?.getBoundingClientRect().width;
+  const fills = x => Math.abs(width(x.querySelector("svg.marks")) - width(x.parentElement)) < 3;
+  return charts.length && charts.every(fills);
+}"""
+# Vega hides the axis labels that have no room by making them transparent.
+DRAWN_LABELS = """chart => [...chart.querySelectorAll("svg.marks text")]
+  .filter(label => label.textContent && getComputedStyle(label).opacity !== "0")
+  .map(label => ({text: label.textContent, ...label.getBoundingClientRect().toJSON()}))"""
+# A label's box is this many pixels taller than its letters, so boxes may overlap by as much.
+LEADING = 3
 
 
 def listening(process):
@@ -52,7 +66,7 @@ def opened(*arguments, program=CLI):
 
 
 def shows(page, *texts):
-    """Waits for the texts, and for the page to be complete, sound and free of our markup."""
+    """Wait for the texts, and for the page to be complete, sound and free of our markup."""
     for text in texts:
         expect(page.get_by_test_id("stMain")).to_contain_text(text)
     expect(page.locator("[data-test-script-state=notRunning]")).to_be_attached()
@@ -81,20 +95,44 @@ def choose(page, title, option):
     pytest.fail(f"{title} never offered {option}.")
 
 
-def click_second_row(grid):
-    """The grid is a canvas, which misses a click that comes while it is still settling."""
+def click_row(grid, row):
+    """Click a table's row, counted from 0. Its canvas misses clicks while it is still settling."""
+    marked = grid.locator("tbody tr").nth(row).locator("td[aria-selected=true]")
     for _ in range(50):
-        grid.click(position={"x": 40, "y": 80}, delay=100)
+        grid.click(position={"x": 40, "y": 50 + 30 * row}, delay=100)
         grid.page.wait_for_timeout(300)
-        if grid.locator("td[aria-selected=true]").count():
+        if marked.count():
             return
     pytest.fail("The table never took a click.")
 
 
 def cells(page, title):
-    """The text of the table that has this column. It is drawn on a canvas."""
+    """Find the table that has this column. It is a canvas, with its text in hidden cells."""
     return page.get_by_test_id("stDataFrame").filter(has=page.locator(f"th:text-is('{title}')"))
 
 
 def visit(page, path, **view):
     page.goto(urljoin(page.url, f"/{path}?{urlencode(view, doseq=True)}"))
+
+
+def resize(page, width):
+    page.set_viewport_size({"width": width, "height": 900})
+
+
+def overprinted_labels(page):
+    """Return the pairs of texts that overlap in any chart, once all charts have their width."""
+    page.wait_for_function(CHARTS_ARE_DRAWN)
+    return [
+        (a["text"], b["text"])
+        for chart in page.get_by_test_id("stVegaLiteChart").all()
+        for a, b in combinations(chart.evaluate(DRAWN_LABELS), 2)
+        if min(a["right"], b["right"]) > max(a["left"], b["left"])
+        and min(a["bottom"], b["bottom"]) > max(a["top"], b["top"]) + LEADING
+    ]
+
+
+def scrolls_sideways(page):
+    """Streamlit scrolls its main section and not the document, so both are checked."""
+    page.wait_for_function(CHARTS_ARE_DRAWN)
+    parts = page.locator("html, [data-testid=stMain]")
+    return parts.evaluate_all("parts => parts.some(x => x.scrollWidth > x.clientWidth)")

@@ -10,7 +10,8 @@ import pytest
 from hypothesis import given, strategies as st
 
 from compile_budget.config.options import HIRSCHBERG
-from compile_budget.dashboard import diff_data, plan_data, solver_data
+from compile_budget.dashboard import diff_data, plan_charts, plan_data, solver_data
+from compile_budget.dashboard.across_models import best_of_each_solver
 from compile_budget.dashboard.live_solving import (
     Answer,
     LoggedKnapsack,
@@ -21,9 +22,13 @@ from compile_budget.dashboard.names import shortened
 from compile_budget.dashboard.plan_labels import outcome
 from compile_budget.dashboard.tables import Unit, as_csv, labelled
 from compile_budget.dashboard.widgets import source_text
+from compile_budget.log import UNNAMED_BYTES
 from compile_budget.log.appending import append
+from compile_budget.log.comparisons import comparisons
+from compile_budget.log.folders import EXAMPLE
+from compile_budget.log.queries import short_name
 from compile_budget.log.reader import Log
-from compile_budget.log.schema import SCHEMAS
+from compile_budget.log.schema import BASELINES, SCHEMAS
 from compile_budget.units import MIB
 
 BYTES = Unit("B", 1)
@@ -177,6 +182,32 @@ def test_thinning_a_timeline_keeps_its_peak():
     steps = plan_data.timeline_steps(timeline, BYTES)
     assert len(steps) <= 300
     assert steps.loc[steps["total"].idxmax(), ["step", "saved"]].tolist() == [12_345, 99]
+
+
+def test_a_timeline_has_the_data_of_each_of_its_layers():
+    log = Log(EXAMPLE)
+    plan = log.rows("graphs")[0]
+    steps = plan_data.timeline_steps(log.details("timelines", plan["graph_id"]), BYTES)
+    stages = plan_data.stages_frame(log.details("hand_overs", plan["graph_id"]), BYTES)
+    chart = plan_charts.timeline(
+        steps, plan_data.reference_lines(plan, BYTES), stages, BYTES, 2**60
+    )
+    assert {layer["data"]["name"] for layer in chart["layer"]} <= set(chart["datasets"])
+
+
+def test_memory_that_is_no_tensor_comes_last_in_one_row():
+    peaks = pd.DataFrame({"node": [UNNAMED_BYTES, "mm", UNNAMED_BYTES], "bytes": [90, 32, 10]})
+    texts = dict.fromkeys(("op", "source", "shape", "module", "parameter", "kind"), "")
+    rows = plan_data.peaks_frame(peaks.assign(**texts), nodes())
+    assert rows[["node", "bytes"]].to_numpy().tolist() == [["mm", 32], [UNNAMED_BYTES, 100]]
+
+
+def test_across_models_each_solver_has_its_fastest_within_half():
+    for comparison in (x for x in comparisons(Log(EXAMPLE)) if x.measured):
+        drawn = best_of_each_solver([comparison], None).groupby("solver")["time"].min()
+        for setting in comparison.settings:
+            if setting.solver not in BASELINES and comparison.peak_ratio(setting) <= 0.5:
+                assert drawn[short_name(setting.solver)] <= setting.time_ratio
 
 
 def test_formulas_stay_text_in_a_download():

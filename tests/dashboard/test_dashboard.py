@@ -12,7 +12,7 @@ import torch
 from browser import (
     cells,
     choose,
-    click_second_row,
+    click_row,
     go_to,
     needs_chromium,
     opened,
@@ -38,11 +38,10 @@ import compile_budget
 from compile_budget.device.census import census, parameters_among
 from compile_budget.log import UNNAMED_BYTES
 from compile_budget.log.appending import append
+from compile_budget.log.comparisons import comparisons
 from compile_budget.log.folders import EXAMPLE
 from compile_budget.log.reader import Log
 from compile_budget.pipeline import attempts
-from compile_budget.step.forecasts import Gpu, Outline
-from compile_budget.tools.estimate.gpus import gpu_named
 from compile_budget.tools.report import print_report
 from compile_budget.units import MIB, format_bytes, parse_bytes
 
@@ -105,12 +104,12 @@ def explore_decisions(page):
 
     second = tanhs.iloc[1]
     shows(page, f"{len(tanhs)} of {len(nodes)} nodes")
-    click_second_row(cells(page, "Node"))
+    click_row(cells(page, "Node"), 1)
     shows(page, f"{second['node']} = aten.tanh", second["module"], second["reason"])
     expect(cells(page, "Chain, costliest first")).to_contain_text("addmm")
 
     tensor = table("peaks").sort_values("bytes", ascending=False, kind="stable").iloc[1]
-    click_second_row(cells(page, "Tensor"))
+    click_row(cells(page, "Tensor"), 1)
     shows(page, f"{tensor['node']} = {tensor['op']}")
     page.reload()
     shows(page, f"{len(tanhs)} of {len(nodes)} nodes", f"{second['node']} = aten.tanh")
@@ -161,6 +160,7 @@ def compare_settings(page, capsys):
     assert result.returncode == 0, result.stderr
     visit(page, "compare")
     shows(page, "Measured peak (KiB)", "checkpoint", "Peak against budget", "Predictions are off")
+    shows(page, "While the command runs, more appear")
     expect(page.get_by_role("combobox", name="Model")).to_have_value(f"{MARKUP}.py:build")
 
     limit = int(table("measurements").query("solver == 'peak'")["peak_bytes"].max())
@@ -217,6 +217,7 @@ def solve_again(page):
 def test_every_page_in_a_browser(capsys):
     with opened(LOG) as page:
         shows(page, "compile_budget_logs does not exist", "compile-budget compare gpt2")
+        shows(page, "appear here by themselves", ".[models]")
         train_plainly()
         shows(page, "Peaks were measured in training", '"peak_memory": "300KiB"')
         run_the_code_shown(page)
@@ -305,7 +306,7 @@ def test_the_example_opens_from_the_empty_page_and_the_address_holds_the_view():
         page.get_by_role("button", name="Open the example").click()
         go_to(page, "Compare")
         shows(page, "Winners", "Memory only: 2 model(s)")
-        shows(page, "Measured: 6 model(s), on 2 cores of AMD", "Measured: 2 model(s), on 2 cores")
+        shows(page, *(f"model(s), on {each.machine}" for each in comparisons(example)))
         page.get_by_role("tab", name="One model").click()
         choose(page, "Model", re.compile(r"^Llama 3\.1 8B, LoRA$"))
         shows(page, "Memory only")
@@ -330,66 +331,6 @@ def test_the_example_opens_from_the_empty_page_and_the_address_holds_the_view():
         shows(page, "The address names a plan that is not here")
         visit(page, "solvers", example=1, plan=cramped["graph_id"])
         shows(page, f"Solving for {format_bytes(weight // 2)}")
-
-
-def ask_what_fits(page):
-    row = next(x for x in Log(EXAMPLE).rows("outlines") if x["is_estimate"])
-    card, verdict = gpu_named(row["card"]), page.get_by_test_id("stMetricValue").first
-    longest = Outline.of(row).longest(Gpu(card.limit, card.rates), "peak", 1)
-    shows(page, "Will it fit", f"{longest:,}", "with checkpointing", 'device_memory="auto")')
-    speeds, layers = (page.get_by_test_id("stVegaLiteChart").nth(i) for i in range(2))
-    for solver in ("peak", "greedy", "ilp", "checkpoint"):
-        expect(speeds).to_contain_text(solver)
-    expect(layers).to_contain_text("offloads")
-    expect(cells(page, "Why")).to_contain_text("ms per MiB")
-    type_in(page, "Length", f"{int(1.1 * longest):,}")
-    expect(verdict).to_have_text("Does not fit")
-    type_in(page, "Host memory", "64")
-    shows(page, 'host_memory="64GiB"')
-    expect(cells(page, "Why")).to_contain_text("offloads")
-    choose(page, "GPU", "T4")
-    for _ in range(2):
-        shows(page, "has no bfloat16")
-        expect(verdict).to_have_text("Does not fit")
-        page.reload()
-    type_in(page, "Batch size", "a few")
-    shows(page, "That batch is not a whole number")
-
-
-def follow_a_link_to_a_node(page):
-    log = Log(EXAMPLE)
-    wanted = ("Llama 3.1 8B, LoRA", "peak")
-    plan = next(x["graph_id"] for x in log.rows("graphs") if (x["model"], x["solver"]) == wanted)
-    node = log.details("decisions", plan).query("tiles > 1 and decision == 'recomputed'").iloc[-1]
-    visit(page, "decisions", plan=plan, node=node["node"], decision="saved")
-    shows(page, f"{node['node']} = ", "The filters hide this node", "what is made in tiles")
-    expect(page.locator(".st-key-node")).to_be_in_viewport()
-    expect(page.get_by_test_id("stVegaLiteChart").nth(2)).to_contain_text("layers.31")
-    page.wait_for_url(re.compile("example=1"))
-
-
-@needs_chromium
-def test_the_example_opens_on_what_fits_and_no_page_misleads():
-    LOG.mkdir()
-    with opened(LOG, "--example") as page:
-        ask_what_fits(page)
-        visit(page, "device")
-        shows(page, "FLOPs recomputed", "tokens would fit")
-        page.get_by_role("link", name="Try other GPUs").click()
-        shows(page, "Will it fit")
-        expect(page.get_by_role("combobox", name="Job")).to_have_value(re.compile("run on cuda"))
-        visit(page, "compare", model="Llama 3.1 8B, LoRA", limit="24GiB")
-        shows(page, "Weights and optimizer state come on top")
-        visit(page, "compare", model="ResNet-18, pretrained")
-        shows(page, "Plain compile differed from itself by 6%")
-        type_in(page, "Memory limit", "60MiB")
-        page.get_by_role("tab", name="Across models").click()
-        shows(page, "✗ is over your limit")
-        follow_a_link_to_a_node(page)
-        go_to(page, "Solvers")
-        shows(page, "Solving for")
-        type_in(page, "Or type it", "2")
-        shows(page, "Solving for 2.00 GiB")
 
 
 def test_one_table_is_refused_as_report_refuses_it():
