@@ -180,7 +180,7 @@ class PlanTable:
     def for_another_trace(self, trace: Trace) -> PlanTable:
         """Return a copy for a new trace of the same graph, with only the eager runners."""
         eager = [runner for runner in self.runners if runner.is_eager]
-        fresh: dict[str, Any] = {"alternatives": {}, "tried": [], "_rows": {}, "promise": None}
+        fresh: dict[str, Any] = {"alternatives": {}, "tried": [], "_rows": {}, "fixed_plan": None}
         return replace(self, trace=trace, runners=eager, **fresh)
 
     def kept_by(self, runner: Runner, size: Size) -> int:
