@@ -50,14 +50,16 @@ if __name__ == "__main__":
 """
 # A page's address, and how many charts and tables it has once it is complete.
 PAGES = {
-    "Compare": ("", 3, 1),
-    "Compare, across models": ("?view=across", 2, 1),
+    "Fit": ("fit", 2, 1),
+    "Compare": ("compare", 3, 1),
+    "Compare, across models": ("compare?view=across", 2, 1),
     "Device": ("device", 2, 1),
     "Decisions": ("decisions", 2, 2),
     "Diff": ("diff", 3, 1),
     "Solvers": ("solvers", 4, 1),
 }
 HEADINGS = {
+    "Fit": "What each layer does",
     "Compare": "All settings",
     "Compare, across models": "Winners",
     "Device": "Measured peak by step",

@@ -75,7 +75,8 @@ def peak_against_time(
     if limit is not None and limit < widest:
         datasets["limit"] = pd.DataFrame({"peak": [limit]})
         layers += _limit(x)
-    return figure(layers, 450, {"offset": 18}, **datasets)  # The limit's label is below the legend.
+    legend = _NARROW_LEGEND | {"offset": 18}  # The limit's label is below the legend.
+    return figure(layers, 450, legend, **datasets)
 
 
 def _limit(x: Spec) -> list[Spec]:

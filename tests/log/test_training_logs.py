@@ -157,6 +157,13 @@ def test_accumulated_gradients_count():
     assert "earlier gradients" in reported(peak)[0]["winner"]["note"]
 
 
+def test_plain_compile_wins_a_training_log_under_a_limit_that_it_fits():
+    step(budgeted(Language(), 0.2))
+    assert reported("100MiB")[0]["winner"]["label"] == "torch.compile"
+    measured = int(table("measured_steps")["peak_bytes"].max())
+    assert reported(measured)[0]["winner"]["label"] == "peak 0.2"
+
+
 def test_a_small_batch_does_not_stand_for_the_declared_one():
     tokens = TOKENS[:32].clone()
     torch._dynamo.mark_dynamic(tokens, 0, min=2, max=512)

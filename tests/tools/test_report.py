@@ -205,6 +205,8 @@ def test_the_tuned_limit_and_its_winner_hold_until_another_run(report):
         ({"cpu_share": 0.98, "step_seconds": 0.7}, None),
         ({"cpu_share": 0.4}, "got 40% of a core"),
         ({"step_seconds": 3.576}, "from 624.0 to 3,221.6 ms"),
+        ({"self_ratio": 0.94}, "differed from itself by 6%"),
+        ({"self_ratio": 1.02}, None),
         ({"spread": 0.3}, "quartiles are 54% apart"),
     ],
 )
@@ -212,6 +214,15 @@ def test_times_from_a_busy_machine_are_called_noise(report, row, warning):
     measure("torch.compile", 100, 1.0, step_seconds=0.624)
     measure("peak", 40, 1.11, 0.2, **row)
     assert [warning in text for text in report()[0]["warnings"]] == [True] * bool(warning)
+
+
+def test_a_winner_is_not_called_the_only_one_if_others_are_as_low(report):
+    measure("torch.compile", 100, 1.0)
+    measure("peak", 40, 1.2, 0.2)
+    assert report()[0]["reason"].startswith("The only setting within half of plain compile's peak")
+    assert "that can win" not in report()[0]["reason"]
+    measure("ilp", 30, 1.1, 0.2, gradient_check="mismatch")
+    assert "that can win" in report()[0]["reason"]
 
 
 def test_a_new_run_outdates_a_failure_and_the_model_before_an_edit(report, capsys):
