@@ -204,14 +204,14 @@ def filtered(nodes: pd.DataFrame, filters: Filters) -> pd.DataFrame:
 
 @dataclass(frozen=True)
 class RecomputeChain:
-    """The ops that must run to remake one node, and the values that they start from."""
+    """The ops that must run to recompute one node, and the values that they start from."""
 
     rerun: pd.DataFrame  # These are in the order that they run, and end with the node itself.
     starts_from: pd.DataFrame  # These are the saved values and inputs whose memory they read.
 
 
 def recompute_chain(nodes: pd.DataFrame, name: str) -> RecomputeChain:
-    """Return what must run to remake the node `name` from the inputs and the other saved values."""
+    """Return what must run to recompute the node `name` from the inputs and the other saved values."""
     columns = (nodes[column].tolist() for column in ("node", "op", "decision", "reads", "reason"))
     by_name = {node: rest for node, *rest in zip(*columns, strict=True)}
     rerun, starts_from, waiting = {name}, set(), [name]
