@@ -211,7 +211,7 @@ class RecomputeChain:
 
 
 def recompute_chain(nodes: pd.DataFrame, name: str) -> RecomputeChain:
-    """Return what must run to recompute the node `name` from the inputs and the other saved values."""
+    """Return what must run to recompute the node `name` from inputs and saved values."""
     columns = (nodes[column].tolist() for column in ("node", "op", "decision", "reads", "reason"))
     by_name = {node: rest for node, *rest in zip(*columns, strict=True)}
     rerun, starts_from, waiting = {name}, set(), [name]
