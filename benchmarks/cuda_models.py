@@ -188,7 +188,8 @@ KINDS = {
     "ViT": Kind(vision, takes_a_mask=False),
     "diffusion transformer": Kind(denoiser),
     "flex_attention": Kind(partial(denoiser, attend=_flex)),
-    "Triton kernel": Kind(partial(denoiser, gate=TritonGate.apply)),
+    # Dynamo in torch 2.11 cannot follow an `apply` that is kept as an attribute.
+    "Triton kernel": Kind(partial(denoiser, gate=lambda *inputs: TritonGate.apply(*inputs))),
     "FSDP2": Kind(grouped_query, blocks=sharded),
     # With ATen on offer, the null driver's equal times would always choose it.
     "max-autotune": Kind(

@@ -53,18 +53,6 @@ def _at_real_size(comparison: Comparison, plans: dict[str, dict[str, Any]]) -> d
     return row
 
 
-def _method(comparison: Comparison, again: dict[str, float]) -> dict[str, str]:
-    ratio = "{time_ratio:.2f} ({time_ratio_q1:.2f}-{time_ratio_q3:.2f})".format_map(again)
-    return {
-        "model": comparison.model,
-        "inputs": comparison.shapes.partition(",")[0],
-        "plain peak, MiB": f"{comparison.plain.peak_bytes / MIB:.0f}",
-        "plain step, s": f"{comparison.plain.step_seconds:.2f}",
-        "rounds": again["rounds"],
-        "plain against itself": ratio,
-    }
-
-
 def tables(against_itself: dict[str, Any]) -> dict[str, Rows]:
     log = Log(EXAMPLE)
     found = sorted(comparisons(log), key=lambda each: each.model.lower())
@@ -77,5 +65,4 @@ def tables(against_itself: dict[str, Any]) -> dict[str, Rows]:
             row for each in timed for row in _at_limits(each, has_times[each.model])
         ],
         "solvers-real-size": [_at_real_size(x, plans) for x in found if not x.measured],
-        "solvers-method": [_method(each, against_itself[each.model]) for each in timed],
     }
