@@ -1,7 +1,8 @@
 """Open the compiled models that version 0.1.0 saved whole with `torch.save`.
 
-Their pickles name our classes in modules that no longer exist. Models that are saved now hold their
-settings as plain data (`Settings.as_data`), so this table will not grow.
+Their pickles name our classes in modules that no longer exist. Those of 0.2.0 name the same classes
+where they are now, so moving one needs another entry here. Models that are saved now hold their
+settings as plain data (`Settings.as_data`), and name no class of ours.
 """
 
 from __future__ import annotations

@@ -28,6 +28,7 @@ RESULTS = {
 }
 OPTIONS = "peak_memory activation_memory_budget solver compiler mode save recompute on_miss name"
 KNAPSACKS = ["greedy", "dp", "dp_knapsack_sliding_hirschberg", "hirschberg", "ilp"]
+SOLVERS = ["peak", *KNAPSACKS]
 SIZING = "--batch-size --length --device --dtype --compiler --log-dir --peak-memory --solver"
 FLAGS = {
     "estimate": "--device-memory --card --batch-size --length --dtype --lora --quantize "
@@ -65,7 +66,7 @@ def test_options_and_solvers():
     assert_kept_and_documented(
         options.NAMES, [*OPTIONS.split(), "log_dir", "host_memory", "lazy_outputs", "device_memory"]
     )
-    names = ["peak", *KNAPSACKS, *(f"torch:{name}" for name in KNAPSACKS)]
+    names = [*SOLVERS, *(f"torch:{name}" for name in KNAPSACKS)]
     assert {options.canonical_solver(name) for name in names} == set(options.SOLVERS)
 
 

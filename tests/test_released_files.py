@@ -126,7 +126,9 @@ def test_a_model_that_is_saved_whole_now_names_only_the_entry_point(from_a_relea
     measured_peak(model, compiled, batch)
     saved = pickle.dumps(wrapper, protocol=2)
     named = {x for op, x, _ in pickletools.genops(saved) if op.name == "GLOBAL"}
-    assert {x for x in named if "compile_budget" in x} == {"compile_budget.backend budgeted"}
+    assert {x for x in named if x.startswith(("compile_budget", "pathlib"))} == {
+        "compile_budget.backend budgeted"
+    }
 
     Path("compile_budget.toml").unlink()
     torch.compiler.reset()

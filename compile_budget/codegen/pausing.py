@@ -74,65 +74,66 @@ def _pause_points(block: list[ast.stmt]) -> Iterator[Place]:
 def _add_yields(points: Sequence[Place], gradient_map: GradientMap) -> None:
     """Edit the statements in place, to yield each gradient after its last use.
 
-    A gradient is identified by its taker: the position of the input that it is the gradient of.
+    A gradient is identified by the position of the input that it is the gradient of.
     """
     *points, (top, ending) = points
     if not (isinstance(ending, ast.Return) and isinstance(ending.value, (ast.Tuple, ast.List))):
         raise LookupError("The backward's code does not end by returning its gradients.")
     results = {
-        taker: ending.value.elts[place] for place, taker in gradient_map.input_of_result.items()
+        position: ending.value.elts[place]
+        for place, position in gradient_map.input_of_result.items()
     }
     aliases = _AliasAnalysis()
     for index, (_, statement) in enumerate(points):
         aliases.follow(statement, index)
 
     at_end, due = len(points), {}
-    for taker, result in results.items():
-        is_early = taker in gradient_map.readers
-        due[taker] = aliases.last_use(result, gradient_map.readers[taker]) if is_early else at_end
+    for position, result in results.items():
+        is_early = position in gradient_map.readers
+        due[position] = (
+            aliases.last_use(result, gradient_map.readers[position]) if is_early else at_end
+        )
     # Autograd may keep a gradient and a hook may change it, so gradients that share a buffer are
     # yielded together.
-    roots = {taker: aliases.roots_of(result) for taker, result in results.items()}
+    roots = {position: aliases.roots_of(result) for position, result in results.items()}
     for sharers in _groups_sharing_memory(roots):
-        due |= dict.fromkeys(sharers, max(due[taker] for taker in sharers))
+        due |= dict.fromkeys(sharers, max(due[position] for position in sharers))
 
     after: dict[int, list[int]] = defaultdict(list)
-    for taker, index in due.items():
+    for position, index in due.items():
         while index + 1 < at_end and _only_drops_names(points[index + 1][1]):
             index += 1
-        after[index if index + 1 < at_end else at_end].append(taker)
+        after[index if index + 1 < at_end else at_end].append(position)
 
-    needed = {name for taker in after[at_end] for name in _names(results[taker])}
+    needed = {name for position in after[at_end] for name in _names(results[position])}
     last = _as_dict(after.pop(at_end), results)
     # The unreachable `yield` makes it a generator even if no gradient leaves early.
     top[top.index(ending) :] = _parsed(f"return {last}; yield", ending)
-    for index, input_of_result in sorted(after.items(), reverse=True):
+    for index, positions in sorted(after.items(), reverse=True):
         block, statement = points[index]
-        names = aliases.names_for(set().union(*(roots[taker] for taker in input_of_result)))
+        names = aliases.names_for(set().union(*(roots[position] for position in positions)))
         # A size can be mistaken for a view of a buffer, and a later gradient may still need it.
         names -= needed
-        needed |= {name for taker in input_of_result for name in _names(results[taker])}
+        needed |= {name for position in positions for name in _names(results[position])}
         place = block.index(statement) + 1
         drops = "".join(f"{name} = None; " for name in sorted(names))
-        text = (
-            f"{_YIELDED_NAME} = {_as_dict(input_of_result, results)}; {drops}yield {_YIELDED_NAME}"
-        )
+        text = f"{_YIELDED_NAME} = {_as_dict(positions, results)}; {drops}yield {_YIELDED_NAME}"
         block[place:place] = _parsed(text, statement)
 
 
 def _groups_sharing_memory(roots: dict[int, set[str]]) -> list[set[int]]:
     """Group the gradients that share memory, directly or through one another."""
     groups: dict[str, set[int]] = {}
-    for taker, own in roots.items():
-        group = {taker}.union(*(groups.get(root, ()) for root in own))
+    for position, own in roots.items():
+        group = {position}.union(*(groups.get(root, ()) for root in own))
         groups |= {root: group for member in group for root in roots[member]}
     return list({id(group): group for group in groups.values()}.values())
 
 
-def _as_dict(input_of_result: Sequence[int], results: dict[int, ast.expr]) -> str:
+def _as_dict(positions: Sequence[int], results: dict[int, ast.expr]) -> str:
     return (
         "{"
-        + ", ".join(f"{taker}: {ast.unparse(results[taker])}" for taker in input_of_result)
+        + ", ".join(f"{position}: {ast.unparse(results[position])}" for position in positions)
         + "}"
     )
 

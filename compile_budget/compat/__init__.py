@@ -45,6 +45,8 @@ _NEEDED = {
 # These attributes exist only on instances, so we look for them in the source of the module that
 # sets them. We read some with a default, which would hide a rename.
 _ATTRIBUTES = {
+    "torch._dynamo.eval_frame": ("_orig_mod",),
+    "torch.fx.graph": ("_codegen", "_erased"),
     "torch._dynamo.output_graph": ("_dynamo_source", "compile_subgraph_reason", "tracked_fakes"),
     "torch._dynamo.symbolic_convert": ("current_tx", "f_locals"),
     "torch.fx.experimental.symbolic_shapes": ("constraint_sizes", "frozen", "var_to_sources"),

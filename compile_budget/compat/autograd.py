@@ -147,9 +147,10 @@ def storage_from(weak_reference: Any) -> Any:
 
 
 def version_counter_of(tensor: torch.Tensor) -> torch.Tensor:
-    """Return an empty tensor whose `_version` rises whenever this one is written."""
+    """Return a tensor that shares this one's version counter without holding its memory."""
     counter = tensor.detach()
-    counter.data = counter.new_empty(0)
+    if tensor.layout is torch.strided:
+        counter.data = counter.new_empty(0)
     return counter
 
 

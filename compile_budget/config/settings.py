@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from compile_budget.config.environment import from_environment
-from compile_budget.config.options import LIMITS, Options, defaults_under, resolve
+from compile_budget.config.options import LIMITS, Options, checked, defaults_under, resolve
 from compile_budget.config.tuned import (
     FILE_NAME,
     PLAN_OPTIONS,
@@ -83,8 +83,10 @@ class Settings:
 
     def as_data(self) -> dict[str, Any]:
         """Return the settings as plain data, so that a saved model opens in later releases."""
+        # A folder is saved as text, since one system cannot load another's `Path`.
+        log_dir = self.options.log_dir and str(self.options.log_dir)
         return {
-            "options": dict(vars(self.options)),
+            "options": vars(self.options) | {"log_dir": log_dir},
             "tuned_file": as_content(self.entries),
             "stated": sorted(self.stated),
             "path": str(self.path),
@@ -95,7 +97,8 @@ class Settings:
         """Rebuild the settings from the result of `as_data`."""
         path = Path(data["path"])
         entries = entries_in(path, data["tuned_file"])
-        return cls(Options(**data["options"]), entries, frozenset(data["stated"]), path)
+        options = data["options"] | {"log_dir": checked("log_dir", data["options"]["log_dir"])}
+        return cls(Options(**options), entries, frozenset(data["stated"]), path)
 
     @property
     def may_limit_a_device(self) -> bool:

@@ -218,7 +218,8 @@ def as_content(entries: Iterable[Entry]) -> dict[str, Any]:
     """Return the entries as the parsed file holds them. `entries_in` reads that back."""
     models = {}
     for entry in entries:
-        table = models[entry.label] = {"model": entry.model, **entry.options}
+        options = {key: str(x) if isinstance(x, Path) else x for key, x in entry.options.items()}
+        table = models[entry.label] = {"model": entry.model, **options}
         table |= {"fingerprint": entry.fingerprint} if entry.fingerprint else {}
         table |= {"tuned": tomlkit.item(_tuned_values(entry.tuned)).unwrap()} if entry.tuned else {}
     return {"version": VERSION, "models": models}

@@ -58,7 +58,7 @@ def why_one_stage(joint: Joint) -> str | None:
             return f"the backward has a side effect, in {node.name}"
         if hazard_of(node) is Hazard.RANDOM and must_recompute(node) and devices:
             return f"a checkpoint replays {node.name} from a generator that all calls share"
-    if any(taker is None for _, taker in _gradients(joint)):
+    if any(position is None for _, position in _gradients(joint)):
         return "a tensor subclass, or an input that overlaps another, gets a gradient"
     return None
 
@@ -88,7 +88,7 @@ def separate_gradients(joint: Joint, backward: fx.GraphModule, leaves: Collectio
     results = [*original]
     taken: dict[Any, list[Any]] = defaultdict(list)
     for place in (
-        place for place, taker in (_gradients(joint) if leaves else ()) if taker in leaves
+        place for place, position in (_gradients(joint) if leaves else ()) if position in leaves
     ):
         node, value = results[place], results[place].meta["val"]
         layout = layout_of(value)
@@ -115,7 +115,9 @@ def gradient_map_of(
     `parameters` has the positions of the trained parameters.
     """
     forward, backward = (module.graph for module in modules)
-    input_of_result = {place: taker for place, taker in _gradients(joint) if taker is not None}
+    input_of_result = {
+        place: position for place, position in _gradients(joint) if position is not None
+    }
     sources = {input_position(node): node for node in joint.info.inputs}
     bases = {node.name: base_of(node) for node in forward.nodes}
     saved: dict[Any, set[str]] = {}
@@ -125,16 +127,16 @@ def gradient_map_of(
 
     results: Any = backward.output_node().args[0]
     readers = {
-        taker: frozenset(saved.get(storage_of(sources[taker]), ()))
-        for place, taker in input_of_result.items()
-        if taker in parameters and base_of(results[place]).op == "call_function"
+        position: frozenset(saved.get(storage_of(sources[position]), ()))
+        for place, position in input_of_result.items()
+        if position in parameters and base_of(results[place]).op == "call_function"
     }
     outputs: Any = joint.module.graph.output_node().args[0]
     returned = {base_of(x) for x in outputs[: joint.forward_output_count] if isinstance(x, fx.Node)}
     not_exposed = (
-        taker
-        for taker in readers
-        if sources[taker] not in returned and OVERWRITTEN_KEY not in sources[taker].meta
+        position
+        for position in readers
+        if sources[position] not in returned and OVERWRITTEN_KEY not in sources[position].meta
     )
     main = device_of(node.meta.get("val") for node in joint.info.inputs).place
     anchor = next((x for x in not_exposed if sources[x].meta["val"].device == main), None)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from compile_budget.compat.autograd import backward_node
+from compile_budget.compat.autograd import backward_node, version_counter_of
 
 
 def checked_for_overwrites(
@@ -29,19 +29,11 @@ def checked_for_overwrites(
         node = backward_node(outputs, args)
         if node is not None:
             tensors = [outputs[i] for i in positions if isinstance(outputs[i], torch.Tensor)]
-            aliases = [(_version_alias(tensor), tensor._version) for tensor in tensors]
+            aliases = [(version_counter_of(tensor), tensor._version) for tensor in tensors]
             node.register_prehook(functools.partial(_check_versions, aliases, name))
         return outputs
 
     return run
-
-
-def _version_alias(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a tensor that shares this one's version counter without holding its memory."""
-    alias = tensor.detach()
-    if tensor.layout is torch.strided:
-        alias.data = alias.new_empty(0)
-    return alias
 
 
 def _check_versions(aliases: Sequence[tuple[torch.Tensor, int]], name: str, _: Any) -> None:

@@ -165,7 +165,7 @@ class Watched:
         value: torch.Tensor = self._value() if callable(self._value) else self._value
         if not self._fingerprint.matches(value):
             raise UsageError(
-                "This output was left unmade by lazy_outputs, and cannot be made now: its weights "
+                "This output was deferred by lazy_outputs, and cannot be computed now: its weights "
                 "have changed behind torch's back, as through a mapped file, NumPy or a CUDA "
                 "graph. Read or clone() it before that, or set lazy_outputs=False."
             )

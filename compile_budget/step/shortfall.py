@@ -46,6 +46,8 @@ class Shortfall(NamedTuple):
     enough: int  # a room that would do, with what may lie outside the calls
     most: float | None = None  # the share of this batch that would fit. None for an optimizer.
     host: int = 0  # the `host_memory` that would be enough, if any
+    may_shrink: bool = False  # Nothing rules out that a much smaller batch fits.
+    is_incomplete: bool = False  # Some blocks have neither run nor been traced, and count as free.
 
 
 def shortfall_of(problem: Problem, device: Device) -> Shortfall | None:
@@ -74,7 +76,11 @@ def shortfall_of(problem: Problem, device: Device) -> Shortfall | None:
     host = _enough_host_memory(problem, found.peak, need) if may_offload else 0
     need = need._replace(gradients=need.gradients + batch.all_gradients)
     enough = max(peak_at(1) + batch.all_gradients, sum(need))
-    return Shortfall(batch.resident, need, enough, _SUGGESTED_SIZE_SHARE * low, host)
+    # Estimates never fall below the smallest measurement, so only a lower bound can rule it out.
+    may_shrink = problem.scaled(high).at_least().solve().peak <= problem.room
+    is_incomplete = any(x.estimate is None and not x.excess for y in tables for x in y.runners)
+    most = _SUGGESTED_SIZE_SHARE * low
+    return Shortfall(batch.resident, need, enough, most, host, may_shrink, is_incomplete)
 
 
 def _enough_host_memory(problem: Problem, peak: int, need: Need) -> int:
@@ -143,6 +149,10 @@ def _remedies(shortfall: Shortfall, batch: MicroBatch) -> Iterator[str]:
 def _further_advice(shortfall: Shortfall, parts: Mapping[str, int], has_remedies: bool) -> str:
     """Return a sentence on what no plan can lower, or "" if there is nothing to add."""
     need = shortfall.need
+    if shortfall.is_incomplete:
+        return " That leaves out the inside of blocks that have not run yet, so it may take more."
+    if shortfall.may_shrink and not (shortfall.most or has_remedies):
+        return " A smaller batch may fit too."
     if need.outside > _NOTABLE_PART_SHARE * sum(need):
         return (
             " No plan can lower what lies outside the blocks and the compiled graphs, such as a "

@@ -186,8 +186,9 @@ class StepLog:
             and not rank()
             and self._is_first_report(batch.name)
         ):
+            side = "under" if peak <= batch.limit else "over"
             say(
-                f"{batch.name}: settled at a peak of {format_bytes(peak)} under device_memory "
+                f"{batch.name}: settled at a peak of {format_bytes(peak)} {side} device_memory "
                 f"{format_bytes(batch.limit)}, with {row['recomputed_share']:.0%} of the FLOPs "
                 f"recomputed. {rows_taken(batch.calls)}"
             )

@@ -10,7 +10,7 @@ import pytest
 import torch
 from integrations.random_rows import Untraceable, check
 from pipeline.test_host_memory import link  # noqa: F401
-from step.test_device_memory import Net, calls, limited, train  # noqa: F401
+from step.test_device_memory import Net, calls, limited, steps, train  # noqa: F401
 from support import THOROUGH, warnings_in
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -243,3 +243,16 @@ def test_a_reentrant_checkpoint_of_a_closure_with_an_unassigned_variable(limited
     wanted = gradients_of(model, lambda: model(x))
     limited(1 << 30)
     torch.testing.assert_close(gradients_of(model, lambda: model(x)), wanted)
+
+
+def test_a_refusal_claims_nothing_that_untraced_blocks_have_not_shown(limited):  # noqa: F811
+    model = Net(6)
+    for block in model.blocks:
+        block.append(WithABuffer(torch.ones(1)))
+    limited(3 << 20)
+    with pytest.raises(torch.OutOfMemoryError, match="blocks that have not run yet"):
+        train(model, [128], size=96)
+    with pytest.raises(torch.OutOfMemoryError, match="A smaller batch may fit too"):
+        train(model, [128] * 2, size=26)
+    train(model, [128] * 2, size=2)
+    assert steps()["fits"].iloc[-1]

@@ -8,14 +8,14 @@ import pandas as pd
 import pyarrow.parquet as pq
 from support import command
 
-from compile_budget.config.options import OWN_KNAPSACKS
+from compile_budget.config.options import HIRSCHBERG
 from compile_budget.dashboard.moves import TILES, WHOLE, moves_of
 from compile_budget.log.folders import EXAMPLE
 from compile_budget.log.reader import Log
 from compile_budget.log.schema import BASELINES
 
 FILES = sorted(EXAMPLE.glob("*/*"))
-SOLVERS = ("peak", *OWN_KNAPSACKS)
+SOLVERS = ("peak", "greedy", "dp", HIRSCHBERG, "ilp")
 
 
 def test_it_is_small_and_has_no_local_path():

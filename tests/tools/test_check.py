@@ -3,11 +3,11 @@ import re
 import pytest
 from support import command
 
+pytestmark = pytest.mark.slow
+
 SOURCE = """
 import torch
 from torch import nn
-
-pytestmark = pytest.mark.slow
 
 def dropout():
     layers = [nn.Sequential(nn.Linear(16, 16), nn.Dropout(0.5)) for _ in range(2)]
