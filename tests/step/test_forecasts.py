@@ -8,8 +8,10 @@ from tools.test_tune import Attending
 
 from compile_budget.device import device_at
 from compile_budget.device.meter import HOST
+from compile_budget.step.choose import RowCost
 from compile_budget.step.controller import controller_of
 from compile_budget.step.optimizers import optimizer_memory_of
+from compile_budget.step.outline import lower_hull
 from compile_budget.step.plan_table import Conditions
 
 MODELS = {
@@ -54,3 +56,10 @@ def test_an_optimizers_state_and_temporaries_are_foreseen(kind, foreach):
     after = sum(x.nbytes for own in optimizer.state.values() for x in own.values())
     assert coming == pytest.approx(after - before, rel=0.01)
     assert temporaries == pytest.approx(peak_of(optimizer.step), rel=0.01)
+
+
+def test_an_outline_keeps_the_plans_that_layers_would_mix():
+    points = [(1000, 17.5), (686, 17.8), (455, 20.7), (69, 21.3), (1, 23.3), (1, 26.2), (900, 30)]
+    costs = [RowCost(kept, 0, 0, seconds) for kept, seconds in points]
+    assert lower_hull(costs, range(len(costs))) == [0, 1, 3, 4]
+    assert lower_hull(costs, [2, 5, 6]) == [2, 5]
