@@ -75,7 +75,11 @@ def _show_calls(calls: pd.DataFrame) -> None:
     columns = {"module": Column("Module"), "block": Column("Block"), "row": Column("Row")}
     columns |= {"input": Column("Its input"), "size": Column(f"Kept, {unit.name}", "%.2f")}
     widgets.table(rows, columns | {"recomputed": Column("FLOPs recomputed", "%.0f%%")}, 240)
-    st.caption("Sizes are the rows' estimates, with each call's input if that stays on the device.")
+    note = "Sizes are the rows' estimates, with each call's input if that stays on the device."
+    if len(away := calls[calls["input"] == "host"]):
+        sent = format_bytes(int(away["input_bytes"].sum()))
+        note += f" {len(away)} call(s) wait on the host, and their inputs take {sent} there."
+    st.caption(note)
 
 
 def _show_no_run(log: Log) -> None:

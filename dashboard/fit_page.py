@@ -17,7 +17,7 @@ from compile_budget.log.reader import Log
 from compile_budget.log.schema import CHECKPOINT, EAGER
 from compile_budget.log.snippets import code_for_a_gpu
 from compile_budget.step.forecasts import Forecast, Gpu, Outline
-from compile_budget.tools.estimate.gpus import GPUS
+from compile_budget.tools.estimate.gpus import GPUS, GpuSpec
 from compile_budget.units import format_bytes
 
 from . import address, fit_charts, pickers, widgets
@@ -50,7 +50,9 @@ def show(log: Log) -> None:
     except (KeyError, IndexError, TypeError, ValueError, ZeroDivisionError):
         st.error("This job's row in the table outlines is damaged. Estimate it again.")
         return
-    longest = {x: _longest(outline, gpu, x, batch_size) for x in (solver, CHECKPOINT)}
+    # The curves reach as far as the first solver, which is `peak` if the job has it.
+    shown = (solver, CHECKPOINT, outline.solvers[0])
+    longest = {x: _longest(outline, gpu, x, batch_size) for x in shown}
     _show_verdict(outline, gpu, found, longest[solver], longest[CHECKPOINT])
     left, right = st.columns(2, gap="medium")
     with left:
@@ -78,7 +80,9 @@ def show(log: Log) -> None:
     }
     widgets.table(layers, columns, 300)
     if found.fits:
-        st.code(code_for_a_gpu(solver, gpu.host_memory), wrap_lines=True)
+        is_whole_gpu = any(gpu.limit == x.limit for x in GPUS)
+        limit = None if is_whole_gpu else gpu.limit
+        st.code(code_for_a_gpu(solver, gpu.host_memory, limit), wrap_lines=True)
 
 
 @functools.lru_cache(16)
@@ -98,12 +102,22 @@ def _pick_job(rows: list[Row]) -> Outline:
     return _outline(**rows[pickers.pick(st, "Job", "job", options, next(own, 0), clears, None)])
 
 
+def _pick_gpu(place: Any, row: Row) -> tuple[GpuSpec, int]:
+    """Return the GPU whose rates count, and the limit. At first, that is the job's own."""
+    own = row["device_memory"]
+    usual = min(GPUS, key=lambda x: (x.name != row["card"], abs(x.limit - own)))
+    choices = [(x, x.limit) for x in GPUS]
+    options = [(f"{x.name}, {x.mib / 1024:.0f} GiB", x.name) for x in GPUS]
+    if own != usual.limit:
+        choices.insert(0, (usual, own))
+        options.insert(0, (f"Its limit, {format_bytes(own)}, at {usual.name} speed", "own"))
+    return choices[pickers.pick(place, "GPU", "gpu", options, choices.index((usual, own)))]
+
+
 def _ask(outline: Outline) -> tuple[Gpu, str, int, int]:
     """Draw the page's inputs, and return the GPU, the solver, the batch size and the length."""
     places, row = st.columns([3, 2, 2, 2, 2]), outline.row
-    options = [(f"{x.name}, {x.mib / 1024:.0f} GiB", x.name) for x in GPUS]
-    usual = min(GPUS, key=lambda x: (x.name != row["card"], abs(x.limit - row["device_memory"])))
-    picked = GPUS[pickers.pick(places[0], "GPU", "gpu", options, GPUS.index(usual))]
+    picked, limit = _pick_gpu(places[0], row)
     batch_size = pickers.ask_number(
         places[1], "Batch size", "batch", row["batch_size"], _LARGEST_TYPED
     )
@@ -122,7 +136,7 @@ def _ask(outline: Outline) -> tuple[Gpu, str, int, int]:
     host = given if host is None else host
     if host and solver != PEAK:
         st.warning("Only the peak solver uses host memory, so it is left out.")
-    return Gpu(picked.limit, picked.rates, host), solver, batch_size, length
+    return Gpu(limit, picked.rates, host), solver, batch_size, length
 
 
 def _show_verdict(
@@ -131,18 +145,25 @@ def _show_verdict(
     """Show whether the job fits, its speed, and the longest sequences that would fit."""
     verdict, speed, share, most = st.columns(4)
     plain: Any = {"delta_color": "off", "delta_arrow": "off"}
-    peak = f"{ceiling(found.peak_bytes)} of {format_bytes(gpu.limit)}"
+    peak = f"{ceiling(found.peak_bytes)} of {format_bytes(found.usable_bytes)} usable"
     verdict.metric("The whole device", "Fits" if found.fits else "Does not fit", peak, **plain)
     if found.fits:
         speed.metric("Estimated tokens/s", f"{float(f'{found.tokens_per_second:.2g}'):,.0f}")
         share.metric("FLOPs recomputed", f"{found.recomputed_share:.0%}")
     most.metric("Longest sequence", f"{longest:,}", f"{checkpointed:,} with checkpointing", **plain)
-    st.caption(
-        f"That counts {format_bytes(outline.row['resident_bytes'])} of weights and optimizer "
-        "state, the gradients, all activations, the CUDA context and the allocator's gaps. "
-        "Nothing here is measured, and speeds come from the GPU's published rates. A batch is "
-        "taken to need the memory of one sequence with as many tokens."
-    )
+    row = outline.row
+    notes = [
+        f"That counts {format_bytes(row['resident_bytes'])} of weights, optimizer state and other "
+        f"tensors, the gradients and all activations. The limit is {format_bytes(gpu.limit)}, "
+        "without the CUDA context, and a part of it is left for the allocator's gaps.",
+        "Nothing here is measured, and speeds come from the GPU's published rates.",
+        "Lengths err on the short side, more so far from those that the job was logged with.",
+    ]
+    if not row["most_positions"]:
+        notes.append("They are what memory allows, and the model itself may accept less.")
+    if not found.fits:
+        notes.insert(0, "Try a shorter length, a smaller batch, host memory or a larger GPU.")
+    st.caption(" ".join(notes))
 
 
 @functools.lru_cache(256)
@@ -152,13 +173,20 @@ def _longest(outline: Outline, gpu: Gpu, solver: str, batch_size: int) -> int:
 
 @functools.lru_cache(16)
 def _curves(outline: Outline, gpu: Gpu, batch_size: int, longest: int) -> pd.DataFrame:
-    """Return each solver's speed at the powers of two and at `longest`, for as long as it fits."""
+    """Return each solver's speed at the powers of two, and at the longest length that it fits."""
     powers = range(int(math.log2(min(_SHORTEST_LENGTH_DRAWN, longest or 1))), longest.bit_length())
     points = []
     for solver in (*outline.solvers, CHECKPOINT, EAGER):
-        for length in sorted({*(1 << power for power in powers), longest} - {0}):
-            if not (found := outline.forecast(gpu, solver, batch_size, length)).fits:
-                break
+        fitting = 0
+        for wanted in sorted({*(1 << power for power in powers), longest} - {0}):
+            length, found = wanted, outline.forecast(gpu, solver, batch_size, wanted)
+            if not found.fits:
+                length = outline.longest_between(gpu, solver, batch_size, fitting, wanted)
+                if length == fitting:
+                    break
+                found = outline.forecast(gpu, solver, batch_size, length)
             figures = found.tokens_per_second, found.recomputed_share
             points.append((short_name(solver), length, *figures, True))
+            if (fitting := length) < wanted:
+                break
     return pd.DataFrame(points, columns=["solver", "length", "speed", "recomputed", "fits"])

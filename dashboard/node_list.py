@@ -73,11 +73,15 @@ def _show_map(plan: Row, nodes: pd.DataFrame) -> None:
     if cells.empty:
         return
     st.subheader("Saved or recomputed, by layer and op", anchor=False)
-    tiled, hosted = (format_bytes(round(cells[x].sum() * unit.bytes)) for x in ("tiled", "hosted"))
+    tiled, hosted = (round(cells[x].sum() * unit.bytes) for x in ("tiled", "hosted"))
+    on_host = (
+        f"{plan_charts.HOSTED} marks what waits on the host, {format_bytes(hosted)}."
+        if hosted
+        else "The plan itself offloads nothing. Device shows whole calls that wait on the host."
+    )
     st.caption(
-        f"Figures are {unit.name}. {plan_charts.TILED} marks what is made in tiles, {tiled} in "
-        f"all, and {plan_charts.HOSTED} what waits on the host, {hosted}. Click a cell to list its "
-        "nodes."
+        f"Figures are {unit.name}. {plan_charts.TILED} marks what is made in tiles, "
+        f"{format_bytes(tiled)} in all. {on_host} Click a cell to list its nodes."
     )
     ops, chosen = [*cells["column"].unique()], address.values("cell")
     layers = pd.factorize(cells["layer"])[0]

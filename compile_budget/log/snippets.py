@@ -107,11 +107,15 @@ def code_for_a_device(steps: Sequence[Row]) -> str:
     return f"import compile_budget\n\n{comment}{options}\ncompile_budget.enable(**options)"
 
 
-def code_for_a_gpu(solver: str, host_memory: int) -> str:
-    """Return the `enable` call that uses a whole GPU. Only the peak solver gets `host_memory`."""
+def code_for_a_gpu(solver: str, host_memory: int, limit: int | None) -> str:
+    """Return the `enable` call for this limit, or without one for a whole GPU.
+
+    Only the peak solver gets `host_memory`.
+    """
     more = f", host_memory={_literal(_exact_size(host_memory))}" if host_memory else ""
     more = more if solver == PEAK else f", solver={_literal(solver)}"
-    return f'import compile_budget\n\ncompile_budget.enable(device_memory="auto"{more})'
+    size = _literal(_exact_size(limit) if limit else "auto")
+    return f"import compile_budget\n\ncompile_budget.enable(device_memory={size}{more})"
 
 
 def _exact_size(size: int) -> str | int:

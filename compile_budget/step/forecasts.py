@@ -53,6 +53,7 @@ class Forecast(NamedTuple):
 
     fits: bool
     peak_bytes: int  # of the whole device
+    usable_bytes: int  # the limit less the margins, which the peak must not exceed
     tokens_per_second: float
     recomputed_share: float
     layers: list[Layer]
@@ -86,9 +87,13 @@ class Outline:
 
     def longest(self, gpu: Gpu, solver: str, batch_size: int) -> int:
         """Return the longest length that fits, or 0."""
-        low, high = 0, self.row["most_positions"] or _LONGEST_LENGTH
+        most = self.row["most_positions"] or _LONGEST_LENGTH
+        return self.longest_between(gpu, solver, batch_size, 0, most)
+
+    def longest_between(self, gpu: Gpu, solver: str, batch_size: int, low: int, high: int) -> int:
+        """Return the longest length up to `high` that fits, given that `low` does."""
         if self.forecast(gpu, solver, batch_size, high).fits:
-            return high  # type: ignore[no-any-return]
+            return high
         while high > max(_TOLERANCE_RATIO * low, low + 1):
             middle = min(max(round((max(low, 1) * high) ** 0.5), low + 1), high - 1)
             fits = self.forecast(gpu, solver, batch_size, middle).fits
@@ -122,6 +127,7 @@ class Outline:
         return Forecast(
             found.peak <= room and optimizer_temporaries <= usable,
             gpu.limit - whole + max(found.peak, optimizer_temporaries),
+            gpu.limit - whole + (room if found.peak >= optimizer_temporaries else usable),
             tokens / (found.seconds + row["moved_bytes"] / gpu.rates.bytes or math.inf),
             again / (sum(x.flops for x in taken) or 1),
             layers,
@@ -212,7 +218,10 @@ class Outline:
         more = 1e3 * max(cost.seconds - fastest.seconds, 0)
         reason = "nothing is faster, and it fits" if len(offered) > 1 else "it has no other way"
         if (freed := fastest.kept - cost.kept) > 0:
-            reason = f"it keeps {freed / MIB:,.0f} MiB less, at {more * MIB / freed:.2g} ms per MiB"
+            reason = (
+                f"to fit, it keeps {freed / MIB:,.0f} MiB less than its fastest way, at "
+                f"{more * MIB / freed:.2g} ms per MiB"
+            )
         elif more > 0:
             reason = f"its own peak would not fit otherwise, which costs {more:.3g} ms"
         is_dropped = place + 1 in found.dropped

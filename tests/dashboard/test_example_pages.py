@@ -21,6 +21,7 @@ from browser import (
 )
 from playwright.sync_api import expect
 
+from compile_budget.dashboard import fit_page
 from compile_budget.log.comparisons import comparisons
 from compile_budget.log.folders import EXAMPLE
 from compile_budget.log.plans import newest_first
@@ -79,9 +80,30 @@ def test_it_opens_on_what_fits(page):
     shows(page, "That batch is not a whole number")
 
 
+def test_fit_opens_a_run_on_its_own_limit(page):
+    row = next(x for x in LOG.rows("outlines") if not x["is_estimate"])
+    visit(page, "fit", job=row["step_id"])
+    limit = format_bytes(row["device_memory"])
+    shows(page, f"Its limit, {limit}", f"The limit is {limit}", limit.replace(" ", ""))
+
+
+def test_a_speed_curve_ends_where_its_solver_stops_fitting_and_the_verdict_agrees():
+    row = next(x for x in LOG.rows("outlines") if x["is_estimate"])
+    outline, spec = Outline.of(row), gpu_named(row["card"])
+    gpu = Gpu(spec.limit, spec.rates)
+    curves = fit_page._curves(outline, gpu, 1, outline.longest(gpu, "peak", 1))
+    for solver in ("peak", "dp", "checkpoint", "eager"):
+        end = int(curves[curves["solver"] == solver]["length"].max())
+        at, beyond = (outline.forecast(gpu, solver, 1, int(x * end)) for x in (1, 1.03))
+        assert (at.fits, beyond.fits) == (True, False)
+        assert at.peak_bytes <= at.usable_bytes <= beyond.usable_bytes < beyond.peak_bytes
+
+
 def test_device_opens_on_a_run_and_links_to_fit(page):
     visit(page, "device")
     shows(page, "FLOPs recomputed", "tokens would fit")
+    visit(page, "device", model=next(x["model"] for x in LOG.rows("outlines") if x["host_memory"]))
+    shows(page, "wait on the host, and their inputs take")
     page.get_by_role("link", name="Try other GPUs").click()
     shows(page, "Will it fit")
     expect(page.get_by_role("combobox", name="Job")).to_have_value(re.compile("run on cuda"))

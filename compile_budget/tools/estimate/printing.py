@@ -120,5 +120,11 @@ def _conclusion(answer: Answer) -> str:
                 "Neither 4-bit weights, LoRA, another optimizer nor the host would be enough. "
                 "Take a smaller batch, a shorter length or a larger GPU."
             )
-    paste = ["Add this to your script:", "", "    import compile_budget", f"    {answer['line']}"]
+    when = "Add" if answer["fits"] else "Once it fits, add"
+    paste = [
+        f"{when} this to your script:",
+        "",
+        "    import compile_budget",
+        f"    {answer['line']}",
+    ]
     return "\n".join([*lines, *paste])
