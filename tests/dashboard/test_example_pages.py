@@ -84,7 +84,10 @@ def test_fit_opens_a_run_on_its_own_limit(page):
     row = next(x for x in LOG.rows("outlines") if not x["is_estimate"])
     visit(page, "fit", job=row["step_id"])
     limit = format_bytes(row["device_memory"])
-    shows(page, f"Its limit, {limit}", f"The limit is {limit}", limit.replace(" ", ""))
+    expect(page.get_by_role("combobox", name="GPU")).to_have_value(
+        re.compile(f"Its limit, {limit}")
+    )
+    shows(page, f"The limit is {limit}", limit.replace(" ", ""))
 
 
 def test_a_speed_curve_ends_where_its_solver_stops_fitting_and_the_verdict_agrees():
