@@ -9,8 +9,9 @@ from typing import Any
 import streamlit as st
 
 from compile_budget.log import Row
+from compile_budget.log.folders import EXAMPLE
 from compile_budget.log.plans import graph_plans, model_of, newest_first
-from compile_budget.log.reader import Log
+from compile_budget.log.reader import Log, files_of
 from compile_budget.units import parse_bytes
 
 from . import address, widgets
@@ -92,7 +93,7 @@ def pick_plan(log: Log, title: str = "Plan") -> tuple[Row, list[Row]] | None:
     that suits most users.
     """
     left, right = st.columns([2, 5])
-    if (model := pick_model(left, log)) is None:
+    if (model := pick_model(left, log, preferred=_showcase(log))) is None:
         return None
     if not (plans := plans_of(log, model)):
         widgets.show_how_to_fill(log, "This model has no plans yet.")
@@ -100,6 +101,17 @@ def pick_plan(log: Log, title: str = "Plan") -> tuple[Row, list[Row]] | None:
     is_preferred = [x["solver"] == "peak" and x["run_id"] == plans[0]["run_id"] for x in plans]
     default = is_preferred.index(True) if any(is_preferred) else 0
     return pick_among(right, title, "plan", plans, default), plans
+
+
+def _showcase(log: Log) -> list[str]:
+    """Return the example's compared models, the largest first, unless the reader has own plans.
+
+    Which of the example's runs is the newest means nothing to its reader.
+    """
+    if any(files_of(folder, "graphs") for folder in log.folders if folder != EXAMPLE):
+        return []
+    rows = sorted(log.rows("measurements"), key=lambda row: -(row["peak_bytes"] or 0))
+    return [row["model"] for row in rows]
 
 
 def ask_number(place: Any, title: str, name: str, default: int, most: int) -> int:

@@ -102,6 +102,16 @@ def test_a_speed_curve_ends_where_its_solver_stops_fitting_and_the_verdict_agree
         assert at.peak_bytes <= at.usable_bytes <= beyond.usable_bytes < beyond.peak_bytes
 
 
+@pytest.mark.parametrize(
+    ("path", "text"),
+    [("decisions", "in tiles"), ("diff", "Nodes that flipped"), ("solvers", "Which to choose")],
+)
+def test_the_pages_of_plans_open_on_the_largest_comparison(page, path, text):
+    visit(page, path)
+    shows(page, text)
+    expect(page.get_by_role("combobox", name="Model")).to_have_value("Llama 3.1 8B, LoRA")
+
+
 def test_device_opens_on_a_run_and_links_to_fit(page):
     visit(page, "device")
     shows(page, "FLOPs recomputed", "tokens would fit")
