@@ -31,6 +31,7 @@ from compile_budget.log.schema import SCHEMAS
 RUNS, MODELS, LEAST_DECISIONS, VISITS = 200, 20, 1_000_000, 5
 CLI = [sys.executable, "-c", "from compile_budget.cli import main; main()"]
 WORKLOAD = """
+import compile_budget
 import torch
 from torch import nn
 
@@ -39,12 +40,12 @@ def build():
     return nn.Sequential(*layers), torch.randn(4, 32, 32)
 
 if __name__ == "__main__":
-    model, x = nn.Sequential(nn.Linear(32, 32), nn.Tanh()), torch.randn(4, 32)
+    blocks = (nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32)) for _ in range(32))
+    model, x = nn.Sequential(*blocks), torch.randn(4, 32, 32)
     optimizer = torch.optim.AdamW(model.parameters())
-    options = {"device_memory": "1GiB", "compiler": "eager", "log_dir": "seed"}
-    compiled = torch.compile(model, backend="budgeted", options=options)
+    compile_budget.enable(device_memory="1GiB", compiler="eager", log_dir="seed")
     for _ in range(20):
-        compiled(x).sum().backward()
+        model(x).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
 """

@@ -110,9 +110,6 @@ def measure(_: argparse.Namespace) -> None:
         for place, (setup, layers) in enumerate(setups)
     ]
     results.store("tables", "start", rows, "cuda")
-    deeper = (seconds[:, 2] / seconds[:, 3]).T
-    ratios = dict(zip(("cold", "warm"), map(results.with_range, deeper), strict=True))
-    results.store("tables", "start-by-depth", [{"layers": "32 against 4"} | ratios], "cuda")
     shares = [share for each in rounds for run in each[2] for share in run["shares"]]
     overhead = {"micro-batches": len(shares), "median": f"{np.median(shares):.2%}"}
     results.store("tables", "choosing", [overhead | {"highest": f"{max(shares):.2%}"}], "cuda")
