@@ -6,9 +6,10 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from compile_budget.ir.formulas import Size
@@ -21,9 +22,9 @@ from compile_budget.step.selecting import undominated
 # The batch sizes, in tokens, that are written down: 128 to about two million, in steps of four.
 # Memory between two of them lies on or below their line, so interpolating errs high.
 TOKENS = tuple(128 << 2 * power for power in range(8))
-# Plans whose own peak is within this factor of the lowest are the ones left for the longest
-# sequences. The factor is wide enough to take in the tilings of one graph, and not whole graphs.
-_LOW_PEAK_RATIO = 1.25
+# Beside the hull, so many plans are spread over a solver's range, as other sizes favour other
+# plans. More give finer forecasts, but a larger entry and a slower search.
+_SPREAD_PLANS = 7
 # For each logit, an eager loss keeps one float32 number and holds three in its backward. Its memory
 # traffic is taken as twelve reads or writes of one.
 _KEPT_BYTES_PER_LOGIT, _PEAK_BYTES_PER_LOGIT, _MOVED_BYTES_PER_LOGIT = 4, 12, 48
@@ -113,19 +114,18 @@ def _runners(table: PlanTable, size: Size) -> Iterator[tuple[str | None, Runner]
     for solver, alternatives in table.alternatives.items():
         offers = undominated(table, alternatives, size)
         costs = [table.cost_of(x, size, Conditions()) for x in offers]
-        peaks = {place: max(cost.forward, cost.backward) for place, cost in enumerate(costs)}
-        low = [x for x, peak in peaks.items() if peak <= _LOW_PEAK_RATIO * min(peaks.values())]
-        lowest = min(peaks, key=lambda x: costs[x].kept + peaks[x])
-        places = {*lower_hull(costs, peaks), *lower_hull(costs, low), lowest}
+        lowest = min(range(len(offers)), key=lambda x: costs[x].kept + max(costs[x][1:3]))
+        spread = np.linspace(0, len(offers) - 1, _SPREAD_PLANS).round().astype(int)
+        places = {*lower_hull(costs), *spread, lowest}
         yield from ((solver, offers[place]) for place in sorted(places))
 
 
-def lower_hull(costs: Sequence[RowCost], places: Iterable[int]) -> list[int]:
-    """Return those of `places` on the lower hull of kept bytes against time, the fastest first.
+def lower_hull(costs: Sequence[RowCost]) -> list[int]:
+    """Return the indices on the lower hull of kept bytes against time, the fastest first.
 
     Layers can mix two neighbours on the hull, and that beats any plan between them.
     """
-    left = [*places]
+    left = [*range(len(costs))]
     hull = [min(left, key=lambda x: (costs[x].seconds, costs[x].kept))]
     while left := [x for x in left if costs[x].kept < costs[hull[-1]].kept]:
         last = costs[hull[-1]]

@@ -11,7 +11,7 @@ import torch
 from integrations.random_rows import Untraceable, check
 from pipeline.test_host_memory import link  # noqa: F401
 from step.test_device_memory import Net, calls, limited, steps, train  # noqa: F401
-from support import THOROUGH, warnings_in
+from support import THOROUGH, drop_optimizers_in_hooks, leave_out_strays, warnings_in
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -249,9 +249,11 @@ def test_a_refusal_claims_nothing_that_untraced_blocks_have_not_shown(limited): 
     model = Net(6)
     for block in model.blocks:
         block.append(WithABuffer(torch.ones(1)))
+    drop_optimizers_in_hooks()
+    leave_out_strays()
     limited(3 << 20)
     with pytest.raises(torch.OutOfMemoryError, match="blocks that have not run yet"):
-        train(model, [128], size=96)
+        train(model, [128], size=1024)
     with pytest.raises(torch.OutOfMemoryError, match="A smaller batch may fit too"):
         train(model, [128] * 2, size=26)
     train(model, [128] * 2, size=2)

@@ -61,5 +61,4 @@ def test_an_optimizers_state_and_temporaries_are_foreseen(kind, foreach):
 def test_an_outline_keeps_the_plans_that_layers_would_mix():
     points = [(1000, 17.5), (686, 17.8), (455, 20.7), (69, 21.3), (1, 23.3), (1, 26.2), (900, 30)]
     costs = [RowCost(kept, 0, 0, seconds) for kept, seconds in points]
-    assert lower_hull(costs, range(len(costs))) == [0, 1, 3, 4]
-    assert lower_hull(costs, [2, 5, 6]) == [2, 5]
+    assert lower_hull(costs) == [0, 1, 3, 4]

@@ -98,7 +98,9 @@ def test_a_config_alone_gives_the_memory_and_what_fits():
 
 def test_when_nothing_fits_it_names_what_would_and_ends_with_a_line_that_runs():
     output = estimate("'hf:a model' --device-memory 2.6GiB --host-memory 1GiB --length 256")
-    remedies, _, paste = output.partition("Nothing fits.")[2].partition("Once it fits, add this to")
+    remedies, _, paste = output.partition("Nothing fits.")[2].partition(
+        "Once it fits, add this to your script:"
+    )
     assert [line.strip() for line in remedies.splitlines()[2:]] == [
         "--optimizer adamw-8bit",
         "--lora 16",
