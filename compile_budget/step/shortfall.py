@@ -46,7 +46,7 @@ class Shortfall(NamedTuple):
     enough: int  # a room that would do, with what may lie outside the calls
     most: float | None = None  # the share of this batch that would fit. None for an optimizer.
     host: int = 0  # the `host_memory` that would be enough, if any
-    may_shrink: bool = False  # Nothing rules out that a much smaller batch fits.
+    may_shrink: bool = False  # No share was found to fit, but nothing rules out a smaller batch.
     is_incomplete: bool = False  # Some blocks have neither run nor been traced, and count as free.
 
 
@@ -77,7 +77,7 @@ def shortfall_of(problem: Problem, device: Device) -> Shortfall | None:
     need = need._replace(gradients=need.gradients + batch.all_gradients)
     enough = max(peak_at(1) + batch.all_gradients, sum(need))
     # Estimates never fall below the smallest measurement, so only a lower bound can rule it out.
-    may_shrink = problem.scaled(high).at_least().solve().peak <= problem.room
+    may_shrink = not low and problem.scaled(high).at_least().solve().peak <= problem.room
     is_incomplete = any(x.estimate is None and not x.excess for y in tables for x in y.runners)
     most = _SUGGESTED_SIZE_SHARE * low
     return Shortfall(batch.resident, need, enough, most, host, may_shrink, is_incomplete)
@@ -151,7 +151,7 @@ def _further_advice(shortfall: Shortfall, parts: Mapping[str, int], has_remedies
     need = shortfall.need
     if shortfall.is_incomplete:
         return " That leaves out the inside of blocks that have not run yet, so it may take more."
-    if shortfall.may_shrink and not (shortfall.most or has_remedies):
+    if shortfall.may_shrink and not has_remedies:
         return " A smaller batch may fit too."
     if need.outside > _NOTABLE_PART_SHARE * sum(need):
         return (
